@@ -1,0 +1,42 @@
+#include "bindings/python.h"
+#include "cuda/launch.h"
+
+namespace redux::bindings {
+namespace {
+
+PyObject* raise(cudaError_t error) {
+  cudaGetLastError();  // Reported here, so the next call must not see it again.
+  return PyErr_Format(PyExc_RuntimeError, "CUDA error: %s", cudaGetErrorString(error));
+}
+
+// (plan, three buffers, stream). A launch blocks while the device's queue is full.
+template <class Plan, auto kLaunch>
+PyObject* launch(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  Plan plan;
+  void* at[4];
+  if (!parse(args, count, plan, at)) return nullptr;
+  const cudaError_t error = without_gil(
+      [&] { return kLaunch(plan, at[0], at[1], at[2], static_cast<cudaStream_t>(at[3])); });
+  if (error != cudaSuccess) return raise(error);
+  return Py_NewRef(Py_None);
+}
+
+PyObject* compiled_architecture(PyObject*, PyObject* const*, Py_ssize_t) {
+  int architecture = 0;
+  const cudaError_t error = cuda::compiled_architecture(&architecture);
+  return error == cudaSuccess ? PyLong_FromLong(architecture) : raise(error);
+}
+
+PyMethodDef methods[] = {
+    method("reduce", launch<cuda::ReducePlan, cuda::launch_reduce>),
+    method("add", launch<cuda::AddPlan, cuda::launch_add>),
+    method("compiled_architecture", compiled_architecture),
+    {},
+};
+
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_cuda_kernels", nullptr, -1, methods};
+
+}  // namespace
+}  // namespace redux::bindings
+
+PyMODINIT_FUNC PyInit__cuda_kernels() { return PyModule_Create(&redux::bindings::definition); }

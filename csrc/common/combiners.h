@@ -1,0 +1,132 @@
+// How two accumulators become one. Every combiner is commutative; an ordered one is not
+// associative, so kernels must follow the fixed tree for it.
+#pragma once
+
+#include <cmath>
+
+#include "common/scalars.h"
+
+namespace redux {
+
+template <class T>
+struct Add {
+  using Acc = T;
+  static constexpr bool kOrdered = kIsFloat<T>;
+  static REDUX_INLINE Acc identity() { return 0; }
+  static REDUX_INLINE Acc combine(Acc a, Acc b) { return a + b; }
+};
+
+template <class T>
+struct Multiply {
+  using Acc = T;
+  static constexpr bool kOrdered = kIsFloat<T>;
+  static REDUX_INLINE Acc identity() { return 1; }
+  static REDUX_INLINE Acc combine(Acc a, Acc b) { return a * b; }
+};
+
+template <class T>
+struct Or {
+  using Acc = T;
+  static constexpr bool kOrdered = false;
+  static REDUX_INLINE Acc identity() { return 0; }
+  static REDUX_INLINE Acc combine(Acc a, Acc b) { return a | b; }
+};
+
+template <class T>
+struct And {
+  using Acc = T;
+  static constexpr bool kOrdered = false;
+  static REDUX_INLINE Acc identity() { return Acc(~Acc(0)); }
+  static REDUX_INLINE Acc combine(Acc a, Acc b) { return a & b; }
+};
+
+template <class T>
+struct Xor {
+  using Acc = T;
+  static constexpr bool kOrdered = false;
+  static REDUX_INLINE Acc identity() { return 0; }
+  static REDUX_INLINE Acc combine(Acc a, Acc b) { return a ^ b; }
+};
+
+// The greatest or least Element. Any NaN wins, and +0.0 is greater than -0.0.
+template <class Element, bool kGreatest>
+struct Extreme {
+  using Acc = Register<Element>;
+  static constexpr bool kOrdered = false;
+
+  static REDUX_INLINE Acc identity() {
+    if constexpr (kIsFloat<Element>) {
+      return kGreatest ? -INFINITY : INFINITY;
+    } else {
+      constexpr Element kHighest = Bits<Element>(-1) >> (std::is_signed_v<Element> ? 1 : 0);
+      return kGreatest ? Element(~kHighest) : kHighest;
+    }
+  }
+
+  static REDUX_INLINE Acc combine(Acc a, Acc b) {
+#if __CUDA_ARCH__ >= 800
+    if constexpr (std::is_same_v<Acc, float>) {
+      float extreme;
+      if constexpr (kGreatest) {
+        asm("max.NaN.f32 %0, %1, %2;" : "=f"(extreme) : "f"(a), "f"(b));
+      } else {
+        asm("min.NaN.f32 %0, %1, %2;" : "=f"(extreme) : "f"(a), "f"(b));
+      }
+      return extreme;
+    }
+#endif
+    const Acc a_or_else_b = (kGreatest ? a > b : a < b) ? a : b;
+    if constexpr (kIsFloat<Element>) {
+      // The two differ only for a NaN or for opposite zeros, where their bits settle it.
+      const auto x = same_bits<Bits<Acc>>(a_or_else_b);
+      const auto y = same_bits<Bits<Acc>>((kGreatest ? b > a : b < a) ? b : a);
+      const bool has_nan = (a != a) | (b != b);
+      return same_bits<Acc>(kGreatest && !has_nan ? x & y : x | y);
+    } else {
+      return a_or_else_b;
+    }
+  }
+};
+
+template <class Value>
+struct Indexed {
+  Value value;
+  int64_t index;
+};
+
+// The first NaN, else the first of the greatest or least values.
+template <class Element, bool kGreatest>
+struct ArgExtreme {
+  using Value = Register<Element>;
+  using Acc = Indexed<Value>;
+  static constexpr bool kOrdered = false;
+
+  static REDUX_INLINE Acc identity() { return {Extreme<Element, kGreatest>::identity(), INT64_MAX}; }
+
+  static REDUX_INLINE bool beats(Value a, Value b) {
+    return !(kGreatest ? a <= b : a >= b) & (b == b);
+  }
+
+  static REDUX_INLINE Acc combine(Acc a, Acc b) {
+    const bool take_b = beats(b.value, a.value) | (!beats(a.value, b.value) & (b.index < a.index));
+    return {take_b ? b.value : a.value, take_b ? b.index : a.index};
+  }
+};
+
+template <class Acc>
+constexpr bool kIsIndexed = std::is_class_v<Acc>;
+
+// Neighbours first, then neighbours of those. Overwrites `values`.
+template <class Combiner, int kCount>
+REDUX_INLINE typename Combiner::Acc combine_tree(typename Combiner::Acc (&values)[kCount]) {
+  REDUX_UNROLL
+  for (int step = 1; step < kCount; step *= 2) {
+    REDUX_UNROLL
+    for (int i = 0; i + step < kCount; i += 2 * step) {
+      values[i] = Combiner::combine(values[i], values[i + step]);
+    }
+  }
+  return values[0];
+}
+
+}  // namespace redux

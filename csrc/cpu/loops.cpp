@@ -1,0 +1,86 @@
+#include "cpu/loops.h"
+
+#include "common/catalog.h"
+#include "cpu/vectorize.h"
+
+namespace redux::cpu {
+namespace {
+
+template <class R>
+REDUX_INLINE void lift(Strip strip, char* buffer) {
+  const auto* __restrict elements = reinterpret_cast<const typename R::Element*>(strip.first);
+  auto* __restrict accs = reinterpret_cast<typename R::Acc*>(buffer);
+  for (int64_t i = 0; i < strip.count; ++i) {
+    accs[i] = R::lift(elements[i * strip.stride], strip.index + i * strip.index_step);
+  }
+}
+
+template <class R>
+REDUX_INLINE void lift_fours_by(const Strip& strip, int64_t stride, int64_t gap, int index_gap,
+                                typename R::Acc* __restrict accs) {
+  using Element = typename R::Element;
+  const auto* __restrict elements = reinterpret_cast<const Element*>(strip.first);
+  for (int64_t i = 0; i < strip.count; ++i) {
+    const Element* at = elements + i * stride;
+    const Element four[4] = {at[0], at[gap], at[2 * gap], at[3 * gap]};
+    accs[i] = R::reduce(four, strip.index + i * strip.index_step, index_gap);
+  }
+}
+
+// Constant strides for rows and for columns let the compiler use whole vectors.
+template <class R>
+REDUX_INLINE void lift_fours(Strip strip, int64_t gap, char* buffer) {
+  auto* accs = reinterpret_cast<typename R::Acc*>(buffer);
+  const int index_gap = strip.index_step == 1 ? strip.count : 1;
+  if (!kIsIndexed<typename R::Acc> && strip.stride == 4 && gap == 1) {
+    lift_fours_by<R>(strip, 4, 1, index_gap, accs);
+  } else if (!kIsIndexed<typename R::Acc> && strip.stride == 1) {
+    lift_fours_by<R>(strip, 1, gap, index_gap, accs);
+  } else {
+    lift_fours_by<R>(strip, strip.stride, gap, index_gap, accs);
+  }
+}
+
+template <class A>
+REDUX_INLINE void halve(const char* source, int64_t count, char* target) {
+  const auto* __restrict from = reinterpret_cast<const typename A::Acc*>(source);
+  auto* __restrict to = reinterpret_cast<typename A::Acc*>(target);
+  for (int64_t i = 0; i < count / 2; ++i) to[i] = A::combine(from[2 * i], from[2 * i + 1]);
+  if (count % 2) to[count / 2] = from[count - 1];
+}
+
+template <class A>
+REDUX_INLINE void merge(const char* source, int64_t count, char* target) {
+  const auto* __restrict from = reinterpret_cast<const typename A::Acc*>(source);
+  auto* __restrict to = reinterpret_cast<typename A::Acc*>(target);
+  for (int64_t i = 0; i < count; ++i) to[i] = A::combine(to[i], from[i]);
+}
+
+template <class A>
+REDUX_INLINE void store(const char* buffer, int64_t count, void* out, int64_t offset,
+                        int64_t stride, const Recipe* wanted, int64_t length) {
+  const auto* __restrict accs = reinterpret_cast<const typename A::Acc*>(buffer);
+  const Recipe recipe = *wanted;
+  if (stride == 1 && recipe.finish == Finish::kNone && !A::stores_acc(recipe)) {
+    auto* __restrict results = static_cast<typename A::Result*>(out) + offset;
+    for (int64_t i = 0; i < count; ++i) results[i] = A::finish(accs[i], Finish::kNone, length);
+  } else {
+    for (int64_t i = 0; i < count; ++i) A::store(out, offset + i * stride, accs[i], recipe, length);
+  }
+}
+
+}  // namespace
+
+Loops find_loops(const Recipe& recipe) {
+  return visit_scalar(recipe.element, [&](auto element) -> Loops {
+    return visit_reducer<typename decltype(element)::type>(recipe, [](auto reducer) -> Loops {
+      using R = typename decltype(reducer)::type;
+      using A = typename R::Totals;
+      return {sizeof(typename R::Element), sizeof(typename R::Acc),     R::kOrdered,
+              vectorized<lift<R>>(),       vectorized<lift_fours<R>>(), vectorized<halve<A>>(),
+              vectorized<merge<A>>(),      vectorized<store<A>>()};
+    });
+  });
+}
+
+}  // namespace redux::cpu

@@ -1,0 +1,36 @@
+// The few flat loops that a reducer supplies. reduce.cpp builds every layout's tree from them, and
+// is itself compiled once for all reducers.
+#pragma once
+
+#include "common/arguments.h"
+
+namespace redux::cpu {
+
+// `count` elements, `stride` elements apart, whose places in their rows are `index`,
+// `index + index_step`, ...
+struct Strip {
+  const char* first;
+  int64_t count, stride, index, index_step;
+};
+
+struct Loops {
+  int64_t element_size, acc_size;
+  bool ordered;
+  // accs[i] = lift(strip[i])
+  void (*lift)(Strip strip, char* accs);
+  // accs[i] = the tree over strip[i] and three more elements, `gap` apart. These are the next
+  // three of its row, or `count` places apart if `index_step` is 1.
+  void (*lift_fours)(Strip strip, int64_t gap, char* accs);
+  // to[i] = combine(from[2i], from[2i + 1]); an odd last one is copied
+  void (*halve)(const char* from, int64_t count, char* to);
+  // to[i] = combine(to[i], from[i])
+  void (*merge)(const char* from, int64_t count, char* to);
+  // out[offset + i * stride] = finish(accs[i])
+  void (*store)(const char* accs, int64_t count, void* out, int64_t offset, int64_t stride,
+                const Recipe* recipe, int64_t length);
+};
+
+// All null if there is no such reducer.
+Loops find_loops(const Recipe& recipe);
+
+}  // namespace redux::cpu

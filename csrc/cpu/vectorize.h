@@ -1,0 +1,32 @@
+// Chooses a loop's vector instructions at run time, so that one build runs on any processor.
+#pragma once
+
+namespace redux::cpu {
+
+template <auto kLoop, class... Args>
+void plain_loop(Args... args) {
+  kLoop(args...);
+}
+
+#if defined(__x86_64__)
+template <auto kLoop, class... Args>
+__attribute__((target("avx2"), flatten)) void avx2_loop(Args... args) {
+  kLoop(args...);
+}
+#endif
+
+template <auto kLoop, class... Args>
+auto fastest_of(void (*)(Args...)) -> void (*)(Args...) {
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx2")) return avx2_loop<kLoop, Args...>;
+#endif
+  return plain_loop<kLoop, Args...>;
+}
+
+// `kLoop` must be REDUX_INLINE, so that each variant compiles its own copy.
+template <auto kLoop>
+auto vectorized() {
+  return fastest_of<kLoop>(static_cast<decltype(kLoop)>(nullptr));
+}
+
+}  // namespace redux::cpu

@@ -1,0 +1,175 @@
+// Elementwise addition. `out` may be exactly an input, so a thread reads all that it will write
+// before it writes.
+#include "cuda/packs.cuh"
+
+namespace redux::cuda {
+namespace {
+
+struct AddParams : AddPlan {
+  const void* left;
+  const void* right;
+  void* out;
+};
+
+struct Offsets {
+  int64_t left, right, out;
+};
+
+// `index` counts units that are `scale[dim]` elements long in the two fastest dims.
+REDUX_DEVICE Offsets offsets_of(const AddParams& p, int64_t index, int scale0, int scale1,
+                                int64_t (&place)[kAddRank]) {
+  Offsets offsets{};
+#pragma unroll
+  for (int dim = 0; dim < kAddRank; ++dim) place[dim] = 0;
+#pragma unroll
+  for (int dim = 0; dim < kAddRank; ++dim) {
+    const bool last = dim + 1 == kAddRank || p.geometry.sizes[(dim + 1) % kAddRank] == 1;
+    const Division step = last ? Division{0, index} : divide(index, p.extents[dim]);
+    place[dim] = step.remainder * (dim == 0 ? scale0 : dim == 1 ? scale1 : 1);
+    offsets.left += place[dim] * p.geometry.left_strides[dim];
+    offsets.right += place[dim] * p.geometry.right_strides[dim];
+    offsets.out += place[dim] * p.geometry.out_strides[dim];
+    if (last) break;
+    index = step.quotient;
+  }
+  return offsets;
+}
+
+template <class T, int kWidth>
+struct alignas(sizeof(T) * kWidth) Unit {
+  T value[kWidth];
+};
+
+// An operand that is broadcast along the fastest dim gives one value to the whole unit.
+template <class T, int kWidth>
+REDUX_DEVICE Unit<T, kWidth> load_unit(const void* base, int64_t offset, bool broadcast) {
+  const T* address = static_cast<const T*>(base) + offset;
+  if constexpr (kWidth > 1) {
+    const char* bytes = reinterpret_cast<const char*>(address);
+    return same_bits<Unit<T, kWidth>>(broadcast ? repeated(*address) : load_aligned(bytes));
+  } else {
+    return {*address};
+  }
+}
+
+// kUnits to a thread, each kWidth elements. A flat launch has one dim, with strides of 1.
+template <class T, int kWidth, int kUnits, bool kFlat>
+__global__ void __launch_bounds__(kMaxThreads) add_units(const __grid_constant__ AddParams p) {
+  const int64_t first = int64_t(blockIdx.x) * (blockDim.x * kUnits) + threadIdx.x;
+  Unit<T, kWidth> left[kUnits], right[kUnits];
+  int64_t out_offsets[kUnits];
+  begin_launch(p.shape);
+#pragma unroll
+  for (int i = 0; i < kUnits; ++i) {
+    const int64_t index = first + i * blockDim.x;
+    int64_t place[kAddRank];
+    const Offsets offsets = kFlat ? Offsets{index * kWidth, index * kWidth, index * kWidth}
+                                  : offsets_of(p, index, kWidth, 1, place);
+    out_offsets[i] = offsets.out;
+    if (index < p.count) {
+      left[i] = load_unit<T, kWidth>(p.left, offsets.left, !kFlat && !p.geometry.left_strides[0]);
+      right[i] =
+          load_unit<T, kWidth>(p.right, offsets.right, !kFlat && !p.geometry.right_strides[0]);
+    }
+  }
+  T* out = static_cast<T*>(p.out);
+#pragma unroll
+  for (int i = 0; i < kUnits; ++i) {
+    if (first + i * blockDim.x < p.count) {
+      Unit<T, kWidth> sum;
+#pragma unroll
+      for (int j = 0; j < kWidth; ++j) {
+        sum.value[j] = add_elements(left[i].value[j], right[i].value[j]);
+      }
+      *reinterpret_cast<Unit<T, kWidth>*>(out + out_offsets[i]) = sum;
+    }
+  }
+  if constexpr (kFlat && kWidth > 1) {
+    const int64_t past_packs = p.count * kWidth + first;
+    if (past_packs < p.geometry.sizes[0]) {
+      out[past_packs] = add_elements(static_cast<const T*>(p.left)[past_packs],
+                                     static_cast<const T*>(p.right)[past_packs]);
+    }
+  }
+}
+
+constexpr int kTile = 64;
+
+// For a `right` whose fastest dim is dim 1: it is turned in shared memory. Block: (32, 8).
+template <class T>
+__global__ void __launch_bounds__(kMaxThreads) add_tiles(const __grid_constant__ AddParams p) {
+  constexpr int kAcross = kTile / kWarp, kDown = kTile / (kMaxThreads / kWarp);
+  __shared__ T turned[kTile][kTile + ceil_div<int>(4, sizeof(T))];
+  const AddGeometry& g = p.geometry;
+  int64_t place[kAddRank];
+  const Offsets tile = offsets_of(p, blockIdx.x, kTile, kTile, place);
+  const int size0 = smaller<int64_t>(g.sizes[0] - place[0], kTile);
+  const int size1 = smaller<int64_t>(g.sizes[1] - place[1], kTile);
+  const int x = threadIdx.x, y = threadIdx.y * kDown;
+  const T* left = static_cast<const T*>(p.left) + tile.left + x * g.left_strides[0] +
+                  y * g.left_strides[1];
+  const T* right = static_cast<const T*>(p.right) + tile.right + y * g.right_strides[0] +
+                   x * g.right_strides[1];
+  T* out = static_cast<T*>(p.out) + tile.out + x * g.out_strides[0] + y * g.out_strides[1];
+  begin_launch(p.shape);
+
+  T lefts[kDown][kAcross] = {}, rights[kDown][kAcross] = {};
+#pragma unroll
+  for (int i = 0; i < kDown; ++i) {
+#pragma unroll
+    for (int j = 0; j < kAcross; ++j) {
+      if (y + i < size0 && x + j * kWarp < size1) {
+        rights[i][j] = right[i * g.right_strides[0] + j * kWarp * g.right_strides[1]];
+      }
+      if (y + i < size1 && x + j * kWarp < size0) {
+        lefts[i][j] = left[i * g.left_strides[1] + j * kWarp * g.left_strides[0]];
+      }
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kDown; ++i) {
+#pragma unroll
+    for (int j = 0; j < kAcross; ++j) turned[y + i][x + j * kWarp] = rights[i][j];
+  }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kDown; ++i) {
+#pragma unroll
+    for (int j = 0; j < kAcross; ++j) {
+      if (y + i < size1 && x + j * kWarp < size0) {
+        out[i * g.out_strides[1] + j * kWarp * g.out_strides[0]] =
+            add_elements(lefts[i][j], turned[x + j * kWarp][y + i]);
+      }
+    }
+  }
+}
+
+template <class T>
+auto kernel_for(AddKernel kernel) -> void (*)(AddParams) {
+  switch (kernel) {
+    case AddKernel::kFlatPacks:
+      return add_units<T, kPerPack<T>, 1, true>;
+    case AddKernel::kFlatScalars:
+      return add_units<T, 1, 8, true>;
+    case AddKernel::kPacks:
+      return add_units<T, kPerPack<T>, 2, false>;
+    case AddKernel::kScalars:
+      return add_units<T, 1, 4, false>;
+    case AddKernel::kTiles:
+      return add_tiles<T>;
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+cudaError_t launch_add(const AddPlan& plan, const void* left, const void* right, void* out,
+                       cudaStream_t stream) {
+  const void* kernel = visit_scalar(plan.element, [&](auto tag) {
+    return reinterpret_cast<const void*>(kernel_for<typename decltype(tag)::type>(plan.kernel));
+  });
+  AddParams params{plan, left, right, out};
+  return launch(kernel, plan.shape, &params, stream);
+}
+
+}  // namespace redux::cuda

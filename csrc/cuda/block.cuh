@@ -1,0 +1,99 @@
+// What every kernel needs: its place in the stream, index arithmetic and warp shuffles.
+#pragma once
+
+#include "common/scalars.h"
+#include "cuda/launch.h"
+
+#define REDUX_DEVICE __device__ __forceinline__
+
+namespace redux::cuda {
+
+constexpr int kWarp = 32;
+
+REDUX_DEVICE void wait_for_previous_launch() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+REDUX_DEVICE void let_next_launch_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+REDUX_DEVICE void begin_launch(const LaunchShape& shape) {
+  if (shape.overlap == Overlap::kWork) {
+    let_next_launch_start();
+    // So that this launch cannot end before the previous one.
+    if (blockIdx.x == gridDim.x - 1) wait_for_previous_launch();
+  } else {
+    // In this order, so that a later launch that does not wait still finds the input ready.
+    wait_for_previous_launch();
+    let_next_launch_start();
+  }
+}
+
+struct Division {
+  int64_t quotient, remainder;
+};
+
+REDUX_DEVICE Division divide(int64_t value, const Divisor& by) {
+  const int64_t quotient = (__umul64hi(value, by.magic) + value) >> int(by.shift);
+  return {quotient, value - quotient * by.value};
+}
+
+template <class T>
+REDUX_DEVICE T* shared_memory() {
+  extern __shared__ uint4 dynamic_shared[];
+  return reinterpret_cast<T*>(dynamic_shared);
+}
+
+template <class Acc>
+REDUX_DEVICE Acc shuffle_xor(Acc acc, int offset) {
+  if constexpr (std::is_class_v<Acc>) {
+    return {shuffle_xor(acc.value, offset), shuffle_xor(acc.index, offset)};
+  } else {
+    return __shfl_xor_sync(~0u, acc, offset);
+  }
+}
+
+// Leaves each lane with the tree over its aligned group of `lanes`. Ascending offsets are what
+// makes it the promised tree.
+template <class Combiner, int kCount>
+REDUX_DEVICE void combine_lanes(typename Combiner::Acc (&accs)[kCount], int lanes) {
+#pragma unroll 1
+  for (int offset = 1; offset < lanes; offset *= 2) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      accs[i] = Combiner::combine(accs[i], shuffle_xor(accs[i], offset));
+    }
+  }
+}
+
+template <class Combiner>
+REDUX_DEVICE typename Combiner::Acc combine_lanes(typename Combiner::Acc acc, int lanes) {
+  typename Combiner::Acc accs[1] = {acc};
+  combine_lanes<Combiner>(accs, lanes);
+  return accs[0];
+}
+
+// Launches `kernel(params)`.
+inline cudaError_t launch(const void* kernel, const LaunchShape& shape, void* params,
+                          cudaStream_t stream) {
+  if (kernel == nullptr) return cudaErrorInvalidDeviceFunction;
+  if (shape.blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
+  cudaLaunchAttribute early_start{};
+  early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early_start.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(shape.blocks);
+  config.blockDim = dim3(shape.block_x, shape.block_y, shape.block_z);
+  config.dynamicSmemBytes = shape.shared_bytes;
+  config.stream = stream;
+  config.attrs = &early_start;
+  config.numAttrs = shape.overlap == Overlap::kNone ? 0 : 1;
+  return cudaLaunchKernelExC(&config, kernel, &params);
+}
+
+}  // namespace redux::cuda

@@ -1,0 +1,5 @@
+#include "cuda/find_kernel.cuh"
+
+namespace redux::cuda {
+template const void* find_kernel<int32_t>(ReduceKernel, const Recipe&);
+}

@@ -1,0 +1,136 @@
+"""Builds the `cpu` and `cuda` backends, and records why one was left out."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from setuptools import Extension, setup
+from setuptools.command.build_py import build_py
+from torch.utils import cpp_extension
+
+ROOT = Path(__file__).resolve().parent
+PACKAGE = "torch_reduce_ops._backends"
+ARCHITECTURES_WITHOUT_A_GPU = "8.0;9.0+PTX"
+# A fused multiply-add would change the bits of a norm.
+CXX_FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno"]
+CXX_FLAGS += ["-fno-trapping-math", "-fvisibility=hidden"]
+CXX_FLAGS += ["-DTORCH_TARGET_VERSION=0x020b000000000000"]
+NVCC_FLAGS = ["-std=c++17", "-O3", "--fmad=false", "-Xfatbin=-compress-all"]
+
+CUDA_BUILD_FAILED = """
+The CUDA kernels of torch_reduce_ops failed to build: {error}
+
+nvcc is in {home}, and the torch of this build is {torch} for CUDA {cuda}.
+- If their major versions differ, install your torch first and run
+  `pip install --no-build-isolation .`, or point CUDA_HOME at a matching toolkit.
+- To install without the cuda backend, set REDUX_BUILD_CUDA=0.
+"""
+
+
+def find_cuda_home() -> str | None:
+    """Asks nvcc itself: torch guesses wrongly when nvcc is a link or a wrapper script."""
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    candidates = [f"{home}/bin/nvcc"] if home else []
+    nvcc = next(filter(None, map(shutil.which, [*candidates, "nvcc", "/usr/local/cuda/bin/nvcc"])), None)
+    if nvcc is None:
+        return None
+    steps = subprocess.run([nvcc, "--dryrun", "-E", "-x", "cu", os.devnull], capture_output=True, text=True)
+    here = re.search(r"_HERE_=(.+)", steps.stderr)
+    return str((Path(here[1].strip()) if here else Path(nvcc).resolve().parent).resolve().parent)
+
+
+def reasons_to_leave_out() -> dict[str, str]:
+    compiler = (os.environ.get("CXX") or "c++").split()[0]
+    if sys.platform != "linux":
+        return dict.fromkeys(["cpu", "cuda"], "it is built only on Linux")
+    if shutil.which(compiler) is None:
+        return dict.fromkeys(["cpu", "cuda"], f"no C++ compiler ({compiler}) was found at install")
+    if os.environ.get("REDUX_BUILD_CUDA", "").strip() == "0":
+        return {"cuda": "REDUX_BUILD_CUDA=0 was set at install"}
+    if torch.version.cuda is None:
+        return {"cuda": f"torch {torch.__version__} had no CUDA at install"}
+    if CUDA_HOME is None:
+        return {"cuda": "nvcc was not found at install"}
+    return {}
+
+
+def files(*patterns: str) -> list[str]:
+    return [str(path.relative_to(ROOT)) for pattern in patterns for path in sorted(ROOT.glob(pattern))]
+
+
+def cpu_extension() -> Extension:
+    extension: Extension = cpp_extension.CppExtension(
+        f"{PACKAGE}._cpu_kernels",
+        files("csrc/cpu/*.cpp", "csrc/bindings/cpu_module.cpp"),
+        depends=files("csrc/common/*.h", "csrc/cpu/*.h", "csrc/bindings/*.h"),
+        include_dirs=[str(ROOT / "csrc")],
+        extra_compile_args={"cxx": CXX_FLAGS.copy()},
+        py_limited_api=True,
+    )
+    return extension
+
+
+def cuda_extension() -> Extension:
+    cpp_extension.CUDA_HOME = CUDA_HOME
+    if not os.environ.get("TORCH_CUDA_ARCH_LIST") and not torch.cuda.is_available():
+        os.environ["TORCH_CUDA_ARCH_LIST"] = ARCHITECTURES_WITHOUT_A_GPU
+    extension: Extension = cpp_extension.CUDAExtension(
+        f"{PACKAGE}._cuda_kernels",
+        files("csrc/cuda/**/*.cu", "csrc/bindings/cuda_module.cpp"),
+        depends=files("csrc/common/*.h", "csrc/cuda/*h", "csrc/bindings/*.h"),
+        include_dirs=[str(ROOT / "csrc")],
+        extra_compile_args={"cxx": CXX_FLAGS.copy(), "nvcc": NVCC_FLAGS.copy()},
+        py_limited_api=True,
+    )
+    # It calls nothing in torch. With its own CUDA runtime, it loads beside any torch.
+    extension.libraries = ["cudart_static", "dl", "pthread", "rt"]
+    return extension
+
+
+class BuildPython(build_py):
+    def run(self) -> None:
+        super().run()
+        root = ROOT if self.editable_mode else Path(self.build_lib)
+        folder = root.joinpath(*PACKAGE.split("."))
+        # A library left by an earlier build may be for other sources, or another architecture.
+        for stale in folder.glob("_*_kernels*.so"):
+            stale.unlink()
+        (folder / "left_out.json").write_text(json.dumps(LEFT_OUT))
+
+
+class BuildKernels(cpp_extension.BuildExtension):
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        self.force = True  # Ninja knows what is up to date, flags included; setuptools does not.
+
+    def build_extensions(self) -> None:
+        self._building = "cuda"  # torch first compares its CUDA version with nvcc's.
+        try:
+            super().build_extensions()
+        except Exception as error:
+            if "cuda" in LEFT_OUT or "cuda" not in self._building:
+                raise
+            versions = {"torch": torch.__version__, "cuda": torch.version.cuda}
+            raise SystemExit(CUDA_BUILD_FAILED.format(error=error, home=CUDA_HOME, **versions)) from error
+
+    def build_extension(self, extension: Extension) -> None:
+        self._building = extension.name
+        super().build_extension(extension)
+
+
+CUDA_HOME = find_cuda_home()
+LEFT_OUT = reasons_to_leave_out()
+EXTENSIONS = {"cuda": cuda_extension, "cpu": cpu_extension}
+
+setup(
+    ext_modules=[make() for backend, make in EXTENSIONS.items() if backend not in LEFT_OUT],
+    cmdclass={"build_py": BuildPython, "build_ext": BuildKernels},
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+)

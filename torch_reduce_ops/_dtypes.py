@@ -1,0 +1,31 @@
+"""The families of dtypes that operators take."""
+
+import torch
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
+BOOL = (torch.bool,)
+
+INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def check_dtype(op: str, dtype: torch.dtype, taken: tuple[torch.dtype, ...], what: str = "input") -> None:
+    if dtype not in taken:
+        names = ", ".join(map(dtype_name, taken))
+        raise TypeError(f"redux::{op}: got {what} of dtype {dtype_name(dtype)}, but takes {names}")
+
+
+def check_layout(op: str, tensor: torch.Tensor) -> None:
+    if tensor.is_nested or tensor.layout != torch.strided:
+        kind = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.")
+        raise TypeError(f"redux::{op}: got a {kind} tensor, but takes only dense (strided) tensors")
+
+
+def widens(source: torch.dtype, target: torch.dtype) -> bool:
+    """Whether both are floats, and `target` holds every value of `source`."""
+    return source in FLOATS and target in FLOATS and (source == target or source.itemsize < target.itemsize)

@@ -1,0 +1,101 @@
+"""Every private name of torch that the package relies on. tests/test_torch_private.py covers each."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction as SingleLevelFunction
+from torch.nested._internal.nested_tensor import NestedTensor as JaggedTensor
+
+__all__ = ["JaggedTensor", "SingleLevelFunction", "enable_single_level_autograd_function"]
+
+Operator = torch._ops.OpOverload
+KeySet = torch._C.DispatchKeySet
+_Key = torch._C.DispatchKey
+
+# A CPU-only torch lacks these two.
+current_cuda_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # type: ignore[assignment]
+current_cuda_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", None)  # type: ignore[assignment]
+
+_has_in_thread = torch._C._is_key_in_tls
+_get_from_thread = torch._C._get_obj_in_tls
+_transforms_are_active = torch._C._are_functorch_transforms_active
+
+
+def _stash_takes_a_reference() -> bool:
+    """torch 2.11 does not, and still releases one later."""
+    probe = "torch_reduce_ops.probe"
+    before = sys.getrefcount(probe)
+    torch._C._stash_obj_in_tls(probe, probe)
+    takes = sys.getrefcount(probe) > before
+    if not takes:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(probe))
+    return takes
+
+
+_STASH_TAKES_A_REFERENCE = _stash_takes_a_reference()
+
+
+def get_thread_state(key: str) -> Any:
+    """Unlike Python's thread-local state, torch's follows a backward onto the device's thread."""
+    return _get_from_thread(key) if _has_in_thread(key) else None
+
+
+def set_thread_state(key: str, value: Any) -> None:
+    if not _STASH_TAKES_A_REFERENCE:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    torch._C._stash_obj_in_tls(key, value)
+
+
+def known(condition: bool | torch.SymBool) -> bool:
+    """The condition, or False if it depends on data that a compiler cannot see."""
+    if isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # Slow to import.
+
+    return guard_or_false(condition)
+
+
+def forward_mode_may_be_on() -> bool:
+    return forward_ad._current_level >= 0 or _transforms_are_active()
+
+
+def has_tangent(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and forward_ad.unpack_dual(tensor, level=0).tangent is not None
+
+
+_only_a_device_left: dict[int, bool] = {}
+
+
+def only_a_device_is_left(keyset: KeySet) -> bool:
+    """Whether nothing (a mode, a subclass, a lazy flag) stands between autograd and the real kernel."""
+    bits = keyset.raw_repr()  # type: ignore[attr-defined]
+    if bits not in _only_a_device_left:
+        below = (keyset & torch._C._after_autograd_keyset).remove(_Key.ADInplaceOrView)
+        _only_a_device_left[bits] = below.highestPriorityTypeId() in (_Key.CPU, _Key.CUDA)
+    return _only_a_device_left[bits]
+
+
+def call_below_autograd(op: Operator, keyset: KeySet, *args: Any, **kwargs: Any) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return op.redispatch(keyset & torch._C._after_autograd_keyset, *args, **kwargs)
+
+
+def forward_mode_on() -> Any:
+    """A Function's methods run with it off, but an outer torch.func transform needs it."""
+    return forward_ad._set_fwd_grad_enabled(True)
+
+
+def primal_of(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return None if tensor is None else forward_ad.unpack_dual(tensor, level=0).primal
+
+
+def without_autocast(device_type: str) -> Any:
+    key = _Key.AutocastCUDA if device_type == "cuda" else _Key.AutocastCPU
+    return torch._C._ExcludeDispatchKeyGuard(KeySet(key))
