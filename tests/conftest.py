@@ -1,0 +1,50 @@
+import pytest
+import torch
+from support import TARGETS
+
+import torch_reduce_ops
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.device_count():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def _same_start(monkeypatch):
+    monkeypatch.delenv("REDUX_BACKEND", raising=False)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=[target.param() for target in TARGETS])
+def target(request):
+    """Each backend in turn, forced. One that should be there and is not fails its tests."""
+    with torch_reduce_ops.use_backend(request.param.backend):
+        yield request.param
+
+
+@pytest.fixture(
+    params=[target.param() for target in TARGETS if target.on_gpu and target.backend != "reference"]
+)
+def gpu_target(request):
+    with torch_reduce_ops.use_backend(request.param.backend):
+        yield request.param
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Each device, with the selector's own choice of backend."""
+    return request.param
+
+
+@pytest.fixture
+def fresh_compiler():
+    """A graph cached on disk would hide a change to a fake kernel or a derivative."""
+    torch.compiler.reset()
+    with (
+        torch._inductor.config.patch(fx_graph_cache=False),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        yield

@@ -1,0 +1,76 @@
+"""Layouts that between them reach every kernel family of every backend."""
+
+import math
+from typing import NamedTuple
+
+from support import strided
+
+
+class Layout(NamedTuple):
+    shape: tuple
+    dim: object
+    strides: tuple | None = None
+    offset: int = 0
+
+    def make(self, op, dtype, device):
+        dims = (
+            range(len(self.shape))
+            if self.dim is None
+            else [self.dim]
+            if isinstance(self.dim, int)
+            else self.dim
+        )
+        length = math.prod(self.shape[dim] for dim in dims)
+        return strided(op, dtype, device, self.shape, self.strides, self.offset, length)
+
+    def suits(self, op):
+        return not (op.startswith("arg") and isinstance(self.dim, tuple))
+
+
+LAYOUTS = {
+    "rows of 1": Layout((700, 1), 1),
+    "rows of 2": Layout((1100, 2), 1),
+    "rows of 3": Layout((1500, 3), 1, offset=1),
+    "rows of 8": Layout((777, 8), 1),
+    "rows of 13": Layout((333, 13), 1),
+    "rows of 16": Layout((300, 16), 1),
+    "rows of 31": Layout((70, 31), 1),
+    "rows of 48": Layout((70, 48), 1),
+    "rows of 100": Layout((41, 100), 1),
+    "rows of 128": Layout((37, 128), 1),
+    "rows of 769": Layout((9, 769), 1),
+    "rows of 1024": Layout((9, 1024), 1),
+    "rows of 4097": Layout((3, 4097), 1),
+    "rows of 8192": Layout((3, 8192), 1),
+    "rows of three chunks": Layout((2, 16400), 1),
+    "few long rows": Layout((2, 70001), 1),
+    "one long row": Layout((3, 30016), None),
+    "padded rows": Layout((50, 5), 1, (77, 1), 3),
+    "padded aligned rows": Layout((50, 32), 1, (96, 1)),
+    "rows in two kept dims": Layout((5, 7, 24), 2, (400, 48, 1)),
+    "permuted kept dims": Layout((5, 7, 9), 2, (9, 45, 1)),
+    "stepped rows": Layout((9, 300), 1, (600, 2)),
+    "one stepped row": Layout((20000,), 0, (3,)),
+    "expanded rows": Layout((9, 50), 1, (0, 1)),
+    "expanded elements": Layout((9, 50), 1, (1, 0)),
+    "overlapping windows": Layout((200, 7), 1, (2, 1)),
+    "short columns": Layout((8, 2048), 0),
+    "two rows": Layout((2, 1001), 0),
+    "short middle": Layout((37, 8, 16), 1),
+    "short odd middle": Layout((300, 5, 3), 1, offset=1),
+    "middle": Layout((3, 100, 80), 1),
+    "long columns": Layout((1000, 96), 0),
+    "long odd columns": Layout((700, 101), 0),
+    "columns of two chunks": Layout((8300, 32), 0),
+    "narrow columns": Layout((20000, 8), 0),
+    "narrow odd columns": Layout((2, 9001, 3), 1, offset=1),
+    "stepped columns": Layout((300, 40), 0, (200, 3)),
+    "transposed": Layout((60, 70), 1, (1, 60)),
+    "transposed whole": Layout((60, 70), None, (1, 60)),
+    "batch norm": Layout((6, 5, 8, 8), (0, 2, 3)),
+    "odd batch norm": Layout((200, 3, 7, 7), (0, 2, 3)),
+    "padded whole": Layout((900, 100), None, (104, 1)),
+    "channels last": Layout((4, 16, 5, 6), (0, 2, 3), (480, 1, 96, 16)),
+    "channels last over rows": Layout((4, 16, 5, 6), 2, (480, 1, 96, 16)),
+    "too many dims": Layout((3, 4, 3, 4, 3, 4), (0, 2, 4)),
+}
