@@ -1,0 +1,85 @@
+"""Times the operators beside the floor and the peers, in microseconds."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import platform
+import re
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import torch_reduce_ops
+
+from .cases import GPU_SUITES, SUITES, SYNTAX, Case
+from .contenders import PEERS
+from .host import host_times
+from .measure import measure
+from .tables import cases_table, times_table
+
+
+def _names(text: str) -> list[str]:
+    return [name for name in text.replace(" ", "").split(",") if name]
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"a suite ({', '.join(SUITES)}, host), or a case: {SYNTAX}")
+    parser.add_argument(
+        "-k", "--filter", default="", help="only the cases that this regular expression finds"
+    )
+    parser.add_argument("--backends", type=_names, default=["auto"], help="comma-separated (default: auto)")
+    parser.add_argument("--peers", type=_names, default=PEERS, help=f"of {','.join(PEERS)} (default: all)")
+    parser.add_argument(
+        "--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu"
+    )
+    parser.add_argument("--json", type=Path, default=Path("benchmark.json"), help="default: %(default)s")
+    args = parser.parse_args()
+
+    known = ["auto", *torch_reduce_ops.available_backends()]
+    for given, allowed in ((args.backends, known), (args.peers, PEERS)):
+        if unknown := set(given) - set(allowed):
+            parser.error(f"{', '.join(sorted(unknown))}: choose from {', '.join(allowed)}")
+    if not args.backends or not args.json.parent.is_dir():
+        parser.error("name a backend" if not args.backends else f"there is no folder {args.json.parent}")
+    wanted = args.cases or ([*GPU_SUITES, "host"] if args.device == "cuda" else ["cpu"])
+    args.host = "host" in wanted
+    texts = dict.fromkeys(text for each in wanted if each != "host" for text in SUITES.get(each, [each]))
+    try:
+        args.cases = [Case.parse(text) for text in texts if re.search(args.filter, text)]
+    except (ValueError, re.error) as error:
+        parser.error(str(error))
+    if not args.cases and not args.host:
+        parser.error(f"no case matches {args.filter!r}")
+    return args
+
+
+def main() -> None:
+    args = _arguments()
+    device = torch.device(args.device)
+    torch.manual_seed(0)
+    on_cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    name = torch.cuda.get_device_name() if device.type == "cuda" else on_cpu
+    report: dict[str, Any] = {"device": name, "torch": torch.__version__, "unit": "microseconds"}
+    tables, measurements = [], []
+    try:
+        if args.host:
+            report["host"] = host_times(args.backends, device)
+            tables.append(times_table("host time", report["host"]))
+        for number, case in enumerate(args.cases, 1):
+            print(f"[{number}/{len(args.cases)}] {case.name}", file=sys.stderr, flush=True)
+            measurements.append(measure(case, args.backends, args.peers, device))
+    finally:
+        # An interrupted run keeps what it has measured.
+        report["cases"] = [asdict(each) for each in measurements]
+        args.json.write_text(json.dumps(report, indent=1))
+        tables += [cases_table(measurements)] if measurements else []
+        print(f"{name}, torch {torch.__version__}; microseconds", *tables, sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""Triton kernels that the package is held against: the floor, and two naive ORs over the last dim."""
+
+# mypy: disable-error-code="no-untyped-def"
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+
+TILE = 64
+
+
+@triton.jit
+def _read_only(words, count, BLOCK: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(words + at, at // 4 < count, other=0)
+    # No word is negative, but the compiler cannot know, so the loads stay.
+    tl.store(words + at, values, values < 0)
+
+
+def read_only(words: torch.Tensor, block: int) -> None:
+    _read_only[(triton.cdiv(len(words), block),)](words, len(words) // 4, block, num_warps=8)
+
+
+@triton.jit
+def _or(a, b):
+    return a | b
+
+
+@triton.jit
+def _tile_of_results(rows, columns, TILE: tl.constexpr):
+    row = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
+    column = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
+    return row * columns + column, (row < rows) & (column < columns)
+
+
+@triton.jit
+def _or_by_reduce(input, out, rows, columns, K: tl.constexpr, TILE: tl.constexpr):
+    at, inside = _tile_of_results(rows, columns, TILE)
+    tile = tl.load(input + at[:, :, None] * K + tl.arange(0, K)[None, None, :], inside[:, :, None], other=0)
+    tl.store(out + at, tl.reduce(tile, 2, _or), inside)
+
+
+@triton.jit
+def _or_unrolled(input, out, rows, columns, K: tl.constexpr, TILE: tl.constexpr):
+    at, inside = _tile_of_results(rows, columns, TILE)
+    total = tl.load(input + at * K, inside, other=0)
+    for k in tl.static_range(1, K):
+        total |= tl.load(input + at * K + k, inside, other=0)
+    tl.store(out + at, total, inside)
+
+
+KERNELS = {"tl.reduce": _or_by_reduce, "unrolled": _or_unrolled}
+
+
+def naive_or(kernel: triton.JITFunction, input: torch.Tensor) -> torch.Tensor:
+    """Over 64x64 tiles of the result, with 4 warps."""
+    rows, columns, length = input.shape
+    out = input.new_empty(rows, columns)
+    kernel[triton.cdiv(rows, TILE), triton.cdiv(columns, TILE)](
+        input, out, rows, columns, length, TILE, num_warps=4
+    )
+    return out

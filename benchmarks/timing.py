@@ -1,0 +1,85 @@
+"""The clocks, and the floor that times are held against."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+
+import torch
+
+Call = Callable[[], object]
+
+ROTATED_BYTES = 512 << 20
+"""Inputs that are used in turn add up to this, some ten times an L2 cache."""
+
+_FEWEST_CALLS, _MOST_CALLS = 8, 256
+
+
+def copies_to_rotate(input_bytes: int) -> int:
+    return max(2, min(_MOST_CALLS, -(-ROTATED_BYTES // input_bytes)))
+
+
+def gpu_microseconds(calls: Sequence[Call], replays: int = 15) -> float:
+    """The median over replays of a CUDA graph that makes the calls in turn."""
+    calls = list(calls) * -(-_FEWEST_CALLS // len(calls))
+    calls[0]()
+    graph, stream = torch.cuda.CUDAGraph(), _capture_stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        graph.capture_begin()
+        for call in calls:
+            call()
+        graph.capture_end()
+    # Replays are queued back to back, so that the host's time to launch one is hidden.
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
+    graph.replay()
+    for mark in marks:
+        graph.replay()
+        mark.record()
+    torch.cuda.synchronize()
+    times = [start.elapsed_time(end) for start, end in zip(marks, marks[1:], strict=False)]
+    return float(statistics.median(times)) * 1000 / len(calls)
+
+
+@cache
+def _capture_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+def cpu_microseconds(calls: Sequence[Call], repeats: int = 5) -> float:
+    times = []
+    for call in list(calls) * repeats:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times) * 1e6
+
+
+def host_microseconds(call: Call, count: int = 2000) -> float:
+    """The mean time that the calling thread spends in a call; the least of three rounds."""
+    rounds = []
+    for _ in range(3):
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(count):
+            call()
+        rounds.append(time.perf_counter() - start)
+    return min(rounds) / count * 1e6
+
+
+@cache
+def floor_microseconds(moved_bytes: int, device: torch.device) -> float:
+    """On a GPU, a kernel that only reads so many bytes. On the CPU, a flat `torch.sum` of them."""
+    words = -(-moved_bytes // 16) * 4
+    if device.type == "cpu":
+        return cpu_microseconds([torch.rand(words).sum])
+    from .naive_kernels import read_only
+
+    buffers = torch.randint(2**30, (copies_to_rotate(moved_bytes), words), dtype=torch.int32, device=device)
+    return min(
+        gpu_microseconds([partial(read_only, buffer, block) for buffer in buffers])
+        for block in (2048, 4096, 8192)
+    )
