@@ -1,0 +1,76 @@
+"""Finds a launch's kernel: in this process, on disk, or by compiling it. Imports the DSL on first use."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib
+import platform
+import re
+import tempfile
+import threading
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from . import disk_cache
+from .launch import Launch
+
+_OLDEST_DSL = (4, 7)
+_INSTALL = "pip install 'torch_reduce_ops[cute]'"
+
+# The DSL keeps global state while it traces.
+_lock = threading.Lock()
+_functions: dict[str, Any] = {}
+
+
+@cache
+def why_no_dsl() -> str | None:
+    try:
+        version = importlib.import_module("cutlass").__version__
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_DSL:
+            return f"needs CuTe DSL {_OLDEST_DSL[0]}.{_OLDEST_DSL[1]} or later, not {version}: {_INSTALL}"
+        importlib.import_module("tvm_ffi")
+        importlib.import_module(f"{__package__}.kernels.entry")
+    except Exception as error:  # A broken install can raise anything.
+        return f"cannot import the CuTe DSL ({type(error).__name__}: {error}): {_INSTALL}"
+    return None
+
+
+@cache
+def _toolchain() -> str:
+    """All that compiled code depends on, besides the variant and the GPU."""
+    import cutlass
+    import tvm_ffi
+
+    here, source = Path(__file__).parent, hashlib.sha256()
+    for path in (here.parents[1] / "_problem.py", here / "launch.py", *sorted(here.glob("kernels/*.py"))):
+        source.update(path.read_bytes())
+    cuda = getattr(cutlass, "CUDA_VERSION", None)
+    return f"{source.hexdigest()} {cutlass.__version__} {cuda} {tvm_ffi.__version__} {platform.machine()}"
+
+
+def _load(launch: Launch, architecture: int, key: str) -> Any:
+    from .kernels import entry
+
+    # The DSL exports to a file and loads from one. Its name for the code must be unique in the process.
+    symbol = f"redux_{hashlib.sha256(key.encode()).hexdigest()[:16]}"
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.o")
+        if (code := disk_cache.read(key)) is not None:
+            path.write_bytes(code)
+        else:
+            entry.compile_launch(launch, architecture).export_to_c(str(path), symbol)
+            disk_cache.write(key, path.read_bytes())
+        return entry.load(str(path), symbol)
+
+
+def bind(launch: Launch, architecture: int) -> Callable[..., None]:
+    """A function of three addresses and a stream: (input, scratch, out) or (left, right, out)."""
+    import tvm_ffi
+
+    key = f"{launch.variant!r} sm_{architecture} {_toolchain()}"
+    with _lock:
+        if key not in _functions:
+            _functions[key] = _load(launch, architecture, key)
+    return partial(_functions[key], tvm_ffi.convert(launch.numbers))
