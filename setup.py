@@ -97,18 +97,26 @@ def cuda_extension() -> Extension:
 class BuildPython(build_py):
     def run(self) -> None:
         super().run()
-        root = ROOT if self.editable_mode else Path(self.build_lib)
-        folder = root.joinpath(*PACKAGE.split("."))
-        # A library left by an earlier build may be for other sources, or another architecture.
-        for stale in folder.glob("_*_kernels*.so"):
-            stale.unlink()
-        (folder / "left_out.json").write_text(json.dumps(LEFT_OUT))
+        for root in (ROOT, Path(self.build_lib)):
+            folder = root.joinpath(*PACKAGE.split("."))
+            if not os.access(folder, os.W_OK):
+                continue
+            # A library left by an earlier build may be for other sources, or another architecture.
+            for stale in folder.glob("_*_kernels*.so"):
+                stale.unlink()
+            (folder / "left_out.json").write_text(json.dumps(LEFT_OUT))
 
 
 class BuildKernels(cpp_extension.BuildExtension):
     def finalize_options(self) -> None:
         super().finalize_options()
         self.force = True  # Ninja knows what is up to date, flags included; setuptools does not.
+
+    def run(self) -> None:
+        super().run()
+        # In a checkout, Python imports the checkout before what is installed.
+        if os.access(ROOT, os.W_OK):
+            self.copy_extensions_to_source()
 
     def build_extensions(self) -> None:
         self._building = "cuda"  # torch first compares its CUDA version with nvcc's.

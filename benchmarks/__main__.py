@@ -19,7 +19,11 @@ from .cases import GPU_SUITES, SUITES, SYNTAX, Case
 from .contenders import PEERS
 from .host import host_times
 from .measure import measure
+from .studies import STUDIES
 from .tables import cases_table, times_table
+
+
+EXTRAS = ("host", *STUDIES)
 
 
 def _names(text: str) -> list[str]:
@@ -28,7 +32,9 @@ def _names(text: str) -> list[str]:
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"a suite ({', '.join(SUITES)}, host), or a case: {SYNTAX}")
+    parser.add_argument(
+        "cases", nargs="*", help=f"a suite ({', '.join([*SUITES, *EXTRAS])}), or a case: {SYNTAX}"
+    )
     parser.add_argument(
         "-k", "--filter", default="", help="only the cases that this regular expression finds"
     )
@@ -47,13 +53,15 @@ def _arguments() -> argparse.Namespace:
     if not args.backends or not args.json.parent.is_dir():
         parser.error("name a backend" if not args.backends else f"there is no folder {args.json.parent}")
     wanted = args.cases or ([*GPU_SUITES, "host"] if args.device == "cuda" else ["cpu"])
-    args.host = "host" in wanted
-    texts = dict.fromkeys(text for each in wanted if each != "host" for text in SUITES.get(each, [each]))
+    args.extras = [each for each in wanted if each in EXTRAS]
+    if args.device == "cpu" and set(args.extras) & set(STUDIES):
+        parser.error("the studies need a GPU")
+    texts = dict.fromkeys(text for each in wanted if each not in EXTRAS for text in SUITES.get(each, [each]))
     try:
         args.cases = [Case.parse(text) for text in texts if re.search(args.filter, text)]
     except (ValueError, re.error) as error:
         parser.error(str(error))
-    if not args.cases and not args.host:
+    if not args.cases and not args.extras:
         parser.error(f"no case matches {args.filter!r}")
     return args
 
@@ -67,9 +75,10 @@ def main() -> None:
     report: dict[str, Any] = {"device": name, "torch": torch.__version__, "unit": "microseconds"}
     tables, measurements = [], []
     try:
-        if args.host:
-            report["host"] = host_times(args.backends, device)
-            tables.append(times_table("host time", report["host"]))
+        for extra in args.extras:
+            print(extra, file=sys.stderr, flush=True)
+            report[extra] = host_times(args.backends, device) if extra == "host" else STUDIES[extra](device)
+            tables.append(times_table(extra, report[extra]))
         for number, case in enumerate(args.cases, 1):
             print(f"[{number}/{len(args.cases)}] {case.name}", file=sys.stderr, flush=True)
             measurements.append(measure(case, args.backends, args.peers, device))

@@ -22,7 +22,7 @@ class Measurement:
     microseconds: dict[str, float]
 
 
-def _same_bits(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+def same_bits(actual: torch.Tensor, expected: torch.Tensor) -> bool:
     return torch.equal(*(each.flatten().contiguous().view(torch.uint8) for each in (actual, expected)))
 
 
@@ -44,7 +44,7 @@ def measure(case: Case, backends: Sequence[str], peers: Sequence[str], device: t
         function = contenders.ours(case, name) if name in backends else contenders.peer(case, name, device)
         if function is None:
             continue
-        if not (_same_bits if name in backends else _close)(function(*inputs[0]), expected):
+        if not (same_bits if name in backends else _close)(function(*inputs[0]), expected):
             raise RuntimeError(f"{name} gave a wrong result on {case.name}")
         times[name] = (gpu_microseconds if on_gpu else cpu_microseconds)(
             [partial(function, *each) for each in inputs]

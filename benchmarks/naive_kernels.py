@@ -3,6 +3,8 @@
 # mypy: disable-error-code="no-untyped-def"
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -35,29 +37,44 @@ def _tile_of_results(rows, columns, TILE: tl.constexpr):
 
 
 @triton.jit
-def _or_by_reduce(input, out, rows, columns, K: tl.constexpr, TILE: tl.constexpr):
-    at, inside = _tile_of_results(rows, columns, TILE)
-    tile = tl.load(input + at[:, :, None] * K + tl.arange(0, K)[None, None, :], inside[:, :, None], other=0)
-    tl.store(out + at, tl.reduce(tile, 2, _or), inside)
+def _store(out, total, inside, STORES: tl.constexpr):
+    # Without STORES, it would write only a negative total. There is none, but the loads must stay.
+    tl.store(out, total, inside if STORES else inside & (total < 0))
 
 
 @triton.jit
-def _or_unrolled(input, out, rows, columns, K: tl.constexpr, TILE: tl.constexpr):
+def _or_by_reduce(input, out, rows, columns, K: tl.constexpr, TILE: tl.constexpr, STORES: tl.constexpr):
+    at, inside = _tile_of_results(rows, columns, TILE)
+    tile = tl.load(input + at[:, :, None] * K + tl.arange(0, K)[None, None, :], inside[:, :, None], other=0)
+    _store(out + at, tl.reduce(tile, 2, _or), inside, STORES)
+
+
+@triton.jit
+def _or_unrolled(input, out, rows, columns, K: tl.constexpr, TILE: tl.constexpr, STORES: tl.constexpr):
     at, inside = _tile_of_results(rows, columns, TILE)
     total = tl.load(input + at * K, inside, other=0)
     for k in tl.static_range(1, K):
         total |= tl.load(input + at * K + k, inside, other=0)
-    tl.store(out + at, total, inside)
+    _store(out + at, total, inside, STORES)
+
+
+@triton.jit
+def write_only(input, out, rows, columns, K: tl.constexpr, TILE: tl.constexpr, STORES: tl.constexpr):
+    at, inside = _tile_of_results(rows, columns, TILE)
+    _store(out + at, at.to(tl.int64), inside, STORES)
 
 
 KERNELS = {"tl.reduce": _or_by_reduce, "unrolled": _or_unrolled}
 
 
-def naive_or(kernel: triton.JITFunction, input: torch.Tensor) -> torch.Tensor:
-    """Over 64x64 tiles of the result, with 4 warps."""
+def launch(kernel: Any, input: torch.Tensor, out: torch.Tensor, stores: bool = True) -> Any:
+    """Over 64x64 tiles of the result, with 4 warps. Returns the compiled kernel."""
     rows, columns, length = input.shape
-    out = input.new_empty(rows, columns)
-    kernel[triton.cdiv(rows, TILE), triton.cdiv(columns, TILE)](
-        input, out, rows, columns, length, TILE, num_warps=4
-    )
+    grid = triton.cdiv(rows, TILE), triton.cdiv(columns, TILE)
+    return kernel[grid](input, out, rows, columns, length, TILE, stores, num_warps=4)
+
+
+def naive_or(kernel: Any, input: torch.Tensor) -> torch.Tensor:
+    out = input.new_empty(input.shape[:2])
+    launch(kernel, input, out)
     return out

@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from itertools import pairwise
 
 import torch
 
@@ -39,7 +40,7 @@ def gpu_microseconds(calls: Sequence[Call], replays: int = 15) -> float:
         graph.replay()
         mark.record()
     torch.cuda.synchronize()
-    times = [start.elapsed_time(end) for start, end in zip(marks, marks[1:], strict=False)]
+    times = [start.elapsed_time(end) for start, end in pairwise(marks)]
     return float(statistics.median(times)) * 1000 / len(calls)
 
 

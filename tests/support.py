@@ -153,10 +153,18 @@ class Target:
 
 TARGETS = [
     Target("cuda", "cuda"),
+    Target("triton", "cuda"),
+    Target("cute", "cuda"),
     Target("cpu", "cpu"),
     Target("reference", "cpu"),
     Target("reference", "cuda"),
 ]
+
+
+if not torch.cuda.device_count():
+    # Triton is either compiled or interpreted for the life of a process.
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+    TARGETS.append(Target("triton", "cpu"))
 
 
 def run_python(*args, script=None, check=True, **environment):

@@ -22,6 +22,7 @@ from ._functional import (
     sum,
     vector_norm,
 )
+from ._override import override_torch
 from ._preference import use_backend
 
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "explain",
     "mean",
     "nansum",
+    "override_torch",
     "prod",
     "sum",
     "use_backend",

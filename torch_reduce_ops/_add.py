@@ -100,8 +100,7 @@ def run_add(
 ) -> torch.Tensor | None:
     if out is None:
         plan = plan_add(signature(left), signature(right), None, current_preference())
-        shape, strides, dtype, device = plan.result
-        result = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        result = plan.new_result()
         plan.run(left, right, result)
         return result
     plan = plan_add(signature(left), signature(right), signature(out), current_preference())

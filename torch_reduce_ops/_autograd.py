@@ -105,7 +105,7 @@ def _deferred(op: Operator, keyset: KeySet, *args: Any, **kwargs: Any) -> Comput
 def reduction_kernel(reduction: Reduction, op: Operator, run: Callable[..., Any]) -> Callable[..., Any]:
     def kernel(keyset: KeySet, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         wanted = input.requires_grad and torch.is_grad_enabled()
-        if not wanted and only_a_device_is_left(keyset) and not forward_mode_may_be_on():
+        if not wanted and only_a_device_is_left(keyset) and not has_tangent(input):
             return run(input, *args, **kwargs)  # Saves a second trip through the dispatcher.
         check_layout(reduction.name, input)
         compute = _deferred(op, keyset, input, *args, **kwargs)
@@ -118,7 +118,7 @@ def reduction_kernel(reduction: Reduction, op: Operator, run: Callable[..., Any]
 def add_kernel(op: Operator, run: Callable[..., Any]) -> Callable[..., Any]:
     def kernel(keyset: KeySet, left: Tensor, right: Tensor) -> Any:
         wanted = (left.requires_grad or right.requires_grad) and torch.is_grad_enabled()
-        if not wanted and only_a_device_is_left(keyset) and not forward_mode_may_be_on():
+        if not wanted and only_a_device_is_left(keyset) and not (has_tangent(left) or has_tangent(right)):
             return run(left, right)
         check_layout("add", left)
         check_layout("add", right)
@@ -136,15 +136,15 @@ def out_kernel(name: str, op: Operator, run: Callable[..., Any]) -> Callable[...
                 f"redux::{name}(): functions with out=... arguments don't support automatic differentiation, "
                 "but one of the arguments requires grad."
             )
-        if only_a_device_is_left(keyset) and not forward_mode_may_be_on():
-            return run(*args, **kwargs)
+        direct = only_a_device_is_left(keyset)
         for tensor in tensors:
             check_layout(name, tensor)
-            if forward_mode_may_be_on() and has_tangent(tensor):
+            # Asking for a tangent leaves a node in a graph that is being traced.
+            if (direct or forward_mode_may_be_on()) and has_tangent(tensor):
                 raise NotImplementedError(
                     f"Trying to use forward AD with redux::{name}.out that does not support it "
                     "because it is an out= function"
                 )
-        return call_below_autograd(op, keyset, *args, **kwargs)
+        return run(*args, **kwargs) if direct else call_below_autograd(op, keyset, *args, **kwargs)
 
     return kernel

@@ -37,6 +37,10 @@ class Plan:
     backend: str
     kernel: str
 
+    def new_result(self) -> torch.Tensor:
+        shape, strides, dtype, device = self.result
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
 
 @cache
 def _warn_of_reference() -> None:

@@ -145,7 +145,7 @@ def run_reduction(
     dims = tuple(dim) if isinstance(dim, list) else dim
     if out is None:
         plan = plan_reduction(name, signature(input), dims, keepdim, dtype, ord, None, current_preference())
-        result = input.new_empty(plan.result.shape, dtype=plan.result.dtype)
+        result = plan.new_result()
         plan.run(input, result)
         return result
     plan = plan_reduction(

@@ -11,7 +11,7 @@ def ranking(problem: Problem) -> tuple[str, ...]:
     """Backends from the fastest for this problem."""
     if problem.device.type != "cuda":
         return ("cpu", "reference")
-    return ("cuda", "reference")
+    return ("cuda", "triton", "cute", "reference")
 
 
 def select(problem: Problem, preference: str) -> str:

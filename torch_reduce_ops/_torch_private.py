@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch._functorch.utils import enable_single_level_autograd_function
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction as SingleLevelFunction
 from torch.nested._internal.nested_tensor import NestedTensor as JaggedTensor
@@ -17,6 +20,7 @@ __all__ = ["JaggedTensor", "SingleLevelFunction", "enable_single_level_autograd_
 
 Operator = torch._ops.OpOverload
 KeySet = torch._C.DispatchKeySet
+scoped_library = torch.library._scoped_library
 _Key = torch._C.DispatchKey
 
 # A CPU-only torch lacks these two.
@@ -25,7 +29,6 @@ current_cuda_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", No
 
 _has_in_thread = torch._C._is_key_in_tls
 _get_from_thread = torch._C._get_obj_in_tls
-_transforms_are_active = torch._C._are_functorch_transforms_active
 
 
 def _stash_takes_a_reference() -> bool:
@@ -63,11 +66,11 @@ def known(condition: bool | torch.SymBool) -> bool:
 
 
 def forward_mode_may_be_on() -> bool:
-    return forward_ad._current_level >= 0 or _transforms_are_active()
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
 def has_tangent(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() and forward_ad.unpack_dual(tensor, level=0).tangent is not None
+    return torch._unpack_dual(tensor, 0)[1] is not None
 
 
 _only_a_device_left: dict[int, bool] = {}
@@ -99,3 +102,38 @@ def primal_of(tensor: torch.Tensor | None) -> torch.Tensor | None:
 def without_autocast(device_type: str) -> Any:
     key = _Key.AutocastCUDA if device_type == "cuda" else _Key.AutocastCPU
     return torch._C._ExcludeDispatchKeyGuard(KeySet(key))
+
+
+def has_own_dispatch(tensor: torch.Tensor) -> bool:
+    """Whether it is a subclass that implements operators itself, other than the compiler's own."""
+    own = type(tensor).__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
+    return own and not isinstance(tensor, (FakeTensor, FunctionalTensor))
+
+
+def forget_compiled_code(operators: Iterable[Operator]) -> None:
+    """For when these operators' kernels change. No guard of Dynamo would notice, on any thread."""
+    for operator in operators:
+        operator._dispatch_cache.clear()
+    if "torch._dynamo" in sys.modules:
+        torch._dynamo.reset_code_caches()
+
+
+@contextmanager
+def compiler_cache_tag(tag: str) -> Iterator[None]:
+    """Keeps what is compiled meanwhile apart on disk."""
+    import torch.compiler.config
+
+    # In newer versions, assigning to a setting reaches only the current thread; its default reaches all.
+    config: Any = torch.compiler.config
+    entry = config._config["cache_key_tag"]
+    default, current = entry.default, config.cache_key_tag
+    entry.default += tag
+    assigned = config.cache_key_tag == current
+    if assigned:
+        config.cache_key_tag = current + tag
+    try:
+        yield
+    finally:
+        entry.default = default
+        if assigned:
+            config.cache_key_tag = current

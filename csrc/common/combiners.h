@@ -101,7 +101,9 @@ struct ArgExtreme {
   using Acc = Indexed<Value>;
   static constexpr bool kOrdered = false;
 
-  static REDUX_INLINE Acc identity() { return {Extreme<Element, kGreatest>::identity(), INT64_MAX}; }
+  static REDUX_INLINE Acc identity() {
+    return {Extreme<Element, kGreatest>::identity(), INT64_MAX};
+  }
 
   static REDUX_INLINE bool beats(Value a, Value b) {
     return !(kGreatest ? a <= b : a >= b) & (b == b);

@@ -32,10 +32,10 @@ using Register = std::conditional_t<kIsFloat<T>, std::conditional_t<sizeof(T) ==
                                     IntegerRegister<T>>;
 
 template <class T>
-using Bits = std::conditional_t<
-    sizeof(T) == 1, uint8_t,
-    std::conditional_t<sizeof(T) == 2, uint16_t,
-                       std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>>>;
+using Bits =
+    std::conditional_t<sizeof(T) == 1, uint8_t,
+                       std::conditional_t<sizeof(T) == 2, uint16_t,
+                                          std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>>>;
 
 template <class To, class From>
 REDUX_INLINE To same_bits(const From& from) {

@@ -106,10 +106,10 @@ __global__ void __launch_bounds__(kMaxThreads) add_tiles(const __grid_constant__
   const int size0 = smaller<int64_t>(g.sizes[0] - place[0], kTile);
   const int size1 = smaller<int64_t>(g.sizes[1] - place[1], kTile);
   const int x = threadIdx.x, y = threadIdx.y * kDown;
-  const T* left = static_cast<const T*>(p.left) + tile.left + x * g.left_strides[0] +
-                  y * g.left_strides[1];
-  const T* right = static_cast<const T*>(p.right) + tile.right + y * g.right_strides[0] +
-                   x * g.right_strides[1];
+  const T* left =
+      static_cast<const T*>(p.left) + tile.left + x * g.left_strides[0] + y * g.left_strides[1];
+  const T* right =
+      static_cast<const T*>(p.right) + tile.right + y * g.right_strides[0] + x * g.right_strides[1];
   T* out = static_cast<T*>(p.out) + tile.out + x * g.out_strides[0] + y * g.out_strides[1];
   begin_launch(p.shape);
 

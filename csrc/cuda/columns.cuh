@@ -78,7 +78,8 @@ REDUX_DEVICE bool store_packed(const ReduceParams& p, const typename R::Acc (&to
     const Finish step = p.recipe.finish == Finish::kNone ? Finish::kNone : Finish::kDivideByLength;
     Results results;
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) results.value[i] = Result(R::finish(totals[i], step, g.length));
+    for (int i = 0; i < kWidth; ++i)
+      results.value[i] = Result(R::finish(totals[i], step, g.length));
     Result* out = static_cast<Result*>(p.out) + outer * g.out_outer_stride + inner;
     *reinterpret_cast<Results*>(out) = results;
   }
@@ -99,7 +100,8 @@ __global__ void __launch_bounds__(kMaxThreads) columns(const __grid_constant__ R
   const int64_t first_pack = block.remainder * blockDim.x;
   const Division place = divide(first_pack + threadIdx.x, p.packs_per_outer);
   const int64_t outer = place.quotient, inner = place.remainder * kWidth;
-  const char* column = p.input + (outer * g.outer_stride + inner * g.inner_stride) * sizeof(Element);
+  const char* column =
+      p.input + (outer * g.outer_stride + inner * g.inner_stride) * sizeof(Element);
   const int width = smaller<int64_t>(g.inner - inner, kWidth);
   const int length = outer < g.outer ? p.piece_length(piece) : 0;
 

@@ -45,17 +45,18 @@ __global__ void __launch_bounds__(kMaxThreads)
     const int outer = pass + int(place.quotient);
     const int column = misalignment(source) + outer * outer_bytes + place.remainder * column_bytes;
     Acc totals[1];
-    combine_batches<R>(totals, rows_per_thread / kStagedRowsPerBatch, [&](int batch, Acc(&accs)[1]) {
-      const int first = threadIdx.y * rows_per_thread + batch * kStagedRowsPerBatch;
-      const int left = outer < outers ? length - first : 0;
-      Element elements[kStagedRowsPerBatch];
+    combine_batches<R>(
+        totals, rows_per_thread / kStagedRowsPerBatch, [&](int batch, Acc(&accs)[1]) {
+          const int first = threadIdx.y * rows_per_thread + batch * kStagedRowsPerBatch;
+          const int left = outer < outers ? length - first : 0;
+          Element elements[kStagedRowsPerBatch];
 #pragma unroll
-      for (int i = 0; i < kStagedRowsPerBatch; ++i) {
-        const char* at = staged + padded_offset(column + (first + i) * row_bytes);
-        elements[i] = i < left ? *reinterpret_cast<const Element*>(at) : R::padding();
-      }
-      accs[0] = R::reduce(elements, start + first);
-    });
+          for (int i = 0; i < kStagedRowsPerBatch; ++i) {
+            const char* at = staged + padded_offset(column + (first + i) * row_bytes);
+            elements[i] = i < left ? *reinterpret_cast<const Element*>(at) : R::padding();
+          }
+          accs[0] = R::reduce(elements, start + first);
+        });
     combine_over_y<R>(totals);
     if (threadIdx.y == 0 && outer < outers) {
       p.store_piece<R>((first_outer + outer) * g.inner + place.remainder, piece, totals[0]);

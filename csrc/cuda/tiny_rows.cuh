@@ -20,8 +20,8 @@ REDUX_DEVICE typename R::Acc reduce_staged_row(int offset, int row_bytes) {
 }
 
 template <class R, int kWords>
-REDUX_DEVICE void reduce_staged_rows(const ReduceParams& p, int64_t first_row, int rows,
-                                     int offset, int stride, int row_bytes) {
+REDUX_DEVICE void reduce_staged_rows(const ReduceParams& p, int64_t first_row, int rows, int offset,
+                                     int stride, int row_bytes) {
   if constexpr (kWords < 8) {
     if (row_bytes > 4 * kWords) {
       return reduce_staged_rows<R, 2 * kWords>(p, first_row, rows, offset, stride, row_bytes);

@@ -8,7 +8,7 @@ from typing import Protocol, cast
 
 from .._problem import AddProblem, Kernel, Problem, ReduceProblem
 
-NAMES = ("cuda", "cpu", "reference")
+NAMES = ("cuda", "triton", "cute", "cpu", "reference")
 
 
 class Backend(Protocol):

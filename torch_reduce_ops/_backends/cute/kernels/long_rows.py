@@ -83,7 +83,8 @@ def long_rows(v: LongRows, t: Thread, a: ReduceArguments, input: Value, scratch:
     t.begin_phase(a.first_piece)
 
     def share(slot: Value, total: Values) -> None:
-        when((t.x == 0) & (slots > 1), lambda: r.save(shared + slot * r.acc_bytes, total))
+        # With a branch here, the compiler gives lane 0 a copy of the loop to itself.
+        r.save_if(shared + slot * r.acc_bytes, total, Int32(1) - t.x)
 
     def add_tile(tile: Value, total: Values) -> Values:
         offset = (tile << tile_shift) + t.x * r.per_pack

@@ -14,7 +14,7 @@ from cutlass import Int32, Int64, cute
 
 from ...._problem import PACK_BYTES, Combine, Finish, Lift, Recipe
 from ..launch import accumulator_bytes
-from .memory import load, load_if, store
+from .memory import load, load_if, store, store_if
 from .ptx import Value, Values, asm, constant, grouped, joined, log2, loop, op, width_of
 
 T = TypeVar("T")
@@ -191,6 +191,11 @@ class Reducer:
     def save(self, address: Value, acc: Values) -> None:
         for i, value in enumerate(acc):
             store(address, width_of(value) // 8, [value], 8 * i)
+
+    def save_if(self, address: Value, acc: Values, left: Value) -> None:
+        """Only if `left` is positive."""
+        for i, value in enumerate(acc):
+            store_if(address + 8 * i, width_of(value) // 8, [value], left)
 
     def fetch(self, address: Value) -> Values:
         sizes = [width_of(value) // 8 for value in self.identity]

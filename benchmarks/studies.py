@@ -1,0 +1,93 @@
+"""Studies that take a kernel apart, or set strategies against each other."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from torch_reduce_ops._backends.gpu import card
+from torch_reduce_ops._geometry import next_power_of_two
+from torch_reduce_ops._plan import signature
+from torch_reduce_ops._problem import CHUNK
+from torch_reduce_ops._reduce import plan_reduction
+
+from . import contenders
+from .cases import Case
+from .measure import same_bits
+from .timing import copies_to_rotate, floor_microseconds, gpu_microseconds
+
+Times = dict[str, dict[str, float]]
+
+
+def _rotation(case: Case, device: torch.device) -> list[torch.Tensor]:
+    return [case.inputs(device)[0] for _ in range(copies_to_rotate(case.input_bytes))]
+
+
+def naive_or_study(device: torch.device) -> Times:
+    """Where the naive OR kernels lose their time: each whole, only loading, and only writing."""
+    from .naive_kernels import KERNELS, launch, write_only
+
+    times: Times = {}
+    for shape in ("512x1024x[4]", "1024x2048x[8]", "2048x4096x[16]"):
+        case = Case.parse(f"or i64 {shape}")
+        inputs, ours = _rotation(case, device), contenders.ours(case, "auto")
+        out = ours(inputs[0])
+        row = times[case.name] = {"floor": floor_microseconds(case.input_bytes + out.nbytes, device)}
+        row["ours"] = gpu_microseconds([partial(ours, each) for each in inputs])
+        for name, kernel in KERNELS.items():
+            whole, loading = (launch(kernel, inputs[0], out, stores) for stores in (True, False))
+            if len({len(re.findall(r"ld\.global", each.asm["ptx"])) for each in (whole, loading)}) != 1:
+                raise RuntimeError(f"the compiler dropped loads of {name} when it had nothing to write")
+            for label, stores in ((name, True), (f"{name}, loads only", False)):
+                row[label] = gpu_microseconds(
+                    [partial(launch, kernel, each, out, stores) for each in inputs], 5
+                )
+            row[f"{name}, spilled registers"] = whole.n_spills
+        row["writes only"] = gpu_microseconds([partial(launch, write_only, each, out) for each in inputs])
+    return times
+
+
+def triton_strategy_study(device: torch.device) -> Times:
+    """Each strategy of the Triton backend for rows, forced where it can run."""
+    from torch_reduce_ops._backends.triton.reduce_plan import plan_reduce
+    from torch_reduce_ops._backends.triton.strategies import Strategy
+
+    times: Times = {}
+    for shape in ("Mx[3]", "Mx[13]", "Mx[16]", "Mx[256]", "Mx[8192]", "Mx[1048576]"):
+        case = Case.parse(f"sum bf16 {shape}")
+        inputs, length = _rotation(case, device), case.shape[1]
+        expected = contenders.ours(case, "auto")(inputs[0])
+        problem = plan_reduction("sum", signature(inputs[0]), 1, False, None, 2, None, "").problem
+        span, pack = next_power_of_two(length), 1 if length % 8 else 8
+        rows = max(1, 4096 // span)
+        strategies = []
+        if span <= CHUNK:
+            strategies.append(
+                Strategy("tile" if span <= 16 else "persistent", span, 4, rows, span, 1, along=pack)
+            )
+        if span <= 16:
+            strategies.append(Strategy("unrolled", span, 4, rows, 1, span, along=pack))
+        else:
+            strategies.append(Strategy("looped", length, 1, 1, 2048, 1, True, along=pack))
+        if span > CHUNK:
+            strategies.append(Strategy("split", CHUNK, 1, 1, 2048, 1, True, along=pack))
+        row = times[case.name] = {"floor": floor_microseconds(case.input_bytes + expected.nbytes, device)}
+        for strategy in strategies:
+            run, out = (
+                plan_reduce(problem, card(device).architecture, strategy).run,
+                torch.empty_like(expected),
+            )
+            run(inputs[0], out)
+            if not same_bits(out, expected):
+                raise RuntimeError(f"{strategy.name} gave a wrong result on {case.name}")
+            row[strategy.name] = gpu_microseconds([partial(run, each, out) for each in inputs])
+    return times
+
+
+STUDIES: dict[str, Callable[[torch.device], Times]] = {
+    "or-study": naive_or_study,
+    "triton-study": triton_strategy_study,
+}

@@ -1,0 +1,28 @@
+import json
+from pathlib import Path
+
+import pytest
+from support import run_python
+
+ROOT = str(Path(__file__).parents[1])
+
+
+def test_prints_a_table_and_writes_json(tmp_path):
+    cases, report = (
+        ["sum f32 64x[100]", "or i64 [8]x64 misaligned", "add f16 32x32 transposed"],
+        tmp_path / "times.json",
+    )
+    options = ["--device", "cpu", "--peers", "eager,numpy", "--json", str(report)]
+    done = run_python("-m", "benchmarks", *cases, "-k", "sum|or", *options, PYTHONPATH=ROOT)
+    measured = json.loads(report.read_text())["cases"]
+    assert [each["case"] for each in measured] == cases[:2]
+    assert all(set(each["microseconds"]) == {"auto", "eager", "numpy"} for each in measured)
+    assert cases[1] in done.stdout and "[2/2]" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"), [(["sum f32 3x4"], "brackets"), (["--backends", "fast"], "choose from")]
+)
+def test_refuses_what_it_cannot_run(arguments, message):
+    done = run_python("-m", "benchmarks", *arguments, check=False, PYTHONPATH=ROOT)
+    assert done.returncode == 2 and message in done.stderr

@@ -1,0 +1,56 @@
+"""Compiling and caching. The contract suite covers the results."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import OPS_AND_DTYPES, name_of, run_python
+
+from torch_reduce_ops._backends.triton.reduce_plan import plan_launches
+from torch_reduce_ops._reduce import plan_reduction
+
+ONE_SUM = """
+    import torch, torch_reduce_ops as redux
+    assert redux.sum(torch.ones(3, 100000, device="cuda"), 1).tolist() == [100000] * 3
+"""
+
+
+def test_every_family_compiles_for_sm_90():
+    assert "fold_kernel" in run_python("triton_compiles.py", TRITON_INTERPRET="0").stderr
+
+
+@pytest.mark.parametrize(("op", "dtype"), OPS_AND_DTYPES[::7], ids=name_of)
+def test_many_lengths_need_few_kernels(op, dtype):
+    variants = set()
+    for length in [*range(1, 1001), *range(1001, 3_000_000, 9973), *(2**power for power in range(10, 22))]:
+        input = (64, length), (length, 1), dtype, torch.device("cpu"), 0
+        plan = plan_launches(plan_reduction(op, input, 1, False, None, 2, None, "reference").problem, 90)
+        variants |= {launch.variant for launch in plan.reads + plan.folds}
+    assert len(variants) <= 20
+
+
+@pytest.mark.parametrize("fault", ["None", "type(sys)('triton')"], ids=["missing", "broken"])
+def test_without_triton_the_rest_works(fault):
+    run_python(
+        script=f"""
+        import sys, torch, torch_reduce_ops as redux
+        sys.modules["triton"] = {fault}
+        assert "triton" not in redux.available_backends()
+        x = torch.ones(3, device="cuda" if torch.cuda.is_available() else "cpu")
+        assert "cannot be imported" in redux.explain("sum", x).rejected["triton"]
+        assert redux.sum(x) == 3
+        """
+    )
+
+
+@pytest.mark.gpu
+def test_the_disk_cache(tmp_path):
+    def run(_=None):
+        run_python(script=ONE_SUM, REDUX_BACKEND="triton", TRITON_CACHE_DIR=str(tmp_path))
+        return {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/*.cubin")}
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(run, range(3)))
+    compiled = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/*.cubin")}
+    assert len(compiled) == 2
+    assert run() == compiled

@@ -1,0 +1,64 @@
+"""Compiles the Triton kernels for sm_90 with no GPU. A script, since the tests' Triton is interpreted."""
+
+import re
+import sys
+import time
+
+import torch
+from layouts import LAYOUTS
+from support import OPS_AND_DTYPES
+
+from torch_reduce_ops._add import plan_add
+from torch_reduce_ops._backends.triton import add_plan, launch, reduce_plan
+from torch_reduce_ops._plan import signature
+from torch_reduce_ops._reduce import plan_reduction
+
+
+def reduction_launches(op, input, dim):
+    problem = plan_reduction(op, signature(input), dim, False, None, 2, None, "reference").problem
+    plan = reduce_plan.plan_launches(problem, 90)
+    return plan.reads + plan.folds
+
+
+def add_launch(left, right):
+    return add_plan.plan_launch(plan_add(signature(left), signature(right), None, "reference").problem, 90)
+
+
+def ptx_of(each):
+    start = time.perf_counter()
+    ptx = launch.build(each.variant, 90).asm["ptx"]
+    print(f"{time.perf_counter() - start:.1f} s", each.variant.kernel.__name__, file=sys.stderr)
+    assert not re.search(r"\bfma\.|\.ftz|\.approx|div\.full", ptx), each.variant
+    return ptx
+
+
+def has_wide_loads(each):
+    return bool(re.search(r"ld\.global\.(v4\.b32|v2\.b64)", ptx_of(each)))
+
+
+def main():
+    for number, layout in enumerate(LAYOUTS.values()):
+        op, dtype = OPS_AND_DTYPES[number * 17 % len(OPS_AND_DTYPES)]
+        for each in reduction_launches(
+            op if layout.suits(op) else "sum", layout.make(op, dtype, "cpu"), layout.dim
+        ):
+            ptx_of(each)
+    for op, shape, dim in [
+        ("sum", (99, 104), 1),
+        ("vector_norm", (9, 8200), 1),
+        ("mean", (2, 2**17), 1),
+        ("sum", (9, 8, 16), 1),
+        ("argmax", (9000, 512), 0),
+        ("sum", (9, 4, 64), (0, 2)),
+    ]:
+        read, *folds = reduction_launches(op, torch.empty(shape, dtype=torch.bfloat16), dim)
+        assert has_wide_loads(read), (op, shape)
+        for fold in folds:
+            ptx_of(fold)
+    square = torch.empty(256, 256, dtype=torch.float16)
+    assert all(has_wide_loads(add_launch(square, right)) for right in (square, square.t(), square[0]))
+    assert not has_wide_loads(add_launch(square[0, 1:], square[1, 1:]))
+
+
+if __name__ == "__main__":
+    main()

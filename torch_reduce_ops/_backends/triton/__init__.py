@@ -1,0 +1,60 @@
+"""Triton kernels, imported and compiled on first use."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from functools import cache
+
+from ..._problem import AddProblem, Kernel, Problem, ReduceProblem
+from ..gpu import card, why_no_gpu
+
+_OLDEST_ARCHITECTURE = 80
+
+
+@cache
+def _import() -> bool | str:
+    """Whether the kernels are interpreted, or why they cannot be imported."""
+    try:
+        from . import add_plan, reduce_plan  # noqa: F401
+        from .reducers import INTERPRETED
+    except Exception as error:
+        return f"triton cannot be imported ({type(error).__name__}: {error}); pip install 'triton>=3.6'"
+    return bool(INTERPRETED)
+
+
+def why_unavailable() -> str | None:
+    interpreted = _import()
+    if isinstance(interpreted, str):
+        return interpreted
+    if interpreted:
+        return None
+    if not any(shutil.which(name) for name in (os.environ.get("CC", "gcc"), "gcc", "clang")):
+        return why_no_gpu() or "triton needs a C compiler for its launcher, and none is on PATH"
+    return why_no_gpu()
+
+
+def why_not(problem: Problem) -> str | None:
+    if problem.device.type == "cpu" and "TRITON_INTERPRET" in os.environ and _import() is not False:
+        return why_unavailable()
+    if problem.device.type != "cuda":
+        return "takes only CUDA tensors, or CPU tensors under TRITON_INTERPRET=1"
+    if card(problem.device).architecture < _OLDEST_ARCHITECTURE:
+        return f"needs sm_{_OLDEST_ARCHITECTURE} or later"
+    return why_unavailable()
+
+
+def _architecture(problem: Problem) -> int:
+    return 0 if _import() is True else card(problem.device).architecture
+
+
+def reduce(problem: ReduceProblem) -> Kernel:
+    from .reduce_plan import plan_reduce
+
+    return plan_reduce(problem, _architecture(problem))
+
+
+def add(problem: AddProblem) -> Kernel:
+    from .add_plan import plan_add
+
+    return plan_add(problem, _architecture(problem))

@@ -1,0 +1,96 @@
+"""How the reduce kernel's programs cover a problem. Few classes, so that few kernels are compiled."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..._geometry import next_power_of_two
+from ..._problem import CHUNK, PACK_BYTES, ReduceProblem
+from . import tuning
+
+_WARP = 32
+_LONGEST_PERSISTENT_BYTES = 2048
+_SHORTEST_PIECE = 256
+
+
+class Strategy(NamedTuple):
+    """The fields from `rows` on are the kernel's compile-time arguments of the same names."""
+
+    name: str
+    piece_length: int
+    warps: int
+    rows: int
+    width: int
+    unroll: int
+    looped: bool = False
+    along: int = 0
+    across: int = 0
+
+
+def _row_pack(problem: ReduceProblem) -> int:
+    """The elements that one load along a row can take."""
+    g, size = problem.geometry, problem.element_size
+    counts = g.run_length, g.run_stride, g.inner_stride, g.outer_stride
+    if problem.aligned(*counts):
+        return PACK_BYTES // size
+    return g.length if g.length * size == 8 and problem.aligned(*counts, to=8) else 1
+
+
+def _long_rows(problem: ReduceProblem, pack: int, unroll: int) -> Strategy:
+    g, size = problem.geometry, problem.element_size
+    span = (
+        tuning.LOOPED_SPAN_BYTES // size
+        if pack > 1
+        else tuning.MISALIGNED_THREAD_LOADS * _WARP * tuning.LOOPED_WARPS
+    )
+    name, piece = "looped", g.length
+    if g.length * size > tuning.WHOLE_ROW_BYTES:
+        name, piece = "split", CHUNK if problem.recipe.ordered else max(span, tuning.PIECE_BYTES // size)
+    return Strategy(name, piece, tuning.LOOPED_WARPS, 1, span // unroll, unroll, True, along=pack)
+
+
+def _rows(problem: ReduceProblem) -> Strategy:
+    g, size, pack = problem.geometry, problem.element_size, _row_pack(problem)
+    span, threads = next_power_of_two(g.length), tuning.SHORT_WARPS * _WARP
+    unroll = 1 if pack > 1 or g.runs > 1 else tuning.MISALIGNED_UNROLL
+    if span * size > _LONGEST_PERSISTENT_BYTES or (pack == 1 and span > 512):
+        return _long_rows(problem, pack, unroll)
+    name = "tile" if span <= 128 else "persistent"
+    if pack > 1:
+        return Strategy(
+            name,
+            span,
+            tuning.SHORT_WARPS,
+            max(1, tuning.SHORT_TILE_BYTES // (span * size)),
+            span,
+            1,
+            along=pack,
+        )
+    if span <= tuning.UNROLLED_LENGTH:
+        span = unroll = max(span, 4)
+        name = "unrolled"
+    rows = max(1, threads * max(unroll, tuning.MISALIGNED_THREAD_LOADS) // span)
+    return Strategy(name, span, tuning.SHORT_WARPS, rows, span // unroll, unroll, along=1)
+
+
+def _columns(problem: ReduceProblem) -> Strategy:
+    g, size = problem.geometry, problem.element_size
+    aligned = g.inner_stride == 1 and problem.aligned(g.inner, g.reduce_stride, g.outer_stride)
+    pack = PACK_BYTES // size if aligned else 1
+    span = max(2, next_power_of_two(g.length))
+    unroll = min(span, tuning.COLUMN_UNROLL if pack < 16 else 8)
+    warps = 4 if span == unroll else tuning.COLUMN_WARPS
+    # A thread takes one pack across, or several single elements.
+    tile = warps * _WARP * (pack if aligned else 4)
+    narrowest = min(max(pack, tuning.COLUMN_TILE_BYTES // size if aligned else 64), next_power_of_two(g.rows))
+    width = min(span // unroll, max(tile // narrowest, _SHORTEST_PIECE // unroll), CHUNK // unroll)
+    rows = max(narrowest, tile // width)
+    across = pack if g.inner_stride == 1 else 0
+    # Without an order to keep, long pieces keep the partials few.
+    looped = not problem.recipe.ordered and span > width * unroll and size == 1
+    piece = width * unroll * (4 if looped else 1)
+    return Strategy("columns", piece, warps, rows, width, unroll, looped, across=across)
+
+
+def choose_strategy(problem: ReduceProblem) -> Strategy:
+    return (_rows if problem.geometry.reduce_stride == 1 else _columns)(problem)
