@@ -22,7 +22,6 @@ from .measure import measure
 from .studies import STUDIES
 from .tables import cases_table, times_table
 
-
 EXTRAS = ("host", *STUDIES)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch_reduce_ops._backends.gpu import card
 from torch_reduce_ops._geometry import next_power_of_two
 from torch_reduce_ops._plan import signature
-from torch_reduce_ops._problem import CHUNK
+from torch_reduce_ops._problem import CHUNK, ReduceProblem
 from torch_reduce_ops._reduce import plan_reduction
 
 from . import contenders
@@ -61,6 +61,7 @@ def triton_strategy_study(device: torch.device) -> Times:
         inputs, length = _rotation(case, device), case.shape[1]
         expected = contenders.ours(case, "auto")(inputs[0])
         problem = plan_reduction("sum", signature(inputs[0]), 1, False, None, 2, None, "").problem
+        assert isinstance(problem, ReduceProblem)
         span, pack = next_power_of_two(length), 1 if length % 8 else 8
         rows = max(1, 4096 // span)
         strategies = []

@@ -21,8 +21,8 @@ from ._torch_private import (
     KeySet,
     Operator,
     SingleLevelFunction,
+    apply_at_one_level,
     call_below_autograd,
-    enable_single_level_autograd_function,
     forward_mode_may_be_on,
     forward_mode_on,
     has_tangent,
@@ -109,8 +109,9 @@ def reduction_kernel(reduction: Reduction, op: Operator, run: Callable[..., Any]
             return run(input, *args, **kwargs)  # Saves a second trip through the dispatcher.
         check_layout(reduction.name, input)
         compute = _deferred(op, keyset, input, *args, **kwargs)
-        with enable_single_level_autograd_function():
-            return ReduxReduction.apply(input, compute, reduction, parse_options(reduction, *args, **kwargs))
+        return apply_at_one_level(
+            ReduxReduction, input, compute, reduction, parse_options(reduction, *args, **kwargs)
+        )
 
     return kernel
 
@@ -122,8 +123,7 @@ def add_kernel(op: Operator, run: Callable[..., Any]) -> Callable[..., Any]:
             return run(left, right)
         check_layout("add", left)
         check_layout("add", right)
-        with enable_single_level_autograd_function():
-            return ReduxAdd.apply(left, right, _deferred(op, keyset, left, right))
+        return apply_at_one_level(ReduxAdd, left, right, _deferred(op, keyset, left, right))
 
     return kernel
 

@@ -145,7 +145,9 @@ def add_geometry(dims: Sequence[Dim]) -> tuple[AddGeometry, bool] | None:
     `dims` has left, right and out strides. An input that lies across `out` becomes `right`, with its
     fastest dim second.
     """
-    dims = collapse(sorted(dims, key=lambda dim: dim[3], reverse=True))[::-1] or [(1, 1, 1, 1)]
+    dims = collapse(sorted(dims, key=lambda dim: dim[3], reverse=True))[::-1]
+    if not dims:
+        dims.append((1, 1, 1, 1))
     if len(dims) > ADD_RANK:
         return None
     swapped = _fastest(dims, 1) > 0 and _fastest(dims, 2) == 0

@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction as SingleLevelFunction
 from torch.nested._internal.nested_tensor import NestedTensor as JaggedTensor
 
-__all__ = ["JaggedTensor", "SingleLevelFunction", "enable_single_level_autograd_function"]
+__all__ = ["JaggedTensor", "SingleLevelFunction"]
 
 Operator = torch._ops.OpOverload
 KeySet = torch._C.DispatchKeySet
@@ -88,6 +88,11 @@ def only_a_device_is_left(keyset: KeySet) -> bool:
 def call_below_autograd(op: Operator, keyset: KeySet, *args: Any, **kwargs: Any) -> Any:
     with torch._C._AutoDispatchBelowAutograd():
         return op.redispatch(keyset & torch._C._after_autograd_keyset, *args, **kwargs)
+
+
+def apply_at_one_level(function: Any, *args: Any) -> Any:
+    with enable_single_level_autograd_function():
+        return function.apply(*args)
 
 
 def forward_mode_on() -> Any:

@@ -12,8 +12,10 @@
 
 #ifdef __CUDA_ARCH__
 #define REDUX_UNROLL _Pragma("unroll")
-#else
+#elif defined(__CUDACC__)
 #define REDUX_UNROLL
+#else
+#define REDUX_UNROLL _Pragma("GCC unroll 4")
 #endif
 
 namespace redux {

@@ -118,17 +118,21 @@ struct ArgExtreme {
 template <class Acc>
 constexpr bool kIsIndexed = std::is_class_v<Acc>;
 
-// Neighbours first, then neighbours of those. Overwrites `values`.
+// Neighbours first, then neighbours of those.
+template <class Combiner, int kCount>
+REDUX_INLINE typename Combiner::Acc combine_subtree(const typename Combiner::Acc* values) {
+  static_assert((kCount & (kCount - 1)) == 0);
+  if constexpr (kCount == 1) {
+    return values[0];
+  } else {
+    return Combiner::combine(combine_subtree<Combiner, kCount / 2>(values),
+                             combine_subtree<Combiner, kCount / 2>(values + kCount / 2));
+  }
+}
+
 template <class Combiner, int kCount>
 REDUX_INLINE typename Combiner::Acc combine_tree(typename Combiner::Acc (&values)[kCount]) {
-  REDUX_UNROLL
-  for (int step = 1; step < kCount; step *= 2) {
-    REDUX_UNROLL
-    for (int i = 0; i + step < kCount; i += 2 * step) {
-      values[i] = Combiner::combine(values[i], values[i + step]);
-    }
-  }
-  return values[0];
+  return combine_subtree<Combiner, kCount>(values);
 }
 
 }  // namespace redux

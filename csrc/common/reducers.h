@@ -55,8 +55,7 @@ struct Reducer : Accumulator<Combiner, Result> {
     }
   }
 
-  static REDUX_INLINE Acc lift(Element element, int64_t index) {
-    const Register<Element> value = element;
+  static REDUX_INLINE Acc lift(Register<Element> value, int64_t index) {
     if constexpr (kIsIndexed<Acc>) {
       return {value, index};
     } else if constexpr (kLift == Lift::kDropNan) {
@@ -73,8 +72,8 @@ struct Reducer : Accumulator<Combiner, Result> {
   }
 
   // The subtree over `elements`, whose places in the row are `first`, `first + step`, ...
-  template <int kCount>
-  static REDUX_INLINE Acc reduce(const Element (&elements)[kCount], int64_t first, int step = 1) {
+  template <class Loaded, int kCount>
+  static REDUX_INLINE Acc reduce(const Loaded (&elements)[kCount], int64_t first, int step = 1) {
     if constexpr (kIsIndexed<Acc>) {
       // In order, so that no 64-bit index is compared or moved.
       typename Combiner::Value best = elements[0];

@@ -16,13 +16,15 @@ REDUX_INLINE void lift(Strip strip, char* buffer) {
 }
 
 template <class R>
-REDUX_INLINE void lift_fours_by(const Strip& strip, int64_t stride, int64_t gap, int index_gap,
+REDUX_INLINE void lift_fours_by(Strip strip, int64_t stride, int64_t gap, int index_gap,
                                 typename R::Acc* __restrict accs) {
   using Element = typename R::Element;
   const auto* __restrict elements = reinterpret_cast<const Element*>(strip.first);
   for (int64_t i = 0; i < strip.count; ++i) {
     const Element* at = elements + i * stride;
-    const Element four[4] = {at[0], at[gap], at[2 * gap], at[3 * gap]};
+    // Widened first: the compiler vectorizes plain numbers, but not copies of a 16-bit float's
+    // struct.
+    const Register<Element> four[4] = {at[0], at[gap], at[2 * gap], at[3 * gap]};
     accs[i] = R::reduce(four, strip.index + i * strip.index_step, index_gap);
   }
 }

@@ -1,6 +1,6 @@
 """Combines the partials of each row: the tree within a chunk, then the chunks from left to right."""
 
-# mypy: disable-error-code="no-untyped-def"
+# mypy: disable-error-code="no-untyped-def, assignment"
 import triton
 import triton.language as tl
 
