@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Callable
 from functools import partial
@@ -9,10 +10,14 @@ from functools import partial
 import torch
 
 from torch_reduce_ops._backends.gpu import card
+from torch_reduce_ops._calls import Options
 from torch_reduce_ops._geometry import next_power_of_two
 from torch_reduce_ops._plan import signature
 from torch_reduce_ops._problem import CHUNK, ReduceProblem
 from torch_reduce_ops._reduce import plan_reduction
+from torch_reduce_ops._reductions import REDUCTIONS
+from torch_reduce_ops._sharded.ordered import subtree_totals
+from torch_reduce_ops._sharded.subtrees import split
 
 from . import contenders
 from .cases import Case
@@ -88,7 +93,33 @@ def triton_strategy_study(device: torch.device) -> Times:
     return times
 
 
+def sharded_study(device: torch.device) -> Times:
+    """The second of eight ranks: its local step beside a plain sum, and the KiB that it gives each other rank."""
+    times: Times = {}
+    for text, start in itertools.product(("sum f32 1x[M]", "sum f32 64x[M]", "sum bf16 2048x[M]"), (0, 4321)):
+        case = Case.parse(text)
+        inputs, length = _rotation(case, device), case.shape[1]
+        parts = list(split(length + start, 2 * length + start, 8 * length))
+        options = Options(1, dtype=case.dtype)
+        local = partial(
+            subtree_totals,
+            REDUCTIONS["sum"],
+            options=options,
+            start=length + start,
+            parts=parts,
+            length=8 * length,
+        )
+        times[f"{text}, cut {'inside a chunk' if start else 'between chunks'}"] = {
+            "sum": gpu_microseconds([partial(contenders.ours(case, "auto"), each) for each in inputs]),
+            "local step": gpu_microseconds([partial(local, each) for each in inputs]),
+            "KiB sent": local(inputs[0]).nbytes / 1024,
+            "KiB to gather the input": case.input_bytes / 1024,
+        }
+    return times
+
+
 STUDIES: dict[str, Callable[[torch.device], Times]] = {
     "or-study": naive_or_study,
     "triton-study": triton_strategy_study,
+    "sharded": sharded_study,
 }

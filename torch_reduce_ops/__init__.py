@@ -3,6 +3,7 @@
 Importing the package registers `torch.ops.redux.*`.
 """
 
+from . import distributed
 from ._backends import available_backends
 from ._explain import explain
 from ._functional import (
@@ -37,6 +38,7 @@ __all__ = [
     "bitwise_and_reduce",
     "bitwise_or_reduce",
     "bitwise_xor_reduce",
+    "distributed",
     "explain",
     "mean",
     "nansum",

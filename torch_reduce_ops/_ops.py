@@ -9,6 +9,7 @@ import torch
 
 from . import _autograd, _vmap
 from ._add import run_add
+from ._after_import import import_after
 from ._autocast import autocast_kernels
 from ._calls import schema_parameters, with_schema
 from ._dtypes import check_layout
@@ -113,3 +114,4 @@ def _register_add() -> None:
 _register_add()
 for _reduction in REDUCTIONS.values():
     _register_reduction(_reduction)
+import_after("torch.distributed.tensor", f"{__package__}._sharded.dtensor")

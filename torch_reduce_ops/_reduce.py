@@ -22,7 +22,7 @@ from ._plan import (
 )
 from ._preference import current_preference
 from ._problem import Finish, Lift, Recipe, ReduceProblem
-from ._reductions import REDUCTIONS, converts_first, recipe_for
+from ._reductions import PARTS_OF_A_NORM, REDUCTIONS, converts_first, recipe_for
 from ._shapes import Operand, reduced_shape
 
 Run = Callable[[torch.Tensor, torch.Tensor], None]
@@ -78,7 +78,7 @@ def plan_reduction(
     out: Signature | None,
     preference: str,
 ) -> Plan:
-    reduction = REDUCTIONS[name]
+    reduction = REDUCTIONS.get(name) or PARTS_OF_A_NORM[name]
     shape, strides, source, device, misalignment = input
     result_dtype = reduction.result_dtype(source, dtype)
     dims, result_shape = reduced_shape(reduction, shape, dim, keepdim, ord)

@@ -87,6 +87,15 @@ REDUCTIONS = {
     )
 }
 
+PARTS_OF_A_NORM = {
+    row.name: row
+    for row in (
+        Reduction("_sum_of_squares", FLOATS, Result.ARITHMETIC, Combine.ADD, Lift.SQUARE),
+        Reduction("_root_of_sum", FLOATS, Result.ARITHMETIC, Combine.ADD, finish=Finish.SQUARE_ROOT),
+    )
+}
+"""Not operators: a sharded norm runs one on each rank, and the other after the exchange."""
+
 _ON_TRUTH_VALUES = {Combine.MAX: Combine.OR, Combine.MIN: Combine.AND, Combine.MULTIPLY: Combine.AND}
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +15,8 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction as SingleLevelFunction
 from torch.nested._internal.nested_tensor import NestedTensor as JaggedTensor
+
+from ._geometry import contiguous_strides
 
 __all__ = ["JaggedTensor", "SingleLevelFunction"]
 
@@ -142,3 +144,37 @@ def compiler_cache_tag(tag: str) -> Iterator[None]:
         entry.default = default
         if assigned:
             config.cache_key_tag = current
+
+
+def group_named(name: Any) -> torch.distributed.ProcessGroup:
+    return torch.distributed.distributed_c10d._resolve_process_group(name)
+
+
+def handle_dtensors(operators: Iterable[Operator], handler: Callable[..., Any]) -> None:
+    """`register_sharding` would not do: its cache ignores `dim`, and it cannot exchange partial results."""
+    from torch.distributed.tensor import DTensor
+
+    DTensor._op_dispatcher._custom_op_handlers.update(dict.fromkeys(operators, handler))
+
+
+def local_tensor(tensor: Any, placements: Sequence[Any]) -> torch.Tensor:
+    """This rank's part of a DTensor once it has these placements, below autograd."""
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec
+    from torch.distributed.tensor._redistribute import redistribute_local_tensor
+
+    local: torch.Tensor = tensor._local_tensor
+    if tuple(placements) == tuple(tensor.placements):
+        return local
+    wanted = DTensorSpec(tensor.device_mesh, tuple(placements), tensor._spec.tensor_meta)
+    return redistribute_local_tensor(local, tensor._spec, wanted)
+
+
+def dtensor_of(
+    local: torch.Tensor, mesh: Any, placements: Sequence[Any], shape: Sequence[int]
+) -> torch.Tensor:
+    """A contiguous DTensor, made below autograd."""
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    meta = TensorMeta(torch.Size(shape), contiguous_strides(shape), local.dtype)
+    return DTensor(local, DTensorSpec(mesh, tuple(placements), meta), requires_grad=False)  # type: ignore[call-arg, arg-type]

@@ -27,11 +27,13 @@ PyObject* report(cpu::Status status) {
   return PyErr_Format(PyExc_RuntimeError, "torch_reduce_ops: a CPU kernel could not be run");
 }
 
+// (plan, input, out)
+template <class Plan, auto kRun>
 PyObject* reduce(PyObject*, PyObject* const* args, Py_ssize_t count) {
-  cpu::ReducePlan plan;
+  Plan plan;
   void* at[2];
   if (!parse(args, count, plan, at)) return nullptr;
-  return report(without_gil([&] { return cpu::run_reduce(plan, at[0], at[1]); }));
+  return report(without_gil([&] { return kRun(plan, at[0], at[1]); }));
 }
 
 PyObject* add(PyObject*, PyObject* const* args, Py_ssize_t count) {
@@ -41,7 +43,12 @@ PyObject* add(PyObject*, PyObject* const* args, Py_ssize_t count) {
   return report(without_gil([&] { return cpu::run_add(plan, at[0], at[1], at[2]); }));
 }
 
-PyMethodDef methods[] = {method("reduce", reduce), method("add", add), {}};
+PyMethodDef methods[] = {
+    method("reduce", reduce<cpu::ReducePlan, cpu::run_reduce>),
+    method("fold", reduce<cpu::FoldPlan, cpu::run_fold>),
+    method("add", add),
+    {},
+};
 
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_cpu_kernels", nullptr, -1, methods};
 

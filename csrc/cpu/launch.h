@@ -15,9 +15,17 @@ struct AddPlan {
   AddGeometry geometry;
 };
 
+// Over [chunks][rows] of float32 or float64.
+struct FoldPlan {
+  Scalar element;
+  Combine combine;
+  int64_t chunks, rows;
+};
+
 enum class Status { kDone, kOutOfMemory, kFailed };
 
 Status run_reduce(const ReducePlan& plan, const void* input, void* out);
+Status run_fold(const FoldPlan& plan, const void* chunks, void* totals);
 Status run_add(const AddPlan& plan, const void* left, const void* right, void* out);
 
 // The bindings supply these two, from torch's thread pool.

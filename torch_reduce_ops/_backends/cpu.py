@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from .._problem import AddProblem, Kernel, Problem, ReduceProblem
+from .._problem import AddProblem, Combine, Kernel, Problem, ReduceProblem
 from .native import library, load_library, pack
 
 
@@ -33,3 +33,11 @@ def add(problem: AddProblem) -> Kernel:
         launch(plan, left.data_ptr(), right.data_ptr(), out.data_ptr())
 
     return Kernel("strided", run)
+
+
+def fold(chunks: torch.Tensor, combine: Combine) -> torch.Tensor:
+    """Adds or multiplies along dim 0 from left to right, in float32 or float64."""
+    chunks, totals = chunks.contiguous(), chunks.new_empty(chunks.shape[1:])
+    plan = pack(chunks.dtype, combine, len(chunks), totals.numel())
+    library("cpu").fold(plan, chunks.data_ptr(), totals.data_ptr())
+    return totals

@@ -1,0 +1,1 @@
+"""Reductions over a dim that is cut across ranks."""

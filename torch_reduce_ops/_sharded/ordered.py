@@ -1,0 +1,74 @@
+"""The two halves of a sharded sum or product: a rank's subtrees, and the rest of the tree."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._backends import cpu
+from .._calls import Options
+from .._problem import Combine, Finish
+from .._reduce import run_reduction
+from .._reductions import Reduction, converts_first
+from .subtrees import Subtrees, join
+
+_MOST_CHUNKS_FOLDED_IN_TORCH = 16
+
+
+def _reduce(name: str, input: Tensor, dim: int, dtype: torch.dtype, ord: float = 2) -> Tensor:
+    result = run_reduction(name, input, [dim], False, dtype, ord, None)
+    assert result is not None
+    return result
+
+
+def _unfinished(reduction: Reduction, ord: float, length: int) -> str:
+    """The reduction that stops before this one's last step."""
+    if reduction.takes_ord:
+        return "_sum_of_squares" if ord == 2 and length != 1 else "vector_norm"
+    return "sum" if reduction.finish is Finish.DIVIDE_BY_LENGTH else reduction.name
+
+
+def subtree_totals(
+    reduction: Reduction, shard: Tensor, options: Options, start: int, parts: Sequence[Subtrees], length: int
+) -> Tensor:
+    """The unrounded total of each subtree, along a new dim 0."""
+    dim, name = options.dim, _unfinished(reduction, options.ord, length)
+    wide = torch.float64 if options.dtype == torch.float64 else torch.float32
+    if converts_first(shard.dtype, options.dtype):
+        assert options.dtype is not None
+        shard = _reduce(name, shard.unsqueeze(-1), -1, options.dtype)
+    kept = (*shard.shape[:dim], *shard.shape[dim + 1 :])
+    totals = shard.new_empty((sum(part.count for part in parts), *kept), dtype=wide)
+    done = 0
+    for first, size, count in parts:
+        piece = shard.narrow(dim, first - start, min(size * count, length - first)).unflatten(
+            dim, (count, -1)
+        )
+        run_reduction(name, piece, [dim + 1], False, wide, 1, totals[done : done + count].movedim(0, dim))
+        done += count
+    return totals
+
+
+def _fold(chunks: Tensor, combine: Combine) -> Tensor:
+    if len(chunks) > _MOST_CHUNKS_FOLDED_IN_TORCH and cpu.why_unavailable() is None:
+        return cpu.fold(chunks.cpu(), combine).to(chunks.device)
+    total = chunks[0]
+    for chunk in chunks[1:]:
+        total = total * chunk if combine is Combine.MULTIPLY else total + chunk
+    return total
+
+
+def finish(
+    reduction: Reduction, totals: Tensor, options: Options, parts: Sequence[Subtrees], length: int
+) -> Tensor:
+    """From the totals of every rank's subtrees to the result."""
+    pair = torch.mul if reduction.combine is Combine.MULTIPLY else torch.add
+    pieces = zip(parts, totals.split([part.count for part in parts]), strict=True)
+    total = _fold(torch.cat(list(join(pieces, pair))), reduction.combine)
+    if reduction.finish is Finish.DIVIDE_BY_LENGTH:
+        total = total / torch.full_like(total, length)
+    elif _unfinished(reduction, options.ord, length) == "_sum_of_squares":
+        total = _reduce("_root_of_sum", total.unsqueeze(-1), -1, total.dtype)
+    return total.to(options.dtype)
