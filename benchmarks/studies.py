@@ -94,7 +94,7 @@ def triton_strategy_study(device: torch.device) -> Times:
 
 
 def sharded_study(device: torch.device) -> Times:
-    """The second of eight ranks: its local step beside a plain sum, and the KiB that it gives each other rank."""
+    """The second of eight ranks: its local step beside a plain sum, and the KiB that it sends a peer."""
     times: Times = {}
     for text, start in itertools.product(("sum f32 1x[M]", "sum f32 64x[M]", "sum bf16 2048x[M]"), (0, 4321)):
         case = Case.parse(text)

@@ -1,4 +1,4 @@
-"""Every private name of torch that the package relies on. tests/test_torch_private.py covers each."""
+"""Every private name of torch that the package relies on."""
 
 from __future__ import annotations
 
@@ -147,7 +147,7 @@ def compiler_cache_tag(tag: str) -> Iterator[None]:
 
 
 def group_named(name: Any) -> torch.distributed.ProcessGroup:
-    return torch.distributed.distributed_c10d._resolve_process_group(name)
+    return torch._C._distributed_c10d._resolve_process_group(name)
 
 
 def handle_dtensors(operators: Iterable[Operator], handler: Callable[..., Any]) -> None:

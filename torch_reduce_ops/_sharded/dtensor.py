@@ -117,9 +117,11 @@ def _handler(name: str, compute: Callable[..., Tensor]) -> Callable[..., Tensor 
     return handle
 
 
-for _name, _compute in {
-    "add": _add,
-    **{name: partial(_reduce, row) for name, row in REDUCTIONS.items()},
-}.items():
-    _packet = getattr(torch.ops.redux, _name)
-    handle_dtensors([_packet.default, _packet.out], _handler(_name, _compute))
+def _register(name: str, compute: Callable[..., Tensor]) -> None:
+    packet = getattr(torch.ops.redux, name)
+    handle_dtensors([packet.default, packet.out], _handler(name, compute))
+
+
+_register("add", _add)
+for _reduction in REDUCTIONS.values():
+    _register(_reduction.name, partial(_reduce, _reduction))
