@@ -38,7 +38,7 @@ using Bits =
                                           std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>>>;
 
 template <class To, class From>
-REDUX_INLINE To same_bits(const From& from) {
+REDUX_INLINE To same_bits(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
   memcpy(static_cast<void*>(&to), &from, sizeof(To));

@@ -35,21 +35,34 @@ REDUX_DEVICE Offsets offsets_of(const AddParams& p, int64_t index, int scale0, i
   return offsets;
 }
 
+// A pack, or a single element.
 template <class T, int kWidth>
-struct alignas(sizeof(T) * kWidth) Unit {
-  T value[kWidth];
-};
+using Unit = std::conditional_t<kWidth == 1, T, Pack>;
 
 // An operand that is broadcast along the fastest dim gives one value to the whole unit.
 template <class T, int kWidth>
 REDUX_DEVICE Unit<T, kWidth> load_unit(const void* base, int64_t offset, bool broadcast) {
   const T* address = static_cast<const T*>(base) + offset;
   if constexpr (kWidth > 1) {
-    const char* bytes = reinterpret_cast<const char*>(address);
-    return same_bits<Unit<T, kWidth>>(broadcast ? repeated(*address) : load_aligned(bytes));
+    return broadcast ? repeated(*address) : load_aligned(reinterpret_cast<const char*>(address));
   } else {
-    return {*address};
+    return *address;
   }
+}
+
+template <class T>
+REDUX_DEVICE void store_sum(T* out, T left, T right) {
+  *out = add_elements(left, right);
+}
+
+template <class T>
+REDUX_DEVICE void store_sum(T* out, const Pack& left, const Pack& right) {
+  T sums[kPerPack<T>];
+#pragma unroll
+  for (int i = 0; i < kPerPack<T>; ++i) {
+    sums[i] = add_elements(element_of<T>(left, i), element_of<T>(right, i));
+  }
+  store_packs(out, sums);
 }
 
 // kUnits to a thread, each kWidth elements. A flat launch has one dim, with strides of 1.
@@ -75,14 +88,7 @@ __global__ void __launch_bounds__(kMaxThreads) add_units(const __grid_constant__
   T* out = static_cast<T*>(p.out);
 #pragma unroll
   for (int i = 0; i < kUnits; ++i) {
-    if (first + i * blockDim.x < p.count) {
-      Unit<T, kWidth> sum;
-#pragma unroll
-      for (int j = 0; j < kWidth; ++j) {
-        sum.value[j] = add_elements(left[i].value[j], right[i].value[j]);
-      }
-      *reinterpret_cast<Unit<T, kWidth>*>(out + out_offsets[i]) = sum;
-    }
+    if (first + i * blockDim.x < p.count) store_sum(out + out_offsets[i], left[i], right[i]);
   }
   if constexpr (kFlat && kWidth > 1) {
     const int64_t past_packs = p.count * kWidth + first;

@@ -10,6 +10,10 @@ namespace redux::cuda {
 
 constexpr int kWarp = 32;
 
+// A launch bound that allows 64 registers. Left to save registers, the compiler would wait for a
+// thread's first loads before it issued the rest.
+constexpr int kBlocksOf64Registers = 4;
+
 REDUX_DEVICE void wait_for_previous_launch() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

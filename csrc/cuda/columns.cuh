@@ -6,21 +6,21 @@
 
 namespace redux::cuda {
 
-enum class Access { kAligned, kShifted, kScalar };
+enum class Column { kAligned, kShifted, kScalar };
 
-template <class Element, Access kAccess>
-constexpr int kColumnsPerThread = kAccess == Access::kScalar ? 1 : kPerPack<Element>;
+template <class Element, Column kColumn>
+constexpr int kColumnsPerThread = kColumn == Column::kScalar ? 1 : kPerPack<Element>;
 
 // A shifted pack takes two loads.
-template <Access kAccess>
-constexpr int kRowsPerBatch = kAccess == Access::kShifted ? 4 : 8;
+template <Column kColumn>
+constexpr int kRowsPerBatch = kColumn == Column::kShifted ? 4 : 8;
 
 // Reduces a batch of rows `first`, `first + step`, ..., of which the first `left` places exist.
-template <class R, Access kAccess, int kWidth>
+template <class R, Column kColumn, int kWidth>
 REDUX_DEVICE void reduce_batch(typename R::Acc (&accs)[kWidth], const ReduceParams& p,
                                const char* column, int width, int64_t first, int step, int left) {
   using Element = typename R::Element;
-  constexpr int kRows = kRowsPerBatch<kAccess>;
+  constexpr int kRows = kRowsPerBatch<kColumn>;
   const int64_t row_bytes = p.geometry.reduce_stride * sizeof(Element);
   const char* addresses[kRows];
 #pragma unroll
@@ -28,7 +28,7 @@ REDUX_DEVICE void reduce_batch(typename R::Acc (&accs)[kWidth], const ReducePara
     addresses[row] = row == 0 ? column + first * row_bytes : addresses[row - 1] + step * row_bytes;
   }
   Element elements[kRows];
-  if constexpr (kAccess == Access::kScalar) {
+  if constexpr (kColumn == Column::kScalar) {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       elements[row] =
@@ -43,8 +43,9 @@ REDUX_DEVICE void reduce_batch(typename R::Acc (&accs)[kWidth], const ReducePara
       packs[row] = repeated(R::padding());
       bytes[row] = row * step < left ? width * sizeof(Element) : 0;
     }
-    load_packs<Element, kAccess == Access::kAligned>(packs, addresses, bytes, p.span());
-    if (kAccess == Access::kShifted && bytes[kRows - 1] == 0) {
+    load_packs<Element, kColumn == Column::kAligned ? Access::kAligned : Access::kShifted>(
+        packs, addresses, bytes, p.span());
+    if (kColumn == Column::kShifted && bytes[kRows - 1] == 0) {
 #pragma unroll
       for (int row = 0; row < kRows; ++row) {
         if (bytes[row] == 0) packs[row] = repeated(R::padding());
@@ -64,35 +65,31 @@ template <class R, int kWidth>
 REDUX_DEVICE bool store_packed(const ReduceParams& p, const typename R::Acc (&totals)[kWidth],
                                int64_t outer, int64_t inner) {
   using Result = typename R::Result;
-  constexpr int kAlignment = smaller<int>(kWidth * sizeof(Result), kPackBytes);
-  struct alignas(kAlignment) Results {
-    Result value[kWidth];
-  };
   const Geometry& g = p.geometry;
   const auto low_bits = reinterpret_cast<uintptr_t>(p.out) | g.out_outer_stride * sizeof(Result);
-  if (p.pieces.count > 1 || g.out_inner_stride != 1 || low_bits % kAlignment != 0 ||
+  if (p.pieces.count > 1 || g.out_inner_stride != 1 || low_bits % kPackBytes != 0 ||
       R::stores_acc(p.recipe) || p.recipe.finish == Finish::kSquareRoot) {
     return false;
   }
   if (outer < g.outer && threadIdx.y == 0) {
     const Finish step = p.recipe.finish == Finish::kNone ? Finish::kNone : Finish::kDivideByLength;
-    Results results;
+    Result results[kWidth];
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i)
-      results.value[i] = Result(R::finish(totals[i], step, g.length));
-    Result* out = static_cast<Result*>(p.out) + outer * g.out_outer_stride + inner;
-    *reinterpret_cast<Results*>(out) = results;
+    for (int i = 0; i < kWidth; ++i) results[i] = Result(R::finish(totals[i], step, g.length));
+    store_packs(static_cast<Result*>(p.out) + outer * g.out_outer_stride + inner, results);
   }
   return true;
 }
 
 // Block: (threads across the columns, a power of two of threads down them).
-template <class R, Access kAccess>
-__global__ void __launch_bounds__(kMaxThreads) columns(const __grid_constant__ ReduceParams p) {
+template <class R, Column kColumn>
+__global__ void __launch_bounds__(kMaxThreads,
+                                  kColumn == Column::kScalar ? kBlocksOf64Registers : 2)
+    columns(const __grid_constant__ ReduceParams p) {
   using Element = typename R::Element;
   using Acc = typename R::Acc;
-  constexpr int kWidth = kColumnsPerThread<Element, kAccess>;
-  constexpr int kRows = kRowsPerBatch<kAccess>;
+  constexpr int kWidth = kColumnsPerThread<Element, kColumn>;
+  constexpr int kRows = kRowsPerBatch<kColumn>;
   const Geometry& g = p.geometry;
 
   const Division block = divide(blockIdx.x, p.blocks_per_piece);
@@ -114,17 +111,18 @@ __global__ void __launch_bounds__(kMaxThreads) columns(const __grid_constant__ R
   Acc totals[kWidth];
   combine_batches<R>(totals, rows_per_thread / kRows, [&](int batch, Acc(&accs)[kWidth]) {
     const int row = first + batch * kRows * step;
-    reduce_batch<R, kAccess>(accs, p, column, width, piece * p.pieces.length + row, step,
+    reduce_batch<R, kColumn>(accs, p, column, width, piece * p.pieces.length + row, step,
                              length - row);
   });
   combine_over_y<R>(totals);
 
-  if constexpr (kAccess == Access::kScalar) {
+  if constexpr (kColumn == Column::kScalar) {
     if (threadIdx.y == 0 && outer < g.outer) {
       p.store_piece<R>(outer * g.inner + inner, piece, totals[0]);
     }
   } else {
-    if constexpr (kAccess == Access::kAligned) {
+    if constexpr (kColumn == Column::kAligned &&
+                  kWidth * sizeof(typename R::Result) >= kPackBytes) {
       if (store_packed<R>(p, totals, outer, inner)) return;
     }
     // Through shared memory, so that neighbouring threads write neighbouring results.

@@ -21,15 +21,17 @@ auto kernel_for(ReduceKernel kernel) -> void (*)(ReduceParams) {
     case ReduceKernel::kShortRowsShifted:
       return short_rows<R, false>;
     case ReduceKernel::kLongRows:
-      return long_rows<R, true>;
+      return long_rows<R, Row::kAligned>;
     case ReduceKernel::kLongRowsShifted:
-      return long_rows<R, false>;
+      return long_rows<R, Row::kShifted>;
+    case ReduceKernel::kLongRowsInRuns:
+      return long_rows<R, Row::kInRuns>;
     case ReduceKernel::kColumns:
-      return columns<R, Access::kAligned>;
+      return columns<R, Column::kAligned>;
     case ReduceKernel::kColumnsShifted:
-      return columns<R, Access::kShifted>;
+      return columns<R, Column::kShifted>;
     case ReduceKernel::kColumnsScalar:
-      return columns<R, Access::kScalar>;
+      return columns<R, Column::kScalar>;
     case ReduceKernel::kNarrowColumns:
       return narrow_columns<R>;
     case ReduceKernel::kFold:

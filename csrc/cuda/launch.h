@@ -35,6 +35,7 @@ enum class ReduceKernel : int64_t {
   kShortRowsShifted,
   kLongRows,
   kLongRowsShifted,
+  kLongRowsInRuns,
   kColumns,
   kColumnsShifted,
   kColumnsScalar,

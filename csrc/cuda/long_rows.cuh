@@ -8,6 +8,8 @@ namespace redux::cuda {
 
 constexpr int kPacksPerLane = 4;
 
+enum class Row { kAligned, kShifted, kInRuns };
+
 // Loads packs of a row that lies in several runs, each at least a pack long.
 template <class Element>
 REDUX_DEVICE void load_from_runs(Pack (&packs)[kPacksPerLane], const ReduceParams& p,
@@ -23,8 +25,8 @@ REDUX_DEVICE void load_from_runs(Pack (&packs)[kPacksPerLane], const ReduceParam
     const int to_end = smaller<int64_t>(p.run_length.value - place.remainder, kPerPack<Element>);
     in_run[i] = min(bytes[i], to_end * kSize);
   }
-  if (aligned) return load_packs<Element, true>(packs, addresses, in_run, p.span());
-  load_packs<Element, false>(packs, addresses, in_run, p.span());
+  if (aligned) return load_packs<Element, Access::kAligned>(packs, addresses, in_run, p.span());
+  load_packs<Element, Access::kShifted>(packs, addresses, in_run, p.span());
 
   // The rest of a pack that straddles two runs is the tail of a pack just before the next run.
   const int64_t jump = (p.geometry.run_stride - p.run_length.value) * kSize;
@@ -32,14 +34,14 @@ REDUX_DEVICE void load_from_runs(Pack (&packs)[kPacksPerLane], const ReduceParam
   for (int i = 0; i < kPacksPerLane; ++i) {
     if (in_run[i] < min(bytes[i], kPackBytes)) {
       Pack rest[1];
-      load_packs<Element, false>(rest, {addresses[i] + jump}, {kPackBytes}, p.span());
+      load_packs<Element, Access::kShifted>(rest, {addresses[i] + jump}, {kPackBytes}, p.span());
       packs[i] = splice(packs[i], rest[0], in_run[i]);
     }
   }
 }
 
 // Reduces this lane's packs of a tile. `first` is the lane's first element, `left` counts from it.
-template <class R, bool kAligned>
+template <class R, Row kRow>
 REDUX_DEVICE void reduce_lane(typename R::Acc (&accs)[kPacksPerLane], const ReduceParams& p,
                               const char* row, int64_t first, int left) {
   using Element = typename R::Element;
@@ -55,8 +57,9 @@ REDUX_DEVICE void reduce_lane(typename R::Acc (&accs)[kPacksPerLane], const Redu
     bytes[i] = (left - i * step) * kSize;
     packs[i] = padding;
   }
-  if (kAligned || p.geometry.run_length == p.geometry.length) {
-    load_packs<Element, kAligned>(packs, addresses, bytes, p.span());
+  if constexpr (kRow != Row::kInRuns) {
+    constexpr Access kAccess = kRow == Row::kAligned ? Access::kAligned : Access::kShiftedAlike;
+    load_packs<Element, kAccess>(packs, addresses, bytes, p.span());
   } else {
     const bool aligned =
         (misalignment(row) | p.geometry.run_length * kSize | p.geometry.run_stride * kSize) %
@@ -64,7 +67,7 @@ REDUX_DEVICE void reduce_lane(typename R::Acc (&accs)[kPacksPerLane], const Redu
         0;
     load_from_runs<Element>(packs, p, row, first, step, bytes, aligned);
   }
-  if (!kAligned && bytes[kPacksPerLane - 1] < kPackBytes) {
+  if (kRow != Row::kAligned && bytes[kPacksPerLane - 1] < kPackBytes) {
 #pragma unroll
     for (int i = 0; i < kPacksPerLane; ++i) packs[i] = splice(packs[i], padding, bytes[i]);
   }
@@ -74,8 +77,9 @@ REDUX_DEVICE void reduce_lane(typename R::Acc (&accs)[kPacksPerLane], const Redu
 
 // Block: (lanes of a group, groups of a piece, pieces). Groups smaller than a warp need whole
 // rows of at most one chunk and `lanes` tiles, and one group to each. A piece is under 2^27 bytes.
-template <class R, bool kAligned>
-__global__ void __launch_bounds__(kMaxThreads) long_rows(const __grid_constant__ ReduceParams p) {
+template <class R, Row kRow>
+__global__ void __launch_bounds__(kMaxThreads, kRow == Row::kAligned ? kBlocksOf64Registers : 3)
+    long_rows(const __grid_constant__ ReduceParams p) {
   using Element = typename R::Element;
   using Acc = typename R::Acc;
   const int lane = threadIdx.x, lanes = blockDim.x, group = threadIdx.y, groups = blockDim.y;
@@ -86,10 +90,10 @@ __global__ void __launch_bounds__(kMaxThreads) long_rows(const __grid_constant__
   int64_t row = item, piece = 0;
   if (p.pieces.count > 1) {
     // Neighbours in memory run together: rows where they interleave, else the pieces of a row.
-    const bool rows_first = !kAligned && p.geometry.run_length < p.geometry.length;
-    const Division place = divide(item, rows_first ? p.rows : p.pieces.covered);
-    row = rows_first ? place.remainder : place.quotient;
-    piece = p.pieces.first + (rows_first ? place.quotient : place.remainder);
+    constexpr bool kRowsFirst = kRow == Row::kInRuns;
+    const Division place = divide(item, kRowsFirst ? p.rows : p.pieces.covered);
+    row = kRowsFirst ? place.remainder : place.quotient;
+    piece = p.pieces.first + (kRowsFirst ? place.quotient : place.remainder);
   }
   const char* address = p.row_address<Element>(row);
   const int64_t start = piece * p.pieces.length;
@@ -105,7 +109,7 @@ __global__ void __launch_bounds__(kMaxThreads) long_rows(const __grid_constant__
   for (int tile = group; tile < tiles; tile += groups) {
     const int offset = (tile << tile_shift) + lane * kPerPack<Element>;
     Acc accs[kPacksPerLane];
-    reduce_lane<R, kAligned>(accs, p, address, start + offset, length - offset);
+    reduce_lane<R, kRow>(accs, p, address, start + offset, length - offset);
     if constexpr (R::kOrdered) {
       combine_lanes<R>(accs, lanes);
       total = combine_tree<R>(accs);

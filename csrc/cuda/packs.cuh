@@ -67,8 +67,31 @@ REDUX_DEVICE typename R::Acc reduce_words(const Words<kCount>& words, int64_t fi
   return R::reduce(elements, first);
 }
 
+// Left to copy a Pack itself, the compiler would load or store it in narrower parts.
 REDUX_DEVICE Pack load_aligned(const char* address) {
-  return same_bits<Pack>(*reinterpret_cast<const uint4*>(address));
+  const uint4 words = *reinterpret_cast<const uint4*>(address);
+  return {{words.x, words.y, words.z, words.w}};
+}
+
+REDUX_DEVICE void store_aligned(void* address, const Pack& pack) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(pack.word[0]),
+               "r"(pack.word[1]), "r"(pack.word[2]), "r"(pack.word[3]));
+}
+
+// The values fill one or more packs.
+template <class T, int kCount>
+REDUX_DEVICE void store_packs(T* address, const T (&values)[kCount]) {
+#pragma unroll
+  for (int first = 0; first < kCount; first += kPerPack<T>) {
+    Pack pack{};
+#pragma unroll
+    for (int i = 0; i < kPerPack<T>; ++i) {
+      const uint64_t bits = same_bits<Bits<T>>(values[first + i]);
+      pack.word[i * sizeof(T) / 4] |= uint32_t(bits) << (i * sizeof(T) % 4 * 8);
+      if constexpr (sizeof(T) == 8) pack.word[2 * i + 1] = bits >> 32;
+    }
+    store_aligned(address + first, pack);
+  }
 }
 
 REDUX_DEVICE int misalignment(const char* address) {
@@ -106,23 +129,30 @@ static __device__ __noinline__ Pack load_bytewise(const char* address, Span span
   return {{uint32_t(low), uint32_t(low >> 32), uint32_t(high), uint32_t(high >> 32)}};
 }
 
+enum class Access {
+  kAligned,
+  kShifted,      // Any addresses.
+  kShiftedAlike  // Ascending addresses that are a multiple of 16 apart.
+};
+
 // Loads at least the first `bytes[i]` of each pack; the others are left unspecified. All loads are
 // issued before any is used.
-template <class T, bool kAligned, int kCount>
+template <class T, Access kAccess, int kCount>
 REDUX_DEVICE void load_packs(Pack (&packs)[kCount], const char* const (&addresses)[kCount],
                              const int (&bytes)[kCount], Span span) {
-  if constexpr (kAligned) {
+  if constexpr (kAccess == Access::kAligned) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       if (bytes[i] > 0) packs[i] = load_aligned(addresses[i]);
     }
   } else {
-    const char* first_safe = span.begin + kPackBytes - 1;
-    const char* last_safe = span.end - 2 * kPackBytes;
+    constexpr bool kAlike = kAccess == Access::kShiftedAlike;
     bool near_end = false;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      near_end |= (bytes[i] > 0) & ((addresses[i] < first_safe) | (addresses[i] > last_safe));
+      const bool early = (!kAlike || i == 0) && addresses[i] < span.begin + kPackBytes;
+      const bool late = (!kAlike || i == kCount - 1) && addresses[i] > span.end - 2 * kPackBytes;
+      near_end |= (kAlike | (bytes[i] > 0)) & (early | late);
     }
     if (near_end) {
 #pragma unroll
@@ -134,16 +164,14 @@ REDUX_DEVICE void load_packs(Pack (&packs)[kCount], const char* const (&addresse
     Pack low[kCount] = {}, high[kCount] = {};
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const int shift = misalignment(addresses[i]);
-      const char* floor = addresses[i] - shift;
-      if (bytes[i] > 0) low[i] = load_aligned(floor);
-      if (bytes[i] > 0 && shift > 0 && shift + bytes[i] > kPackBytes) {
-        high[i] = load_aligned(floor + kPackBytes);
-      }
+      const int shift = misalignment(addresses[kAlike ? 0 : i]);
+      if (bytes[i] > 0) low[i] = load_aligned(addresses[i] - shift);
+      const bool straddles = shift + min(bytes[i], kPackBytes) > kPackBytes;
+      if (straddles) high[i] = load_aligned(addresses[i] - shift + kPackBytes);
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      packs[i] = shifted<T>(low[i], high[i], misalignment(addresses[i]));
+      packs[i] = shifted<T>(low[i], high[i], misalignment(addresses[kAlike ? 0 : i]));
     }
   }
 }

@@ -9,7 +9,8 @@ constexpr int kRowsPerGroup = 4;
 
 // Block: (lanes of a row, groups in a warp, warps).
 template <class R, bool kAligned>
-__global__ void __launch_bounds__(kMaxThreads) short_rows(const __grid_constant__ ReduceParams p) {
+__global__ void __launch_bounds__(kMaxThreads, kBlocksOf64Registers)
+    short_rows(const __grid_constant__ ReduceParams p) {
   using Element = typename R::Element;
   const int lane = threadIdx.x, lanes = blockDim.x, groups = blockDim.y;
   const int64_t warp = int64_t(blockIdx.x) * blockDim.z + threadIdx.z;
@@ -28,7 +29,8 @@ __global__ void __launch_bounds__(kMaxThreads) short_rows(const __grid_constant_
     packs[i] = padding;
   }
   begin_launch(p.shape);
-  load_packs<Element, kAligned>(packs, addresses, bytes, p.span());
+  load_packs<Element, kAligned ? Access::kAligned : Access::kShifted>(packs, addresses, bytes,
+                                                                      p.span());
 
   typename R::Acc totals[kRowsPerGroup];
 #pragma unroll

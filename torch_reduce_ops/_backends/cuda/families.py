@@ -24,11 +24,12 @@ class ReduceKernel(IntEnum):
     SHORT_ROWS_SHIFTED = 2
     LONG_ROWS = 3
     LONG_ROWS_SHIFTED = 4
-    COLUMNS = 5
-    COLUMNS_SHIFTED = 6
-    COLUMNS_SCALAR = 7
-    NARROW_COLUMNS = 8
-    FOLD = 9
+    LONG_ROWS_IN_RUNS = 5
+    COLUMNS = 6
+    COLUMNS_SHIFTED = 7
+    COLUMNS_SCALAR = 8
+    NARROW_COLUMNS = 9
+    FOLD = 10
 
 
 class Cover(NamedTuple):
@@ -46,6 +47,11 @@ class Cover(NamedTuple):
 
 def accumulator_bytes(problem: ReduceProblem) -> int:
     return 16 if problem.recipe.indexed else problem.recipe.accumulator.itemsize
+
+
+def _shortest_piece(problem: ReduceProblem) -> int:
+    """Keeps the partials under 2% of the input, even if a row's last piece is nearly empty."""
+    return max(_SHORTEST_PIECE, 128 * accumulator_bytes(problem) // problem.element_size)
 
 
 def _enough_blocks(card: Card) -> int:
@@ -90,14 +96,18 @@ def _long_rows(problem: ReduceProblem, card: Card, aligned: bool) -> Cover:
     packs = ceil_div(piece * problem.element_size, PACK_BYTES)
     lanes = min(WARP, next_power_of_two(ceil_div(packs, _PACKS_PER_LANE)))
     tiles = ceil_div(packs, lanes * _PACKS_PER_LANE)
+    per_warp = (
+        tuning.TILES_PER_WARP if problem.input_bytes >= _enough_blocks(card) * tuning.PIECE_BYTES else 1
+    )
     # As few rounds as the block's warps allow, and no more warps than fill those rounds.
-    rounds = max(ceil_div(tiles, tuning.ROW_THREADS // WARP), min(tiles, tuning.TILES_PER_WARP))
+    rounds = max(ceil_div(tiles, tuning.ROW_THREADS // WARP), min(tiles, per_warp))
     groups = ceil_div(tiles, rounds)
     per_block = max(1, tuning.ROW_THREADS // (lanes * groups))
     while per_block * lanes > WARP and per_block > 1 and g.rows < per_block * card.multiprocessors:
         per_block //= 2
     slots = tiles if problem.recipe.ordered else groups
     kernel = ReduceKernel.LONG_ROWS if aligned else ReduceKernel.LONG_ROWS_SHIFTED
+    kernel = ReduceKernel.LONG_ROWS_IN_RUNS if g.runs > 1 else kernel
     shared_bytes = per_block * slots * accumulator_bytes(problem)
     return Cover(kernel, (lanes, groups, per_block), shared_bytes, piece, g.rows, per_block)
 
@@ -121,7 +131,10 @@ def _narrow_columns(problem: ReduceProblem, card: Card) -> Cover:
     g, size = problem.geometry, problem.element_size
     row_bytes = g.reduce_stride * size
     most_down = previous_power_of_two(MAX_THREADS // g.inner)
-    piece = max(_SHORTEST_PIECE, previous_power_of_two(tuning.NARROW_TILE_BYTES // row_bytes))
+    piece = max(
+        min(_shortest_piece(problem), next_power_of_two(g.length)),
+        previous_power_of_two(tuning.NARROW_TILE_BYTES // row_bytes),
+    )
     if problem.recipe.ordered:
         piece = min(piece, CHUNK, most_down * 8 * _MOST_ORDERED_BATCHES)
     piece = max(8, min(piece, next_power_of_two(g.length)))
@@ -161,8 +174,7 @@ def _columns(problem: ReduceProblem, card: Card, kernel: ReduceKernel) -> Cover:
         whole = down * batches >= all_batches
         if blocks < enough and batches > 1 and threads // down > min(8, narrowest):
             down, batches = down * 2, batches // 2
-        elif not whole and down * batches * batch < _SHORTEST_PIECE * accumulator_bytes(problem) // 4:
-            # Keeps the partials under 2% of the input.
+        elif not whole and down * batches * batch < _shortest_piece(problem):
             down, batches = (down * 2, batches) if ordered else (down, batches * 2)
         elif ordered and down * batches * batch > CHUNK:
             batches //= 2
@@ -181,6 +193,8 @@ def _cover_columns(problem: ReduceProblem, card: Card) -> Cover:
     aligned = g.inner_stride == 1 and problem.aligned(g.inner, g.reduce_stride, g.outer_stride)
     row_bytes = g.reduce_stride * size
     narrow = (g.inner - 1) * g.inner_stride * size < row_bytes <= tuning.NARROW_ROW_BYTES and g.inner <= 48
+    # A piece is staged whole.
+    narrow &= min(g.length, _shortest_piece(problem)) * row_bytes <= tuning.NARROW_TILE_BYTES
     if narrow and (not aligned or (problem.recipe.ordered and g.length > 64)):
         return _narrow_columns(problem, card)
     if aligned:

@@ -7,7 +7,7 @@ SHORT_ROW_PACKS = 8
 """The longest row for the short-rows kernel."""
 
 ROW_THREADS = 256
-TILES_PER_WARP = 1
+TILES_PER_WARP = 2
 """Of a long row or piece, when there are warps enough."""
 
 WHOLE_ROW_BYTES = 1 << 17

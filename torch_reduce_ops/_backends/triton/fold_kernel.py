@@ -82,9 +82,10 @@ def fold_kernel(
             start += TILES * _LANES * PER_CHUNK
             # This is the one serial step of a long sum, so the next values are fetched meanwhile.
             next_tiles = _load_chunks(partials, start, end, fill, COMBINE, PER_CHUNK, TILES)
-            for tile in tl.static_range(TILES):
-                for lane in tl.static_range(_LANES):
-                    total = COMBINE(total, tl.gather(tiles[tile], lanes + lane, 0))
+            if length > 0:  # Always so. The branch keeps the compiler from putting the loads off.
+                for tile in tl.static_range(TILES):
+                    for lane in tl.static_range(_LANES):
+                        total = COMBINE(total, tl.gather(tiles[tile], lanes + lane, 0))
             tiles = next_tiles
     else:
         lanes = tl.zeros((1,), tl.int32)

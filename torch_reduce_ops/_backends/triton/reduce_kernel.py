@@ -27,6 +27,7 @@ def _reduce_span(
     WIDTH: tl.constexpr,
     UNROLL: tl.constexpr,
     RUNS: tl.constexpr,
+    FLAT: tl.constexpr,
 ):
     step, run_length, run_stride, fill = source
     places = tl.arange(0, WIDTH)[None, :] * UNROLL
@@ -35,20 +36,20 @@ def _reduce_span(
     else:
         offsets = (start + places) * step
     left = tl.minimum(end - start, WIDTH * UNROLL).to(tl.int32)
+    pointers, inside = row_pointers[:, None] + offsets, inside[:, None]
+    tile: tl.constexpr = pointers.shape
+    if FLAT:
+        flat: tl.constexpr = tile[0] * tile[1]
+        pointers = tl.reshape(pointers, flat)
+        places, inside = (
+            tl.reshape(tl.broadcast_to(places, tile), flat),
+            tl.reshape(tl.broadcast_to(inside, tile), flat),
+        )
+        fill = tl.reshape(fill, (1,))
     values, indices = load_unrolled(
-        row_pointers[:, None] + offsets,
-        step,
-        places,
-        left,
-        inside[:, None],
-        fill,
-        0,
-        UNROLL,
-        LIFT,
-        COMBINE,
-        INDEXED,
-        ACC,
+        pointers, step, places, left, inside, fill, 0, UNROLL, LIFT, COMBINE, INDEXED, ACC
     )
+    values, indices = tl.reshape(values, tile), tl.reshape(indices, tile)
     total, index = reduce_tile(values, indices, COMBINE, ORDERED, INDEXED)
     return total, start + index
 
@@ -98,6 +99,8 @@ def reduce_kernel(
     ELEMENT: tl.constexpr = input.dtype.element_ty
     SPAN: tl.constexpr = WIDTH * UNROLL
     reduce_stride = tl.cast(reduce_stride, tl.int64)  # The interpreter passes it in 32 bits if it fits.
+    # Triton lays threads along the contiguous dim. Where it sees none, a flat tile lays them along the rows.
+    FLAT: tl.constexpr = ALONG == 1 and ROWS > 1 and WIDTH > 1
     # Rounding changes no value here. It tells the compiler how wide a load may be.
     if ALONG:
         reduce_stride = 1
@@ -141,6 +144,7 @@ def reduce_kernel(
             WIDTH,
             UNROLL,
             RUNS,
+            FLAT,
         )
         total = COMBINE(total, subtree) if ORDERED else subtree
     elif ORDERED:
@@ -163,6 +167,7 @@ def reduce_kernel(
                     WIDTH,
                     UNROLL,
                     RUNS,
+                    FLAT,
                 )
                 subtrees = tl.where(slots == slot, subtree[:, None], subtrees)
                 slot += 1
@@ -184,6 +189,7 @@ def reduce_kernel(
                 WIDTH,
                 UNROLL,
                 RUNS,
+                FLAT,
             )
             total, index = combine(total, index, subtree, place, COMBINE, INDEXED)
             start += SPAN

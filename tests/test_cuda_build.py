@@ -1,0 +1,84 @@
+"""What can be checked of the cuda backend with no GPU: its machine code, and its plans."""
+
+import importlib.util
+import random
+import re
+import struct
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from support import OPS_AND_DTYPES
+
+from torch_reduce_ops._backends.cuda.families import cover
+from torch_reduce_ops._backends.cuda.launch import divisor
+from torch_reduce_ops._backends.cuda.reduce_plan import plan_reduce
+from torch_reduce_ops._backends.gpu import Card
+from torch_reduce_ops._reduce import plan_reduction
+
+H100 = Card(multiprocessors=132, architecture=90)
+
+
+def test_packs_are_loaded_whole():
+    """A compiler may turn a 16-byte copy into 16 loads, and no result would show it."""
+    import triton
+
+    library = importlib.util.find_spec("torch_reduce_ops._backends._cuda_kernels")
+    if library is None:
+        pytest.skip("the cuda backend was not built")
+    tools = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
+
+    def dump(*options):
+        command = [tools / "cuobjdump", *options, library.origin]
+        return subprocess.run(command, capture_output=True, text=True, env={"PATH": str(tools)}).stdout
+
+    names = set(re.findall(r"Function (\w+):", dump("--dump-resource-usage")))
+    wanted = r"(short_rows|long_rows|7columns).*BFloat16.*LiftE0.*AddIf(?!.*ColumnE2)|add_units.*HalfELi8"
+    kernels = dump("--dump-sass", "--function", ",".join(name for name in names if re.search(wanted, name)))
+    bodies = kernels.split("Function : ")[1:]
+    assert len(bodies) >= 9
+    for body in bodies:
+        assert body.count("LDG.E.128") >= 2 and body.count("LDG.E.U8") <= 1, body.split()[0]
+
+
+def test_every_launch_is_within_the_limits_of_a_gpu():
+    rng = random.Random(0)
+
+    def size():
+        return rng.choice(
+            [1, 2 ** rng.randint(0, 12), int(2 ** rng.uniform(0, 6)), int(2 ** rng.uniform(0, 22))]
+        )
+
+    for _ in range(5000):
+        (op, dtype), (outer, length, inner) = rng.choice(OPS_AND_DTYPES), (size(), size(), size())
+        if outer * length * inner > 2**33:
+            continue
+        step = rng.choice([1, 1, 1, 2])
+        row = inner * step + rng.choice([0, 0, 1, 8])
+        input = (
+            (outer, length, inner),
+            (length * row, row, step),
+            dtype,
+            torch.device("cpu"),
+            rng.choice([0, 8]),
+        )
+        problem = plan_reduction(op, input, 1, False, None, 2, None, "reference").problem
+        plan = plan_reduce(problem, H100)
+        for launch in plan.launches:
+            blocks, x, y, z, shared_bytes = struct.unpack_from("5q", launch, 8)
+            assert 0 < blocks < 2**31 and 0 < x * y * z <= 256 and z <= 64 and shared_bytes <= 48 << 10, (
+                problem
+            )
+        if problem.recipe.ordered and plan.scratch_bytes:
+            assert cover(problem, H100).piece_length in [2**power for power in range(8, 14)], problem
+        assert plan.scratch_bytes <= 0.02 * problem.input_bytes + 2**20, problem
+
+
+def test_division_by_multiplication():
+    rng = random.Random(0)
+    for _ in range(20000):
+        by = rng.randint(1, 2 ** rng.randint(0, 62))
+        _, magic, shift = divisor(by)
+        for n in (rng.getrandbits(63), 2**63 - 1, by - 1, by):
+            assert magic < 2**64 and ((n * magic >> 64) + n) >> shift == n // by
