@@ -20,7 +20,7 @@ PACKAGE = "torch_reduce_ops._backends"
 ARCHITECTURES_WITHOUT_A_GPU = "8.0;9.0+PTX"
 # A fused multiply-add would change the bits of a norm.
 CXX_FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno"]
-CXX_FLAGS += ["-fno-trapping-math", "-fvisibility=hidden"]
+CXX_FLAGS += ["-fno-trapping-math", "-fvisibility=hidden", "-Wno-psabi"]
 CXX_FLAGS += ["-DTORCH_TARGET_VERSION=0x020b000000000000"]
 NVCC_FLAGS = ["-std=c++17", "-O3", "--fmad=false", "-Xfatbin=-compress-all"]
 

@@ -44,6 +44,7 @@ template <class Element_, Lift kLift, class Combiner, class Result>
 struct Reducer : Accumulator<Combiner, Result> {
   using Element = Element_;
   using Acc = typename Combiner::Acc;
+  using Operation = Combiner;
   using Totals = Accumulator<Combiner, Result>;
 
   // An element that changes no result, to stand in past a row's end.

@@ -1,6 +1,7 @@
 #include "cpu/loops.h"
 
 #include "common/catalog.h"
+#include "cpu/eights.h"
 #include "cpu/vectorize.h"
 
 namespace redux::cpu {
@@ -78,9 +79,17 @@ Loops find_loops(const Recipe& recipe) {
     return visit_reducer<typename decltype(element)::type>(recipe, [](auto reducer) -> Loops {
       using R = typename decltype(reducer)::type;
       using A = typename R::Totals;
-      return {sizeof(typename R::Element), sizeof(typename R::Acc),     R::kOrdered,
-              vectorized<lift<R>>(),       vectorized<lift_fours<R>>(), vectorized<halve<A>>(),
-              vectorized<merge<A>>(),      vectorized<store<A>>()};
+      Loops loops{sizeof(typename R::Element), sizeof(typename R::Acc), R::kOrdered};
+      loops.lift = vectorized<lift<R>>();
+      loops.lift_fours = vectorized<lift_fours<R>>();
+      if constexpr (Lanewise<typename R::Operation>::kExists &&
+                    (R::kOrdered || sizeof(typename R::Element) >= 4)) {
+        loops.lift_eights = vectorized<lift_eights<R>>();
+      }
+      loops.halve = vectorized<halve<A>>();
+      loops.merge = vectorized<merge<A>>();
+      loops.store = vectorized<store<A>>();
+      return loops;
     });
   });
 }

@@ -179,28 +179,30 @@ class Reduction {
       }
       return count;
     }
-    const int64_t stride = g_.reduce_stride, fours = count / 4;
+    const int64_t stride = g_.reduce_stride;
     const char* start = advance(block.first, first * stride);
-    if (stride == 1) prefetch(advance(start, count), count * loops_.element_size);
-    if (loops_.ordered || walk_ == Walk::kDenseRows) {
-      loops_.lift_fours({start, fours, 4 * stride, first, 4}, stride, accs);
+    const bool dense = walk_ == Walk::kDenseRows;
+    const bool eights = loops_.lift_eights && stride == 1 && !(dense && g_.length < 8);
+    const int64_t group = eights ? 8 : 4, groups = eights ? count / 64 * 8 : count / 4;
+    if (eights) {
+      loops_.lift_eights(start, groups, accs);
+    } else if (loops_.ordered || dense) {
+      loops_.lift_fours({start, groups, 4 * stride, first, 4}, stride, accs);
     } else {
       // With no order to keep, the four quarters combine without shuffling vector lanes.
-      loops_.lift_fours({start, fours, stride, first, 1}, fours * stride, accs);
+      loops_.lift_fours({start, groups, stride, first, 1}, groups * stride, accs);
     }
-    if (count % 4 == 0) return fours;
-    loops_.lift({advance(start, 4 * fours * stride), count % 4, stride, first + 4 * fours, 1},
-                spare);
-    for (int64_t i = 1; i < count % 4; ++i) loops_.merge(spare + i * loops_.acc_size, 1, spare);
-    std::memcpy(accs + fours * loops_.acc_size, spare, loops_.acc_size);
-    return fours + 1;
-  }
 
-  // Keeps memory busy while the upper levels of a leaf are combined.
-  static void prefetch(const char* address, int64_t bytes) {
-    for (int64_t at = 0; at < std::min<int64_t>(bytes, 1024); at += 64) {
-      __builtin_prefetch(address + at);
+    const int64_t done = groups * group;
+    int64_t left = count - done;
+    if (left == 0) return groups;
+    loops_.lift({advance(start, done * stride), left, stride, first + done, 1}, spare);
+    for (int64_t size = 2; size <= group; size *= 2, left = ceil_div<int64_t>(left, 2)) {
+      char* to = size == group ? accs + groups * loops_.acc_size : spare + left * loops_.acc_size;
+      loops_.halve(spare, left, to);
+      spare = to;
     }
+    return groups + left;
   }
 
   const Recipe& recipe_;
