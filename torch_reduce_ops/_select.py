@@ -32,7 +32,7 @@ def rejections(problem: Problem, preference: str, chosen: str) -> dict[str, str]
 
     def passed_over(name: str) -> str:
         if not wanted:
-            return f"can run it, but {chosen} is faster for this kind of call"
+            return f"can run it, but the selector ranks {chosen} higher"
         return f"comes after {chosen} in the override" if name in wanted else "is not in the override"
 
     return {name: why_not(name, problem) or passed_over(name) for name in NAMES if name != chosen}
