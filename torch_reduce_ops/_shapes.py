@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -144,7 +144,7 @@ def _dim_order(shape: Sequence[int], operands: Sequence[Sequence[int]]) -> list[
 
 def _add_strides(shape: Sequence[int], left: Operand, right: Operand) -> tuple[int, ...]:
     row_major = list(reversed(range(len(shape))))
-    not_empty = [torch.sym_max(size, 1) for size in shape]
+    not_empty: list[Any] = [torch.sym_max(size, 1) for size in shape]
     same_shape = len(left.shape) == len(right.shape) and all(
         known(a == b) for a, b in zip(left.shape, right.shape, strict=True)
     )
