@@ -50,7 +50,7 @@ def test_every_launch_is_within_the_limits_of_a_gpu():
             [1, 2 ** rng.randint(0, 12), int(2 ** rng.uniform(0, 6)), int(2 ** rng.uniform(0, 22))]
         )
 
-    for _ in range(5000):
+    for _ in range(20000):
         (op, dtype), (outer, length, inner) = rng.choice(OPS_AND_DTYPES), (size(), size(), size())
         if outer * length * inner > 2**33:
             continue
@@ -63,7 +63,8 @@ def test_every_launch_is_within_the_limits_of_a_gpu():
             torch.device("cpu"),
             rng.choice([0, 8]),
         )
-        problem = plan_reduction(op, input, 1, False, None, 2, None, "reference").problem
+        dim = 1 if op.startswith("arg") else rng.choice([1, 1, (0, 2)])
+        problem = plan_reduction(op, input, dim, False, None, 2, None, "reference").problem
         plan = plan_reduce(problem, H100)
         for launch in plan.launches:
             blocks, x, y, z, shared_bytes = struct.unpack_from("5q", launch, 8)

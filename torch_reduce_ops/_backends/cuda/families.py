@@ -14,6 +14,7 @@ from .launch import MAX_THREADS, WARP
 _PACKS_PER_LANE = 4
 _ROWS_PER_GROUP = 4
 _MOST_ORDERED_BATCHES = 8
+_MOST_BLOCK_Z = 64
 _SHARED_BYTES = 48 * 1024
 _SHORTEST_PIECE = CHUNK // WARP  # The fold kernel takes a chunk's pieces in one warp.
 
@@ -102,7 +103,7 @@ def _long_rows(problem: ReduceProblem, card: Card, aligned: bool) -> Cover:
     # As few rounds as the block's warps allow, and no more warps than fill those rounds.
     rounds = max(ceil_div(tiles, tuning.ROW_THREADS // WARP), min(tiles, per_warp))
     groups = ceil_div(tiles, rounds)
-    per_block = max(1, tuning.ROW_THREADS // (lanes * groups))
+    per_block = min(_MOST_BLOCK_Z, max(1, tuning.ROW_THREADS // (lanes * groups)))
     while per_block * lanes > WARP and per_block > 1 and g.rows < per_block * card.multiprocessors:
         per_block //= 2
     slots = tiles if problem.recipe.ordered else groups
