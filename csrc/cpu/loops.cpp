@@ -17,7 +17,7 @@ REDUX_INLINE void lift(Strip strip, char* buffer) {
 }
 
 template <class R>
-REDUX_INLINE void lift_fours_by(Strip strip, int64_t stride, int64_t gap, int index_gap,
+REDUX_INLINE void lift_fours_by(Strip strip, int64_t stride, int64_t gap,
                                 typename R::Acc* __restrict accs) {
   using Element = typename R::Element;
   const auto* __restrict elements = reinterpret_cast<const Element*>(strip.first);
@@ -26,7 +26,7 @@ REDUX_INLINE void lift_fours_by(Strip strip, int64_t stride, int64_t gap, int in
     // Widened first: the compiler vectorizes plain numbers, but not copies of a 16-bit float's
     // struct.
     const Register<Element> four[4] = {at[0], at[gap], at[2 * gap], at[3 * gap]};
-    accs[i] = R::reduce(four, strip.index + i * strip.index_step, index_gap);
+    accs[i] = R::reduce(four, strip.index + i * strip.index_step);
   }
 }
 
@@ -34,14 +34,36 @@ REDUX_INLINE void lift_fours_by(Strip strip, int64_t stride, int64_t gap, int in
 template <class R>
 REDUX_INLINE void lift_fours(Strip strip, int64_t gap, char* buffer) {
   auto* accs = reinterpret_cast<typename R::Acc*>(buffer);
-  const int index_gap = strip.index_step == 1 ? strip.count : 1;
   if (!kIsIndexed<typename R::Acc> && strip.stride == 4 && gap == 1) {
-    lift_fours_by<R>(strip, 4, 1, index_gap, accs);
+    lift_fours_by<R>(strip, 4, 1, accs);
   } else if (!kIsIndexed<typename R::Acc> && strip.stride == 1) {
-    lift_fours_by<R>(strip, 1, gap, index_gap, accs);
+    lift_fours_by<R>(strip, 1, gap, accs);
   } else {
-    lift_fours_by<R>(strip, strip.stride, gap, index_gap, accs);
+    lift_fours_by<R>(strip, strip.stride, gap, accs);
   }
+}
+
+// The value first and then its place, since a loop that carries an index is not vectorized.
+template <class R>
+REDUX_INLINE void find_extreme(Strip strip, char* buffer) {
+  using Value = typename R::Value;
+  constexpr int kLanes = 32;
+  const auto* __restrict elements = reinterpret_cast<const typename R::Element*>(strip.first);
+  const auto better = [](Value a, Value b) { return R::beats(b, a) ? b : a; };
+  Value best = elements[0];
+  int64_t place = 0;
+  if (strip.stride == 1 && strip.count >= 2 * kLanes) {
+    Value lanes[kLanes];
+    for (Value& lane : lanes) lane = best;
+    for (; place + kLanes <= strip.count; place += kLanes) {
+#pragma GCC unroll 1
+      for (int i = 0; i < kLanes; ++i) lanes[i] = better(lanes[i], elements[place + i]);
+    }
+    for (const Value lane : lanes) best = better(best, lane);
+  }
+  for (; place < strip.count; ++place) best = better(best, elements[place * strip.stride]);
+  for (place = 0; R::beats(best, elements[place * strip.stride]);) ++place;
+  *reinterpret_cast<typename R::Acc*>(buffer) = {best, strip.index + place};
 }
 
 template <class A>
@@ -86,6 +108,7 @@ Loops find_loops(const Recipe& recipe) {
                     (R::kOrdered || sizeof(typename R::Element) >= 4)) {
         loops.lift_eights = vectorized<lift_eights<R>>();
       }
+      if constexpr (kIsIndexed<typename R::Acc>) loops.find_extreme = vectorized<find_extreme<R>>();
       loops.halve = vectorized<halve<A>>();
       loops.merge = vectorized<merge<A>>();
       loops.store = vectorized<store<A>>();

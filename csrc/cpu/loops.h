@@ -18,12 +18,13 @@ struct Loops {
   bool ordered;
   // accs[i] = lift(strip[i])
   void (*lift)(Strip strip, char* accs);
-  // accs[i] = the tree over strip[i] and three more elements, `gap` apart. These are the next
-  // three of its row, or `count` places apart if `index_step` is 1.
+  // accs[i] = the tree over strip[i] and three more elements of its row, `gap` apart
   void (*lift_fours)(Strip strip, int64_t gap, char* accs);
   // accs[i] = the tree over contiguous elements 8i to 8i + 7. `count` is a multiple of 8. May be
   // null.
   void (*lift_eights)(const char* first, int64_t count, char* accs);
+  // accs[0] = the reduction of a whole strip of one row. Null unless the reducer has an index.
+  void (*find_extreme)(Strip strip, char* accs);
   // to[i] = combine(from[2i], from[2i + 1]); an odd last one is copied
   void (*halve)(const char* from, int64_t count, char* to);
   // to[i] = combine(to[i], from[i])

@@ -87,8 +87,7 @@ class Reduction {
     if (g_.run_length < g_.length) return Walk::kAlongRows;
     const bool dense = g_.reduce_stride == 1 && g_.inner_stride == g_.length;
     const bool power_of_two = (g_.length & (g_.length - 1)) == 0;
-    const bool indexed = recipe_.combine == Combine::kArgMax || recipe_.combine == Combine::kArgMin;
-    if (dense && power_of_two && g_.length >= 4 && g_.length <= kLeaf / 2 && !indexed) {
+    if (dense && power_of_two && g_.length >= 4 && g_.length <= kLeaf / 2 && !loops_.find_extreme) {
       return Walk::kDenseRows;
     }
     const bool short_rows = g_.length < 64 && g_.inner >= g_.length;
@@ -181,6 +180,10 @@ class Reduction {
     }
     const int64_t stride = g_.reduce_stride;
     const char* start = advance(block.first, first * stride);
+    if (loops_.find_extreme) {
+      loops_.find_extreme({start, count, stride, first, 1}, accs);
+      return 1;
+    }
     const bool dense = walk_ == Walk::kDenseRows;
     const bool eights = loops_.lift_eights && stride == 1 && !(dense && g_.length < 8);
     const int64_t group = eights ? 8 : 4, groups = eights ? count / 64 * 8 : count / 4;
