@@ -1,4 +1,4 @@
-"""The selection rule. docs/backends.md has the figures behind it."""
+"""The selection rule."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from ._problem import Problem
 
 
 def ranking(problem: Problem) -> tuple[str, ...]:
-    """Backends from the fastest for this problem."""
+    """The backends to try, in order."""
     if problem.device.type != "cuda":
         return ("cpu", "reference")
     return ("cuda", "triton", "cute", "reference")
