@@ -115,6 +115,10 @@ class Target:
     device: str
 
     @property
+    def name(self):
+        return f"{self.backend}-on-{self.device}"
+
+    @property
     def on_gpu(self):
         return self.device == "cuda"
 
@@ -133,7 +137,7 @@ class Target:
 
     def param(self):
         marks = [pytest.mark.gpu] if self.on_gpu else []
-        return pytest.param(self, id=f"{self.backend}-on-{self.device}", marks=marks)
+        return pytest.param(self, id=self.name, marks=marks)
 
     def run(self, op, *args, **kwargs):
         """Calls the operator, having asserted that this backend takes it."""
