@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 import torch
 
+from .sweep import random_cases
+
 DTYPES = {
     "bool": torch.bool,
     "u8": torch.uint8,
@@ -116,6 +118,7 @@ SUITES = {
             "sum mean nansum prod vector_norm any all argmax argmin", "f32 bf16", "Mx[128] Mx[8192] [M]x4096"
         )
     ],
+    "sweep": random_cases(),
     "cpu": [
         *_each("or", "i64", "1024x2048x[8] [8]x2097152 16384x[1024]"),
         *_each("sum", "f32", "4194304x[8] 4096x[8192] [8192]x4096 1x[33554432]"),
