@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property, partial
 
 import torch
 
@@ -15,7 +15,7 @@ from ._preference import parse_preference
 from ._problem import AddProblem, Kernel, Problem
 from ._select import select
 from ._shapes import Operand, check_out
-from ._torch_private import current_cuda_device
+from ._torch_private import current_cuda_device, empty_on_cpu, empty_on_cuda
 
 PLANS_KEPT = 2048
 
@@ -27,7 +27,7 @@ def signature(tensor: torch.Tensor) -> Signature:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() & 15
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Plan:
     """`run(*inputs, out)` fills a tensor like `result`."""
 
@@ -37,9 +37,14 @@ class Plan:
     backend: str
     kernel: str
 
-    def new_result(self) -> torch.Tensor:
+    @cached_property
+    def new_result(self) -> Callable[[], torch.Tensor]:
         shape, strides, dtype, device = self.result
-        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        if device.type == "cpu":
+            return partial(empty_on_cpu, tuple(shape), tuple(strides), dtype)
+        if device.type == "cuda" and torch.cuda.device_count() == 1:
+            return partial(empty_on_cuda, tuple(shape), tuple(strides), dtype)
+        return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
 
 
 @cache

@@ -11,10 +11,15 @@ from ._torch_private import get_thread_state, set_thread_state
 
 _KEY = "torch_reduce_ops.backend"
 
+# os.environ.get() raises inside for a name that is unset, which takes a tenth of a small call.
+_VARIABLES, _VARIABLE = os.environ._data, os.environ.encodekey("REDUX_BACKEND")  # type: ignore[attr-defined]
+
 
 def current_preference() -> str:
     entered: str | None = get_thread_state(_KEY)
-    return os.environ.get("REDUX_BACKEND", "") if entered is None else entered
+    if entered is not None:
+        return entered
+    return os.environ.get("REDUX_BACKEND", "") if _VARIABLE in _VARIABLES else ""
 
 
 def parse_preference(text: str) -> tuple[str, ...]:

@@ -29,6 +29,10 @@ _Key = torch._C.DispatchKey
 current_cuda_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # type: ignore[assignment]
 current_cuda_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", None)  # type: ignore[assignment]
 
+# What Inductor's code calls: (shape, strides, dtype), on the current device, without the dispatcher.
+empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+empty_on_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
 _has_in_thread = torch._C._is_key_in_tls
 _get_from_thread = torch._C._get_obj_in_tls
 
