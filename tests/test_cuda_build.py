@@ -11,13 +11,12 @@ import pytest
 import torch
 from support import OPS_AND_DTYPES
 
-from torch_reduce_ops._backends.cuda.families import cover
-from torch_reduce_ops._backends.cuda.launch import divisor
-from torch_reduce_ops._backends.cuda.reduce_plan import plan_reduce
+from torch_reduce_ops._backends.cuda.launch import divisor, small_divisor
+from torch_reduce_ops._backends.cuda.reduce_plan import cover, plan_reduce
 from torch_reduce_ops._backends.gpu import Card
 from torch_reduce_ops._reduce import plan_reduction
 
-H100 = Card(multiprocessors=132, architecture=90)
+H100 = Card(multiprocessors=132, architecture=90, cache_bytes=50 << 20)
 
 
 def test_packs_are_loaded_whole():
@@ -34,12 +33,12 @@ def test_packs_are_loaded_whole():
         return subprocess.run(command, capture_output=True, text=True, env={"PATH": str(tools)}).stdout
 
     names = set(re.findall(r"Function (\w+):", dump("--dump-resource-usage")))
-    wanted = r"(short_rows|long_rows|7columns).*BFloat16.*LiftE0.*AddIf(?!.*ColumnE2)|add_units.*HalfELi8"
+    wanted = r"((short|long|shifted)_rows|7columns).*BFloat16.*LiftE0.*AddIf|add_units.*HalfELi8"
     kernels = dump("--dump-sass", "--function", ",".join(name for name in names if re.search(wanted, name)))
     bodies = kernels.split("Function : ")[1:]
     assert len(bodies) >= 9
     for body in bodies:
-        assert body.count("LDG.E.128") >= 2 and body.count("LDG.E.U8") <= 1, body.split()[0]
+        assert len(re.findall(r"LDG\S*\.128", body)) >= 2 and "LDG.E.U8" not in body, body.split()[0]
 
 
 def test_every_launch_is_within_the_limits_of_a_gpu():
@@ -68,6 +67,7 @@ def test_every_launch_is_within_the_limits_of_a_gpu():
         plan = plan_reduce(problem, H100)
         for launch in plan.launches:
             blocks, x, y, z, shared_bytes = struct.unpack_from("5q", launch, 8)
+            assert x * y * z % 32 == 0, problem
             assert 0 < blocks < 2**31 and 0 < x * y * z <= 256 and z <= 64 and shared_bytes <= 48 << 10, (
                 problem
             )
@@ -83,3 +83,6 @@ def test_division_by_multiplication():
         _, magic, shift = divisor(by)
         for n in (rng.getrandbits(63), 2**63 - 1, by - 1, by):
             assert magic < 2**64 and ((n * magic >> 64) + n) >> shift == n // by
+        by = rng.randint(1, 2 ** rng.randint(0, 16))
+        for n in (rng.randrange(2**31 // by), 2**31 // by - 1, (2**31 // by // by * by or 1) - 1):
+            assert 2 * n * small_divisor(by)[1] >> 32 == n // by

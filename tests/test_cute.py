@@ -19,7 +19,7 @@ from torch_reduce_ops._geometry import add_geometry, reduce_geometry
 from torch_reduce_ops._problem import AddProblem, ReduceProblem
 from torch_reduce_ops._reductions import REDUCTIONS, recipe_for
 
-H100, DEVICE = Card(132, 90), torch.device("cuda", 0)
+H100, DEVICE = Card(132, 90, 50 << 20), torch.device("cuda", 0)
 needs_dsl = pytest.mark.skipif(importlib.util.find_spec("cutlass") is None, reason="needs the CuTe DSL")
 
 

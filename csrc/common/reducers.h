@@ -40,12 +40,13 @@ struct Accumulator : Combiner {
   }
 };
 
-template <class Element_, Lift kLift, class Combiner, class Result>
+template <class Element_, Lift kLift_, class Combiner, class Result>
 struct Reducer : Accumulator<Combiner, Result> {
   using Element = Element_;
   using Acc = typename Combiner::Acc;
   using Operation = Combiner;
   using Totals = Accumulator<Combiner, Result>;
+  static constexpr Lift kLift = kLift_;
 
   // An element that changes no result, to stand in past a row's end.
   static REDUX_INLINE Element padding() {

@@ -1,6 +1,6 @@
 // Elementwise addition. `out` may be exactly an input, so a thread reads all that it will write
 // before it writes.
-#include "cuda/packs.cuh"
+#include "cuda/words.cuh"
 
 namespace redux::cuda {
 namespace {
@@ -24,7 +24,7 @@ REDUX_DEVICE Offsets offsets_of(const AddParams& p, int64_t index, int scale0, i
 #pragma unroll
   for (int dim = 0; dim < kAddRank; ++dim) {
     const bool last = dim + 1 == kAddRank || p.geometry.sizes[(dim + 1) % kAddRank] == 1;
-    const Division step = last ? Division{0, index} : divide(index, p.extents[dim]);
+    const auto step = last ? Division<int64_t>{0, index} : divide(index, p.extents[dim]);
     place[dim] = step.remainder * (dim == 0 ? scale0 : dim == 1 ? scale1 : 1);
     offsets.left += place[dim] * p.geometry.left_strides[dim];
     offsets.right += place[dim] * p.geometry.right_strides[dim];

@@ -26,26 +26,34 @@ REDUX_DEVICE void let_next_launch_start() {
 #endif
 }
 
-REDUX_DEVICE void begin_launch(const LaunchShape& shape) {
-  if (shape.overlap == Overlap::kWork) {
-    let_next_launch_start();
-    // So that this launch cannot end before the previous one.
-    if (blockIdx.x == gridDim.x - 1) wait_for_previous_launch();
-  } else {
-    // In this order, so that a later launch that does not wait still finds the input ready.
-    wait_for_previous_launch();
-    let_next_launch_start();
-  }
+// Whether this block has work to do.
+REDUX_DEVICE bool begin_launch(const LaunchShape& shape) {
+  const bool early = shape.overlap == Overlap::kWork;
+  // In this order, so that a later launch that does not wait still finds the input ready.
+  if (!early) wait_for_previous_launch();
+  let_next_launch_start();
+  if (!early || blockIdx.x < gridDim.x - 1) return true;
+  wait_for_previous_launch();  // So that this launch cannot end before the previous one.
+  return false;
 }
 
+template <class Integer>
 struct Division {
-  int64_t quotient, remainder;
+  Integer quotient, remainder;
 };
 
-REDUX_DEVICE Division divide(int64_t value, const Divisor& by) {
+REDUX_DEVICE Division<int64_t> divide(int64_t value, const Divisor& by) {
   const int64_t quotient = (__umul64hi(value, by.magic) + value) >> int(by.shift);
   return {quotient, value - quotient * by.value};
 }
+
+REDUX_DEVICE Division<int> divide(int value, const SmallDivisor& by) {
+  const int quotient = __umulhi(2 * value, uint32_t(by.magic));
+  return {quotient, value - quotient * int(by.value)};
+}
+
+// Of a power of two.
+REDUX_DEVICE int log2_of(int value) { return 31 - __clz(value); }
 
 template <class T>
 REDUX_DEVICE T* shared_memory() {

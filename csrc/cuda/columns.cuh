@@ -2,147 +2,195 @@
 // wide, and walks down them in batches.
 #pragma once
 
-#include "cuda/column_tree.cuh"
+#include "cuda/trees.cuh"
 
 namespace redux::cuda {
 
-enum class Column { kAligned, kShifted, kScalar };
+// Columns this short are one batch, and need so few registers that more threads fit.
+constexpr int kShortColumn = 4;
 
-template <class Element, Column kColumn>
-constexpr int kColumnsPerThread = kColumn == Column::kScalar ? 1 : kPerPack<Element>;
+// Where a thread of a column kernel stands. A block has `tile.across` threads across the columns,
+// and `tile.down` down them that each take `tile.depth` elements. It may have spare threads.
+template <class R, int kRows, bool kShort>
+struct ColumnWalk {
+  int x, y;
+  int64_t first;  // Its first element's place in the column.
+  int step;       // From one of its elements to the next.
+  int left;       // Places from its first to the end of the piece.
+  int batches;
 
-// A shifted pack takes two loads.
-template <Column kColumn>
-constexpr int kRowsPerBatch = kColumn == Column::kShifted ? 4 : 8;
+  REDUX_DEVICE ColumnWalk(const ReduceParams& p, int64_t piece) {
+    if constexpr (kShort) {
+      x = threadIdx.x, y = 0, first = 0, step = 1, left = p.geometry.length, batches = 1;
+    } else {
+      const auto place = divide(threadIdx.x, p.tile.across);
+      const int down = p.tile.down.value, depth = p.tile.depth;
+      x = place.remainder, y = place.quotient, batches = uint32_t(depth) / kRows;
+      // Order needs a thread's elements to be neighbours. Without it, neighbouring threads' are.
+      const int offset = R::kOrdered ? y * depth : y;
+      step = R::kOrdered ? 1 : down;
+      first = piece * p.pieces.length + offset;
+      left = y < down ? p.piece_length(piece) - offset : 0;
+    }
+  }
+};
 
-// Reduces a batch of rows `first`, `first + step`, ..., of which the first `left` places exist.
-template <class R, Column kColumn, int kWidth>
-REDUX_DEVICE void reduce_batch(typename R::Acc (&accs)[kWidth], const ReduceParams& p,
-                               const char* column, int width, int64_t first, int step, int left) {
+// Loads `bytes` of each of kRows rows from `address`, or padding from the `left`th place on.
+template <class R, bool kAligned, int kRows>
+REDUX_DEVICE void load_rows(Pack (&packs)[kRows], const ReduceParams& p, const Reader& reader,
+                            const char* address, int bytes, int step, int left) {
   using Element = typename R::Element;
-  constexpr int kRows = kRowsPerBatch<kColumn>;
-  const int64_t row_bytes = p.geometry.reduce_stride * sizeof(Element);
-  const char* addresses[kRows];
+  const int64_t stride = step * p.geometry.reduce_stride * sizeof(Element);
+  Wanted wanted[kRows];
 #pragma unroll
-  for (int row = 0; row < kRows; ++row) {
-    addresses[row] = row == 0 ? column + first * row_bytes : addresses[row - 1] + step * row_bytes;
+  for (int row = 0; row < kRows; ++row, address += stride) {
+    wanted[row] = {address, row * step < left ? bytes : 0};
+    packs[row] = repeated(R::padding());
   }
-  Element elements[kRows];
-  if constexpr (kColumn == Column::kScalar) {
+  if constexpr (!kAligned) {
+    reader.anywhere<Element>(packs, wanted);
+    if (wanted[kRows - 1].to > 0) return;
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      elements[row] =
-          row * step < left ? *reinterpret_cast<const Element*>(addresses[row]) : R::padding();
+      if (wanted[row].to == 0) packs[row] = repeated(R::padding());
     }
-    accs[0] = R::reduce(elements, first, step);
+  } else if (int(p.hints.dense)) {
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      if (row * step < left) packs[row] = reader.aligned<true>(wanted[row].address);
+    }
   } else {
-    Pack packs[kRows];
-    int bytes[kRows];
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      packs[row] = repeated(R::padding());
-      bytes[row] = row * step < left ? width * sizeof(Element) : 0;
+      if (row * step < left) packs[row] = reader.aligned(wanted[row].address);
     }
-    load_packs<Element, kColumn == Column::kAligned ? Access::kAligned : Access::kShifted>(
-        packs, addresses, bytes, p.span());
-    if (kColumn == Column::kShifted && bytes[kRows - 1] == 0) {
+  }
+}
+
+template <class R, bool kAligned, int kRows, bool kShort, int kWidth>
+REDUX_DEVICE void reduce_packed_columns(typename R::Acc (&totals)[kWidth], const ReduceParams& p,
+                                        const ColumnWalk<R, kRows, kShort>& walk,
+                                        const char* column, int bytes) {
+  using Element = typename R::Element;
+  const Reader reader = p.reader();
+  const auto load = [&](Pack(&packs)[kRows], int batch) {
+    const int done = batch * kRows * walk.step;
+    const int64_t first = walk.first + done;
+    const char* address = column + first * p.geometry.reduce_stride * sizeof(Element);
+    load_rows<R, kAligned>(packs, p, reader, address, bytes, walk.step, walk.left - done);
+    return first;
+  };
+  if constexpr (Wordwise<R>::kExists) {
+    Pack total;
+    combine_batches<Wordwise<R>>(total.word, walk.batches, [&](int batch, uint32_t (&words)[4]) {
+      Pack packs[kRows];
+      load(packs, batch);
 #pragma unroll
-      for (int row = 0; row < kRows; ++row) {
-        if (bytes[row] == 0) packs[row] = repeated(R::padding());
+      for (int i = 0; i < 4; ++i) {
+        uint32_t down[kRows];
+#pragma unroll
+        for (int row = 0; row < kRows; ++row) down[row] = packs[row].word[i];
+        words[i] = combine_tree<Wordwise<R>>(down);
       }
-    }
+    });
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
+    for (int i = 0; i < kWidth; ++i) totals[i] = R::lift(element_of<Element>(total, i), 0);
+  } else {
+    combine_batches<R>(totals, walk.batches, [&](int batch, typename R::Acc(&accs)[kWidth]) {
+      Pack packs[kRows];
+      const int64_t first = load(packs, batch);
 #pragma unroll
-      for (int row = 0; row < kRows; ++row) elements[row] = element_of<Element>(packs[row], i);
-      accs[i] = R::reduce(elements, first, step);
-    }
+      for (int i = 0; i < kWidth; ++i) {
+        Register<Element> down[kRows];
+#pragma unroll
+        for (int row = 0; row < kRows; ++row) down[row] = widened<Element>(packs[row], i);
+        accs[i] = R::reduce(down, first, walk.step);
+      }
+    });
   }
 }
 
-// Writes a thread's results as whole packs if they lie so in `out`, and says whether it did.
+// Whether a thread's results are whole packs of `out`.
 template <class R, int kWidth>
-REDUX_DEVICE bool store_packed(const ReduceParams& p, const typename R::Acc (&totals)[kWidth],
-                               int64_t outer, int64_t inner) {
-  using Result = typename R::Result;
+REDUX_DEVICE bool stores_packs(const ReduceParams& p) {
+  constexpr int kSize = sizeof(typename R::Result);
   const Geometry& g = p.geometry;
-  const auto low_bits = reinterpret_cast<uintptr_t>(p.out) | g.out_outer_stride * sizeof(Result);
-  if (p.pieces.count > 1 || g.out_inner_stride != 1 || low_bits % kPackBytes != 0 ||
-      R::stores_acc(p.recipe) || p.recipe.finish == Finish::kSquareRoot) {
-    return false;
-  }
-  if (outer < g.outer && threadIdx.y == 0) {
-    const Finish step = p.recipe.finish == Finish::kNone ? Finish::kNone : Finish::kDivideByLength;
-    Result results[kWidth];
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) results[i] = Result(R::finish(totals[i], step, g.length));
-    store_packs(static_cast<Result*>(p.out) + outer * g.out_outer_stride + inner, results);
-  }
-  return true;
+  const auto low_bits = reinterpret_cast<uintptr_t>(p.out) | g.out_outer_stride * kSize;
+  return kWidth * kSize >= kPackBytes && !p.is_split() && p.tile.down.value == 1 &&
+         g.out_inner_stride == 1 && low_bits % kPackBytes == 0 && !R::stores_acc(p.recipe) &&
+         p.recipe.finish != Finish::kSquareRoot;
 }
 
-// Block: (threads across the columns, a power of two of threads down them).
-template <class R, Column kColumn>
-__global__ void __launch_bounds__(kMaxThreads,
-                                  kColumn == Column::kScalar ? kBlocksOf64Registers : 2)
+template <class R, int kWidth>
+REDUX_DEVICE void store_as_packs(const ReduceParams& p, const typename R::Acc (&totals)[kWidth],
+                                 int64_t offset) {
+  using Result = typename R::Result;
+  if constexpr (kWidth * sizeof(Result) >= kPackBytes) {
+    Result results[kWidth];
+    const auto finish = [&](Finish step) {
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) {
+        results[i] = Result(R::finish(totals[i], step, p.geometry.length));
+      }
+    };
+    p.recipe.finish == Finish::kNone ? finish(Finish::kNone) : finish(Finish::kDivideByLength);
+    store_packs(static_cast<Result*>(p.out) + offset, results);
+  }
+}
+
+// Wide accumulators, or a stack of them, need more than 64 registers.
+template <class R, bool kShort>
+constexpr int kColumnBlocks =
+    kPerPack<typename R::Element> * sizeof(typename R::Acc) * (R::kOrdered && !kShort ? 4 : 1) > 64
+        ? 2
+    : Wordwise<R>::kExists || kShort ? kBlocksOf64Registers
+                                     : 3;
+
+template <class R, bool kAligned, bool kShort>
+__global__ void __launch_bounds__(kMaxThreads, kColumnBlocks<R, kShort>)
     columns(const __grid_constant__ ReduceParams p) {
   using Element = typename R::Element;
   using Acc = typename R::Acc;
-  constexpr int kWidth = kColumnsPerThread<Element, kColumn>;
-  constexpr int kRows = kRowsPerBatch<kColumn>;
+  constexpr int kWidth = kPerPack<Element>;
+  // A shifted pack takes two loads.
+  constexpr int kRows = kShort ? kShortColumn : kAligned ? 8 : 4;
   const Geometry& g = p.geometry;
 
-  const Division block = divide(blockIdx.x, p.blocks_per_piece);
-  const int64_t piece = p.pieces.first + block.quotient;
-  const int64_t first_pack = block.remainder * blockDim.x;
-  const Division place = divide(first_pack + threadIdx.x, p.packs_per_outer);
-  const int64_t outer = place.quotient, inner = place.remainder * kWidth;
-  const char* column =
-      p.input + (outer * g.outer_stride + inner * g.inner_stride) * sizeof(Element);
-  const int width = smaller<int64_t>(g.inner - inner, kWidth);
-  const int length = outer < g.outer ? p.piece_length(piece) : 0;
-
-  // Order needs a thread's rows to be neighbours. Without it, neighbouring threads' rows are.
-  const int rows_per_thread = p.pieces.length >> (31 - __clz(blockDim.y));
-  const int step = R::kOrdered ? 1 : blockDim.y;
-  const int first = R::kOrdered ? threadIdx.y * rows_per_thread : threadIdx.y;
-  begin_launch(p.shape);
+  const auto [group, piece] = kShort ? Item{blockIdx.x, 0} : p.item(blockIdx.x);
+  ColumnWalk<R, kRows, kShort> walk(p, piece);
+  const int across = p.tile.across.value;
+  const auto [outer, pack] = divide(group * across + walk.x, p.period);
+  const int64_t inner = pack * kWidth;
+  const int width = kAligned ? kWidth : smaller<int64_t>(g.inner - inner, kWidth);
+  const char* column = p.input + (outer * g.outer_stride + inner) * sizeof(Element);
+  const bool inside = outer < g.outer && walk.y < int(p.tile.down.value);
+  if (!inside) walk.left = 0;
+  if (!begin_launch(p.shape)) return;
 
   Acc totals[kWidth];
-  combine_batches<R>(totals, rows_per_thread / kRows, [&](int batch, Acc(&accs)[kWidth]) {
-    const int row = first + batch * kRows * step;
-    reduce_batch<R, kColumn>(accs, p, column, width, piece * p.pieces.length + row, step,
-                             length - row);
-  });
-  combine_over_y<R>(totals);
+  reduce_packed_columns<R, kAligned>(totals, p, walk, column, width * sizeof(Element));
 
-  if constexpr (kColumn == Column::kScalar) {
-    if (threadIdx.y == 0 && outer < g.outer) {
-      p.store_piece<R>(outer * g.inner + inner, piece, totals[0]);
-    }
-  } else {
-    if constexpr (kColumn == Column::kAligned &&
-                  kWidth * sizeof(typename R::Result) >= kPackBytes) {
-      if (store_packed<R>(p, totals, outer, inner)) return;
-    }
-    // Through shared memory, so that neighbouring threads write neighbouring results.
-    Acc* shared = shared_memory<Acc>();
-    if (threadIdx.y == 0) {
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) shared[i * column_pitch() + threadIdx.x] = totals[i];
-    }
-    __syncthreads();
-#pragma unroll 1
-    for (unsigned i = threadIdx.y * blockDim.x + threadIdx.x; i < blockDim.x * kWidth;
-         i += blockDim.x * blockDim.y) {
-      const Division pack = divide(first_pack + i / kWidth, p.packs_per_outer);
-      const int64_t index = pack.remainder * kWidth + i % kWidth;
-      if (pack.quotient < g.outer && index < g.inner) {
-        const Acc total = shared[i % kWidth * column_pitch() + i / kWidth];
-        p.store_piece<R>(pack.quotient * g.inner + index, piece, total);
-      }
-    }
+  // The last block has any part of a pack that there is.
+  const bool whole = kAligned || (g.outer == 1 && blockIdx.x < gridDim.x - 1);
+  if (whole && stores_packs<R, kWidth>(p)) {
+    if (inside) store_as_packs<R>(p, totals, outer * g.out_outer_stride + inner);
+    return;
   }
+  const auto row_at = [&](int64_t index) {
+    if constexpr (kAligned) return smaller(index * kWidth, p.rows);
+    const auto place = divide(index, p.period);
+    return smaller(place.quotient * g.inner + place.remainder * kWidth, p.rows);
+  };
+  const int64_t first_row = row_at(group * across);
+  const int pitch = across * kWidth | 1;
+  Acc* mine = shared_memory<Acc>() + walk.y * pitch + int(outer * g.inner + inner - first_row);
+#pragma unroll
+  for (int i = 0; i < kWidth; ++i) {
+    if (inside && i < width) mine[i] = totals[i];
+  }
+  finish_rows<R>(p, first_row, row_at((group + 1) * across) - first_row, piece,
+                 kShort ? 1 : p.tile.down.value, pitch,
+                 [](int row) { return shared_memory<Acc>() + row; });
 }
 
 }  // namespace redux::cuda

@@ -3,9 +3,11 @@
 #include "common/catalog.h"
 #include "cuda/columns.cuh"
 #include "cuda/find_kernel.h"
-#include "cuda/fold.cuh"
+#include "cuda/fold_alongside.cuh"
 #include "cuda/long_rows.cuh"
 #include "cuda/narrow_columns.cuh"
+#include "cuda/scalar_columns.cuh"
+#include "cuda/shifted_rows.cuh"
 #include "cuda/short_rows.cuh"
 #include "cuda/tiny_rows.cuh"
 
@@ -13,29 +15,44 @@ namespace redux::cuda {
 
 template <class R>
 auto kernel_for(ReduceKernel kernel) -> void (*)(ReduceParams) {
+  constexpr bool kNarrow = sizeof(typename R::Element) < 4;
   switch (kernel) {
     case ReduceKernel::kTinyRows:
       return tiny_rows<R>;
     case ReduceKernel::kShortRows:
-      return short_rows<R, true>;
-    case ReduceKernel::kShortRowsShifted:
-      return short_rows<R, false>;
+      return short_rows<R>;
     case ReduceKernel::kLongRows:
-      return long_rows<R, Row::kAligned>;
-    case ReduceKernel::kLongRowsShifted:
-      return long_rows<R, Row::kShifted>;
-    case ReduceKernel::kLongRowsInRuns:
-      return long_rows<R, Row::kInRuns>;
+      return long_rows<R>;
+    case ReduceKernel::kShiftedRows:
+      return shifted_rows<R, false>;
+    case ReduceKernel::kRowsInRuns:
+      return shifted_rows<R, true>;
     case ReduceKernel::kColumns:
-      return columns<R, Column::kAligned>;
+      return columns<R, true, false>;
+    case ReduceKernel::kShortColumns:
+      return columns<R, true, true>;
     case ReduceKernel::kColumnsShifted:
-      return columns<R, Column::kShifted>;
+      if constexpr (kNarrow) return columns<R, false, false>;
+      break;
+    case ReduceKernel::kShortColumnsShifted:
+      if constexpr (kNarrow) return columns<R, false, true>;
+      break;
     case ReduceKernel::kColumnsScalar:
-      return columns<R, Column::kScalar>;
+      return scalar_columns<R, false>;
+    case ReduceKernel::kShortColumnsScalar:
+      return scalar_columns<R, true>;
     case ReduceKernel::kNarrowColumns:
-      return narrow_columns<R>;
+      return narrow_columns<R, false>;
+    case ReduceKernel::kShortNarrowColumns:
+      return narrow_columns<R, true>;
     case ReduceKernel::kFold:
-      return fold<typename R::Totals>;
+      return fold<typename R::Totals, false>;
+    case ReduceKernel::kFoldAlongside:
+      if constexpr (R::kOrdered) return fold_alongside<typename R::Totals>;
+      break;
+    case ReduceKernel::kFoldRest:
+      if constexpr (R::kOrdered) return fold<typename R::Totals, true>;
+      break;
   }
   return nullptr;
 }

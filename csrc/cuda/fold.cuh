@@ -34,43 +34,61 @@ REDUX_DEVICE typename A::Acc fold_in_order(typename A::Acc total, const typename
   return total;
 }
 
-// Block: (a power of two of threads to a row, at least `per_chunk`; rows). A launch that stops
-// short of the row's end leaves the running total in its last partial, for the next to start from.
+// Adds the first `pieces` of a round of partials to thread 0's total. Thread t of the row holds
+// partials t, t + blockDim.x, ...
 template <class A>
+REDUX_DEVICE typename A::Acc fold_round(typename A::Acc total, typename A::Acc (&accs)[kFoldLoads],
+                                        int pieces, int per_chunk) {
+  auto* chunks = shared_memory<typename A::Acc>() + threadIdx.y * blockDim.x * kFoldLoads;
+  const int thread = threadIdx.x, shift = log2_of(per_chunk);
+  combine_lanes<A>(accs, per_chunk);
+  __syncthreads();
+  if ((thread & (per_chunk - 1)) == 0) {
+#pragma unroll
+    for (int i = 0; i < kFoldLoads; ++i) chunks[(i * blockDim.x + thread) >> shift] = accs[i];
+  }
+  __syncthreads();
+  return thread == 0 ? fold_in_order<A>(total, chunks, (pieces + per_chunk - 1) >> shift) : total;
+}
+
+// What `fold_alongside` has done of a row. One for each row follows the partials.
+template <class Acc>
+struct alignas(16) Progress {
+  int64_t pieces;
+  Acc total;
+
+  static REDUX_DEVICE Progress& of(const ReduceParams& p, int64_t row) {
+    const int64_t before =
+        ceil_div<int64_t>(p.rows * p.pieces.count * sizeof(Acc), sizeof(Progress));
+    return static_cast<Progress*>(p.partials)[before + row];
+  }
+};
+
+// Block: (a power of two of threads to a row, at least `per_chunk`; rows). With kRest, a block has
+// one row, and goes on from its Progress.
+template <class A, bool kRest>
 __global__ void __launch_bounds__(kMaxThreads) fold(const __grid_constant__ ReduceParams p) {
   using Acc = typename A::Acc;
-  const int thread = threadIdx.x, threads = blockDim.x;
+  const int thread = threadIdx.x, threads = blockDim.x, round = threads * kFoldLoads;
   const int64_t wanted = int64_t(blockIdx.x) * blockDim.y + threadIdx.y;
-  const int64_t row = smaller(wanted, p.rows.value - 1);
-  Acc* partials = static_cast<Acc*>(p.partials) + row * p.pieces.count + p.pieces.first;
-  const int64_t count = row == wanted ? p.pieces.covered.value : 0;
-  const int round = threads * kFoldLoads;
-  Acc* shared = shared_memory<Acc>() + threadIdx.y * round;
+  const int64_t row = smaller(wanted, p.rows - 1), count = p.pieces.count;
+  const Acc* partials = static_cast<Acc*>(p.partials) + row * count + thread;
   let_next_launch_start();
   wait_for_previous_launch();
 
-  Acc total = p.pieces.first > 0 && count > 0 ? partials[-1] : A::identity();
+  Progress<Acc> start{0, A::identity()};
+  if constexpr (kRest) start = Progress<Acc>::of(p, row);
+  Acc total = start.total;
 #pragma unroll 1
-  for (int64_t first = 0; first < p.pieces.covered.value; first += round) {
+  for (int64_t first = start.pieces; first < count; first += round) {
+    const int pieces = smaller<int64_t>(round, count - first);
     Acc accs[kFoldLoads];
 #pragma unroll
     for (int i = 0; i < kFoldLoads; ++i) {
-      const int64_t piece = first + i * threads + thread;
-      accs[i] = piece < count ? partials[piece] : A::identity();
+      accs[i] = i * threads + thread < pieces ? partials[first + i * threads] : A::identity();
     }
     if constexpr (A::kOrdered) {
-      const int per_chunk = p.pieces.per_chunk, shift = __ffs(per_chunk) - 1;
-      combine_lanes<A>(accs, per_chunk);
-      __syncthreads();
-      if ((thread & (per_chunk - 1)) == 0) {
-#pragma unroll
-        for (int i = 0; i < kFoldLoads; ++i) shared[(i * threads + thread) >> shift] = accs[i];
-      }
-      __syncthreads();
-      if (thread == 0 && count > 0) {
-        const int pieces = smaller<int64_t>(round, count - first);
-        total = fold_in_order<A>(total, shared, (pieces + per_chunk - 1) >> shift);
-      }
+      total = fold_round<A>(total, accs, pieces, p.pieces.per_chunk);
     } else {
       total = A::combine(total, combine_tree<A>(accs));
     }
@@ -78,19 +96,14 @@ __global__ void __launch_bounds__(kMaxThreads) fold(const __grid_constant__ Redu
   if constexpr (!A::kOrdered) {
     total = combine_lanes<A>(total, min(threads, kWarp));
     if (threads > kWarp) {
+      const int warps = threads / kWarp;
+      Acc* shared = shared_memory<Acc>() + threadIdx.y * warps;
       if (thread % kWarp == 0) shared[thread / kWarp] = total;
       __syncthreads();
-      const int warps = threads / kWarp;
       total = combine_lanes<A>(thread < warps ? shared[thread] : A::identity(), warps);
     }
   }
-
-  if (thread > 0 || count == 0) return;
-  if (p.pieces.first + count == p.pieces.count) {
-    p.store_result<A>(row, total);
-  } else {
-    partials[count - 1] = total;
-  }
+  if (thread == 0 && row == wanted) p.store_result<A>(row, total);
 }
 
 }  // namespace redux::cuda

@@ -17,11 +17,16 @@ struct Divisor {
   int64_t shift;
 };
 
+// The same in 32 bits, where the dividend times `value` is below 2^31.
+struct SmallDivisor {
+  int64_t value, magic;
+};
+
 // How a launch may overlap the one before it in the stream (sm_90 and later).
 enum class Overlap : int64_t {
   kNone,
   kStartup,  // It starts early, and waits for the one before to end before it touches memory.
-  kWork,     // It needs nothing from the one before, and waits for it only before it ends.
+  kWork,     // It needs nothing from the one before. An extra, last block only waits for that one.
 };
 
 struct LaunchShape {
@@ -32,24 +37,42 @@ struct LaunchShape {
 enum class ReduceKernel : int64_t {
   kTinyRows,
   kShortRows,
-  kShortRowsShifted,
   kLongRows,
-  kLongRowsShifted,
-  kLongRowsInRuns,
+  kShiftedRows,
+  kRowsInRuns,
   kColumns,
+  kShortColumns,
   kColumnsShifted,
+  kShortColumnsShifted,
   kColumnsScalar,
+  kShortColumnsScalar,
   kNarrowColumns,
+  kShortNarrowColumns,
   kFold,
+  kFoldAlongside,
+  kFoldRest,
 };
 
 // A row may be cut into pieces, each reduced to a partial that the fold kernel then combines.
 struct Pieces {
-  int64_t length;     // Elements in a piece.
-  int64_t count;      // Pieces in a row.
-  int64_t per_chunk;  // Pieces in a chunk, for an ordered reducer.
-  int64_t first;      // This launch covers the pieces from `first`,
-  Divisor covered;    // and this many.
+  int64_t length;      // Elements in a piece.
+  int64_t count;       // Pieces in a row.
+  int64_t per_chunk;   // Pieces in a chunk, for an ordered reducer.
+  int64_t row_length;  // Elements in all of them, with the padding of any runs.
+  int64_t rows_first;  // Whether neighbouring blocks take other rows, rather than other pieces.
+  Divisor fastest;     // How many of those they take before the other changes.
+};
+
+// How a block covers its piece of some rows. Each family's header says which fields it reads.
+struct Tile {
+  int64_t rows;
+  SmallDivisor across, down;
+  int64_t depth;
+};
+
+struct CacheHints {
+  int64_t evict_first;  // The input cannot stay in the L2 cache, but the result can.
+  int64_t dense;        // What lies next to a load will be wanted soon.
 };
 
 struct ReducePlan {
@@ -57,13 +80,15 @@ struct ReducePlan {
   LaunchShape shape;
   Recipe recipe;
   Geometry geometry;
-  int64_t span_bytes;  // From the input's first byte to just past its last.
+  int64_t rows;                        // outer * inner.
+  int64_t outer_jump, out_outer_jump;  // What an outer stride has beyond `inner` inner strides.
+  int64_t span_bytes;                  // From the input's first byte to just past its last.
   Pieces pieces;
-  Divisor inner, run_length;
-  Divisor rows;              // outer * inner.
-  Divisor packs_per_outer;   // Column kernels: the threads that cover `inner`.
-  Divisor blocks_per_piece;  // Column kernels.
-  int64_t rows_per_block;    // Tiny rows; narrow columns count outers.
+  Tile tile;
+  CacheHints hints;
+  Divisor inner;
+  Divisor period;  // Rows in runs: a padded run's length. Columns: the packs that cover `inner`.
+  uint64_t tail_mask[4];  // Shifted rows: the bytes that count of a segment that ends early.
 };
 
 enum class AddKernel : int64_t { kFlatPacks, kFlatScalars, kPacks, kScalars, kTiles };

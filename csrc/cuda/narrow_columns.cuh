@@ -2,67 +2,70 @@
 // another cache line, so a block copies a flat stretch to shared memory and walks there.
 #pragma once
 
-#include "cuda/column_tree.cuh"
+#include "cuda/columns.cuh"
 
 namespace redux::cuda {
 
-constexpr int kStagedRowsPerBatch = 8;
-
-// A spare pack after every 128 bytes spreads the threads' starting rows over the banks.
-REDUX_DEVICE int padded_offset(int offset) { return offset + offset / 128u * kPackBytes; }
-
-// Block: (the columns of one or more outers, a power of two of threads down them). A block takes
-// a piece of `rows_per_block` outers, which must fit in shared memory.
-template <class R>
+// A block takes a piece of `tile.rows` outers. `tile.across` is `inner`. Each column is cut into
+// `tile.down` subtrees of `tile.depth` elements, which the threads take in turn.
+template <class R, bool kShort>
 __global__ void __launch_bounds__(kMaxThreads)
     narrow_columns(const __grid_constant__ ReduceParams p) {
   using Element = typename R::Element;
   using Acc = typename R::Acc;
-  constexpr int kSize = sizeof(Element);
+  constexpr int kSize = sizeof(Element), kRows = kShort ? kShortColumn : 8;
   const Geometry& g = p.geometry;
 
-  const Division block = divide(blockIdx.x, p.blocks_per_piece);
-  const int64_t piece = p.pieces.first + block.quotient;
-  const int64_t first_outer = block.remainder * p.rows_per_block;
-  const int outers = smaller(p.rows_per_block, g.outer - first_outer);
-  const int64_t start = piece * p.pieces.length;
-  const int length = p.piece_length(piece);
+  const auto [group, piece] = kShort ? Item{blockIdx.x, 0} : p.item(blockIdx.x);
+  const int64_t first_outer = group * p.tile.rows, start = piece * p.pieces.length;
+  const int64_t first_row = first_outer * g.inner;
+  const int outers = smaller(p.tile.rows, g.outer - first_outer), length = p.piece_length(piece);
+  const int inner = g.inner, down = kShort ? 1 : p.tile.down.value, depth = p.tile.depth;
   const int outer_bytes = g.outer_stride * kSize;
   const int row_bytes = g.reduce_stride * kSize, column_bytes = g.inner_stride * kSize;
   const char* source = p.input + first_outer * g.outer_stride * kSize + start * row_bytes;
-  const int bytes = (outers - 1) * outer_bytes + (length - 1) * row_bytes +
-                    (int(g.inner) - 1) * column_bytes + kSize;
-  char* staged = shared_memory<char>() + ceil_div<int>(column_pitch() * sizeof(Acc), 16) * 16;
-  begin_launch(p.shape);
-  stage(source, bytes, p.span(), threadIdx.y * blockDim.x + threadIdx.x, blockDim.x * blockDim.y,
-        [&](int i) { return reinterpret_cast<Pack*>(staged + padded_offset(i * kPackBytes)); });
+  const int bytes =
+      (outers - 1) * outer_bytes + (length - 1) * row_bytes + (inner - 1) * column_bytes + kSize;
+  const int slots = outers * down * inner;
+  Pack* staged =
+      shared_memory<Pack>() + (down > 1 ? ceil_div<int>(slots * sizeof(Acc), kPackBytes) : 0);
+  if (!begin_launch(p.shape)) return;
+  p.reader().stage(source, bytes, staged);
 
-  const int rows_per_thread = p.pieces.length >> (31 - __clz(blockDim.y));
-  const Division place = divide(threadIdx.x, p.inner);
-  const int outers_per_pass = divide(blockDim.x, p.inner).quotient;
+  // The tree is the same if a batch's places are XORed with a constant. Here that spreads threads
+  // whose subtrees lie a power of two apart over the banks.
+  const bool turns = !kShort && !kIsIndexed<Acc>;
+  const int turn = turns ? divide(threadIdx.x, p.tile.across).quotient % kRows : 0;
 #pragma unroll 1
-  for (int pass = 0; pass < outers; pass += outers_per_pass) {
-    const int outer = pass + int(place.quotient);
-    const int column = misalignment(source) + outer * outer_bytes + place.remainder * column_bytes;
-    Acc totals[1];
-    combine_batches<R>(
-        totals, rows_per_thread / kStagedRowsPerBatch, [&](int batch, Acc(&accs)[1]) {
-          const int first = threadIdx.y * rows_per_thread + batch * kStagedRowsPerBatch;
-          const int left = outer < outers ? length - first : 0;
-          Element elements[kStagedRowsPerBatch];
+  for (int slot = threadIdx.x; slot < slots; slot += blockDim.x) {
+    const auto [subtree, column] = divide(slot, p.tile.across);
+    const auto [outer, y] = kShort ? Division<int>{subtree, 0} : divide(subtree, p.tile.down);
+    const char* top = reinterpret_cast<const char*>(staged) + misalignment(source) +
+                      outer * outer_bytes + column * column_bytes;
+    const int first = y * depth;
+    Acc total[1];
+    combine_batches<R>(total, kShort ? 1 : uint32_t(depth) / kRows, [&](int batch, Acc(&acc)[1]) {
+      const int done = first + batch * kRows, left = length - done;
+      const char* address = top + done * row_bytes;
+      Element elements[kRows];
 #pragma unroll
-          for (int i = 0; i < kStagedRowsPerBatch; ++i) {
-            const char* at = staged + padded_offset(column + (first + i) * row_bytes);
-            elements[i] = i < left ? *reinterpret_cast<const Element*>(at) : R::padding();
-          }
-          accs[0] = R::reduce(elements, start + first);
-        });
-    combine_over_y<R>(totals);
-    if (threadIdx.y == 0 && outer < outers) {
-      p.store_piece<R>((first_outer + outer) * g.inner + place.remainder, piece, totals[0]);
+      for (int i = 0; i < kRows; ++i) {
+        const auto* element = reinterpret_cast<const Element*>(address + (i ^ turn) * row_bytes);
+        elements[i] = (i ^ turn) < left ? *element : R::padding();
+      }
+      acc[0] = R::reduce(elements, start + done);
+    });
+    if (down == 1) {
+      p.store_piece<R>(first_row + uint32_t(slot), piece, total[0]);
+    } else {
+      shared_memory<Acc>()[slot] = total[0];
     }
-    if (blockDim.y > 1) __syncthreads();
   }
+  if (down == 1) return;
+  finish_rows<R>(p, first_row, outers * inner, piece, down, inner, [&](int row) {
+    const auto place = divide(row, p.tile.across);
+    return shared_memory<Acc>() + place.quotient * down * inner + place.remainder;
+  });
 }
 
 }  // namespace redux::cuda

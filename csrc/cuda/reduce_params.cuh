@@ -1,48 +1,76 @@
 // The one argument of every reduction kernel, and the addressing that they share.
 #pragma once
 
-#include "common/reducers.h"
-#include "cuda/packs.cuh"
+#include "cuda/reader.cuh"
+#include "cuda/wordwise.cuh"
 
 namespace redux::cuda {
+
+// One piece of a row, or of a group of rows.
+struct Item {
+  int64_t group, piece;
+};
 
 struct ReduceParams : ReducePlan {
   const char* input;
   void* out;
   void* partials;  // [row][piece], of the reducer's accumulator.
 
-  REDUX_DEVICE Span span() const { return {input, input + span_bytes}; }
+  REDUX_DEVICE Reader reader() const { return {input, span_bytes, int(hints.evict_first) != 0}; }
+
+  REDUX_DEVICE bool is_split() const { return pieces.count > 1; }
+
+  // There are under 2^32 items if rows are split.
+  REDUX_DEVICE Item item(int64_t index) const {
+    if (!is_split()) return {index, 0};
+    const auto place = divide(uint32_t(index), pieces.fastest);
+    const uint32_t slow = place.quotient, fast = place.remainder;
+    return int(pieces.rows_first) ? Item{fast, slow} : Item{slow, fast};
+  }
+
+  REDUX_DEVICE int piece_length(int64_t piece) const {
+    return smaller(pieces.length, pieces.row_length - piece * pieces.length);
+  }
 
   template <class Element>
   REDUX_DEVICE const char* row_address(int64_t row) const {
-    return input + offset_of(row, geometry.outer_stride, geometry.inner_stride) * sizeof(Element);
+    return input + offset_of(row, geometry.inner_stride, outer_jump) * sizeof(Element);
+  }
+
+  // For a block that takes many neighbouring rows: `row_address(first + more)`, more cheaply.
+  template <class Element>
+  REDUX_DEVICE auto rows_from(int64_t first) const {
+    const int64_t stride = geometry.inner_stride * sizeof(Element);
+    return [=, base = input + first * stride](uint32_t more) {
+      const char* address = base + more * stride;
+      if (outer_jump != 0) {
+        address += divide(first + more, inner).quotient * outer_jump * sizeof(Element);
+      }
+      return address;
+    };
   }
 
   template <class R>
   REDUX_DEVICE void store_result(int64_t row, typename R::Acc total) const {
-    const int64_t offset = offset_of(row, geometry.out_outer_stride, geometry.out_inner_stride);
+    const int64_t offset = offset_of(row, geometry.out_inner_stride, out_outer_jump);
     R::store(out, offset, total, recipe, geometry.length);
   }
 
   // A row's only piece is its result.
   template <class R>
   REDUX_DEVICE void store_piece(int64_t row, int64_t piece, typename R::Acc total) const {
-    if (pieces.count == 1) {
-      store_result<R>(row, total);
-    } else {
+    if (is_split()) {
       static_cast<typename R::Acc*>(partials)[row * pieces.count + piece] = total;
+    } else {
+      store_result<R>(row, total);
     }
   }
 
-  REDUX_DEVICE int64_t piece_length(int64_t piece) const {
-    return smaller(pieces.length, geometry.length - piece * pieces.length);
-  }
-
  private:
-  REDUX_DEVICE int64_t offset_of(int64_t row, int64_t outer_stride, int64_t inner_stride) const {
-    if (geometry.outer == 1) return row * inner_stride;
-    const Division place = divide(row, inner);
-    return place.quotient * outer_stride + place.remainder * inner_stride;
+  REDUX_DEVICE int64_t offset_of(int64_t row, int64_t stride, int64_t jump) const {
+    int64_t offset = row * stride;
+    if (jump != 0) offset += divide(row, inner).quotient * jump;
+    return offset;
   }
 };
 

@@ -1,5 +1,6 @@
-// Closely packed rows of up to 32 bytes. A pack to a row would leave most of each load unused, so
-// a block copies a flat stretch to shared memory, and each thread takes whole rows from there.
+// Closely packed rows of up to 64 bytes. Whole packs to a row would leave much of each load
+// unused, so a block copies a flat stretch to shared memory, and each thread takes whole rows from
+// there.
 #pragma once
 
 #include "cuda/reduce_params.cuh"
@@ -22,7 +23,7 @@ REDUX_DEVICE typename R::Acc reduce_staged_row(int offset, int row_bytes) {
 template <class R, int kWords>
 REDUX_DEVICE void reduce_staged_rows(const ReduceParams& p, int64_t first_row, int rows, int offset,
                                      int stride, int row_bytes) {
-  if constexpr (kWords < 8) {
+  if constexpr (kWords < 16) {
     if (row_bytes > 4 * kWords) {
       return reduce_staged_rows<R, 2 * kWords>(p, first_row, rows, offset, stride, row_bytes);
     }
@@ -36,18 +37,17 @@ REDUX_DEVICE void reduce_staged_rows(const ReduceParams& p, int64_t first_row, i
   }
 }
 
-// Needs outer == 1.
+// A block takes `tile.rows`. Neither the rows nor the results may jump between outers.
 template <class R>
 __global__ void __launch_bounds__(kMaxThreads) tiny_rows(const __grid_constant__ ReduceParams p) {
   constexpr int kSize = sizeof(typename R::Element);
-  const int64_t first_row = blockIdx.x * p.rows_per_block;
-  const int rows = smaller(p.rows_per_block, p.geometry.inner - first_row);
+  const int64_t first_row = blockIdx.x * p.tile.rows;
+  const int rows = smaller(p.tile.rows, p.rows - first_row);
   const int stride = p.geometry.inner_stride * kSize;
   const int row_bytes = p.geometry.length * kSize;
   const char* first = p.input + first_row * stride;
   begin_launch(p.shape);
-  stage(first, (rows - 1) * stride + row_bytes, p.span(), threadIdx.x, blockDim.x,
-        [](int i) { return shared_memory<Pack>() + i; });
+  p.reader().stage(first, (rows - 1) * stride + row_bytes, shared_memory<Pack>());
   constexpr int kFewestWords = kSize < 4 ? 1 : kSize / 2;
   reduce_staged_rows<R, kFewestWords>(p, first_row, rows, misalignment(first), stride, row_bytes);
 }

@@ -13,12 +13,14 @@ from .._problem import ReduceProblem
 class Card(NamedTuple):
     multiprocessors: int
     architecture: int  # 90 for sm_90.
+    cache_bytes: int  # Of the L2 cache.
 
 
 @cache
 def card(device: torch.device) -> Card:
     properties = torch.cuda.get_device_properties(device)
-    return Card(properties.multi_processor_count, 10 * properties.major + properties.minor)
+    architecture = 10 * properties.major + properties.minor
+    return Card(properties.multi_processor_count, architecture, properties.L2_cache_size)
 
 
 def why_no_gpu() -> str | None:
@@ -29,16 +31,18 @@ def why_no_gpu() -> str | None:
 
 
 _CHUNKS_IN_LAST_PHASE = 1024
+_LEAST_SHARE_OF_A_PHASE = 0.25
 
 
 def phases(problem: ReduceProblem, pieces: int, per_chunk: int, can_overlap: bool) -> list[range]:
     """Cuts a row's pieces into ranges that are each read by one launch and folded by the next.
 
-    Adding the chunks from left to right is serial, and takes nearly half as long as reading them.
-    Where launches can overlap, each range is folded while the next, half as long, is read.
+    Adding a chunk's total to the others is serial, and takes about as long as reading 12 KiB. Where
+    launches can overlap, each range is folded while the next is read, so they shrink in that ratio.
     """
-    starts = [0]
-    if can_overlap and problem.recipe.ordered and problem.geometry.rows * problem.element_size <= 32:
+    starts, bytes_abreast = [0], problem.geometry.rows * problem.element_size
+    if can_overlap and problem.recipe.ordered and bytes_abreast <= 32:
+        share = _LEAST_SHARE_OF_A_PHASE if bytes_abreast <= 2 else 0.5
         while (chunks_left := (pieces - starts[-1]) // per_chunk) >= 2 * _CHUNKS_IN_LAST_PHASE:
-            starts.append(starts[-1] + chunks_left // 2 * per_chunk)
+            starts.append(starts[-1] + max(int(chunks_left * share), _CHUNKS_IN_LAST_PHASE) * per_chunk)
     return [range(start, stop) for start, stop in zip(starts, [*starts[1:], pieces], strict=True)]

@@ -49,10 +49,10 @@ def _fields(values: Iterable[Any]) -> Iterator[int]:
         if isinstance(value, tuple):
             yield from _fields(value)
         else:
-            yield _SCALAR_CODES[value] if isinstance(value, torch.dtype) else value
+            yield _SCALAR_CODES[value] if isinstance(value, torch.dtype) else value % 2**64
 
 
 def pack(*values: Any) -> bytes:
-    """Integers, dtypes and nested tuples of them, as a struct of 8-byte fields."""
+    """Integers, dtypes and nested tuples of them, as a struct of 8-byte fields. Integers wrap."""
     fields = list(_fields(values))
     return struct.pack(f"={len(fields)}Q", *fields)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from enum import IntEnum
 
+from ..._geometry import ceil_div
 from ..gpu import Card
 
 WARP = 32
@@ -30,3 +31,8 @@ def divisor(value: int) -> tuple[int, int, int]:
     """With these, `n // value == ((n * magic >> 64) + n) >> shift` for every n below 2^63."""
     shift = (value - 1).bit_length()
     return value, (((1 << shift) - value) << 64) // value + 1, shift
+
+
+def small_divisor(value: int) -> tuple[int, int]:
+    """With these, `n // value == 2 * n * magic >> 32` while `n * value` is below 2^31."""
+    return value, ceil_div(1 << 31, value)

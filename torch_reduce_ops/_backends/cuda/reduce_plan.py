@@ -1,23 +1,31 @@
-"""Turns a family's cover of a reduction into the list of its launches."""
+"""Turns the cover of a reduction into the list of its launches."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..._geometry import ceil_div, next_power_of_two
+from ..._geometry import ceil_div, next_power_of_two, round_up
 from ..._problem import CHUNK, ReduceProblem
-from ..gpu import Card, phases
+from ..gpu import Card
 from ..native import pack
-from .families import ReduceKernel, accumulator_bytes, cover
-from .launch import MAX_THREADS, WARP, Overlap, can_overlap, divisor, launch_shape
+from . import tuning
+from .columns import cover_columns
+from .cover import Cover, ReduceKernel, accumulator_bytes
+from .launch import MAX_THREADS, WARP, Overlap, can_overlap, divisor, launch_shape, small_divisor
+from .rows import cover_rows
 
 _FOLD_LOADS = 8
+_PROGRESS_BYTES = 16
 
 
 class ReducePlan(NamedTuple):
     name: str
     launches: list[bytes]
     scratch_bytes: int
+
+
+def cover(problem: ReduceProblem, card: Card) -> Cover:
+    return (cover_rows if problem.geometry.reduce_stride == 1 else cover_columns)(problem, card)
 
 
 def _fold_shape(problem: ReduceProblem, card: Card, pieces: int, per_chunk: int) -> tuple[int, ...]:
@@ -30,36 +38,62 @@ def _fold_shape(problem: ReduceProblem, card: Card, pieces: int, per_chunk: int)
     return launch_shape(card, ceil_div(rows, per_block), (threads, per_block), shared_bytes)
 
 
+def _folds_alongside(problem: ReduceProblem, card: Card, pieces: int) -> bool:
+    few_rows = problem.geometry.rows <= tuning.ALONGSIDE_ROWS
+    return can_overlap(card) and problem.recipe.ordered and few_rows and pieces >= tuning.ALONGSIDE_PIECES
+
+
+def _cache_hints(problem: ReduceProblem, card: Card) -> tuple[bool, bool]:
+    g = problem.geometry
+    result_stays = g.rows * problem.recipe.result.itemsize <= card.cache_bytes * tuning.RESULT_SHARE_OF_CACHE
+    read_bytes = min(problem.input_bytes, g.span * problem.element_size)
+    return result_stays and read_bytes > card.cache_bytes, g.span <= 1.25 * g.rows * g.length
+
+
+def _fields(problem: ReduceProblem, card: Card, c: Cover, pieces: int, per_chunk: int) -> tuple[object, ...]:
+    """Those of a ReducePlan in csrc/cuda/launch.h, from `recipe` on."""
+    g = problem.geometry
+    jumps = g.outer_stride - g.inner * g.inner_stride, g.out_outer_stride - g.inner * g.out_inner_stride
+    fastest = c.groups if c.rows_first else pieces
+    tail_mask = (1 << 8 * c.tail_bytes) - 1
+    return (
+        problem.recipe,
+        g,
+        g.rows,
+        jumps if g.outer > 1 else (0, 0),
+        g.span * problem.element_size,
+        (c.piece_length, pieces, per_chunk, g.length + c.padding, c.rows_first, divisor(fastest)),
+        (c.tile.rows, small_divisor(c.tile.across), small_divisor(c.tile.down), c.tile.depth),
+        _cache_hints(problem, card),
+        divisor(g.inner),
+        divisor(c.period),
+        tuple(tail_mask >> start for start in range(0, 256, 64)),
+    )
+
+
 def plan_reduce(problem: ReduceProblem, card: Card) -> ReducePlan:
     g, c = problem.geometry, cover(problem, card)
-    pieces = ceil_div(g.length, c.piece_length)
+    name, pieces = c.kernel.name.lower(), ceil_div(g.length + c.padding, c.piece_length)
     per_chunk = CHUNK // c.piece_length if pieces > 1 and problem.recipe.ordered else 1
-
-    def launch(kernel: ReduceKernel, shape: tuple[int, ...], covered: range) -> bytes:
-        return pack(
-            kernel,
-            shape,
-            problem.recipe,
-            g,
-            g.span * problem.element_size,
-            (c.piece_length, pieces, per_chunk, covered.start, divisor(len(covered))),
-            *map(divisor, (g.inner, g.run_length, g.rows, c.packs_per_outer, c.items_per_piece)),
-            c.rows_per_block,
-        )
-
-    launches = []
-    for covered in phases(problem, pieces, per_chunk, can_overlap(card)):
-        blocks = ceil_div(len(covered) * c.items_per_piece, c.items_per_block)
-        overlap = Overlap.WORK if covered.start else Overlap.STARTUP
-        launches.append(
-            launch(c.kernel, launch_shape(card, blocks, c.block, c.shared_bytes, overlap), covered)
-        )
-        if pieces > 1:
-            launches.append(
-                launch(ReduceKernel.FOLD, _fold_shape(problem, card, len(covered), per_chunk), covered)
-            )
+    blocks = ceil_div(pieces * c.groups, c.items_per_block)
+    scratch_bytes = g.rows * pieces * accumulator_bytes(problem)
+    read = c.kernel, launch_shape(card, blocks, c.block, c.shared_bytes)
     if pieces == 1:
-        return ReducePlan(c.kernel.name.lower(), launches, 0)
-    return ReducePlan(
-        f"{c.kernel.name.lower()} + fold", launches, g.rows * pieces * accumulator_bytes(problem)
-    )
+        steps, scratch_bytes = [read], 0
+    elif _folds_alongside(problem, card, pieces):
+        c = c._replace(rows_first=True)  # So that no row's fold is kept waiting.
+        each_row = _fold_shape(problem, card, MAX_THREADS * _FOLD_LOADS, per_chunk)
+        steps = [
+            (ReduceKernel.FOLD_ALONGSIDE, each_row),
+            (c.kernel, launch_shape(card, blocks + 1, c.block, c.shared_bytes, Overlap.WORK)),
+            (ReduceKernel.FOLD_REST, each_row),
+        ]
+        name += " + fold alongside"
+        scratch_bytes = round_up(scratch_bytes, _PROGRESS_BYTES) + g.rows * _PROGRESS_BYTES
+    else:
+        name, steps = (
+            f"{name} + fold",
+            [read, (ReduceKernel.FOLD, _fold_shape(problem, card, pieces, per_chunk))],
+        )
+    fields = _fields(problem, card, c, pieces, per_chunk)
+    return ReducePlan(name, [pack(step, fields) for step in steps], scratch_bytes)

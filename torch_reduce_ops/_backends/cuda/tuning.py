@@ -1,35 +1,48 @@
 """Constants that change the speed of the CUDA kernels, and never a bit of a result."""
 
+BLOCKS_PER_MULTIPROCESSOR = 8
+"""A launch with fewer is split further, if it can be."""
+
+RESULT_SHARE_OF_CACHE = 0.25
+"""A result up to this size is kept in the L2 cache, by evicting a large input first."""
+
 TINY_TILE_BYTES = 16384
 """What a block of the tiny-rows kernel stages."""
 
-SHORT_ROW_PACKS = 8
+SHORT_ROW_BYTES = 256
 """The longest row for the short-rows kernel."""
 
 ROW_THREADS = 256
-TILES_PER_WARP = 2
-"""Of a long row or piece, when there are warps enough."""
 
 WHOLE_ROW_BYTES = 1 << 17
-"""The longest row that one block takes, when there are rows enough."""
-
-PIECE_BYTES = 1 << 15
-"""Of a split row with no order to keep."""
-
-BLOCKS_PER_MULTIPROCESSOR = 8
-"""A launch with fewer is split further, if it can be."""
+"""The longest aligned row that one block takes, when there are rows enough."""
 
 UNSPLIT_BYTES = 1 << 16
 """A block reads this much in about the time that a fold would add."""
 
-COLUMN_THREADS = 256
-COLUMN_PACKS = 32
-"""Threads across long columns."""
+PIECE_BYTES = 1 << 16
+"""Of a split aligned row with no order to keep."""
 
-COLUMN_BATCHES = 8
-"""The most that a thread takes of a column, unless the partials would grow too many."""
+SHORTEST_PIECE_BYTES = 8192
+
+SHIFTED_THREADS = 128
+SHIFTED_TILE_BYTES = 16384
+"""What a block of the shifted-rows kernel reads."""
+
+SHORT_RUN_BYTES = 512
+
+COLUMN_THREADS = 256
+COLUMN_PACKS = 8
+"""Threads across long aligned columns."""
+
+COLUMN_DEPTH = 32
+"""What a thread takes of a long column."""
 
 NARROW_ROW_BYTES = 48
 """The widest row of columns that is staged in shared memory."""
 
 NARROW_TILE_BYTES = 32768
+
+ALONGSIDE_ROWS = 32
+ALONGSIDE_PIECES = 1024
+"""With no more rows and no fewer pieces to each, an ordered fold runs while they are read."""

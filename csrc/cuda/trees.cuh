@@ -1,5 +1,4 @@
-// The tree down a column, shared by the column kernels: first within a thread, then across the
-// threads of a block that differ in y.
+// The two trees that several kernels share: over a thread's batches, and over shared memory.
 #pragma once
 
 #include "cuda/reduce_params.cuh"
@@ -45,27 +44,32 @@ REDUX_DEVICE void combine_batches(typename R::Acc (&totals)[kWidth], int batches
   }
 }
 
-// Distance in shared memory between a thread's columns; the 4 spreads them over the banks.
-REDUX_DEVICE int column_pitch() { return blockDim.x * blockDim.y + 4; }
+constexpr int kSubtreesPerLane = 8;
 
-// Leaves the tree over y in the threads with y == 0.
-template <class R, int kWidth>
-REDUX_DEVICE void combine_over_y(typename R::Acc (&totals)[kWidth]) {
-  auto* mine = shared_memory<typename R::Acc>() + threadIdx.y * blockDim.x + threadIdx.x;
+// Finishes a piece of `rows` rows. Row r has `count` subtrees, at most 256, from `subtrees(r)` and
+// `step` apart. The whole block calls this once it has written them. Its size is in x alone, and a
+// multiple of a warp.
+template <class R, class Subtrees>
+REDUX_DEVICE void finish_rows(const ReduceParams& p, int64_t first_row, int rows, int64_t piece,
+                              int count, int step, Subtrees subtrees) {
+  using Acc = typename R::Acc;
+  const int shift = 32 - __clz((count - 1) / kSubtreesPerLane), lanes = 1 << shift;
+  const int lane = threadIdx.x & (lanes - 1), left = count - lane * kSubtreesPerLane;
+  __syncthreads();
 #pragma unroll 1
-  for (unsigned step = 1; step < blockDim.y; step *= 2) {
-    const unsigned place = threadIdx.y & (2 * step - 1);
-    if (place == step) {
+  for (int slot = threadIdx.x; (slot & -kWarp) < rows << shift; slot += blockDim.x) {
+    const int row = slot >> shift;
+    const Acc* first = subtrees(min(row, rows - 1)) + lane * kSubtreesPerLane * step;
+    Acc accs[kSubtreesPerLane];
+    if (count == 1) {
+      accs[0] = *first;
+    } else {
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) mine[i * column_pitch()] = totals[i];
+      for (int i = 0; i < kSubtreesPerLane; ++i)
+        accs[i] = i < left ? first[i * step] : R::identity();
+      accs[0] = combine_lanes<R>(combine_tree<R>(accs), lanes);
     }
-    __syncthreads();
-    if (place == 0) {
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) {
-        totals[i] = R::combine(totals[i], mine[i * column_pitch() + step * blockDim.x]);
-      }
-    }
+    if (lane == 0 && row < rows) p.store_piece<R>(first_row + row, piece, accs[0]);
   }
 }
 

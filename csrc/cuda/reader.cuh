@@ -1,0 +1,162 @@
+// Reading a reduction's input in packs. The tree counts from a row's start, so a pack does too,
+// wherever that falls in memory.
+#pragma once
+
+#include <cuda_pipeline_primitives.h>
+
+#include "cuda/words.cuh"
+
+namespace redux::cuda {
+
+REDUX_DEVICE int misalignment(const char* address) {
+  return reinterpret_cast<uintptr_t>(address) % kPackBytes;
+}
+
+REDUX_DEVICE const char* aligned_down(const char* address) {
+  return reinterpret_cast<const char*>(reinterpret_cast<intptr_t>(address) & -kPackBytes);
+}
+
+// Keeps the compiler from computing the address again for each load near it.
+template <class T>
+REDUX_DEVICE void pin(const T*& address) {
+  asm volatile("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+}
+
+REDUX_DEVICE void prefetch(const char* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Bytes [from, to) after `address` are wanted, as far as they lie in what is being filled.
+struct Wanted {
+  const char* address;
+  int to, from = 0;
+};
+
+// For the two ends of the input, where an aligned pack may reach past it.
+template <class T, int kWords>
+REDUX_DEVICE Words<kWords> load_elements(const Wanted& wanted) {
+  using Unit = std::conditional_t<(sizeof(T) < 4), Bits<T>, uint32_t>;
+  Words<kWords> words{};
+#pragma unroll
+  for (int at = 0; at < 4 * kWords; at += sizeof(Unit)) {
+    if (at >= wanted.from && at < wanted.to) {
+      words.word[at / 4] |= uint32_t(*reinterpret_cast<const Unit*>(wanted.address + at))
+                            << (at % 4 * 8);
+    }
+  }
+  return words;
+}
+
+class Reader {
+ public:
+  REDUX_DEVICE Reader(const char* input, int64_t bytes, bool evict_first)
+      : begin_(input), end_(input + bytes) {
+#if __CUDA_ARCH__ >= 800
+    uint64_t first, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+    policy_ = evict_first ? first : normal;
+#endif
+  }
+
+  // With kNeighbours, the 256 bytes around the pack are fetched to the L2 cache.
+  template <bool kNeighbours = false>
+  REDUX_DEVICE Pack aligned(const char* address) const {
+#if __CUDA_ARCH__ >= 800
+    Pack pack;
+#define REDUX_LOAD(hints)                                                                       \
+  asm volatile("ld.global" hints ".v4.u32 {%0, %1, %2, %3}, [%4], %5;"                          \
+               : "=r"(pack.word[0]), "=r"(pack.word[1]), "=r"(pack.word[2]), "=r"(pack.word[3]) \
+               : "l"(address), "l"(policy_))
+    if constexpr (kNeighbours) {
+      REDUX_LOAD(".L2::cache_hint.L2::256B");
+    } else {
+      REDUX_LOAD(".L2::cache_hint");
+    }
+#undef REDUX_LOAD
+    return pack;
+#else
+    return load_aligned(address);
+#endif
+  }
+
+  // Fills each of `results` from any address, by aligned loads and a shift. Bytes that are not
+  // wanted are unspecified. All loads are issued before any is used.
+  template <class T, int kWords, int kCount>
+  REDUX_DEVICE void anywhere(Words<kWords> (&results)[kCount],
+                             const Wanted (&wanted)[kCount]) const {
+    constexpr int kPacks = kWords / 4 + 1;
+    Words<4 * kPacks> covers[kCount];
+    bool near_end[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const int shift = misalignment(wanted[i].address);
+      const char* floor = aligned_down(wanted[i].address);
+      near_end[i] = may_reach<kPacks>(floor, begin_) | may_reach<kPacks>(floor, end_);
+      const int to = wanted[i].to > 0 && !near_end[i] ? min(wanted[i].to, 4 * kWords) + shift : 0;
+      pin(floor);
+#pragma unroll
+      for (int at = 0; at < kPacks * kPackBytes; at += kPackBytes) {
+        Pack pack = unspecified_pack();
+        if (at < to && (wanted[i].from == 0 || wanted[i].from + shift < at + kPackBytes)) {
+          pack = aligned(floor + at);
+        }
+#pragma unroll
+        for (int j = 0; j < 4; ++j) covers[i].word[at / 4 + j] = pack.word[j];
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      results[i] = shifted<T>(covers[i], misalignment(wanted[i].address));
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (near_end[i]) results[i] = load_elements<T, kWords>(wanted[i]);
+    }
+  }
+
+  // With the whole block, copies the aligned packs that cover `bytes` from `address` to `staged`.
+  REDUX_DEVICE void stage(const char* address, int bytes, Pack* staged) const {
+    const char* floor = aligned_down(address);
+    const int packs = uint32_t(bytes + misalignment(address) + kPackBytes - 1) / kPackBytes;
+    const int first = floor < begin_, last = packs - (floor + packs * kPackBytes > end_);
+#pragma unroll 2
+    for (int i = first + threadIdx.x; i < last; i += blockDim.x) {
+      __pipeline_memcpy_async(staged + i, floor + uint32_t(i * kPackBytes), kPackBytes);
+    }
+    __pipeline_commit();
+    // A pack that reaches past an end of the input is copied by bytes.
+    if (last - first < packs && threadIdx.x < 2 * kPackBytes) {
+      const int at = threadIdx.x + (threadIdx.x < kPackBytes ? 0 : (packs - 2) * kPackBytes);
+      const bool left_out = threadIdx.x < kPackBytes ? first > 0 : last < packs && last >= first;
+      if (left_out && floor + at >= begin_ && floor + at < end_) {
+        reinterpret_cast<char*>(staged)[at] = floor[at];
+      }
+    }
+    __pipeline_wait_prior(0);
+    __syncthreads();
+  }
+
+ private:
+  // Whether `place` is in the kPacks from `floor`, or a multiple of 4 GiB from there.
+  template <int kPacks>
+  static REDUX_DEVICE bool may_reach(const char* floor, const char* place) {
+    return uint32_t(reinterpret_cast<uintptr_t>(place)) -
+               uint32_t(reinterpret_cast<uintptr_t>(floor)) <
+           kPacks * kPackBytes;
+  }
+
+  // Costs no instruction, as zeros would.
+  static REDUX_DEVICE Pack unspecified_pack() {
+    Pack pack;
+    asm("" : "=r"(pack.word[0]), "=r"(pack.word[1]), "=r"(pack.word[2]), "=r"(pack.word[3]));
+    return pack;
+  }
+
+  const char* begin_;
+  const char* end_;
+  uint64_t policy_;
+};
+
+}  // namespace redux::cuda

@@ -1,0 +1,126 @@
+"""Covers a reduction along the fastest dim."""
+
+from __future__ import annotations
+
+from ..._geometry import ceil_div, next_power_of_two, round_up
+from ..._problem import CHUNK, PACK_BYTES, ReduceProblem
+from ..gpu import Card
+from . import tuning
+from .cover import MOST_SUBTREES, Cover, ReduceKernel, Tile, accumulator_bytes, enough_blocks, shortest_piece
+from .launch import MAX_THREADS, WARP
+
+_PACKS_PER_LANE = 4
+_ROWS_PER_GROUP = 4
+_MOST_BLOCK_Z = 64
+_LONGEST_TINY_ROW_BYTES = 64
+_SEGMENT_BYTES = 32
+_SEGMENTS_IN_FLIGHT = 2
+
+
+def _tiny_rows(problem: ReduceProblem, card: Card) -> Cover:
+    g = problem.geometry
+    stride = g.inner_stride * problem.element_size
+    per_thread = min(
+        tuning.TINY_TILE_BYTES // (stride * MAX_THREADS), g.rows // (MAX_THREADS * 2 * card.multiprocessors)
+    )
+    rows = MAX_THREADS * max(per_thread, 1)
+    # A thread reads whole words from its row's start, perhaps far past its end.
+    shared_bytes = rows * stride + _LONGEST_TINY_ROW_BYTES + 2 * PACK_BYTES
+    return Cover(
+        ReduceKernel.TINY_ROWS, (MAX_THREADS,), shared_bytes, g.length, ceil_div(g.rows, rows), Tile(rows)
+    )
+
+
+def _short_rows(problem: ReduceProblem, packs: int) -> Cover:
+    lanes, g = next_power_of_two(packs), problem.geometry
+    block = lanes, WARP // lanes, tuning.ROW_THREADS // WARP
+    rows = tuning.ROW_THREADS // lanes * _ROWS_PER_GROUP
+    return Cover(ReduceKernel.SHORT_ROWS, block, 0, g.length, ceil_div(g.rows, rows))
+
+
+def _piece_to_fill(problem: ReduceProblem, card: Card, piece: int) -> int:
+    """`piece`, halved while some multiprocessor would have none."""
+    g = problem.geometry
+    while (
+        piece * problem.element_size > tuning.SHORTEST_PIECE_BYTES
+        and g.rows * ceil_div(g.length, piece) < card.multiprocessors
+    ):
+        piece //= 2
+    return piece
+
+
+def _long_rows(problem: ReduceProblem, card: Card) -> Cover:
+    g, size, ordered = problem.geometry, problem.element_size, problem.recipe.ordered
+    piece = g.length
+    if piece * size > (tuning.WHOLE_ROW_BYTES if g.rows >= enough_blocks(card) else tuning.UNSPLIT_BYTES):
+        piece = _piece_to_fill(problem, card, CHUNK if ordered else tuning.PIECE_BYTES // size)
+    packs = ceil_div(piece * size, PACK_BYTES)
+    lanes = min(WARP, next_power_of_two(ceil_div(packs, _PACKS_PER_LANE)))
+    tiles = ceil_div(packs, lanes * _PACKS_PER_LANE)
+    # As few rounds as the block's warps allow, and no more warps than fill those rounds.
+    groups = ceil_div(tiles, ceil_div(tiles, tuning.ROW_THREADS // WARP))
+    items = min(_MOST_BLOCK_Z, max(1, tuning.ROW_THREADS // (lanes * groups)))
+    while items * lanes > WARP and items > 1 and g.rows < items * card.multiprocessors:
+        items //= 2
+    shared_bytes = items * (tiles if ordered else groups) * accumulator_bytes(problem)
+    block = lanes, groups, items
+    return Cover(
+        ReduceKernel.LONG_ROWS, block, shared_bytes, piece, g.rows, items_per_block=items, rows_first=False
+    )
+
+
+def _shifted_piece(problem: ReduceProblem, card: Card, length: int) -> int:
+    g, size, ordered = problem.geometry, problem.element_size, problem.recipe.ordered
+    if length <= (CHUNK if ordered else tuning.UNSPLIT_BYTES // size):
+        return length
+    # A block of several rows finds in its own cache what their short runs share.
+    interleaved = g.runs > 1 and g.rows > 1 and g.run_length * size < tuning.SHORT_RUN_BYTES
+    piece = (tuning.SHORTEST_PIECE_BYTES if interleaved else tuning.SHIFTED_TILE_BYTES) // size
+    piece = _piece_to_fill(problem, card, min(piece, CHUNK) if ordered else piece)
+    return max(piece, shortest_piece(problem))
+
+
+def _shifted_rows(problem: ReduceProblem, card: Card) -> Cover:
+    g, recipe = problem.geometry, problem.recipe
+    segment = _SEGMENT_BYTES // problem.element_size
+    pads_runs = g.runs > 1 and not recipe.ordered and not recipe.indexed
+    period = round_up(g.run_length, segment) if pads_runs else g.run_length
+    piece = _shifted_piece(problem, card, g.runs * period)
+    segments = ceil_div(piece, segment)
+    lanes = next_power_of_two(ceil_div(segments, MOST_SUBTREES))
+    across = round_up(segments, lanes)
+
+    crowded = problem.input_bytes >= enough_blocks(card) * tuning.SHIFTED_TILE_BYTES
+    most_threads = tuning.SHIFTED_THREADS if crowded else MAX_THREADS
+    most_segments = (
+        tuning.SHIFTED_TILE_BYTES // _SEGMENT_BYTES if crowded else MAX_THREADS * _SEGMENTS_IN_FLIGHT
+    )
+    rows = ceil_div(g.rows, ceil_div(g.rows, max(1, most_segments // across)))
+    # As few rounds as the threads allow, and no more threads than fill those rounds.
+    turns = ceil_div(rows * across, _SEGMENTS_IN_FLIGHT)
+    threads = round_up(ceil_div(turns, ceil_div(turns, most_threads)), WARP)
+    return Cover(
+        ReduceKernel.ROWS_IN_RUNS if g.runs > 1 else ReduceKernel.SHIFTED_ROWS,
+        (threads,),
+        rows * across // lanes * accumulator_bytes(problem),
+        piece,
+        ceil_div(g.rows, rows),
+        Tile(rows, across, depth=lanes),
+        rows_first=g.runs > 1,
+        period=period,
+        padding=g.runs * period - g.length,
+        tail_bytes=(g.run_length if pads_runs else g.length) % segment * problem.element_size,
+    )
+
+
+def cover_rows(problem: ReduceProblem, card: Card) -> Cover:
+    g, size = problem.geometry, problem.element_size
+    row_bytes, stride = g.length * size, g.inner_stride * size
+    if g.runs == 1 and problem.aligned(g.length, g.inner_stride, g.outer_stride):
+        # An index makes each shuffle three, and long rows need fewer.
+        short = row_bytes <= tuning.SHORT_ROW_BYTES // (2 if problem.recipe.indexed else 1)
+        return _short_rows(problem, row_bytes // PACK_BYTES) if short else _long_rows(problem, card)
+    # Rows a multiple of 32 bytes apart would share a few banks of shared memory.
+    if g.runs == g.outer == 1 and max(row_bytes, stride) <= _LONGEST_TINY_ROW_BYTES and stride % 32:
+        return _tiny_rows(problem, card)
+    return _shifted_rows(problem, card)
