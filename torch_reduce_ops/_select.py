@@ -4,14 +4,28 @@ from __future__ import annotations
 
 from ._backends import NAMES, why_not
 from ._preference import parse_preference
-from ._problem import Problem
+from ._problem import AddProblem, Problem, ReduceProblem
+
+_WORTH_A_COMPILE_BYTES = 8 << 20
 
 
 def ranking(problem: Problem) -> tuple[str, ...]:
-    """The backends to try, in order."""
+    """The backends to try, in order. docs/backends.md has the figures behind it."""
     if problem.device.type != "cuda":
         return ("cpu", "reference")
-    return ("cuda", "triton", "cute", "reference")
+    if isinstance(problem, AddProblem):
+        g = problem.geometry
+        if g.turned and g.count * problem.dtype.itemsize >= _WORTH_A_COMPILE_BYTES:
+            return ("cute", "triton", "cuda", "reference")
+    elif _has_long_shifted_rows(problem):
+        return ("cuda", "triton", "cute", "reference")
+    return ("cuda", "cute", "triton", "reference")
+
+
+def _has_long_shifted_rows(problem: ReduceProblem) -> bool:
+    g = problem.geometry
+    shifted = not problem.aligned(g.length, g.inner_stride, to=4)
+    return g.reduce_stride == 1 and g.length > 512 and problem.element_size == 2 and shifted
 
 
 def select(problem: Problem, preference: str) -> str:

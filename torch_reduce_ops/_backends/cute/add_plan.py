@@ -15,12 +15,13 @@ def _arguments(problem: AddProblem, extents: list[int]) -> AddArguments:
 
 
 def _tiles(problem: AddProblem) -> Plan:
-    g, size, side = problem.geometry, problem.dtype.itemsize, tuning.ADD_TILE
+    g, size = problem.geometry, problem.dtype.itemsize
     width = PACK_BYTES // size
     steps = (*g.sizes[:2], *g.left[1:], *g.out[1:], g.right[0], *g.right[2:])
     dense = g.left[0] == g.out[0] == g.right[1] == 1
     if not dense or any(problem.misalignments) or any(step % width for step in steps):
         width = 1
+    side = min(128, max(64, tuning.ADD_TILE_BYTES // size)) if width > 1 else 64
     arguments = _arguments(problem, [ceil_div(n, side) for n in g.sizes[:2]] + list(g.sizes[2:]))
     shape = Shape(arguments.count, MAX_THREADS, shared_bytes=side * side * size)
     name = "pack_tiles" if width > 1 else "tiles"

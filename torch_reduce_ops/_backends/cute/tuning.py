@@ -8,7 +8,7 @@ TINY_ROWS_PER_THREAD = 8
 
 TINY_BYTES_PER_THREAD = 64
 
-SHORT_ROW_PACKS = 8
+SHORT_ROW_PACKS = 16
 """The longest row for the short-rows kernel. At most 32."""
 
 SHORT_ROWS_PER_GROUP = 4
@@ -16,7 +16,7 @@ SHORT_ROWS_PER_GROUP = 4
 TILES_PER_WARP = 1
 """Of a long row or piece, when there are warps enough."""
 
-WHOLE_ROW_BYTES = 1 << 17
+WHOLE_ROW_BYTES = 1 << 16
 """The longest row that one block takes, when there are rows enough."""
 
 UNSPLIT_BYTES = 1 << 16
@@ -47,5 +47,5 @@ ADD_PACKS_PER_THREAD = 1
 ADD_SCALARS_PER_THREAD = 8
 """Both for a flat add. A strided one takes 2 packs or 4 scalars."""
 
-ADD_TILE = 64
-"""The side of a transposed tile. 64, or 128 for elements of up to 2 bytes."""
+ADD_TILE_BYTES = 256
+"""The side of a transposed tile, which is kept between 64 and 128 elements."""

@@ -38,15 +38,17 @@ def _row_pack(problem: ReduceProblem) -> int:
 
 def _long_rows(problem: ReduceProblem, pack: int, unroll: int) -> Strategy:
     g, size = problem.geometry, problem.element_size
-    span = (
-        tuning.LOOPED_SPAN_BYTES // size
-        if pack > 1
-        else tuning.MISALIGNED_THREAD_LOADS * _WARP * tuning.LOOPED_WARPS
-    )
+    warps, span = 1, tuning.MISALIGNED_THREAD_LOADS * _WARP
+    if pack > 1:
+        wide = g.length * size >= tuning.WIDE_SPAN_BYTES
+        warps, span_bytes = (
+            (tuning.WIDE_WARPS, tuning.WIDE_SPAN_BYTES) if wide else (1, tuning.LOOPED_SPAN_BYTES)
+        )
+        span = span_bytes // size
     name, piece = "looped", g.length
     if g.length * size > tuning.WHOLE_ROW_BYTES:
         name, piece = "split", CHUNK if problem.recipe.ordered else max(span, tuning.PIECE_BYTES // size)
-    return Strategy(name, piece, tuning.LOOPED_WARPS, 1, span // unroll, unroll, True, along=pack)
+    return Strategy(name, piece, warps, 1, span // unroll, unroll, True, along=pack)
 
 
 def _rows(problem: ReduceProblem) -> Strategy:
@@ -66,10 +68,11 @@ def _rows(problem: ReduceProblem) -> Strategy:
             1,
             along=pack,
         )
+    loads = tuning.MISALIGNED_THREAD_LOADS
     if span <= tuning.UNROLLED_LENGTH:
         span = unroll = max(span, 4)
-        name = "unrolled"
-    rows = max(1, threads * max(unroll, tuning.MISALIGNED_THREAD_LOADS) // span)
+        name, loads = "unrolled", tuning.UNROLLED_LENGTH
+    rows = max(1, threads * loads // span)
     return Strategy(name, span, tuning.SHORT_WARPS, rows, span // unroll, unroll, along=1)
 
 
@@ -79,7 +82,7 @@ def _columns(problem: ReduceProblem) -> Strategy:
     pack = PACK_BYTES // size if aligned else 1
     span = max(2, next_power_of_two(g.length))
     unroll = min(span, tuning.COLUMN_UNROLL if pack < 16 else 8)
-    warps = 4 if span == unroll else tuning.COLUMN_WARPS
+    warps = tuning.COLUMN_WARPS if aligned and span > unroll else 4
     # A thread takes one pack across, or several single elements.
     tile = warps * _WARP * (pack if aligned else 4)
     narrowest = min(max(pack, tuning.COLUMN_TILE_BYTES // size if aligned else 64), next_power_of_two(g.rows))

@@ -5,18 +5,22 @@ SHORT_WARPS = 4
 """Of a program over rows that each fit in one span."""
 
 UNROLLED_LENGTH = 16
-"""The longest misaligned row that one thread takes alone."""
+"""The longest misaligned row that one thread takes alone, and the most elements that it takes."""
 
 MISALIGNED_UNROLL = 4
 MISALIGNED_THREAD_LOADS = 32
 
 LOOPED_SPAN_BYTES = 4096
-LOOPED_WARPS = 1
+"""What one warp takes at a time of an aligned row."""
+
+WIDE_SPAN_BYTES = 16384
+WIDE_WARPS = 8
+"""For a row of at least one such span."""
 
 WHOLE_ROW_BYTES = 1 << 16
 """The longest row that one program takes."""
 
-PIECE_BYTES = 1 << 15
+PIECE_BYTES = 1 << 16
 """Of a split row with no order to keep."""
 
 COLUMN_UNROLL = 16
@@ -24,4 +28,4 @@ COLUMN_WARPS = 8
 COLUMN_TILE_BYTES = 128
 """Across long columns."""
 
-ADD_TILE_BYTES = 4096
+ADD_TILE_BYTES = 2048
