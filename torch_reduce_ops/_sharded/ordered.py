@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from .._backends import cpu
 from .._calls import Options
-from .._problem import Combine, Finish
+from .._problem import CHUNK, Combine, Finish
 from .._reduce import run_reduction
 from .._reductions import Reduction, converts_first
 from .subtrees import Subtrees, join
@@ -21,6 +22,26 @@ def _reduce(name: str, input: Tensor, dim: int, dtype: torch.dtype, ord: float =
     result = run_reduction(name, input, [dim], False, dtype, ord, None)
     assert result is not None
     return result
+
+
+def _side_by_side(
+    work: Callable[[int], None], large: list[int], small: list[int], device: torch.device
+) -> None:
+    """In one stream, the small launches would take as long again as the large."""
+    if device.type != "cuda" or not large or not small:
+        for each in large + small:
+            work(each)
+        return
+    current, side = torch.cuda.current_stream(device), torch.cuda.Stream(device, priority=-1)
+    side.wait_stream(current)
+    try:
+        for each in large:
+            work(each)
+        with torch.cuda.stream(side):
+            for each in small:
+                work(each)
+    finally:
+        current.wait_stream(side)
 
 
 def _unfinished(reduction: Reduction, ord: float, length: int) -> str:
@@ -41,13 +62,17 @@ def subtree_totals(
         shard = _reduce(name, shard.unsqueeze(-1), -1, options.dtype)
     kept = (*shard.shape[:dim], *shard.shape[dim + 1 :])
     totals = shard.new_empty((sum(part.count for part in parts), *kept), dtype=wide)
-    done = 0
-    for first, size, count in parts:
-        piece = shard.narrow(dim, first - start, min(size * count, length - first)).unflatten(
-            dim, (count, -1)
-        )
-        run_reduction(name, piece, [dim + 1], False, wide, 1, totals[done : done + count].movedim(0, dim))
-        done += count
+    ends = list(accumulate(part.count for part in parts))
+
+    def compute(index: int) -> None:
+        first, size, count = parts[index]
+        piece = shard.narrow(dim, first - start, min(size * count, length - first))
+        out = totals[ends[index] - count : ends[index]].movedim(0, dim)
+        run_reduction(name, piece.unflatten(dim, (count, -1)), [dim + 1], False, wide, 1, out)
+
+    small = [index for index, part in enumerate(parts) if part.size < CHUNK]
+    whole_chunks = [index for index, part in enumerate(parts) if part.size == CHUNK]
+    _side_by_side(compute, whole_chunks, small, shard.device)
     return totals
 
 
