@@ -77,6 +77,20 @@ def cpu_extension() -> Extension:
     return extension
 
 
+def shortcut_extension() -> Extension:
+    """The one library on torch's C++ ABI. The package works without it."""
+    extension: Extension = cpp_extension.CppExtension(
+        f"{PACKAGE}._shortcut_" + re.sub(r"\W", "_", torch.__version__),
+        files("csrc/shortcut/*.cpp", "csrc/bindings/shortcut_module.cpp"),
+        depends=files("csrc/shortcut/*.h", "csrc/bindings/*.h"),
+        include_dirs=[str(ROOT / "csrc")],
+        extra_compile_args={"cxx": ["-O2", "-g0", "-fvisibility=hidden"]},
+        py_limited_api=True,
+        optional=True,
+    )
+    return extension
+
+
 def cuda_extension() -> Extension:
     cpp_extension.CUDA_HOME = CUDA_HOME
     if not os.environ.get("TORCH_CUDA_ARCH_LIST") and not torch.cuda.is_available():
@@ -102,7 +116,7 @@ class BuildPython(build_py):
             if not os.access(folder, os.W_OK):
                 continue
             # A library left by an earlier build may be for other sources, or another architecture.
-            for stale in folder.glob("_*_kernels*.so"):
+            for stale in folder.glob("_*.so"):
                 stale.unlink()
             (folder / "left_out.json").write_text(json.dumps(LEFT_OUT))
 
@@ -130,15 +144,20 @@ class BuildKernels(cpp_extension.BuildExtension):
 
     def build_extension(self, extension: Extension) -> None:
         self._building = extension.name
-        super().build_extension(extension)
+        try:
+            super().build_extension(extension)
+        except Exception as error:
+            if not extension.optional:
+                raise
+            self.warn(f"calls will take more host time, since {extension.name} failed to build: {error}")
 
 
 CUDA_HOME = find_cuda_home()
 LEFT_OUT = reasons_to_leave_out()
-EXTENSIONS = {"cuda": cuda_extension, "cpu": cpu_extension}
+EXTENSIONS = [("cuda", cuda_extension), ("cpu", cpu_extension), ("cpu", shortcut_extension)]
 
 setup(
-    ext_modules=[make() for backend, make in EXTENSIONS.items() if backend not in LEFT_OUT],
+    ext_modules=[make() for backend, make in EXTENSIONS if backend not in LEFT_OUT],
     cmdclass={"build_py": BuildPython, "build_ext": BuildKernels},
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )

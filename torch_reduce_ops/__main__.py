@@ -15,6 +15,7 @@ import torch
 
 import torch_reduce_ops
 
+from . import _shortcut
 from ._backends import NAMES, backend
 
 
@@ -34,6 +35,8 @@ def _report(device: torch.device) -> None:
     for name in NAMES:
         reason = backend(name).why_unavailable()
         print(f"{name:<20}{'usable' if reason is None else 'not usable: ' + reason}")
+    loaded = _shortcut.load()
+    print(f"{'(shortcut)':<20}{'not usable: ' + loaded if isinstance(loaded, str) else 'usable'}")
 
 
 def _microseconds(function: Callable[[], Any], device: torch.device) -> float:

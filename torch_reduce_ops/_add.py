@@ -7,20 +7,21 @@ from functools import lru_cache
 
 import torch
 
+from . import _shortcut
 from ._geometry import add_geometry, dense_strides
 from ._plan import (
     PLANS_KEPT,
     Plan,
-    Signature,
     begin_writing,
     check_apart,
+    check_storage,
     checked_out,
     choose_kernel,
     signature,
 )
 from ._preference import current_preference
 from ._problem import AddProblem
-from ._shapes import Operand, add_result
+from ._shapes import Operand, Signature, add_result
 
 Run = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]
 
@@ -78,14 +79,16 @@ def plan_add(left: Signature, right: Signature, out: Signature | None, preferenc
         0 if copy or not each else each[4] for copy, each in zip(copies, (left, right, out), strict=True)
     )
     problem = AddProblem(result.device, result.dtype, geometry, (b, a, c) if swapped else (a, b, c))
-    backend, (kernel, run) = choose_kernel(problem, preference)
+    backend, (kernel, run, native) = choose_kernel(problem, preference)
     if 0 in result.shape:
-        return Plan(result, lambda *tensors: None, problem, backend, "none (empty)")
+        return Plan(inputs, result, lambda *tensors: None, problem, backend, "none (empty)")
     if swapped:
         run = _swapping(run)
     if any(copies):
         run, kernel = _with_copies(run, copies), f"{kernel}, with copied operands"
-    return Plan(result, run, problem, backend, kernel)
+    direct = out is None and not swapped and not any(copies)
+    shortcut = _shortcut.remember("add", [left, right], [], preference, native if direct else None, result)
+    return Plan(inputs, result, run, problem, backend, kernel, shortcut)
 
 
 def _is_exactly(input: torch.Tensor, out: torch.Tensor) -> bool:
@@ -98,12 +101,15 @@ def _is_exactly(input: torch.Tensor, out: torch.Tensor) -> bool:
 def run_add(
     left: torch.Tensor, right: torch.Tensor, *, out: torch.Tensor | None = None
 ) -> torch.Tensor | None:
+    written = None if out is None else signature(out)
+    plan = plan_add(signature(left), signature(right), written, current_preference())
+    check_storage("add", left, plan.spans[0])
+    check_storage("add", right, plan.spans[1])
     if out is None:
-        plan = plan_add(signature(left), signature(right), None, current_preference())
         result = plan.new_result()
         plan.run(left, right, result)
         return result
-    plan = plan_add(signature(left), signature(right), signature(out), current_preference())
+    check_storage("add", out, plan.spans[2])
     for input in (left, right):
         if not _is_exactly(input, out):
             check_apart("add", input, out)

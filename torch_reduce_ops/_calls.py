@@ -24,6 +24,12 @@ def schema_parameters(reduction: Reduction) -> tuple[list[str], list[str]]:
     return positional, ["ScalarType? dtype=None"] if reduction.takes_dtype else []
 
 
+def schema_options(reduction: Reduction, options: Options) -> list[Any]:
+    """The operator's arguments after `self`."""
+    ord, dtype = [float(options.ord)] * reduction.takes_ord, [options.dtype] * reduction.takes_dtype
+    return [*ord, options.dim, options.keepdim, *dtype]
+
+
 def with_schema(reduction: Reduction, body: Callable[..., Any]) -> Callable[..., Any]:
     """A function of the operator's arguments that calls `body(name, input, *options, out)`."""
     name = reduction.name

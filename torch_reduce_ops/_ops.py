@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from . import _autograd, _vmap
+from . import _autograd, _shortcut, _vmap
 from ._add import run_add
 from ._after_import import import_after
 from ._autocast import autocast_kernels
@@ -103,12 +103,14 @@ def _register_reduction(reduction: Reduction) -> None:
     torch.library.register_vmap(packet.default, _vmap.reduction_rule(reduction), lib=_LIBRARY)
     for key, kernel in autocast_kernels(reduction):
         _LIBRARY.impl(name, kernel, key)
+    _shortcut.register(name, reduction.differentiable)
 
 
 def _register_add() -> None:
     packet = _define("add", ["Tensor self", "Tensor other"], [], run_add, fake_add)
     _differentiate("add", packet, _autograd.add_kernel(packet.default, run_add), run_add)
     torch.library.register_vmap(packet.default, _vmap.add_rule, lib=_LIBRARY)
+    _shortcut.register("add", differentiable=True)
 
 
 _register_add()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 
@@ -14,13 +14,10 @@ from ._overlap import byte_span, overlap, overlaps_itself
 from ._preference import parse_preference
 from ._problem import AddProblem, Kernel, Problem
 from ._select import select
-from ._shapes import Operand, check_out
+from ._shapes import Operand, Signature, check_out
 from ._torch_private import current_cuda_device, empty_on_cpu, empty_on_cuda
 
 PLANS_KEPT = 2048
-
-Signature = tuple[Sequence[int], Sequence[int], torch.dtype, torch.device, int]
-"""All that a plan needs to know of a tensor: an Operand's fields, then its address modulo 16."""
 
 
 def signature(tensor: torch.Tensor) -> Signature:
@@ -31,11 +28,18 @@ def signature(tensor: torch.Tensor) -> Signature:
 class Plan:
     """`run(*inputs, out)` fills a tensor like `result`."""
 
+    inputs: tuple[Operand, ...]
     result: Operand
     run: Callable[..., None]
     problem: Problem
     backend: str
     kernel: str
+    shortcut: object = None
+
+    @cached_property
+    def spans(self) -> tuple[int, ...]:
+        """In bytes, of the inputs and then the result."""
+        return tuple(each.span_bytes for each in (*self.inputs, self.result))
 
     @cached_property
     def new_result(self) -> Callable[[], torch.Tensor]:
@@ -78,7 +82,7 @@ def choose_kernel(problem: Problem, preference: str) -> tuple[str, Kernel]:
             with torch.cuda.device(index):
                 launch(*tensors)
 
-    return name, Kernel(kernel.name, run)
+    return name, kernel._replace(run=run)
 
 
 def checked_out(op: str, out: Signature, result: Operand) -> Operand:
@@ -90,6 +94,15 @@ def checked_out(op: str, out: Signature, result: Operand) -> Operand:
             "refers to a single memory location"
         )
     return operand
+
+
+def check_storage(op: str, tensor: torch.Tensor, span_bytes: int) -> None:
+    """A storage can be shrunk under its tensors, as FSDP does to free them."""
+    held = tensor.untyped_storage().nbytes()
+    if span_bytes and tensor.storage_offset() * tensor.itemsize + span_bytes > held:
+        raise RuntimeError(
+            f"redux::{op}: a tensor of shape {list(tensor.shape)} reaches past its storage of {held} bytes"
+        )
 
 
 def check_apart(op: str, input: torch.Tensor, out: torch.Tensor) -> None:

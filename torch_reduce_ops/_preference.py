@@ -9,17 +9,12 @@ from contextlib import contextmanager
 from ._backends import NAMES
 from ._torch_private import get_thread_state, set_thread_state
 
-_KEY = "torch_reduce_ops.backend"
-
-# os.environ.get() raises inside for a name that is unset, which takes a tenth of a small call.
-_VARIABLES, _VARIABLE = os.environ._data, os.environ.encodekey("REDUX_BACKEND")  # type: ignore[attr-defined]
+_KEY = "torch_reduce_ops.backend"  # csrc/shortcut/ reads it too.
 
 
 def current_preference() -> str:
     entered: str | None = get_thread_state(_KEY)
-    if entered is not None:
-        return entered
-    return os.environ.get("REDUX_BACKEND", "") if _VARIABLE in _VARIABLES else ""
+    return os.environ.get("REDUX_BACKEND", "") if entered is None else entered
 
 
 def parse_preference(text: str) -> tuple[str, ...]:
@@ -44,9 +39,9 @@ def use_backend(backend: str) -> Iterator[None]:
     """
     if not isinstance(backend, str):
         raise TypeError(f"use_backend takes a string such as 'triton,cpu', but got {backend!r}")
-    parse_preference(backend)
+    names = parse_preference(backend)
     outer = get_thread_state(_KEY)
-    set_thread_state(_KEY, backend)
+    set_thread_state(_KEY, ",".join(names))
     try:
         yield
     finally:

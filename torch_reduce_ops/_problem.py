@@ -131,8 +131,17 @@ class AddProblem:
 Problem = ReduceProblem | AddProblem
 
 
+class Native(NamedTuple):
+    """Launches for C++ to make: the address of a Launcher (csrc/bindings/launcher.h), and its plans."""
+
+    launcher: int
+    plans: tuple[bytes, ...]
+    scratch_bytes: int = 0
+
+
 class Kernel(NamedTuple):
     """`run(input, out)` or `run(left, right, out)` uses only the tensors' addresses and storage."""
 
     name: str
     run: Callable[..., None]
+    native: Native | None = None

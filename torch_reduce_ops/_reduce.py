@@ -8,14 +8,16 @@ from functools import lru_cache
 
 import torch
 
+from . import _shortcut
+from ._calls import Options, schema_options
 from ._dtypes import FLOATS, INTEGER_OF_SIZE
 from ._geometry import Geometry, contiguous_strides, dense_strides, reduce_geometry
 from ._plan import (
     PLANS_KEPT,
     Plan,
-    Signature,
     begin_writing,
     check_apart,
+    check_storage,
     checked_out,
     choose_kernel,
     signature,
@@ -23,7 +25,7 @@ from ._plan import (
 from ._preference import current_preference
 from ._problem import Finish, Lift, Recipe, ReduceProblem
 from ._reductions import PARTS_OF_A_NORM, REDUCTIONS, converts_first, recipe_for
-from ._shapes import Operand, reduced_shape
+from ._shapes import Operand, Signature, reduced_shape
 
 Run = Callable[[torch.Tensor, torch.Tensor], None]
 
@@ -80,6 +82,7 @@ def plan_reduction(
 ) -> Plan:
     reduction = REDUCTIONS.get(name) or PARTS_OF_A_NORM[name]
     shape, strides, source, device, misalignment = input
+    inputs = (Operand(shape, strides, source, device),)
     result_dtype = reduction.result_dtype(source, dtype)
     dims, result_shape = reduced_shape(reduction, shape, dim, keepdim, ord)
     result = Operand(result_shape, contiguous_strides(result_shape), result_dtype, device)
@@ -93,7 +96,9 @@ def plan_reduction(
     if 0 in shape:
         # No kernel runs, but an override is checked as for any other call.
         problem = ReduceProblem(device, recipe, Geometry(1, 1, 1, 0, 0, 1, 0, 0, 1, 0), 0, 0)
-        return Plan(result, _filling(recipe), problem, choose_kernel(problem, preference)[0], "none (empty)")
+        return Plan(
+            inputs, result, _filling(recipe), problem, choose_kernel(problem, preference)[0], "none (empty)"
+        )
 
     # Kept dims, from the input's fastest; then where each is in the result.
     kept = sorted((each for each in range(len(shape)) if each not in dims), key=lambda each: strides[each])
@@ -123,14 +128,17 @@ def plan_reduction(
     )
     out_misalignment = 0 if out is None or copies_out else out[4]
     problem = ReduceProblem(device, recipe, geometry, 0 if copies_input else misalignment, out_misalignment)
-    backend, (kernel, run) = choose_kernel(problem, preference)
+    backend, (kernel, run, native) = choose_kernel(problem, preference)
     if copies_input:
         run = _from_a_copy(run, copy_strides, element, reduction.lift is Lift.DROP_NAN)
         kernel += ", from a copy of the input"
     if copies_out:
         run = _through_a_temporary(run, temporary_strides, recipe.result)
         kernel += ", through a copy of the result"
-    return Plan(result, run, problem, backend, kernel)
+    direct = out is None and not copies_input and not copies_out
+    options = schema_options(reduction, Options(dim, keepdim, dtype, ord))
+    shortcut = _shortcut.remember(name, [input], options, preference, native if direct else None, result)
+    return Plan(inputs, result, run, problem, backend, kernel, shortcut)
 
 
 def run_reduction(
@@ -143,14 +151,14 @@ def run_reduction(
     out: torch.Tensor | None,
 ) -> torch.Tensor | None:
     dims = tuple(dim) if isinstance(dim, list) else dim
+    written = None if out is None else signature(out)
+    plan = plan_reduction(name, signature(input), dims, keepdim, dtype, ord, written, current_preference())
+    check_storage(name, input, plan.spans[0])
     if out is None:
-        plan = plan_reduction(name, signature(input), dims, keepdim, dtype, ord, None, current_preference())
         result = plan.new_result()
         plan.run(input, result)
         return result
-    plan = plan_reduction(
-        name, signature(input), dims, keepdim, dtype, ord, signature(out), current_preference()
-    )
+    check_storage(name, out, plan.spans[1])
     check_apart(name, input, out)
     begin_writing(name, out)
     plan.run(input, out)

@@ -9,6 +9,7 @@ import torch
 
 from ._dtypes import FLOATS, INTEGERS, check_dtype
 from ._geometry import dense_strides
+from ._overlap import byte_span
 from ._problem import Combine
 from ._reductions import Reduction, Result
 from ._torch_private import known
@@ -72,6 +73,10 @@ def reduced_shape(
     return ReducedShape(dims, tuple(kept))
 
 
+Signature = tuple[Sequence[int], Sequence[int], torch.dtype, torch.device, int]
+"""All that a plan needs to know of a tensor: an Operand's fields, then its address modulo 16."""
+
+
 class Operand(NamedTuple):
     shape: Sequence[int]
     strides: Sequence[int]
@@ -81,6 +86,10 @@ class Operand(NamedTuple):
     @staticmethod
     def of(tensor: torch.Tensor) -> Operand:
         return Operand(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+
+    @property
+    def span_bytes(self) -> int:
+        return byte_span((self.shape, self.strides, self.dtype.itemsize))
 
     def strides_as(self, shape: Sequence[int]) -> list[int]:
         """Its strides when broadcast to `shape`."""

@@ -43,7 +43,17 @@ PyObject* add(PyObject*, PyObject* const* args, Py_ssize_t count) {
   return report(without_gil([&] { return cpu::run_add(plan, at[0], at[1], at[2]); }));
 }
 
+bool try_reduce(const cpu::ReducePlan& plan, const Buffers& at, void*) {
+  return cpu::run_reduce(plan, at.input, at.out) == cpu::Status::kDone;
+}
+
+bool try_add(const cpu::AddPlan& plan, const Buffers& at, void*) {
+  return cpu::run_add(plan, at.input, at.other, at.out) == cpu::Status::kDone;
+}
+
 PyMethodDef methods[] = {
+    method("launchers",
+           launchers<launcher<cpu::ReducePlan, try_reduce>, launcher<cpu::AddPlan, try_add>>),
     method("reduce", reduce<cpu::ReducePlan, cpu::run_reduce>),
     method("fold", reduce<cpu::FoldPlan, cpu::run_fold>),
     method("add", add),

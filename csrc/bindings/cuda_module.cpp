@@ -27,7 +27,18 @@ PyObject* compiled_architecture(PyObject*, PyObject* const*, Py_ssize_t) {
   return error == cudaSuccess ? PyLong_FromLong(architecture) : raise(error);
 }
 
+bool try_reduce(const cuda::ReducePlan& plan, const Buffers& at, void* stream) {
+  return cuda::launch_reduce(plan, at.input, at.out, at.scratch, cudaStream_t(stream)) ==
+         cudaSuccess;
+}
+
+bool try_add(const cuda::AddPlan& plan, const Buffers& at, void* stream) {
+  return cuda::launch_add(plan, at.input, at.other, at.out, cudaStream_t(stream)) == cudaSuccess;
+}
+
 PyMethodDef methods[] = {
+    method("launchers",
+           launchers<launcher<cuda::ReducePlan, try_reduce>, launcher<cuda::AddPlan, try_add>>),
     method("reduce", launch<cuda::ReducePlan, cuda::launch_reduce>),
     method("add", launch<cuda::AddPlan, cuda::launch_add>),
     method("compiled_architecture", compiled_architecture),

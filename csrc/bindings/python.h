@@ -1,10 +1,12 @@
-// Both libraries are Python modules on the limited API, and take plans as bytes and tensors as
-// addresses. So neither depends on the version of Python, or on torch's C++ ABI.
+// The libraries of kernels are Python modules on the limited API, and take plans as bytes and
+// tensors as addresses. So neither depends on the version of Python, or on torch's C++ ABI.
 #pragma once
 
 #include <Python.h>
 
 #include <cstring>
+
+#include "bindings/launcher.h"
 
 namespace redux::bindings {
 
@@ -30,6 +32,13 @@ auto without_gil(Work work) noexcept {
   const auto result = work();
   PyEval_RestoreThread(state);
   return result;
+}
+
+// The addresses of a library's launchers for a reduction and an add.
+template <Launcher kReduce, Launcher kAdd>
+PyObject* launchers(PyObject*, PyObject* const*, Py_ssize_t) {
+  return Py_BuildValue("KK", reinterpret_cast<unsigned long long>(kReduce),
+                       reinterpret_cast<unsigned long long>(kAdd));
 }
 
 inline PyMethodDef method(const char* name,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from .._problem import AddProblem, Combine, Kernel, Problem, ReduceProblem
+from .._problem import AddProblem, Combine, Kernel, Native, Problem, ReduceProblem
 from .native import library, load_library, pack
 
 
@@ -23,7 +23,7 @@ def reduce(problem: ReduceProblem) -> Kernel:
     def run(input: torch.Tensor, out: torch.Tensor) -> None:
         launch(plan, input.data_ptr(), out.data_ptr())
 
-    return Kernel("tree", run)
+    return Kernel("tree", run, Native(library("cpu").launchers()[0], (plan,)))
 
 
 def add(problem: AddProblem) -> Kernel:
@@ -32,7 +32,7 @@ def add(problem: AddProblem) -> Kernel:
     def run(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor) -> None:
         launch(plan, left.data_ptr(), right.data_ptr(), out.data_ptr())
 
-    return Kernel("strided", run)
+    return Kernel("strided", run, Native(library("cpu").launchers()[1], (plan,)))
 
 
 def fold(chunks: torch.Tensor, combine: Combine) -> torch.Tensor:

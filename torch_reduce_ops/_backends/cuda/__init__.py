@@ -6,7 +6,7 @@ from functools import cache
 
 import torch
 
-from ..._problem import AddProblem, Kernel, Problem, ReduceProblem
+from ..._problem import AddProblem, Kernel, Native, Problem, ReduceProblem
 from ..._torch_private import current_cuda_stream
 from ..gpu import Card, card, why_no_gpu
 from ..native import library, load_library
@@ -58,7 +58,8 @@ def reduce(problem: ReduceProblem) -> Kernel:
         for plan in launches:
             launch(plan, *arguments)
 
-    return Kernel(name, run_split if scratch_bytes else run_whole)
+    native = Native(library("cuda").launchers()[0], tuple(launches), scratch_bytes)
+    return Kernel(name, run_split if scratch_bytes else run_whole, native)
 
 
 def add(problem: AddProblem) -> Kernel:
@@ -68,4 +69,4 @@ def add(problem: AddProblem) -> Kernel:
     def run(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor) -> None:
         launch(plan, left.data_ptr(), right.data_ptr(), out.data_ptr(), current_cuda_stream(index))
 
-    return Kernel(name, run)
+    return Kernel(name, run, Native(library("cuda").launchers()[1], (plan,)))

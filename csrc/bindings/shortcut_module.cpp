@@ -1,0 +1,82 @@
+#include "bindings/python.h"
+// Python.h must come first.
+#include "shortcut/launches.h"
+
+namespace redux::bindings {
+namespace {
+
+struct Remembered {
+  std::string key;
+  const shortcut::Launches* launches;
+};
+
+std::string bytes_of(PyObject* bytes) {
+  char* data = nullptr;
+  Py_ssize_t size = 0;
+  return PyBytes_AsStringAndSize(bytes, &data, &size) == 0 ? std::string(data, size) : "";
+}
+
+template <class Convert>
+auto vector_of(PyObject* tuple, Convert convert) {
+  std::vector<decltype(convert(tuple))> items;
+  for (Py_ssize_t i = 0; i < PyTuple_Size(tuple); ++i) {
+    items.push_back(convert(PyTuple_GetItem(tuple, i)));
+  }
+  return items;
+}
+
+int64_t integer_of(PyObject* number) { return PyLong_AsLongLong(number); }
+
+// (key, the fields of a Launches). They are remembered for as long as the result lives.
+PyObject* remember(PyObject*, PyObject* args) {
+  PyObject *key, *plans, *input_bytes, *sizes, *strides;
+  unsigned long long launcher;
+  long long scratch_bytes;
+  int dtype;
+  if (!PyArg_ParseTuple(args, "SKOLOOOi", &key, &launcher, &plans, &scratch_bytes, &input_bytes,
+                        &sizes, &strides, &dtype)) {
+    return nullptr;
+  }
+  const auto launches = std::make_shared<shortcut::Launches>(shortcut::Launches{
+      reinterpret_cast<Launcher>(launcher), vector_of(plans, bytes_of), scratch_bytes,
+      vector_of(input_bytes, integer_of), vector_of(sizes, integer_of),
+      vector_of(strides, integer_of), c10::ScalarType(dtype)});
+  if (PyErr_Occurred()) return nullptr;
+  auto* remembered = new Remembered{bytes_of(key), launches.get()};
+  shortcut::remember(remembered->key, launches);
+  return PyCapsule_New(remembered, nullptr, [](PyObject* capsule) {
+    const std::unique_ptr<Remembered> owned(
+        static_cast<Remembered*>(PyCapsule_GetPointer(capsule, nullptr)));
+    shortcut::forget(owned->key, owned->launches);
+  });
+}
+
+PyObject* register_kernels(PyObject*, PyObject* args) {
+  const char* op;
+  int differentiable;
+  unsigned long long current_stream;
+  if (!PyArg_ParseTuple(args, "spK", &op, &differentiable, &current_stream)) return nullptr;
+  try {
+    shortcut::register_kernels(op, differentiable, reinterpret_cast<void*>(current_stream));
+  } catch (const std::exception& error) {
+    return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+  }
+  return Py_NewRef(Py_None);
+}
+
+PyMethodDef methods[] = {
+    {"remember", remember, METH_VARARGS, nullptr},
+    {"register_kernels", register_kernels, METH_VARARGS, nullptr},
+    {},
+};
+
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, C10_STRINGIZE(TORCH_EXTENSION_NAME), nullptr, -1,
+                          methods};
+
+}  // namespace
+}  // namespace redux::bindings
+
+// Its name holds the version of torch.
+PyMODINIT_FUNC C10_CONCATENATE(PyInit_, TORCH_EXTENSION_NAME)() {
+  return PyModule_Create(&redux::bindings::definition);
+}

@@ -1,0 +1,36 @@
+// The calls that Python has planned for a compiled library, by a key of all that the plan depends
+// on. torch_reduce_ops/_shortcut.py writes the same keys.
+#pragma once
+
+#include <ATen/core/ivalue.h>
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "bindings/launcher.h"
+
+namespace redux::shortcut {
+
+struct Launches {
+  bindings::Launcher launcher;
+  std::vector<std::string> plans;
+  int64_t scratch_bytes;
+  std::vector<int64_t> input_bytes;  // That each input's storage must have from its offset.
+  std::vector<int64_t> sizes, strides;
+  c10::ScalarType dtype;
+};
+
+void remember(const std::string& key, std::shared_ptr<const Launches> launches);
+
+// Unless the key has other launches by now.
+void forget(const std::string& key, const Launches* launches);
+
+// Null if this call has not been planned.
+std::shared_ptr<const Launches> recall(const std::string& op, c10::ArrayRef<c10::IValue> arguments);
+
+// Puts a kernel in front of the Python ones of `redux::<op>`. `current_stream` is the address of
+// aoti_torch_get_current_cuda_stream, or null if torch has no CUDA.
+void register_kernels(const std::string& op, bool differentiable, void* current_stream);
+
+}  // namespace redux::shortcut
