@@ -33,6 +33,15 @@ def gpu_target(request):
         yield request.param
 
 
+@pytest.fixture(
+    params=[each.param() for each in TARGETS if each.backend != "reference" and not each.interpreted]
+)
+def kernel_target(request):
+    """For inputs of gigabytes: `reference` would need many times as much, and the interpreter hours."""
+    with torch_reduce_ops.use_backend(request.param.backend):
+        yield request.param
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     """Each device, with the selector's own choice of backend."""

@@ -45,12 +45,42 @@ def test_without_triton_the_rest_works(fault):
 
 @pytest.mark.gpu
 def test_the_disk_cache(tmp_path):
-    def run(_=None):
-        run_python(script=ONE_SUM, REDUX_BACKEND="triton", TRITON_CACHE_DIR=str(tmp_path))
+    def run(_=None, folder=tmp_path):
+        run_python(script=ONE_SUM, REDUX_BACKEND="triton", TRITON_CACHE_DIR=str(folder))
+
+    def compiled():
         return {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/*.cubin")}
 
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(run, range(3)))
-    compiled = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/*.cubin")}
-    assert len(compiled) == 2
-    assert run() == compiled
+    first = compiled()
+    assert len(first) == 2
+    with ThreadPoolExecutor(2) as pool:
+        # Nothing can be written below a file.
+        list(pool.map(run, range(2), [tmp_path, next(iter(first)) / "below"]))
+    assert compiled() == first
+
+
+def test_a_damaged_or_unwritable_cache(tmp_path):
+    run_python(
+        script="""
+        import os, pathlib, torch
+        from triton_compiles import add_launch, launch
+        from torch_reduce_ops._backends.triton.disk_cache import despite_the_cache
+
+        variant = add_launch(torch.ones(9), torch.ones(9)).variant
+        get = lambda: despite_the_cache(lambda: launch.build(variant, 90), lambda kernel: kernel.asm["cubin"])
+        folder, binary = pathlib.Path(os.environ["TRITON_CACHE_DIR"]), get()
+        for pattern in ("*.cubin", "add_kernel.json", "__grp__*"):
+            (path,) = folder.glob(f"*/{pattern}")
+            size = path.stat().st_size
+            for kept in (0, size - 1):
+                os.truncate(path, kept)
+                assert get() == binary
+            assert path.stat().st_size == size or pattern == "__grp__*"
+        os.environ["TRITON_CACHE_DIR"] = str(path / "below")
+        assert get() == binary and os.environ["TRITON_CACHE_DIR"] == str(path / "below")
+        """,
+        TRITON_INTERPRET="0",
+        TRITON_CACHE_DIR=str(tmp_path),
+    )

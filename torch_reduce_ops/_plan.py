@@ -10,6 +10,7 @@ from functools import cache, cached_property, partial
 import torch
 
 from ._backends import backend
+from ._geometry import AddGeometry
 from ._overlap import byte_span, overlap, overlaps_itself
 from ._preference import parse_preference
 from ._problem import AddProblem, Kernel, Problem
@@ -18,6 +19,9 @@ from ._shapes import Operand, Signature, check_out
 from ._torch_private import current_cuda_device, empty_on_cpu, empty_on_cuda
 
 PLANS_KEPT = 2048
+
+# More than any GPU holds, and few enough that no launch has 2^31 blocks.
+_MOST_ELEMENTS_ON_A_GPU = 1 << 38
 
 
 def signature(tensor: torch.Tensor) -> Signature:
@@ -63,6 +67,10 @@ def _warn_of_reference() -> None:
 
 def choose_kernel(problem: Problem, preference: str) -> tuple[str, Kernel]:
     """The selected backend's kernel, made to run on the problem's device."""
+    g = problem.geometry
+    elements = g.count if isinstance(g, AddGeometry) else g.rows * g.length
+    if problem.device.type == "cuda" and elements > _MOST_ELEMENTS_ON_A_GPU:
+        raise RuntimeError(f"a call on a GPU may cover at most 2^38 elements, but this one has {elements}")
     name = select(problem, preference)
     chosen = backend(name)
     kernel = chosen.add(problem) if isinstance(problem, AddProblem) else chosen.reduce(problem)

@@ -50,35 +50,32 @@ def test_the_negative_bit(target):
     assert_same_bits(target.run("sum", lazy, 1, out=out).resolve_neg(), target.run("sum", lazy, 1))
 
 
-def huge(target, count, dtype):
-    if target.backend == "reference" or target.interpreted:
-        pytest.skip("too slow for 2^31 elements")
-    return torch.zeros(count, dtype=dtype, device=target.device)
-
-
 @pytest.mark.huge
-def test_over_2_31_elements(target):
-    count = 2**31 + 2**20
-    flat = huge(target, count, torch.uint8)
-    flat[[5, 2**31 - 1, 2**31, count - 1]] = torch.tensor(
+def test_over_2_32_elements(kernel_target):
+    count = 2**32 + 2**20
+    target = kernel_target
+    flat = torch.zeros(count, dtype=torch.uint8, device=target.device)
+    flat[[5, 2**31 - 1, 2**32, count - 1]] = torch.tensor(
         [1, 2, 4, 8], dtype=torch.uint8, device=target.device
     )
     assert target.run("bitwise_or_reduce", flat).item() == 15
     assert target.run("argmax", flat).item() == count - 1
     for length in (8, 4096):
         rows = target.run("bitwise_or_reduce", flat.view(-1, length), 1)
-        assert (rows[-1].item(), rows[2**31 // length].item(), int(rows.count_nonzero())) == (8, 4, 4)
+        assert (rows[-1].item(), rows[2**32 // length].item(), int(rows.count_nonzero())) == (8, 4, 4)
+    odd = target.run("bitwise_or_reduce", flat[count % 1001 :].view(-1, 1001), 1)
+    assert odd[-1].item() == 8
     columns = target.run("bitwise_or_reduce", flat.view(-1, 4096), 0)
     assert (columns[0].item(), columns[5].item(), columns[-1].item()) == (4, 1, 10)
     target.run("add", flat, flat, out=flat)
-    assert flat[[5, 2**31, count - 1]].tolist() == [2, 8, 16]
+    assert flat[[5, 2**32, count - 1]].tolist() == [2, 8, 16]
 
 
 @pytest.mark.huge
-def test_more_than_65535_chunks(target):
-    flat = huge(target, 70000 * 8192, torch.bfloat16)
+def test_more_than_65535_chunks(kernel_target):
+    flat = torch.zeros(70000 * 8192, dtype=torch.bfloat16, device=kernel_target.device)
     flat[::8192] = 1
-    assert target.run("sum", flat, dtype=torch.float32).item() == 70000
+    assert kernel_target.run("sum", flat, dtype=torch.float32).item() == 70000
 
 
 @pytest.mark.huge

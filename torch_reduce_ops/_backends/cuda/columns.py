@@ -103,7 +103,10 @@ def _narrow_tile_bytes(problem: ReduceProblem) -> int:
 def _fits_narrow_tile(problem: ReduceProblem) -> bool:
     g = problem.geometry
     piece_bytes = min(g.length, shortest_piece(problem)) * g.reduce_stride * problem.element_size
-    return 0 < (g.inner - 1) * g.inner_stride < g.reduce_stride and piece_bytes <= _narrow_tile_bytes(problem)
+    # A block takes several outers only if little lies between them.
+    fills_a_block = piece_bytes >= 512 or g.outer_stride <= 2 * g.length * g.reduce_stride
+    packed = 0 < (g.inner - 1) * g.inner_stride < g.reduce_stride
+    return packed and fills_a_block and piece_bytes <= _narrow_tile_bytes(problem)
 
 
 def _narrow_columns(problem: ReduceProblem, card: Card) -> Cover:

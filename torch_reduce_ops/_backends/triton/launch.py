@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from ..._torch_private import current_cuda_stream
+from .disk_cache import despite_the_cache
 from .reducers import INTERPRETED
 
 _POINTER_TYPES = {
@@ -57,10 +58,15 @@ def build(variant: Variant, architecture: int) -> Any:
     return triton.compile(source, GPUTarget("cuda", architecture, 32), options)
 
 
+def _on_current_device(kernel: Any) -> Any:
+    kernel[1, 1, 1]  # Builds its launcher, which is cached on disk too.
+    return kernel
+
+
 @cache
 def _loaded(variant: Variant, architecture: int, device_index: int) -> Any:
-    """A compiled kernel belongs to the device that first runs it."""
-    return build(variant, architecture)
+    """A compiled kernel belongs to the device that first loads it."""
+    return despite_the_cache(lambda: build(variant, architecture), _on_current_device)
 
 
 class Launch:
