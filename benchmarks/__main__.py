@@ -8,6 +8,7 @@ import platform
 import re
 import sys
 from dataclasses import asdict
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from .cases import GPU_SUITES, SUITES, SYNTAX, Case
 from .contenders import PEERS
 from .host import host_times
 from .measure import measure
+from .plot import is_plotted, plot
 from .studies import STUDIES
 from .tables import cases_table, times_table
 
@@ -43,14 +45,18 @@ def _arguments() -> argparse.Namespace:
         "--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu"
     )
     parser.add_argument("--json", type=Path, default=Path("benchmark.json"), help="default: %(default)s")
+    parser.add_argument("--plot", type=Path, help="draws the large sums of rows there; needs matplotlib")
     args = parser.parse_args()
 
     known = ["auto", *torch_reduce_ops.available_backends()]
     for given, allowed in ((args.backends, known), (args.peers, PEERS)):
         if unknown := set(given) - set(allowed):
             parser.error(f"{', '.join(sorted(unknown))}: choose from {', '.join(allowed)}")
-    if not args.backends or not args.json.parent.is_dir():
-        parser.error("name a backend" if not args.backends else f"there is no folder {args.json.parent}")
+    if not args.backends:
+        parser.error("name a backend")
+    for path in filter(None, (args.json, args.plot)):
+        if not path.parent.is_dir():
+            parser.error(f"there is no folder {path.parent}")
     wanted = args.cases or ([*GPU_SUITES, "host"] if args.device == "cuda" else ["cpu"])
     args.extras = [each for each in wanted if each in EXTRAS]
     if args.device == "cpu" and set(args.extras) & set(STUDIES):
@@ -62,6 +68,8 @@ def _arguments() -> argparse.Namespace:
         parser.error(str(error))
     if not args.cases and not args.extras:
         parser.error(f"no case matches {args.filter!r}")
+    if args.plot and not (any(map(is_plotted, args.cases)) and find_spec("matplotlib")):
+        parser.error("--plot needs matplotlib, and a case such as 'sum f32 Mx[128]'")
     return args
 
 
@@ -87,6 +95,8 @@ def main() -> None:
         args.json.write_text(json.dumps(report, indent=1))
         tables += [cases_table(measurements)] if measurements else []
         print(f"{name}, torch {torch.__version__}; microseconds", *tables, sep="\n\n")
+    if args.plot:
+        plot(measurements, name, args.plot)
 
 
 if __name__ == "__main__":

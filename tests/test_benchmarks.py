@@ -20,6 +20,13 @@ def test_prints_a_table_and_writes_json(tmp_path):
     assert cases[1] in done.stdout and "[2/2]" in done.stderr
 
 
+def test_draws_a_plot(tmp_path):
+    options = ["--device", "cpu", "--peers", "eager", "--json", str(tmp_path / "times.json")]
+    cases, path = ["sum f32 16384x[1024]", "sum f32 1x[16777216]"], tmp_path / "plot.svg"
+    run_python("-m", "benchmarks", *cases, *options, "--plot", str(path), PYTHONPATH=ROOT)
+    assert all(label in path.read_text() for label in ("float32", "floor", "torch_reduce_ops"))
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"), [(["sum f32 3x4"], "brackets"), (["--backends", "fast"], "choose from")]
 )
