@@ -1,0 +1,27 @@
+"""Runs each kernel family of the named GPU backends a few times. For `scripts/sanitize gpu`."""
+
+import sys
+
+import torch
+from layouts import LAYOUTS, Layout
+from support import Target, strided
+
+import torch_reduce_ops as redux
+
+REDUCERS = [("sum", torch.bfloat16), ("bitwise_xor_reduce", torch.uint8), ("argmax", torch.float32)]
+ONE_VERY_LONG_ROW = Layout((2**24 + 5,), 0)
+ADDS = [((1001,), (1,), 0), ((1001,), (1,), 1), ((40, 64), (128, 1), 0), ((9, 7), (9, 1), 0)]
+ADDS += [((72, 136), (1, 72), 0), ((70, 33), (1, 71), 1)]
+
+for backend in sys.argv[1:] or ["cuda", "triton", "cute"]:
+    target = Target(backend, "cuda")
+    with redux.use_backend(backend):
+        for layout in LAYOUTS.values():
+            for op, dtype in REDUCERS:
+                if layout.suits(op):
+                    target.check(op, layout.make(op, dtype, "cuda"), dim=layout.dim)
+        target.check("sum", ONE_VERY_LONG_ROW.make("sum", torch.float32, "cuda"))
+        for shape, strides, offset in ADDS:
+            left = strided("sum", torch.float16, "cuda", shape)
+            target.check("add", left, strided("sum", torch.float16, "cuda", shape, strides, offset))
+    print(f"{backend}: every result is right")
