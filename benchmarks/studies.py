@@ -68,7 +68,7 @@ def triton_strategy_study(device: torch.device) -> Times:
         problem = plan_reduction("sum", signature(inputs[0]), 1, False, None, 2, None, "").problem
         assert isinstance(problem, ReduceProblem)
         span, pack = next_power_of_two(length), 1 if length % 8 else 8
-        rows = max(1, 4096 // span)
+        rows = max(1, (2048 if length % 8 else 4096) // span)
         strategies = []
         if span <= CHUNK:
             strategies.append(

@@ -55,6 +55,10 @@ def main():
         assert has_wide_loads(read), (op, shape)
         for fold in folds:
             ptx_of(fold)
+    for dtype in (torch.int8, torch.int16):
+        (read,) = reduction_launches("amax", torch.empty(3, 64, dtype=dtype), 0)
+        # A fill that Triton has sign-extended, instead of repeating it across the word.
+        assert has_wide_loads(read) and not re.search(r"mov\.u32 %r\d+, 0xf{12}(8000|ff80)", ptx_of(read))
     square = torch.empty(256, 256, dtype=torch.float16)
     assert all(has_wide_loads(add_launch(square, right)) for right in (square, square.t(), square[0]))
     assert not has_wide_loads(add_launch(square[0, 1:], square[1, 1:]))

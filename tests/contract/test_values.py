@@ -65,6 +65,15 @@ def test_padding_is_the_identity(target, shape):
     assert (target.run("bitwise_and_reduce", full(-1, torch.int32), 0) == -1).all()
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16, *FLOATS[:2]], ids=name_of)
+@pytest.mark.parametrize(("shape", "dim"), [((4, 48), 1), ((3, 64), 0)], ids=["rows", "columns"])
+def test_padding_fills_every_element_of_a_pack(target, dtype, shape, dim):
+    limits = (torch.finfo if dtype in FLOATS else torch.iinfo)(dtype)
+    for ops, value in ((("amax", "argmax"), limits.min + 1), (("amin", "argmin"), limits.max - 1)):
+        for op in ops:
+            target.check(op, torch.full(shape, value, dtype=dtype, device=target.device), dim=dim)
+
+
 @pytest.mark.parametrize("dtype", FLOATS, ids=name_of)
 def test_nan_survives_a_maximum(target, dtype):
     places = [0, 8191, 8192, 16384, 69999]

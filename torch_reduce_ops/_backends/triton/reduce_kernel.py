@@ -125,6 +125,9 @@ def reduce_kernel(
     end = tl.minimum(start + piece_length, length)
     total = tl.full((ROWS,), IDENTITY, ACC)
     fill = narrow(tl.full((1, 1), IDENTITY, tl.float32 if ELEMENT.is_floating() else ACC), ELEMENT)
+    if ELEMENT.is_int() and ELEMENT.primitive_bitwidth < 32:
+        # Adds zero. Triton packs a negative constant wrongly into the words of a masked vector load.
+        fill += tl.cast(length < 0, ELEMENT)
     index = tl.zeros((ROWS,), tl.int64) + start
     source = (reduce_stride, run_length, run_stride, fill)
     begin_launch(first_piece, OVERLAP)

@@ -33,14 +33,15 @@ def _row_pack(problem: ReduceProblem) -> int:
     counts = g.run_length, g.run_stride, g.inner_stride, g.outer_stride
     if problem.aligned(*counts):
         return PACK_BYTES // size
-    return g.length if g.length * size == 8 and problem.aligned(*counts, to=8) else 1
+    return 8 if (g.length, size) == (8, 1) and problem.aligned(*counts, to=8) else 1
 
 
 def _long_rows(problem: ReduceProblem, pack: int, unroll: int) -> Strategy:
     g, size = problem.geometry, problem.element_size
     warps, span = 1, tuning.MISALIGNED_THREAD_LOADS * _WARP
     if pack > 1:
-        wide = g.length * size >= tuning.WIDE_SPAN_BYTES
+        # Bytes spend the last of their 20 kernels on rows of 8.
+        wide = size > 1 and g.length * size >= tuning.WIDE_SPAN_BYTES
         warps, span_bytes = (
             (tuning.WIDE_WARPS, tuning.WIDE_SPAN_BYTES) if wide else (1, tuning.LOOPED_SPAN_BYTES)
         )
