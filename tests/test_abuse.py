@@ -35,6 +35,29 @@ def test_eight_threads_with_their_own_streams_and_backends(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["triton", "cute"])
+def test_threads_that_race_to_a_first_launch(backend):
+    run_python(
+        script="""
+        import faulthandler, threading, torch, torch_reduce_ops as redux
+        from concurrent.futures import ThreadPoolExecutor
+
+        faulthandler.dump_traceback_later(120, exit=True)
+        x, together = torch.ones(8, 1024, device="cuda"), threading.Barrier(8)
+
+        def work(op):
+            together.wait()
+            return op(x, 1)[0].item()
+
+        with ThreadPoolExecutor(8) as pool:
+            for op, expected in ((redux.sum, 1024), (redux.amax, 1), (redux.argmax, 0)):
+                assert list(pool.map(work, [op] * 8)) == [expected] * 8
+        """,
+        REDUX_BACKEND=backend,
+    )
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["cuda", "triton", "cute"])
 def test_out_of_memory_raises_and_the_next_call_works(backend):
     one = torch.ones(1, dtype=torch.float64, device="cuda")

@@ -165,6 +165,21 @@ def test_threads_compile_a_kernel_once(compiles):
     assert len(compiles) == 1
 
 
+def test_first_launches_take_turns_and_none_follows_a_failure(monkeypatch):
+    monkeypatch.setattr(compiler._Function, "failure", None)
+    held = []
+    loaded, failing, later = map(
+        compiler._Function, [lambda: held.append(compiler._lock.locked()), lambda: 1 / 0, lambda: None]
+    )
+    loaded.launch()
+    with pytest.raises(ZeroDivisionError):
+        failing.launch()
+    with pytest.raises(RuntimeError, match="no more kernels"):
+        later.launch()
+    loaded.launch()
+    assert held == [True, False]
+
+
 def test_writers_that_race_leave_a_whole_file(cache):
     versions = [bytes([n]) * 100000 for n in range(8)]
 

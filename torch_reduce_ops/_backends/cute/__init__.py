@@ -19,7 +19,7 @@ _OLDEST_ARCHITECTURE = 80
 
 
 def why_unavailable() -> str | None:
-    return why_no_gpu() or compiler.why_no_dsl()
+    return why_no_gpu() or compiler.why_broken()
 
 
 def why_not(problem: Problem) -> str | None:

@@ -9,7 +9,7 @@ import re
 import tempfile
 import threading
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ _INSTALL = "pip install 'torch_reduce_ops[cute]'"
 
 # The DSL keeps global state while it traces.
 _lock = threading.Lock()
-_functions: dict[str, Any] = {}
+_functions: dict[str, _Function] = {}
 
 
 @cache
@@ -50,6 +50,35 @@ def _toolchain() -> str:
     return f"{source.hexdigest()} {cutlass.__version__} {cuda} {tvm_ffi.__version__} {platform.machine()}"
 
 
+class _Function:
+    """A compiled kernel, which the DSL loads at its first launch under a spin lock of the whole process.
+
+    The DSL (4.7) keeps that lock for ever if two threads race for one kernel, or if a load fails. So
+    first launches take turns, and none follows one that failed.
+    """
+
+    failure: str | None = None
+
+    def __init__(self, compiled: Callable[..., None]) -> None:
+        self._compiled = compiled
+        self.launch: Callable[..., None] = self._first_launch
+
+    def _first_launch(self, *arguments: Any) -> None:
+        with _lock:
+            if self.launch is not self._compiled and _Function.failure:
+                raise RuntimeError(f"the cute backend {_Function.failure}")
+            try:
+                self._compiled(*arguments)
+            except Exception as error:
+                _Function.failure = f"can load no more kernels in this process, since one failed: {error}"
+                raise
+            self.launch = self._compiled
+
+
+def why_broken() -> str | None:
+    return why_no_dsl() or _Function.failure
+
+
 def _load(launch: Launch, architecture: int, key: str) -> Any:
     from .kernels import entry
 
@@ -72,5 +101,6 @@ def bind(launch: Launch, architecture: int) -> Callable[..., None]:
     key = f"{launch.variant!r} sm_{architecture} {_toolchain()}"
     with _lock:
         if key not in _functions:
-            _functions[key] = _load(launch, architecture, key)
-    return partial(_functions[key], tvm_ffi.convert(launch.numbers))
+            _functions[key] = _Function(_load(launch, architecture, key))
+    function, numbers = _functions[key], tvm_ffi.convert(launch.numbers)
+    return lambda first, second, out, stream: function.launch(numbers, first, second, out, stream)
