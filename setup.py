@@ -157,6 +157,7 @@ LEFT_OUT = reasons_to_leave_out()
 EXTENSIONS = [("cuda", cuda_extension), ("cpu", cpu_extension), ("cpu", shortcut_extension)]
 
 setup(
+    license="MIT",
     ext_modules=[make() for backend, make in EXTENSIONS if backend not in LEFT_OUT],
     cmdclass={"build_py": BuildPython, "build_ext": BuildKernels},
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
