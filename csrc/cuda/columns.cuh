@@ -54,10 +54,10 @@ REDUX_DEVICE void load_rows(Pack (&packs)[kRows], const ReduceParams& p, const R
     for (int row = 0; row < kRows; ++row) {
       if (wanted[row].to == 0) packs[row] = repeated(R::padding());
     }
-  } else if (int(p.hints.dense)) {
+  } else if (int(p.hints.neighbours)) {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      if (row * step < left) packs[row] = reader.aligned<true>(wanted[row].address);
+      if (row * step < left) packs[row] = load_with_neighbours(wanted[row].address);
     }
   } else {
 #pragma unroll

@@ -72,7 +72,7 @@ struct Tile {
 
 struct CacheHints {
   int64_t evict_first;  // The input cannot stay in the L2 cache, but the result can.
-  int64_t dense;        // What lies next to a load will be wanted soon.
+  int64_t neighbours;   // What lies next to a load is wanted soon, but not by the same instruction.
 };
 
 struct ReducePlan {

@@ -27,6 +27,19 @@ REDUX_DEVICE void prefetch(const char* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// Also brings the 256 bytes around the pack to the L2 cache.
+REDUX_DEVICE Pack load_with_neighbours(const char* address) {
+#if __CUDA_ARCH__ >= 800
+  Pack pack;
+  asm volatile("ld.global.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pack.word[0]), "=r"(pack.word[1]), "=r"(pack.word[2]), "=r"(pack.word[3])
+               : "l"(address));
+  return pack;
+#else
+  return load_aligned(address);
+#endif
+}
+
 // Bytes [from, to) after `address` are wanted, as far as they lie in what is being filled.
 struct Wanted {
   const char* address;
@@ -60,21 +73,12 @@ class Reader {
 #endif
   }
 
-  // With kNeighbours, the 256 bytes around the pack are fetched to the L2 cache.
-  template <bool kNeighbours = false>
   REDUX_DEVICE Pack aligned(const char* address) const {
 #if __CUDA_ARCH__ >= 800
     Pack pack;
-#define REDUX_LOAD(hints)                                                                       \
-  asm volatile("ld.global" hints ".v4.u32 {%0, %1, %2, %3}, [%4], %5;"                          \
-               : "=r"(pack.word[0]), "=r"(pack.word[1]), "=r"(pack.word[2]), "=r"(pack.word[3]) \
-               : "l"(address), "l"(policy_))
-    if constexpr (kNeighbours) {
-      REDUX_LOAD(".L2::cache_hint.L2::256B");
-    } else {
-      REDUX_LOAD(".L2::cache_hint");
-    }
-#undef REDUX_LOAD
+    asm volatile("ld.global.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+                 : "=r"(pack.word[0]), "=r"(pack.word[1]), "=r"(pack.word[2]), "=r"(pack.word[3])
+                 : "l"(address), "l"(policy_));
     return pack;
 #else
     return load_aligned(address);

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from functools import cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 
-from .._problem import ReduceProblem
+from .._geometry import ceil_div, next_power_of_two
+from .._problem import CHUNK, ReduceProblem
 
 
 class Card(NamedTuple):
@@ -30,19 +32,26 @@ def why_no_gpu() -> str | None:
     return None if torch.cuda.device_count() else "no CUDA device is visible"
 
 
-_CHUNKS_IN_LAST_PHASE = 1024
-_LEAST_SHARE_OF_A_PHASE = 0.25
+def pieces_per_chunk(problem: ReduceProblem, piece_length: int) -> int:
+    """The width of the trees in a fold."""
+    pieces = ceil_div(problem.geometry.length, piece_length)
+    return (
+        min(CHUNK // piece_length, next_power_of_two(pieces)) if pieces > 1 and problem.recipe.ordered else 1
+    )
+
+
+_FEWEST_CHUNKS_IN_PHASES = 2048
+_PHASE_STARTS = (0, 1 / 8, 1 / 2)
 
 
 def phases(problem: ReduceProblem, pieces: int, per_chunk: int, can_overlap: bool) -> list[range]:
     """Cuts a row's pieces into ranges that are each read by one launch and folded by the next.
 
-    Adding a chunk's total to the others is serial, and takes about as long as reading 12 KiB. Where
-    launches can overlap, each range is folded while the next is read, so they shrink in that ratio.
+    Adding the chunks from left to right is serial, and can take as long as reading them. Where
+    launches can overlap, each range is folded while the next is read.
     """
-    starts, bytes_abreast = [0], problem.geometry.rows * problem.element_size
-    if can_overlap and problem.recipe.ordered and bytes_abreast <= 32:
-        share = _LEAST_SHARE_OF_A_PHASE if bytes_abreast <= 2 else 0.5
-        while (chunks_left := (pieces - starts[-1]) // per_chunk) >= 2 * _CHUNKS_IN_LAST_PHASE:
-            starts.append(starts[-1] + max(int(chunks_left * share), _CHUNKS_IN_LAST_PHASE) * per_chunk)
-    return [range(start, stop) for start, stop in zip(starts, [*starts[1:], pieces], strict=True)]
+    chunks, few_rows = pieces // per_chunk, problem.geometry.rows * problem.element_size <= 32
+    if not (can_overlap and problem.recipe.ordered and few_rows and chunks >= _FEWEST_CHUNKS_IN_PHASES):
+        return [range(pieces)]
+    starts = [int(chunks * share) * per_chunk for share in _PHASE_STARTS]
+    return [range(start, stop) for start, stop in pairwise([*starts, pieces])]

@@ -13,6 +13,7 @@ from .launch import MAX_THREADS, WARP
 
 _SHORT_COLUMN = 4
 _MOST_ORDERED_BATCHES = 8
+_SMALL_BLOCK = 128
 _NARROW_DEPTH = 32
 _SHARED_BYTES = 44 * 1024
 
@@ -37,50 +38,82 @@ def _threads_across(problem: ReduceProblem, loads: Loads) -> int:
     return ceil_div(g.rows, width) if loads is Loads.SCALAR else g.outer * ceil_div(g.inner, width)
 
 
-def _column_tile(problem: ReduceProblem, card: Card, loads: Loads) -> Tile:
-    length, ordered = problem.geometry.length, problem.recipe.ordered
-    threads = tuning.COLUMN_THREADS
-    while threads * _columns_per_thread(problem, loads) * accumulator_bytes(problem) > _SHARED_BYTES:
-        threads //= 2
-    if length <= _SHORT_COLUMN:
-        return Tile(across=threads, depth=length)
+class _Tiler:
+    """Chooses how many threads of a block go across the columns, how many down, and how deep."""
 
-    all_across, batch = _threads_across(problem, loads), 4 if loads is Loads.SHIFTED else 8
-    wanted_across = {Loads.ALIGNED: tuning.COLUMN_PACKS, Loads.SHIFTED: 2 * tuning.COLUMN_PACKS}.get(
-        loads, WARP
-    )
-    narrowest = min(wanted_across, next_power_of_two(all_across))
-    most_down, deepest = threads // narrowest, batch * _MOST_ORDERED_BATCHES
+    def __init__(self, problem: ReduceProblem, card: Card, loads: Loads) -> None:
+        self.problem, self.card, self.loads = problem, card, loads
+        self.length, self.ordered = problem.geometry.length, problem.recipe.ordered
+        self.all_across = _threads_across(problem, loads)
+        self.batch = 4 if loads is Loads.SHIFTED else 8
+        self.deepest = self.batch * _MOST_ORDERED_BATCHES
+        self.narrowest = min(16 if loads is Loads.SCALAR else 8, next_power_of_two(self.all_across))
+        thread_bytes = _columns_per_thread(problem, loads) * accumulator_bytes(problem)
+        self.most_threads = min(MAX_THREADS, previous_power_of_two(_SHARED_BYTES // thread_bytes))
+        # Wide accumulators leave registers for fewer threads.
+        self.wave = card.multiprocessors * (512 if thread_bytes > 64 or problem.recipe.indexed else 768)
 
-    def tile(depth: int) -> Tile:
-        down = min(most_down, ceil_div(length, depth))
-        if not ordered:
-            depth = round_up(ceil_div(length, down * ceil_div(length, down * depth)), batch)
-        most_across = threads // down // narrowest * narrowest
-        across = (
-            ceil_div(all_across, ceil_div(all_across, most_across))
-            if all_across < 4 * most_across
-            else most_across
-        )
+    def _tile(self, down: int, depth: int, threads: int) -> Tile:
+        across = max(1, min(threads, self.most_threads) // down // self.narrowest) * self.narrowest
+        if self.all_across < 4 * across:
+            across = ceil_div(self.all_across, ceil_div(self.all_across, across))
+        if not self.ordered:
+            pieces = ceil_div(self.length, down * depth)
+            depth = round_up(ceil_div(self.length, down * pieces), self.batch)
         return Tile(across=across, down=down, depth=depth)
 
-    def blocks(tile: Tile) -> int:
-        return ceil_div(all_across, tile.across) * ceil_div(length, tile.down * tile.depth)
+    def _in_one_wave(self) -> Tile | None:
+        """If every block runs at once, each may be deep without leaving a tail."""
+        per_column = self.wave // self.all_across
+        if self.ordered or not per_column or self.length <= 4 * tuning.COLUMN_DEPTH:
+            return None
+        # Small blocks share the multiprocessors evenly.
+        splits = per_column >= 2 * _SMALL_BLOCK // self.narrowest
+        threads = self.most_threads if splits else _SMALL_BLOCK
+        down = min(per_column, threads // self.narrowest)
+        depth = ceil_div(self.length, per_column // down * down)
+        # Only narrow elements with an index have a block's end dear enough to split for.
+        dear = self.problem.recipe.indexed and self.problem.element_size <= 2
+        if depth < tuning.COLUMN_DEPTH or (
+            splits and not (dear and down * depth >= shortest_piece(self.problem))
+        ):
+            return None
+        return self._tile(down, depth, threads)
 
-    def may_split(depth: int) -> bool:
-        return most_down * depth >= min(length, shortest_piece(problem))
+    def _whole(self) -> Tile | None:
+        g, size = self.problem.geometry, self.problem.element_size
+        most_down = self.most_threads // self.narrowest
+        if self.length > most_down * self.deepest:
+            return None
+        depth = tuning.COLUMN_DEPTH
+        if self.loads is Loads.SCALAR:
+            depth = max(self.batch, tuning.COLUMN_DEPTH // size)
+        elif g.inner * size < 128:
+            depth = self.batch
+        while depth > self.batch and (
+            depth >= 2 * self.length or 2 * self.all_across * ceil_div(self.length, depth) < self.wave
+        ):
+            depth //= 2
+        while depth < self.deepest and ceil_div(self.length, depth) > most_down // 2:
+            depth *= 2
+        down = ceil_div(self.length, depth)
+        return self._tile(down, depth, _SMALL_BLOCK if down <= 4 else MAX_THREADS)
 
-    depth = min(tuning.COLUMN_DEPTH, deepest, max(batch, next_power_of_two(length)))
-    # A deeper walk is worth it if it saves the fold.
-    if most_down * depth < length <= most_down * 2 * depth and (2 * depth <= deepest or not ordered):
-        return tile(2 * depth)
-    while depth > batch and may_split(depth // 2) and blocks(tile(depth)) < enough_blocks(card):
-        if most_down * depth >= length > most_down * depth // 2:
-            break
-        depth //= 2
-    while not may_split(depth):
-        depth *= 2
-    return tile(min(depth, CHUNK // most_down) if ordered else depth)
+    def _in_pieces(self) -> Tile:
+        across = self.narrowest if self.ordered and self.loads is Loads.ALIGNED else 2 * self.narrowest
+        across = min(across, next_power_of_two(self.all_across))
+        down, depth = self.most_threads // across, tuning.COLUMN_DEPTH
+        if self.loads is Loads.SHIFTED and not self.ordered:
+            depth *= 2
+        if ceil_div(self.all_across, across) * ceil_div(self.length, down * depth) < enough_blocks(self.card):
+            depth //= 2
+        depth = max(depth, shortest_piece(self.problem) // down)
+        return self._tile(down, min(depth, CHUNK // down) if self.ordered else depth, MAX_THREADS)
+
+    def tile(self) -> Tile:
+        if self.length <= _SHORT_COLUMN:
+            return Tile(across=_SMALL_BLOCK, depth=self.length)
+        return self._in_one_wave() or self._whole() or self._in_pieces()
 
 
 def cover_with(problem: ReduceProblem, loads: Loads, tile: Tile) -> Cover:
@@ -132,12 +165,23 @@ def _narrow_columns(problem: ReduceProblem, card: Card) -> Cover:
     )
 
 
+def _loads_for(problem: ReduceProblem) -> Loads:
+    g, recipe, size = problem.geometry, problem.recipe, problem.element_size
+    if g.inner_stride != 1 or g.inner * size < PACK_BYTES:
+        return Loads.SCALAR
+    if problem.aligned(g.inner, g.reduce_stride, g.outer_stride):
+        return Loads.ALIGNED
+    # Shifting pays where whole words combine, or where the results leave in packs.
+    wordwise = not recipe.arithmetic and not recipe.indexed
+    stores_packs = g.outer == 1 and g.length <= tuning.COLUMN_DEPTH and recipe.result.itemsize == size
+    if size == 1:
+        return Loads.SHIFTED if wordwise else Loads.SCALAR
+    return Loads.SHIFTED if size == 2 and (stores_packs or (wordwise and g.length > 1024)) else Loads.SCALAR
+
+
 def cover_columns(problem: ReduceProblem, card: Card) -> Cover:
-    g, size = problem.geometry, problem.element_size
-    aligned = g.inner_stride == 1 and problem.aligned(g.inner, g.reduce_stride, g.outer_stride)
-    narrow = g.reduce_stride * size <= tuning.NARROW_ROW_BYTES and _fits_narrow_tile(problem)
-    if narrow and (not aligned or (problem.recipe.ordered and g.length > 64)):
+    g, loads = problem.geometry, _loads_for(problem)
+    narrow = g.reduce_stride * problem.element_size <= tuning.NARROW_ROW_BYTES and _fits_narrow_tile(problem)
+    if narrow and (loads is not Loads.ALIGNED or (problem.recipe.ordered and g.length > 8)):
         return _narrow_columns(problem, card)
-    shifted = size == 1 and g.inner_stride == 1 and g.inner >= PACK_BYTES
-    loads = Loads.ALIGNED if aligned else Loads.SHIFTED if shifted else Loads.SCALAR
-    return cover_with(problem, loads, _column_tile(problem, card, loads))
+    return cover_with(problem, loads, _Tiler(problem, card, loads).tile())

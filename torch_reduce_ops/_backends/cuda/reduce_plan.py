@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..._geometry import ceil_div, next_power_of_two, round_up
 from ..._problem import CHUNK, ReduceProblem
-from ..gpu import Card
+from ..gpu import Card, pieces_per_chunk
 from ..native import pack
 from . import tuning
 from .columns import cover_columns
@@ -38,16 +38,19 @@ def _fold_shape(problem: ReduceProblem, card: Card, pieces: int, per_chunk: int)
     return launch_shape(card, ceil_div(rows, per_block), (threads, per_block), shared_bytes)
 
 
-def _folds_alongside(problem: ReduceProblem, card: Card, pieces: int) -> bool:
-    few_rows = problem.geometry.rows <= tuning.ALONGSIDE_ROWS
-    return can_overlap(card) and problem.recipe.ordered and few_rows and pieces >= tuning.ALONGSIDE_PIECES
+def _folds_alongside(problem: ReduceProblem, card: Card) -> bool:
+    g = problem.geometry
+    few_long_rows = g.rows <= tuning.ALONGSIDE_ROWS and g.length >= tuning.ALONGSIDE_CHUNKS * CHUNK
+    return can_overlap(card) and problem.recipe.ordered and few_long_rows
 
 
 def _cache_hints(problem: ReduceProblem, card: Card) -> tuple[bool, bool]:
     g = problem.geometry
     result_stays = g.rows * problem.recipe.result.itemsize <= card.cache_bytes * tuning.RESULT_SHARE_OF_CACHE
     read_bytes = min(problem.input_bytes, g.span * problem.element_size)
-    return result_stays and read_bytes > card.cache_bytes, g.span <= 1.25 * g.rows * g.length
+    # Neighbouring threads of narrow columns each read a part of another cache line.
+    scattered = g.inner * problem.element_size < 128 and g.span <= 1.25 * g.rows * g.length
+    return result_stays and read_bytes > card.cache_bytes, scattered and tuning.PREFETCH
 
 
 def _fields(problem: ReduceProblem, card: Card, c: Cover, pieces: int, per_chunk: int) -> tuple[object, ...]:
@@ -74,13 +77,13 @@ def _fields(problem: ReduceProblem, card: Card, c: Cover, pieces: int, per_chunk
 def plan_reduce(problem: ReduceProblem, card: Card) -> ReducePlan:
     g, c = problem.geometry, cover(problem, card)
     name, pieces = c.kernel.name.lower(), ceil_div(g.length + c.padding, c.piece_length)
-    per_chunk = CHUNK // c.piece_length if pieces > 1 and problem.recipe.ordered else 1
+    per_chunk = pieces_per_chunk(problem, c.piece_length)
     blocks = ceil_div(pieces * c.groups, c.items_per_block)
     scratch_bytes = g.rows * pieces * accumulator_bytes(problem)
     read = c.kernel, launch_shape(card, blocks, c.block, c.shared_bytes)
     if pieces == 1:
         steps, scratch_bytes = [read], 0
-    elif _folds_alongside(problem, card, pieces):
+    elif _folds_alongside(problem, card):
         c = c._replace(rows_first=True)  # So that no row's fold is kept waiting.
         each_row = _fold_shape(problem, card, MAX_THREADS * _FOLD_LOADS, per_chunk)
         steps = [

@@ -21,7 +21,8 @@ def _tiny_rows(problem: ReduceProblem, card: Card) -> Cover:
     g = problem.geometry
     stride = g.inner_stride * problem.element_size
     per_thread = min(
-        tuning.TINY_TILE_BYTES // (stride * MAX_THREADS), g.rows // (MAX_THREADS * 2 * card.multiprocessors)
+        ceil_div(tuning.TINY_TILE_BYTES, stride * MAX_THREADS),
+        g.rows // (MAX_THREADS * 2 * card.multiprocessors),
     )
     rows = MAX_THREADS * max(per_thread, 1)
     # A thread reads whole words from its row's start, perhaps far past its end.
@@ -39,11 +40,11 @@ def _short_rows(problem: ReduceProblem, packs: int) -> Cover:
 
 
 def _piece_to_fill(problem: ReduceProblem, card: Card, piece: int) -> int:
-    """`piece`, halved while some multiprocessor would have none."""
+    """`piece`, halved while there would be too few blocks."""
     g = problem.geometry
     while (
         piece * problem.element_size > tuning.SHORTEST_PIECE_BYTES
-        and g.rows * ceil_div(g.length, piece) < card.multiprocessors
+        and g.rows * ceil_div(g.length, piece) < enough_blocks(card) // 2
     ):
         piece //= 2
     return piece
@@ -53,13 +54,16 @@ def _long_rows(problem: ReduceProblem, card: Card) -> Cover:
     g, size, ordered = problem.geometry, problem.element_size, problem.recipe.ordered
     piece = g.length
     if piece * size > (tuning.WHOLE_ROW_BYTES if g.rows >= enough_blocks(card) else tuning.UNSPLIT_BYTES):
-        piece = _piece_to_fill(problem, card, CHUNK if ordered else tuning.PIECE_BYTES // size)
+        piece = min(CHUNK, tuning.PIECE_BYTES // 2 // size) if ordered else tuning.PIECE_BYTES // size
+        piece = _piece_to_fill(problem, card, piece)
     packs = ceil_div(piece * size, PACK_BYTES)
     lanes = min(WARP, next_power_of_two(ceil_div(packs, _PACKS_PER_LANE)))
     tiles = ceil_div(packs, lanes * _PACKS_PER_LANE)
+    # An index makes the shuffles at a warp's end dear, so fewer warps take more tiles.
+    threads = tuning.ROW_THREADS // (2 if problem.recipe.indexed and g.rows >= enough_blocks(card) else 1)
     # As few rounds as the block's warps allow, and no more warps than fill those rounds.
-    groups = ceil_div(tiles, ceil_div(tiles, tuning.ROW_THREADS // WARP))
-    items = min(_MOST_BLOCK_Z, max(1, tuning.ROW_THREADS // (lanes * groups)))
+    groups = ceil_div(tiles, ceil_div(tiles, threads // WARP))
+    items = min(_MOST_BLOCK_Z, max(1, threads // (lanes * groups)))
     while items * lanes > WARP and items > 1 and g.rows < items * card.multiprocessors:
         items //= 2
     shared_bytes = items * (tiles if ordered else groups) * accumulator_bytes(problem)
@@ -75,7 +79,7 @@ def _shifted_piece(problem: ReduceProblem, card: Card, length: int) -> int:
         return length
     # A block of several rows finds in its own cache what their short runs share.
     interleaved = g.runs > 1 and g.rows > 1 and g.run_length * size < tuning.SHORT_RUN_BYTES
-    piece = (tuning.SHORTEST_PIECE_BYTES if interleaved else tuning.SHIFTED_TILE_BYTES) // size
+    piece = (tuning.INTERLEAVED_PIECE_BYTES if interleaved else tuning.SHIFTED_PIECE_BYTES) // size
     piece = _piece_to_fill(problem, card, min(piece, CHUNK) if ordered else piece)
     return max(piece, shortest_piece(problem))
 
@@ -89,16 +93,21 @@ def _shifted_rows(problem: ReduceProblem, card: Card) -> Cover:
     segments = ceil_div(piece, segment)
     lanes = next_power_of_two(ceil_div(segments, MOST_SUBTREES))
     across = round_up(segments, lanes)
+    most_threads = MAX_THREADS if piece >= g.length else MAX_THREADS // 2
 
-    crowded = problem.input_bytes >= enough_blocks(card) * tuning.SHIFTED_TILE_BYTES
-    most_threads = tuning.SHIFTED_THREADS if crowded else MAX_THREADS
-    most_segments = (
-        tuning.SHIFTED_TILE_BYTES // _SEGMENT_BYTES if crowded else MAX_THREADS * _SEGMENTS_IN_FLIGHT
-    )
-    rows = ceil_div(g.rows, ceil_div(g.rows, max(1, most_segments // across)))
-    # As few rounds as the threads allow, and no more threads than fill those rounds.
-    turns = ceil_div(rows * across, _SEGMENTS_IN_FLIGHT)
-    threads = round_up(ceil_div(turns, ceil_div(turns, most_threads)), WARP)
+    def threads_for(rows: int) -> int:
+        """No more than fill the fewest rounds."""
+        turns = ceil_div(rows * across, _SEGMENTS_IN_FLIGHT)
+        return round_up(ceil_div(turns, ceil_div(turns, most_threads)), WARP)
+
+    def busy_share(rows: int) -> float:
+        return rows * across / round_up(rows * across, threads_for(rows) * _SEGMENTS_IN_FLIGHT)
+
+    # The smallest block that is worth its start, and that few lanes idle in.
+    fewest = min(g.rows, max(1, tuning.SHIFTED_TILE_BYTES // _SEGMENT_BYTES // across))
+    most = min(g.rows // enough_blocks(card), 2 * MAX_THREADS * _SEGMENTS_IN_FLIGHT // across)
+    rows = next((rows for rows in range(fewest, most + 1) if busy_share(rows) >= 0.85), fewest)
+    threads = threads_for(rows)
     return Cover(
         ReduceKernel.ROWS_IN_RUNS if g.runs > 1 else ReduceKernel.SHIFTED_ROWS,
         (threads,),

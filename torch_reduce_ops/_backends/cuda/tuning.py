@@ -3,7 +3,7 @@
 BLOCKS_PER_MULTIPROCESSOR = 8
 """A launch with fewer is split further, if it can be."""
 
-RESULT_SHARE_OF_CACHE = 0.25
+RESULT_SHARE_OF_CACHE = 1 / 3
 """A result up to this size is kept in the L2 cache, by evicting a large input first."""
 
 TINY_TILE_BYTES = 16384
@@ -21,19 +21,19 @@ UNSPLIT_BYTES = 1 << 16
 """A block reads this much in about the time that a fold would add."""
 
 PIECE_BYTES = 1 << 16
-"""Of a split aligned row with no order to keep."""
+"""Of a split aligned row. An ordered one's are at most half this."""
 
-SHORTEST_PIECE_BYTES = 8192
+SHORTEST_PIECE_BYTES = 16384
+"""To which a row's pieces shrink when there are too few."""
 
-SHIFTED_THREADS = 128
-SHIFTED_TILE_BYTES = 16384
-"""What a block of the shifted-rows kernel reads."""
+SHIFTED_TILE_BYTES = 8192
+"""The least that a block of the shifted-rows kernel reads."""
+
+SHIFTED_PIECE_BYTES = 16384
 
 SHORT_RUN_BYTES = 512
-
-COLUMN_THREADS = 256
-COLUMN_PACKS = 8
-"""Threads across long aligned columns."""
+INTERLEAVED_PIECE_BYTES = 4096
+"""Of a row in runs shorter than that."""
 
 COLUMN_DEPTH = 32
 """What a thread takes of a long column."""
@@ -43,6 +43,7 @@ NARROW_ROW_BYTES = 48
 
 NARROW_TILE_BYTES = 32768
 
+PREFETCH = True
 ALONGSIDE_ROWS = 32
-ALONGSIDE_PIECES = 1024
-"""With no more rows and no fewer pieces to each, an ordered fold runs while they are read."""
+ALONGSIDE_CHUNKS = 1024
+"""With no more rows and no fewer chunks to each, an ordered fold runs while they are read."""

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ..._geometry import ceil_div, next_power_of_two
-from ..._problem import CHUNK, ReduceProblem
-from ..gpu import Card, phases
+from ..._problem import ReduceProblem
+from ..gpu import Card, phases, pieces_per_chunk
 from .families import cover
 from .launch import (
     MAX_THREADS,
@@ -33,7 +33,7 @@ def _fold(fold: Fold, card: Card, arguments: ReduceArguments) -> Launch:
 def plan_reduce(problem: ReduceProblem, card: Card) -> Plan:
     g, size, c = problem.geometry, problem.element_size, cover(problem, card)
     pieces = ceil_div(g.length, c.piece_length)
-    per_chunk = CHUNK // c.piece_length if pieces > 1 and problem.recipe.ordered else 1
+    per_chunk = pieces_per_chunk(problem, c.piece_length)
     launches = []
     for covered in phases(problem, pieces, per_chunk, can_overlap(card.architecture)):
         arguments = ReduceArguments(
