@@ -22,36 +22,47 @@ template <template <class> class Operator, class T>
 struct Lanewise<Operator<T>> {
   static constexpr bool kExists = sizeof(T) >= 4;
   using Vector = typename VectorOf<T>::type;
+  using Quarters = VectorOf<uint64_t>::type;
 
-  // Combines neighbours among the lanes of `a` and then `b`. Only the last shuffle crosses halves.
-  static REDUX_INLINE Vector pairs(const Vector& a, const Vector& b) {
-    using Quarters = VectorOf<uint64_t>::type;
-    Vector left, right;
+  // Combines neighbours within each 16-byte half: first those of `a`, then those of `b`.
+  static REDUX_INLINE Vector pairs_in_halves(const Vector& a, const Vector& b) {
     if constexpr (sizeof(T) == 4) {
-      left = __builtin_shufflevector(a, b, 0, 2, 8, 10, 4, 6, 12, 14);
-      right = __builtin_shufflevector(a, b, 1, 3, 9, 11, 5, 7, 13, 15);
+      return Operator<Vector>::combine(__builtin_shufflevector(a, b, 0, 2, 8, 10, 4, 6, 12, 14),
+                                       __builtin_shufflevector(a, b, 1, 3, 9, 11, 5, 7, 13, 15));
     } else {
-      left = __builtin_shufflevector(a, b, 0, 4, 2, 6);
-      right = __builtin_shufflevector(a, b, 1, 5, 3, 7);
+      return Operator<Vector>::combine(__builtin_shufflevector(a, b, 0, 4, 2, 6),
+                                       __builtin_shufflevector(a, b, 1, 5, 3, 7));
     }
-    const Quarters mixed = Quarters(Operator<Vector>::combine(left, right));
-    return Vector(__builtin_shufflevector(mixed, mixed, 0, 2, 1, 3));
+  }
+
+  // Combines the halves of `a`, and then those of `b`. Moves between halves are the slow ones, and
+  // this has one; every combiner is commutative.
+  static REDUX_INLINE Vector halves(const Vector& a, const Vector& b) {
+    const Quarters first = Quarters(a), second = Quarters(b);
+    return Operator<Vector>::combine(Vector(__builtin_shufflevector(first, second, 0, 1, 6, 7)),
+                                     Vector(__builtin_shufflevector(first, second, 2, 3, 4, 5)));
+  }
+
+  static REDUX_INLINE Vector pairs_at(const T* values, int vector) {
+    Vector first, second;
+    std::memcpy(&first, values + vector * 32 / sizeof(T), 32);
+    std::memcpy(&second, values + (vector + 1) * 32 / sizeof(T), 32);
+    return pairs_in_halves(first, second);
+  }
+
+  // The totals of eight groups of eight, or of four if they are 8 bytes wide.
+  static REDUX_INLINE Vector eights(const T* values) {
+    const Vector a = pairs_at(values, 0), b = pairs_at(values, 2);
+    const Vector c = pairs_at(values, 4), d = pairs_at(values, 6);
+    if constexpr (sizeof(T) == 4) {
+      return halves(pairs_in_halves(a, b), pairs_in_halves(c, d));
+    } else {
+      const Quarters mixed = Quarters(pairs_in_halves(halves(a, b), halves(c, d)));
+      return Vector(__builtin_shufflevector(mixed, mixed, 0, 2, 1, 3));
+    }
   }
 };
 #endif
-
-template <class Vectors, int kCount, class Acc>
-REDUX_INLINE auto subtrees_in_lanes(const Acc* accs) {
-  if constexpr (kCount == 1) {
-    typename Vectors::Vector vector;
-    std::memcpy(&vector, accs, sizeof(vector));
-    return vector;
-  } else {
-    const Acc* second_half = accs + kCount / 2 * 32 / sizeof(Acc);
-    return Vectors::pairs(subtrees_in_lanes<Vectors, kCount / 2>(accs),
-                          subtrees_in_lanes<Vectors, kCount / 2>(second_half));
-  }
-}
 
 template <class R>
 REDUX_INLINE void lift_eights(const char* first, int64_t count, char* accs) {
@@ -65,8 +76,17 @@ REDUX_INLINE void lift_eights(const char* first, int64_t count, char* accs) {
     }
     typename R::Acc lifted[256 / kAccBytes];
     for (int j = 0; j < 256 / kAccBytes; ++j) lifted[j] = R::lift(elements[8 * i + j], 0);
-    const auto totals = subtrees_in_lanes<Lanewise<typename R::Operation>, 8>(lifted);
+    const auto totals = Lanewise<typename R::Operation>::eights(lifted);
     std::memcpy(accs + i * kAccBytes, &totals, sizeof(totals));
+  }
+}
+
+template <class Operation>
+REDUX_INLINE void combine_eights(const char* from, int64_t count, char* to) {
+  using Acc = typename Operation::Acc;
+  for (int64_t i = 0; i < count; i += 32 / sizeof(Acc)) {
+    const auto totals = Lanewise<Operation>::eights(reinterpret_cast<const Acc*>(from) + 8 * i);
+    std::memcpy(to + i * sizeof(Acc), &totals, sizeof(totals));
   }
 }
 

@@ -107,6 +107,7 @@ Loops find_loops(const Recipe& recipe) {
       if constexpr (Lanewise<typename R::Operation>::kExists &&
                     (R::kOrdered || sizeof(typename R::Element) >= 4)) {
         loops.lift_eights = vectorized<lift_eights<R>>();
+        loops.combine_eights = vectorized<combine_eights<typename R::Operation>>();
       }
       if constexpr (kIsIndexed<typename R::Acc>) loops.find_extreme = vectorized<find_extreme<R>>();
       loops.halve = vectorized<halve<A>>();

@@ -23,6 +23,8 @@ struct Loops {
   // accs[i] = the tree over contiguous elements 8i to 8i + 7. `count` is a multiple of 8. May be
   // null.
   void (*lift_eights)(const char* first, int64_t count, char* accs);
+  // The same over accumulators. Null if that is.
+  void (*combine_eights)(const char* from, int64_t count, char* to);
   // accs[0] = the reduction of a whole strip of one row. Null unless the reducer has an index.
   void (*find_extreme)(Strip strip, char* accs);
   // to[i] = combine(from[2i], from[2i + 1]); an odd last one is copied

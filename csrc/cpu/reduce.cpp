@@ -95,9 +95,15 @@ class Reduction {
     return short_rows || columns ? Walk::kAcrossRows : Walk::kAlongRows;
   }
 
+  // Then a leaf may be a whole chunk.
+  bool lifts_eights() const {
+    const bool contiguous = g_.reduce_stride == 1 && g_.run_length == g_.length;
+    return loops_.lift_eights && contiguous && !(walk_ == Walk::kDenseRows && g_.length < 8);
+  }
+
   int64_t rows_per_block() const {
     if (walk_ == Walk::kAlongRows) return 1;
-    if (walk_ == Walk::kDenseRows) return kLeaf / g_.length;
+    if (walk_ == Walk::kDenseRows) return (lifts_eights() ? kChunk : kLeaf) / g_.length;
     // Rows that do not lie side by side are read several times, so they must stay in the cache.
     if (g_.inner_stride != 1) return 128;
     const int64_t widest = kBufferBytes / 4 / std::max(loops_.acc_size, loops_.element_size);
@@ -145,7 +151,7 @@ class Reduction {
       return count == 1 ? loops_.lift(strip, buffers)
                         : loops_.lift_fours(strip, g_.reduce_stride, buffers);
     }
-    if (walk_ != Walk::kAcrossRows && count <= kLeaf) {
+    if (walk_ != Walk::kAcrossRows && count <= (lifts_eights() ? kChunk : kLeaf)) {
       return reduce_leaf(block, first, count * block.rows, buffers);
     }
     const int64_t left = left_subtree(count);
@@ -158,6 +164,10 @@ class Reduction {
     char* from = buffers;
     char* to = buffers + kBufferBytes;
     int64_t left = lift_leaf(block, first, count, from, to);
+    for (; loops_.combine_eights && left % 64 == 0 && left >= 8 * block.rows; left /= 8) {
+      loops_.combine_eights(from, left / 8, to);
+      std::swap(from, to);
+    }
     for (; left > block.rows; left = ceil_div<int64_t>(left, 2)) {
       loops_.halve(from, left, to);
       std::swap(from, to);
@@ -185,7 +195,7 @@ class Reduction {
       return 1;
     }
     const bool dense = walk_ == Walk::kDenseRows;
-    const bool eights = loops_.lift_eights && stride == 1 && !(dense && g_.length < 8);
+    const bool eights = lifts_eights();
     const int64_t group = eights ? 8 : 4, groups = eights ? count / 64 * 8 : count / 4;
     if (eights) {
       loops_.lift_eights(start, groups, accs);
