@@ -1,6 +1,6 @@
 // Elementwise addition. `out` may be exactly an input, so a thread reads all that it will write
 // before it writes.
-#include "cuda/words.cuh"
+#include "cuda/reader.cuh"
 
 namespace redux::cuda {
 namespace {
@@ -65,6 +65,36 @@ REDUX_DEVICE void store_sum(T* out, const Pack& left, const Pack& right) {
   store_packs(out, sums);
 }
 
+// A flat add's last elements, which fill no pack.
+template <class T>
+REDUX_DEVICE void add_past_packs(const AddParams& p, int64_t thread) {
+  const int64_t at = p.count * kPerPack<T> + thread;
+  if (at < p.geometry.sizes[0]) {
+    static_cast<T*>(p.out)[at] =
+        add_elements(static_cast<const T*>(p.left)[at], static_cast<const T*>(p.right)[at]);
+  }
+}
+
+// One dim with strides of 1, and an aligned `out`. The inputs start anywhere.
+template <class T>
+__global__ void __launch_bounds__(kMaxThreads) add_shifted(const __grid_constant__ AddParams p) {
+  const int64_t index = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
+  const char* inputs[2] = {static_cast<const char*>(p.left), static_cast<const char*>(p.right)};
+  begin_launch(p.shape);
+  if (index < p.count) {
+    Pack packs[2][1];
+    const auto load = [&](int i) {
+      const Reader reader(inputs[i], p.geometry.sizes[0] * sizeof(T), false);
+      reader.anywhere<T>(packs[i], {{inputs[i] + index * kPackBytes, kPackBytes}});
+    };
+    prefetch(inputs[1] + index * kPackBytes);  // Its load comes only after the first's has arrived.
+    load(0);
+    load(1);
+    store_sum(static_cast<T*>(p.out) + index * kPerPack<T>, packs[0][0], packs[1][0]);
+  }
+  add_past_packs<T>(p, index);
+}
+
 // kUnits to a thread, each kWidth elements. A flat launch has one dim, with strides of 1.
 template <class T, int kWidth, int kUnits, bool kFlat>
 __global__ void __launch_bounds__(kMaxThreads) add_units(const __grid_constant__ AddParams p) {
@@ -90,13 +120,7 @@ __global__ void __launch_bounds__(kMaxThreads) add_units(const __grid_constant__
   for (int i = 0; i < kUnits; ++i) {
     if (first + i * blockDim.x < p.count) store_sum(out + out_offsets[i], left[i], right[i]);
   }
-  if constexpr (kFlat && kWidth > 1) {
-    const int64_t past_packs = p.count * kWidth + first;
-    if (past_packs < p.geometry.sizes[0]) {
-      out[past_packs] = add_elements(static_cast<const T*>(p.left)[past_packs],
-                                     static_cast<const T*>(p.right)[past_packs]);
-    }
-  }
+  if constexpr (kFlat && kWidth > 1) add_past_packs<T>(p, first);
 }
 
 constexpr int kTile = 64;
@@ -155,6 +179,8 @@ auto kernel_for(AddKernel kernel) -> void (*)(AddParams) {
   switch (kernel) {
     case AddKernel::kFlatPacks:
       return add_units<T, kPerPack<T>, 1, true>;
+    case AddKernel::kFlatShifted:
+      return add_shifted<T>;
     case AddKernel::kFlatScalars:
       return add_units<T, 1, 8, true>;
     case AddKernel::kPacks:

@@ -83,6 +83,7 @@ struct ReducePlan {
   int64_t rows;                        // outer * inner.
   int64_t outer_jump, out_outer_jump;  // What an outer stride has beyond `inner` inner strides.
   int64_t span_bytes;                  // From the input's first byte to just past its last.
+  int64_t stores_plainly;              // Row r's total only needs rounding, and goes to out[r].
   Pieces pieces;
   Tile tile;
   CacheHints hints;
@@ -91,7 +92,7 @@ struct ReducePlan {
   uint64_t tail_mask[4];  // Shifted rows: the bytes that count of a segment that ends early.
 };
 
-enum class AddKernel : int64_t { kFlatPacks, kFlatScalars, kPacks, kScalars, kTiles };
+enum class AddKernel : int64_t { kFlatPacks, kFlatShifted, kFlatScalars, kPacks, kScalars, kTiles };
 
 struct AddPlan {
   AddKernel kernel;

@@ -6,6 +6,8 @@
 
 namespace redux::cuda {
 
+constexpr int kFullDepth = 32;
+
 // A block takes a piece of `tile.rows` outers. `tile.across` is `inner`. Each column is cut into
 // `tile.down` subtrees of `tile.depth` elements, which the threads take in turn.
 template <class R, bool kShort>
@@ -36,6 +38,8 @@ __global__ void __launch_bounds__(kMaxThreads)
   // whose subtrees lie a power of two apart over the banks.
   const bool turns = !kShort && !kIsIndexed<Acc>;
   const int turn = turns ? divide(threadIdx.x, p.tile.across).quotient % kRows : 0;
+  // A warp with subtrees of both kinds runs both loops.
+  const bool mostly_whole = depth == kFullDepth && (down >= 8 || length % kFullDepth == 0);
 #pragma unroll 1
   for (int slot = threadIdx.x; slot < slots; slot += blockDim.x) {
     const auto [subtree, column] = divide(slot, p.tile.across);
@@ -43,18 +47,28 @@ __global__ void __launch_bounds__(kMaxThreads)
     const char* top = reinterpret_cast<const char*>(staged) + misalignment(source) +
                       outer * outer_bytes + column * column_bytes;
     const int first = y * depth;
-    Acc total[1];
-    combine_batches<R>(total, kShort ? 1 : uint32_t(depth) / kRows, [&](int batch, Acc(&acc)[1]) {
+    const auto reduce_batch = [&](int batch, bool whole) {
       const int done = first + batch * kRows, left = length - done;
       const char* address = top + done * row_bytes;
       Element elements[kRows];
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
         const auto* element = reinterpret_cast<const Element*>(address + (i ^ turn) * row_bytes);
-        elements[i] = (i ^ turn) < left ? *element : R::padding();
+        elements[i] = whole || (i ^ turn) < left ? *element : R::padding();
       }
-      acc[0] = R::reduce(elements, start + done);
-    });
+      return R::reduce(elements, start + done);
+    };
+    Acc total[1];
+    if (!kShort && mostly_whole && first + kFullDepth <= length) {
+      Acc accs[kFullDepth / kRows];
+#pragma unroll
+      for (int batch = 0; batch < kFullDepth / kRows; ++batch)
+        accs[batch] = reduce_batch(batch, true);
+      total[0] = combine_tree<R>(accs);
+    } else {
+      combine_batches<R>(total, kShort ? 1 : uint32_t(depth) / kRows,
+                         [&](int batch, Acc(&acc)[1]) { acc[0] = reduce_batch(batch, false); });
+    }
     if (down == 1) {
       p.store_piece<R>(first_row + uint32_t(slot), piece, total[0]);
     } else {

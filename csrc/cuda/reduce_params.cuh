@@ -51,7 +51,14 @@ struct ReduceParams : ReducePlan {
   }
 
   template <class R>
+  REDUX_DEVICE void store_plainly(int64_t row, typename R::Acc total) const {
+    using Result = typename R::Result;
+    static_cast<Result*>(out)[row] = Result(R::finish(total, Finish::kNone, 0));
+  }
+
+  template <class R>
   REDUX_DEVICE void store_result(int64_t row, typename R::Acc total) const {
+    if (int(stores_plainly)) return store_plainly<R>(row, total);
     const int64_t offset = offset_of(row, geometry.out_inner_stride, out_outer_jump);
     R::store(out, offset, total, recipe, geometry.length);
   }
@@ -59,7 +66,9 @@ struct ReduceParams : ReducePlan {
   // A row's only piece is its result.
   template <class R>
   REDUX_DEVICE void store_piece(int64_t row, int64_t piece, typename R::Acc total) const {
-    if (is_split()) {
+    if (int(stores_plainly)) {
+      store_plainly<R>(row, total);
+    } else if (is_split()) {
       static_cast<typename R::Acc*>(partials)[row * pieces.count + piece] = total;
     } else {
       store_result<R>(row, total);

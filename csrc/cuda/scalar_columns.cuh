@@ -9,8 +9,16 @@ namespace redux::cuda {
 template <class Element, bool kShort>
 constexpr int kScalarColumns = (sizeof(Element) < 8 ? 4 : 2) * (kShort ? 2 : 1);
 
+// With an index, or a stack of widened elements, not all loads would be in flight in 64 registers.
+template <class R>
+constexpr int kScalarBlocks =
+    kIsIndexed<typename R::Acc> ||
+            (R::kOrdered && sizeof(typename R::Element) < sizeof(typename R::Acc))
+        ? 3
+        : kBlocksOf64Registers;
+
 template <class R, bool kShort>
-__global__ void __launch_bounds__(kMaxThreads, 3)
+__global__ void __launch_bounds__(kMaxThreads, kScalarBlocks<R>)
     scalar_columns(const __grid_constant__ ReduceParams p) {
   using Element = typename R::Element;
   using Acc = typename R::Acc;

@@ -56,20 +56,22 @@ REDUX_DEVICE void finish_rows(const ReduceParams& p, int64_t first_row, int rows
   const int shift = 32 - __clz((count - 1) / kSubtreesPerLane), lanes = 1 << shift;
   const int lane = threadIdx.x & (lanes - 1), left = count - lane * kSubtreesPerLane;
   __syncthreads();
+  if (count == 1 && int(p.stores_plainly)) {
+#pragma unroll 4
+    for (uint32_t row = threadIdx.x; row < uint32_t(rows); row += blockDim.x) {
+      p.store_plainly<R>(first_row + row, *subtrees(row));
+    }
+    return;
+  }
 #pragma unroll 1
   for (int slot = threadIdx.x; (slot & -kWarp) < rows << shift; slot += blockDim.x) {
     const int row = slot >> shift;
     const Acc* first = subtrees(min(row, rows - 1)) + lane * kSubtreesPerLane * step;
     Acc accs[kSubtreesPerLane];
-    if (count == 1) {
-      accs[0] = *first;
-    } else {
 #pragma unroll
-      for (int i = 0; i < kSubtreesPerLane; ++i)
-        accs[i] = i < left ? first[i * step] : R::identity();
-      accs[0] = combine_lanes<R>(combine_tree<R>(accs), lanes);
-    }
-    if (lane == 0 && row < rows) p.store_piece<R>(first_row + row, piece, accs[0]);
+    for (int i = 0; i < kSubtreesPerLane; ++i) accs[i] = i < left ? first[i * step] : R::identity();
+    const Acc total = combine_lanes<R>(combine_tree<R>(accs), lanes);
+    if (lane == 0 && row < rows) p.store_piece<R>(first_row + row, piece, total);
   }
 }
 

@@ -41,7 +41,7 @@ def pieces_per_chunk(problem: ReduceProblem, piece_length: int) -> int:
 
 
 _FEWEST_CHUNKS_IN_PHASES = 2048
-_PHASE_STARTS = (0, 1 / 8, 1 / 2)
+_PHASE_STARTS = (0, 1 / 8, 3 / 8, 3 / 4)
 
 
 def phases(problem: ReduceProblem, pieces: int, per_chunk: int, can_overlap: bool) -> list[range]:

@@ -16,14 +16,16 @@ _TILE = 64
 
 class AddKernel(IntEnum):
     FLAT_PACKS = 0
-    FLAT_SCALARS = 1
-    PACKS = 2
-    SCALARS = 3
-    TILES = 4
+    FLAT_SHIFTED = 1
+    FLAT_SCALARS = 2
+    PACKS = 3
+    SCALARS = 4
+    TILES = 5
 
 
 _UNITS_PER_THREAD = {
     AddKernel.FLAT_PACKS: 1,
+    AddKernel.FLAT_SHIFTED: 1,
     AddKernel.FLAT_SCALARS: 8,
     AddKernel.PACKS: 2,
     AddKernel.SCALARS: 4,
@@ -36,6 +38,9 @@ def plan_add(problem: AddProblem, card: Card) -> tuple[str, bytes]:
     block: tuple[int, ...] = (MAX_THREADS,)
     if problem.in_packs:
         kernel = AddKernel.FLAT_PACKS if g.flat else AddKernel.PACKS
+        extents[0] //= PACK_BYTES // problem.dtype.itemsize
+    elif g.flat and problem.dtype.itemsize < 4 and not problem.misalignments[2]:
+        kernel = AddKernel.FLAT_SHIFTED
         extents[0] //= PACK_BYTES // problem.dtype.itemsize
     elif g.turned:
         kernel, block = AddKernel.TILES, (WARP, MAX_THREADS // WARP)

@@ -51,7 +51,7 @@ class _Tiler:
         thread_bytes = _columns_per_thread(problem, loads) * accumulator_bytes(problem)
         self.most_threads = min(MAX_THREADS, previous_power_of_two(_SHARED_BYTES // thread_bytes))
         # Wide accumulators leave registers for fewer threads.
-        self.wave = card.multiprocessors * (512 if thread_bytes > 64 or problem.recipe.indexed else 768)
+        self.wave = card.multiprocessors * (512 if thread_bytes > 64 or problem.recipe.indexed else 1024)
 
     def _tile(self, down: int, depth: int, threads: int) -> Tile:
         across = max(1, min(threads, self.most_threads) // down // self.narrowest) * self.narrowest
@@ -67,9 +67,11 @@ class _Tiler:
         per_column = self.wave // self.all_across
         if self.ordered or not per_column or self.length <= 4 * tuning.COLUMN_DEPTH:
             return None
+        if self.loads is Loads.ALIGNED and self.problem.element_size == 1 and per_column <= 4:
+            per_column = 1  # There are loads enough in flight, and the results then leave in packs.
         # Small blocks share the multiprocessors evenly.
         splits = per_column >= 2 * _SMALL_BLOCK // self.narrowest
-        threads = self.most_threads if splits else _SMALL_BLOCK
+        threads = self.most_threads if splits or self.loads is Loads.SCALAR else _SMALL_BLOCK
         down = min(per_column, threads // self.narrowest)
         depth = ceil_div(self.length, per_column // down * down)
         # Only narrow elements with an index have a block's end dear enough to split for.
@@ -88,7 +90,7 @@ class _Tiler:
         depth = tuning.COLUMN_DEPTH
         if self.loads is Loads.SCALAR:
             depth = max(self.batch, tuning.COLUMN_DEPTH // size)
-        elif g.inner * size < 128:
+        elif self.loads is Loads.ALIGNED and g.inner * size < 128:
             depth = self.batch
         while depth > self.batch and (
             depth >= 2 * self.length or 2 * self.all_across * ceil_div(self.length, depth) < self.wave
@@ -105,7 +107,10 @@ class _Tiler:
         down, depth = self.most_threads // across, tuning.COLUMN_DEPTH
         if self.loads is Loads.SHIFTED and not self.ordered:
             depth *= 2
-        if ceil_div(self.all_across, across) * ceil_div(self.length, down * depth) < enough_blocks(self.card):
+        if (
+            ceil_div(self.all_across, across) * ceil_div(self.length, down * depth)
+            < enough_blocks(self.card) // 2
+        ):
             depth //= 2
         depth = max(depth, shortest_piece(self.problem) // down)
         return self._tile(down, min(depth, CHUNK // down) if self.ordered else depth, MAX_THREADS)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..._geometry import ceil_div, next_power_of_two, round_up
-from ..._problem import CHUNK, ReduceProblem
+from ..._problem import CHUNK, Finish, ReduceProblem
 from ..gpu import Card, pieces_per_chunk
 from ..native import pack
 from . import tuning
@@ -50,7 +50,14 @@ def _cache_hints(problem: ReduceProblem, card: Card) -> tuple[bool, bool]:
     read_bytes = min(problem.input_bytes, g.span * problem.element_size)
     # Neighbouring threads of narrow columns each read a part of another cache line.
     scattered = g.inner * problem.element_size < 128 and g.span <= 1.25 * g.rows * g.length
-    return result_stays and read_bytes > card.cache_bytes, scattered and tuning.PREFETCH
+    return result_stays and read_bytes > card.cache_bytes, scattered
+
+
+def _stores_plainly(problem: ReduceProblem) -> bool:
+    g, recipe = problem.geometry, problem.recipe
+    dense = g.out_inner_stride == 1 and (g.outer == 1 or g.out_outer_stride == g.inner)
+    widens = recipe.ordered and recipe.result != recipe.element
+    return dense and recipe.finish is Finish.NONE and not widens
 
 
 def _fields(problem: ReduceProblem, card: Card, c: Cover, pieces: int, per_chunk: int) -> tuple[object, ...]:
@@ -65,6 +72,7 @@ def _fields(problem: ReduceProblem, card: Card, c: Cover, pieces: int, per_chunk
         g.rows,
         jumps if g.outer > 1 else (0, 0),
         g.span * problem.element_size,
+        pieces == 1 and _stores_plainly(problem),
         (c.piece_length, pieces, per_chunk, g.length + c.padding, c.rows_first, divisor(fastest)),
         (c.tile.rows, small_divisor(c.tile.across), small_divisor(c.tile.down), c.tile.depth),
         _cache_hints(problem, card),

@@ -74,12 +74,10 @@ def _long_rows(problem: ReduceProblem, card: Card) -> Cover:
 
 
 def _shifted_piece(problem: ReduceProblem, card: Card, length: int) -> int:
-    g, size, ordered = problem.geometry, problem.element_size, problem.recipe.ordered
+    size, ordered = problem.element_size, problem.recipe.ordered
     if length <= (CHUNK if ordered else tuning.UNSPLIT_BYTES // size):
         return length
-    # A block of several rows finds in its own cache what their short runs share.
-    interleaved = g.runs > 1 and g.rows > 1 and g.run_length * size < tuning.SHORT_RUN_BYTES
-    piece = (tuning.INTERLEAVED_PIECE_BYTES if interleaved else tuning.SHIFTED_PIECE_BYTES) // size
+    piece = tuning.SHIFTED_PIECE_BYTES // size
     piece = _piece_to_fill(problem, card, min(piece, CHUNK) if ordered else piece)
     return max(piece, shortest_piece(problem))
 

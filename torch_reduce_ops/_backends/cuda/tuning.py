@@ -31,10 +31,6 @@ SHIFTED_TILE_BYTES = 8192
 
 SHIFTED_PIECE_BYTES = 16384
 
-SHORT_RUN_BYTES = 512
-INTERLEAVED_PIECE_BYTES = 4096
-"""Of a row in runs shorter than that."""
-
 COLUMN_DEPTH = 32
 """What a thread takes of a long column."""
 
@@ -43,7 +39,6 @@ NARROW_ROW_BYTES = 48
 
 NARROW_TILE_BYTES = 32768
 
-PREFETCH = True
 ALONGSIDE_ROWS = 32
 ALONGSIDE_CHUNKS = 1024
 """With no more rows and no fewer chunks to each, an ordered fold runs while they are read."""
