@@ -1,6 +1,7 @@
 """What can be checked of the cuda backend with no GPU: its machine code, and its plans."""
 
 import importlib.util
+import itertools
 import random
 import re
 import struct
@@ -74,6 +75,15 @@ def test_every_launch_is_within_the_limits_of_a_gpu():
         if problem.recipe.ordered and plan.scratch_bytes:
             assert cover(problem, H100).piece_length in [2**power for power in range(8, 14)], problem
         assert plan.scratch_bytes <= 0.02 * problem.input_bytes + 2**20, problem
+
+
+@pytest.mark.parametrize("multiprocessors", [14, 64, 132])
+@pytest.mark.parametrize("op", ["argmax", "amax", "sum"])
+def test_a_piece_is_counted_in_32_bits(multiprocessors, op):
+    for columns, stride in itertools.product([1, 16, 4096], [0, 1, 4096]):
+        input = (2**38 // columns, columns), (stride, 1), torch.int8, torch.device("cpu"), 0
+        problem = plan_reduction(op, input, 0, False, None, 2, None, "reference").problem
+        assert cover(problem, H100._replace(multiprocessors=multiprocessors)).piece_length <= 2**30
 
 
 def test_division_by_multiplication():

@@ -13,6 +13,7 @@ from .launch import MAX_THREADS, WARP
 
 _SHORT_COLUMN = 4
 _MOST_ORDERED_BATCHES = 8
+_LONGEST_PIECE = 1 << 30  # The kernels count its elements in 32 bits.
 _SMALL_BLOCK = 128
 _NARROW_DEPTH = 32
 _SHARED_BYTES = 44 * 1024
@@ -80,9 +81,10 @@ class _Tiler:
             splits and not (dear and down * depth >= shortest_piece(self.problem))
         ):
             return None
-        return self._tile(down, depth, threads)
+        return self._tile(down, depth, threads) if down * depth <= _LONGEST_PIECE else None
 
     def _whole(self) -> Tile | None:
+        """At most two chunks, for which the tree is the fold."""
         g, size = self.problem.geometry, self.problem.element_size
         most_down = self.most_threads // self.narrowest
         if self.length > most_down * self.deepest:
@@ -99,7 +101,14 @@ class _Tiler:
         while depth < self.deepest and ceil_div(self.length, depth) > most_down // 2:
             depth *= 2
         down = ceil_div(self.length, depth)
-        return self._tile(down, depth, _SMALL_BLOCK if down <= 4 else MAX_THREADS)
+        tile = self._tile(down, depth, _SMALL_BLOCK if down <= 4 else MAX_THREADS)
+        # A few deep blocks would take longer than many shallow ones and a fold.
+        few = ceil_div(self.all_across, tile.across) < self.card.multiprocessors
+        return (
+            None
+            if few and depth > tuning.COLUMN_DEPTH and self.length > shortest_piece(self.problem)
+            else tile
+        )
 
     def _in_pieces(self) -> Tile:
         across = self.narrowest if self.ordered and self.loads is Loads.ALIGNED else 2 * self.narrowest
