@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 import oracle
 import pytest
@@ -26,6 +27,9 @@ DTYPES = {
 OPS_AND_DTYPES = [(op, dtype) for op, dtypes in DTYPES.items() for dtype in dtypes]
 FLOAT_OPS = ["sum", "nansum", "mean", "prod", "amax", "amin", "vector_norm"]
 INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+needs_dsl = pytest.mark.skipif(find_spec("cutlass") is None, reason="needs the extra [cute]")
 
 
 def name_of(value):
@@ -136,7 +140,7 @@ class Target:
             pytest.skip("too large for Triton's interpreter")
 
     def param(self):
-        marks = [pytest.mark.gpu] if self.on_gpu else []
+        marks = [pytest.mark.gpu] * self.on_gpu + [needs_dsl] * (self.backend == "cute")
         return pytest.param(self, id=self.name, marks=marks)
 
     def run(self, op, *args, **kwargs):

@@ -9,14 +9,18 @@ from contextlib import nullcontext
 import oracle
 import pytest
 import torch
-from support import assert_same_bits, run_python, sample
+from support import assert_same_bits, needs_dsl, run_python, sample
 
 import torch_reduce_ops as redux
 from torch_reduce_ops._plan import PLANS_KEPT
 
 
 def test_eight_threads_with_their_own_streams_and_backends(device):
-    backends = ["cuda", "triton", "cute", "reference"] if device == "cuda" else ["cpu", "reference"]
+    backends = (
+        [name for name in redux.available_backends() if name != "cpu"]
+        if device == "cuda"
+        else ["cpu", "reference"]
+    )
     inputs = [sample("sum", torch.float32, (3, 70000 + 8 * each)).to(device) for each in range(8)]
 
     def work(backend, input):
@@ -35,7 +39,7 @@ def test_eight_threads_with_their_own_streams_and_backends(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["triton", "cute"])
+@pytest.mark.parametrize("backend", ["triton", pytest.param("cute", marks=needs_dsl)])
 def test_threads_that_race_to_a_first_launch(backend):
     run_python(
         script="""
@@ -58,7 +62,7 @@ def test_threads_that_race_to_a_first_launch(backend):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["cuda", "triton", "cute"])
+@pytest.mark.parametrize("backend", ["cuda", "triton", pytest.param("cute", marks=needs_dsl)])
 def test_out_of_memory_raises_and_the_next_call_works(backend):
     one = torch.ones(1, dtype=torch.float64, device="cuda")
     with redux.use_backend(backend):

@@ -21,6 +21,7 @@ def test_prints_a_table_and_writes_json(tmp_path):
 
 
 def test_draws_a_plot(tmp_path):
+    pytest.importorskip("matplotlib")
     options = ["--device", "cpu", "--peers", "eager", "--json", str(tmp_path / "times.json")]
     cases, path = ["sum f32 16384x[1024]", "sum f32 1x[16777216]"], tmp_path / "plot.svg"
     run_python("-m", "benchmarks", *cases, *options, "--plot", str(path), PYTHONPATH=ROOT)

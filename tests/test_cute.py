@@ -1,6 +1,5 @@
 """What is particular to the CuTe backend: compiling, the disk cache, and a DSL that is not there."""
 
-import importlib.util
 import os
 import random
 import re
@@ -10,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from support import needs_dsl
 
 from torch_reduce_ops._backends.cute import compiler, disk_cache
 from torch_reduce_ops._backends.cute.add_plan import plan_add
@@ -20,7 +20,6 @@ from torch_reduce_ops._problem import AddProblem, ReduceProblem
 from torch_reduce_ops._reductions import REDUCTIONS, recipe_for
 
 H100, DEVICE = Card(132, 90, 50 << 20), torch.device("cuda", 0)
-needs_dsl = pytest.mark.skipif(importlib.util.find_spec("cutlass") is None, reason="needs the CuTe DSL")
 
 
 def reduction(op, dtype, kept, *reduced):

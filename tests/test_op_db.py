@@ -13,6 +13,7 @@ OPS = {"add": NUMBERS, **{op: dtypes for op, dtypes in DTYPES.items() if not op.
 
 
 def op_info(op):
+    pytest.importorskip("expecttest", reason="op_db needs the extra [test]")
     from torch.testing._internal.common_methods_invocations import op_db  # Slow to import.
 
     name = "linalg.vector_norm" if op == "vector_norm" else op

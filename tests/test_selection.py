@@ -125,6 +125,16 @@ def test_import_loads_no_compiler_and_leaves_cuda_alone():
 
 
 @pytest.mark.gpu
+def test_a_large_transposed_add_goes_to_a_jit_backend():
+    large, small = (torch.empty(side, side, dtype=torch.float16, device="cuda") for side in (2048, 64))
+    fastest = "cute" if "cute" in redux.available_backends() else "triton"
+    assert redux.explain("add", large, large.t()).backend == fastest
+    assert (
+        redux.explain("add", large, large).backend == redux.explain("add", small, small.t()).backend == "cuda"
+    )
+
+
+@pytest.mark.gpu
 def test_a_child_forked_after_import_can_use_cuda():
     run_python(
         script="""
