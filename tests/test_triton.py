@@ -34,9 +34,10 @@ def test_without_triton_the_rest_works(fault):
     run_python(
         script=f"""
         import sys, torch, torch_reduce_ops as redux
+        # First, since torch itself looks for triton when it initializes CUDA.
+        x = torch.ones(3, device="cuda" if torch.cuda.is_available() else "cpu")
         sys.modules["triton"] = {fault}
         assert "triton" not in redux.available_backends()
-        x = torch.ones(3, device="cuda" if torch.cuda.is_available() else "cpu")
         assert "cannot be imported" in redux.explain("sum", x).rejected["triton"]
         assert redux.sum(x) == 3
         """
