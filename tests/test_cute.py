@@ -1,15 +1,13 @@
 """What is particular to the CuTe backend: compiling, the disk cache, and a DSL that is not there."""
 
-import os
 import random
 import re
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import needs_dsl
+from support import needs_dsl, run_python
 
 from torch_reduce_ops._backends.cute import compiler, disk_cache
 from torch_reduce_ops._backends.cute.add_plan import plan_add
@@ -32,17 +30,6 @@ def reduction(op, dtype, kept, *reduced):
 def addition(dtype, right_strides, misalignments=(0, 0, 0)):
     geometry, _ = add_geometry([(256, 256, right_strides[0], 256), (256, 1, right_strides[1], 1)])
     return plan_add(AddProblem(DEVICE, dtype, geometry, misalignments))
-
-
-def python(code, **environment):
-    command = [sys.executable, "-c", code]
-    return subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.PIPE, text=True)
-
-
-def output_of(process):
-    output, _ = process.communicate()
-    assert process.returncode == 0
-    return output
 
 
 REDUCTION_LAYOUTS = {
@@ -210,7 +197,7 @@ def test_a_missing_broken_or_old_dsl_gives_the_reason(tmp_path, monkeypatch, sou
 
 def test_importing_the_backend_leaves_the_dsl_alone():
     code = "import sys, torch_reduce_ops._backends.cute; print({'cutlass', 'tvm_ffi'} & set(sys.modules))"
-    assert output_of(python(code)) == "set()\n"
+    assert run_python(script=code).stdout == "set()\n"
 
 
 SUM_UNDER_CAPTURE = """
@@ -230,4 +217,4 @@ assert total.tolist() == [100000] * 2
 @pytest.mark.gpu
 def test_a_first_call_may_be_captured_and_a_second_process_finds_it_on_disk(cache):
     for may_compile in ("yes", "no"):
-        output_of(python(SUM_UNDER_CAPTURE, MAY_COMPILE=may_compile))
+        run_python(script=SUM_UNDER_CAPTURE, MAY_COMPILE=may_compile)
