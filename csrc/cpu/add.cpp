@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "common/scalars.h"
+#include "cpu/halves.h"
 #include "cpu/launch.h"
 #include "cpu/vectorize.h"
 
@@ -23,6 +24,11 @@ template <class T>
 REDUX_INLINE void add_segment(const T* left, const T* right, T* out, const AddGeometry* g,
                               int64_t count) {
   const int64_t a = g->left_strides[0], b = g->right_strides[0], c = g->out_strides[0];
+#ifdef REDUX_CONVERTS_HALVES
+  if constexpr (std::is_same_v<T, Half>) {
+    if (a == 1 && b == 1 && c == 1 && converts_halves()) return add_halves(left, right, out, count);
+  }
+#endif
   if (a == 1 && b == 1 && c == 1) return add_strided(left, 1, right, 1, out, 1, count);
   if (a == 1 && b == 0 && c == 1) return add_strided(left, 1, right, 0, out, 1, count);
   if (a == 0 && b == 1 && c == 1) return add_strided(left, 0, right, 1, out, 1, count);

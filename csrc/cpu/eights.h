@@ -64,21 +64,34 @@ struct Lanewise<Operator<T>> {
 };
 #endif
 
+// A core fetches faster from several places at once.
+constexpr int kStreams = 4;
+
+// Calls `visit(i)` for each multiple of kStep below `count`, which reads kStep groups of eight
+// from `elements + 8 * i`.
+template <int kStep, class Element, class Visit>
+REDUX_INLINE void visit_groups(const Element* elements, int64_t count, Visit visit) {
+  constexpr int kPage = 4096, kCacheLine = 64, kBytes = 8 * sizeof(Element);
+  const bool streams = count % (kStreams * kStep) == 0 && count * kBytes >= kStreams * kPage;
+  const int64_t each = streams ? count / kStreams : count;
+  for (int64_t first = 0; first < each; first += kStep) {
+    for (int at = 0; !streams && at < kStep * kBytes; at += kCacheLine) {
+      __builtin_prefetch(reinterpret_cast<const char*>(elements + 8 * first) + kPage / 2 + at);
+    }
+    for (int64_t i = first; i < count; i += each) visit(i);
+  }
+}
+
 template <class R>
 REDUX_INLINE void lift_eights(const char* first, int64_t count, char* accs) {
-  constexpr int kAccBytes = sizeof(typename R::Acc), kPrefetchBytes = 2048;
+  constexpr int kAccBytes = sizeof(typename R::Acc);
   const auto* elements = reinterpret_cast<const typename R::Element*>(first);
-  for (int64_t i = 0; i < count; i += 32 / kAccBytes) {
-    const char* ahead = reinterpret_cast<const char*>(elements + 8 * i) + kPrefetchBytes;
-#pragma GCC unroll 4
-    for (size_t at = 0; at < 256 / kAccBytes * sizeof(*elements); at += 64) {
-      __builtin_prefetch(ahead + at);
-    }
+  visit_groups<32 / kAccBytes>(elements, count, [&](int64_t i) {
     typename R::Acc lifted[256 / kAccBytes];
     for (int j = 0; j < 256 / kAccBytes; ++j) lifted[j] = R::lift(elements[8 * i + j], 0);
     const auto totals = Lanewise<typename R::Operation>::eights(lifted);
     std::memcpy(accs + i * kAccBytes, &totals, sizeof(totals));
-  }
+  });
 }
 
 template <class Operation>

@@ -2,6 +2,7 @@
 
 #include "common/catalog.h"
 #include "cpu/eights.h"
+#include "cpu/halves.h"
 #include "cpu/vectorize.h"
 
 namespace redux::cpu {
@@ -13,6 +14,16 @@ REDUX_INLINE void lift(Strip strip, char* buffer) {
   auto* __restrict accs = reinterpret_cast<typename R::Acc*>(buffer);
   for (int64_t i = 0; i < strip.count; ++i) {
     accs[i] = R::lift(elements[i * strip.stride], strip.index + i * strip.index_step);
+  }
+}
+
+template <class R>
+REDUX_INLINE void lift_padded(Strip strip, int64_t length, int64_t span, char* buffer) {
+  const auto* __restrict elements = reinterpret_cast<const typename R::Element*>(strip.first);
+  auto* __restrict accs = reinterpret_cast<typename R::Acc*>(buffer);
+  for (int64_t i = 0; i < strip.count * span; ++i) accs[i] = R::identity();
+  for (int64_t row = 0; row < strip.count; ++row, elements += strip.stride, accs += span) {
+    for (int64_t i = 0; i < length; ++i) accs[i] = R::lift(elements[i], i);
   }
 }
 
@@ -66,6 +77,38 @@ REDUX_INLINE void find_extreme(Strip strip, char* buffer) {
   *reinterpret_cast<typename R::Acc*>(buffer) = {best, strip.index + place};
 }
 
+// Among floats, any NaN and both extremes are among the three elements whose bits are greatest or
+// least as integers, which compare in one instruction.
+template <class R>
+REDUX_INLINE void find_float_extreme(Strip strip, char* buffer) {
+  using Element = typename R::Element;
+  using Unsigned = Bits<Element>;
+  using Signed = std::make_signed_t<Unsigned>;
+  // Two views, since a conversion in the loop would keep it from being vectorized.
+  const auto* bits = reinterpret_cast<const Unsigned*>(strip.first);
+  const auto* signed_bits = reinterpret_cast<const Signed*>(strip.first);
+  Unsigned least = bits[0], greatest = bits[0];
+  Signed greatest_signed = signed_bits[0];
+  const auto take = [&](int64_t at) {
+    least = bits[at] < least ? bits[at] : least;
+    greatest = bits[at] > greatest ? bits[at] : greatest;
+    greatest_signed = signed_bits[at] > greatest_signed ? signed_bits[at] : greatest_signed;
+  };
+  const int64_t each = strip.stride == 1 && strip.count >= 1024 ? strip.count / kStreams : 0;
+  for (int64_t i = 0; i < each; ++i) {
+#pragma GCC unroll 4
+    for (int stream = 0; stream < kStreams; ++stream) take(stream * each + i);
+  }
+  if (strip.stride == 1) {
+    for (int64_t i = kStreams * each; i < strip.count; ++i) take(i);
+  } else {
+    for (int64_t i = 0; i < strip.count; ++i) take(i * strip.stride);
+  }
+  const auto lift = [](Unsigned each) { return R::lift(same_bits<Element>(each), 0); };
+  *reinterpret_cast<typename R::Acc*>(buffer) =
+      R::combine(R::combine(lift(least), lift(greatest)), lift(greatest_signed));
+}
+
 template <class A>
 REDUX_INLINE void halve(const char* source, int64_t count, char* target) {
   const auto* __restrict from = reinterpret_cast<const typename A::Acc*>(source);
@@ -101,15 +144,27 @@ Loops find_loops(const Recipe& recipe) {
     return visit_reducer<typename decltype(element)::type>(recipe, [](auto reducer) -> Loops {
       using R = typename decltype(reducer)::type;
       using A = typename R::Totals;
-      Loops loops{sizeof(typename R::Element), sizeof(typename R::Acc), R::kOrdered};
+      using Element = typename R::Element;
+      constexpr bool kIndexed = kIsIndexed<typename R::Acc>;
+      Loops loops{sizeof(Element), sizeof(typename R::Acc), R::kOrdered, kIndexed};
       loops.lift = vectorized<lift<R>>();
+      loops.lift_padded = vectorized<lift_padded<R>>();
       loops.lift_fours = vectorized<lift_fours<R>>();
       if constexpr (Lanewise<typename R::Operation>::kExists &&
                     (R::kOrdered || sizeof(typename R::Element) >= 4)) {
         loops.lift_eights = vectorized<lift_eights<R>>();
         loops.combine_eights = vectorized<combine_eights<typename R::Operation>>();
+#ifdef REDUX_CONVERTS_HALVES
+        if constexpr (std::is_same_v<Element, Half> && std::is_same_v<typename R::Acc, float>) {
+          if (converts_halves()) loops.lift_eights = lift_eights_of_halves<R>;
+        }
+#endif
       }
-      if constexpr (kIsIndexed<typename R::Acc>) loops.find_extreme = vectorized<find_extreme<R>>();
+      if constexpr (kIndexed) {
+        loops.find_extreme = vectorized<find_extreme<R>>();
+      } else if constexpr (kIsFloat<typename R::Acc> && !R::kOrdered) {
+        loops.find_extreme = vectorized<find_float_extreme<R>>();
+      }
       loops.halve = vectorized<halve<A>>();
       loops.merge = vectorized<merge<A>>();
       loops.store = vectorized<store<A>>();

@@ -15,9 +15,12 @@ struct Strip {
 
 struct Loops {
   int64_t element_size, acc_size;
-  bool ordered;
+  bool ordered, indexed;
   // accs[i] = lift(strip[i])
   void (*lift)(Strip strip, char* accs);
+  // accs[i * span + j] = lift(element j of the contiguous row that starts at strip[i]), or the
+  // identity from `length` on
+  void (*lift_padded)(Strip strip, int64_t length, int64_t span, char* accs);
   // accs[i] = the tree over strip[i] and three more elements of its row, `gap` apart
   void (*lift_fours)(Strip strip, int64_t gap, char* accs);
   // accs[i] = the tree over contiguous elements 8i to 8i + 7. `count` is a multiple of 8. May be
@@ -25,7 +28,8 @@ struct Loops {
   void (*lift_eights)(const char* first, int64_t count, char* accs);
   // The same over accumulators. Null if that is.
   void (*combine_eights)(const char* from, int64_t count, char* to);
-  // accs[0] = the reduction of a whole strip of one row. Null unless the reducer has an index.
+  // accs[0] = the reduction of a whole strip of one row. Null but for an index, or a float's
+  // extreme.
   void (*find_extreme)(Strip strip, char* accs);
   // to[i] = combine(from[2i], from[2i + 1]); an odd last one is copied
   void (*halve)(const char* from, int64_t count, char* to);

@@ -27,6 +27,7 @@ enum class Walk {
   kAlongRows,   // One row at a time.
   kAcrossRows,  // The same place of many rows at a time.
   kDenseRows,   // Short rows of a power of two, back to back: one flat tree, stopped early.
+  kPaddedRows,  // The same, once other short rows have been padded to a power of two.
 };
 
 class Reduction {
@@ -87,23 +88,34 @@ class Reduction {
     if (g_.run_length < g_.length) return Walk::kAlongRows;
     const bool dense = g_.reduce_stride == 1 && g_.inner_stride == g_.length;
     const bool power_of_two = (g_.length & (g_.length - 1)) == 0;
-    if (dense && power_of_two && g_.length >= 4 && g_.length <= kLeaf / 2 && !loops_.find_extreme) {
+    const bool as_a_tree = !loops_.find_extreme || (!loops_.indexed && g_.length < 32);
+    if (dense && power_of_two && g_.length >= 4 && g_.length <= kLeaf / 2 && as_a_tree) {
       return Walk::kDenseRows;
+    }
+    if (g_.reduce_stride == 1 && g_.length > 16 && g_.length <= kLeaf / 4 && as_a_tree) {
+      return Walk::kPaddedRows;
     }
     const bool short_rows = g_.length < 64 && g_.inner >= g_.length;
     const bool columns = g_.inner_stride < g_.reduce_stride && g_.inner >= 8;
     return short_rows || columns ? Walk::kAcrossRows : Walk::kAlongRows;
   }
 
-  // Then a leaf may be a whole chunk.
+  // With either of these two, a leaf may be a whole chunk.
+  bool finds_extreme() const {
+    return loops_.find_extreme && walk_ == Walk::kAlongRows && g_.run_length == g_.length;
+  }
+
   bool lifts_eights() const {
     const bool contiguous = g_.reduce_stride == 1 && g_.run_length == g_.length;
     return loops_.lift_eights && contiguous && !(walk_ == Walk::kDenseRows && g_.length < 8);
   }
 
+  int64_t padded_length() const { return 2 * left_subtree(g_.length); }
+
   int64_t rows_per_block() const {
     if (walk_ == Walk::kAlongRows) return 1;
     if (walk_ == Walk::kDenseRows) return (lifts_eights() ? kChunk : kLeaf) / g_.length;
+    if (walk_ == Walk::kPaddedRows) return kLeaf / padded_length();
     // Rows that do not lie side by side are read several times, so they must stay in the cache.
     if (g_.inner_stride != 1) return 128;
     const int64_t widest = kBufferBytes / 4 / std::max(loops_.acc_size, loops_.element_size);
@@ -151,7 +163,8 @@ class Reduction {
       return count == 1 ? loops_.lift(strip, buffers)
                         : loops_.lift_fours(strip, g_.reduce_stride, buffers);
     }
-    if (walk_ != Walk::kAcrossRows && count <= (lifts_eights() ? kChunk : kLeaf)) {
+    if (walk_ != Walk::kAcrossRows &&
+        count <= (lifts_eights() || finds_extreme() ? kChunk : kLeaf)) {
       return reduce_leaf(block, first, count * block.rows, buffers);
     }
     const int64_t left = left_subtree(count);
@@ -188,9 +201,14 @@ class Reduction {
       }
       return count;
     }
+    if (walk_ == Walk::kPaddedRows) {
+      loops_.lift_padded({block.first, block.rows, g_.inner_stride}, g_.length, padded_length(),
+                         accs);
+      return block.rows * padded_length();
+    }
     const int64_t stride = g_.reduce_stride;
     const char* start = advance(block.first, first * stride);
-    if (loops_.find_extreme) {
+    if (finds_extreme()) {
       loops_.find_extreme({start, count, stride, first, 1}, accs);
       return 1;
     }
