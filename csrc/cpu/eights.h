@@ -82,9 +82,23 @@ REDUX_INLINE void visit_groups(const Element* elements, int64_t count, Visit vis
   }
 }
 
+template <class Operation>
+REDUX_INLINE void combine_eights(const char* from, int64_t count, char* to) {
+  using Acc = typename Operation::Acc;
+  const auto* accs = reinterpret_cast<const Acc*>(from);
+  visit_groups<32 / sizeof(Acc)>(accs, count, [&](int64_t i) {
+    const auto totals = Lanewise<Operation>::eights(accs + 8 * i);
+    std::memcpy(to + i * sizeof(Acc), &totals, sizeof(totals));
+  });
+}
+
 template <class R>
 REDUX_INLINE void lift_eights(const char* first, int64_t count, char* accs) {
   constexpr int kAccBytes = sizeof(typename R::Acc);
+  if constexpr (R::kLift == Lift::kSame && sizeof(typename R::Element) == kAccBytes) {
+    // The loop below would become a copy in 16-byte moves, which stalls the loads that follow it.
+    return combine_eights<typename R::Operation>(first, count, accs);
+  }
   const auto* elements = reinterpret_cast<const typename R::Element*>(first);
   visit_groups<32 / kAccBytes>(elements, count, [&](int64_t i) {
     typename R::Acc lifted[256 / kAccBytes];
@@ -92,15 +106,6 @@ REDUX_INLINE void lift_eights(const char* first, int64_t count, char* accs) {
     const auto totals = Lanewise<typename R::Operation>::eights(lifted);
     std::memcpy(accs + i * kAccBytes, &totals, sizeof(totals));
   });
-}
-
-template <class Operation>
-REDUX_INLINE void combine_eights(const char* from, int64_t count, char* to) {
-  using Acc = typename Operation::Acc;
-  for (int64_t i = 0; i < count; i += 32 / sizeof(Acc)) {
-    const auto totals = Lanewise<Operation>::eights(reinterpret_cast<const Acc*>(from) + 8 * i);
-    std::memcpy(to + i * sizeof(Acc), &totals, sizeof(totals));
-  }
 }
 
 }  // namespace redux::cpu
