@@ -49,7 +49,7 @@ def _capture_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
-def cpu_microseconds(calls: Sequence[Call], repeats: int = 5) -> float:
+def cpu_microseconds(calls: Sequence[Call], repeats: int = 15) -> float:
     times = []
     for call in list(calls) * repeats:
         start = time.perf_counter()

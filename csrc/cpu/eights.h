@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/reducers.h"
+#include "cpu/vectorize.h"
 
 namespace redux::cpu {
 
@@ -50,6 +51,12 @@ struct Lanewise<Operator<T>> {
     return pairs_in_halves(first, second);
   }
 
+  // The totals of eight groups of four, which are 4 bytes wide.
+  static REDUX_INLINE Vector fours(const T* values) {
+    const Vector mixed = pairs_in_halves(pairs_at(values, 0), pairs_at(values, 2));
+    return __builtin_shufflevector(mixed, mixed, 0, 4, 1, 5, 2, 6, 3, 7);
+  }
+
   // The totals of eight groups of eight, or of four if they are 8 bytes wide.
   static REDUX_INLINE Vector eights(const T* values) {
     const Vector a = pairs_at(values, 0), b = pairs_at(values, 2);
@@ -63,9 +70,6 @@ struct Lanewise<Operator<T>> {
   }
 };
 #endif
-
-// A core fetches faster from several places at once.
-constexpr int kStreams = 4;
 
 // Calls `visit(i)` for each multiple of kStep below `count`, which reads kStep groups of eight
 // from `elements + 8 * i`.
@@ -85,26 +89,43 @@ REDUX_INLINE void visit_groups(const Element* elements, int64_t count, Visit vis
 template <class Operation>
 REDUX_INLINE void combine_eights(const char* from, int64_t count, char* to) {
   using Acc = typename Operation::Acc;
-  const auto* accs = reinterpret_cast<const Acc*>(from);
-  visit_groups<32 / sizeof(Acc)>(accs, count, [&](int64_t i) {
-    const auto totals = Lanewise<Operation>::eights(accs + 8 * i);
+  for (int64_t i = 0; i < count; i += 32 / sizeof(Acc)) {
+    const auto totals = Lanewise<Operation>::eights(reinterpret_cast<const Acc*>(from) + 8 * i);
     std::memcpy(to + i * sizeof(Acc), &totals, sizeof(totals));
-  });
+  }
+}
+
+// The totals of as many groups of eight elements as fill a vector.
+template <class R>
+REDUX_INLINE auto lifted_eights(const typename R::Element* elements) {
+  using Acc = typename R::Acc;
+  using Lanes = Lanewise<typename R::Operation>;
+  if constexpr (R::kLift == Lift::kSame && sizeof(*elements) == sizeof(Acc)) {
+    // The last case would copy them in 16-byte moves, which stall the wider loads that follow.
+    return Lanes::eights(reinterpret_cast<const Acc*>(elements));
+  } else if constexpr (std::is_same_v<typename R::Element, BFloat16> && sizeof(Acc) == 4) {
+    // Each half of a word is the top of a float, so neighbours meet with no shuffle.
+    Acc pairs[32];
+    for (int i = 0; i < 32; ++i) {
+      uint32_t word;
+      std::memcpy(&word, elements + 2 * i, sizeof(word));
+      pairs[i] = R::combine(R::lift(same_bits<float>(word << 16), 0),
+                            R::lift(same_bits<float>(word & 0xffff0000), 0));
+    }
+    return Lanes::fours(pairs);
+  } else {
+    Acc lifted[256 / sizeof(Acc)];
+    for (size_t i = 0; i < 256 / sizeof(Acc); ++i) lifted[i] = R::lift(elements[i], 0);
+    return Lanes::eights(lifted);
+  }
 }
 
 template <class R>
 REDUX_INLINE void lift_eights(const char* first, int64_t count, char* accs) {
-  constexpr int kAccBytes = sizeof(typename R::Acc);
-  if constexpr (R::kLift == Lift::kSame && sizeof(typename R::Element) == kAccBytes) {
-    // The loop below would become a copy in 16-byte moves, which stalls the loads that follow it.
-    return combine_eights<typename R::Operation>(first, count, accs);
-  }
   const auto* elements = reinterpret_cast<const typename R::Element*>(first);
-  visit_groups<32 / kAccBytes>(elements, count, [&](int64_t i) {
-    typename R::Acc lifted[256 / kAccBytes];
-    for (int j = 0; j < 256 / kAccBytes; ++j) lifted[j] = R::lift(elements[8 * i + j], 0);
-    const auto totals = Lanewise<typename R::Operation>::eights(lifted);
-    std::memcpy(accs + i * kAccBytes, &totals, sizeof(totals));
+  visit_groups<32 / sizeof(typename R::Acc)>(elements, count, [&](int64_t i) {
+    const auto totals = lifted_eights<R>(elements + 8 * i);
+    std::memcpy(accs + i * sizeof(typename R::Acc), &totals, sizeof(totals));
   });
 }
 

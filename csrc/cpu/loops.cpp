@@ -3,6 +3,7 @@
 #include "common/catalog.h"
 #include "cpu/eights.h"
 #include "cpu/halves.h"
+#include "cpu/strips.h"
 #include "cpu/vectorize.h"
 
 namespace redux::cpu {
@@ -54,61 +55,6 @@ REDUX_INLINE void lift_fours(Strip strip, int64_t gap, char* buffer) {
   }
 }
 
-// The value first and then its place, since a loop that carries an index is not vectorized.
-template <class R>
-REDUX_INLINE void find_extreme(Strip strip, char* buffer) {
-  using Value = typename R::Value;
-  constexpr int kLanes = 32;
-  const auto* __restrict elements = reinterpret_cast<const typename R::Element*>(strip.first);
-  const auto better = [](Value a, Value b) { return R::beats(b, a) ? b : a; };
-  Value best = elements[0];
-  int64_t place = 0;
-  if (strip.stride == 1 && strip.count >= 2 * kLanes) {
-    Value lanes[kLanes];
-    for (Value& lane : lanes) lane = best;
-    for (; place + kLanes <= strip.count; place += kLanes) {
-#pragma GCC unroll 1
-      for (int i = 0; i < kLanes; ++i) lanes[i] = better(lanes[i], elements[place + i]);
-    }
-    for (const Value lane : lanes) best = better(best, lane);
-  }
-  for (; place < strip.count; ++place) best = better(best, elements[place * strip.stride]);
-  for (place = 0; R::beats(best, elements[place * strip.stride]);) ++place;
-  *reinterpret_cast<typename R::Acc*>(buffer) = {best, strip.index + place};
-}
-
-// Among floats, any NaN and both extremes are among the three elements whose bits are greatest or
-// least as integers, which compare in one instruction.
-template <class R>
-REDUX_INLINE void find_float_extreme(Strip strip, char* buffer) {
-  using Element = typename R::Element;
-  using Unsigned = Bits<Element>;
-  using Signed = std::make_signed_t<Unsigned>;
-  // Two views, since a conversion in the loop would keep it from being vectorized.
-  const auto* bits = reinterpret_cast<const Unsigned*>(strip.first);
-  const auto* signed_bits = reinterpret_cast<const Signed*>(strip.first);
-  Unsigned least = bits[0], greatest = bits[0];
-  Signed greatest_signed = signed_bits[0];
-  const auto take = [&](int64_t at) {
-    least = bits[at] < least ? bits[at] : least;
-    greatest = bits[at] > greatest ? bits[at] : greatest;
-    greatest_signed = signed_bits[at] > greatest_signed ? signed_bits[at] : greatest_signed;
-  };
-  const int64_t each = strip.stride == 1 && strip.count >= 1024 ? strip.count / kStreams : 0;
-  for (int64_t i = 0; i < each; ++i) {
-#pragma GCC unroll 4
-    for (int stream = 0; stream < kStreams; ++stream) take(stream * each + i);
-  }
-  if (strip.stride == 1) {
-    for (int64_t i = kStreams * each; i < strip.count; ++i) take(i);
-  } else {
-    for (int64_t i = 0; i < strip.count; ++i) take(i * strip.stride);
-  }
-  const auto lift = [](Unsigned each) { return R::lift(same_bits<Element>(each), 0); };
-  *reinterpret_cast<typename R::Acc*>(buffer) =
-      R::combine(R::combine(lift(least), lift(greatest)), lift(greatest_signed));
-}
-
 template <class A>
 REDUX_INLINE void halve(const char* source, int64_t count, char* target) {
   const auto* __restrict from = reinterpret_cast<const typename A::Acc*>(source);
@@ -145,8 +91,8 @@ Loops find_loops(const Recipe& recipe) {
       using R = typename decltype(reducer)::type;
       using A = typename R::Totals;
       using Element = typename R::Element;
-      constexpr bool kIndexed = kIsIndexed<typename R::Acc>;
-      Loops loops{sizeof(Element), sizeof(typename R::Acc), R::kOrdered, kIndexed};
+      Loops loops{sizeof(Element), sizeof(typename R::Acc), R::kOrdered,
+                  kIsIndexed<typename R::Acc>};
       loops.lift = vectorized<lift<R>>();
       loops.lift_padded = vectorized<lift_padded<R>>();
       loops.lift_fours = vectorized<lift_fours<R>>();
@@ -160,11 +106,7 @@ Loops find_loops(const Recipe& recipe) {
         }
 #endif
       }
-      if constexpr (kIndexed) {
-        loops.find_extreme = vectorized<find_extreme<R>>();
-      } else if constexpr (kIsFloat<typename R::Acc> && !R::kOrdered) {
-        loops.find_extreme = vectorized<find_float_extreme<R>>();
-      }
+      if constexpr (!R::kOrdered) loops.reduce_strip = vectorized<reduce_strip<R>>();
       loops.halve = vectorized<halve<A>>();
       loops.merge = vectorized<merge<A>>();
       loops.store = vectorized<store<A>>();

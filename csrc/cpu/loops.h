@@ -28,9 +28,8 @@ struct Loops {
   void (*lift_eights)(const char* first, int64_t count, char* accs);
   // The same over accumulators. Null if that is.
   void (*combine_eights)(const char* from, int64_t count, char* to);
-  // accs[0] = the reduction of a whole strip of one row. Null but for an index, or a float's
-  // extreme.
-  void (*find_extreme)(Strip strip, char* accs);
+  // accs[0] = the reduction of a whole strip of one row. Null if there is an order to keep.
+  void (*reduce_strip)(Strip strip, char* accs);
   // to[i] = combine(from[2i], from[2i + 1]); an odd last one is copied
   void (*halve)(const char* from, int64_t count, char* to);
   // to[i] = combine(to[i], from[i])

@@ -88,7 +88,8 @@ class Reduction {
     if (g_.run_length < g_.length) return Walk::kAlongRows;
     const bool dense = g_.reduce_stride == 1 && g_.inner_stride == g_.length;
     const bool power_of_two = (g_.length & (g_.length - 1)) == 0;
-    const bool as_a_tree = !loops_.find_extreme || (!loops_.indexed && g_.length < 32);
+    const bool few_vectors = g_.length < 64 || g_.length * loops_.element_size < 256;
+    const bool as_a_tree = loops_.ordered || (!loops_.indexed && few_vectors);
     if (dense && power_of_two && g_.length >= 4 && g_.length <= kLeaf / 2 && as_a_tree) {
       return Walk::kDenseRows;
     }
@@ -101,8 +102,8 @@ class Reduction {
   }
 
   // With either of these two, a leaf may be a whole chunk.
-  bool finds_extreme() const {
-    return loops_.find_extreme && walk_ == Walk::kAlongRows && g_.run_length == g_.length;
+  bool reduces_strips() const {
+    return !loops_.ordered && walk_ == Walk::kAlongRows && g_.run_length == g_.length;
   }
 
   bool lifts_eights() const {
@@ -164,7 +165,7 @@ class Reduction {
                         : loops_.lift_fours(strip, g_.reduce_stride, buffers);
     }
     if (walk_ != Walk::kAcrossRows &&
-        count <= (lifts_eights() || finds_extreme() ? kChunk : kLeaf)) {
+        count <= (lifts_eights() || reduces_strips() ? kChunk : kLeaf)) {
       return reduce_leaf(block, first, count * block.rows, buffers);
     }
     const int64_t left = left_subtree(count);
@@ -208,20 +209,16 @@ class Reduction {
     }
     const int64_t stride = g_.reduce_stride;
     const char* start = advance(block.first, first * stride);
-    if (finds_extreme()) {
-      loops_.find_extreme({start, count, stride, first, 1}, accs);
+    if (reduces_strips()) {
+      loops_.reduce_strip({start, count, stride, first, 1}, accs);
       return 1;
     }
-    const bool dense = walk_ == Walk::kDenseRows;
     const bool eights = lifts_eights();
     const int64_t group = eights ? 8 : 4, groups = eights ? count / 64 * 8 : count / 4;
     if (eights) {
       loops_.lift_eights(start, groups, accs);
-    } else if (loops_.ordered || dense) {
-      loops_.lift_fours({start, groups, 4 * stride, first, 4}, stride, accs);
     } else {
-      // With no order to keep, the four quarters combine without shuffling vector lanes.
-      loops_.lift_fours({start, groups, stride, first, 1}, groups * stride, accs);
+      loops_.lift_fours({start, groups, 4 * stride, first, 4}, stride, accs);
     }
 
     const int64_t done = groups * group;

@@ -3,6 +3,9 @@
 
 namespace redux::cpu {
 
+// A core fetches faster from several places at once.
+constexpr int kStreams = 4;
+
 template <auto kLoop, class... Args>
 void plain_loop(Args... args) {
   kLoop(args...);
