@@ -75,12 +75,12 @@ struct Lanewise<Operator<T>> {
 // from `elements + 8 * i`.
 template <int kStep, class Element, class Visit>
 REDUX_INLINE void visit_groups(const Element* elements, int64_t count, Visit visit) {
-  constexpr int kPage = 4096, kCacheLine = 64, kBytes = 8 * sizeof(Element);
-  const bool streams = count % (kStreams * kStep) == 0 && count * kBytes >= kStreams * kPage;
+  constexpr int kCacheLine = 64, kBytes = 8 * sizeof(Element);
+  const bool streams = count % (kStreams * kStep) == 0 && suits_streams(count * kBytes);
   const int64_t each = streams ? count / kStreams : count;
   for (int64_t first = 0; first < each; first += kStep) {
     for (int at = 0; !streams && at < kStep * kBytes; at += kCacheLine) {
-      __builtin_prefetch(reinterpret_cast<const char*>(elements + 8 * first) + kPage / 2 + at);
+      __builtin_prefetch(reinterpret_cast<const char*>(elements + 8 * first) + kPageBytes / 2 + at);
     }
     for (int64_t i = first; i < count; i += each) visit(i);
   }

@@ -90,7 +90,8 @@ class Reduction {
     const bool power_of_two = (g_.length & (g_.length - 1)) == 0;
     const bool few_vectors = g_.length < 64 || g_.length * loops_.element_size < 256;
     const bool as_a_tree = loops_.ordered || (!loops_.indexed && few_vectors);
-    if (dense && power_of_two && g_.length >= 4 && g_.length <= kLeaf / 2 && as_a_tree) {
+    const int64_t longest_dense = (loops_.lift_eights ? kChunk : kLeaf) / 2;
+    if (dense && power_of_two && g_.length >= 4 && g_.length <= longest_dense && as_a_tree) {
       return Walk::kDenseRows;
     }
     if (g_.reduce_stride == 1 && g_.length > 16 && g_.length <= kLeaf / 4 && as_a_tree) {

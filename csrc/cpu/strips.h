@@ -8,13 +8,14 @@
 namespace redux::cpu {
 
 // Calls `take(offset)` for each element of the strip, in loops that can be vectorized.
-template <class Take>
+template <class Element, class Take>
 REDUX_INLINE void take_in_any_order(Strip strip, Take take) {
   if (strip.stride != 1) {
     for (int64_t i = 0; i < strip.count; ++i) take(i * strip.stride);
     return;
   }
-  const int64_t each = strip.count >= 1024 ? strip.count / (64 * kStreams) * 64 : 0;
+  const int64_t each =
+      suits_streams(strip.count * sizeof(Element)) ? strip.count / (64 * kStreams) * 64 : 0;
   for (int64_t i = 0; i < each; ++i) {
 #pragma GCC unroll 4
     for (int stream = 0; stream < kStreams; ++stream) take(stream * each + i);
@@ -24,10 +25,11 @@ REDUX_INLINE void take_in_any_order(Strip strip, Take take) {
 
 template <class R>
 REDUX_INLINE void combine_integers(Strip strip, char* buffer) {
-  const auto* elements = reinterpret_cast<const typename R::Element*>(strip.first);
+  using Element = typename R::Element;
+  const auto* elements = reinterpret_cast<const Element*>(strip.first);
   typename R::Acc total = R::identity();
-  take_in_any_order(strip,
-                    [&](int64_t at) { total = R::combine(total, R::lift(elements[at], 0)); });
+  take_in_any_order<Element>(
+      strip, [&](int64_t at) { total = R::combine(total, R::lift(elements[at], 0)); });
   *reinterpret_cast<typename R::Acc*>(buffer) = total;
 }
 
@@ -43,7 +45,7 @@ REDUX_INLINE void find_float_extreme(Strip strip, char* buffer) {
   const auto* signed_bits = reinterpret_cast<const Signed*>(strip.first);
   Unsigned least = bits[0], greatest = bits[0];
   Signed greatest_signed = signed_bits[0];
-  take_in_any_order(strip, [&](int64_t at) {
+  take_in_any_order<Element>(strip, [&](int64_t at) {
     least = bits[at] < least ? bits[at] : least;
     greatest = bits[at] > greatest ? bits[at] : greatest;
     greatest_signed = signed_bits[at] > greatest_signed ? signed_bits[at] : greatest_signed;

@@ -1,10 +1,14 @@
 // Chooses a loop's vector instructions at run time, so that one build runs on any processor.
 #pragma once
 
+#include <cstdint>
+
 namespace redux::cpu {
 
-// A core fetches faster from several places at once.
-constexpr int kStreams = 4;
+// A core fetches faster from several places at once, if no two are in one page.
+constexpr int kStreams = 4, kPageBytes = 4096;
+
+constexpr bool suits_streams(int64_t bytes) { return bytes >= kStreams * kPageBytes; }
 
 template <auto kLoop, class... Args>
 void plain_loop(Args... args) {
