@@ -86,10 +86,6 @@ class Geometry(NamedTuple):
         kept = (self.outer - 1) * self.outer_stride + (self.inner - 1) * self.inner_stride
         return kept + (self.runs - 1) * self.run_stride + (self.run_length - 1) * self.reduce_stride + 1
 
-    @property
-    def out_span(self) -> int:
-        return (self.outer - 1) * self.out_outer_stride + (self.inner - 1) * self.out_inner_stride + 1
-
 
 def reduce_geometry(kept: Sequence[Dim], reduced: Sequence[Dim], any_order: bool) -> Geometry | None:
     """None if the layout has too many dims. `kept` has input and out strides, `reduced` the input's."""
