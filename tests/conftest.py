@@ -18,9 +18,32 @@ def _same_start(monkeypatch):
     torch.manual_seed(0)
 
 
+def _hasten_the_interpreter(monkeypatch):
+    """It patches the language anew for each nested call, which takes over half its time."""
+    from triton.runtime import interpreter
+
+    if not hasattr(interpreter, "_patch_lang"):
+        return
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch(function)
+        return patched[function.__module__]
+
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+
+
 @pytest.fixture(params=[target.param() for target in TARGETS])
-def target(request):
+def target(request, monkeypatch):
     """Each backend in turn, forced. One that should be there and is not fails its tests."""
+    if request.param.interpreted:
+        _hasten_the_interpreter(monkeypatch)
     with torch_reduce_ops.use_backend(request.param.backend):
         yield request.param
 
