@@ -1,0 +1,122 @@
+"""The launches that each GPU backend plans are ones that a GPU, and its kernels, can take. Needs no GPU."""
+
+import itertools
+import random
+import struct
+
+import pytest
+import torch
+from support import OPS_AND_DTYPES
+
+from torch_reduce_ops._backends.cuda import reduce_plan as cuda
+from torch_reduce_ops._backends.cuda.launch import divisor, small_divisor
+from torch_reduce_ops._backends.cute import reduce_plan as cute
+from torch_reduce_ops._backends.cute.launch import STACK_LEVELS, Columns
+from torch_reduce_ops._backends.gpu import Card
+from torch_reduce_ops._reduce import plan_reduction
+
+H100 = Card(multiprocessors=132, architecture=90, cache_bytes=50 << 20)
+CARDS = [H100, Card(108, 80, 40 << 20), Card(14, 86, 2 << 20)]
+ORDERED_PIECES = [2**power for power in range(8, 14)]
+
+
+def problem_of(op, dtype, shape, strides, dim, misalignment=0):
+    input = shape, strides, dtype, torch.device("cpu"), misalignment
+    return plan_reduction(op, input, dim, False, None, 2, None, "reference").problem
+
+
+@pytest.fixture(scope="module")
+def problems():
+    rng, drawn = random.Random(0), []
+
+    def size():
+        return rng.choice(
+            [1, 2 ** rng.randint(0, 12), int(2 ** rng.uniform(0, 6)), int(2 ** rng.uniform(0, 22))]
+        )
+
+    for _ in range(20000):
+        (op, dtype), (outer, length, inner) = rng.choice(OPS_AND_DTYPES), (size(), size(), size())
+        if outer * length * inner > 2**33:
+            continue
+        step = rng.choice([1, 1, 1, 2])
+        row = inner * step + rng.choice([0, 0, 1, 8])
+        dim = 1 if op.startswith("arg") else rng.choice([1, 1, (0, 2)])
+        layout = (outer, length, inner), (length * row, row, step)
+        drawn.append(problem_of(op, dtype, *layout, dim, rng.choice([0, 8])))
+    return drawn
+
+
+def fits_a_gpu(blocks, x, y, z, shared_bytes):
+    return 0 < blocks < 2**31 and 0 < x * y * z <= 256 and z <= 64 and shared_bytes <= 48 << 10
+
+
+def is_small(scratch_bytes, problem, share=0.02):
+    return scratch_bytes <= share * problem.input_bytes + 2**20
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_cuda_launches(problems, card):
+    for problem in problems:
+        plan = cuda.plan_reduce(problem, card)
+        for launch in plan.launches:
+            _, x, y, z, _ = shape = struct.unpack_from("5q", launch, 8)
+            assert fits_a_gpu(*shape) and x * y * z % 32 == 0, problem
+        if problem.recipe.ordered and plan.scratch_bytes:
+            assert cuda.cover(problem, card).piece_length in ORDERED_PIECES, problem
+        assert is_small(plan.scratch_bytes, problem), problem
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_cute_launches(problems, card):
+    for problem in problems:
+        plan = cute.plan_reduce(problem, card)
+        for variant, shape, arguments in plan.launches:
+            assert fits_a_gpu(*shape), problem
+            if not isinstance(variant, Columns):  # The others shuffle across whole warps.
+                assert shape.block_x * shape.block_y * shape.block_z % 32 == 0, problem
+            elif problem.recipe.ordered:
+                assert arguments.piece_length <= shape.block_y * variant.batch_rows << STACK_LEVELS, problem
+            if problem.recipe.ordered and plan.scratch_bytes:
+                assert arguments.piece_length in ORDERED_PIECES, problem
+        assert is_small(plan.scratch_bytes, problem), problem
+
+
+def test_triton_launches(problems):
+    from torch_reduce_ops._backends.triton.reduce_plan import plan_launches
+    from torch_reduce_ops._backends.triton.strategies import choose_strategy
+
+    for problem in problems:
+        plan, strategy, recipe = plan_launches(problem, 90), choose_strategy(problem), problem.recipe
+        for launch in plan.reads + plan.folds:
+            assert fits_a_gpu(launch.programs, 32, launch.variant.warps, 1, 0), problem
+        assert all(side.bit_count() == 1 for side in (strategy.rows, strategy.width, strategy.unroll)), (
+            problem
+        )
+        assert strategy.rows * strategy.width <= 2**20, problem
+        if plan.folds:
+            assert not recipe.ordered or strategy.piece_length in ORDERED_PIECES, problem
+            partial_bytes = recipe.accumulator.itemsize + 8 * recipe.indexed
+            # The limit in docs/backends.md: up to two partials of 12 bytes for each 256 elements.
+            share = 0.05 if recipe.indexed and problem.element_size == 2 else 0.02
+            assert is_small(problem.geometry.rows * plan.pieces * partial_bytes, problem, share), problem
+
+
+@pytest.mark.parametrize("multiprocessors", [14, 64, 132])
+@pytest.mark.parametrize("op", ["argmax", "amax", "sum"])
+def test_a_piece_is_counted_in_32_bits(multiprocessors, op):
+    for columns, stride in itertools.product([1, 16, 4096], [0, 1, 4096]):
+        problem = problem_of(op, torch.int8, (2**38 // columns, columns), (stride, 1), 0)
+        card = H100._replace(multiprocessors=multiprocessors)
+        assert all(backend.cover(problem, card).piece_length <= 2**30 for backend in (cuda, cute))
+
+
+def test_division_by_multiplication():
+    rng = random.Random(0)
+    for _ in range(20000):
+        by = rng.randint(1, 2 ** rng.randint(0, 62))
+        _, magic, shift = divisor(by)
+        for n in (rng.getrandbits(63), 2**63 - 1, by - 1, by):
+            assert magic < 2**64 and ((n * magic >> 64) + n) >> shift == n // by
+        by = rng.randint(1, 2 ** rng.randint(0, 16))
+        for n in (rng.randrange(2**31 // by), 2**31 // by - 1, (2**31 // by // by * by or 1) - 1):
+            assert 2 * n * small_divisor(by)[1] >> 32 == n // by
