@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import torch_reduce_ops as redux
+from torch_reduce_ops._backends.gpu import Card
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
@@ -27,7 +28,7 @@ DTYPES = {
 OPS_AND_DTYPES = [(op, dtype) for op, dtypes in DTYPES.items() for dtype in dtypes]
 FLOAT_OPS = ["sum", "nansum", "mean", "prod", "amax", "amin", "vector_norm"]
 INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
+H100 = Card(multiprocessors=132, architecture=90, cache_bytes=50 << 20)
 
 needs_dsl = pytest.mark.skipif(find_spec("cutlass") is None, reason="needs the extra [cute]")
 

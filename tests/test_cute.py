@@ -7,17 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import needs_dsl, run_python
+from support import H100, needs_dsl, run_python
 
 from torch_reduce_ops._backends.cute import compiler, disk_cache
 from torch_reduce_ops._backends.cute.add_plan import plan_add
 from torch_reduce_ops._backends.cute.reduce_plan import plan_reduce
-from torch_reduce_ops._backends.gpu import Card
 from torch_reduce_ops._geometry import add_geometry, reduce_geometry
 from torch_reduce_ops._problem import AddProblem, ReduceProblem
 from torch_reduce_ops._reductions import REDUCTIONS, recipe_for
 
-H100, DEVICE = Card(132, 90, 50 << 20), torch.device("cuda", 0)
+DEVICE = torch.device("cuda", 0)
 
 
 def reduction(op, dtype, kept, *reduced):

@@ -6,7 +6,7 @@ import struct
 
 import pytest
 import torch
-from support import OPS_AND_DTYPES
+from support import H100, OPS_AND_DTYPES
 
 from torch_reduce_ops._backends.cuda import reduce_plan as cuda
 from torch_reduce_ops._backends.cuda.launch import divisor, small_divisor
@@ -15,7 +15,6 @@ from torch_reduce_ops._backends.cute.launch import STACK_LEVELS, Columns
 from torch_reduce_ops._backends.gpu import Card
 from torch_reduce_ops._reduce import plan_reduction
 
-H100 = Card(multiprocessors=132, architecture=90, cache_bytes=50 << 20)
 CARDS = [H100, Card(108, 80, 40 << 20), Card(14, 86, 2 << 20)]
 ORDERED_PIECES = [2**power for power in range(8, 14)]
 

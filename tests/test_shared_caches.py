@@ -8,11 +8,7 @@ from support import needs_dsl, run_python
 # Each defines `get`, which compiles an add or finds it on disk.
 GETTERS = {
     "triton": """
-        from triton_compiles import add_launch, launch
-        from torch_reduce_ops._backends.triton.disk_cache import despite_the_cache
-
-        variant = add_launch(torch.ones(9), torch.ones(9)).variant
-        get = lambda: despite_the_cache(lambda: launch.build(variant, 90), lambda kernel: kernel.asm["cubin"])
+        from triton_compiles import cached_add_binary as get
         """,
     "cute": """
         from test_cute import bind_afresh as get, compiler
@@ -48,7 +44,7 @@ PROCESSES = """
 
 @pytest.mark.parametrize("backend", ["triton", pytest.param("cute", marks=needs_dsl)])
 def test_one_dies_while_it_compiles_and_then_eight_start_at_once(backend, tmp_path):
-    parts = "import multiprocessing, os, signal, torch", GETTERS[backend], PROCESSES
+    parts = "import multiprocessing, os, signal", GETTERS[backend], PROCESSES
     run_python(
         script="\n".join(map(textwrap.dedent, parts)),
         TRITON_INTERPRET="0",

@@ -65,12 +65,9 @@ def test_the_disk_cache(tmp_path):
 def test_a_damaged_or_unwritable_cache(tmp_path):
     run_python(
         script="""
-        import os, pathlib, torch
-        from triton_compiles import add_launch, launch
-        from torch_reduce_ops._backends.triton.disk_cache import despite_the_cache
+        import os, pathlib
+        from triton_compiles import cached_add_binary as get
 
-        variant = add_launch(torch.ones(9), torch.ones(9)).variant
-        get = lambda: despite_the_cache(lambda: launch.build(variant, 90), lambda kernel: kernel.asm["cubin"])
         folder, binary = pathlib.Path(os.environ["TRITON_CACHE_DIR"]), get()
         for pattern in ("*.cubin", "add_kernel.json", "__grp__*"):
             (path,) = folder.glob(f"*/{pattern}")

@@ -10,6 +10,7 @@ from support import OPS_AND_DTYPES
 
 from torch_reduce_ops._add import plan_add
 from torch_reduce_ops._backends.triton import add_plan, launch, reduce_plan
+from torch_reduce_ops._backends.triton.disk_cache import despite_the_cache
 from torch_reduce_ops._plan import signature
 from torch_reduce_ops._reduce import plan_reduction
 
@@ -22,6 +23,11 @@ def reduction_launches(op, input, dim):
 
 def add_launch(left, right):
     return add_plan.plan_launch(plan_add(signature(left), signature(right), None, "reference").problem, 90)
+
+
+def cached_add_binary():
+    variant = add_launch(torch.ones(9), torch.ones(9)).variant
+    return despite_the_cache(lambda: launch.build(variant, 90), lambda kernel: kernel.asm["cubin"])
 
 
 def ptx_of(each):
