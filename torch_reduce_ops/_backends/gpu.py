@@ -9,7 +9,9 @@ from typing import NamedTuple
 import torch
 
 from .._geometry import ceil_div, next_power_of_two
-from .._problem import CHUNK, ReduceProblem
+from .._problem import CHUNK, Recipe, ReduceProblem
+
+WARP = 32
 
 
 class Card(NamedTuple):
@@ -32,6 +34,26 @@ def why_no_gpu() -> str | None:
     return None if torch.cuda.device_count() else "no CUDA device is visible"
 
 
+def can_overlap(architecture: int) -> bool:
+    """Whether a launch may start before the one before it ends."""
+    return architecture >= 90
+
+
+def divisor(value: int) -> tuple[int, int, int]:
+    """With these, `n // value == ((n * magic >> 64) + n) >> shift` for every n below 2^63."""
+    shift = (value - 1).bit_length()
+    return value, (((1 << shift) - value) << 64) // value + 1, shift
+
+
+def accumulator_bytes(recipe: Recipe) -> int:
+    return 16 if recipe.indexed else recipe.accumulator.itemsize
+
+
+def shortest_piece(problem: ReduceProblem) -> int:
+    """A fold takes a chunk's pieces in one warp, and the partials must stay under 2% of the input."""
+    return max(CHUNK // WARP, 128 * accumulator_bytes(problem.recipe) // problem.element_size)
+
+
 def pieces_per_chunk(problem: ReduceProblem, piece_length: int) -> int:
     """The width of the trees in a fold."""
     pieces = ceil_div(problem.geometry.length, piece_length)
@@ -44,14 +66,15 @@ _FEWEST_CHUNKS_IN_PHASES = 2048
 _PHASE_STARTS = (0, 1 / 8, 3 / 8, 3 / 4)
 
 
-def phases(problem: ReduceProblem, pieces: int, per_chunk: int, can_overlap: bool) -> list[range]:
+def phases(problem: ReduceProblem, pieces: int, per_chunk: int, architecture: int) -> list[range]:
     """Cuts a row's pieces into ranges that are each read by one launch and folded by the next.
 
     Adding the chunks from left to right is serial, and can take as long as reading them. Where
     launches can overlap, each range is folded while the next is read.
     """
     chunks, few_rows = pieces // per_chunk, problem.geometry.rows * problem.element_size <= 32
-    if not (can_overlap and problem.recipe.ordered and few_rows and chunks >= _FEWEST_CHUNKS_IN_PHASES):
+    long_fold = problem.recipe.ordered and few_rows and chunks >= _FEWEST_CHUNKS_IN_PHASES
+    if not (long_fold and can_overlap(architecture)):
         return [range(pieces)]
     starts = [int(chunks * share) * per_chunk for share in _PHASE_STARTS]
     return [range(start, stop) for start, stop in pairwise([*starts, pieces])]

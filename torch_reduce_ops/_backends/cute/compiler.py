@@ -44,7 +44,8 @@ def _toolchain() -> str:
     import tvm_ffi
 
     here, source = Path(__file__).parent, hashlib.sha256()
-    for path in (here.parents[1] / "_problem.py", here / "launch.py", *sorted(here.glob("kernels/*.py"))):
+    agreed = here.parents[1] / "_problem.py", here.parent / "gpu.py", here / "launch.py"
+    for path in (*agreed, *sorted(here.glob("kernels/*.py"))):
         source.update(path.read_bytes())
     cuda = getattr(cutlass, "CUDA_VERSION", None)
     return f"{source.hexdigest()} {cutlass.__version__} {cuda} {tvm_ffi.__version__} {platform.machine()}"

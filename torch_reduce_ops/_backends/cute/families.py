@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 from ..._geometry import ceil_div, next_power_of_two
 from ..._problem import CHUNK, PACK_BYTES, ReduceProblem
-from ..gpu import Card
+from ..gpu import WARP, Card, accumulator_bytes, shortest_piece
 from . import tuning
 from .launch import (
     PACKS_PER_LANE,
     STACK_LEVELS,
-    WARP,
     Access,
     Columns,
     LongRows,
@@ -19,14 +18,12 @@ from .launch import (
     Store,
     TinyRows,
     Variant,
-    accumulator_bytes,
 )
 
 _SHARED_BYTES = 48 * 1024
 _CACHE_LINE_BYTES = 128
 _MOST_TINY_UNITS = 4
 _SHORTEST_ROW_PIECE_BYTES = 8192
-_SHORTEST_PIECE = CHUNK // WARP  # The fold takes a chunk's pieces in one warp.
 _FEWEST_ROWS_PER_OUTER = 512  # No block of tiny or short rows spans two outers.
 
 
@@ -157,8 +154,7 @@ def _cover_columns(problem: ReduceProblem, card: Card) -> Cover:
         batches //= 2
     while recipe.ordered and down * batches * batch > CHUNK:
         batches //= 2
-    # Keeps the partials a small share of the input.
-    while down * batches * batch < min(g.length, _SHORTEST_PIECE * accumulator_bytes(recipe) // 4):
+    while down * batches * batch < min(g.length, shortest_piece(problem)):
         if recipe.ordered and batches >= 1 << STACK_LEVELS:
             down *= 2
         else:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..._problem import Recipe
+from ..gpu import divisor
 
-WARP = 32
 MAX_THREADS = 256
 PACKS_PER_LANE = 4
 STACK_LEVELS = 3
@@ -90,7 +90,7 @@ Variant = TinyRows | ShortRows | LongRows | Columns | Fold | AddUnits | AddTiles
 
 
 class Divisor(NamedTuple):
-    """`n // value == ((n * magic >> 64) + n) >> shift` for n below 2^63, with `magic` read as unsigned."""
+    """What `gpu.divisor` gives, with `magic` as the signed number of the same bits."""
 
     value: Int
     magic: Int
@@ -98,8 +98,8 @@ class Divisor(NamedTuple):
 
     @staticmethod
     def of(value: int) -> Divisor:
-        shift = (value - 1).bit_length()
-        return Divisor(value, signed((1 << 64 + shift) // value + 1, 64), shift)
+        _, magic, shift = divisor(value)
+        return Divisor(value, signed(magic, 64), shift)
 
 
 class Shape(NamedTuple):
@@ -169,11 +169,3 @@ def signed(value: int, bits: int) -> int:
     """The low bits of `value`, as a signed number."""
     half = 1 << bits - 1
     return (value + half) % (2 * half) - half
-
-
-def accumulator_bytes(recipe: Recipe) -> int:
-    return 16 if recipe.indexed else recipe.accumulator.itemsize
-
-
-def can_overlap(architecture: int) -> bool:
-    return architecture >= 90

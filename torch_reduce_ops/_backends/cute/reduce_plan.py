@@ -4,20 +4,9 @@ from __future__ import annotations
 
 from ..._geometry import ceil_div, next_power_of_two
 from ..._problem import ReduceProblem
-from ..gpu import Card, phases, pieces_per_chunk
+from ..gpu import WARP, Card, accumulator_bytes, phases, pieces_per_chunk
 from .families import cover
-from .launch import (
-    MAX_THREADS,
-    WARP,
-    Divisor,
-    Fold,
-    Launch,
-    Plan,
-    ReduceArguments,
-    Shape,
-    accumulator_bytes,
-    can_overlap,
-)
+from .launch import MAX_THREADS, Divisor, Fold, Launch, Plan, ReduceArguments, Shape
 
 
 def _fold(fold: Fold, card: Card, arguments: ReduceArguments) -> Launch:
@@ -35,7 +24,7 @@ def plan_reduce(problem: ReduceProblem, card: Card) -> Plan:
     pieces = ceil_div(g.length, c.piece_length)
     per_chunk = pieces_per_chunk(problem, c.piece_length)
     launches = []
-    for covered in phases(problem, pieces, per_chunk, can_overlap(card.architecture)):
+    for covered in phases(problem, pieces, per_chunk, card.architecture):
         arguments = ReduceArguments(
             rows=g.rows,
             outer=g.outer,

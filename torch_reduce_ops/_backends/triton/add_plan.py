@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..._geometry import ceil_div
 from ..._problem import PACK_BYTES, AddProblem, Kernel
+from ..gpu import can_overlap
 from . import tuning
 from .add_kernel import add_kernel
 from .launch import Launch, Pointer, Variant
@@ -30,7 +31,7 @@ def plan_launch(problem: AddProblem, architecture: int) -> Launch:
             tile0 //= 4
         tile1 = elements // tile0
     constants = (
-        ("OVERLAP", architecture >= 90),
+        ("OVERLAP", can_overlap(architecture)),
         ("TILE0", tile0),
         ("TILE1", tile1),
         *zip(("LEFT_FASTEST", "RIGHT_FASTEST", "OUT_FASTEST"), fastest, strict=True),

@@ -8,7 +8,7 @@ import torch
 
 from ..._geometry import ceil_div
 from ..._problem import CHUNK, PACK_BYTES, Kernel, ReduceProblem
-from ..gpu import phases
+from ..gpu import can_overlap, phases
 from .fold_kernel import fold_kernel
 from .launch import Launch, Pointer, Variant
 from .reduce_kernel import reduce_kernel
@@ -29,14 +29,13 @@ def plan_launches(problem: ReduceProblem, architecture: int, strategy: Strategy 
     g, recipe, s = problem.geometry, problem.recipe, strategy or choose_strategy(problem)
     pieces = ceil_div(g.length, s.piece_length)
     per_chunk = CHUNK // s.piece_length if pieces > 1 and recipe.ordered else 1
-    overlap = architecture >= 90
     common = (
         ("COMBINE", COMBINES[recipe.combine]),
         ("FINISH", FINISHES[recipe.finish]),
         ("ORDERED", recipe.ordered),
         ("INDEXED", recipe.indexed),
         ("IDENTITY", recipe.identity),
-        ("OVERLAP", overlap),
+        ("OVERLAP", can_overlap(architecture)),
     )
     dense_out = g.rows == 1 or (g.out_inner_stride == 1 and g.out_outer_stride in (0, g.inner))
     layout = (("OUTERS", g.outer > 1), ("RUNS", g.runs > 1), ("DENSE_OUT", dense_out))
@@ -54,7 +53,7 @@ def plan_launches(problem: ReduceProblem, architecture: int, strategy: Strategy 
     fold = Variant(fold_kernel, (out, *scratch), (*common, ("PER_CHUNK", per_chunk), ("TILES", tiles)), 1)
 
     plan = ReducePlan(s.name if pieces == 1 else f"{s.name} + fold", pieces, [], [])
-    for covered in phases(problem, pieces, per_chunk, overlap):
+    for covered in phases(problem, pieces, per_chunk, architecture):
         integers = g.rows, *g[1:], s.piece_length, pieces, covered.start
         plan.reads.append(Launch(read, ceil_div(g.rows, s.rows) * len(covered), integers, architecture))
         if pieces > 1:

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from ..._geometry import next_power_of_two
 from ..._problem import CHUNK, PACK_BYTES, ReduceProblem
+from ..gpu import WARP, shortest_piece
 from . import tuning
 
-_WARP = 32
 _LONGEST_PERSISTENT_BYTES = 2048
-_SHORTEST_PIECE = 256
+_SHORTEST_SPAN = 256
 
 
 class Strategy(NamedTuple):
@@ -38,7 +38,7 @@ def _row_pack(problem: ReduceProblem) -> int:
 
 def _long_rows(problem: ReduceProblem, pack: int, unroll: int) -> Strategy:
     g, size = problem.geometry, problem.element_size
-    warps, span = 1, tuning.MISALIGNED_THREAD_LOADS * _WARP
+    warps, span = 1, tuning.MISALIGNED_THREAD_LOADS * WARP
     if pack > 1:
         # Bytes spend the last of their 20 kernels on rows of 8.
         wide = size > 1 and g.length * size >= tuning.WIDE_SPAN_BYTES
@@ -54,7 +54,7 @@ def _long_rows(problem: ReduceProblem, pack: int, unroll: int) -> Strategy:
 
 def _rows(problem: ReduceProblem) -> Strategy:
     g, size, pack = problem.geometry, problem.element_size, _row_pack(problem)
-    span, threads = next_power_of_two(g.length), tuning.SHORT_WARPS * _WARP
+    span, threads = next_power_of_two(g.length), tuning.SHORT_WARPS * WARP
     unroll = 1 if pack > 1 or g.runs > 1 else tuning.MISALIGNED_UNROLL
     if span * size > _LONGEST_PERSISTENT_BYTES or (pack == 1 and span > 512):
         return _long_rows(problem, pack, unroll)
@@ -85,14 +85,18 @@ def _columns(problem: ReduceProblem) -> Strategy:
     unroll = min(span, tuning.COLUMN_UNROLL if pack < 16 else 8)
     warps = tuning.COLUMN_WARPS if aligned and span > unroll else 4
     # A thread takes one pack across, or several single elements.
-    tile = warps * _WARP * (pack if aligned else 4)
+    tile = warps * WARP * (pack if aligned else 4)
     narrowest = min(max(pack, tuning.COLUMN_TILE_BYTES // size if aligned else 64), next_power_of_two(g.rows))
-    width = min(span // unroll, max(tile // narrowest, _SHORTEST_PIECE // unroll), CHUNK // unroll)
+    # Long pieces keep the partials few. Without an order to keep, a loop makes them.
+    shortest = shortest_piece(problem)
+    fewest = shortest if problem.recipe.ordered else _SHORTEST_SPAN
+    width = min(span, max(tile // narrowest * unroll, fewest), CHUNK) // unroll
     rows = max(narrowest, tile // width)
     across = pack if g.inner_stride == 1 else 0
-    # Without an order to keep, long pieces keep the partials few.
-    looped = not problem.recipe.ordered and span > width * unroll and size == 1
-    piece = width * unroll * (4 if looped else 1)
+    piece = width * unroll
+    looped = not problem.recipe.ordered and span > piece and (size == 1 or piece < shortest)
+    if looped:
+        piece = max(piece * (4 if size == 1 else 1), shortest)
     return Strategy("columns", piece, warps, rows, width, unroll, looped, across=across)
 
 

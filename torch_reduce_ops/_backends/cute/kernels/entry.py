@@ -6,18 +6,8 @@ from typing import Any
 import cutlass
 from cutlass import Int32, Int64, cute
 
-from ..launch import (
-    AddTiles,
-    AddUnits,
-    Columns,
-    Fold,
-    Launch,
-    LongRows,
-    ShortRows,
-    TinyRows,
-    Variant,
-    can_overlap,
-)
+from ...gpu import can_overlap
+from ..launch import AddTiles, AddUnits, Columns, Fold, Launch, LongRows, ShortRows, TinyRows, Variant
 from .add import add_tiles, add_units
 from .columns import columns
 from .fold import fold

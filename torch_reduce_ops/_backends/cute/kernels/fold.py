@@ -9,7 +9,8 @@ from __future__ import annotations
 from cutlass import Int32, Int64
 
 from ...._problem import PACK_BYTES
-from ..launch import WARP, Fold, ReduceArguments
+from ...gpu import WARP
+from ..launch import Fold, ReduceArguments
 from .memory import load
 from .ptx import Value, Values, clamped, divide, either, joined, log2, loop, select, smaller, when
 from .reducer import Reducer, tree

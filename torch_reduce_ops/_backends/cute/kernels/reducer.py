@@ -13,7 +13,7 @@ import torch
 from cutlass import Int32, Int64, cute
 
 from ...._problem import PACK_BYTES, Combine, Finish, Lift, Recipe
-from ..launch import accumulator_bytes
+from ...gpu import accumulator_bytes
 from .memory import load, load_if, store, store_if
 from .ptx import Value, Values, asm, constant, grouped, joined, log2, loop, op, width_of
 
