@@ -3,8 +3,8 @@
 import sys
 
 import torch
-from layouts import LAYOUTS, Layout
-from support import Target, strided
+from layouts import CUDA_FAMILIES, LAYOUTS, Layout
+from support import Target, on_a_small_card, strided
 
 import torch_reduce_ops as redux
 
@@ -24,4 +24,11 @@ for backend in sys.argv[1:] or ["cuda", "triton", "cute"]:
         for shape, strides, offset in ADDS:
             left = strided("sum", torch.float16, "cuda", shape)
             target.check("add", left, strided("sum", torch.float16, "cuda", shape, strides, offset))
+        if backend == "cuda":
+            with on_a_small_card():
+                for _, op, dtype, layout in CUDA_FAMILIES.values():
+                    for offset in (0, 3):
+                        target.check(
+                            op, layout._replace(offset=offset).make(op, dtype, "cuda"), dim=layout.dim
+                        )
     print(f"{backend}: every result is right")

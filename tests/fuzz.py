@@ -15,7 +15,16 @@ from typing import NamedTuple
 import oracle
 import pytest
 import torch
-from support import FLOATS, NUMBERS, OPS_AND_DTYPES, TARGETS, Fenced, assert_same_bits, strided
+from support import (
+    FLOATS,
+    NUMBERS,
+    OPS_AND_DTYPES,
+    TARGETS,
+    Fenced,
+    assert_same_bits,
+    on_a_small_card,
+    strided,
+)
 
 import torch_reduce_ops as redux
 
@@ -121,25 +130,33 @@ def moved(input, device):
     )
 
 
-def check_call(call, targets):
+def check_on(target, call, expected):
     op, inputs, options, out_layout = call
+    fenced = None
+    if out_layout:
+        step, offset, seed = out_layout
+        fenced = Fenced(
+            expected, target.device, step, offset, draw_order(random.Random(seed), expected.dim())
+        )
+    placed = [moved(input, target.device) for input in inputs]
+    with redux.use_backend(target.backend):
+        actual = target.run(op, *placed, **options, out=fenced and fenced.out)
+    layouts = [(each.dtype, tuple(each.shape), each.stride(), each.storage_offset()) for each in placed]
+    assert_same_bits(actual, expected, f"{op} {options} on {target.name}; inputs: {layouts}")
+    if fenced:
+        fenced.assert_intact()
+    elif op == "add" and inputs[0].dtype == inputs[1].dtype:
+        assert actual.stride() == torch.add(*inputs).stride(), layouts
+
+
+def check_call(call, targets):
+    op, inputs, options, _ = call
     expected = oracle.add(*inputs) if op == "add" else oracle.reduce(op, *inputs, **options)
     for target in targets:
-        fenced = None
-        if out_layout:
-            step, offset, seed = out_layout
-            fenced = Fenced(
-                expected, target.device, step, offset, draw_order(random.Random(seed), expected.dim())
-            )
-        placed = [moved(input, target.device) for input in inputs]
-        with redux.use_backend(target.backend):
-            actual = target.run(op, *placed, **options, out=fenced and fenced.out)
-        layouts = [(each.dtype, tuple(each.shape), each.stride(), each.storage_offset()) for each in placed]
-        assert_same_bits(actual, expected, f"{op} {options} on {target.name}; inputs: {layouts}")
-        if fenced:
-            fenced.assert_intact()
-        elif op == "add" and inputs[0].dtype == inputs[1].dtype:
-            assert actual.stride() == torch.add(*inputs).stride(), layouts
+        check_on(target, call, expected)
+        if target.backend == "cuda" and op != "add" and inputs[0].nbytes > 4096:
+            with on_a_small_card():
+                check_on(target, call, expected)
 
 
 def failure_of(seed, targets):

@@ -5,15 +5,19 @@ import os
 import subprocess
 import sys
 import textwrap
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
+from unittest import mock
 
 import oracle
 import pytest
 import torch
 
 import torch_reduce_ops as redux
+from torch_reduce_ops._backends import cuda
 from torch_reduce_ops._backends.gpu import Card
+from torch_reduce_ops._reduce import plan_reduction
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
@@ -29,6 +33,7 @@ OPS_AND_DTYPES = [(op, dtype) for op, dtypes in DTYPES.items() for dtype in dtyp
 FLOAT_OPS = ["sum", "nansum", "mean", "prod", "amax", "amin", "vector_norm"]
 INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 H100 = Card(multiprocessors=132, architecture=90, cache_bytes=50 << 20)
+SMALL_CARD = H100._replace(multiprocessors=2, cache_bytes=1 << 16)
 
 needs_dsl = pytest.mark.skipif(find_spec("cutlass") is None, reason="needs the extra [cute]")
 
@@ -174,6 +179,22 @@ if not torch.cuda.device_count():
     # Triton is either compiled or interpreted for the life of a process.
     os.environ.setdefault("TRITON_INTERPRET", "1")
     TARGETS.append(Target("triton", "cpu"))
+
+
+@contextmanager
+def on_a_small_card():
+    """The `cuda` backend plans a small input as it would a large one."""
+    real = cuda._card_for
+
+    def small(problem):
+        return SMALL_CARD._replace(architecture=real(problem).architecture)
+
+    plan_reduction.cache_clear()
+    try:
+        with mock.patch.object(cuda, "_card_for", small):
+            yield
+    finally:
+        plan_reduction.cache_clear()
 
 
 def run_python(*args, script=None, check=True, **environment):

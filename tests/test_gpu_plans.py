@@ -6,22 +6,23 @@ import struct
 
 import pytest
 import torch
-from support import H100, OPS_AND_DTYPES
+from layouts import CUDA_FAMILIES
+from support import H100, OPS_AND_DTYPES, SMALL_CARD
 
 from torch_reduce_ops._backends.cuda import reduce_plan as cuda
-from torch_reduce_ops._backends.cuda.launch import divisor, small_divisor
+from torch_reduce_ops._backends.cuda.launch import small_divisor
 from torch_reduce_ops._backends.cute import reduce_plan as cute
 from torch_reduce_ops._backends.cute.launch import STACK_LEVELS, Columns
-from torch_reduce_ops._backends.gpu import Card
+from torch_reduce_ops._backends.gpu import Card, divisor
 from torch_reduce_ops._reduce import plan_reduction
 
-CARDS = [H100, Card(108, 80, 40 << 20), Card(14, 86, 2 << 20)]
+CARDS = [H100, SMALL_CARD, Card(108, 80, 40 << 20), Card(14, 86, 2 << 20)]
 ORDERED_PIECES = [2**power for power in range(8, 14)]
 
 
-def problem_of(op, dtype, shape, strides, dim, misalignment=0):
+def problem_of(op, dtype, shape, strides, dim, misalignment=0, result=None):
     input = shape, strides, dtype, torch.device("cpu"), misalignment
-    return plan_reduction(op, input, dim, False, None, 2, None, "reference").problem
+    return plan_reduction(op, input, dim, False, result, 2, None, "reference").problem
 
 
 @pytest.fixture(scope="module")
@@ -40,17 +41,25 @@ def problems():
         step = rng.choice([1, 1, 1, 2])
         row = inner * step + rng.choice([0, 0, 1, 8])
         dim = 1 if op.startswith("arg") else rng.choice([1, 1, (0, 2)])
-        layout = (outer, length, inner), (length * row, row, step)
+        outer_stride = length * row + rng.choice([0, 0, 0, 3, 1000])
+        layout = (outer, length, inner), (outer_stride, rng.choice([row] * 8 + [0, 2]), step)
         drawn.append(problem_of(op, dtype, *layout, dim, rng.choice([0, 8])))
+    # One element past a piece is when the partials take the most room.
+    kinds = [(op, dtype, None) for op, dtype in OPS_AND_DTYPES if op in ("sum", "amax", "argmax")]
+    kinds.append(("sum", torch.float16, torch.float64))
+    for (op, dtype, result), power, inner in itertools.product(kinds, range(7, 14), [1, 3, 40, 1001, 4096]):
+        length = 2**power + 1
+        layout = (2**32 // length // inner, length, inner), (length * inner, inner, 1)
+        drawn.append(problem_of(op, dtype, *layout, 1, result=result))
     return drawn
 
 
-def fits_a_gpu(blocks, x, y, z, shared_bytes):
-    return 0 < blocks < 2**31 and 0 < x * y * z <= 256 and z <= 64 and shared_bytes <= 48 << 10
+def fits_a_gpu(blocks, x, y, z, shared_bytes, most_threads=256):
+    return 0 < blocks < 2**31 and 0 < x * y * z <= most_threads and z <= 64 and shared_bytes <= 48 << 10
 
 
-def is_small(scratch_bytes, problem, share=0.02):
-    return scratch_bytes <= share * problem.input_bytes + 2**20
+def is_small(scratch_bytes, problem):
+    return scratch_bytes <= 0.02 * problem.input_bytes + 2**20
 
 
 @pytest.mark.parametrize("card", CARDS)
@@ -58,11 +67,21 @@ def test_cuda_launches(problems, card):
     for problem in problems:
         plan = cuda.plan_reduce(problem, card)
         for launch in plan.launches:
-            _, x, y, z, _ = shape = struct.unpack_from("5q", launch, 8)
-            assert fits_a_gpu(*shape) and x * y * z % 32 == 0, problem
+            blocks, x, y, z, shared_bytes, _, cluster = struct.unpack_from("7q", launch, 8)
+            assert fits_a_gpu(blocks, x, y, z, shared_bytes, 1024 if cluster > 1 else 256), problem
+            assert x * y * z % 32 == 0 and blocks % cluster == 0, problem
+            assert cluster <= (8 if card.architecture >= 90 else 1), problem
         if problem.recipe.ordered and plan.scratch_bytes:
             assert cuda.cover(problem, card).piece_length in ORDERED_PIECES, problem
         assert is_small(plan.scratch_bytes, problem), problem
+
+
+@pytest.mark.parametrize("name", CUDA_FAMILIES)
+def test_each_cuda_family_is_reached(name):
+    kernel, op, dtype, layout = CUDA_FAMILIES[name]
+    input = layout.make(op, dtype, "cpu")
+    problem = problem_of(op, dtype, input.shape, input.stride(), layout.dim)
+    assert cuda.plan_reduce(problem, SMALL_CARD).name == kernel
 
 
 @pytest.mark.parametrize("card", CARDS)
@@ -95,9 +114,7 @@ def test_triton_launches(problems):
         if plan.folds:
             assert not recipe.ordered or strategy.piece_length in ORDERED_PIECES, problem
             partial_bytes = recipe.accumulator.itemsize + 8 * recipe.indexed
-            # The limit in docs/backends.md: up to two partials of 12 bytes for each 256 elements.
-            share = 0.05 if recipe.indexed and problem.element_size == 2 else 0.02
-            assert is_small(problem.geometry.rows * plan.pieces * partial_bytes, problem, share), problem
+            assert is_small(problem.geometry.rows * plan.pieces * partial_bytes, problem), problem
 
 
 @pytest.mark.parametrize("multiprocessors", [14, 64, 132])

@@ -99,11 +99,10 @@ template <class Element, bool kGreatest>
 struct ArgExtreme {
   using Value = Register<Element>;
   using Acc = Indexed<Value>;
+  using Values = Extreme<Element, kGreatest>;
   static constexpr bool kOrdered = false;
 
-  static REDUX_INLINE Acc identity() {
-    return {Extreme<Element, kGreatest>::identity(), INT64_MAX};
-  }
+  static REDUX_INLINE Acc identity() { return {Values::identity(), INT64_MAX}; }
 
   static REDUX_INLINE bool beats(Value a, Value b) {
     return !(kGreatest ? a <= b : a >= b) & (b == b);

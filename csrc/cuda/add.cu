@@ -80,7 +80,7 @@ template <class T>
 __global__ void __launch_bounds__(kMaxThreads) add_shifted(const __grid_constant__ AddParams p) {
   const int64_t index = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
   const char* inputs[2] = {static_cast<const char*>(p.left), static_cast<const char*>(p.right)};
-  begin_launch(p.shape);
+  begin_launch(p);
   if (index < p.count) {
     Pack packs[2][1];
     const auto load = [&](int i) {
@@ -101,7 +101,7 @@ __global__ void __launch_bounds__(kMaxThreads) add_units(const __grid_constant__
   const int64_t first = int64_t(blockIdx.x) * (blockDim.x * kUnits) + threadIdx.x;
   Unit<T, kWidth> left[kUnits], right[kUnits];
   int64_t out_offsets[kUnits];
-  begin_launch(p.shape);
+  begin_launch(p);
 #pragma unroll
   for (int i = 0; i < kUnits; ++i) {
     const int64_t index = first + i * blockDim.x;
@@ -141,7 +141,7 @@ __global__ void __launch_bounds__(kMaxThreads) add_tiles(const __grid_constant__
   const T* right =
       static_cast<const T*>(p.right) + tile.right + y * g.right_strides[0] + x * g.right_strides[1];
   T* out = static_cast<T*>(p.out) + tile.out + x * g.out_strides[0] + y * g.out_strides[1];
-  begin_launch(p.shape);
+  begin_launch(p);
 
   T lefts[kDown][kAcross] = {}, rights[kDown][kAcross] = {};
 #pragma unroll

@@ -26,9 +26,23 @@ REDUX_DEVICE void let_next_launch_start() {
 #endif
 }
 
+// Each launch finds its argument cold. Read before the wait, the misses overlap the previous
+// launch.
+template <class Params>
+REDUX_DEVICE void fetch_into_cache(const Params& params) {
+  constexpr int kLineWords = 16, kWords = sizeof(Params) / 4;
+  const auto* words = reinterpret_cast<const uint32_t*>(&params);
+  uint32_t mixed = gridDim.x ^ words[kWords - 1];
+#pragma unroll
+  for (int i = 0; i < kWords; i += kLineWords) mixed ^= words[i];
+  if (mixed == ~0u) __nanosleep(0);  // Without some effect, the reads would be dropped.
+}
+
 // Whether this block has work to do.
-REDUX_DEVICE bool begin_launch(const LaunchShape& shape) {
-  const bool early = shape.overlap == Overlap::kWork;
+template <class Params>
+REDUX_DEVICE bool begin_launch(const Params& params) {
+  const bool early = params.shape.overlap == Overlap::kWork;
+  fetch_into_cache(params);
   // In this order, so that a later launch that does not wait still finds the input ready.
   if (!early) wait_for_previous_launch();
   let_next_launch_start();
@@ -59,6 +73,25 @@ template <class T>
 REDUX_DEVICE T* shared_memory() {
   extern __shared__ uint4 dynamic_shared[];
   return reinterpret_cast<T*>(dynamic_shared);
+}
+
+// The same, for a kernel that reaches it in many branches: left to itself, the compiler finds its
+// address anew in each.
+REDUX_DEVICE char* pinned_shared_memory() {
+  uint32_t address = __cvta_generic_to_shared(shared_memory<char>());
+  asm volatile("" : "+r"(address));
+  return static_cast<char*>(__cvta_shared_to_generic(address));
+}
+
+// A store that another block may read at any time. A plain one would be a data race.
+template <class T>
+REDUX_DEVICE void store_relaxed(T* address, T value) {
+  const auto bits = same_bits<Bits<T>>(value);
+  if constexpr (sizeof(T) == 4) {
+    asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(address), "r"(bits));
+  } else {
+    asm volatile("st.relaxed.gpu.global.b64 [%0], %1;" ::"l"(address), "l"(bits));
+  }
 }
 
 template <class Acc>
@@ -95,16 +128,23 @@ inline cudaError_t launch(const void* kernel, const LaunchShape& shape, void* pa
                           cudaStream_t stream) {
   if (kernel == nullptr) return cudaErrorInvalidDeviceFunction;
   if (shape.blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
-  cudaLaunchAttribute early_start{};
-  early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early_start.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[2]{};
+  int count = 0;
+  if (shape.overlap != Overlap::kNone) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {unsigned(shape.cluster), 1, 1};
+  }
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(shape.blocks);
   config.blockDim = dim3(shape.block_x, shape.block_y, shape.block_z);
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = stream;
-  config.attrs = &early_start;
-  config.numAttrs = shape.overlap == Overlap::kNone ? 0 : 1;
+  config.attrs = attributes;
+  config.numAttrs = count;
   return cudaLaunchKernelExC(&config, kernel, &params);
 }
 

@@ -165,7 +165,7 @@ __global__ void __launch_bounds__(kMaxThreads, kColumnBlocks<R, kShort>)
   const char* column = p.input + (outer * g.outer_stride + inner) * sizeof(Element);
   const bool inside = outer < g.outer && walk.y < int(p.tile.down.value);
   if (!inside) walk.left = 0;
-  if (!begin_launch(p.shape)) return;
+  if (!begin_launch(p)) return;
 
   Acc totals[kWidth];
   reduce_packed_columns<R, kAligned>(totals, p, walk, column, width * sizeof(Element));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "common/catalog.h"
+#include "cuda/cluster_rows.cuh"
 #include "cuda/columns.cuh"
 #include "cuda/find_kernel.h"
 #include "cuda/fold_alongside.cuh"
@@ -9,6 +10,8 @@
 #include "cuda/scalar_columns.cuh"
 #include "cuda/shifted_rows.cuh"
 #include "cuda/short_rows.cuh"
+#include "cuda/staged_columns.cuh"
+#include "cuda/staged_runs.cuh"
 #include "cuda/tiny_rows.cuh"
 
 namespace redux::cuda {
@@ -23,10 +26,15 @@ auto kernel_for(ReduceKernel kernel) -> void (*)(ReduceParams) {
       return short_rows<R>;
     case ReduceKernel::kLongRows:
       return long_rows<R>;
+    case ReduceKernel::kClusterRows:
+      return cluster_rows<R>;
     case ReduceKernel::kShiftedRows:
       return shifted_rows<R, false>;
     case ReduceKernel::kRowsInRuns:
       return shifted_rows<R, true>;
+    case ReduceKernel::kStagedRuns:
+      if constexpr (R::kOrdered) return staged_runs<R>;
+      break;
     case ReduceKernel::kColumns:
       return columns<R, true, false>;
     case ReduceKernel::kShortColumns:
@@ -45,6 +53,9 @@ auto kernel_for(ReduceKernel kernel) -> void (*)(ReduceParams) {
       return narrow_columns<R, false>;
     case ReduceKernel::kShortNarrowColumns:
       return narrow_columns<R, true>;
+    case ReduceKernel::kStagedColumns:
+      if constexpr (kNarrow) return staged_columns<R>;
+      break;
     case ReduceKernel::kFold:
       return fold<typename R::Totals, false>;
     case ReduceKernel::kFoldAlongside:

@@ -74,6 +74,7 @@ __global__ void __launch_bounds__(kMaxThreads) fold(const __grid_constant__ Redu
   const int64_t row = smaller(wanted, p.rows - 1), count = p.pieces.count;
   const Acc* partials = static_cast<Acc*>(p.partials) + row * count + thread;
   let_next_launch_start();
+  fetch_into_cache(p);
   wait_for_previous_launch();
 
   Progress<Acc> start{0, A::identity()};

@@ -26,7 +26,9 @@ __global__ void __launch_bounds__(kMaxThreads)
   __shared__ int present_for_warp[kMaxThreads / kWarp];
 
   wait_for_previous_launch();
-  for (int64_t piece = thread; piece < count; piece += threads) partials[piece] = kMissing;
+  for (int64_t piece = thread; piece < count; piece += threads) {
+    store_relaxed(partials + piece, kMissing);
+  }
   __threadfence();
   __syncthreads();
   let_next_launch_start();

@@ -32,14 +32,17 @@ enum class Overlap : int64_t {
 struct LaunchShape {
   int64_t blocks, block_x, block_y, block_z, shared_bytes;
   Overlap overlap;
+  int64_t cluster;  // Blocks in each.
 };
 
 enum class ReduceKernel : int64_t {
   kTinyRows,
   kShortRows,
   kLongRows,
+  kClusterRows,
   kShiftedRows,
   kRowsInRuns,
+  kStagedRuns,
   kColumns,
   kShortColumns,
   kColumnsShifted,
@@ -48,6 +51,7 @@ enum class ReduceKernel : int64_t {
   kShortColumnsScalar,
   kNarrowColumns,
   kShortNarrowColumns,
+  kStagedColumns,
   kFold,
   kFoldAlongside,
   kFoldRest,
@@ -70,6 +74,15 @@ struct Tile {
   int64_t depth;
 };
 
+// What a block holds of the input in shared memory at one time: one flat stretch, or many.
+struct Slab {
+  int64_t bytes;
+  int64_t pitch;       // Bytes from one stretch to the next, or 0 if there is only one.
+  SmallDivisor lanes;  // The threads that copy a stretch.
+  SmallDivisor outers;
+  int64_t holds_results;  // Each thread finishes its own columns, and `out` is dense.
+};
+
 struct CacheHints {
   int64_t evict_first;  // The input cannot stay in the L2 cache, but the result can.
   int64_t neighbours;   // What lies next to a load is wanted soon, but not by the same instruction.
@@ -86,6 +99,7 @@ struct ReducePlan {
   int64_t stores_plainly;              // Row r's total only needs rounding, and goes to out[r].
   Pieces pieces;
   Tile tile;
+  Slab slab;
   CacheHints hints;
   Divisor inner;
   Divisor period;  // Rows in runs: a padded run's length. Columns: the packs that cover `inner`.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/columns.cuh"
+#include "cuda/staging.cuh"
 
 namespace redux::cuda {
 
@@ -29,10 +30,11 @@ __global__ void __launch_bounds__(kMaxThreads)
   const int bytes =
       (outers - 1) * outer_bytes + (length - 1) * row_bytes + (inner - 1) * column_bytes + kSize;
   const int slots = outers * down * inner;
-  Pack* staged =
-      shared_memory<Pack>() + (down > 1 ? ceil_div<int>(slots * sizeof(Acc), kPackBytes) : 0);
-  if (!begin_launch(p.shape)) return;
-  p.reader().stage(source, bytes, staged);
+  const int subtree_packs = down > 1 ? ceil_div<int>(slots * sizeof(Acc), kPackBytes) : 0;
+  char* staged = shared_memory<char>() + subtree_packs * kPackBytes;
+  if (!begin_launch(p)) return;
+  stage(p, source, bytes, staged);
+  await_staging();
 
   // The tree is the same if a batch's places are XORed with a constant. Here that spreads threads
   // whose subtrees lie a power of two apart over the banks.
@@ -44,8 +46,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   for (int slot = threadIdx.x; slot < slots; slot += blockDim.x) {
     const auto [subtree, column] = divide(slot, p.tile.across);
     const auto [outer, y] = kShort ? Division<int>{subtree, 0} : divide(subtree, p.tile.down);
-    const char* top = reinterpret_cast<const char*>(staged) + misalignment(source) +
-                      outer * outer_bytes + column * column_bytes;
+    const char* top = staged + misalignment(source) + outer * outer_bytes + column * column_bytes;
     const int first = y * depth;
     const auto reduce_batch = [&](int batch, bool whole) {
       const int done = first + batch * kRows, left = length - done;

@@ -2,8 +2,6 @@
 // wherever that falls in memory.
 #pragma once
 
-#include <cuda_pipeline_primitives.h>
-
 #include "cuda/words.cuh"
 
 namespace redux::cuda {
@@ -118,28 +116,6 @@ class Reader {
     for (int i = 0; i < kCount; ++i) {
       if (near_end[i]) results[i] = load_elements<T, kWords>(wanted[i]);
     }
-  }
-
-  // With the whole block, copies the aligned packs that cover `bytes` from `address` to `staged`.
-  REDUX_DEVICE void stage(const char* address, int bytes, Pack* staged) const {
-    const char* floor = aligned_down(address);
-    const int packs = uint32_t(bytes + misalignment(address) + kPackBytes - 1) / kPackBytes;
-    const int first = floor < begin_, last = packs - (floor + packs * kPackBytes > end_);
-#pragma unroll 2
-    for (int i = first + threadIdx.x; i < last; i += blockDim.x) {
-      __pipeline_memcpy_async(staged + i, floor + uint32_t(i * kPackBytes), kPackBytes);
-    }
-    __pipeline_commit();
-    // A pack that reaches past an end of the input is copied by bytes.
-    if (last - first < packs && threadIdx.x < 2 * kPackBytes) {
-      const int at = threadIdx.x + (threadIdx.x < kPackBytes ? 0 : (packs - 2) * kPackBytes);
-      const bool left_out = threadIdx.x < kPackBytes ? first > 0 : last < packs && last >= first;
-      if (left_out && floor + at >= begin_ && floor + at < end_) {
-        reinterpret_cast<char*>(staged)[at] = floor[at];
-      }
-    }
-    __pipeline_wait_prior(0);
-    __syncthreads();
   }
 
  private:

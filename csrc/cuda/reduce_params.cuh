@@ -69,7 +69,12 @@ struct ReduceParams : ReducePlan {
     if (int(stores_plainly)) {
       store_plainly<R>(row, total);
     } else if (is_split()) {
-      static_cast<typename R::Acc*>(partials)[row * pieces.count + piece] = total;
+      auto* partial = static_cast<typename R::Acc*>(partials) + row * pieces.count + piece;
+      if constexpr (R::kOrdered) {
+        store_relaxed(partial, total);  // `fold_alongside` may be polling it.
+      } else {
+        *partial = total;
+      }
     } else {
       store_result<R>(row, total);
     }

@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kMaxThreads, kScalarBlocks<R>)
   for (int i = 1; i < kWidth; ++i) offsets[i] = column(i) - address;
   address += walk.first * g.reduce_stride;
   const int64_t stride = walk.step * g.reduce_stride;
-  if (!begin_launch(p.shape)) return;
+  if (!begin_launch(p)) return;
 
   Acc totals[kWidth];
   combine_batches<R>(totals, walk.batches, [&](int batch, Acc(&accs)[kWidth]) {

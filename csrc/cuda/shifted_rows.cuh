@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kMaxThreads, kBlocksOf64Registers)
   const auto row_address = p.rows_from<Element>(first_row);
   Acc* subtrees = shared_memory<Acc>();
   const Reader reader = p.reader();
-  if (!begin_launch(p.shape)) return;
+  if (!begin_launch(p)) return;
 
 #pragma unroll 1
   for (int done = 0; done < slots; done += kSegmentsInFlight * blockDim.x) {

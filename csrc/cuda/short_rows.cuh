@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(kMaxThreads, kBlocksOf64Registers)
   for (int i = 0; i < kRowsPerGroup; ++i) {
     addresses[i] = p.row_address<Element>(first_row + i * groups) + lane * kPackBytes;
   }
-  begin_launch(p.shape);
+  begin_launch(p);
   Pack packs[kRowsPerGroup];
 #pragma unroll
   for (int i = 0; i < kRowsPerGroup; ++i) {

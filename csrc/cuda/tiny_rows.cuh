@@ -3,7 +3,7 @@
 // there.
 #pragma once
 
-#include "cuda/reduce_params.cuh"
+#include "cuda/staging.cuh"
 
 namespace redux::cuda {
 
@@ -46,8 +46,9 @@ __global__ void __launch_bounds__(kMaxThreads) tiny_rows(const __grid_constant__
   const int stride = p.geometry.inner_stride * kSize;
   const int row_bytes = p.geometry.length * kSize;
   const char* first = p.input + first_row * stride;
-  begin_launch(p.shape);
-  p.reader().stage(first, (rows - 1) * stride + row_bytes, shared_memory<Pack>());
+  begin_launch(p);
+  stage(p, first, (rows - 1) * stride + row_bytes, shared_memory<char>());
+  await_staging();
   constexpr int kFewestWords = kSize < 4 ? 1 : kSize / 2;
   reduce_staged_rows<R, kFewestWords>(p, first_row, rows, misalignment(first), stride, row_bytes);
 }

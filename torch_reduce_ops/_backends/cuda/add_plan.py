@@ -7,9 +7,9 @@ from math import prod
 
 from ..._geometry import ceil_div
 from ..._problem import PACK_BYTES, AddProblem
-from ..gpu import Card
+from ..gpu import WARP, Card, divisor
 from ..native import pack
-from .launch import MAX_THREADS, WARP, divisor, launch_shape
+from .launch import MAX_THREADS, launch_shape
 
 _TILE = 64
 

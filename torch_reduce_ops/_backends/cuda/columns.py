@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from enum import Enum
 
+import torch
+
 from ..._geometry import ceil_div, next_power_of_two, previous_power_of_two, round_up
-from ..._problem import CHUNK, PACK_BYTES, ReduceProblem
-from ..gpu import Card
+from ..._problem import CHUNK, PACK_BYTES, Finish, ReduceProblem
+from ..gpu import WARP, Card, accumulator_bytes, shortest_piece
 from . import tuning
-from .cover import Cover, ReduceKernel, Tile, accumulator_bytes, enough_blocks, shortest_piece
-from .launch import MAX_THREADS, WARP
+from .cover import Cover, ReduceKernel, Tile, enough_blocks
+from .launch import MAX_THREADS
+from .staged_columns import in_many_slabs, in_one_slab
 
 _SHORT_COLUMN = 4
 _MOST_ORDERED_BATCHES = 8
@@ -49,7 +52,7 @@ class _Tiler:
         self.batch = 4 if loads is Loads.SHIFTED else 8
         self.deepest = self.batch * _MOST_ORDERED_BATCHES
         self.narrowest = min(16 if loads is Loads.SCALAR else 8, next_power_of_two(self.all_across))
-        thread_bytes = _columns_per_thread(problem, loads) * accumulator_bytes(problem)
+        thread_bytes = _columns_per_thread(problem, loads) * accumulator_bytes(problem.recipe)
         self.most_threads = min(MAX_THREADS, previous_power_of_two(_SHARED_BYTES // thread_bytes))
         # Wide accumulators leave registers for fewer threads.
         self.wave = card.multiprocessors * (512 if thread_bytes > 64 or problem.recipe.indexed else 1024)
@@ -135,7 +138,7 @@ def cover_with(problem: ReduceProblem, loads: Loads, tile: Tile) -> Cover:
     return Cover(
         loads.value[g.length <= _SHORT_COLUMN],
         (round_up(tile.across * tile.down, WARP),),
-        (tile.across * width | 1) * tile.down * accumulator_bytes(problem),
+        (tile.across * width | 1) * tile.down * accumulator_bytes(problem.recipe),
         tile.down * tile.depth,
         ceil_div(_threads_across(problem, loads), tile.across),
         tile,
@@ -172,7 +175,7 @@ def _narrow_columns(problem: ReduceProblem, card: Card) -> Cover:
     return Cover(
         ReduceKernel.SHORT_NARROW_COLUMNS if g.length <= _SHORT_COLUMN else ReduceKernel.NARROW_COLUMNS,
         (threads,),
-        staged_bytes + (subtrees * accumulator_bytes(problem) if down > 1 else 0),
+        staged_bytes + (subtrees * accumulator_bytes(problem.recipe) if down > 1 else 0),
         piece,
         ceil_div(g.outer, outers),
         Tile(outers, g.inner, down, depth),
@@ -187,15 +190,45 @@ def _loads_for(problem: ReduceProblem) -> Loads:
         return Loads.ALIGNED
     # Shifting pays where whole words combine, or where the results leave in packs.
     wordwise = not recipe.arithmetic and not recipe.indexed
-    stores_packs = g.outer == 1 and g.length <= tuning.COLUMN_DEPTH and recipe.result.itemsize == size
     if size == 1:
         return Loads.SHIFTED if wordwise else Loads.SCALAR
-    return Loads.SHIFTED if size == 2 and (stores_packs or (wordwise and g.length > 1024)) else Loads.SCALAR
+    stores_packs = g.outer == 1 and g.length <= tuning.COLUMN_DEPTH and recipe.result.itemsize == size
+    return Loads.SHIFTED if size == 2 and stores_packs else Loads.SCALAR
+
+
+def _staged(problem: ReduceProblem, card: Card, loads: Loads, narrow: bool) -> Cover | None:
+    """Where it is the fastest way."""
+    g, recipe, size = problem.geometry, problem.recipe, problem.element_size
+    small = problem.input_bytes < tuning.STAGED_BYTES_PER_MULTIPROCESSOR * card.multiprocessors
+    if size > 2 or g.inner_stride != 1 or g.inner == 1 or small:
+        return None
+    short, wide_results = g.length <= _SHORT_COLUMN, recipe.result == torch.int64
+    if loads is Loads.ALIGNED:
+        # There, a thread's results would be many packs, or its loads would each touch another cache line.
+        many_packs = wide_results and (short or (size == 1 and recipe.arithmetic))
+        scattered = g.inner * size <= 32 and not short and g.length <= 64
+        return in_one_slab(problem, card) if many_packs or scattered else None
+    if narrow:
+        return in_one_slab(problem, card) if recipe.indexed or g.length % _NARROW_DEPTH else None
+    one_batch_or_so = short or (size == 2 and g.length <= 16)
+    if loads is Loads.SHIFTED and g.outer == 1 and one_batch_or_so and recipe.finish is Finish.NONE:
+        return None
+    long_pays = size == 1 and not recipe.indexed
+    return in_one_slab(problem, card) or (in_many_slabs(problem, card) if long_pays else None)
+
+
+def _narrow_beats_packs(problem: ReduceProblem) -> bool:
+    g, recipe = problem.geometry, problem.recipe
+    if recipe.ordered or (recipe.arithmetic and problem.element_size == 1):
+        return g.length > 8
+    return g.outer > 1 and g.length > 512 and not recipe.indexed
 
 
 def cover_columns(problem: ReduceProblem, card: Card) -> Cover:
     g, loads = problem.geometry, _loads_for(problem)
     narrow = g.reduce_stride * problem.element_size <= tuning.NARROW_ROW_BYTES and _fits_narrow_tile(problem)
-    if narrow and (loads is not Loads.ALIGNED or (problem.recipe.ordered and g.length > 8)):
+    if staged := _staged(problem, card, loads, narrow):
+        return staged
+    if narrow and (loads is not Loads.ALIGNED or _narrow_beats_packs(problem)):
         return _narrow_columns(problem, card)
     return cover_with(problem, loads, _Tiler(problem, card, loads).tile())

@@ -5,10 +5,10 @@ from __future__ import annotations
 from enum import IntEnum
 
 from ..._geometry import ceil_div
-from ..gpu import Card
+from ..gpu import Card, can_overlap
 
-WARP = 32
 MAX_THREADS = 256
+MOST_SHARED_BYTES = 48 * 1024
 
 
 class Overlap(IntEnum):
@@ -17,20 +17,16 @@ class Overlap(IntEnum):
     WORK = 2
 
 
-def can_overlap(card: Card) -> bool:
-    return card.architecture >= 90
-
-
 def launch_shape(
-    card: Card, blocks: int, block: tuple[int, ...], shared_bytes: int = 0, overlap: Overlap = Overlap.STARTUP
+    card: Card,
+    blocks: int,
+    block: tuple[int, ...],
+    shared_bytes: int = 0,
+    overlap: Overlap = Overlap.STARTUP,
+    cluster: int = 1,
 ) -> tuple[int, ...]:
-    return blocks, *(*block, 1, 1)[:3], shared_bytes, overlap if can_overlap(card) else Overlap.NONE
-
-
-def divisor(value: int) -> tuple[int, int, int]:
-    """With these, `n // value == ((n * magic >> 64) + n) >> shift` for every n below 2^63."""
-    shift = (value - 1).bit_length()
-    return value, (((1 << shift) - value) << 64) // value + 1, shift
+    overlap = overlap if can_overlap(card.architecture) else Overlap.NONE
+    return blocks, *(*block, 1, 1)[:3], shared_bytes, overlap, cluster
 
 
 def small_divisor(value: int) -> tuple[int, int]:

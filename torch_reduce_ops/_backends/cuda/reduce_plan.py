@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from ..._geometry import ceil_div, next_power_of_two, round_up
 from ..._problem import CHUNK, Finish, ReduceProblem
-from ..gpu import Card, pieces_per_chunk
+from ..gpu import WARP, Card, accumulator_bytes, can_overlap, divisor, pieces_per_chunk
 from ..native import pack
 from . import tuning
 from .columns import cover_columns
-from .cover import Cover, ReduceKernel, accumulator_bytes
-from .launch import MAX_THREADS, WARP, Overlap, can_overlap, divisor, launch_shape, small_divisor
+from .cover import Cover, ReduceKernel, writes_densely
+from .launch import MAX_THREADS, Overlap, launch_shape, small_divisor
 from .rows import cover_rows
 
 _FOLD_LOADS = 8
@@ -34,14 +34,14 @@ def _fold_shape(problem: ReduceProblem, card: Card, pieces: int, per_chunk: int)
     per_block = (
         MAX_THREADS if rows * threads >= MAX_THREADS * card.multiprocessors else max(WARP, threads)
     ) // threads
-    shared_bytes = threads * per_block * _FOLD_LOADS * accumulator_bytes(problem)
+    shared_bytes = threads * per_block * _FOLD_LOADS * accumulator_bytes(problem.recipe)
     return launch_shape(card, ceil_div(rows, per_block), (threads, per_block), shared_bytes)
 
 
 def _folds_alongside(problem: ReduceProblem, card: Card) -> bool:
     g = problem.geometry
     few_long_rows = g.rows <= tuning.ALONGSIDE_ROWS and g.length >= tuning.ALONGSIDE_CHUNKS * CHUNK
-    return can_overlap(card) and problem.recipe.ordered and few_long_rows
+    return can_overlap(card.architecture) and problem.recipe.ordered and few_long_rows
 
 
 def _cache_hints(problem: ReduceProblem, card: Card) -> tuple[bool, bool]:
@@ -53,14 +53,9 @@ def _cache_hints(problem: ReduceProblem, card: Card) -> tuple[bool, bool]:
     return result_stays and read_bytes > card.cache_bytes, scattered
 
 
-def _stores_plainly(problem: ReduceProblem) -> bool:
-    g, recipe = problem.geometry, problem.recipe
-    dense = g.out_inner_stride == 1 and (g.outer == 1 or g.out_outer_stride == g.inner)
-    widens = recipe.ordered and recipe.result != recipe.element
-    return dense and recipe.finish is Finish.NONE and not widens
-
-
-def _fields(problem: ReduceProblem, card: Card, c: Cover, pieces: int, per_chunk: int) -> tuple[object, ...]:
+def _fields(
+    problem: ReduceProblem, card: Card, c: Cover, pieces: int, per_chunk: int, finishes: bool
+) -> tuple[object, ...]:
     """Those of a ReducePlan in csrc/cuda/launch.h, from `recipe` on."""
     g = problem.geometry
     jumps = g.outer_stride - g.inner * g.inner_stride, g.out_outer_stride - g.inner * g.out_inner_stride
@@ -72,9 +67,10 @@ def _fields(problem: ReduceProblem, card: Card, c: Cover, pieces: int, per_chunk
         g.rows,
         jumps if g.outer > 1 else (0, 0),
         g.span * problem.element_size,
-        pieces == 1 and _stores_plainly(problem),
+        finishes and writes_densely(problem) and problem.recipe.finish is Finish.NONE,
         (c.piece_length, pieces, per_chunk, g.length + c.padding, c.rows_first, divisor(fastest)),
         (c.tile.rows, small_divisor(c.tile.across), small_divisor(c.tile.down), c.tile.depth),
+        (c.slab[:2], small_divisor(c.slab.lanes), small_divisor(c.slab.outers), c.slab.holds_results),
         _cache_hints(problem, card),
         divisor(g.inner),
         divisor(c.period),
@@ -86,9 +82,9 @@ def plan_reduce(problem: ReduceProblem, card: Card) -> ReducePlan:
     g, c = problem.geometry, cover(problem, card)
     name, pieces = c.kernel.name.lower(), ceil_div(g.length + c.padding, c.piece_length)
     per_chunk = pieces_per_chunk(problem, c.piece_length)
-    blocks = ceil_div(pieces * c.groups, c.items_per_block)
-    scratch_bytes = g.rows * pieces * accumulator_bytes(problem)
-    read = c.kernel, launch_shape(card, blocks, c.block, c.shared_bytes)
+    blocks = ceil_div(pieces * c.groups, c.items_per_block) * c.blocks_per_item
+    scratch_bytes = g.rows * pieces * accumulator_bytes(problem.recipe)
+    read = c.kernel, launch_shape(card, blocks, c.block, c.shared_bytes, cluster=c.blocks_per_item)
     if pieces == 1:
         steps, scratch_bytes = [read], 0
     elif _folds_alongside(problem, card):
@@ -106,5 +102,5 @@ def plan_reduce(problem: ReduceProblem, card: Card) -> ReducePlan:
             f"{name} + fold",
             [read, (ReduceKernel.FOLD, _fold_shape(problem, card, pieces, per_chunk))],
         )
-    fields = _fields(problem, card, c, pieces, per_chunk)
-    return ReducePlan(name, [pack(step, fields) for step in steps], scratch_bytes)
+    launches = [pack(step, _fields(problem, card, c, pieces, per_chunk, step is steps[-1])) for step in steps]
+    return ReducePlan(name, launches, scratch_bytes)

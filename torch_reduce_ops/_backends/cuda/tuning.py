@@ -26,6 +26,12 @@ PIECE_BYTES = 1 << 16
 SHORTEST_PIECE_BYTES = 16384
 """To which a row's pieces shrink when there are too few."""
 
+CLUSTER_ROW_BYTES = 16384
+"""A longer aligned row may be taken by a cluster of blocks."""
+
+CLUSTER_WARPS = 8
+"""In each of those blocks, while a cluster can still grow."""
+
 SHIFTED_TILE_BYTES = 8192
 """The least that a block of the shifted-rows kernel reads."""
 
@@ -38,6 +44,18 @@ NARROW_ROW_BYTES = 48
 """The widest row of columns that is staged in shared memory."""
 
 NARROW_TILE_BYTES = 32768
+
+SLAB_BYTES = 12288
+"""About what a block stages of some columns at a time."""
+
+STAGED_BYTES_PER_MULTIPROCESSOR = 16384
+"""A smaller input is over before staging its columns would pay."""
+
+STAGED_RUN_BYTES = 2048
+"""The longest run that is staged."""
+
+RUN_SLAB_BYTES = 16384
+"""What a block stages of those runs."""
 
 ALONGSIDE_ROWS = 32
 ALONGSIDE_CHUNKS = 1024

@@ -1,0 +1,59 @@
+// A few aligned rows that are too long for one block, and so short that a second launch to fold
+// their pieces would be much of their time. A cluster of blocks takes each (sm_90 and later).
+#pragma once
+
+#include "cuda/cluster.cuh"
+#include "cuda/fold.cuh"
+#include "cuda/long_rows.cuh"
+
+namespace redux::cuda {
+
+constexpr int kClusterPacksPerLane = 8;
+constexpr int kMaxClusterThreads = 1024;
+
+// Each warp takes one tile, and leaves its subtree in the shared memory of the cluster's first
+// block. That block has a thread for each.
+template <class R>
+__global__ void __launch_bounds__(kMaxClusterThreads, 1)
+    cluster_rows(const __grid_constant__ ReduceParams p) {
+#if __CUDA_ARCH__ >= 900
+  using Element = typename R::Element;
+  using Acc = typename R::Acc;
+  constexpr int kTile = kWarp * kClusterPacksPerLane * kPerPack<Element>;
+  constexpr int kPerTree = R::kOrdered ? kChunk / kTile : kWarp;
+  const int thread = threadIdx.x, lane = thread % kWarp, length = p.geometry.length;
+  const int row = __clusterIdx().x, rank = __clusterRelativeBlockIdx().x;
+  const int tile = (rank * blockDim.x + thread) / kWarp, tiles = ceil_div(length, kTile);
+  const char* address = p.row_address<Element>(row);
+  const Reader reader = p.reader();
+  Acc* trees = shared_memory<Acc>();
+  const int tree_count = ceil_div(tiles, kPerTree);
+  Acc* subtrees = trees + tree_count;
+  __shared__ uint64_t barrier;
+  const Mailbox mailbox(&barrier, tiles * Mailbox::bytes_of<Acc>());
+  begin_launch(p);
+
+  const int offset = tile * kTile + lane * kPerPack<Element>;
+  Acc total = reduce_tile<R, kClusterPacksPerLane>(reader, address, 0, length, offset, kWarp);
+  if constexpr (!R::kOrdered) total = combine_lanes<R>(total, kWarp);
+
+  if (lane == 0 && tile < tiles) mailbox.send(subtrees + tile, total);
+  if (rank > 0) return;
+
+  if (thread - lane < tiles) {
+    mailbox.await();
+    total = combine_lanes<R>(thread < tiles ? subtrees[thread] : R::identity(), kPerTree);
+    if (thread % kPerTree == 0 && thread < tiles) trees[thread / kPerTree] = total;
+  }
+  __syncthreads();
+  if (thread >= kWarp) return;
+  if constexpr (R::kOrdered) {
+    total = fold_in_order<R>(R::identity(), trees, tree_count);
+  } else {
+    total = combine_lanes<R>(thread < tree_count ? trees[thread] : R::identity(), tree_count);
+  }
+  if (thread == 0) p.store_result<R>(row, total);
+#endif
+}
+
+}  // namespace redux::cuda
