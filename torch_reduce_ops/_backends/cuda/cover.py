@@ -11,6 +11,7 @@ from ..gpu import Card
 from . import tuning
 
 SEGMENT_BYTES = 32
+SHORT_COLUMN = 4
 
 MOST_SUBTREES = 256
 """Of one row, that a block finishes in shared memory."""

@@ -9,7 +9,7 @@ from ..._problem import PACK_BYTES, ReduceProblem
 from ..gpu import WARP, Card, accumulator_bytes, shortest_piece
 from . import tuning
 from .cover import Cover, ReduceKernel, Slab, Tile, enough_blocks, stretches, writes_densely
-from .launch import MOST_SHARED_BYTES
+from .launch import MAX_THREADS, MOST_SHARED_BYTES
 
 _WORD_BYTES = 4
 _THREADS = 128
@@ -68,9 +68,8 @@ def _bank_conflicts(problem: ReduceProblem, c: Cover) -> int:
     words = set()
     for slot in range(min(WARP, outers * c.tile.down * c.tile.across)):
         line, x = divmod(slot, c.tile.across)
-        words.add(
-            (line % outers * outer_pitch + line // outers * c.tile.depth * row_pitch) // _WORD_BYTES + x
-        )
+        y, outer = divmod(line, outers)
+        words.add((outer * outer_pitch + y * c.tile.depth * row_pitch) // _WORD_BYTES + x)
     return max(Counter(word % WARP for word in words).values())
 
 
@@ -120,7 +119,8 @@ def in_many_slabs(problem: ReduceProblem, card: Card) -> Cover | None:
     """For a reduction with no order to keep. None if there would be too few blocks, or too little in each."""
     g, words, enough = problem.geometry, _words(problem), 1.8 * card.multiprocessors
     # The widest strips that fill the card whole, or else in pieces.
-    for widest, splits in ((128, False), (64, False), (64, True), (32, True)):
+    widest_of_all = MAX_THREADS if words <= MAX_THREADS and _rows_are_close(problem) else _THREADS
+    for widest, splits in ((widest_of_all, False), (128, False), (64, False), (64, True), (32, True)):
         strips = g.outer * ceil_div(words, widest)
         pieces = min(3 * card.multiprocessors // strips, g.length // shortest_piece(problem)) if splits else 1
         if strips * pieces >= enough:
@@ -128,11 +128,12 @@ def in_many_slabs(problem: ReduceProblem, card: Card) -> Cover | None:
     else:
         return None
     across = ceil_div(words, ceil_div(words, widest))
-    down = _THREADS // across
+    down = max(1, _THREADS // across)
     # A few blocks need more in flight each. More blocks need room for the next launch's beside them.
     few = strips * pieces < 2.35 * card.multiprocessors
-    slab_bytes = tuning.SLAB_BYTES * 7 // 4 if few else tuning.SLAB_BYTES
-    rows = min(slab_bytes // (across * _WORD_BYTES + PACK_BYTES), g.length // pieces // 2)
+    slab_bytes = tuning.SLAB_BYTES * (14 if few else 9) // 8
+    rows = max(2 * _BATCH, slab_bytes // (across * _WORD_BYTES + PACK_BYTES))
+    rows = min(rows, g.length // pieces // 2)
     depth = rows // down // _BATCH * _BATCH
     if depth == 0 or across < WARP // 4:
         return None
