@@ -1,5 +1,5 @@
-// A few aligned rows that are too long for one block, and so short that a second launch to fold
-// their pieces would be much of their time. A cluster of blocks takes each (sm_90 and later).
+// Aligned rows that one block would take in many rounds. A cluster of blocks takes each in one, and
+// needs no second launch to fold it (sm_90 and later).
 #pragma once
 
 #include "cuda/cluster.cuh"
