@@ -14,12 +14,15 @@ class Mailbox {
     if (threadIdx.x == 0) {
       asm volatile(
           "mbarrier.init.shared::cta.b64 [%0], 1;"
-          "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-          "fence.mbarrier_init.release.cluster;" ::"r"(own(barrier)),
-          "r"(bytes)
+          "fence.mbarrier_init.release.cluster;" ::"r"(own(barrier))
           : "memory");
     }
     __syncthreads();
+    if (threadIdx.x == 0) {
+      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(own(barrier)),
+                   "r"(bytes)
+                   : "memory");
+    }
     // A block's shared memory exists only once the block has started.
     __cluster_barrier_arrive_relaxed();
     __cluster_barrier_wait();

@@ -109,11 +109,15 @@ class _Tiler:
         )
 
     def _in_pieces(self) -> Tile:
-        across = self.narrowest if self.ordered and self.loads is Loads.ALIGNED else 2 * self.narrowest
-        across = min(across, next_power_of_two(self.all_across))
-        down, depth = self.most_threads // across, tuning.COLUMN_DEPTH
-        if self.loads is Loads.SHIFTED and not self.ordered:
+        across, depth = 2 * self.narrowest, tuning.COLUMN_DEPTH
+        if self.loads is Loads.ALIGNED and self.ordered and self.all_across < MAX_THREADS:
+            across //= 2  # Few columns are long ones, and longer pieces leave their fold less to do.
+        elif self.loads is Loads.SCALAR and self.problem.element_size == 4:
+            across, depth = across // 2, depth // 2
+        elif self.loads is Loads.SHIFTED and not self.ordered:
             depth *= 2
+        across = min(across, next_power_of_two(self.all_across))
+        down = self.most_threads // across
         if (
             ceil_div(self.all_across, across) * ceil_div(self.length, down * depth)
             < enough_blocks(self.card) // 2
