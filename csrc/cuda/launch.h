@@ -102,7 +102,8 @@ struct ReducePlan {
   Slab slab;
   CacheHints hints;
   Divisor inner;
-  Divisor period;  // Rows in runs: a padded run's length. Columns: the packs that cover `inner`.
+  // Runs: a padded run's length. Columns: the packs, or staged strips, that cover `inner`.
+  Divisor period;
   uint64_t tail_mask[4];  // Shifted rows: the bytes that count of a segment that ends early.
 };
 

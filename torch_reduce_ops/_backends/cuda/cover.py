@@ -5,7 +5,7 @@ from __future__ import annotations
 from enum import IntEnum, auto
 from typing import NamedTuple
 
-from ..._geometry import ceil_div, round_up
+from ..._geometry import ceil_div, next_power_of_two, round_up
 from ..._problem import PACK_BYTES, ReduceProblem
 from ..gpu import Card
 from . import tuning
@@ -13,7 +13,7 @@ from . import tuning
 SEGMENT_BYTES = 32
 SHORT_COLUMN = 4
 
-MOST_SUBTREES = 256
+_MOST_SUBTREES = 256
 """Of one row, that a block finishes in shared memory."""
 
 
@@ -72,6 +72,13 @@ class Cover(NamedTuple):
     tail_bytes: int = 0
     slab: Slab = Slab()
     blocks_per_item: int = 1  # As a cluster.
+
+
+def in_segments(piece_bytes: int) -> tuple[int, int]:
+    """The lanes that combine their segments first, and a piece's segments in whole groups of those."""
+    segments = ceil_div(piece_bytes, SEGMENT_BYTES)
+    lanes = next_power_of_two(ceil_div(segments, _MOST_SUBTREES))
+    return lanes, round_up(segments, lanes)
 
 
 def stretches(count: int, stretch_bytes: int, stride_bytes: int, threads: int) -> Slab:

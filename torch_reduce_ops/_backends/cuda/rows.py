@@ -6,7 +6,7 @@ from ..._geometry import ceil_div, next_power_of_two, previous_power_of_two, rou
 from ..._problem import CHUNK, PACK_BYTES, ReduceProblem
 from ..gpu import WARP, Card, accumulator_bytes, shortest_piece
 from . import tuning
-from .cover import MOST_SUBTREES, SEGMENT_BYTES, Cover, ReduceKernel, Tile, enough_blocks
+from .cover import SEGMENT_BYTES, Cover, ReduceKernel, Tile, enough_blocks, in_segments
 from .launch import MAX_THREADS
 from .staged_runs import cover_staged_runs
 
@@ -112,9 +112,7 @@ def _shifted_rows(problem: ReduceProblem, card: Card) -> Cover:
     pads_runs = g.runs > 1 and not recipe.ordered and not recipe.indexed
     period = round_up(g.run_length, segment) if pads_runs else g.run_length
     piece = _shifted_piece(problem, card, g.runs * period)
-    segments = ceil_div(piece, segment)
-    lanes = next_power_of_two(ceil_div(segments, MOST_SUBTREES))
-    across = round_up(segments, lanes)
+    lanes, across = in_segments(piece * problem.element_size)
     large_blocks = piece >= g.length or (problem.element_size == 8 and g.runs == 1)
     most_threads = MAX_THREADS if large_blocks else MAX_THREADS // 2
 

@@ -109,7 +109,8 @@ def in_one_slab(problem: ReduceProblem, card: Card) -> Cover | None:
         return _cover(problem, outers, tile, g.length, evenly, apart)
 
     depths = range(depth, depth + (4 if down > 1 and not recipe.ordered else 1))
-    covers = [with_depth(each, apart) for apart in (False, True) for each in depths]
+    ways = (False, True) if outers > 1 else (False,)
+    covers = [with_depth(each, apart) for apart in ways for each in depths]
     fitting = (each for each in covers if each.shared_bytes <= MOST_SHARED_BYTES)
     # Up to four ways, shared memory still keeps up.
     return min(fitting, key=lambda each: max(4, _bank_conflicts(problem, each)), default=None)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ..._geometry import ceil_div, next_power_of_two, previous_power_of_two, round_up
+from ..._geometry import ceil_div, previous_power_of_two, round_up
 from ..._problem import CHUNK, ReduceProblem
 from ..gpu import WARP, Card, accumulator_bytes, shortest_piece
 from . import tuning
-from .cover import MOST_SUBTREES, SEGMENT_BYTES, Cover, ReduceKernel, Tile, enough_blocks, stretches
+from .cover import SEGMENT_BYTES, Cover, ReduceKernel, Tile, enough_blocks, in_segments, stretches
 from .launch import MAX_THREADS, MOST_SHARED_BYTES
 
 _MOST_ROWS_IN_PIECES = 8
@@ -14,9 +14,7 @@ _MOST_ROWS_IN_PIECES = 8
 
 def _cover(problem: ReduceProblem, rows: int, piece: int) -> Cover:
     g, size = problem.geometry, problem.element_size
-    segments = ceil_div(piece * size, SEGMENT_BYTES)
-    lanes = next_power_of_two(ceil_div(segments, MOST_SUBTREES))
-    across = round_up(segments, lanes)
+    lanes, across = in_segments(piece * size)
     # A piece may start at a run's last element, and its spare segments are read too.
     runs = ceil_div(across * SEGMENT_BYTES // size - 1, g.run_length) + 1
     threads = min(MAX_THREADS // 2 if size == 2 else MAX_THREADS, round_up(rows * across, WARP))
