@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import torch
@@ -18,6 +19,7 @@ from torch.utils import cpp_extension
 ROOT = Path(__file__).resolve().parent
 PACKAGE = "torch_reduce_ops._backends"
 ARCHITECTURES_WITHOUT_A_GPU = "8.0;9.0+PTX"
+FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 # A fused multiply-add would change the bits of a norm.
 CXX_FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno"]
 CXX_FLAGS += ["-fno-trapping-math", "-fvisibility=hidden", "-Wno-psabi"]
@@ -50,6 +52,8 @@ def reasons_to_leave_out() -> dict[str, str]:
     compiler = (os.environ.get("CXX") or "c++").split()[0]
     if sys.platform != "linux":
         return dict.fromkeys(["cpu", "cuda"], "it is built only on Linux")
+    if FREE_THREADED:
+        return dict.fromkeys(["cpu", "cuda"], "free-threaded Python lacks the limited API")
     if shutil.which(compiler) is None:
         return dict.fromkeys(["cpu", "cuda"], f"no C++ compiler ({compiler}) was found at install")
     if os.environ.get("REDUX_BUILD_CUDA", "").strip() == "0":
@@ -160,5 +164,5 @@ setup(
     license="MIT",
     ext_modules=[make() for backend, make in EXTENSIONS if backend not in LEFT_OUT],
     cmdclass={"build_py": BuildPython, "build_ext": BuildKernels},
-    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+    options={} if FREE_THREADED else {"bdist_wheel": {"py_limited_api": "cp310"}},
 )

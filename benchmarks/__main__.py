@@ -22,7 +22,7 @@ from .host import host_times
 from .measure import measure
 from .plot import is_plotted, plot
 from .studies import STUDIES
-from .tables import cases_table, times_table
+from .tables import cases_table, summary_table, times_table
 
 EXTRAS = ("host", *STUDIES)
 
@@ -93,7 +93,7 @@ def main() -> None:
         # An interrupted run keeps what it has measured.
         report["cases"] = [asdict(each) for each in measurements]
         args.json.write_text(json.dumps(report, indent=1))
-        tables += [cases_table(measurements)] if measurements else []
+        tables += [cases_table(measurements), summary_table(measurements)] if measurements else []
         print(f"{name}, torch {torch.__version__}; microseconds", *tables, sep="\n\n")
     if args.plot:
         plot(measurements, name, args.plot)

@@ -118,7 +118,7 @@ SUITES = {
             "sum mean nansum prod vector_norm any all argmax argmin", "f32 bf16", "Mx[128] Mx[8192] [M]x4096"
         )
     ],
-    "sweep": random_cases(),
+    "sweep": random_cases(seed=7),  # Seed 0 guided the tuning.
     "cpu": [
         *_each("or", "i64", "1024x2048x[8] [8]x2097152 16384x[1024]"),
         *_each("sum", "f32", "4194304x[8] 4096x[8192] [8192]x4096 1x[33554432] 335544x[100] [4194304]x8"),

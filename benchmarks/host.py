@@ -26,6 +26,12 @@ def host_times(backends: Sequence[str], device: torch.device) -> dict[str, dict[
         "torch.sum": {"eager": host_microseconds(lambda: torch.sum(x, 1))},
         "torch.add": {"eager": host_microseconds(lambda: torch.add(x, x))},
     }
+    with torch_reduce_ops.override_torch():
+        times["torch.sum, overridden"] = {"eager": host_microseconds(lambda: torch.sum(x, 1))}
+    times["torch.sum, after the override"] = {"eager": host_microseconds(lambda: torch.sum(x, 1))}
+    wanting, out = x.clone().requires_grad_(), x.new_empty(4)
+    calls["sum, with a gradient"] = lambda: torch_reduce_ops.sum(wanting, 1)
+    calls["sum, with out"] = lambda: torch_reduce_ops.sum(x, 1, out=out)
     for backend in backends:
         with torch_reduce_ops.use_backend(backend):
             for name, call in calls.items():

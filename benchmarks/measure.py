@@ -10,7 +10,15 @@ import torch
 
 from . import contenders
 from .cases import Case
-from .timing import copies_to_rotate, cpu_microseconds, floor_microseconds, gpu_microseconds
+from .timing import (
+    copies_to_rotate,
+    cpu_microseconds,
+    floor_microseconds,
+    gpu_microseconds,
+    microseconds_after_torch,
+)
+
+SMALL_MICROSECONDS = 20
 
 
 @dataclass
@@ -20,6 +28,7 @@ class Measurement:
     selected: str
     floor: float
     microseconds: dict[str, float]
+    after_torch: dict[str, float]  # Only for small calls on a GPU.
 
 
 def same_bits(actual: torch.Tensor, expected: torch.Tensor) -> bool:
@@ -39,15 +48,17 @@ def measure(case: Case, backends: Sequence[str], peers: Sequence[str], device: t
     inputs = [case.inputs(device) for _ in range(copies_to_rotate(case.input_bytes) if on_gpu else 1)]
     expected = contenders.ours(case, "reference")(*inputs[0])
     moved_bytes = case.input_bytes + expected.nbytes
-    times = {}
+    floor, times, after_torch = floor_microseconds(moved_bytes, device), {}, {}
     for name in (*backends, *peers):
         function = contenders.ours(case, name) if name in backends else contenders.peer(case, name, device)
         if function is None:
             continue
         if not (same_bits if name in backends else _close)(function(*inputs[0]), expected):
             raise RuntimeError(f"{name} gave a wrong result on {case.name}")
-        times[name] = (gpu_microseconds if on_gpu else cpu_microseconds)(
-            [partial(function, *each) for each in inputs]
-        )
-    floor = floor_microseconds(moved_bytes, device)
-    return Measurement(case.name, moved_bytes, contenders.selected(case, inputs[0]), floor, times)
+        calls = [partial(function, *each) for each in inputs]
+        times[name] = (gpu_microseconds if on_gpu else cpu_microseconds)(calls)
+        if on_gpu and floor < SMALL_MICROSECONDS:
+            after_torch[name] = microseconds_after_torch(calls)
+    return Measurement(
+        case.name, moved_bytes, contenders.selected(case, inputs[0]), floor, times, after_torch
+    )

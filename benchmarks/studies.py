@@ -48,10 +48,12 @@ def naive_or_study(device: torch.device) -> Times:
                 raise RuntimeError(f"the compiler dropped loads of {name} when it had nothing to write")
             for label, stores in ((name, True), (f"{name}, loads only", False)):
                 row[label] = gpu_microseconds(
-                    [partial(launch, kernel, each, out, stores) for each in inputs], 5
+                    [partial(launch, kernel, each, out.clone(), stores) for each in inputs], 5
                 )
             row[f"{name}, spilled registers"] = whole.n_spills
-        row["writes only"] = gpu_microseconds([partial(launch, write_only, each, out) for each in inputs])
+        row["writes only"] = gpu_microseconds(
+            [partial(launch, write_only, each, out.clone()) for each in inputs]
+        )
     return times
 
 
@@ -89,7 +91,7 @@ def triton_strategy_study(device: torch.device) -> Times:
             run(inputs[0], out)
             if not same_bits(out, expected):
                 raise RuntimeError(f"{strategy.name} gave a wrong result on {case.name}")
-            row[strategy.name] = gpu_microseconds([partial(run, each, out) for each in inputs])
+            row[strategy.name] = gpu_microseconds([partial(run, each, out.clone()) for each in inputs])
     return times
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from statistics import geometric_mean
 
 from .measure import Measurement
 
@@ -26,14 +27,33 @@ def times_table(title: str, rows: Mapping[str, Mapping[str, float]]) -> str:
 def cases_table(measurements: Sequence[Measurement]) -> str:
     """The ratio is that of the first contender."""
     names = list(dict.fromkeys(name for each in measurements for name in each.microseconds))
+
+    def cell(each: Measurement, name: str) -> str:
+        after = f" ({each.after_torch[name]:.1f})" if name in each.after_torch else ""
+        return f"{each.microseconds[name]:.1f}{after}" if name in each.microseconds else ""
+
     rows = (
         [
             each.case,
             f"{each.floor:.1f}",
-            *_cells(each.microseconds, names),
+            *(cell(each, name) for name in names),
             f"{each.microseconds[names[0]] / each.floor:.2f}",
             each.selected,
         ]
         for each in measurements
     )
-    return _markdown(["case", "floor", *names, f"{names[0]} / floor", "selected"], rows)
+    table = _markdown(["case", "floor", *names, f"{names[0]} / floor", "selected"], rows)
+    return table + "\nIn brackets: after a kernel of torch." * any(each.after_torch for each in measurements)
+
+
+def summary_table(measurements: Sequence[Measurement]) -> str:
+    """Of the cases that are not small."""
+    ratios: dict[str, list[float]] = {}
+    for each in measurements:
+        for name, time in () if each.after_torch else each.microseconds.items():
+            ratios.setdefault(name, []).append(time / each.floor)
+    rows = (
+        [name, str(len(each)), f"{geometric_mean(each):.2f}", f"{max(each):.2f}"]
+        for name, each in ratios.items()
+    )
+    return _markdown(["time / floor", "cases", "geometric mean", "worst"], rows)

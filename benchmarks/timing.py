@@ -22,16 +22,17 @@ def copies_to_rotate(input_bytes: int) -> int:
     return max(2, min(_MOST_CALLS, -(-ROTATED_BYTES // input_bytes)))
 
 
-def gpu_microseconds(calls: Sequence[Call], replays: int = 15) -> float:
+def gpu_microseconds(calls: Sequence[Call], replays: int = 15, between: Call = lambda: None) -> float:
     """The median over replays of a CUDA graph that makes the calls in turn."""
     calls = list(calls) * -(-_FEWEST_CALLS // len(calls))
+    between()
     calls[0]()
     graph, stream = torch.cuda.CUDAGraph(), _capture_stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         graph.capture_begin()
-        for call in calls:
-            call()
+        # All are kept: a result that was freed would be written to the same place, and stay in the L2 cache.
+        results = [(between(), call()) for call in calls]
         graph.capture_end()
     # Replays are queued back to back, so that the host's time to launch one is hidden.
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
@@ -41,7 +42,13 @@ def gpu_microseconds(calls: Sequence[Call], replays: int = 15) -> float:
         mark.record()
     torch.cuda.synchronize()
     times = [start.elapsed_time(end) for start, end in pairwise(marks)]
-    return float(statistics.median(times)) * 1000 / len(calls)
+    return float(statistics.median(times)) * 1000 / len(results)
+
+
+def microseconds_after_torch(calls: Sequence[Call]) -> float:
+    """With a tiny kernel of torch before each call, less that kernel's time. So programs make small calls."""
+    tiny = partial(torch.zeros(1, device="cuda").add_, 1)
+    return gpu_microseconds(calls, between=tiny) - gpu_microseconds([tiny] * len(calls))
 
 
 @cache

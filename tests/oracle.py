@@ -22,7 +22,12 @@ def to_numpy(tensor):
 
 
 def to_torch(array, dtype):
-    return torch.from_numpy(np.array(array)).to(dtype)
+    return convert(torch.from_numpy(np.array(array)), dtype)
+
+
+def convert(tensor, dtype):
+    """16-bit floats are reached through float32."""
+    return (tensor.float() if dtype in (torch.float16, torch.bfloat16) else tensor).to(dtype)
 
 
 def fixed_order(rows, combine, identity):
@@ -98,5 +103,5 @@ def reduce(op, tensor, dim=None, keepdim=False, dtype=None, ord=2):
 @np.errstate(all="ignore")
 def add(left, right):
     dtype = torch.result_type(left, right)
-    left, right = (to_numpy(each.cpu().to(dtype)) for each in (left, right))
+    left, right = (to_numpy(convert(each.cpu(), dtype)) for each in (left, right))
     return to_torch(left + right, dtype)

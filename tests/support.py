@@ -32,7 +32,7 @@ DTYPES = {
 OPS_AND_DTYPES = [(op, dtype) for op, dtypes in DTYPES.items() for dtype in dtypes]
 FLOAT_OPS = ["sum", "nansum", "mean", "prod", "amax", "amin", "vector_norm"]
 INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-H100 = Card(multiprocessors=132, architecture=90, cache_bytes=50 << 20)
+H100 = Card(multiprocessors=132, architecture=90, cache_bytes=50 << 20, cluster_blocks=8)
 SMALL_CARD = H100._replace(multiprocessors=2, cache_bytes=1 << 16)
 
 needs_dsl = pytest.mark.skipif(find_spec("cutlass") is None, reason="needs the extra [cute]")
@@ -187,7 +187,9 @@ def on_a_small_card():
     real = cuda._card_for
 
     def small(problem):
-        return SMALL_CARD._replace(architecture=real(problem).architecture)
+        return SMALL_CARD._replace(
+            architecture=real(problem).architecture, cluster_blocks=real(problem).cluster_blocks
+        )
 
     plan_reduction.cache_clear()
     try:

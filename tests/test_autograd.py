@@ -130,3 +130,70 @@ def test_out_refuses_a_tensor_that_wants_a_derivative(call):
         call(forward_ad.make_dual(plain, plain), torch.empty(3))
     with torch.no_grad():
         assert call(wanting, torch.empty(3)).all()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "large"),
+    [(torch.float16, 300), (torch.bfloat16, 1e25), (torch.float32, 1e25), (torch.float64, 1e200)],
+    ids=name_of,
+)
+def test_a_product_that_overflows_beside_zeros(device, dtype, large):
+    x = torch.tensor(
+        [[large, 0, 0, large], [large, large, 0, 1]], dtype=dtype, device=device, requires_grad=True
+    )
+    (grad,) = torch.autograd.grad(redux.prod(x, 1), x, torch.ones_like(x[:, 0]))
+    assert grad.tolist() == [[0, 0, 0, 0], [0, 0, math.inf, 0]]
+    assert torch.func.jvp(redux.prod, (x[0].detach(),), (torch.ones_like(x[0]),))[1] == 0
+
+
+@pytest.mark.parametrize(("dtype", "large"), [(torch.float16, 2.0**9), (torch.float32, 2.0**80)], ids=name_of)
+def test_a_product_that_overflows_where_its_gradient_does_not(device, dtype, large):
+    x = torch.tensor([[large, large, 1, 1], [0, 1 / large, large, large]], dtype=dtype, device=device)
+    grad = torch.vmap(torch.func.grad(redux.prod))(x)
+    assert grad.tolist() == [[large, large, math.inf, math.inf], [large, 0, 0, 0]]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [redux.amax, redux.amin, partial(redux.vector_norm, ord=math.inf)],
+    ids=["amax", "amin", "norm"],
+)
+def test_more_ties_than_float16_can_count(device, function):
+    x = torch.ones(2, 70000, dtype=torch.float16, device=device)
+    function = partial(function, dim=1)
+    (grad,) = torch.func.vjp(function, x)[1](x[:, 0])
+    assert_same_bits(grad, torch.full_like(x, 1 / 70000))
+    assert torch.func.jvp(function, (x,), (x,))[1].tolist() == [1, 1]
+
+
+class NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return None
+
+
+@each_variant
+def test_a_missing_gradient_stays_missing(op, options):
+    w = torch.rand(3, requires_grad=True)
+    NoGradient.apply(getattr(redux, op)(redux.add(w, w), **options)).backward()
+    assert w.grad is None
+
+
+@pytest.mark.parametrize("op", ["sum", "mean"])
+def test_a_node_that_saves_nothing_runs_twice(op):
+    w = torch.ones(4, requires_grad=True)
+    shared = getattr(redux, op)(redux.add(w, w))
+    for _ in range(2):
+        (shared + 1).backward()
+    assert w.grad.tolist() == [4 if op == "sum" else 1] * 4
+
+
+def test_gradients_reach_16_bits_through_float32(device):
+    x = torch.ones(2, dtype=torch.float16, device=device, requires_grad=True)
+    grad = torch.tensor(1 + 2**-11 + 2**-30, dtype=torch.float64, device=device)
+    assert torch.autograd.grad(redux.sum(x, dtype=torch.float64), x, grad)[0].tolist() == [1, 1]
+    assert torch.autograd.grad(redux.add(x, grad.expand(2)), x, grad.expand(2))[0].tolist() == [1, 1]

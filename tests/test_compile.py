@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from support import DTYPES, FLOAT_OPS, assert_same_bits, sample
@@ -136,3 +138,53 @@ def test_use_backend_around_and_inside_compiled_code():
     with pytest.raises(RuntimeError, match="takes only CUDA"):
         inside(x)
     assert compiled(x) == 3
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_an_out_that_inductor_would_place_on_its_input(device, mode):
+    def function(x):
+        h = x @ x
+        y, z, w = h.clone(), h.clone(), h.clone()
+        redux.mean(h, 0, out=y[0])
+        torch.ops.redux.amax.out(h, [1], out=z[1])
+        redux.add(h.t(), h, out=w)
+        return y, z, w
+
+    with mode():
+        x = torch.randint(9, (8, 8), device=device).float()
+        assert_all_same(torch.compile(function, fullgraph=True)(x), function(x))
+
+
+def test_a_strided_out_whose_size_depends_on_data(device):
+    def function(x, mask):
+        y = x[mask]
+        table = y.new_zeros(len(y), 2)
+        redux.sum(y, 1, out=table[:, 0])
+        redux.add(y[:, 0], y[:, 1], out=table[:, 1])
+        return table
+
+    x = torch.randn(20, 4, device=device)
+    assert_same_bits(torch.compile(function, fullgraph=True)(x, x[:, 0] > 0), function(x, x[:, 0] > 0))
+
+
+def test_an_aot_inductor_package_keeps_every_argument(tmp_path):
+    class Module(torch.nn.Module):
+        def forward(self, x):
+            return (
+                redux.vector_norm(x, math.inf),
+                redux.vector_norm(x, math.inf, 1, True, dtype=torch.float64),
+                torch.ops.redux.vector_norm(x, 1, 0),
+                redux.any(x, []),
+                redux.all(x, [], True),
+                redux.sum(x, [], dtype=torch.float64),
+                redux.mean(x.half(), 1, dtype=torch.float32),
+                redux.amax(x, []),
+                redux.argmax(x),
+                redux.argmin(x, 0),
+            )
+
+    x = torch.randn(3, 5).relu()
+    package = torch._inductor.aoti_compile_and_package(
+        torch.export.export(Module(), (x,)), package_path=str(tmp_path / "model.pt2")
+    )
+    assert_all_same(torch._inductor.aoti_load_package(package)(x), Module()(x))

@@ -217,3 +217,13 @@ assert total.tolist() == [100000] * 2
 def test_a_first_call_may_be_captured_and_a_second_process_finds_it_on_disk(cache):
     for may_compile in ("yes", "no"):
         run_python(script=SUM_UNDER_CAPTURE, MAY_COMPILE=may_compile)
+
+
+@needs_dsl
+@pytest.mark.parametrize(("version", "usable"), [(12080, False), (12090, True)])
+def test_a_driver_that_is_too_old(monkeypatch, version, usable):
+    from cuda.bindings import driver
+
+    monkeypatch.setattr(driver, "cuDriverGetVersion", lambda: (0, version))
+    reason = compiler.why_driver_too_old.__wrapped__()
+    assert reason is None if usable else "driver 575" in reason

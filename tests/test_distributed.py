@@ -4,12 +4,15 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
 from itertools import pairwise
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import oracle
 import pytest
+import torch
 from support import run_python
 
+from torch_reduce_ops._sharded.exchange import wires
 from torch_reduce_ops._sharded.subtrees import join, split
 
 gpu = pytest.mark.gpu
@@ -49,6 +52,33 @@ def test_dtensors(count, backend, device, tmp_path):
 
 def test_the_others_raise_if_a_rank_dies(tmp_path):
     on_ranks("dying", 3, "gloo", "cpu", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("backends", "device", "expected"),
+    [
+        ("cuda:nccl", "cpu", ["cuda", "cuda"]),
+        ("cpu:gloo,cuda:nccl", "cpu", ["cpu", "cpu"]),
+        ("cpu:gloo,cuda:nccl", "cuda", ["cpu", "cuda"]),
+        ("cpu:gloo,cuda:gloo", "cuda", ["cpu", "cpu"]),
+    ],
+)
+def test_bytes_travel_on_a_device_that_the_group_has_a_backend_for(backends, device, expected):
+    tensor = mock.Mock(torch.Tensor, device=torch.device(device))
+    assert [wire.type for wire in wires(backends, tensor)] == expected
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])
+def test_a_group_that_was_given_no_backend(device, tmp_path):
+    run_python(
+        script=f"""
+        import torch, torch_reduce_ops as redux
+        torch.distributed.init_process_group(init_method="file://{tmp_path}/store", rank=0, world_size=1)
+        assert redux.distributed.reduce("sum", torch.ones(3, device="{device}"), 0) == 3
+        torch.distributed.destroy_process_group()
+        """,
+        **LOOPBACK,
+    )
 
 
 def test_the_torchrun_example():

@@ -10,6 +10,7 @@ import torch
 from support import DTYPES, assert_same_bits, name_of, namesake
 
 import torch_reduce_ops as redux
+from torch_reduce_ops import _overlap
 from torch_reduce_ops._overlap import overlap, overlaps_itself
 
 EVERY_DTYPE = [torch.bool, torch.int32, torch.uint16, torch.float32, torch.complex64, torch.float8_e4m3fn]
@@ -41,8 +42,6 @@ def test_other_refused_dtypes_and_options():
         redux.vector_norm(x, dtype=torch.float16)
     with pytest.raises(ValueError, match="1, 2 or inf"):
         redux.vector_norm(x, 3)
-    with pytest.raises(RuntimeError, match="Tensor"):
-        redux.add(x, 1.0)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -142,7 +141,18 @@ def test_an_inference_tensor_is_not_written_outside_inference_mode():
     assert out.tolist() == [2, 2, 2]
 
 
-def test_overlap_is_exact():
+def test_long_interleaved_views_that_do_not_meet():
+    buffer = torch.ones(1_500_000, 5)
+    redux.sum(buffer[::3, :4], 1, out=buffer[::2, 4][:500000])
+    assert buffer[:4, 4].tolist() == [4, 1, 4, 1]
+    with pytest.raises(RuntimeError, match="overlaps"):
+        redux.sum(buffer[3::3, :4], 1, out=buffer[1::2, 3][250001:])
+
+
+@pytest.mark.parametrize("most_steps", [0, 20_000])
+def test_overlap_is_exact(monkeypatch, most_steps):
+    monkeypatch.setattr(_overlap, "_MOST_STEPS", most_steps)
+    overlap.cache_clear()
     rng = random.Random(0)
 
     def view():

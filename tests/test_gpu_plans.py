@@ -16,7 +16,8 @@ from torch_reduce_ops._backends.cute.launch import STACK_LEVELS, Columns
 from torch_reduce_ops._backends.gpu import Card, divisor
 from torch_reduce_ops._reduce import plan_reduction
 
-CARDS = [H100, SMALL_CARD, Card(108, 80, 40 << 20), Card(14, 86, 2 << 20)]
+MIG_SLICE = Card(16, 90, 6 << 20, cluster_blocks=4)
+CARDS = [H100, SMALL_CARD, MIG_SLICE, Card(108, 80, 40 << 20), Card(14, 86, 2 << 20)]
 ORDERED_PIECES = [2**power for power in range(8, 14)]
 
 
@@ -70,7 +71,7 @@ def test_cuda_launches(problems, card):
             blocks, x, y, z, shared_bytes, _, cluster = struct.unpack_from("7q", launch, 8)
             assert fits_a_gpu(blocks, x, y, z, shared_bytes, 1024 if cluster > 1 else 256), problem
             assert x * y * z % 32 == 0 and blocks % cluster == 0, problem
-            assert cluster <= (8 if card.architecture >= 90 else 1), problem
+            assert cluster <= card.cluster_blocks, problem
         if problem.recipe.ordered and plan.scratch_bytes:
             assert cuda.cover(problem, card).piece_length in ORDERED_PIECES, problem
         assert is_small(plan.scratch_bytes, problem), problem

@@ -1,6 +1,8 @@
 """PyTorch's own samples, reference inputs and error cases for each namesake."""
 
+import itertools
 import math
+from functools import partial
 
 import oracle
 import pytest
@@ -78,3 +80,40 @@ def test_error_cases(device, op):
 
 def test_no_other_namesake_has_error_cases():
     assert {op for op in OPS if op_info(op).error_inputs_func} <= {"add", "amax", "amin", "mean"}
+
+
+# The namesakes, and operators whose forward or backward is made of them.
+DIFFERENTIATED = "sum mean nansum prod linalg.vector_norm norm nanmean add mul logsumexp dist renorm var"
+WAYS = {
+    "jacrev": lambda f, x: torch.func.jacrev(f)(x),
+    "jacfwd": lambda f, x: torch.func.jacfwd(f)(x),
+    "hessian": lambda f, x: torch.func.hessian(f)(x),
+    "vmap(vjp)": lambda f, x: torch.vmap(lambda x: torch.func.vjp(f, x)[1](f(x))[0])(torch.stack([x, x])),
+    "vectorized": partial(
+        torch.autograd.functional.hessian, vectorize=True, outer_jacobian_strategy="forward-mode"
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", DIFFERENTIATED.split())
+def test_the_derivatives_of_torch_under_the_override(name):
+    info = op_info(name)
+    cases, compared = list(info.sample_inputs("cpu", torch.float64)), 0
+    for case, way in itertools.product(cases[:: len(cases) // 12 + 1], WAYS):
+
+        def f(x, case=case):
+            return info.op(x, *case.args, **case.kwargs).double().sin().flatten().cumsum(0)[-1:]
+
+        try:
+            expected = WAYS[way](f, case.input) if case.input.numel() <= 200 else None
+        except (RuntimeError, IndexError, AssertionError):
+            continue  # torch cannot do it either.
+        if expected is not None:
+            with redux.override_torch():
+                actual = WAYS[way](f, case.input)
+            # Where a derivative does not exist, torch gives NaN and ours may give 0.
+            actual = actual.where(expected.isfinite(), expected)
+            torch.testing.assert_close(actual, expected, equal_nan=True, msg=f"{way} {case}")
+            compared += 1
+    assert compared >= len(WAYS)

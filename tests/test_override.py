@@ -4,7 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import assert_same_bits, namesake, run_python, sample
+from torch.testing._internal.two_tensor import TwoTensor
 
 import torch_reduce_ops as redux
 
@@ -87,6 +89,115 @@ def test_nests_and_leaves_nothing_behind():
         raise KeyError
     assert not is_overridden()
     assert (torch._C._dispatch_dump("aten::sum.dim_IntList"), torch.compiler.config.cache_key_tag) == before
+
+
+def test_lasts_until_it_is_left_with_no_reference_kept():
+    run_python(
+        script="""
+        import gc, torch, torch_reduce_ops as redux
+        x = torch.randn(16, 30000)
+        redux.override_torch().__enter__()
+        redux.use_backend("reference").__enter__()
+        gc.collect()
+        assert torch.equal(x.sum(1), redux.sum(x, 1))
+        assert redux.explain("sum", x).backend == "reference"
+        """
+    )
+
+
+def test_as_a_decorator():
+    decorated = redux.override_torch()(is_overridden)
+    assert decorated() and decorated() and not is_overridden()
+
+
+@pytest.mark.parametrize("shortcut", [True, False], ids=["shortcut", "only Python"])
+def test_entering_and_leaving_while_other_threads_run_torch(shortcut):
+    run_python(
+        script=f"""
+        import threading, time, torch
+        from concurrent.futures import ThreadPoolExecutor
+        if not {shortcut}:
+            torch.__version__ += ".other"
+        import torch_reduce_ops as redux
+
+        done, rows = threading.Event(), torch.randn(16, 30000)
+        before = rows.sum(1)
+        compiled = torch.compile(lambda x: x.sum(1), backend="aot_eager", fullgraph=True)
+
+        def work(function):
+            x, b = torch.ones(4, 8, requires_grad=True), torch.ones(8, requires_grad=True)
+            while not done.is_set():
+                assert function(x, b)
+
+        def train(x, b):
+            return torch.autograd.grad((x + b).sum(), b)[0][0] == 4
+
+        with ThreadPoolExecutor(4) as pool:
+            threads = [pool.submit(work, each) for each in [train] * 3 + [lambda x, b: compiled(x)[0] == 8]]
+            for _ in range(400):
+                with redux.override_torch():
+                    time.sleep(0.001)
+            done.set()
+            for thread in threads:
+                thread.result()
+        with redux.override_torch():
+            assert torch.equal(rows.sum(1), redux.sum(rows, 1))
+        assert torch.equal(rows.sum(1), before) and not torch.equal(before, redux.sum(rows, 1))
+        """
+    )
+
+
+@pytest.mark.parametrize("ord", [1, 2, math.inf])
+def test_foreach_norms(device, ord):
+    parameters = [torch.zeros_like(row, requires_grad=True) for row in telling(device)]
+    for parameter, grad in zip(parameters, telling(device), strict=True):
+        parameter.grad = grad
+    norms = torch.stack([redux.vector_norm(each.grad, ord) for each in parameters])
+    with redux.override_torch():
+        assert_same_bits(torch.stack(torch._foreach_norm([each.grad for each in parameters], ord)), norms)
+        assert_same_bits(torch.nn.utils.clip_grad_norm_(parameters, 1.0, ord), redux.vector_norm(norms, ord))
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_compiled_code_has_the_inner_sums_of_eager_code(device, mode):
+    def function(x, y):
+        return [
+            F.pairwise_distance(x, y),
+            torch.logsumexp(x, 1),
+            torch.dist(x, y),
+            F.mse_loss(x, y),
+            F.mse_loss(x, y, reduction="none"),
+            F.smooth_l1_loss(x, y, reduction="sum"),
+            torch.renorm(x, 2, 0, 1.0),
+            *torch._foreach_norm([x, y]),
+        ]
+
+    with mode(), redux.override_torch():
+        x, y = telling(device), telling(device)
+        for got, wanted in zip(torch.compile(function, fullgraph=True)(x, y), function(x, y), strict=True):
+            assert_same_bits(got, wanted)
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_the_gradient_of_a_compiled_convolution_s_bias(device):
+    layer = torch.nn.Conv1d(2, 16, 1, device=device, dtype=torch.float64)
+    x, grad = (
+        torch.randn(3, 2, 9000, device=device).double(),
+        torch.randn(3, 16, 9000, device=device).double() / 3,
+    )
+    with redux.override_torch():
+        assert_same_bits(
+            *(torch.autograd.grad(each(x), layer.bias, grad)[0] for each in (torch.compile(layer), layer))
+        )
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_compiled_subclass_that_holds_tensors():
+    x = telling()
+    with redux.override_torch():
+        result = torch.compile(lambda pair: pair.sum(1), fullgraph=True)(TwoTensor(x, x * 2))
+    assert_same_bits(result.a, redux.sum(x, 1))
 
 
 def test_holds_for_every_thread_until_the_last_exit():

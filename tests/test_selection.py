@@ -1,12 +1,13 @@
 import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
 from support import run_python
 
 import torch_reduce_ops as redux
-from torch_reduce_ops._backends import NAMES, backend
+from torch_reduce_ops._backends import NAMES, backend, gpu
 
 
 def chosen(device="cpu"):
@@ -91,6 +92,61 @@ def test_the_backend_that_explain_names_is_the_one_that_runs(monkeypatch):
         assert not ran
         redux.sum(input, 1)
     assert len(ran) == 1
+
+
+BROKEN_CPU = """
+    import pytest, torch, torch_reduce_ops as redux
+    from torch_reduce_ops._backends import cpu
+
+    def fail(*tensors):
+        raise OSError("no Python.h")
+
+    real = cpu.add
+    cpu.add = lambda problem: real(problem)._replace(run=fail, native=None)
+    x = torch.ones(3)
+"""
+
+
+def test_the_selector_passes_over_a_backend_that_fails_when_it_runs():
+    run_python(
+        script=BROKEN_CPU
+        + """
+    with pytest.warns(RuntimeWarning, match="cpu backend failed.*no Python.h"):
+        assert redux.add(x, x, out=x).tolist() == [2, 2, 2]
+    why = redux.explain("add", x, x, out=x)
+    assert why.backend == "reference" and "no Python.h" in why.rejected["cpu"]
+    with redux.use_backend("cpu,reference"), pytest.raises(OSError):
+        redux.add(x, x)
+    """
+    )
+
+
+@pytest.mark.gpu
+def test_a_transposed_add_when_triton_cannot_build_its_launcher(tmp_path):
+    run_python(
+        script="""
+        import sys, torch, torch_reduce_ops as redux
+        sys.modules["cutlass"] = None
+        x = torch.randn(2048, 2048, device="cuda")
+        assert torch.equal(redux.add(x, x.t()), x + x.t())
+        assert redux.explain("add", x, x.t()).backend == "cuda"
+        """,
+        CC="false",
+        TRITON_CACHE_DIR=str(tmp_path),
+    )
+
+
+@pytest.mark.parametrize(
+    ("hip", "advice"), [("7.0", "ROCm"), (None, "needs sm_80 or later, and this GPU is sm_75")]
+)
+def test_no_install_is_advised_where_none_would_help(monkeypatch, hip, advice):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.version, "cuda", None if hip else "13.0")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(gpu, "card", lambda device: gpu.Card(40, 75, 4 << 20))
+    problem = SimpleNamespace(device=torch.device("cuda", 0))
+    for name in ("triton", "cute"):
+        assert advice in backend(name).why_not(problem)
 
 
 def test_explain_gives_a_reason_for_every_other_backend():

@@ -7,6 +7,7 @@ import torch
 from support import DTYPES, FLOAT_OPS, FLOATS, assert_same_bits, name_of, namesake, sample
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import torch_reduce_ops as redux
 
@@ -117,3 +118,59 @@ def test_inference_mode_and_meta_tensors(device, op):
     meta = torch.empty(3, 40, device="meta", requires_grad=True)
     (grad,) = torch.autograd.grad(function(meta), meta, torch.empty(3, device="meta"))
     assert (function(meta).shape, grad.shape, grad.device.type) == ((3,), (3, 40), "meta")
+
+
+def _compiled_autograd(f, x):
+    x = x.clone().requires_grad_()
+    loss = f(x)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager", fullgraph=True)):
+        loss.backward()
+    return x.grad
+
+
+def _without_grad_inside(f, x):
+    def partly_constant(x):
+        with torch.no_grad():
+            constant = f(x)
+        return constant * f(x)
+
+    return torch.func.jacrev(torch.func.grad(partly_constant))(x)
+
+
+WAYS_TO_DIFFERENTIATE = {
+    "compiled autograd": _compiled_autograd,
+    "vectorized forward-mode hessian": lambda f, x: torch.autograd.functional.hessian(
+        f, x, vectorize=True, outer_jacobian_strategy="forward-mode"
+    ),
+    "vectorized hessian": lambda f, x: torch.autograd.functional.hessian(f, x, vectorize=True),
+    "vectorized forward-mode jacobian": lambda f, x: torch.autograd.functional.jacobian(
+        f, x, vectorize=True, strategy="forward-mode"
+    ),
+    "hvp": lambda f, x: torch.autograd.functional.hvp(f, x, x)[1],
+    "functionalize(grad)": lambda f, x: torch.func.functionalize(torch.func.grad(f))(x),
+    "grad(functionalize)": lambda f, x: torch.func.grad(torch.func.functionalize(f))(x),
+    "functionalize(hessian)": lambda f, x: torch.func.functionalize(torch.func.jacrev(torch.func.grad(f)))(x),
+    "linearize": lambda f, x: torch.func.linearize(f, x)[1](x),
+    "no_grad inside grad": _without_grad_inside,
+    "checkpoint": lambda f, x: torch.autograd.grad(checkpoint(f, x.requires_grad_(), use_reentrant=False), x),
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("way", WAYS_TO_DIFFERENTIATE)
+@pytest.mark.parametrize("op", ["add", *FLOAT_OPS])
+def test_every_way_to_differentiate(op, way):
+    x = torch.rand(2, 3, dtype=torch.float64) + 0.5
+
+    def by(function):
+        def f(x):
+            result = function(x * x, x[0]) if op == "add" else function(x * x, dim=1)
+            return (result * result).flatten()[1]
+
+        return WAYS_TO_DIFFERENTIATE[way](f, x.clone())
+
+    expected = by(namesake(op))
+    torch.testing.assert_close(by(getattr(redux, op)), expected)
+    with redux.override_torch():
+        torch.testing.assert_close(by(namesake(op)), expected)

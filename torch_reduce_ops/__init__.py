@@ -26,6 +26,8 @@ from ._functional import (
 from ._override import override_torch
 from ._preference import use_backend
 
+__version__ = "0.1.0"
+
 __all__ = [
     "add",
     "all",

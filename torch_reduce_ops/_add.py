@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 
 import torch
 
 from . import _shortcut
+from ._dtypes import converted, roundable
 from ._geometry import add_geometry, dense_strides
 from ._plan import (
-    PLANS_KEPT,
     Plan,
-    begin_writing,
     check_apart,
     check_storage,
+    check_writable,
     checked_out,
     choose_kernel,
+    keeping_plans,
     signature,
 )
 from ._preference import current_preference
@@ -29,9 +29,9 @@ Run = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]
 def _copy_as(tensor: torch.Tensor, like: Operand) -> torch.Tensor:
     copy = torch.empty_strided(like.shape, like.strides, dtype=like.dtype, device=like.device)
     if tensor.device == like.device:
-        return copy.copy_(tensor.detach())
+        return copy.copy_(roundable(tensor.detach(), like.dtype))
     # A 0-d CPU tensor travels as a kernel argument, which needs no synchronization.
-    return copy.fill_(tensor.detach().to(like.dtype).item())
+    return copy.fill_(converted(tensor.detach(), like.dtype).item())
 
 
 def _with_copies(run: Run, copies: Sequence[Operand | None]) -> Run:
@@ -58,17 +58,17 @@ def _dense_like(operand: Operand, result: Operand) -> Operand:
     return Operand(operand.shape, dense_strides(operand.shape, order), result.dtype, result.device)
 
 
-@lru_cache(maxsize=PLANS_KEPT)
+@keeping_plans
 def plan_add(left: Signature, right: Signature, out: Signature | None, preference: str) -> Plan:
     inputs = Operand(*left[:4]), Operand(*right[:4])
     result = add_result(*inputs)
     if out is not None:
         result = checked_out("add", out, result)
 
-    converted = [None if each[2:] == result[2:] else _dense_like(each, result) for each in inputs]
+    conversions = [None if each[2:] == result[2:] else _dense_like(each, result) for each in inputs]
     # If the layout has too many dims, operands that all lie alike collapse to one.
     dense = _dense_like(result, result)
-    for copies in ([*converted, None], [dense, dense, None if dense == result else dense]):
+    for copies in ([*conversions, None], [dense, dense, None if dense == result else dense]):
         operands = (copy or each for copy, each in zip(copies, (*inputs, result), strict=True))
         dims = list(zip(result.shape, *(each.strides_as(result.shape) for each in operands), strict=True))
         if found := add_geometry([] if 0 in result.shape else dims):
@@ -98,21 +98,21 @@ def _is_exactly(input: torch.Tensor, out: torch.Tensor) -> bool:
     return all(size == 1 or read == written for size, read, written in strides)
 
 
-def run_add(
-    left: torch.Tensor, right: torch.Tensor, *, out: torch.Tensor | None = None
-) -> torch.Tensor | None:
+def checked_plan(left: torch.Tensor, right: torch.Tensor, *, out: torch.Tensor | None = None) -> Plan:
     written = None if out is None else signature(out)
     plan = plan_add(signature(left), signature(right), written, current_preference())
     check_storage("add", left, plan.spans[0])
     check_storage("add", right, plan.spans[1])
-    if out is None:
-        result = plan.new_result()
-        plan.run(left, right, result)
-        return result
-    check_storage("add", out, plan.spans[2])
-    for input in (left, right):
-        if not _is_exactly(input, out):
-            check_apart("add", input, out)
-    begin_writing("add", out)
-    plan.run(left, right, out)
-    return None
+    if out is not None:
+        check_storage("add", out, plan.spans[2])
+        for input in (left, right):
+            if not _is_exactly(input, out):
+                check_apart("add", input, out)
+        check_writable("add", out)
+    return plan
+
+
+def run_add(
+    left: torch.Tensor, right: torch.Tensor, *, out: torch.Tensor | None = None
+) -> torch.Tensor | None:
+    return checked_plan(left, right, out=out).execute(left, right, out=out)

@@ -1,10 +1,10 @@
-"""Imports a module of ours as soon as one of torch's has been, without importing that one for it."""
+"""Runs something as soon as a module of torch has been imported, without importing it for that."""
 
 from __future__ import annotations
 
-import importlib
 import importlib.util
 import sys
+from collections.abc import Callable
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -12,7 +12,7 @@ from typing import Any
 
 
 class _Follower(MetaPathFinder):
-    def __init__(self, leader: str, follower: str) -> None:
+    def __init__(self, leader: str, follower: Callable[[], object]) -> None:
         self._leader, self._follower, self._searching = leader, follower, False
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
@@ -28,14 +28,14 @@ class _Follower(MetaPathFinder):
 
             def execute_both(module: ModuleType) -> None:
                 execute(module)
-                importlib.import_module(self._follower)
+                self._follower()
 
             spec.loader.exec_module = execute_both  # type: ignore[method-assign]
         return spec
 
 
-def import_after(leader: str, follower: str) -> None:
+def after_import(leader: str, follower: Callable[[], object]) -> None:
     if leader in sys.modules:
-        importlib.import_module(follower)
+        follower()
     else:
         sys.meta_path.insert(0, _Follower(leader, follower))

@@ -9,17 +9,17 @@ import torch
 
 from ._calls import call, parse_options
 from ._reductions import Reduction
-from ._torch_private import without_autocast
+from ._torch_private import without_key
 
-_IN_FLOAT32 = {"cuda": ("sum", "prod", "vector_norm"), "cpu": ("prod",)}
+_IN_FLOAT32 = {"AutocastCUDA": ("sum", "prod", "vector_norm"), "AutocastCPU": ("prod",)}
 
 
-def _kernel(reduction: Reduction, device_type: str) -> Callable[..., torch.Tensor]:
+def _kernel(reduction: Reduction, key: str) -> Callable[..., torch.Tensor]:
     def kernel(input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         options = parse_options(reduction, *args, **kwargs)
         if options.dtype is None and input.dtype in (torch.float16, torch.bfloat16):
             options = options._replace(dtype=torch.float32)
-        with without_autocast(device_type):
+        with without_key(getattr(torch.DispatchKey, key), "autocast"):
             return call(reduction, input, options)
 
     return kernel
@@ -27,6 +27,6 @@ def _kernel(reduction: Reduction, device_type: str) -> Callable[..., torch.Tenso
 
 def autocast_kernels(reduction: Reduction) -> Iterator[tuple[str, Callable[..., torch.Tensor]]]:
     """Each dispatch key with its kernel."""
-    for device_type, names in _IN_FLOAT32.items():
+    for key, names in _IN_FLOAT32.items():
         if reduction.name in names:
-            yield f"Autocast{device_type.upper()}", _kernel(reduction, device_type)
+            yield key, _kernel(reduction, key)

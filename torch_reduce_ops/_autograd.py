@@ -6,7 +6,7 @@ apply a function of one level, as torch's own generated kernels do.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,17 +14,17 @@ from torch import Tensor
 
 from ._calls import parse_options
 from ._derivatives import DERIVATIVES, Reduced, gradient, sum_to_shape, tangent_of_result
-from ._dtypes import check_layout
+from ._dtypes import check_layout, converted
 from ._reductions import Reduction
 from ._shapes import reduced_dims
 from ._torch_private import (
     KeySet,
     Operator,
     SingleLevelFunction,
-    apply_at_one_level,
     call_below_autograd,
+    forward_mode,
+    forward_mode_is_enabled,
     forward_mode_may_be_on,
-    forward_mode_on,
     has_tangent,
     only_a_device_is_left,
     primal_of,
@@ -38,12 +38,16 @@ class ReduxReduction(SingleLevelFunction):
     def forward(ctx: Any, input: Tensor, compute: Compute, reduction: Reduction, options: Any) -> Tensor:
         result = compute()
         derivative = DERIVATIVES[reduction.name]
-        saved = input if derivative.uses_input else None, result if derivative.uses_result else None
-        ctx.save_for_backward(*saved)
-        ctx.save_for_forward(*saved)
-        ctx.reduction_name, ctx.dtype = reduction.name, result.dtype
+        ctx.set_materialize_grads(False)
+        # A node that saves nothing can be run again, as torch's can.
+        ctx.saves = derivative.uses_input
+        if ctx.saves:
+            saved = input, result if derivative.uses_result else None
+            ctx.save_for_backward(*saved)
+            ctx.save_for_forward(*saved)
+        ctx.reduction_name, ctx.input_dtype, ctx.dtype = reduction.name, input.dtype, result.dtype
         ctx.call = (
-            input.shape,
+            tuple(input.shape),
             reduced_dims(reduction, input.dim(), options.dim),
             options.keepdim,
             options.ord,
@@ -51,16 +55,20 @@ class ReduxReduction(SingleLevelFunction):
         return result
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        call = Reduced._make((*ctx.call, *ctx.saved_tensors, True))
-        return gradient(ctx.reduction_name, call, grad), None, None, None
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None, None]:
+        if grad is None:
+            return None, None, None, None
+        call = Reduced(*ctx.call, *(ctx.saved_tensors if ctx.saves else (None, None)), True)
+        return converted(gradient(ctx.reduction_name, call, grad), ctx.input_dtype), None, None, None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor | None:
         if not ctx.dtype.is_floating_point:
             return None
-        with forward_mode_on():
-            call = Reduced._make((*ctx.call, *map(primal_of, ctx.saved_tensors), False))
+        with forward_mode(True):
+            call = Reduced(
+                *ctx.call, *map(primal_of, ctx.saved_tensors if ctx.saves else (None, None)), False
+            )
             return tangent_of_result(ctx.reduction_name, call, tangent, ctx.dtype)
 
 
@@ -69,33 +77,33 @@ class ReduxAdd(SingleLevelFunction):
     def forward(ctx: Any, left: Tensor, right: Tensor, compute: Compute) -> Tensor:
         result = compute()
         ctx.set_materialize_grads(False)
-        ctx.input_shapes = left.shape, right.shape
+        ctx.inputs = tuple((tuple(each.shape), each.dtype) for each in (left, right))
         ctx.result = result.shape, result.dtype, result.device
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        wanted = zip(ctx.input_shapes, ctx.needs_input_grad, strict=False)
-        return *(
-            sum_to_shape(grad, shape) if needed and grad is not None else None for shape, needed in wanted
-        ), None
+        grads = [
+            converted(sum_to_shape(grad, shape), dtype) if needed and grad is not None else None
+            for (shape, dtype), needed in zip(ctx.inputs, ctx.needs_input_grad, strict=False)
+        ]
+        return *grads, None
 
     @staticmethod
     def jvp(ctx: Any, left: Tensor | None, right: Tensor | None, _: None) -> Tensor:
         shape, dtype, device = ctx.result
-        with forward_mode_on():
-            tangents = [each.to(device, dtype) for each in (left, right) if each is not None]
+        with forward_mode(True):
+            tangents = [converted(each, dtype).to(device) for each in (left, right) if each is not None]
             total: Tensor = torch.ops.redux.add.default(*tangents) if len(tangents) == 2 else tangents[0]
             return total.expand(shape).clone()
 
 
-def _wants_gradient(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
-
-
 def _deferred(op: Operator, keyset: KeySet, *args: Any, **kwargs: Any) -> Compute:
+    """A Function's forward runs with both modes off, but an outer transform needs them as they are now."""
+    backward, forward = torch.is_grad_enabled(), forward_mode_is_enabled()
+
     def compute() -> Tensor:
-        with torch.enable_grad(), forward_mode_on():
+        with torch.set_grad_enabled(backward), forward_mode(forward):
             result: Tensor = call_below_autograd(op, keyset, *args, **kwargs)
         return result
 
@@ -108,10 +116,11 @@ def reduction_kernel(reduction: Reduction, op: Operator, run: Callable[..., Any]
         if not wanted and only_a_device_is_left(keyset) and not has_tangent(input):
             return run(input, *args, **kwargs)  # Saves a second trip through the dispatcher.
         check_layout(reduction.name, input)
-        compute = _deferred(op, keyset, input, *args, **kwargs)
-        return apply_at_one_level(
-            ReduxReduction, input, compute, reduction, parse_options(reduction, *args, **kwargs)
+        compute, options = (
+            _deferred(op, keyset, input, *args, **kwargs),
+            parse_options(reduction, *args, **kwargs),
         )
+        return ReduxReduction.apply_at_one_level(input, compute, reduction, options)
 
     return kernel
 
@@ -123,28 +132,34 @@ def add_kernel(op: Operator, run: Callable[..., Any]) -> Callable[..., Any]:
             return run(left, right)
         check_layout("add", left)
         check_layout("add", right)
-        return apply_at_one_level(ReduxAdd, left, right, _deferred(op, keyset, left, right))
+        return ReduxAdd.apply_at_one_level(left, right, _deferred(op, keyset, left, right))
 
     return kernel
 
 
+def refuse_derivatives(name: str, tensors: Sequence[Tensor], plain: bool = True) -> None:
+    """For a call with `out=`."""
+    if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
+        raise RuntimeError(
+            f"redux::{name}(): functions with out=... arguments don't support automatic differentiation, "
+            "but one of the arguments requires grad."
+        )
+    for tensor in tensors:
+        check_layout(name, tensor)
+        # Asking for a tangent leaves a node in a graph that is being traced.
+        if (plain or forward_mode_may_be_on()) and has_tangent(tensor):
+            raise NotImplementedError(
+                f"Trying to use forward AD with redux::{name}.out that does not support it "
+                "because it is an out= function"
+            )
+
+
 def out_kernel(name: str, op: Operator, run: Callable[..., Any]) -> Callable[..., Any]:
     def kernel(keyset: KeySet, *args: Any, **kwargs: Any) -> Any:
-        tensors = [each for each in (*args, kwargs["out"]) if isinstance(each, Tensor)]
-        if _wants_gradient(*tensors):
-            raise RuntimeError(
-                f"redux::{name}(): functions with out=... arguments don't support automatic differentiation, "
-                "but one of the arguments requires grad."
-            )
         direct = only_a_device_is_left(keyset)
-        for tensor in tensors:
-            check_layout(name, tensor)
-            # Asking for a tangent leaves a node in a graph that is being traced.
-            if (direct or forward_mode_may_be_on()) and has_tangent(tensor):
-                raise NotImplementedError(
-                    f"Trying to use forward AD with redux::{name}.out that does not support it "
-                    "because it is an out= function"
-                )
+        refuse_derivatives(
+            name, [each for each in (*args, kwargs["out"]) if isinstance(each, Tensor)], direct
+        )
         return run(*args, **kwargs) if direct else call_below_autograd(op, keyset, *args, **kwargs)
 
     return kernel

@@ -64,9 +64,14 @@ def parse_options(reduction: Reduction, *args: Any, **kwargs: Any) -> Options:
     return options
 
 
-def call(reduction: Reduction, input: torch.Tensor, options: Options) -> torch.Tensor:
-    operator = getattr(torch.ops.redux, reduction.name).default
+def call(
+    reduction: Reduction, input: torch.Tensor, options: Options, out: torch.Tensor | None = None
+) -> torch.Tensor:
+    operator = getattr(torch.ops.redux, reduction.name)
     ord = (options.ord,) if reduction.takes_ord else ()
+    args = input, *ord, options.dim, options.keepdim
     keywords = {"dtype": options.dtype} if reduction.takes_dtype else {}
-    result: torch.Tensor = operator(input, *ord, options.dim, options.keepdim, **keywords)
-    return result
+    if out is None:
+        return operator.default(*args, **keywords)  # type: ignore[no-any-return]
+    operator.out(*args, **keywords, out=out)
+    return out

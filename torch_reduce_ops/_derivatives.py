@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ._dtypes import converted, widened
 from ._torch_private import known
 
 
@@ -26,28 +27,6 @@ def sum_to_shape(tensor: Tensor, shape: Sequence[int]) -> Tensor:
         if dim < extra or (known(shape[dim - extra] == 1) and not known(size == 1))
     ]
     return _sum(tensor, grown).view(shape) if grown else tensor
-
-
-class _Broadcast(torch.autograd.Function):
-    """`expand`, whose own backward would use torch's sum."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(tensor: Tensor, shape: list[int]) -> Tensor:
-        return tensor.expand(shape)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, list[int]], output: Tensor) -> None:
-        ctx.shape, ctx.grown_shape = inputs[0].shape, inputs[1]
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return sum_to_shape(grad, ctx.shape), None
-
-    @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
-        return tangent.expand(ctx.grown_shape)
 
 
 class Reduced(NamedTuple):
@@ -69,7 +48,9 @@ class Reduced(NamedTuple):
 
     def spread(self, tensor: Tensor) -> Tensor:
         if self.in_backward and tensor.requires_grad and torch.is_grad_enabled():
-            spread: Tensor = _Broadcast.apply(tensor, list(self.shape))
+            # Adding -0.0 changes no bit. Unlike that of `expand`, its backward sums in the fixed order.
+            zeros = tensor.new_full((), -0.0).expand(self.shape)
+            spread: Tensor = torch.ops.redux.add.default(tensor, zeros)
             return spread
         return tensor.expand(self.shape)
 
@@ -82,7 +63,7 @@ class Slope(NamedTuple):
 
 
 def _mean(call: Reduced) -> Slope:
-    return Slope(divisor=math.prod(call.shape[dim] for dim in call.dims))
+    return Slope(divisor=math.prod([call.shape[dim] for dim in call.dims]))
 
 
 def _extreme(call: Reduced) -> Slope:
@@ -90,24 +71,44 @@ def _extreme(call: Reduced) -> Slope:
     return Slope(ties, _sum(ties, call.dims))
 
 
-def _product_of_other_zeros(call: Reduced, input: Tensor, is_zero: Tensor) -> Tensor:
+def _over_others(call: Reduced, values: Tensor) -> Tensor:
+    return call.spread(_sum(values, call.dims)) - values
+
+
+def _product_of_other_zeros(call: Reduced, zeros: Tensor, count: Tensor) -> Tensor:
     """1 or 0, written as a polynomial in the zeros, so that it has their first two derivatives."""
-
-    def over_others(values: Tensor) -> Tensor:
-        return call.spread(_sum(values, call.dims)) - values
-
-    zeros = torch.where(is_zero, input, 0)
-    count, total = over_others(is_zero.long()), over_others(zeros)
-    of_two = (total * total - over_others(zeros * zeros)) / 2
+    total = _over_others(call, zeros)
+    of_two = (total * total - _over_others(call, zeros * zeros)) / 2
     return torch.where(count == 0, 1, torch.where(count == 1, total, torch.where(count == 2, of_two, 0)))
 
 
+def _scaled_product(call: Reduced, nonzeros: Tensor) -> tuple[Tensor, Tensor | int]:
+    """Each row's product as two factors, since it may overflow where its quotients do not."""
+
+    def product(values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        result: Tensor = torch.ops.redux.prod.default(values, list(call.dims), True, dtype=dtype)
+        return result
+
+    if nonzeros.dtype == torch.float64:
+        return product(nonzeros), 1
+    in_range, most = product(nonzeros).isfinite(), torch.finfo(nonzeros.dtype).max
+    # Each row counts in one of the two products, and is 1 in the other.
+    narrow = product(torch.where(in_range, nonzeros, 1))
+    wide = product(torch.where(in_range, 1, nonzeros), torch.float64)
+    scale = converted((wide.detach().abs() / most * 2).clamp(1, most), narrow.dtype)
+    return narrow * converted(wide / scale, narrow.dtype), scale
+
+
 def _product(call: Reduced) -> Slope:
-    input = call.input.to(call.result.dtype)
+    input = converted(call.input, call.result.dtype)
     is_zero = input == 0
     nonzeros = torch.where(is_zero, 1, input)
-    product = torch.ops.redux.prod.default(nonzeros, list(call.dims), True)
-    return Slope(call.spread(product) / nonzeros * _product_of_other_zeros(call, input, is_zero))
+    product, scale = _scaled_product(call, nonzeros)
+    others, other_zeros = call.spread(product) / nonzeros, _over_others(call, is_zero.long())
+    # Beside a zero, a product of finite numbers is zero even if it overflowed.
+    vanishes = (other_zeros > 0) & (_over_others(call, (~input.isfinite()).long()) == 0)
+    others = torch.where(vanishes & ~others.isfinite(), 0, others)
+    return Slope(others * _product_of_other_zeros(call, torch.where(is_zero, input, 0), other_zeros) * scale)
 
 
 def _norm(call: Reduced) -> Slope:
@@ -137,10 +138,15 @@ DERIVATIVES = {
 }
 
 
+def _divided(tensor: Tensor, divisor: Tensor | int | None) -> Tensor:
+    if isinstance(divisor, Tensor):  # A count, which a 16-bit float may not hold.
+        return (tensor.to(widened(tensor.dtype)) / divisor).to(tensor.dtype)
+    return tensor if divisor is None else tensor / divisor
+
+
 def gradient(name: str, call: Reduced, grad: Tensor) -> Tensor:
     factor, divisor = DERIVATIVES[name].slope(call)
-    grad = call.kept(grad)
-    spread = call.spread(grad if divisor is None else grad / divisor)
+    spread = call.spread(_divided(call.kept(grad), divisor))
     return spread if factor is None else spread * factor
 
 
@@ -149,8 +155,12 @@ def tangent_of_result(name: str, call: Reduced, tangent: Tensor, dtype: torch.dt
     if factor is not None:
         tangent = torch.where(factor, tangent, 0) if factor.dtype == torch.bool else tangent * factor
     # A mean divides before it rounds, so that a 16-bit total cannot overflow.
-    reduce = torch.ops.redux.mean if name == "mean" else torch.ops.redux.sum
-    total: Tensor = reduce.default(tangent, list(call.dims), True, dtype=dtype)
+    reduce = (torch.ops.redux.mean if name == "mean" else torch.ops.redux.sum).default
+    total: Tensor = reduce(tangent, list(call.dims), True, dtype=dtype)
     if isinstance(divisor, Tensor):
-        total = total / divisor
+        if dtype != widened(dtype):  # The rounded total is divided, as in torch, unless it overflowed.
+            total = torch.where(
+                total.isinf(), reduce(tangent, list(call.dims), True, dtype=torch.float32), total
+            )
+        total = _divided(total, divisor).to(dtype)
     return total if call.keepdim else total.squeeze(call.dims)

@@ -26,6 +26,23 @@ def check_layout(op: str, tensor: torch.Tensor) -> None:
         raise TypeError(f"redux::{op}: got a {kind} tensor, but takes only dense (strided) tensors")
 
 
+def roundable(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The tensor from which to convert to `dtype`.
+
+    16-bit floats are reached through float32. Left to itself, torch rounds once or twice, by its version.
+    """
+    return tensor.float() if dtype in (torch.float16, torch.bfloat16) and tensor.itemsize > 2 else tensor
+
+
+def converted(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return roundable(tensor, dtype).to(dtype)
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that arithmetic on this float is done in."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
 def widens(source: torch.dtype, target: torch.dtype) -> bool:
     """Whether both are floats, and `target` holds every value of `source`."""
     return source in FLOATS and target in FLOATS and (source == target or source.itemsize < target.itemsize)

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
-from ._add import plan_add
-from ._calls import parse_options
+from . import _add, _functional, _reduce
+from ._autograd import refuse_derivatives
+from ._calls import with_schema
+from ._derivatives import DERIVATIVES
 from ._dtypes import check_layout
-from ._plan import Plan, signature
 from ._preference import current_preference
-from ._reduce import plan_reduction
 from ._reductions import REDUCTIONS
 from ._select import rejections
 
@@ -31,26 +32,34 @@ class Explanation:
         return "\n".join(f"{name:<10} {verdict:<9} {detail}" for name, verdict, detail in rows)
 
 
-def _plan_add(preference: str, input: torch.Tensor, out: Any, other: torch.Tensor) -> Plan:
-    return plan_add(signature(input), signature(other), out, preference)
+class _Recorder(TorchFunctionMode):
+    """Takes down the call that a Python function makes of its operator, in place of making it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "namespace", None) != "redux":
+            return func(*args, **(kwargs or {}))
+        self.args, self.kwargs = args, kwargs or {}
+        return None
 
 
 def explain(
     op: str, input: torch.Tensor, *args: Any, out: torch.Tensor | None = None, **kwargs: Any
 ) -> Explanation:
-    """Says what `torch_reduce_ops.<op>(input, ...)` would run on, without running a kernel."""
-    if op != "add" and op not in REDUCTIONS:
-        raise ValueError(f"unknown operator {op!r}: the operators are add, {', '.join(REDUCTIONS)}")
-    if not isinstance(input, torch.Tensor):
-        raise TypeError(f"explain: input must be a tensor, but got {type(input).__name__}")
-    for each in (input, out, *args, *kwargs.values()):
-        if isinstance(each, torch.Tensor):
-            check_layout(op, each)
-    preference, written = current_preference(), None if out is None else signature(out)
-    if op == "add":
-        plan = _plan_add(preference, input, written, *args, **kwargs)
-    else:
-        dim, keepdim, dtype, ord = parse_options(REDUCTIONS[op], *args, **kwargs)
-        dims = tuple(dim) if isinstance(dim, list) else dim
-        plan = plan_reduction(op, signature(input), dims, keepdim, dtype, ord, written, preference)
-    return Explanation(plan.backend, plan.kernel, rejections(plan.problem, preference, plan.backend))
+    """Says what `torch_reduce_ops.<op>(input, ...)` would run on, without running a kernel.
+
+    It raises if that call would.
+    """
+    if not isinstance(op, str) or (op != "add" and op not in REDUCTIONS):
+        raise ValueError(f"explain: unknown op {op!r}: the operators are add, {', '.join(REDUCTIONS)}")
+    with _Recorder() as call:
+        getattr(_functional, op)(input, *args, out=out, **kwargs)
+    tensors = [each for each in (*call.args, out) if isinstance(each, torch.Tensor)]
+    for each in tensors:
+        check_layout(op, each)
+    if out is not None and (op == "add" or op in DERIVATIVES):
+        refuse_derivatives(op, tensors)
+    planner = _add.checked_plan if op == "add" else with_schema(REDUCTIONS[op], _reduce.checked_plan)
+    plan = planner(*call.args, **call.kwargs)
+    return Explanation(
+        plan.backend, plan.kernel, rejections(plan.problem, current_preference(), plan.backend)
+    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ._reductions import REDUCTIONS
+from ._reductions import OPERATORS
 from ._shapes import Dims, Operand, add_result, check_out, reduced_shape
 
 
@@ -17,8 +17,8 @@ def fake_reduction(
     ord: float,
     out: torch.Tensor | None,
 ) -> torch.Tensor | None:
-    result_dtype = REDUCTIONS[name].result_dtype(input.dtype, dtype)
-    shape = reduced_shape(REDUCTIONS[name], input.shape, dim, keepdim, ord).shape
+    result_dtype = OPERATORS[name].result_dtype(input.dtype, dtype)
+    shape = reduced_shape(OPERATORS[name], input.shape, dim, keepdim, ord).shape
     if out is None:
         return input.new_empty(shape, dtype=result_dtype)
     check_out(name, Operand.of(out), shape, result_dtype, input.device)

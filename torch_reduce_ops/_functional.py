@@ -11,86 +11,90 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from . import _ops  # noqa: F401  (defines the operators)
+from ._arguments import as_dim, as_dims, as_dtype, as_flag, as_number, as_tensor, numpy_names
 
 Dims = int | Sequence[int] | None
 _redux = torch.ops.redux
 
 
-def _listed(dim: Dims) -> Any:
-    # A schema's `int[1]` takes a bare int, but not a symbolic one.
-    return [dim] if isinstance(dim, (int, torch.SymInt)) else dim
-
-
-def _into(name: str, out: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if is_dynamo_compiling() and not out.is_contiguous():
-        getattr(_redux, f"_{name}_into")(out, *args, **kwargs)
+def _call(name: str, out: Tensor | None, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    as_tensor(name, "input", input)
+    if out is None:
+        return getattr(_redux, name).default(input, *args, **kwargs)
+    as_tensor(name, "out", out)
+    if is_dynamo_compiling():
+        getattr(_redux, f"_{name}_into")(out, input, *args, **kwargs)
     else:
-        getattr(_redux, name).out(*args, **kwargs, out=out)
+        getattr(_redux, name).out(input, *args, **kwargs, out=out)
     return out
 
 
+def _reduce(name: str, input: Tensor, dim: Dims, keepdim: bool, out: Tensor | None) -> Tensor:
+    return _call(name, out, input, as_dims(name, dim), as_flag(name, "keepdim", keepdim))
+
+
+def _reduce_as(
+    name: str, input: Tensor, dim: Dims, keepdim: bool, dtype: torch.dtype | None, out: Tensor | None
+) -> Tensor:
+    keepdim = as_flag(name, "keepdim", keepdim)
+    return _call(name, out, input, as_dims(name, dim), keepdim, dtype=as_dtype(name, dtype))
+
+
+@numpy_names
 def add(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
     """`input + other`, broadcast and promoted as by `torch.add`, with one rounding."""
-    if out is None:
-        return _redux.add.default(input, other)
-    return _into("add", out, input, other)
+    return _call("add", out, input, as_tensor("add", "other", other))
 
 
+@numpy_names
 def bitwise_or_reduce(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
     """The bitwise OR over `dim`, in the input's dtype."""
-    if out is None:
-        return _redux.bitwise_or_reduce.default(input, _listed(dim), keepdim)
-    return _into("bitwise_or_reduce", out, input, _listed(dim), keepdim)
+    return _reduce("bitwise_or_reduce", input, dim, keepdim, out)
 
 
+@numpy_names
 def bitwise_and_reduce(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
     """The bitwise AND over `dim`, in the input's dtype; all ones if it is empty."""
-    if out is None:
-        return _redux.bitwise_and_reduce.default(input, _listed(dim), keepdim)
-    return _into("bitwise_and_reduce", out, input, _listed(dim), keepdim)
+    return _reduce("bitwise_and_reduce", input, dim, keepdim, out)
 
 
+@numpy_names
 def bitwise_xor_reduce(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
     """The bitwise XOR over `dim`, in the input's dtype."""
-    if out is None:
-        return _redux.bitwise_xor_reduce.default(input, _listed(dim), keepdim)
-    return _into("bitwise_xor_reduce", out, input, _listed(dim), keepdim)
+    return _reduce("bitwise_xor_reduce", input, dim, keepdim, out)
 
 
+@numpy_names
 def amax(input: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None) -> Tensor:
     """The maximum over `dim`. Any NaN gives NaN, and +0.0 is greater than -0.0."""
-    if out is None:
-        return _redux.amax.default(input, _listed(dim), keepdim)
-    return _into("amax", out, input, _listed(dim), keepdim)
+    return _reduce("amax", input, dim, keepdim, out)
 
 
+@numpy_names
 def amin(input: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None) -> Tensor:
     """The minimum over `dim`. Any NaN gives NaN, and -0.0 is less than +0.0."""
-    if out is None:
-        return _redux.amin.default(input, _listed(dim), keepdim)
-    return _into("amin", out, input, _listed(dim), keepdim)
+    return _reduce("amin", input, dim, keepdim, out)
 
 
+@numpy_names
 def any(input: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None) -> Tensor:
     """Whether any element over `dim` is nonzero."""
-    if out is None:
-        return _redux.any.default(input, _listed(dim), keepdim)
-    return _into("any", out, input, _listed(dim), keepdim)
+    return _reduce("any", input, dim, keepdim, out)
 
 
+@numpy_names
 def all(input: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None) -> Tensor:
     """Whether every element over `dim` is nonzero."""
-    if out is None:
-        return _redux.all.default(input, _listed(dim), keepdim)
-    return _into("all", out, input, _listed(dim), keepdim)
+    return _reduce("all", input, dim, keepdim, out)
 
 
+@numpy_names
 def sum(
     input: Tensor,
     dim: Dims = None,
@@ -100,11 +104,10 @@ def sum(
     out: Tensor | None = None,
 ) -> Tensor:
     """The sum over `dim`, in the fixed order. Integers widen to int64."""
-    if out is None:
-        return _redux.sum.default(input, _listed(dim), keepdim, dtype=dtype)
-    return _into("sum", out, input, _listed(dim), keepdim, dtype=dtype)
+    return _reduce_as("sum", input, dim, keepdim, dtype, out)
 
 
+@numpy_names
 def nansum(
     input: Tensor,
     dim: Dims = None,
@@ -114,11 +117,10 @@ def nansum(
     out: Tensor | None = None,
 ) -> Tensor:
     """The sum over `dim`, in the fixed order, with NaN counted as +0.0."""
-    if out is None:
-        return _redux.nansum.default(input, _listed(dim), keepdim, dtype=dtype)
-    return _into("nansum", out, input, _listed(dim), keepdim, dtype=dtype)
+    return _reduce_as("nansum", input, dim, keepdim, dtype, out)
 
 
+@numpy_names
 def prod(
     input: Tensor,
     dim: Dims = None,
@@ -128,11 +130,10 @@ def prod(
     out: Tensor | None = None,
 ) -> Tensor:
     """The product over `dim`, in the fixed order. Integers widen to int64."""
-    if out is None:
-        return _redux.prod.default(input, _listed(dim), keepdim, dtype=dtype)
-    return _into("prod", out, input, _listed(dim), keepdim, dtype=dtype)
+    return _reduce_as("prod", input, dim, keepdim, dtype, out)
 
 
+@numpy_names
 def mean(
     input: Tensor,
     dim: Dims = None,
@@ -142,11 +143,10 @@ def mean(
     out: Tensor | None = None,
 ) -> Tensor:
     """The fixed-order sum over `dim`, divided by the count before it is rounded."""
-    if out is None:
-        return _redux.mean.default(input, _listed(dim), keepdim, dtype=dtype)
-    return _into("mean", out, input, _listed(dim), keepdim, dtype=dtype)
+    return _reduce_as("mean", input, dim, keepdim, dtype, out)
 
 
+@numpy_names
 def vector_norm(
     input: Tensor,
     ord: float = 2,
@@ -157,24 +157,26 @@ def vector_norm(
     out: Tensor | None = None,
 ) -> Tensor:
     """The 1-, 2- or inf-norm over `dim`, in the fixed order."""
-    if out is None:
-        return _redux.vector_norm.default(input, ord, _listed(dim), keepdim, dtype=dtype)
-    return _into("vector_norm", out, input, ord, _listed(dim), keepdim, dtype=dtype)
+    name = "vector_norm"
+    options = (
+        as_number(name, "ord", ord, "1, 2 or inf"),
+        as_dims(name, dim),
+        as_flag(name, "keepdim", keepdim),
+    )
+    return _call(name, out, input, *options, dtype=as_dtype(name, dtype))
 
 
+@numpy_names
 def argmax(
     input: Tensor, dim: int | None = None, keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
     """The index of the first NaN over `dim`, else of the first greatest value."""
-    if out is None:
-        return _redux.argmax.default(input, dim, keepdim)
-    return _into("argmax", out, input, dim, keepdim)
+    return _call("argmax", out, input, as_dim("argmax", dim), as_flag("argmax", "keepdim", keepdim))
 
 
+@numpy_names
 def argmin(
     input: Tensor, dim: int | None = None, keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
     """The index of the first NaN over `dim`, else of the first least value."""
-    if out is None:
-        return _redux.argmin.default(input, dim, keepdim)
-    return _into("argmin", out, input, dim, keepdim)
+    return _call("argmin", out, input, as_dim("argmin", dim), as_flag("argmin", "keepdim", keepdim))

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from . import _autograd, _shortcut, _vmap
+from . import _autograd, _shortcut, _tracing, _vmap
 from ._add import run_add
-from ._after_import import import_after
+from ._after_import import after_import
 from ._autocast import autocast_kernels
 from ._calls import schema_parameters, with_schema
+from ._derivatives import DERIVATIVES
 from ._dtypes import check_layout
 from ._fakes import fake_add, fake_reduction
 from ._reduce import run_reduction
-from ._reductions import REDUCTIONS, Reduction
+from ._reductions import OPERATORS, Reduction, Result
 from ._torch_private import JaggedTensor
 
 _LIBRARY = torch.library.Library("redux", "DEF")
@@ -69,11 +71,13 @@ def _define(name: str, positional: list[str], keywords: list[str], run: Function
         torch.library.register_fake(f"redux::{overload}", fake, lib=_LIBRARY)
         for key in _OTHER_LAYOUTS:
             _LIBRARY.impl(overload, refuse, key)
-        torch.library.register_torch_dispatch(
-            f"redux::{overload}", JaggedTensor, lambda *call: refuse(*call[-2], **call[-1]), lib=_LIBRARY
-        )
+        if JaggedTensor is not None:
+            torch.library.register_torch_dispatch(
+                f"redux::{overload}", JaggedTensor, lambda *call: refuse(*call[-2], **call[-1]), lib=_LIBRARY
+            )
     packet = getattr(torch.ops.redux, name)
     _LIBRARY.impl(f"{name}.out", _resolving_negation(packet.out), "Negative")
+    _LIBRARY.impl(f"{name}.out", _tracing.writing_a_copy(name, packet.default), "Functionalize")
 
     # Dynamo refuses a strided `out=`. This twin takes it by position, and dissolves into `.out`.
     _LIBRARY.define(
@@ -95,7 +99,8 @@ def _differentiate(name: str, packet: Any, kernel: Function, run: Function) -> N
 def _register_reduction(reduction: Reduction) -> None:
     name, run = reduction.name, with_schema(reduction, run_reduction)
     packet = _define(name, *schema_parameters(reduction), run, with_schema(reduction, fake_reduction))
-    if reduction.differentiable:
+    differentiable = name in DERIVATIVES
+    if differentiable:
         _differentiate(name, packet, _autograd.reduction_kernel(reduction, packet.default, run), run)
     else:
         for overload in (name, f"{name}.out"):
@@ -103,7 +108,9 @@ def _register_reduction(reduction: Reduction) -> None:
     torch.library.register_vmap(packet.default, _vmap.reduction_rule(reduction), lib=_LIBRARY)
     for key, kernel in autocast_kernels(reduction):
         _LIBRARY.impl(name, kernel, key)
-    _shortcut.register(name, reduction.differentiable)
+    if reduction.takes_dtype or reduction.result is Result.TRUTH:
+        _LIBRARY.impl(name, _tracing.with_storable_arguments(reduction), "Functionalize", with_keyset=True)
+    _shortcut.register(name, differentiable)
 
 
 def _register_add() -> None:
@@ -114,6 +121,9 @@ def _register_add() -> None:
 
 
 _register_add()
-for _reduction in REDUCTIONS.values():
+_LIBRARY.define("_from_text(Tensor self, str text) -> Tensor")
+_LIBRARY.impl("_from_text", _tracing.call_from_text, "CompositeExplicitAutograd")
+torch.library.register_fake("redux::_from_text", _tracing.call_from_text, lib=_LIBRARY)
+for _reduction in OPERATORS.values():
     _register_reduction(_reduction)
-import_after("torch.distributed.tensor", f"{__package__}._sharded.dtensor")
+after_import("torch.distributed.tensor", lambda: importlib.import_module(f"{__package__}._sharded.dtensor"))

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from math import gcd
 
 Term = tuple[int, int]
 """A stride, and the greatest index that multiplies it."""
 
-_MOST_STEPS = 200_000
+_MOST_STEPS = 20_000
 
 
 def _terms(shape: Sequence[int], strides: Sequence[int], size: int = 1) -> list[Term]:
@@ -20,29 +20,55 @@ def _reach(terms: Iterable[Term]) -> int:
     return sum(stride * most for stride, most in terms)
 
 
-def _can_sum_to(terms: Iterable[Term], low: int, high: int) -> bool:
-    """Whether some choice of indices gives a sum in [low, high]. Says yes if it is too hard to tell."""
+def _choices(term: Term, others: Sequence[Term], total: int) -> range:
+    """The term's indices that leave the others a total within their reach, and a multiple of their gcd."""
+    stride, most = term
+    divisor = gcd(*(each for each, _ in others)) or stride
+    common = gcd(stride, divisor)
+    if total % common:
+        return range(0)
+    step = divisor // common
+    residue = total // common * pow(stride // common, -1, step)
+    lowest = max(0, -((_reach(others) - total) // stride))
+    return range(lowest + (residue - lowest) % step, min(most, total // stride) + 1, step)
+
+
+def _every_sum(terms: Iterable[Term]) -> int:
+    """As a set of bits."""
+    sums = 1
+    for stride, most in terms:
+        covered = 0
+        while covered < most:
+            more = min(covered + 1, most - covered)
+            sums |= sums << more * stride
+            covered += more
+    return sums
+
+
+def _can_sum_to(terms: Iterable[Term], total: int) -> bool:
+    """Whether some choice of indices gives this sum of index times stride."""
     merged: list[Term] = []
     for stride, most in sorted(term for term in terms if term[0] and term[1]):
         if merged and stride % merged[-1][0] == 0 and stride <= merged[-1][0] * (merged[-1][1] + 1):
             finer, finer_most = merged.pop()
             stride, most = finer, finer_most + most * (stride // finer)
         merged.append((stride, most))
-    steps = 0
 
-    def search(left: list[Term], low: int, high: int) -> bool:
-        nonlocal steps
-        steps += 1
-        if not left or steps > _MOST_STEPS:
-            return bool(left) or low <= 0 <= high
-        divisor = gcd(*(stride for stride, _ in left))
-        if high // divisor * divisor < low:
-            return False
-        *rest, (stride, most) = left
-        indices = range(max(0, -((_reach(rest) - low) // stride)), min(most, high // stride) + 1)
-        return any(search(rest, low - i * stride, high - i * stride) for i in indices)
+    def search(left: list[Term], total: int) -> Iterator[bool]:
+        """Yields at each step whether it has found a choice. The term with the fewest choices goes first."""
+        yield not left and total == 0
+        splits = [(term, left[:at] + left[at + 1 :]) for at, term in enumerate(left)]
+        if splits:
+            term, others = min(splits, key=lambda split: len(_choices(*split, total)))
+            for index in _choices(term, others, total):
+                yield from search(others, total - index * term[0])
 
-    return search(merged, low, high)
+    for steps, found in enumerate(search(merged, total)):
+        if found:
+            return True
+        if steps == _MOST_STEPS:  # Only strides with no pattern get here. This takes a bit for each byte.
+            return total >= 0 and bool(_every_sum(merged) >> total & 1)
+    return False
 
 
 def overlaps_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
@@ -53,7 +79,7 @@ def overlaps_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
         # Can a step along this dim be undone by steps, either way, along the finer ones?
         finer = terms[:count]
         target = _reach(finer) - stride
-        if target >= 0 and _can_sum_to([(stride, most - 1), *((s, 2 * m) for s, m in finer)], target, target):
+        if target >= 0 and _can_sum_to([(stride, most - 1), *((s, 2 * m) for s, m in finer)], target):
             return True
     return False
 
@@ -71,4 +97,5 @@ def overlap(first: View, second: View, distance: int) -> bool:
     """Whether two views that are not empty share a byte, if `second` starts `distance` bytes later."""
     # Counting the second view's indices from their far end makes every stride positive.
     last = distance + byte_span(second) - 1
-    return _can_sum_to(_terms(*first) + _terms(*second), last - (first[2] - 1) - (second[2] - 1), last)
+    within_elements = 1, first[2] + second[2] - 2
+    return _can_sum_to([*_terms(*first), *_terms(*second), within_elements], last)

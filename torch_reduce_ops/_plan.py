@@ -5,7 +5,8 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import _lru_cache_wrapper, cache, cached_property, lru_cache, partial
+from typing import Any
 
 import torch
 
@@ -14,7 +15,7 @@ from ._geometry import AddGeometry
 from ._overlap import byte_span, overlap, overlaps_itself
 from ._preference import parse_preference
 from ._problem import AddProblem, Kernel, Problem
-from ._select import select
+from ._select import giving_up, select, why_only_reference
 from ._shapes import Operand, Signature, check_out
 from ._torch_private import current_cuda_device, empty_on_cpu, empty_on_cuda
 
@@ -54,15 +55,55 @@ class Plan:
             return partial(empty_on_cuda, tuple(shape), tuple(strides), dtype)
         return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
 
+    def execute(self, *inputs: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor | None:
+        if out is None:
+            result = self.new_result()
+            self.run(*inputs, result)
+            return result
+        if not out.is_inference():
+            torch.autograd.graph.increment_version(out)
+        self.run(*inputs, out)
+        return None
+
+
+_plan_caches: list[Any] = []
+
+
+def keeping_plans(planner: Callable[..., Plan]) -> _lru_cache_wrapper[Plan]:
+    cached = lru_cache(maxsize=PLANS_KEPT)(planner)
+    _plan_caches.append(cached)
+    return cached
+
 
 @cache
-def _warn_of_reference() -> None:
+def _warn_of_reference(reasons: str) -> None:
     warnings.warn(
-        "torch_reduce_ops is running CUDA tensors on the slow `reference` backend. Install triton, or "
-        "reinstall torch_reduce_ops with nvcc on PATH; `python -m torch_reduce_ops` says what is missing.",
+        f"torch_reduce_ops is running CUDA tensors on the slow `reference` backend, since:{reasons}",
         RuntimeWarning,
         stacklevel=2,
     )
+
+
+def _kernel_of(name: str, problem: Problem) -> Kernel:
+    chosen = backend(name)
+    return chosen.add(problem) if isinstance(problem, AddProblem) else chosen.reduce(problem)
+
+
+def _or_the_next(name: str, problem: Problem, launch: Callable[..., None]) -> Callable[..., None]:
+    """A JIT backend can turn out not to work only when it first runs, and by then it has written nothing."""
+
+    def run(*tensors: torch.Tensor) -> None:
+        try:
+            return launch(*tensors)
+        except (torch.OutOfMemoryError, MemoryError):
+            raise
+        except Exception as error:
+            with giving_up(name, error):
+                choose_kernel(problem, "")[1].run(*tensors)
+        for plans in _plan_caches:
+            plans.cache_clear()
+
+    return run
 
 
 def choose_kernel(problem: Problem, preference: str) -> tuple[str, Kernel]:
@@ -71,19 +112,17 @@ def choose_kernel(problem: Problem, preference: str) -> tuple[str, Kernel]:
     elements = g.count if isinstance(g, AddGeometry) else g.rows * g.length
     if problem.device.type == "cuda" and elements > _MOST_ELEMENTS_ON_A_GPU:
         raise RuntimeError(f"a call on a GPU may cover at most 2^38 elements, but this one has {elements}")
-    name = select(problem, preference)
-    chosen = backend(name)
-    kernel = chosen.add(problem) if isinstance(problem, AddProblem) else chosen.reduce(problem)
-    if problem.device.type != "cuda":
-        return name, kernel
-    index, launch = problem.device.index, kernel.run
-    last_resort = name == "reference" and not parse_preference(preference)
-    if torch.cuda.device_count() == 1 and not last_resort:
+    name, automatic = select(problem, preference), not parse_preference(preference)
+    kernel = _kernel_of(name, problem)
+    if automatic and name != "reference":
+        kernel = kernel._replace(run=_or_the_next(name, problem, kernel.run))
+    index, launch, last_resort = problem.device.index, kernel.run, automatic and name == "reference"
+    if problem.device.type != "cuda" or (torch.cuda.device_count() == 1 and not last_resort):
         return name, kernel
 
     def run(*tensors: torch.Tensor) -> None:
         if last_resort:
-            _warn_of_reference()
+            _warn_of_reference(why_only_reference(problem))
         if current_cuda_device() == index:
             launch(*tensors)
         else:
@@ -126,10 +165,8 @@ def check_apart(op: str, input: torch.Tensor, out: torch.Tensor) -> None:
         )
 
 
-def begin_writing(op: str, out: torch.Tensor) -> None:
-    if not out.is_inference():
-        torch.autograd.graph.increment_version(out)
-    elif not torch.is_inference_mode_enabled():
+def check_writable(op: str, out: torch.Tensor) -> None:
+    if out.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError(
             f"redux::{op}: Inplace update to inference tensor outside InferenceMode is not allowed"
         )

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 
 from ._backends import NAMES
+from ._scope import Scope
 from ._torch_private import get_thread_state, set_thread_state
 
 _KEY = "torch_reduce_ops.backend"  # csrc/shortcut/ reads it too.
@@ -30,19 +31,18 @@ def parse_preference(text: str) -> tuple[str, ...]:
     return names
 
 
-@contextmanager
-def use_backend(backend: str) -> Iterator[None]:
+def use_backend(backend: str) -> Scope:
     """Runs this thread's calls, and any backward started inside, on the named backend.
 
     `backend` is a name, a comma-separated order of preference, or "auto". It wins over
     `REDUX_BACKEND`. A call that no listed backend can run raises; it never falls back.
     """
     if not isinstance(backend, str):
-        raise TypeError(f"use_backend takes a string such as 'triton,cpu', but got {backend!r}")
-    names = parse_preference(backend)
-    outer = get_thread_state(_KEY)
-    set_thread_state(_KEY, ",".join(names))
-    try:
-        yield
-    finally:
-        set_thread_state(_KEY, outer)
+        raise TypeError(f"use_backend: backend must be a string such as 'triton,cpu', but got {backend!r}")
+
+    def enter() -> Callable[[], None]:
+        outer = get_thread_state(_KEY)
+        set_thread_state(_KEY, ",".join(parse_preference(backend)))
+        return partial(set_thread_state, _KEY, outer)
+
+    return Scope(enter)

@@ -4,27 +4,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from typing import Any
 
 import torch
 
 from . import _shortcut
 from ._calls import Options, schema_options
-from ._dtypes import FLOATS, INTEGER_OF_SIZE
+from ._dtypes import FLOATS, INTEGER_OF_SIZE, roundable
 from ._geometry import Geometry, contiguous_strides, dense_strides, reduce_geometry
 from ._plan import (
-    PLANS_KEPT,
     Plan,
-    begin_writing,
     check_apart,
     check_storage,
+    check_writable,
     checked_out,
     choose_kernel,
+    keeping_plans,
     signature,
 )
 from ._preference import current_preference
 from ._problem import Finish, Lift, Recipe, ReduceProblem
-from ._reductions import PARTS_OF_A_NORM, REDUCTIONS, converts_first, recipe_for
+from ._reductions import OPERATORS, converts_first, recipe_for
 from ._shapes import Operand, Signature, reduced_shape
 
 Run = Callable[[torch.Tensor, torch.Tensor], None]
@@ -54,7 +54,7 @@ def _from_a_copy(run: Run, strides: Sequence[int], dtype: torch.dtype, drop_nan:
         elif source.dtype == torch.bool:
             copy.copy_(_plain(source) != 0)
         else:
-            copy.copy_(source.masked_fill(source.isnan(), 0) if drop_nan else source)
+            copy.copy_(roundable(source.masked_fill(source.isnan(), 0) if drop_nan else source, dtype))
         run(copy, out)
 
     return copy_and_run
@@ -69,7 +69,7 @@ def _through_a_temporary(run: Run, strides: Sequence[int], dtype: torch.dtype) -
     return run_and_copy
 
 
-@lru_cache(maxsize=PLANS_KEPT)
+@keeping_plans
 def plan_reduction(
     name: str,
     input: Signature,
@@ -80,7 +80,7 @@ def plan_reduction(
     out: Signature | None,
     preference: str,
 ) -> Plan:
-    reduction = REDUCTIONS.get(name) or PARTS_OF_A_NORM[name]
+    reduction = OPERATORS[name]
     shape, strides, source, device, misalignment = input
     inputs = (Operand(shape, strides, source, device),)
     result_dtype = reduction.result_dtype(source, dtype)
@@ -141,7 +141,7 @@ def plan_reduction(
     return Plan(inputs, result, run, problem, backend, kernel, shortcut)
 
 
-def run_reduction(
+def checked_plan(
     name: str,
     input: torch.Tensor,
     dim: int | list[int] | None,
@@ -149,17 +149,17 @@ def run_reduction(
     dtype: torch.dtype | None,
     ord: float,
     out: torch.Tensor | None,
-) -> torch.Tensor | None:
+) -> Plan:
     dims = tuple(dim) if isinstance(dim, list) else dim
     written = None if out is None else signature(out)
     plan = plan_reduction(name, signature(input), dims, keepdim, dtype, ord, written, current_preference())
     check_storage(name, input, plan.spans[0])
-    if out is None:
-        result = plan.new_result()
-        plan.run(input, result)
-        return result
-    check_storage(name, out, plan.spans[1])
-    check_apart(name, input, out)
-    begin_writing(name, out)
-    plan.run(input, out)
-    return None
+    if out is not None:
+        check_storage(name, out, plan.spans[1])
+        check_apart(name, input, out)
+        check_writable(name, out)
+    return plan
+
+
+def run_reduction(name: str, input: torch.Tensor, *options: Any) -> torch.Tensor | None:
+    return checked_plan(name, input, *options).execute(input, out=options[-1])

@@ -33,10 +33,6 @@ class Reduction:
     def takes_dtype(self) -> bool:
         return self.result is Result.ARITHMETIC
 
-    @property
-    def differentiable(self) -> bool:
-        return self.result in (Result.SAME, Result.ARITHMETIC) and torch.float32 in self.takes
-
     def result_dtype(self, source: torch.dtype, dtype: torch.dtype | None) -> torch.dtype:
         """Also refuses the dtypes that this reduction does not take."""
         converts_integers = self.finish is Finish.DIVIDE_BY_LENGTH and dtype is not None
@@ -87,14 +83,15 @@ REDUCTIONS = {
     )
 }
 
-PARTS_OF_A_NORM = {
+OPERATORS = REDUCTIONS | {
     row.name: row
     for row in (
+        # A sharded norm runs the first on each rank, and the second after the exchange.
         Reduction("_sum_of_squares", FLOATS, Result.ARITHMETIC, Combine.ADD, Lift.SQUARE),
         Reduction("_root_of_sum", FLOATS, Result.ARITHMETIC, Combine.ADD, finish=Finish.SQUARE_ROOT),
     )
 }
-"""Not operators: a sharded norm runs one on each rank, and the other after the exchange."""
+"""With the private ones."""
 
 _ON_TRUTH_VALUES = {Combine.MAX: Combine.OR, Combine.MIN: Combine.AND, Combine.MULTIPLY: Combine.AND}
 

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
 from ._backends import NAMES, why_not
 from ._preference import parse_preference
 from ._problem import AddProblem, Problem, ReduceProblem
 
 _WORTH_A_COMPILE_BYTES = 8 << 20
+
+_failures: dict[str, str] = {}
 
 
 def ranking(problem: Problem) -> tuple[str, ...]:
@@ -28,16 +34,41 @@ def _has_long_shifted_rows(problem: ReduceProblem) -> bool:
     return g.reduce_stride == 1 and g.length > 512 and problem.element_size == 2 and shifted
 
 
+@contextmanager
+def giving_up(name: str, error: Exception) -> Iterator[None]:
+    """The selector passes over this backend from now on, unless the call fails without it too."""
+    first = name not in _failures
+    _failures[name] = f"failed in this process ({type(error).__name__}: {error})"
+    try:
+        yield
+    except BaseException:
+        if first:
+            _failures.pop(name, None)
+        raise
+    if first:
+        message = f"torch_reduce_ops: the {name} backend {_failures[name]}; the selector now passes over it"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _why_not(name: str, problem: Problem, wanted: tuple[str, ...]) -> str | None:
+    return why_not(name, problem) or (None if wanted else _failures.get(name))
+
+
+def _listed(names: Iterable[str], problem: Problem, wanted: tuple[str, ...]) -> str:
+    return "".join(f"\n  {name}: {_why_not(name, problem, wanted)}" for name in names)
+
+
 def select(problem: Problem, preference: str) -> str:
     """The first backend of the user's preference, or else of the ranking, that can run the problem."""
-    reasons = {}
-    for name in parse_preference(preference) or ranking(problem):
-        reason = why_not(name, problem)
-        if reason is None:
+    wanted = parse_preference(preference)
+    for name in wanted or ranking(problem):
+        if _why_not(name, problem, wanted) is None:
             return name
-        reasons[name] = reason
-    listed = "".join(f"\n  {name}: {reason}" for name, reason in reasons.items())
-    raise RuntimeError(f"no backend in {preference!r} can run this call:{listed}")
+    raise RuntimeError(f"no backend in {preference!r} can run this call:{_listed(wanted, problem, wanted)}")
+
+
+def why_only_reference(problem: Problem) -> str:
+    return _listed(sorted(set(ranking(problem)) - {"reference"}), problem, ())
 
 
 def rejections(problem: Problem, preference: str, chosen: str) -> dict[str, str]:
@@ -49,4 +80,4 @@ def rejections(problem: Problem, preference: str, chosen: str) -> dict[str, str]
             return f"can run it, but the selector ranks {chosen} higher"
         return f"comes after {chosen} in the override" if name in wanted else "is not in the override"
 
-    return {name: why_not(name, problem) or passed_over(name) for name in NAMES if name != chosen}
+    return {name: _why_not(name, problem, wanted) or passed_over(name) for name in NAMES if name != chosen}

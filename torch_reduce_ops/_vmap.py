@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ._calls import call, parse_options
+from ._dtypes import converted
 from ._reductions import Reduction, Result
 from ._shapes import Operand, add_dtype, reduced_shape
 
@@ -44,4 +45,4 @@ def add_rule(info: Any, in_dims: tuple[int | None, ...], *inputs: Tensor) -> tup
         each if dim is None else each[(slice(None), *[None] * (rank + 1 - each.dim()))]
         for each, dim in zip(batches, in_dims, strict=True)
     )
-    return torch.ops.redux.add.default(*(each.to(dtype) for each in lined_up)), 0
+    return torch.ops.redux.add.default(*(converted(each, dtype) for each in lined_up)), 0

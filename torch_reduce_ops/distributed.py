@@ -3,25 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ._arguments import as_dim, as_dtype, as_flag, as_number, as_tensor
 from ._calls import Options, call
+from ._dtypes import check_layout, converted
 from ._overlap import overlaps_itself
+from ._plan import check_writable
 from ._reductions import REDUCTIONS, Reduction, Result
 from ._sharded.exchange import Ranks
 from ._sharded.reduce import describe, reduce_slices
+from ._torch_private import is_dtensor
 
 __all__ = ["all_reduce", "reduce"]
 
 
 def _reduction(op: str) -> Reduction:
-    if op not in REDUCTIONS:
-        raise ValueError(f"unknown reduction {op!r}: the reductions are {', '.join(REDUCTIONS)}")
+    if not isinstance(op, str) or op not in REDUCTIONS:
+        raise ValueError(f"unknown reduction {op!r}: op must be one of {', '.join(REDUCTIONS)}")
     return REDUCTIONS[op]
+
+
+def _check_local(function: str, name: str, tensor: Tensor) -> None:
+    if is_dtensor(as_tensor(function, name, tensor)):
+        raise TypeError(f"redux::{function}: {name} must be this rank's own tensor, but got a DTensor")
 
 
 class _Differentiable(torch.autograd.Function):
@@ -31,15 +41,18 @@ class _Differentiable(torch.autograd.Function):
     def forward(
         ctx: Any, shard: Tensor, compute: Callable[[], Tensor], op: str, dim: int, length: int
     ) -> Tensor:
-        ctx.call = op, dim, length, shard.shape
+        ctx.set_materialize_grads(False)
+        ctx.call = op, dim, length, tuple(shard.shape), shard.dtype
         return compute().clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        op, dim, length, shape = ctx.call
-        if op not in ("sum", "mean"):
-            raise NotImplementedError(f"distributed.reduce has gradients for sum and mean only, not {op}")
-        return (grad / length if op == "mean" else grad).unsqueeze(dim).expand(shape), None, None, None, None
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        op, dim, length, shape, dtype = ctx.call
+        if grad is not None:
+            if op not in ("sum", "mean"):
+                raise NotImplementedError(f"distributed.reduce has gradients for sum and mean only, not {op}")
+            grad = converted(grad / length if op == "mean" else grad, dtype).unsqueeze(dim).expand(shape)
+        return grad, None, None, None, None
 
 
 def reduce(
@@ -56,28 +69,28 @@ def reduce(
     Each rank gets the bits that one process would get from the whole tensor. Slices may be uneven or
     empty. `options` are the operator's own (`dtype`, `ord`). Indices are global.
     """
-    ranks = Ranks(group, shard.device)
-
-    def description() -> tuple[dict[str, Any], int]:
-        reduction = _reduction(op)
+    with Ranks(group, shard) as ranks:
+        reduction, name = _reduction(op), "distributed.reduce"
+        _check_local(name, "shard", shard)
         taken = ["dtype"] * reduction.takes_dtype + ["ord"] * reduction.takes_ord
         if unknown := set(options) - set(taken):
-            raise TypeError(f"{op} takes no option {', '.join(sorted(unknown))}")
-        if not isinstance(dim, int) or not shard.dim():
+            raise TypeError(f"{op} takes no option {', '.join(sorted(unknown))}; it takes {taken or 'none'}")
+        if dim is None or not shard.dim():
             raise TypeError(
                 f"dim must be the one dim that is cut, but got {dim!r} of a {shard.dim()}-d shard"
             )
-        described = describe(reduction, shard, Options(dim, keepdim, **options))
-        return {"function": "reduce", **described}, shard.shape[dim]
-
-    lengths = ranks.agree(description)
-    place = dim % shard.dim()
-
-    def compute() -> Tensor:
-        return reduce_slices(REDUCTIONS[op], shard, Options(place, **options), lengths, ranks)
-
-    result: Tensor = _Differentiable.apply(shard, compute, op, place, sum(lengths))
-    return result.unsqueeze(place) if keepdim else result
+        given = Options(
+            as_dim(name, dim, "the one dim that is cut"),
+            as_flag(name, "keepdim", keepdim),
+            as_dtype(name, options.get("dtype")),
+            as_number(name, "ord", options.get("ord", 2), "1, 2 or inf"),
+        )
+        ranks.describe({"function": "reduce", **describe(reduction, shard, given)})
+        place = given.dim % shard.dim()
+        lengths = ranks.gather_numbers(shard.shape[place])
+        compute = partial(reduce_slices, reduction, shard, given._replace(dim=place), lengths, ranks)
+        result: Tensor = _Differentiable.apply(shard, compute, op, place, sum(lengths))
+    return result.unsqueeze(place) if given.keepdim else result
 
 
 def all_reduce(op: str, tensor: Tensor, *, group: dist.ProcessGroup | None = None) -> None:
@@ -85,23 +98,23 @@ def all_reduce(op: str, tensor: Tensor, *, group: dist.ProcessGroup | None = Non
 
     The dtype is kept, and integers wrap. Like torch's own, it is not recorded by autograd.
     """
-    ranks = Ranks(group, tensor.device)
-
-    def description() -> tuple[dict[str, Any], int]:
-        if _reduction(op).result is Result.INDEX:
-            raise ValueError(f"all_reduce does not take {op}")
-        described = describe(REDUCTIONS[op], tensor[None], Options([0]))
+    with Ranks(group, tensor) as ranks:
+        reduction, name = _reduction(op), "distributed.all_reduce"
+        _check_local(name, "tensor", tensor)
+        if reduction.result is Result.INDEX:
+            raise ValueError(f"all_reduce does not take {op}: op must be a reduction that gives values")
+        check_layout(name, tensor)
+        ranks.describe({"function": "all_reduce", **describe(reduction, tensor[None], Options([0]))})
         if overlaps_itself(tensor.shape, tensor.stride()):
             raise RuntimeError("all_reduce cannot write to a tensor that overlaps itself")
-        return {"function": "all_reduce", **described}, 0
-
-    ranks.agree(description)
-    if not tensor.numel():
-        return
-    # Each rank reduces its share of the elements from all ranks, and then hands the results round.
-    shares = [(tensor.numel() + ranks.count - 1 - rank) // ranks.count for rank in range(ranks.count)]
-    mine, reduction = shares[ranks.rank], REDUCTIONS[op]
-    stacked = ranks.all_to_all(tensor.detach().resolve_neg().reshape(-1), shares, [mine] * ranks.count)
-    options = Options([0], dtype=tensor.dtype if reduction.takes_dtype else None)
-    totals = call(reduction, stacked.view(ranks.count, mine), options).to(tensor.dtype)
-    tensor.detach().copy_(ranks.gather(totals, shares).view(tensor.shape))
+        check_writable(name, tensor)
+        if not tensor.numel():
+            return
+        # Each rank reduces its share of the elements from all ranks, and then hands the results round.
+        shares = [(tensor.numel() + ranks.count - 1 - rank) // ranks.count for rank in range(ranks.count)]
+        mine = shares[ranks.rank]
+        stacked = ranks.all_to_all(tensor.detach().resolve_neg().reshape(-1), shares, [mine] * ranks.count)
+        options = Options([0], dtype=tensor.dtype if reduction.takes_dtype else None)
+        totals = call(reduction, stacked.view(ranks.count, mine), options).to(tensor.dtype)
+        gathered = ranks.gather(totals, shares).view(tensor.shape)
+    tensor.detach().copy_(gathered)

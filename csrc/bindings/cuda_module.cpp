@@ -21,10 +21,10 @@ PyObject* launch(PyObject*, PyObject* const* args, Py_ssize_t count) {
   return Py_NewRef(Py_None);
 }
 
-PyObject* compiled_architecture(PyObject*, PyObject* const*, Py_ssize_t) {
-  int architecture = 0;
-  const cudaError_t error = cuda::compiled_architecture(&architecture);
-  return error == cudaSuccess ? PyLong_FromLong(architecture) : raise(error);
+PyObject* query_device(PyObject*, PyObject* const*, Py_ssize_t) {
+  int architecture = 0, cluster_blocks = 0;
+  const cudaError_t error = cuda::query_device(&architecture, &cluster_blocks);
+  return error == cudaSuccess ? Py_BuildValue("ii", architecture, cluster_blocks) : raise(error);
 }
 
 bool try_reduce(const cuda::ReducePlan& plan, const Buffers& at, void* stream) {
@@ -41,7 +41,7 @@ PyMethodDef methods[] = {
            launchers<launcher<cuda::ReducePlan, try_reduce>, launcher<cuda::AddPlan, try_add>>),
     method("reduce", launch<cuda::ReducePlan, cuda::launch_reduce>),
     method("add", launch<cuda::AddPlan, cuda::launch_add>),
-    method("compiled_architecture", compiled_architecture),
+    method("query_device", query_device),
     {},
 };
 

@@ -1,6 +1,7 @@
 #include "bindings/python.h"
 // Python.h must come first.
 #include "shortcut/launches.h"
+#include "shortcut/twins.h"
 
 namespace redux::bindings {
 namespace {
@@ -23,6 +24,16 @@ auto vector_of(PyObject* tuple, Convert convert) {
     items.push_back(convert(PyTuple_GetItem(tuple, i)));
   }
   return items;
+}
+
+template <class Work>
+PyObject* reporting_errors(Work work) {
+  try {
+    work();
+  } catch (const std::exception& error) {
+    return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+  }
+  return Py_NewRef(Py_None);
 }
 
 int64_t integer_of(PyObject* number) { return PyLong_AsLongLong(number); }
@@ -56,15 +67,24 @@ PyObject* register_kernels(PyObject*, PyObject* args) {
   int differentiable;
   unsigned long long current_stream;
   if (!PyArg_ParseTuple(args, "spK", &op, &differentiable, &current_stream)) return nullptr;
-  try {
+  return reporting_errors([&] {
     shortcut::register_kernels(op, differentiable, reinterpret_cast<void*>(current_stream));
-  } catch (const std::exception& error) {
-    return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
-  }
-  return Py_NewRef(Py_None);
+  });
+}
+
+// ((operator, dispatch key), ...)
+PyObject* forward_to_twins(PyObject*, PyObject* tuple) {
+  const auto entries = vector_of(tuple, [](PyObject* pair) {
+    const char *op = "", *key = "";
+    PyArg_ParseTuple(pair, "ss", &op, &key);
+    return shortcut::TableEntry{op, key};
+  });
+  if (PyErr_Occurred()) return nullptr;
+  return reporting_errors([&] { shortcut::forward_to_twins(entries); });
 }
 
 PyMethodDef methods[] = {
+    {"forward_to_twins", forward_to_twins, METH_O, nullptr},
     {"remember", remember, METH_VARARGS, nullptr},
     {"register_kernels", register_kernels, METH_VARARGS, nullptr},
     {},

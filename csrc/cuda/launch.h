@@ -123,8 +123,8 @@ cudaError_t launch_reduce(const ReducePlan& plan, const void* input, void* out, 
 cudaError_t launch_add(const AddPlan& plan, const void* left, const void* right, void* out,
                        cudaStream_t stream);
 
-// The architecture that the code for the current device was compiled for (90 for sm_90), or an
-// error if this build has none for it.
-cudaError_t compiled_architecture(int* architecture);
+// For the current device: the architecture that its code was compiled for (90 for sm_90), and the
+// most blocks that it runs as a cluster. An error if this build has no code for it.
+cudaError_t query_device(int* architecture, int* cluster_blocks);
 
 }  // namespace redux::cuda

@@ -15,11 +15,16 @@ cudaError_t launch_reduce(const ReducePlan& plan, const void* input, void* out, 
   return launch(kernel, plan.shape, &params, stream);
 }
 
-cudaError_t compiled_architecture(int* architecture) {
+cudaError_t query_device(int* architecture, int* cluster_blocks) {
   cudaFuncAttributes attributes{};
-  const cudaError_t error = cudaFuncGetAttributes(&attributes, probe);
+  cudaError_t error = cudaFuncGetAttributes(&attributes, probe);
   *architecture = attributes.ptxVersion;
-  return error;
+  *cluster_blocks = 1;
+  if (error != cudaSuccess || *architecture < 90) return error;
+  const Recipe sum{Scalar::kF32, Scalar::kF32, Lift::kSame, Combine::kAdd, Finish::kNone};
+  const cudaLaunchConfig_t largest{dim3(8), dim3(1024)};
+  return cudaOccupancyMaxPotentialClusterSize(
+      cluster_blocks, find_kernel<float>(ReduceKernel::kClusterRows, sum), &largest);
 }
 
 }  // namespace redux::cuda

@@ -30,7 +30,7 @@ def published_input(case):
     v = (i % 29 - 14) * (1 / 29) + (i % 7 - 3) * (1 / 13) + (i % 4093 - 2046) * (1 / 4093) * 0.25
     if case["op"] == "prod":
         v = 1 + v * (1 / max(8, math.sqrt(length)))
-    return v.to(getattr(torch, case["dtype"]))
+    return oracle.convert(v, getattr(torch, case["dtype"]))
 
 
 def own_call(case):
@@ -47,7 +47,7 @@ def own_call(case):
         "dtype": getattr(torch, case["result"]),
         **({"ord": int(case["ord"])} if case["ord"] else {}),
     }
-    return (v if case["dtype"] == "float64" else v.float()).to(getattr(torch, case["dtype"])), options
+    return oracle.convert(v, getattr(torch, case["dtype"])), options
 
 
 def digest(result):

@@ -171,3 +171,16 @@ def test_dtype_converts_the_elements_first(target, source):
 
 def test_nansum_drops_nan_before_it_converts(target):
     assert target.run("nansum", tensor(target, [math.nan, 2.5, 1.5]), dtype=torch.int32).item() == 3
+
+
+@pytest.mark.parametrize(
+    ("dtype", "half_ulp"), [(torch.float16, 2**-11), (torch.bfloat16, 2**-8)], ids=name_of
+)
+def test_16_bit_floats_are_reached_through_float32(target, dtype, half_ulp):
+    """One rounding, as newer versions of torch make, would round these up."""
+    wide = torch.tensor([1 + half_ulp + 2**-30], dtype=torch.float64, device=target.device)
+    assert target.run("sum", wide, dtype=dtype) == 1
+    for scalar in (wide[0], wide[0].cpu()):
+        assert target.run("add", torch.zeros(1, dtype=dtype, device=target.device), scalar) == 1
+    large = torch.tensor([2**40 + 2**32 + 1], device=target.device)
+    assert target.run("sum", large, dtype=torch.bfloat16) == 2**40

@@ -3,7 +3,7 @@ import itertools
 import oracle
 import torch
 import torch.distributed as dist
-from support import DTYPES, assert_same_bits, sample
+from support import DTYPES, assert_same_bits, namesake, sample
 
 import torch_reduce_ops as redux
 
@@ -71,5 +71,37 @@ for function, cut in itertools.product([losses, torch.compile(losses, fullgraph=
     result.backward(torch.ones_like(result))
     assert_same_bits(result.full_tensor(), expected)
     torch.testing.assert_close(x.grad.full_tensor().cpu(), whole.grad)
+
+whole = sample("prod", torch.float32, (8, 20012), 20012)
+for op, cut in itertools.product(["sum", "mean", "nansum", "prod", "vector_norm"], [0, 1]):
+    plain = whole.clone().requires_grad_()
+    expected = getattr(redux, op)(plain, dim=1)
+    expected.backward(torch.ones(8))
+    with redux.override_torch():
+        x = spread(whole, line, [Shard(cut)]).requires_grad_()
+        result = namesake(op)(x, dim=1)
+        result.backward(torch.ones_like(result))
+        with torch.inference_mode():
+            inferred = namesake(op)(spread(whole, line, [Shard(cut)]), dim=1).full_tensor()
+    assert_same_bits(result.full_tensor(), expected, op)
+    assert_same_bits(inferred, expected, op)
+    torch.testing.assert_close(x.grad.full_tensor().cpu(), plain.grad)
+
+with redux.override_torch():
+    tensors = [whole, whole.t() * 3]
+    expected = torch.nn.utils.get_total_norm(tensors)
+    for foreach in (False, True):
+        norm = torch.nn.utils.get_total_norm(
+            [spread(each, line, [Shard(0)]) for each in tensors], foreach=foreach
+        )
+        assert_same_bits(norm.full_tensor(), expected)
+    x = spread(whole, line, [Shard(1)])
+    assert_same_bits(torch.compile(torch.sum, fullgraph=True)(x, 1).full_tensor(), redux.sum(whole, 1))
+    assert (x > 0).sum().full_tensor().item() == (whole > 0).sum().item()
+
+assert torch.Tag.cudagraph_unsafe in torch.ops.redux._across_ranks.default.tags
+captured = torch.compile(lambda x: redux.sum(x * 2, 1), fullgraph=True, mode="reduce-overhead")
+for _ in range(3):
+    assert_same_bits(captured(x).full_tensor(), redux.sum(whole * 2, 1))
 
 dist.destroy_process_group()

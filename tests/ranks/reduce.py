@@ -1,12 +1,19 @@
+import itertools
 import math
 import random
+from unittest import mock
 
+import numpy as np
 import oracle
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional_collectives
 from support import OPS_AND_DTYPES, assert_same_bits, sample
 
+import torch_reduce_ops as redux
+from torch_reduce_ops._sharded import ordered
+from torch_reduce_ops._sharded.exchange import Ranks
 from torch_reduce_ops.distributed import all_reduce, reduce
 
 from . import start
@@ -57,6 +64,14 @@ for op, dtype in OPS_AND_DTYPES:
         options = {"dtype": dtype} if op in ("sum", "nansum", "prod") else {}
         assert_same_bits(mine, oracle.reduce(op, stacked, 0, **options).to(dtype), f"{op} {dtype}")
 
+for op in ("sum", "vector_norm", "argmax"):
+    whole = sample(op, torch.float32, (2, 9000)).to(device)
+    pending = functional_collectives.all_reduce(whole, "max", dist.group.WORLD)
+    assert_same_bits(reduce(op, pending, np.int64(1)), oracle.reduce(op, whole.repeat(1, count), 1))
+pending = functional_collectives.all_reduce(torch.ones(5, device=device), "max", dist.group.WORLD)
+all_reduce("sum", pending)
+assert pending.tolist() == [count] * 5
+
 shard = torch.ones(2, rank + 1, device=device, requires_grad=True)
 reduce("mean", shard, 1, keepdim=True).backward(torch.ones(2, 1, device=device))
 torch.testing.assert_close(shard.grad, torch.full_like(shard, 2 / (count * (count + 1))))
@@ -78,6 +93,39 @@ if count > 1:
         with pytest.raises((RuntimeError, IndexError, ValueError), match=message):
             disagree()
     assert bool((x == 1).all())
+
+    def failing_once(module, name, calls_before):
+        real, calls = getattr(module, name), itertools.count()
+
+        def patched(*args, **kwargs):
+            if odd and next(calls) == calls_before:
+                raise MemoryError("planted")
+            return real(*args, **kwargs)
+
+        return mock.patch.object(module, name, patched)
+
+    lacking = "cpu" if device == "cuda" else "cuda"
+    failures = [
+        lambda: redux.use_backend(lacking if odd else "auto"),
+        *(lambda step=step: failing_once(Ranks, "all_to_all", step) for step in (0, 1)),
+    ]
+    for failure in failures:
+        with failure(), pytest.raises((RuntimeError, MemoryError), match=r"takes only|planted"):
+            all_reduce("sum", x)
+        assert bool((x == 1).all())
+        assert reduce("sum", x, 1).tolist() == [3 * count] * 2
+    for failure in (*failures[:2], lambda: failing_once(ordered, "finish", 0)):
+        with failure(), pytest.raises((RuntimeError, MemoryError), match=r"takes only|planted"):
+            reduce("sum", x, 1)
+        assert reduce("sum", x, 1).tolist() == [3 * count] * 2
+    for call in (lambda given: reduce("sum", given, 1), lambda given: all_reduce("sum", given)):
+        with pytest.raises(TypeError if odd else RuntimeError, match="must be a tensor"):
+            call(None if odd else x)
+    with torch.inference_mode(odd):
+        frozen = x.clone()
+    with pytest.raises(RuntimeError, match="inference tensor"):
+        all_reduce("sum", frozen)
+
     pair = dist.new_group([0, count - 1])
     if rank in (0, count - 1):
         assert reduce("sum", x, 1, group=pair).tolist() == [6, 6]

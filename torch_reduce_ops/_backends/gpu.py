@@ -18,6 +18,7 @@ class Card(NamedTuple):
     multiprocessors: int
     architecture: int  # 90 for sm_90.
     cache_bytes: int  # Of the L2 cache.
+    cluster_blocks: int = 1  # The most in a cluster. A MIG slice may hold fewer than the whole GPU.
 
 
 @cache
@@ -28,10 +29,20 @@ def card(device: torch.device) -> Card:
 
 
 def why_no_gpu() -> str | None:
+    if torch.version.hip is not None:
+        return "runs only on NVIDIA GPUs, and this torch is for ROCm"
     if torch.version.cuda is None:
         return f"torch {torch.__version__} has no CUDA"
     # Unlike is_available(), this leaves the process free to fork.
     return None if torch.cuda.device_count() else "no CUDA device is visible"
+
+
+def why_too_old(device: torch.device) -> str | None:
+    """For the JIT backends. Comes before their other reasons, since no install would mend it."""
+    if reason := why_no_gpu():
+        return reason
+    architecture = card(device).architecture
+    return f"needs sm_80 or later, and this GPU is sm_{architecture}" if architecture < 80 else None
 
 
 def can_overlap(architecture: int) -> bool:

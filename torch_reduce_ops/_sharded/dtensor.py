@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -11,28 +12,31 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from .._calls import Options, call, parse_options
-from .._reductions import REDUCTIONS, Reduction, Result
+from .._reductions import OPERATORS, Reduction, Result
 from .._shapes import Operand, add_result, check_out, reduced_shape
-from .._torch_private import dtensor_of, group_named, handle_dtensors, known, local_tensor
+from .._torch_private import TorchLacksError, dtensor_of, group_named, handle_dtensors, known, local_tensor
 from .exchange import Ranks
 from .reduce import describe, is_ordered, reduce_slices
 
 
-@torch.library.custom_op("redux::_across_ranks", mutates_args=())
+@torch.library.custom_op("redux::_across_ranks", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
 def _across_ranks(
-    shard: Tensor, op: str, dtype: torch.dtype | None, ord: float, group: str, dim: int
+    shard: Tensor, op: str, dtype: torch.dtype | None, ord: float, group: str, dim: int, count: int = 1
 ) -> Tensor:
-    """One opaque operator, so that a compiler keeps the exchange whole."""
-    ranks, options = Ranks(group_named(group), shard.device), Options(dim, False, dtype, ord)
-    lengths = ranks.agree(lambda: (describe(REDUCTIONS[op], shard, options), shard.shape[dim]))
-    result = reduce_slices(REDUCTIONS[op], shard, options._replace(dim=dim % shard.dim()), lengths, ranks)
-    return result.clone(memory_format=torch.contiguous_format)
+    """Over `count` dims from `dim`. One opaque operator, so that a compiler keeps the exchange whole."""
+    with Ranks(group_named(group), shard) as ranks:
+        rows, options = shard.flatten(dim, dim + count - 1), Options(dim, False, dtype, ord)
+        ranks.describe(describe(OPERATORS[op], rows, options))
+        result = reduce_slices(OPERATORS[op], rows, options, ranks.gather_numbers(rows.shape[dim]), ranks)
+        return result.clone(memory_format=torch.contiguous_format)
 
 
 @_across_ranks.register_fake
-def _(shard: Tensor, op: str, dtype: torch.dtype | None, ord: float, group: str, dim: int) -> Tensor:
-    kept = [size for each, size in enumerate(shard.shape) if each != dim % shard.dim()]
-    return shard.new_empty(kept, dtype=REDUCTIONS[op].result_dtype(shard.dtype, dtype))
+def _(
+    shard: Tensor, op: str, dtype: torch.dtype | None, ord: float, group: str, dim: int, count: int = 1
+) -> Tensor:
+    kept = *shard.shape[:dim], *shard.shape[dim + count :]
+    return shard.new_empty(kept, dtype=OPERATORS[op].result_dtype(shard.dtype, dtype))
 
 
 def _cut_dim(placement: Placement) -> int | None:
@@ -54,11 +58,9 @@ def _reduce(reduction: Reduction, input: DTensor, *args: Any, **kwargs: Any) -> 
     if across is None:
         result = call(reduction, local, options)
     else:
-        rows = local.movedim(dims, tuple(range(dims[0], dims[0] + len(dims)))).flatten(
-            dims[0], dims[0] + len(dims) - 1
-        )
+        rows = local.movedim(dims, tuple(range(dims[0], dims[0] + len(dims))))
         group = input.device_mesh.get_group(across).group_name
-        result = _across_ranks(rows, reduction.name, options.dtype, options.ord, group, dims[0])
+        result = _across_ranks(rows, reduction.name, options.dtype, options.ord, group, dims[0], len(dims))
         for dim in dims if options.keepdim else ():
             result = result.unsqueeze(dim)
     placements = [
@@ -122,6 +124,9 @@ def _register(name: str, compute: Callable[..., Tensor]) -> None:
     handle_dtensors([packet.default, packet.out], _handler(name, compute))
 
 
-_register("add", _add)
-for _reduction in REDUCTIONS.values():
-    _register(_reduction.name, partial(_reduce, _reduction))
+try:
+    _register("add", _add)
+    for _reduction in OPERATORS.values():
+        _register(_reduction.name, partial(_reduce, _reduction))
+except TorchLacksError as error:  # Raising would break the import of DTensor itself.
+    warnings.warn(str(error), RuntimeWarning, stacklevel=1)

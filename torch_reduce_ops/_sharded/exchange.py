@@ -1,9 +1,13 @@
-"""Moves bytes between the ranks of a group. Gloo refuses some dtypes, so none is sent as itself."""
+"""Moves bytes between the ranks of a group, so that a failure on one is an error on all.
+
+The ranks exchange notices before each transfer of data, and at the end of the call. A rank that fails sends
+its error in place of its next notice. So none waits for data that will not come, or takes a later call's.
+"""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,27 +19,45 @@ _LONGEST_MESSAGE = 200
 
 
 class Ranks:
-    def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
+    """One collective call, as a context manager. `tensor` is what the user passed, and may be anything."""
+
+    def __init__(self, group: dist.ProcessGroup | None, tensor: object) -> None:
+        if not isinstance(group, dist.ProcessGroup | None) and group != dist.GroupMember.NON_GROUP_MEMBER:
+            raise TypeError(f"group must be a ProcessGroup or None, but got {group!r}")
         self.group, self.rank, self.count = group, dist.get_rank(group), dist.get_world_size(group)
         if self.rank < 0:
             raise RuntimeError("this process is not in the group")
-        backend = str(dist.get_backend(group))
-        if backend == "nccl" and device.type != "cuda":
-            device = torch.device("cuda", torch.cuda.current_device())
-        self._wire = torch.device("cpu") if backend == "gloo" else device
+        self._notice_wire, self._data_wire = wires(dist.get_backend_config(group), tensor)
+        self._description: dict[str, Any] = {}
+        self._step, self._in_step = 0, True
+
+    def __enter__(self) -> Ranks:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self._check_in("end")
+        elif self._in_step and isinstance(error, Exception):
+            self._exchange(self._encoded(ascii(error)[:_LONGEST_MESSAGE]))
+
+    def describe(self, description: dict[str, Any]) -> None:
+        """What every rank must be doing. The next notices compare it."""
+        self._description = {**description, "device that carries the data": self._data_wire.type}
+
+    def gather_numbers(self, number: int) -> list[int]:
+        return self._check_in("numbers", number)
 
     def all_to_all(self, sent: Tensor, sent_counts: Sequence[int], counts: Sequence[int]) -> Tensor:
         """Cuts the flat `sent` among the ranks, and returns what they sent here, back to back."""
         size = sent.itemsize
-        received = torch.empty(sum(counts) * size, dtype=torch.uint8, device=self._wire)
+        received = torch.empty(sum(counts) * size, dtype=torch.uint8, device=self._data_wire)
         payload = sent.new_empty(len(sent)).copy_(sent) if sent.stride(0) != 1 else sent
-        dist.all_to_all_single(
-            received,
-            payload.view(torch.uint8).to(self._wire),
-            [count * size for count in counts],
-            [count * size for count in sent_counts],
-            self.group,
-        )
+        payload = payload.view(torch.uint8).to(self._data_wire)  # Gloo refuses some dtypes.
+        self._check_in("data")
+        self._in_step = False
+        sizes = [count * size for count in counts], [count * size for count in sent_counts]
+        dist.all_to_all_single(received, payload, *sizes, self.group)
+        self._in_step = True
         return received.to(sent.device).view(sent.dtype) if len(received) else sent.new_empty(0)
 
     def gather(self, mine: Tensor, counts: Sequence[int]) -> Tensor:
@@ -45,25 +67,46 @@ class Ranks:
         flat = self.all_to_all(sent, [mine.numel()] * self.count, [count * each for count in counts])
         return flat.view(sum(counts), *mine.shape[1:])
 
-    def agree(self, describe: Callable[[], tuple[dict[str, Any], int]]) -> list[int]:
-        """Raises on every rank unless all give the same description. Returns the number each gave too."""
-        failure = None
+    def _encoded(self, notice: object) -> Tensor:
+        text = json.dumps(notice, separators=(",", ":")).encode().ljust(_NOTICE_BYTES)
+        if len(text) > _NOTICE_BYTES:
+            raise ValueError(f"the call has too many dims to describe to the other ranks: {notice}")
+        return torch.frombuffer(bytearray(text * self.count), dtype=torch.uint8).to(self._notice_wire)
+
+    def _exchange(self, sent: Tensor) -> list[bytes]:
+        self._in_step = False
+        received = torch.zeros_like(sent)
+        dist.all_to_all_single(received, sent, group=self.group)
+        return [bytes(row) for row in received.view(self.count, -1).tolist()]
+
+    def _check_in(self, purpose: str, number: int = 0) -> list[int]:
+        """Raises on every rank unless all are at the same step of the same call."""
+        self._step += 1
+        mine = {**self._description, "step of the call": f"{self._step} ({purpose})"}
         try:
-            notice: Any = describe()
-        except Exception as error:
-            failure, notice = error, ascii(error)[:_LONGEST_MESSAGE]
-        text = bytearray(json.dumps(notice, separators=(",", ":")).encode().ljust(_NOTICE_BYTES))
-        gathered = self.gather(torch.frombuffer(text, dtype=torch.uint8)[None], [1] * self.count)
-        notices = [json.loads(bytes(row)) for row in gathered.tolist()]
-        if failure is not None:
-            raise failure
+            notices = [json.loads(each) for each in self._exchange(self._encoded([mine, number]))]
+        except (UnicodeDecodeError, json.JSONDecodeError):
+            raise RuntimeError("the ranks are out of step: one has left a collective call out") from None
         for rank, each in enumerate(notices):
             if isinstance(each, str):
-                raise RuntimeError(f"rank {rank} refused the call: {each}")
+                raise RuntimeError(f"rank {rank} failed: {each}")
         for rank, (description, _) in enumerate(notices):
-            for (key, first), other in zip(notices[0][0].items(), description.values(), strict=False):
-                if other != first:
+            for key, first in notices[0][0].items():
+                if (other := description.get(key)) != first:
                     raise RuntimeError(
                         f"ranks disagree on the {key}: rank 0 has {first}, rank {rank} has {other}"
                     )
+        self._in_step = True
         return [number for _, number in notices]
+
+
+def wires(backends: str, tensor: object) -> tuple[torch.device, torch.device]:
+    """The devices that carry notices and data, for a group with backends such as "cpu:gloo,cuda:nccl".
+
+    The first depends on the group alone, so that ranks can always tell each other of a mistake.
+    """
+    by_device = dict(each.split(":") for each in backends.split(","))
+    device = tensor.device if isinstance(tensor, Tensor) else torch.device("cpu")
+    kind = "cpu" if "cpu" in by_device else next(iter(by_device))
+    notices = device if device.type == kind else torch.device(kind)
+    return notices, notices if by_device.get(device.type, "gloo") == "gloo" else device

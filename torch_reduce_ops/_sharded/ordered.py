@@ -9,19 +9,16 @@ import torch
 from torch import Tensor
 
 from .._backends import cpu
-from .._calls import Options
+from .._calls import Options, call
 from .._problem import CHUNK, Combine, Finish
-from .._reduce import run_reduction
-from .._reductions import Reduction, converts_first
+from .._reductions import OPERATORS, Reduction, converts_first
 from .subtrees import Subtrees, join
 
 _MOST_CHUNKS_FOLDED_IN_TORCH = 16
 
 
 def _reduce(name: str, input: Tensor, dim: int, dtype: torch.dtype, ord: float = 2) -> Tensor:
-    result = run_reduction(name, input, [dim], False, dtype, ord, None)
-    assert result is not None
-    return result
+    return call(OPERATORS[name], input, Options([dim], False, dtype, ord))
 
 
 def _side_by_side(
@@ -68,7 +65,7 @@ def subtree_totals(
         first, size, count = parts[index]
         piece = shard.narrow(dim, first - start, min(size * count, length - first))
         out = totals[ends[index] - count : ends[index]].movedim(0, dim)
-        run_reduction(name, piece.unflatten(dim, (count, -1)), [dim + 1], False, wide, 1, out)
+        call(OPERATORS[name], piece.unflatten(dim, (count, -1)), Options([dim + 1], False, wide, 1), out)
 
     small = [index for index, part in enumerate(parts) if part.size < CHUNK]
     whole_chunks = [index for index, part in enumerate(parts) if part.size == CHUNK]

@@ -24,7 +24,8 @@ def _compiled_card(device: torch.device) -> Card | str:
     """The card, with the architecture that its code was compiled for; or why it has no code."""
     try:
         with torch.cuda.device(device):
-            return card(device)._replace(architecture=library("cuda").compiled_architecture())
+            architecture, cluster_blocks = library("cuda").query_device()
+            return card(device)._replace(architecture=architecture, cluster_blocks=cluster_blocks)
     except RuntimeError as error:
         return (
             f"cannot run on this sm_{card(device).architecture} GPU ({error}); "

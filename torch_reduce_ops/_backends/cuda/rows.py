@@ -79,12 +79,12 @@ def _long_rows(problem: ReduceProblem, card: Card) -> Cover:
 def _cluster_rows(problem: ReduceProblem, card: Card) -> Cover | None:
     g, row_bytes = problem.geometry, problem.geometry.length * problem.element_size
     one_block_will_do = g.rows >= enough_blocks(card) and row_bytes <= tuning.WHOLE_ROW_BYTES
-    if card.architecture < 90 or row_bytes <= tuning.CLUSTER_ROW_BYTES or one_block_will_do:
+    if card.cluster_blocks < 2 or row_bytes <= tuning.CLUSTER_ROW_BYTES or one_block_will_do:
         return None
     tiles = ceil_div(row_bytes, _CLUSTER_TILE_BYTES)
     to_fill = previous_power_of_two(2 * card.multiprocessors // g.rows)
     to_cover = next_power_of_two(ceil_div(tiles, tuning.CLUSTER_WARPS))
-    blocks = min(_MOST_CLUSTER_BLOCKS, max(2, to_fill, to_cover))
+    blocks = min(_MOST_CLUSTER_BLOCKS, card.cluster_blocks, max(2, to_fill, to_cover))
     if tiles > blocks * _MOST_CLUSTER_WARPS // 2:
         # So large a block needs a multiprocessor to itself, and not all of those can join a cluster.
         blocks = min(blocks, card.multiprocessors * 3 // 4 // g.rows)

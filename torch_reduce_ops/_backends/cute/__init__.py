@@ -9,28 +9,21 @@ import torch
 
 from ..._problem import AddProblem, Kernel, Problem, ReduceProblem
 from ..._torch_private import current_cuda_stream
-from ..gpu import card, why_no_gpu
+from ..gpu import card, why_no_gpu, why_too_old
 from . import compiler
 from .add_plan import plan_add
 from .launch import Plan
 from .reduce_plan import plan_reduce
 
-_OLDEST_ARCHITECTURE = 80
-
 
 def why_unavailable() -> str | None:
-    return why_no_gpu() or compiler.why_broken()
+    return why_no_gpu() or compiler.why_broken() or compiler.why_driver_too_old()
 
 
 def why_not(problem: Problem) -> str | None:
     if problem.device.type != "cuda":
         return "takes only CUDA tensors"
-    if reason := why_unavailable():
-        return reason
-    architecture = card(problem.device).architecture
-    if architecture < _OLDEST_ARCHITECTURE:
-        return f"needs sm_{_OLDEST_ARCHITECTURE} or later, and this GPU is sm_{architecture}"
-    return None
+    return why_too_old(problem.device) or why_unavailable()
 
 
 def _lazily_bound(plan: Plan, device: torch.device) -> Callable[[], list[Callable[..., None]]]:

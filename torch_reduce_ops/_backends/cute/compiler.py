@@ -17,7 +17,8 @@ from . import disk_cache
 from .launch import Launch
 
 _OLDEST_DSL = (4, 7)
-_INSTALL = "pip install 'torch_reduce_ops[cute]'"
+_OLDEST_DRIVER_CUDA = 12090
+_INSTALL = "pip install '.[cute]' in the checkout"
 
 # The DSL keeps global state while it traces.
 _lock = threading.Lock()
@@ -35,6 +36,16 @@ def why_no_dsl() -> str | None:
     except Exception as error:  # A broken install can raise anything.
         return f"cannot import the CuTe DSL ({type(error).__name__}: {error}): {_INSTALL}"
     return None
+
+
+@cache
+def why_driver_too_old() -> str | None:
+    from cuda.bindings import driver  # The DSL depends on it.
+
+    _, cuda = driver.cuDriverGetVersion()
+    if cuda >= _OLDEST_DRIVER_CUDA:
+        return None
+    return f"needs driver 575 or later, and this one is for CUDA {cuda // 1000}.{cuda % 1000 // 10}"
 
 
 @cache

@@ -6,10 +6,10 @@ import os
 import shutil
 from functools import cache
 
-from ..._problem import AddProblem, Kernel, Problem, ReduceProblem
-from ..gpu import card, why_no_gpu
+import torch
 
-_OLDEST_ARCHITECTURE = 80
+from ..._problem import AddProblem, Kernel, Problem, ReduceProblem
+from ..gpu import card, why_no_gpu, why_too_old
 
 
 @cache
@@ -19,14 +19,14 @@ def _import() -> bool | str:
         from . import add_plan, reduce_plan  # noqa: F401
         from .reducers import INTERPRETED
     except Exception as error:
-        return f"triton cannot be imported ({type(error).__name__}: {error}); pip install 'triton>=3.6'"
+        return f"triton cannot be imported ({type(error).__name__}: {error}); pip install triton"
     return bool(INTERPRETED)
 
 
 def why_unavailable() -> str | None:
     interpreted = _import()
     if isinstance(interpreted, str):
-        return interpreted
+        return why_no_gpu() if torch.version.hip else interpreted
     if interpreted:
         return None
     if not any(shutil.which(name) for name in (os.environ.get("CC", "gcc"), "gcc", "clang")):
@@ -39,9 +39,7 @@ def why_not(problem: Problem) -> str | None:
         return why_unavailable()
     if problem.device.type != "cuda":
         return "takes only CUDA tensors, or CPU tensors under TRITON_INTERPRET=1"
-    if card(problem.device).architecture < _OLDEST_ARCHITECTURE:
-        return f"needs sm_{_OLDEST_ARCHITECTURE} or later"
-    return why_unavailable()
+    return why_too_old(problem.device) or why_unavailable()
 
 
 def _architecture(problem: Problem) -> int:

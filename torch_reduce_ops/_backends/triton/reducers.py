@@ -46,7 +46,11 @@ def _abs(x, ACC: tl.constexpr):
 @triton.jit
 def _square(x, ACC: tl.constexpr):
     wide = widen(x, ACC)
-    return wide * wide
+    if wide.dtype == tl.float32 and not INTERPRETED:
+        # On sm_100 the compiler would pair the products, which ptxas then fuses with the additions.
+        return tl.inline_asm_elementwise("mul.rn.f32 $0, $1, $1;", "=r,r", [wide], tl.float32, True, 1)
+    else:
+        return wide * wide
 
 
 @triton.jit

@@ -1,0 +1,50 @@
+#include "shortcut/twins.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+namespace redux::shortcut {
+namespace {
+
+using c10::DispatchKey;
+
+// It has no functor, and torch's own kernels do not read theirs. So a thread that reads the table
+// in the middle of a swap may pair either function with either functor.
+template <DispatchKey kKey>
+void call_twin(const c10::OperatorHandle& op, c10::Stack* stack) {
+  const c10::OperatorName& name = op.operator_name();
+  c10::Dispatcher::singleton()
+      .findSchemaOrThrow(("redux_" + name.name).c_str(), name.overload_name.c_str())
+      .callBoxedForDispatchKey(kKey, *stack);
+}
+
+template <DispatchKey kKey, DispatchKey... kOthers>
+torch::CppFunction forwarder(DispatchKey key) {
+  if (key == kKey) {
+    return torch::dispatch(key, torch::CppFunction::makeFromBoxedFunction<call_twin<kKey>>());
+  }
+  if constexpr (sizeof...(kOthers) > 0) return forwarder<kOthers...>(key);
+  TORCH_CHECK(false, "torch_reduce_ops cannot forward the dispatch key ", key);
+}
+
+struct IgnoreWarnings : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+};
+
+}  // namespace
+
+void forward_to_twins(const std::vector<TableEntry>& entries) {
+  // Never destroyed, since the dispatcher may go first at exit.
+  static auto* library = new torch::Library(torch::Library::IMPL, "aten", {}, __FILE__, __LINE__);
+  library->reset();
+  IgnoreWarnings ignore;  // That a kernel is being overridden.
+  const c10::WarningUtils::WarningHandlerGuard guard(&ignore);
+  for (const TableEntry& entry : entries) {
+    library->impl(
+        entry.op.c_str(),
+        forwarder<DispatchKey::AutogradCPU, DispatchKey::AutogradCUDA, DispatchKey::Python,
+                  DispatchKey::CPU, DispatchKey::CUDA>(c10::parseDispatchKey(entry.dispatch_key)));
+  }
+}
+
+}  // namespace redux::shortcut
