@@ -166,6 +166,25 @@ def test_more_ties_than_float16_can_count(device, function):
     assert torch.func.jvp(function, (x,), (x,))[1].tolist() == [1, 1]
 
 
+@pytest.mark.parametrize(
+    ("dtype", "small"), [(torch.float16, 2.0**-13), (torch.float32, 2.0**-100)], ids=name_of
+)
+def test_a_product_that_underflows_where_its_gradient_does_not(device, dtype, small):
+    x = torch.tensor([small, small, 0.25], dtype=dtype, device=device)
+    assert torch.func.grad(redux.prod)(x).tolist() == [small / 4, small / 4, 0]
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("op", ["sum", "mean"])
+def test_gradients_have_the_strides_of_torch(op, create_graph):
+    x, grad = torch.ones(3, 4, requires_grad=True), torch.ones(3, requires_grad=True)
+    ours, theirs = (
+        torch.autograd.grad(function(x, 1), x, grad, create_graph=create_graph)[0]
+        for function in (getattr(redux, op), namesake(op))
+    )
+    assert ours.stride() == theirs.stride()
+
+
 class NoGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -58,7 +58,7 @@ class ReduxReduction(SingleLevelFunction):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None, None]:
         if grad is None:
             return None, None, None, None
-        call = Reduced(*ctx.call, *(ctx.saved_tensors if ctx.saves else (None, None)), True)
+        call = Reduced(*[*ctx.call, *(ctx.saved_tensors if ctx.saves else (None, None)), True])
         return converted(gradient(ctx.reduction_name, call, grad), ctx.input_dtype), None, None, None
 
     @staticmethod

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ._dtypes import converted, widened
-from ._torch_private import known
+from ._dtypes import converted
+from ._torch_private import function_may_return_a_view, known
 
 
 def _sum(tensor: Tensor, dims: Sequence[int], keepdim: bool = True) -> Tensor:
@@ -27,6 +27,29 @@ def sum_to_shape(tensor: Tensor, shape: Sequence[int]) -> Tensor:
         if dim < extra or (known(shape[dim - extra] == 1) and not known(size == 1))
     ]
     return _sum(tensor, grown).view(shape) if grown else tensor
+
+
+class _Broadcast(torch.autograd.Function):
+    """`expand`, whose own backward would use torch's sum."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(tensor: Tensor, shape: list[int]) -> Tensor:
+        return tensor.expand(shape)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, list[int]], output: Tensor) -> None:
+        ctx.set_materialize_grads(False)
+        ctx.shape, ctx.grown_shape = tuple(inputs[0].shape), inputs[1]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        return None if grad is None else sum_to_shape(grad, ctx.shape), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        return tangent.expand(ctx.grown_shape)
 
 
 class Reduced(NamedTuple):
@@ -47,12 +70,14 @@ class Reduced(NamedTuple):
         return tensor
 
     def spread(self, tensor: Tensor) -> Tensor:
-        if self.in_backward and tensor.requires_grad and torch.is_grad_enabled():
-            # Adding -0.0 changes no bit. Unlike that of `expand`, its backward sums in the fixed order.
-            zeros = tensor.new_full((), -0.0).expand(self.shape)
-            spread: Tensor = torch.ops.redux.add.default(tensor, zeros)
-            return spread
-        return tensor.expand(self.shape)
+        if not (self.in_backward and tensor.requires_grad and torch.is_grad_enabled()):
+            return tensor.expand(self.shape)
+        spread: Tensor
+        if function_may_return_a_view(tensor):
+            spread = _Broadcast.apply(tensor, list(self.shape))
+        else:  # Adding -0.0 changes no bit, and its backward sums in the fixed order too.
+            spread = torch.ops.redux.add.default(tensor, tensor.new_full((), -0.0).expand(self.shape))
+        return spread
 
 
 class Slope(NamedTuple):
@@ -83,7 +108,7 @@ def _product_of_other_zeros(call: Reduced, zeros: Tensor, count: Tensor) -> Tens
 
 
 def _scaled_product(call: Reduced, nonzeros: Tensor) -> tuple[Tensor, Tensor | int]:
-    """Each row's product as two factors, since it may overflow where its quotients do not."""
+    """Each row's product as two factors, since it may be out of range where its quotients are not."""
 
     def product(values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         result: Tensor = torch.ops.redux.prod.default(values, list(call.dims), True, dtype=dtype)
@@ -91,11 +116,15 @@ def _scaled_product(call: Reduced, nonzeros: Tensor) -> tuple[Tensor, Tensor | i
 
     if nonzeros.dtype == torch.float64:
         return product(nonzeros), 1
-    in_range, most = product(nonzeros).isfinite(), torch.finfo(nonzeros.dtype).max
+    limits, size = torch.finfo(nonzeros.dtype), product(nonzeros).abs()
+    # A denormal will do while it has half of its digits.
+    in_range = (size >= limits.tiny * math.sqrt(limits.eps)) & (size <= limits.max)
     # Each row counts in one of the two products, and is 1 in the other.
     narrow = product(torch.where(in_range, nonzeros, 1))
     wide = product(torch.where(in_range, 1, nonzeros), torch.float64)
-    scale = converted((wide.detach().abs() / most * 2).clamp(1, most), narrow.dtype)
+    size = wide.detach().abs()
+    scale = (size / size.clamp(2 * limits.tiny, limits.max / 2)).clamp(limits.tiny * limits.eps, limits.max)
+    scale = converted(scale, narrow.dtype)
     return narrow * converted(wide / scale, narrow.dtype), scale
 
 
@@ -138,16 +167,23 @@ DERIVATIVES = {
 }
 
 
-def _divided(tensor: Tensor, divisor: Tensor | int | None) -> Tensor:
-    if isinstance(divisor, Tensor):  # A count, which a 16-bit float may not hold.
-        return (tensor.to(widened(tensor.dtype)) / divisor).to(tensor.dtype)
-    return tensor if divisor is None else tensor / divisor
+def _divided(total: Tensor, count: Tensor, unrounded: Callable[[], Tensor]) -> Tensor:
+    """As torch divides, except where float16 cannot hold the total or the count."""
+    if total.dtype != torch.float16:
+        return total / count
+    overflows = total.isinf() | count.half().isinf()
+    return torch.where(overflows, (unrounded() / count).half(), total / count)
 
 
 def gradient(name: str, call: Reduced, grad: Tensor) -> Tensor:
     factor, divisor = DERIVATIVES[name].slope(call)
-    spread = call.spread(_divided(call.kept(grad), divisor))
-    return spread if factor is None else spread * factor
+    grad = call.kept(grad)
+    if factor is None:
+        # As in torch, a sum's gradient is a broadcast view, and a mean's can be written to.
+        return call.spread(grad) if divisor is None else call.spread(grad / divisor).contiguous()
+    if isinstance(divisor, Tensor):
+        return call.spread(_divided(grad, divisor, lambda: grad.float())) * factor
+    return call.spread(grad) * factor
 
 
 def tangent_of_result(name: str, call: Reduced, tangent: Tensor, dtype: torch.dtype) -> Tensor:
@@ -158,9 +194,5 @@ def tangent_of_result(name: str, call: Reduced, tangent: Tensor, dtype: torch.dt
     reduce = (torch.ops.redux.mean if name == "mean" else torch.ops.redux.sum).default
     total: Tensor = reduce(tangent, list(call.dims), True, dtype=dtype)
     if isinstance(divisor, Tensor):
-        if dtype != widened(dtype):  # The rounded total is divided, as in torch, unless it overflowed.
-            total = torch.where(
-                total.isinf(), reduce(tangent, list(call.dims), True, dtype=torch.float32), total
-            )
-        total = _divided(total, divisor).to(dtype)
+        total = _divided(total, divisor, lambda: reduce(tangent, list(call.dims), True, dtype=torch.float32))
     return total if call.keepdim else total.squeeze(call.dims)

@@ -38,11 +38,6 @@ def converted(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return roundable(tensor, dtype).to(dtype)
 
 
-def widened(dtype: torch.dtype) -> torch.dtype:
-    """The dtype that arithmetic on this float is done in."""
-    return torch.float64 if dtype == torch.float64 else torch.float32
-
-
 def widens(source: torch.dtype, target: torch.dtype) -> bool:
     """Whether both are floats, and `target` holds every value of `source`."""
     return source in FLOATS and target in FLOATS and (source == target or source.itemsize < target.itemsize)

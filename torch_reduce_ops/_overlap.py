@@ -59,7 +59,7 @@ def _can_sum_to(terms: Iterable[Term], total: int) -> bool:
         yield not left and total == 0
         splits = [(term, left[:at] + left[at + 1 :]) for at, term in enumerate(left)]
         if splits:
-            term, others = min(splits, key=lambda split: len(_choices(*split, total)))
+            term, others = min(splits, key=lambda split: len(_choices(split[0], split[1], total)))
             for index in _choices(term, others, total):
                 yield from search(others, total - index * term[0])
 

@@ -21,7 +21,7 @@ from torch.autograd import forward_ad
 from ._geometry import contiguous_strides
 
 if TYPE_CHECKING:
-    from torch._ops import OpOverload as Operator
+    Operator = torch._ops.OpOverload
 else:
     Operator = Any
 KeySet = torch.DispatchKeySet
@@ -167,6 +167,15 @@ def forward_mode(enabled: bool) -> Any:
     return _required(_DERIVATIVES, "torch.autograd.forward_ad:_set_fwd_grad_enabled")(enabled)
 
 
+def function_may_return_a_view(tensor: torch.Tensor) -> bool:
+    """An autograd.Function may not under `functionalize`, or if `vectorize=True` has batched its tangent."""
+    functorch = _required(_DERIVATIVES, "torch._C:_functorch")
+    if transforms := functorch.get_interpreter_stack():
+        return all(each.key() != functorch.TransformType.Functionalize for each in transforms)
+    tangent = forward_ad.unpack_dual(tensor).tangent
+    return tangent is None or not functorch.is_legacy_batchedtensor(tangent)
+
+
 def without_key(key: DispatchKey, feature: str) -> Any:
     return _required(feature, "torch._C:_ExcludeDispatchKeyGuard")(KeySet(key))
 
@@ -187,7 +196,7 @@ def has_own_dispatch(tensor: torch.Tensor) -> bool:
 def define_twin(library: torch.library.Library, operator: Operator) -> str:
     """Defines an operator with the same schema in another namespace, and returns its name there."""
     library.define(str(operator._schema).partition("::")[2])
-    return operator.name().partition("::")[2]
+    return str(operator.name()).partition("::")[2]
 
 
 def forget_resolved_kernels(operators: Iterable[Operator]) -> None:
