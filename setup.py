@@ -23,8 +23,9 @@ FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 # A fused multiply-add would change the bits of a norm.
 CXX_FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno"]
 CXX_FLAGS += ["-fno-trapping-math", "-fvisibility=hidden", "-Wno-psabi"]
+CXX_FLAGS += ["-Werror=switch"]  # A switch over an enum must name every value.
 CXX_FLAGS += ["-DTORCH_TARGET_VERSION=0x020b000000000000"]
-NVCC_FLAGS = ["-std=c++17", "-O3", "--fmad=false", "-Xfatbin=-compress-all"]
+NVCC_FLAGS = ["-std=c++17", "-O3", "--fmad=false", "-Xfatbin=-compress-all", "-Xcompiler=-Werror=switch"]
 
 CUDA_BUILD_FAILED = """
 The CUDA kernels of torch_reduce_ops failed to build: {error}
@@ -72,8 +73,8 @@ def files(*patterns: str) -> list[str]:
 def cpu_extension() -> Extension:
     extension: Extension = cpp_extension.CppExtension(
         f"{PACKAGE}._cpu_kernels",
-        files("csrc/cpu/*.cpp", "csrc/bindings/cpu_module.cpp"),
-        depends=files("csrc/common/*.h", "csrc/cpu/*.h", "csrc/bindings/*.h"),
+        files("csrc/cpu/**/*.cpp", "csrc/bindings/cpu_module.cpp"),
+        depends=files("csrc/common/*.h", "csrc/cpu/**/*.h", "csrc/bindings/*.h"),
         include_dirs=[str(ROOT / "csrc")],
         extra_compile_args={"cxx": CXX_FLAGS.copy()},
         py_limited_api=True,
@@ -86,7 +87,7 @@ def shortcut_extension() -> Extension:
     extension: Extension = cpp_extension.CppExtension(
         f"{PACKAGE}._shortcut_" + re.sub(r"\W", "_", torch.__version__),
         files("csrc/shortcut/*.cpp", "csrc/bindings/shortcut_module.cpp"),
-        depends=files("csrc/shortcut/*.h", "csrc/bindings/*.h"),
+        depends=files("csrc/common/launcher.h", "csrc/shortcut/*.h", "csrc/bindings/*.h"),
         include_dirs=[str(ROOT / "csrc")],
         extra_compile_args={"cxx": ["-O2", "-g0", "-fvisibility=hidden"]},
         py_limited_api=True,
@@ -102,7 +103,7 @@ def cuda_extension() -> Extension:
     extension: Extension = cpp_extension.CUDAExtension(
         f"{PACKAGE}._cuda_kernels",
         files("csrc/cuda/**/*.cu", "csrc/bindings/cuda_module.cpp"),
-        depends=files("csrc/common/*.h", "csrc/cuda/*h", "csrc/bindings/*.h"),
+        depends=files("csrc/common/*.h", "csrc/cuda/**/*.*h", "csrc/bindings/*.h"),
         include_dirs=[str(ROOT / "csrc")],
         extra_compile_args={"cxx": CXX_FLAGS.copy(), "nvcc": NVCC_FLAGS.copy()},
         py_limited_api=True,

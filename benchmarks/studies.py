@@ -9,15 +9,14 @@ from functools import partial
 
 import torch
 
-from torch_reduce_ops._backends.gpu import card
-from torch_reduce_ops._calls import Options
-from torch_reduce_ops._geometry import next_power_of_two
-from torch_reduce_ops._plan import signature
-from torch_reduce_ops._problem import CHUNK, ReduceProblem
-from torch_reduce_ops._reduce import plan_reduction
-from torch_reduce_ops._reductions import REDUCTIONS
-from torch_reduce_ops._sharded.ordered import subtree_totals
-from torch_reduce_ops._sharded.subtrees import split
+from torch_reduce_ops._core.geometry import next_power_of_two
+from torch_reduce_ops._core.recipe import CHUNK
+from torch_reduce_ops._integrations.ranks.ordered import subtree_totals
+from torch_reduce_ops._integrations.ranks.subtrees import split
+from torch_reduce_ops._operators.reduce.problem import ReduceProblem
+from torch_reduce_ops._operators.reduce.table import REDUCTIONS, Options
+from torch_reduce_ops._runtime.plans import checked_plan
+from torch_reduce_ops._runtime.registration import OPERATORS
 
 from . import contenders
 from .cases import Case
@@ -59,33 +58,34 @@ def naive_or_study(device: torch.device) -> Times:
 
 def triton_strategy_study(device: torch.device) -> Times:
     """Each strategy of the Triton backend for rows, forced where it can run."""
-    from torch_reduce_ops._backends.triton.reduce_plan import plan_reduce
-    from torch_reduce_ops._backends.triton.strategies import Strategy
+    from torch_reduce_ops._operators.reduce.triton import plan
+    from torch_reduce_ops._operators.reduce.triton.strategies import Strategy
 
     times: Times = {}
     for shape in ("Mx[3]", "Mx[13]", "Mx[16]", "Mx[256]", "Mx[8192]", "Mx[1048576]"):
         case = Case.parse(f"sum bf16 {shape}")
         inputs, length = _rotation(case, device), case.shape[1]
         expected = contenders.ours(case, "auto")(inputs[0])
-        problem = plan_reduction("sum", signature(inputs[0]), 1, False, None, 2, None, "").problem
+        op = OPERATORS["sum"]
+        problem = checked_plan(op, op.bind(inputs[0], [1]), inputs[:1]).problem
         assert isinstance(problem, ReduceProblem)
-        span, pack = next_power_of_two(length), 1 if length % 8 else 8
+        span, vector = next_power_of_two(length), 1 if length % 8 else 8
         rows = max(1, (2048 if length % 8 else 4096) // span)
         strategies = []
         if span <= CHUNK:
             strategies.append(
-                Strategy("tile" if span <= 16 else "persistent", span, 4, rows, span, 1, along=pack)
+                Strategy("tile" if span <= 16 else "persistent", span, 4, rows, span, 1, along=vector)
             )
         if span <= 16:
-            strategies.append(Strategy("unrolled", span, 4, rows, 1, span, along=pack))
+            strategies.append(Strategy("unrolled", span, 4, rows, 1, span, along=vector))
         else:
-            strategies.append(Strategy("looped", length, 1, 1, 2048, 1, True, along=pack))
+            strategies.append(Strategy("looped", length, 1, 1, 2048, 1, True, along=vector))
         if span > CHUNK:
-            strategies.append(Strategy("split", CHUNK, 1, 1, 2048, 1, True, along=pack))
+            strategies.append(Strategy("split", CHUNK, 1, 1, 2048, 1, True, along=vector))
         row = times[case.name] = {"floor": floor_microseconds(case.input_bytes + expected.nbytes, device)}
         for strategy in strategies:
             run, out = (
-                plan_reduce(problem, card(device).architecture, strategy).run,
+                plan(problem, strategy).run,
                 torch.empty_like(expected),
             )
             run(inputs[0], out)

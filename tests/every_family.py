@@ -4,7 +4,8 @@ import sys
 
 import torch
 from layouts import CUDA_FAMILIES, LAYOUTS, Layout
-from support import Target, on_a_small_card, strided
+from samples import strided
+from support import Target, on_a_small_gpu
 
 import torch_reduce_ops as redux
 
@@ -25,7 +26,7 @@ for backend in sys.argv[1:] or ["cuda", "triton", "cute"]:
             left = strided("sum", torch.float16, "cuda", shape)
             target.check("add", left, strided("sum", torch.float16, "cuda", shape, strides, offset))
         if backend == "cuda":
-            with on_a_small_card():
+            with on_a_small_gpu():
                 for _, op, dtype, layout in CUDA_FAMILIES.values():
                     for offset in (0, 3):
                         target.check(

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 import torch
-from support import strided
+from samples import strided
 
 
 class Layout(NamedTuple):
@@ -89,21 +89,21 @@ class Family(NamedTuple):
 
 _SUM, _XOR = ("sum", torch.bfloat16), ("bitwise_xor_reduce", torch.uint8)
 
-# What only the `cuda` backend tells apart, and the kernel that it takes on SMALL_CARD.
+# What only the `cuda` backend tells apart, and the kernel that it takes on SMALL_GPU.
 CUDA_FAMILIES = {
     "a cluster": Family("cluster_rows", *_SUM, Layout((1, 8200), 1)),
     "a cluster of many chunks": Family("cluster_rows", *_SUM, Layout((3, 200008), 1)),
     "a cluster with an index": Family("cluster_rows", "argmax", torch.float32, Layout((1, 33004), 1)),
     "whole rows in runs": Family("staged_runs", *_SUM, Layout((20, 35, 7, 7), (0, 2, 3))),
-    "pieces in runs": Family("staged_runs + fold", *_SUM, Layout((200, 19, 7, 7), (0, 2, 3))),
+    "splits in runs": Family("staged_runs + fold", *_SUM, Layout((200, 19, 7, 7), (0, 2, 3))),
     "one row in runs": Family("staged_runs + fold", *_SUM, Layout((1500, 17), None, (21, 1))),
-    "a flat slab": Family("staged_columns", *_XOR, Layout((1500, 7, 5), 1)),
+    "a flat tile": Family("staged_columns", *_XOR, Layout((1500, 7, 5), 1)),
     "two ordered subtrees": Family("staged_columns", *_SUM, Layout((40, 101, 5), 1)),
-    "an ordered slab": Family("staged_columns", *_SUM, Layout((70, 23, 11), 1)),
+    "an ordered tile": Family("staged_columns", *_SUM, Layout((70, 23, 11), 1)),
     "several subtrees": Family("staged_columns", *_XOR, Layout((9, 700, 7), 1)),
-    "a slab of outers": Family("staged_columns", *_SUM, Layout((150, 16, 8), 1)),
-    "a slab of far outers": Family("staged_columns", *_XOR, Layout((300, 9, 13), 1, (401, 13, 1))),
-    "a slab of rows": Family("staged_columns", *_SUM, Layout((2, 13, 1301), 1)),
-    "many slabs of rows": Family("staged_columns", *_XOR, Layout((101, 4001), 0)),
-    "many flat slabs": Family("staged_columns + fold", *_XOR, Layout((5000, 59), 0)),
+    "a tile of outers": Family("staged_columns", *_SUM, Layout((150, 16, 8), 1, (129, 8, 1))),
+    "a tile of far outers": Family("staged_columns", *_XOR, Layout((300, 9, 13), 1, (401, 13, 1))),
+    "a tile of rows": Family("staged_columns", *_SUM, Layout((2, 13, 1301), 1)),
+    "many tiles of rows": Family("staged_columns", *_XOR, Layout((101, 4001), 0)),
+    "many flat tiles": Family("staged_columns + fold", *_XOR, Layout((5000, 59), 0)),
 }

@@ -1,4 +1,4 @@
-"""What the tests share: the backends under test, inputs that expose faults, and a check of bits."""
+"""What the tests share: the backends under test, and a check of bits."""
 
 import math
 import os
@@ -16,34 +16,23 @@ import torch
 
 import torch_reduce_ops as redux
 from torch_reduce_ops._backends import cuda
-from torch_reduce_ops._backends.gpu import Card
-from torch_reduce_ops._reduce import plan_reduction
+from torch_reduce_ops._backends.gpu import DeviceInfo
+from torch_reduce_ops._core.operand import Operand
+from torch_reduce_ops._runtime.plans import make_plan
+from torch_reduce_ops._runtime.registration import OPERATORS
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 NUMBERS = FLOATS + INTEGERS
-BITS = [torch.bool, *INTEGERS, torch.uint16, torch.uint32, torch.uint64]
-DTYPES = {
-    **dict.fromkeys(oracle.BITWISE, BITS),
-    **{op: [torch.bool, *NUMBERS] for op in ("amax", "amin", "any", "all", "sum", "nansum", "prod")},
-    **dict.fromkeys(("mean", "vector_norm"), FLOATS),
-    **dict.fromkeys(("argmax", "argmin"), NUMBERS),
-}
-OPS_AND_DTYPES = [(op, dtype) for op, dtypes in DTYPES.items() for dtype in dtypes]
-FLOAT_OPS = ["sum", "nansum", "mean", "prod", "amax", "amin", "vector_norm"]
 INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-H100 = Card(multiprocessors=132, architecture=90, cache_bytes=50 << 20, cluster_blocks=8)
-SMALL_CARD = H100._replace(multiprocessors=2, cache_bytes=1 << 16)
+H100 = DeviceInfo(multiprocessors=132, architecture=90, cache_bytes=50 << 20, cluster_blocks=8)
+SMALL_GPU = H100._replace(multiprocessors=2, cache_bytes=1 << 16)
 
 needs_dsl = pytest.mark.skipif(find_spec("cutlass") is None, reason="needs the extra [cute]")
 
 
 def name_of(value):
     return str(value).removeprefix("torch.").replace(" ", "")
-
-
-def namesake(op):
-    return torch.linalg.vector_norm if op == "vector_norm" else getattr(torch, op)
 
 
 def bits(tensor):
@@ -65,40 +54,6 @@ def assert_same_bits(actual, expected, context=""):
         )
 
 
-def sample(op, dtype, shape, length=1):
-    """Values whose result over `length` of them changes if one is skipped, repeated or reordered."""
-    length = max(length, 1)
-    rare = torch.rand(shape) < 0.7 / length
-    if op in ("any", "all") or (dtype == torch.bool and op not in ("sum", "nansum", "bitwise_xor_reduce")):
-        truths = ~rare if op in ("all", "amin", "prod", "bitwise_and_reduce") else rare
-        values = (truths * torch.randint(1, 128, shape)).to(torch.uint8)
-        return values.view(dtype) if dtype == torch.bool else values.to(dtype)
-    if dtype == torch.bool:
-        return torch.randint(3, shape, dtype=torch.uint8).view(dtype)
-    if dtype in FLOATS:
-        normal = torch.randn(shape, dtype=torch.float64)
-        if op == "prod":
-            return ((1 + normal / (4 * math.sqrt(length))) * torch.randn(shape).sign()).to(dtype)
-        spread = 2 if dtype == torch.float16 else 8
-        values = (normal * 2.0 ** torch.randint(-3 * spread, spread, shape)).to(dtype)
-        return values.masked_fill(rare, math.nan) if op == "nansum" else values
-    if op in ("bitwise_or_reduce", "bitwise_and_reduce"):
-        width = 8 * dtype.itemsize
-        values = (torch.rand(shape) < width / 2 / length) << torch.randint(width, shape)
-        values = values if op == "bitwise_or_reduce" else ~values
-    else:
-        values = torch.randint(-(2**63), 2**63 - 1, shape) | (op == "prod")
-    return values.to(INTEGER_OF_SIZE[dtype.itemsize]).view(dtype)
-
-
-def strided(op, dtype, device, shape, strides=None, offset=0, length=1):
-    """A view that ends where its storage does."""
-    strides = strides or torch.empty(shape, device="meta").stride()
-    span = 0 if 0 in shape else 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
-    storage = sample(op, dtype, (offset + span,), length).view(torch.uint8).to(device).view(dtype)
-    return storage.as_strided(shape, strides, offset)
-
-
 class Fenced:
     """An `out` inside a buffer of sentinels."""
 
@@ -117,6 +72,44 @@ class Fenced:
     def assert_intact(self):
         self.out.view(INTEGER_OF_SIZE[self.out.itemsize]).fill_(int("5A" * self.out.itemsize, 16))
         assert bool((self.buffer == 0x5A).all()), "bytes outside `out` were written"
+
+
+@contextmanager
+def watching(op):
+    """Yields a list that gains a backend's name whenever a kernel of its runs this operator."""
+    ran = []
+
+    def watched(backend, plan):
+        def plan_watched(problem):
+            kernel = plan(problem)
+            return kernel._replace(
+                run=lambda *tensors: (kernel.run(*tensors), ran.append(backend))[0], native=None
+            )
+
+        return plan_watched
+
+    kernels = {backend: watched(backend, plan) for backend, plan in OPERATORS[op].kernels.items()}
+    with replanning(), mock.patch.object(OPERATORS[op], "kernels", kernels):
+        yield ran
+
+
+@contextmanager
+def replanning():
+    make_plan.cache_clear()
+    try:
+        yield
+    finally:
+        make_plan.cache_clear()
+
+
+def problem_of(op, *args, **kwargs):
+    """What a backend would be handed. The tensors may be Operands."""
+    rules = OPERATORS[op]
+    call = rules.bind(*args, **kwargs)
+    for_plan = (
+        (*Operand.of(each)[:4], each.data_ptr() % 16) if torch.is_tensor(each) else each for each in call
+    )
+    return make_plan(rules, "reference", None, *for_plan).problem
 
 
 @dataclass(frozen=True)
@@ -150,12 +143,17 @@ class Target:
         return pytest.param(self, id=self.name, marks=marks)
 
     def run(self, op, *args, **kwargs):
-        """Calls the operator, having asserted that this backend takes it."""
-        assert redux.explain(op, *args, **kwargs).backend == self.backend
-        return getattr(redux, op)(*args, **kwargs)
+        """Calls the operator, and asserts that a kernel of this backend ran."""
+        with watching(op) as ran:
+            why = redux.explain(op, *args, **kwargs)
+            result = getattr(redux, op)(*args, **kwargs)
+        assert why.backend == self.backend and set(ran) == (
+            set() if "empty" in why.kernel else {self.backend}
+        )
+        return result
 
     def check(self, op, *inputs, out=None, **options):
-        expected = oracle.add(*inputs) if op == "add" else oracle.reduce(op, *inputs, **options)
+        expected = oracle.expected(op, *inputs, **options)
         actual = self.run(op, *inputs, out=out, **options)
         layouts = [
             (name_of(x.dtype), tuple(x.shape), x.stride(), x.storage_offset()) for x in (*inputs, actual)
@@ -182,21 +180,17 @@ if not torch.cuda.device_count():
 
 
 @contextmanager
-def on_a_small_card():
+def on_a_small_gpu():
     """The `cuda` backend plans a small input as it would a large one."""
-    real = cuda._card_for
+    real = cuda._query
 
-    def small(problem):
-        return SMALL_CARD._replace(
-            architecture=real(problem).architecture, cluster_blocks=real(problem).cluster_blocks
+    def small(device):
+        return real(device)._replace(
+            multiprocessors=SMALL_GPU.multiprocessors, cache_bytes=SMALL_GPU.cache_bytes
         )
 
-    plan_reduction.cache_clear()
-    try:
-        with mock.patch.object(cuda, "_card_for", small):
-            yield
-    finally:
-        plan_reduction.cache_clear()
+    with replanning(), mock.patch.object(cuda, "_query", small):
+        yield
 
 
 def run_python(*args, script=None, check=True, **environment):

@@ -3,11 +3,14 @@
 Importing the package registers `torch.ops.redux.*`.
 """
 
+import importlib as _importlib
+
 from . import distributed
 from ._backends import available_backends
-from ._explain import explain
-from ._functional import (
-    add,
+from ._core.after_import import after_import as _after_import
+from ._integrations.override import override_torch
+from ._operators.add.functions import add
+from ._operators.reduce.functions import (
     all,
     amax,
     amin,
@@ -23,8 +26,12 @@ from ._functional import (
     sum,
     vector_norm,
 )
-from ._override import override_torch
-from ._preference import use_backend
+from ._runtime.explain import explain
+from ._runtime.preference import use_backend
+
+_after_import(
+    "torch.distributed.tensor", lambda: _importlib.import_module("._integrations.dtensor", __name__)
+)
 
 __version__ = "0.1.0"
 

@@ -15,8 +15,8 @@ import torch
 
 import torch_reduce_ops
 
-from . import _shortcut
 from ._backends import NAMES, backend
+from ._runtime import shortcut
 
 
 def _version(distribution: str) -> str:
@@ -35,7 +35,7 @@ def _report(device: torch.device) -> None:
     for name in NAMES:
         reason = backend(name).why_unavailable()
         print(f"{name:<20}{'usable' if reason is None else 'not usable: ' + reason}")
-    loaded = _shortcut.load()
+    loaded = shortcut.load()
     print(f"{'(shortcut)':<20}{'not usable: ' + loaded if isinstance(loaded, str) else 'usable'}")
 
 

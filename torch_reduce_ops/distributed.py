@@ -10,15 +10,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._arguments import as_dim, as_dtype, as_flag, as_number, as_tensor
-from ._calls import Options, call
-from ._dtypes import check_layout, converted
-from ._overlap import overlaps_itself
-from ._plan import check_writable
-from ._reductions import REDUCTIONS, Reduction, Result
-from ._sharded.exchange import Ranks
-from ._sharded.reduce import describe, reduce_slices
-from ._torch_private import is_dtensor
+from ._core.dtypes import check_layout, converted
+from ._core.overlap import overlaps_itself
+from ._core.torch_private.dtensor import is_dtensor
+from ._integrations.ranks.exchange import Ranks
+from ._integrations.ranks.reduce import describe, reduce_slices
+from ._operators.reduce.table import REDUCTIONS, Options, Reduction, Result
+from ._runtime.arguments import as_dim, as_dtype, as_flag, as_number, as_tensor
+from ._runtime.memory import check_writable
 
 __all__ = ["all_reduce", "reduce"]
 
@@ -115,6 +114,6 @@ def all_reduce(op: str, tensor: Tensor, *, group: dist.ProcessGroup | None = Non
         mine = shares[ranks.rank]
         stacked = ranks.all_to_all(tensor.detach().resolve_neg().reshape(-1), shares, [mine] * ranks.count)
         options = Options([0], dtype=tensor.dtype if reduction.takes_dtype else None)
-        totals = call(reduction, stacked.view(ranks.count, mine), options).to(tensor.dtype)
+        totals = reduction(stacked.view(ranks.count, mine), options).to(tensor.dtype)
         gathered = ranks.gather(totals, shares).view(tensor.shape)
     tensor.detach().copy_(gathered)

@@ -1,44 +1,43 @@
-// The libraries of kernels are Python modules on the limited API, and take plans as bytes and
+// The libraries of kernels are Python modules on the limited API, and take parameters as bytes and
 // tensors as addresses. So neither depends on the version of Python, or on torch's C++ ABI.
 #pragma once
 
 #include <Python.h>
 
-#include <cstring>
-
-#include "bindings/launcher.h"
+#include "common/launcher.h"
 
 namespace redux::bindings {
 
-// Reads `(plan, address, ...)`, or sets a Python error and returns false.
-template <class Plan, int kCount>
-bool parse(PyObject* const* args, Py_ssize_t count, Plan& plan, void* (&addresses)[kCount]) {
-  if (count != 1 + kCount || !PyBytes_Check(args[0]) || PyBytes_Size(args[0]) != sizeof(Plan)) {
-    PyErr_SetString(PyExc_RuntimeError,
-                    "torch_reduce_ops: the compiled library is out of date; reinstall the package");
-    return false;
+// {name: address}
+inline PyObject* list_launchers(PyObject*, PyObject* const*, Py_ssize_t) {
+  PyObject* by_name = PyDict_New();
+  for (const auto& [name, launcher] : launchers()) {
+    PyObject* address = PyLong_FromVoidPtr(reinterpret_cast<void*>(launcher));
+    if (by_name && (!address || PyDict_SetItemString(by_name, name.c_str(), address))) {
+      Py_CLEAR(by_name);
+    }
+    Py_XDECREF(address);
   }
-  std::memcpy(&plan, PyBytes_AsString(args[0]), sizeof(Plan));
-  for (int i = 0; i < kCount; ++i) {
-    addresses[i] = PyLong_AsVoidPtr(args[1 + i]);
-    if (addresses[i] == nullptr && PyErr_Occurred()) return false;
-  }
-  return true;
+  return by_name;
 }
 
-template <class Work>
-auto without_gil(Work work) noexcept {
+// (params, launcher, stream, buffer, ...)
+inline PyObject* launch(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  char* params = nullptr;
+  Py_ssize_t size = 0;
+  void* addresses[2 + kMaxBuffers] = {};
+  if (count < 3 || count > 3 + kMaxBuffers) return PyErr_Format(PyExc_RuntimeError, kOutOfDate);
+  PyBytes_AsStringAndSize(args[0], &params, &size);
+  for (int i = 1; i < count; ++i) addresses[i - 1] = PyLong_AsVoidPtr(args[i]);
+  if (PyErr_Occurred()) return nullptr;
+
   PyThreadState* state = PyEval_SaveThread();
-  const auto result = work();
+  const auto launcher = reinterpret_cast<Launcher>(addresses[0]);
+  const char* error = launcher({params, size_t(size)}, addresses + 2, addresses[1]);
   PyEval_RestoreThread(state);
-  return result;
-}
-
-// The addresses of a library's launchers for a reduction and an add.
-template <Launcher kReduce, Launcher kAdd>
-PyObject* launchers(PyObject*, PyObject* const*, Py_ssize_t) {
-  return Py_BuildValue("KK", reinterpret_cast<unsigned long long>(kReduce),
-                       reinterpret_cast<unsigned long long>(kAdd));
+  if (error == nullptr) return Py_NewRef(Py_None);
+  if (std::string_view(error) == kOutOfHostMemory) return PyErr_NoMemory();
+  return PyErr_Format(PyExc_RuntimeError, "torch_reduce_ops: a kernel failed to run: %s", error);
 }
 
 inline PyMethodDef method(const char* name,

@@ -38,20 +38,28 @@ PyObject* reporting_errors(Work work) {
 
 int64_t integer_of(PyObject* number) { return PyLong_AsLongLong(number); }
 
+shortcut::Input input_of(PyObject* fields) {
+  return {integer_of(PyTuple_GetItem(fields, 0)), integer_of(PyTuple_GetItem(fields, 1))};
+}
+
+shortcut::Result result_of(PyObject* fields) {
+  return {vector_of(PyTuple_GetItem(fields, 0), integer_of),
+          vector_of(PyTuple_GetItem(fields, 1), integer_of),
+          c10::ScalarType(integer_of(PyTuple_GetItem(fields, 2)))};
+}
+
 // (key, the fields of a Launches). They are remembered for as long as the result lives.
 PyObject* remember(PyObject*, PyObject* args) {
-  PyObject *key, *plans, *input_bytes, *sizes, *strides;
+  PyObject *key, *params, *inputs, *results;
   unsigned long long launcher;
   long long scratch_bytes;
-  int dtype;
-  if (!PyArg_ParseTuple(args, "SKOLOOOi", &key, &launcher, &plans, &scratch_bytes, &input_bytes,
-                        &sizes, &strides, &dtype)) {
+  if (!PyArg_ParseTuple(args, "SKOLOO", &key, &launcher, &params, &scratch_bytes, &inputs,
+                        &results)) {
     return nullptr;
   }
   const auto launches = std::make_shared<shortcut::Launches>(shortcut::Launches{
-      reinterpret_cast<Launcher>(launcher), vector_of(plans, bytes_of), scratch_bytes,
-      vector_of(input_bytes, integer_of), vector_of(sizes, integer_of),
-      vector_of(strides, integer_of), c10::ScalarType(dtype)});
+      reinterpret_cast<Launcher>(launcher), vector_of(params, bytes_of), scratch_bytes,
+      vector_of(inputs, input_of), vector_of(results, result_of)});
   if (PyErr_Occurred()) return nullptr;
   auto* remembered = new Remembered{bytes_of(key), launches.get()};
   shortcut::remember(remembered->key, launches);

@@ -23,9 +23,10 @@ Visited<Visit> visit_ordered(const Recipe& recipe, Visit visit) {
       return visit(Tag<Reducer<E, Lift::kAbs, Add<Acc>, Result>>{});
     case Lift::kSquare:
       return visit(Tag<Reducer<E, Lift::kSquare, Add<Acc>, Result>>{});
-    default:
-      return {};
+    case Lift::kNonzero:
+      break;
   }
+  return {};
 }
 
 template <class E, class Visit>
@@ -41,7 +42,7 @@ Visited<Visit> visit_arithmetic(const Recipe& recipe, Visit visit) {
       return visit(Tag<Reducer<E, Lift::kSame, Add<uint64_t>, int64_t>>{});
     }
     if constexpr (std::is_same_v<E, uint8_t>) {
-      return visit(Tag<Reducer<E, Lift::kNonZero, Add<uint64_t>, int64_t>>{});
+      return visit(Tag<Reducer<E, Lift::kNonzero, Add<uint64_t>, int64_t>>{});
     }
     return {};
   }
@@ -53,8 +54,8 @@ Visited<Visit> visit_bitwise(const Recipe& recipe, Visit visit) {
   if constexpr (!std::is_same_v<E, int8_t>) {
     // Only bool has a parity.
     if constexpr (std::is_same_v<E, uint8_t> || !std::is_same_v<Combiner<int>, Xor<int>>) {
-      if (recipe.lift == Lift::kNonZero) {
-        return visit(Tag<Reducer<E, Lift::kNonZero, Combiner<Register<int8_t>>, uint8_t>>{});
+      if (recipe.lift == Lift::kNonzero) {
+        return visit(Tag<Reducer<E, Lift::kNonzero, Combiner<Register<int8_t>>, uint8_t>>{});
       }
     }
     if constexpr (!kIsFloat<E>) {
@@ -85,9 +86,9 @@ Visited<Visit> visit_reducer(const Recipe& recipe, Visit visit) {
       return visit_bitwise<E, And>(recipe, visit);
     case Combine::kXor:
       return visit_bitwise<E, Xor>(recipe, visit);
-    case Combine::kArgMax:
+    case Combine::kArgmax:
       return visit(Tag<Reducer<E, Lift::kSame, ArgExtreme<E, true>, int64_t>>{});
-    case Combine::kArgMin:
+    case Combine::kArgmin:
       return visit(Tag<Reducer<E, Lift::kSame, ArgExtreme<E, false>, int64_t>>{});
   }
   return {};

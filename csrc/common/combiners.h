@@ -1,5 +1,6 @@
 // How two accumulators become one. Every combiner is commutative; an ordered one is not
-// associative, so kernels must follow the fixed tree for it.
+// associative, so kernels must follow the fixed tree for it. An indexed one carries an element's
+// place beside its value.
 #pragma once
 
 #include <cmath>
@@ -11,7 +12,7 @@ namespace redux {
 template <class T>
 struct Add {
   using Acc = T;
-  static constexpr bool kOrdered = kIsFloat<T>;
+  static constexpr bool kOrdered = kIsFloat<T>, kIndexed = false;
   static REDUX_INLINE Acc identity() { return 0; }
   static REDUX_INLINE Acc combine(Acc a, Acc b) { return a + b; }
 };
@@ -19,7 +20,7 @@ struct Add {
 template <class T>
 struct Multiply {
   using Acc = T;
-  static constexpr bool kOrdered = kIsFloat<T>;
+  static constexpr bool kOrdered = kIsFloat<T>, kIndexed = false;
   static REDUX_INLINE Acc identity() { return 1; }
   static REDUX_INLINE Acc combine(Acc a, Acc b) { return a * b; }
 };
@@ -27,7 +28,7 @@ struct Multiply {
 template <class T>
 struct Or {
   using Acc = T;
-  static constexpr bool kOrdered = false;
+  static constexpr bool kOrdered = false, kIndexed = false;
   static REDUX_INLINE Acc identity() { return 0; }
   static REDUX_INLINE Acc combine(Acc a, Acc b) { return a | b; }
 };
@@ -35,7 +36,7 @@ struct Or {
 template <class T>
 struct And {
   using Acc = T;
-  static constexpr bool kOrdered = false;
+  static constexpr bool kOrdered = false, kIndexed = false;
   static REDUX_INLINE Acc identity() { return Acc(~Acc(0)); }
   static REDUX_INLINE Acc combine(Acc a, Acc b) { return a & b; }
 };
@@ -43,7 +44,7 @@ struct And {
 template <class T>
 struct Xor {
   using Acc = T;
-  static constexpr bool kOrdered = false;
+  static constexpr bool kOrdered = false, kIndexed = false;
   static REDUX_INLINE Acc identity() { return 0; }
   static REDUX_INLINE Acc combine(Acc a, Acc b) { return a ^ b; }
 };
@@ -52,7 +53,7 @@ struct Xor {
 template <class Element, bool kGreatest>
 struct Extreme {
   using Acc = Register<Element>;
-  static constexpr bool kOrdered = false;
+  static constexpr bool kOrdered = false, kIndexed = false;
 
   static REDUX_INLINE Acc identity() {
     if constexpr (kIsFloat<Element>) {
@@ -100,7 +101,7 @@ struct ArgExtreme {
   using Value = Register<Element>;
   using Acc = Indexed<Value>;
   using Values = Extreme<Element, kGreatest>;
-  static constexpr bool kOrdered = false;
+  static constexpr bool kOrdered = false, kIndexed = true;
 
   static REDUX_INLINE Acc identity() { return {Values::identity(), INT64_MAX}; }
 
@@ -113,9 +114,6 @@ struct ArgExtreme {
     return {take_b ? b.value : a.value, take_b ? b.index : a.index};
   }
 };
-
-template <class Acc>
-constexpr bool kIsIndexed = std::is_class_v<Acc>;
 
 // Neighbours first, then neighbours of those.
 template <class Combiner, int kCount>

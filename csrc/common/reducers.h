@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/combiners.h"
+#include "common/recipe.h"
 
 namespace redux {
 
@@ -13,12 +14,19 @@ struct Accumulator : Combiner {
   using Result = Result_;
 
   static REDUX_INLINE auto finish(Acc total, Finish step, int64_t length) {
-    if constexpr (kIsIndexed<Acc>) {
+    if constexpr (Combiner::kIndexed) {
       return total.index;
     } else if constexpr (std::is_same_v<Combiner, Add<Acc>> && Combiner::kOrdered) {
       total = Acc(0) + total;  // The fold over chunks starts from +0.0, which a lone -0.0 shows.
-      if (step == Finish::kNone) return total;
-      return step == Finish::kDivideByLength ? total / Acc(length) : std::sqrt(total);
+      switch (step) {
+        case Finish::kNone:
+          break;
+        case Finish::kDivideByLength:
+          return total / Acc(length);
+        case Finish::kSquareRoot:
+          return std::sqrt(total);
+      }
+      return total;
     } else {
       return total;
     }
@@ -50,7 +58,7 @@ struct Reducer : Accumulator<Combiner, Result> {
 
   // An element that changes no result, to stand in past a row's end.
   static REDUX_INLINE Element padding() {
-    if constexpr (kIsIndexed<Acc>) {
+    if constexpr (Combiner::kIndexed) {
       return Element(Combiner::identity().value);
     } else {
       return Element(Register<Element>(kLift == Lift::kAbs ? Acc(0) : Combiner::identity()));
@@ -58,7 +66,7 @@ struct Reducer : Accumulator<Combiner, Result> {
   }
 
   static REDUX_INLINE Acc lift(Register<Element> value, int64_t index) {
-    if constexpr (kIsIndexed<Acc>) {
+    if constexpr (Combiner::kIndexed) {
       return {value, index};
     } else if constexpr (kLift == Lift::kDropNan) {
       return value == value ? value : 0;
@@ -66,9 +74,10 @@ struct Reducer : Accumulator<Combiner, Result> {
       return std::fabs(value);
     } else if constexpr (kLift == Lift::kSquare) {
       return Acc(value) * Acc(value);
-    } else if constexpr (kLift == Lift::kNonZero) {
+    } else if constexpr (kLift == Lift::kNonzero) {
       return value != 0;
     } else {
+      static_assert(kLift == Lift::kSame);
       return Acc(value);
     }
   }
@@ -76,7 +85,7 @@ struct Reducer : Accumulator<Combiner, Result> {
   // The subtree over `elements`, whose places in the row are `first`, `first + step`, ...
   template <class Loaded, int kCount>
   static REDUX_INLINE Acc reduce(const Loaded (&elements)[kCount], int64_t first, int step = 1) {
-    if constexpr (kIsIndexed<Acc>) {
+    if constexpr (Combiner::kIndexed) {
       // In order, so that no 64-bit index is compared or moved.
       typename Combiner::Value best = elements[0];
       int place = 0;

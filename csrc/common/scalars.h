@@ -7,7 +7,7 @@
 #include <cstring>
 #include <type_traits>
 
-#include "common/arguments.h"
+#include "common/basics.h"
 
 namespace redux {
 

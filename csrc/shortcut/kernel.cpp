@@ -16,26 +16,18 @@ using Arguments = c10::ArrayRef<c10::IValue>;
 using CurrentStream = int32_t (*)(int32_t device, void** stream);
 
 // Whether nothing (a mode, a subclass, a lazy flag, a derivative) stands before the real kernel.
-bool only_a_device_is_left(c10::DispatchKeySet keys, Arguments inputs) {
+bool only_a_device_is_left(c10::DispatchKeySet keys, Arguments arguments) {
   const DispatchKey next = (keys & c10::after_ADInplaceOrView_keyset).highestPriorityTypeId();
   if (next != DispatchKey::CPU && next != DispatchKey::CUDA) return false;
   const bool has_autograd = keys.has_any(c10::autograd_dispatch_keyset);
-  for (const c10::IValue& each : inputs) {
+  for (const c10::IValue& each : arguments) {
+    if (!each.isTensor()) continue;
     const at::Tensor& input = each.toTensor();
     // A key has room for no other kind of device.
     if (!input.defined() || !(input.is_cpu() || input.is_cuda())) return false;
     if (!input.has_storage() || input.storage().nbytes() == 0) return false;
     const bool wants_gradient = input.requires_grad() && c10::GradMode::is_enabled();
     if (has_autograd && (wants_gradient || input._fw_grad(0).defined())) return false;
-  }
-  return true;
-}
-
-bool storages_suffice(const Launches& launches, Arguments inputs) {
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    const at::Tensor& input = inputs[i].toTensor();
-    const int64_t end = input.storage_offset() * input.element_size() + launches.input_bytes[i];
-    if (end > int64_t(input.storage().nbytes())) return false;
   }
   return true;
 }
@@ -47,40 +39,53 @@ class Kernel final : public c10::OperatorKernel {
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
     const size_t count = op.schema().arguments().size();
-    at::Tensor result = repeat(keys, torch::jit::last(*stack, count));
-    if (!result.defined()) return in_python_.callBoxed(op, keys, stack);
+    c10::SmallVector<at::Tensor, 4> results;
+    if (!repeat(keys, torch::jit::last(*stack, count), results)) {
+      results.clear();
+      return in_python_.callBoxed(op, keys, stack);
+    }
     torch::jit::drop(*stack, count);
-    stack->emplace_back(std::move(result));
+    for (at::Tensor& result : results) stack->emplace_back(std::move(result));
   }
 
  private:
-  at::Tensor repeat(c10::DispatchKeySet keys, Arguments arguments) const {
-    const Arguments inputs = arguments.slice(0, arguments[1].isTensor() ? 2 : 1);
-    if (!only_a_device_is_left(keys, inputs)) return {};
+  bool repeat(c10::DispatchKeySet keys, Arguments arguments,
+              c10::SmallVectorImpl<at::Tensor>& results) const {
+    if (!only_a_device_is_left(keys, arguments)) return false;
     const auto launches = recall(op_, arguments);
-    if (!launches || !storages_suffice(*launches, inputs)) return {};
+    if (!launches) return false;
 
-    const at::Tensor& first = inputs[0].toTensor();
+    c10::SmallVector<void*, kMaxBuffers> buffers;
+    c10::Device device = c10::kCPU;
+    for (const auto [argument, span_bytes] : launches->inputs) {
+      buffers.push_back(nullptr);
+      if (arguments[argument].isNone()) continue;
+      const at::Tensor& input = arguments[argument].toTensor();
+      const int64_t end = input.storage_offset() * input.element_size() + span_bytes;
+      if (end > int64_t(input.storage().nbytes())) return false;
+      buffers.back() = const_cast<void*>(input.const_data_ptr());
+      device = input.device();
+    }
     c10::OptionalDeviceGuard guard;
     void* stream = nullptr;
-    if (first.is_cuda()) {
-      guard.reset_device(first.device());
-      if (current_stream_(first.get_device(), &stream) != 0) return {};
+    if (device.is_cuda()) {
+      guard.reset_device(device);
+      if (current_stream_(device.index(), &stream) != 0) return false;
     }
-    const auto empty = [&](at::IntArrayRef sizes, at::IntArrayRef strides, c10::ScalarType dtype) {
-      return at::empty_strided(sizes, strides, at::TensorOptions(first.device()).dtype(dtype));
-    };
-    at::Tensor result = empty(launches->sizes, launches->strides, launches->dtype), scratch;
-    bindings::Buffers buffers{first.const_data_ptr(), nullptr, result.mutable_data_ptr(), nullptr};
-    if (inputs.size() > 1) buffers.other = inputs[1].toTensor().const_data_ptr();
+    const at::TensorOptions on_device(device);
+    for (const auto& [sizes, strides, dtype] : launches->results) {
+      results.push_back(at::empty_strided(sizes, strides, on_device.dtype(dtype)));
+      buffers.push_back(results.back().mutable_data_ptr());
+    }
+    at::Tensor scratch;
     if (launches->scratch_bytes > 0) {
-      scratch = empty({launches->scratch_bytes}, {1}, at::kByte);
-      buffers.scratch = scratch.mutable_data_ptr();
+      scratch = at::empty_strided({launches->scratch_bytes}, {1}, on_device.dtype(at::kByte));
     }
-    for (const std::string& plan : launches->plans) {
-      if (!launches->launcher(plan, buffers, stream)) return {};
+    buffers.push_back(scratch.defined() ? scratch.mutable_data_ptr() : nullptr);
+    for (const std::string& params : launches->params) {
+      if (launches->launcher(params, buffers.data(), stream) != nullptr) return false;
     }
-    return result;
+    return true;
   }
 
   std::string op_;

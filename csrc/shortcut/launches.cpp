@@ -45,6 +45,9 @@ void append_argument(std::string& key, const c10::IValue& argument) {
   } else if (argument.isList()) {
     append(key, argument.toListRef().size());
     for (const c10::IValue& each : argument.toListRef()) append(key, each.toInt());
+  } else if (argument.isString()) {
+    append(key, argument.toStringRef().size());
+    key.append(argument.toStringRef());
   } else if (argument.isDouble()) {
     const double number = argument.toDouble();
     key.append(reinterpret_cast<const char*>(&number), sizeof(number));

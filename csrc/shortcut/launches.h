@@ -1,5 +1,5 @@
 // The calls that Python has planned for a compiled library, by a key of all that the plan depends
-// on. torch_reduce_ops/_shortcut.py writes the same keys.
+// on. torch_reduce_ops/_runtime/shortcut.py writes the same keys.
 #pragma once
 
 #include <ATen/core/ivalue.h>
@@ -8,17 +8,26 @@
 #include <string>
 #include <vector>
 
-#include "bindings/launcher.h"
+#include "common/launcher.h"
 
 namespace redux::shortcut {
 
-struct Launches {
-  bindings::Launcher launcher;
-  std::vector<std::string> plans;
-  int64_t scratch_bytes;
-  std::vector<int64_t> input_bytes;  // That each input's storage must have from its offset.
+struct Input {
+  int64_t argument;    // Its place in the schema.
+  int64_t span_bytes;  // That its storage must have from its offset.
+};
+
+struct Result {
   std::vector<int64_t> sizes, strides;
   c10::ScalarType dtype;
+};
+
+struct Launches {
+  Launcher launcher;
+  std::vector<std::string> params;  // Of each launch.
+  int64_t scratch_bytes;
+  std::vector<Input> inputs;
+  std::vector<Result> results;
 };
 
 void remember(const std::string& key, std::shared_ptr<const Launches> launches);

@@ -1,5 +1,6 @@
 // Sends calls of aten operators to their twins in the namespace redux_aten, which hold Python
-// kernels. torch_reduce_ops/_override/dispatcher.py says why those are not registered directly.
+// kernels. torch_reduce_ops/_integrations/override/dispatcher.py says why those are not registered
+// directly.
 #pragma once
 
 #include <string>

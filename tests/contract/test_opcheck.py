@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import DTYPES, sample
+from samples import DTYPES, sample
 
 
 @pytest.mark.parametrize("op", ["add", *DTYPES])

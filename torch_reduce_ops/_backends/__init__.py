@@ -1,37 +1,46 @@
-"""The backends, each imported on first use. None imports another."""
+"""What the kernels of every kind share on each backend. Each is imported on first use."""
 
 from __future__ import annotations
 
 import importlib
+from collections.abc import Callable
 from functools import cache
-from typing import Protocol, cast
+from typing import NamedTuple, Protocol
 
-from .._problem import AddProblem, Kernel, Problem, ReduceProblem
+import torch
 
 NAMES = ("cuda", "triton", "cute", "cpu", "reference")
 
 
 class Backend(Protocol):
-    """The functions of a backend's module. Only a Kernel's `run` compiles or launches anything."""
+    """The functions of a backend's module."""
 
     def why_unavailable(self) -> str | None:
         """Why it can run nothing in this process."""
 
-    def why_not(self, problem: Problem) -> str | None:
-        """Why it cannot run this problem, being unavailable included."""
+    def why_not(self, device: torch.device) -> str | None:
+        """Why it cannot run on this device, being unavailable included."""
 
-    def reduce(self, problem: ReduceProblem) -> Kernel: ...
 
-    def add(self, problem: AddProblem) -> Kernel: ...
+class Native(NamedTuple):
+    """Launches that C++ can make by itself: a Launcher (csrc/common/launcher.h), and the bytes for each."""
+
+    launcher: int
+    params: tuple[bytes, ...]
+    scratch_bytes: int = 0
+
+
+class Kernel(NamedTuple):
+    """`run(*inputs, *results)` fills the results. Nothing is compiled or launched before it."""
+
+    name: str
+    run: Callable[..., None]
+    native: Native | None = None
 
 
 @cache
 def backend(name: str) -> Backend:
-    return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
-
-
-def why_not(name: str, problem: Problem) -> str | None:
-    return backend(name).why_not(problem)
+    return importlib.import_module(f"{__name__}.{name}")
 
 
 def available_backends() -> list[str]:

@@ -1,4 +1,4 @@
-"""Loads the compiled libraries, and packs the structs of csrc/common/arguments.h for them."""
+"""Loads the compiled libraries, packs their parameters, and calls their launchers."""
 
 from __future__ import annotations
 
@@ -6,17 +6,21 @@ import importlib
 import json
 import struct
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from .._dtypes import FLOATS, INTEGERS
+from .._core.dtypes import FLOATS, INTEGERS
+from . import Kernel, Native
 
-_SCALAR_CODES = {dtype: code for code, dtype in enumerate(INTEGERS + FLOATS)}
+Struct = TypeVar("Struct", bound=type)
+
+MIRRORS: dict[type, str] = {}
+SCALAR_CODES = {dtype: code for code, dtype in enumerate(INTEGERS + FLOATS)}
 
 
 @cache
@@ -44,15 +48,50 @@ def library(backend: str) -> ModuleType:
     return loaded
 
 
+def mirrors(header: str) -> Callable[[Struct], Struct]:
+    """Marks a NamedTuple as the twin of the C++ struct of its name. A test compares their fields."""
+
+    def mark(fields: Struct) -> Struct:
+        MIRRORS[fields] = header
+        return fields
+
+    return mark
+
+
 def _fields(values: Iterable[Any]) -> Iterator[int]:
     for value in values:
         if isinstance(value, tuple):
             yield from _fields(value)
         else:
-            yield _SCALAR_CODES[value] if isinstance(value, torch.dtype) else value % 2**64
+            yield SCALAR_CODES[value] if isinstance(value, torch.dtype) else value % 2**64
 
 
 def pack(*values: Any) -> bytes:
     """Integers, dtypes and nested tuples of them, as a struct of 8-byte fields. Integers wrap."""
     fields = list(_fields(values))
     return struct.pack(f"={len(fields)}Q", *fields)
+
+
+@cache
+def _launchers(loaded: ModuleType) -> dict[str, int]:
+    return dict(loaded.launchers())
+
+
+def native_kernel(
+    name: str,
+    loaded: ModuleType,
+    launcher: str,
+    launches: Sequence[bytes],
+    scratch_bytes: int,
+    stream: Callable[[], int],
+) -> Kernel:
+    launch, address = loaded.launch, _launchers(loaded)[launcher]
+
+    def run(*tensors: Any) -> None:
+        if scratch_bytes:
+            tensors = *tensors, tensors[-1].new_empty(scratch_bytes, dtype=torch.uint8)
+        buffers = [0 if each is None else each.data_ptr() for each in tensors]
+        for params in launches:
+            launch(params, address, stream(), *buffers)
+
+    return Kernel(name, run, Native(address, tuple(launches), scratch_bytes))

@@ -1,4 +1,4 @@
-"""The definition of every result, in plain elementwise torch operators. Slow, and runs anywhere."""
+"""Plain elementwise torch operators: the definition of every result. Slow, and runs anywhere."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .._problem import CHUNK, AddProblem, Combine, Finish, Kernel, Lift, Problem, Recipe, ReduceProblem
+from .._core.recipe import CHUNK
 
 Pair = Callable[[Tensor, Tensor], Tensor]
 
@@ -17,43 +17,15 @@ def why_unavailable() -> str | None:
     return None
 
 
-def why_not(problem: Problem) -> str | None:
+def why_not(device: torch.device) -> str | None:
     return None
 
 
-def _view(tensor: Tensor, dtype: torch.dtype, sizes: Sequence[int], strides: Sequence[int]) -> Tensor:
+def view_as(tensor: Tensor, dtype: torch.dtype, sizes: Sequence[int], strides: Sequence[int]) -> Tensor:
     return tensor.detach().view(dtype).as_strided(sizes, strides)
 
 
-def _extreme(greatest: bool) -> Pair:
-    def combine(a: Tensor, b: Tensor) -> Tensor:
-        first = a > b if greatest else a < b
-        if a.is_floating_point():
-            first |= a.isnan() | ((a == b) & (a.signbit() != greatest))
-        return torch.where(first, a, b)
-
-    return combine
-
-
-_COMBINE: dict[Combine, Pair] = {
-    Combine.ADD: torch.add,
-    Combine.MULTIPLY: torch.mul,
-    Combine.MAX: _extreme(True),
-    Combine.MIN: _extreme(False),
-    Combine.OR: torch.bitwise_or,
-    Combine.AND: torch.bitwise_and,
-    Combine.XOR: torch.bitwise_xor,
-}
-
-_LIFT: dict[Lift, Callable[[Tensor], Tensor]] = {
-    Lift.SAME: lambda x: x,
-    Lift.DROP_NAN: lambda x: x.masked_fill(x.isnan(), 0),
-    Lift.ABS: torch.abs,
-    Lift.SQUARE: lambda x: x * x,
-}
-
-
-def _tree(values: Tensor, combine: Pair) -> Tensor:
+def tree(values: Tensor, combine: Pair) -> Tensor:
     """Combines neighbours along the last dim until one is left."""
     while values.shape[-1] > 1:
         paired = values.shape[-1] // 2 * 2
@@ -62,67 +34,22 @@ def _tree(values: Tensor, combine: Pair) -> Tensor:
     return values[..., 0]
 
 
-def _in_fixed_order(values: Tensor, recipe: Recipe) -> Tensor:
-    combine = _COMBINE[recipe.combine]
+def in_fixed_order(values: Tensor, combine: Pair = torch.add, identity: float = 0) -> Tensor:
+    """Over the last dim, which is not empty."""
     whole = values.shape[-1] // CHUNK * CHUNK
-    chunks = list(_tree(values[..., :whole].unflatten(-1, (-1, CHUNK)), combine).unbind(-1)) if whole else []
+    chunks = list(tree(values[..., :whole].unflatten(-1, (-1, CHUNK)), combine).unbind(-1)) if whole else []
     if whole < values.shape[-1]:
-        chunks.append(_tree(values[..., whole:], combine))
-    total = torch.full_like(chunks[0], recipe.identity)
+        chunks.append(tree(values[..., whole:], combine))
+    total = torch.full_like(chunks[0], identity)
     for chunk in chunks:
         total = combine(total, chunk)
     return total
 
 
-def _first_extreme(values: Tensor, greatest: bool) -> Tensor:
-    extreme = _tree(values, _extreme(greatest)).unsqueeze(-1)
-    places = torch.arange(values.shape[-1], device=values.device)
-    hits = (values == extreme) | values.isnan()
-    return _tree(torch.where(hits, places, values.shape[-1]), torch.minimum)
-
-
-def _square_root(value: Tensor) -> Tensor:
+def square_root(value: Tensor) -> Tensor:
     """Correctly rounded, which torch.sqrt is not on the CPU."""
     if value.device.type != "cpu":
         return value.sqrt()
     # Rounding a float64 root again to float32 is safe: float64 has over twice the digits.
     roots = [math.sqrt(each) for each in value.flatten().tolist()]
     return torch.tensor(roots, dtype=torch.float64, device="cpu").view(value.shape).to(value.dtype)
-
-
-def _reduce_rows(rows: Tensor, recipe: Recipe) -> Tensor:
-    if recipe.lift is Lift.NONZERO:
-        values = (rows != 0).to(recipe.accumulator)
-    else:
-        values = _LIFT[recipe.lift](rows.to(recipe.accumulator))
-    if recipe.indexed:
-        return _first_extreme(values, recipe.combine is Combine.ARGMAX)
-    if not recipe.ordered:
-        return _tree(values, _COMBINE[recipe.combine])
-    total = _in_fixed_order(values, recipe)
-    if recipe.finish is Finish.DIVIDE_BY_LENGTH:
-        # By a tensor: torch multiplies by the reciprocal of a number.
-        return total / torch.full_like(total, rows.shape[-1])
-    return _square_root(total) if recipe.finish is Finish.SQUARE_ROOT else total
-
-
-def reduce(problem: ReduceProblem) -> Kernel:
-    g, recipe = problem.geometry, problem.recipe
-    sizes = g.outer, g.inner, g.runs, g.run_length
-    strides = g.outer_stride, g.inner_stride, g.run_stride, g.reduce_stride
-
-    def run(input: Tensor, out: Tensor) -> None:
-        totals = _reduce_rows(_view(input, recipe.element, sizes, strides).flatten(2), recipe)
-        _view(out, recipe.result, sizes[:2], (g.out_outer_stride, g.out_inner_stride)).copy_(totals)
-
-    return Kernel("tree", run)
-
-
-def add(problem: AddProblem) -> Kernel:
-    g, dtype = problem.geometry, problem.dtype
-
-    def run(left: Tensor, right: Tensor, out: Tensor) -> None:
-        total = _view(left, dtype, g.sizes, g.left) + _view(right, dtype, g.sizes, g.right)
-        _view(out, dtype, g.sizes, g.out).copy_(total)
-
-    return Kernel("strided", run)

@@ -1,34 +1,51 @@
-"""The parts of csrc/cuda/launch.h that every plan has."""
+"""The twins of csrc/cuda/launch.h."""
 
 from __future__ import annotations
 
 from enum import IntEnum
+from typing import NamedTuple
 
-from ..._geometry import ceil_div
-from ..gpu import Card, can_overlap
+from torch_reduce_ops._core.geometry import ceil_div
 
-MAX_THREADS = 256
-MOST_SHARED_BYTES = 48 * 1024
-
-
-class Overlap(IntEnum):
-    NONE = 0
-    STARTUP = 1
-    WORK = 2
+from ..gpu import DeviceInfo, has_pdl
 
 
-def launch_shape(
-    card: Card,
+class Pdl(IntEnum):
+    OFF = 0
+    WAIT = 1
+    NO_WAIT = 2
+
+
+class LaunchConfig(NamedTuple):
+    blocks: int
+    block_x: int
+    block_y: int
+    block_z: int
+    shared_bytes: int
+    pdl: Pdl
+    cluster_blocks: int
+
+
+def launch_config(
+    gpu: DeviceInfo,
     blocks: int,
     block: tuple[int, ...],
     shared_bytes: int = 0,
-    overlap: Overlap = Overlap.STARTUP,
-    cluster: int = 1,
-) -> tuple[int, ...]:
-    overlap = overlap if can_overlap(card.architecture) else Overlap.NONE
-    return blocks, *(*block, 1, 1)[:3], shared_bytes, overlap, cluster
+    pdl: Pdl = Pdl.WAIT,
+    cluster_blocks: int = 1,
+) -> LaunchConfig:
+    x, y, z = (*block, 1, 1)[:3]
+    return LaunchConfig(
+        blocks, x, y, z, shared_bytes, pdl if has_pdl(gpu.architecture) else Pdl.OFF, cluster_blocks
+    )
 
 
-def small_divisor(value: int) -> tuple[int, int]:
-    """With these, `n // value == 2 * n * magic >> 32` while `n * value` is below 2^31."""
-    return value, ceil_div(1 << 31, value)
+class SmallDivisor(NamedTuple):
+    """`n // value == 2 * n * magic >> 32` while `n * value` is below 2^31."""
+
+    value: int
+    magic: int
+
+
+def small_divisor(value: int) -> SmallDivisor:
+    return SmallDivisor(value, ceil_div(1 << 31, value))

@@ -1,62 +1,80 @@
-"""Constants that change the speed of the CUDA kernels, and never a bit of a result."""
+"""Numbers that change the speed of the CUDA kernels, and never a bit of a result. Tuned on an H100.
 
-BLOCKS_PER_MULTIPROCESSOR = 8
-"""A launch with fewer is split further, if it can be."""
+A percentage is what the cases that a number applies to lose without it, in the geometric mean.
+"""
 
-RESULT_SHARE_OF_CACHE = 1 / 3
-"""A result up to this size is kept in the L2 cache, by evicting a large input first."""
+BLOCKS_PER_MULTIPROCESSOR = 8  # A launch with fewer leaves memory idle, so it is split further.
+SMALL_BLOCK = 128  # Threads, where finer blocks share the multiprocessors more evenly.
+RESULT_SHARE_OF_CACHE = 1 / 3  # Such a result stays in L2 if a large input is evicted first.
+MOST_WASTED_SHARE = 1 / 8  # Gaps up to this share are copied with the data, as one range.
+PASSES_TRIED = 4  # Ways to share a staged range among threads, compared for the fewest steps.
 
-TINY_TILE_BYTES = 16384
-"""What a block of the tiny-rows kernel stages."""
+# Aligned rows
+SHORT_ROW_BYTES = 256  # Past this, a lane to each vector shuffles too much.
+INDEXED_SHORT_ROW_BYTES = 128  # An index makes each shuffle three: 37%.
+INDEXED_ROW_THREADS = 128  # Fewer warps then take more tiles each, and shuffle once: 3%.
+WHOLE_ROW_BYTES = 1 << 17  # With rows enough, longer ones are split to even out the last wave.
+UNSPLIT_BYTES = 1 << 16  # A block reads this much in about the time that a fold would add.
+SPLIT_BYTES = 1 << 16  # Shorter splits only add partials,
+SHORTEST_SPLIT_BYTES = 16384  # but they shrink to this where that fills the GPU: 14%.
+CLUSTER_ROW_BYTES = 16384  # One block takes a longer row in several rounds, and a cluster in one.
+CLUSTER_WARPS = 8  # In each block, while the cluster can still grow.
+CLUSTER_BLOCKS_PER_MULTIPROCESSOR = 2  # Few rows get larger clusters, up to this load.
+CLUSTERED_SHARE = 3 / 4  # Of the multiprocessors; the rest are left over in their GPCs.
 
-SHORT_ROW_BYTES = 256
-"""The longest row for the short-rows kernel."""
+# Other rows
+TINY_TILE_BYTES = 16384  # Staged by a block: four vectors in flight for each thread.
+TINY_BLOCKS_PER_MULTIPROCESSOR = 2  # Small inputs get smaller tiles, to have this many.
+SHIFTED_TILE_BYTES = 8192  # The least that is worth a block's start.
+SHIFTED_SPLIT_BYTES = 16384  # Split rows take this much in a SMALL_BLOCK.
+SHIFTED_ROUNDS = 2  # A block takes more rows, up to this many rounds of its threads,
+BUSY_SHARE = 0.85  # until this share of its lanes has work: 4%.
+STAGED_RUN_BYTES = 2048  # Slices seldom cross between longer runs, so staging them does not pay.
+RUN_TILE_BYTES = 16384  # Staged by a block; half that for an input that would leave
+RUN_SMALL_INPUT_BYTES = 8192  # less than this to each block of a full launch: 9%.
+RUN_ROWS_PER_SPLIT = 8  # More rows in a block would make the splits too short.
+RUN_FEWEST_BLOCKS = 8  # So that a last block with fewer rows costs little.
+RUN_LEAST_FILL = 1 / 4  # Of a tile; a block with less is not worth its start.
+RUN_SHARED_SHARE = 3 / 4  # Of the limit; more leaves too few blocks on a multiprocessor.
 
-ROW_THREADS = 256
+# Columns that threads walk down
+COLUMN_DEPTH = 32  # Rows for a thread: four batches pay for its share of the block's reduction.
+NARROWEST_VECTORS = 8  # Threads across: one cache line.
+NARROWEST_SCALARS = 16  # The same with single elements: half a warp.
+EVEN_BLOCKS = 4  # With fewer blocks across, the columns are shared out evenly among them.
+RESIDENT_THREADS = 1024  # On a multiprocessor; half as many once a thread's accumulators
+WIDE_ACCUMULATOR_BYTES = 64  # are larger than this, or have an index.
+ONE_WAVE_LENGTH = 128  # Longer columns may take deep blocks that all run at once.
+BYTE_THREADS_DOWN = 4  # Up to so many, one thread takes a one-byte column, and stores vectors.
+SMALL_BLOCK_THREADS_DOWN = 4  # Up to so many, a SMALL_BLOCK is wide enough.
+COLUMN_SHARED_BYTES = 44 * 1024  # For accumulators; the rest pads their rows.
 
-WHOLE_ROW_BYTES = 1 << 17
-"""The longest aligned row that one block takes, when there are rows enough."""
+# Columns in shared memory
+NARROW_ROW_BYTES = 48  # Threads that walked down narrower rows would each touch another cache line: 37%.
+NARROW_TILE_BYTES = 32768  # Halved with an index, whose subtrees need the room.
+NARROW_LEAST_BYTES = 512  # Less than this is not worth a block.
+NARROW_ALIGNED_LENGTH = 8  # Longer aligned columns are staged too if sums would need many registers: 22%.
+STAGED_BYTES_PER_MULTIPROCESSOR = 16384  # A smaller input is over before staging would pay: 14%.
+ONE_BATCH_LENGTH = 16  # Two-byte columns up to this long are quicker from shifted vectors: 12%.
+TILE_BYTES = 12288  # Staged by a block at a time, so that eight fit a multiprocessor.
+WHOLE_OUTER_BYTES = 28672  # A block stages an outer up to this size whole, as one range.
+STRIP_BYTES = 18432  # Wider outers are cut into strips of about this size,
+STRIP_ROUNDS = 4  # and of at most this many words for each thread.
+TINY_BLOCK = 64  # Threads, since fewer set up less, where there are
+TINY_BLOCK_WAVES = 3  # this many launches' worth of blocks: 7%.
+ROWS_PER_THREAD = 24  # Shorter columns are not shared among threads.
+DEPTHS_TRIED = 4  # Subtree lengths that are compared for their bank conflicts: 66%.
+HARMLESS_CONFLICTS = 4  # Up to four ways, shared memory still keeps up with global.
+STRIP_WORDS = (128, 64)  # Widths for whole long columns, widest first,
+SPLIT_STRIP_WORDS = (64, 32)  # and for split ones,
+STRIPS_PER_MULTIPROCESSOR = 1.8  # until there are this many blocks.
+SPLITS_PER_MULTIPROCESSOR = 3  # One wave of blocks.
+NARROWEST_STRIP_WORDS = 8  # One 32-byte sector.
+PIPELINED_TILE_BYTES = 13824  # Leaves room for the next launch's blocks beside these.
+DEEP_TILE_BYTES = 21504  # More loads in flight, for launches with under
+FEW_BLOCKS_PER_MULTIPROCESSOR = 2.35  # this many blocks: 11%.
 
-UNSPLIT_BYTES = 1 << 16
-"""A block reads this much in about the time that a fold would add."""
-
-PIECE_BYTES = 1 << 16
-"""Of a split aligned row. An ordered one's are at most half this."""
-
-SHORTEST_PIECE_BYTES = 16384
-"""To which a row's pieces shrink when there are too few."""
-
-CLUSTER_ROW_BYTES = 16384
-"""A longer aligned row may be taken by a cluster of blocks."""
-
-CLUSTER_WARPS = 8
-"""In each of those blocks, while a cluster can still grow."""
-
-SHIFTED_TILE_BYTES = 8192
-"""The least that a block of the shifted-rows kernel reads."""
-
-SHIFTED_PIECE_BYTES = 16384
-
-COLUMN_DEPTH = 32
-"""What a thread takes of a long column."""
-
-NARROW_ROW_BYTES = 48
-"""The widest row of columns that is staged in shared memory."""
-
-NARROW_TILE_BYTES = 32768
-
-SLAB_BYTES = 12288
-"""About what a block stages of some columns at a time."""
-
-STAGED_BYTES_PER_MULTIPROCESSOR = 16384
-"""A smaller input is over before staging its columns would pay."""
-
-STAGED_RUN_BYTES = 2048
-"""The longest run that is staged."""
-
-RUN_SLAB_BYTES = 16384
-"""What a block stages of those runs."""
-
-ALONGSIDE_ROWS = 32
-ALONGSIDE_CHUNKS = 1024
-"""With no more rows and no fewer chunks to each, an ordered fold runs while they are read."""
+# Folds. With few rows of many chunks, an ordered fold is long enough to run beside the read: 14%.
+CONCURRENT_FOLD_ROWS = 32
+CONCURRENT_FOLD_CHUNKS = 1024
+DENSE_SPAN = 1.25  # Narrow columns prefetch their neighbours if the input has no larger gaps.

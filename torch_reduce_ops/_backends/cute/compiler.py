@@ -32,7 +32,7 @@ def why_no_dsl() -> str | None:
         if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_DSL:
             return f"needs CuTe DSL {_OLDEST_DSL[0]}.{_OLDEST_DSL[1]} or later, not {version}: {_INSTALL}"
         importlib.import_module("tvm_ffi")
-        importlib.import_module(f"{__package__}.kernels.entry")
+        importlib.import_module(f"{__package__}.dsl.entry")
     except Exception as error:  # A broken install can raise anything.
         return f"cannot import the CuTe DSL ({type(error).__name__}: {error}): {_INSTALL}"
     return None
@@ -54,9 +54,10 @@ def _toolchain() -> str:
     import cutlass
     import tvm_ffi
 
-    here, source = Path(__file__).parent, hashlib.sha256()
-    agreed = here.parents[1] / "_problem.py", here.parent / "gpu.py", here / "launch.py"
-    for path in (*agreed, *sorted(here.glob("kernels/*.py"))):
+    package, source = Path(__file__).parents[2], hashlib.sha256()
+    for path in sorted(
+        [*package.glob("_core/*.py"), package / "_backends/gpu.py", *package.glob("**/cute/**/*.py")]
+    ):
         source.update(path.read_bytes())
     cuda = getattr(cutlass, "CUDA_VERSION", None)
     return f"{source.hexdigest()} {cutlass.__version__} {cuda} {tvm_ffi.__version__} {platform.machine()}"
@@ -92,7 +93,7 @@ def why_broken() -> str | None:
 
 
 def _load(launch: Launch, architecture: int, key: str) -> Any:
-    from .kernels import entry
+    from .dsl import entry
 
     # The DSL exports to a file and loads from one. Its name for the code must be unique in the process.
     symbol = f"redux_{hashlib.sha256(key.encode()).hexdigest()[:16]}"
@@ -107,10 +108,10 @@ def _load(launch: Launch, architecture: int, key: str) -> Any:
 
 
 def bind(launch: Launch, architecture: int) -> Callable[..., None]:
-    """A function of three addresses and a stream: (input, scratch, out) or (left, right, out)."""
+    """A function of three addresses and a stream."""
     import tvm_ffi
 
-    key = f"{launch.variant!r} sm_{architecture} {_toolchain()}"
+    key = f"{launch.body} {launch.registers} {launch.variant!r} sm_{architecture} {_toolchain()}"
     with _lock:
         if key not in _functions:
             _functions[key] = _Function(_load(launch, architecture, key))

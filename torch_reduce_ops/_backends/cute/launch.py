@@ -2,94 +2,15 @@
 
 from __future__ import annotations
 
-from enum import IntEnum
 from typing import Any, NamedTuple
 
-import torch
-
-from ..._problem import Recipe
 from ..gpu import divisor
-
-MAX_THREADS = 256
-PACKS_PER_LANE = 4
-STACK_LEVELS = 3
-"""A thread of an ordered reduction takes at most 2^STACK_LEVELS batches of a column."""
 
 Int = Any
 """An int in a plan, and the DSL's integer in a kernel."""
 
 
-class Access(IntEnum):
-    """How 16 bytes of the input are loaded."""
-
-    ALIGNED = 0
-    HALVES = 1  # Two aligned loads of 8 bytes.
-    SHIFTED = 2  # Two aligned loads of 16 bytes, and a funnel shift.
-    ELEMENTS = 3
-
-
-class Store(IntEnum):
-    PARTIALS = 0
-    PACKS = 1
-    ELEMENTS = 2
-
-
-class TinyRows(NamedTuple):
-    recipe: Recipe
-    unit_bytes: int
-    units: int
-    rows_per_thread: int
-
-
-class ShortRows(NamedTuple):
-    recipe: Recipe
-    access: Access
-    rows_per_group: int
-
-
-class LongRows(NamedTuple):
-    recipe: Recipe
-    access: Access
-    in_runs: bool
-    one_round: bool
-
-
-class Columns(NamedTuple):
-    recipe: Recipe
-    access: Access
-    store: Store
-    batch_rows: int
-    one_batch: bool
-    narrow: bool
-
-
-class Fold(NamedTuple):
-    recipe: Recipe
-
-    @property
-    def loads(self) -> int:
-        return 16 if self.recipe.ordered else 8
-
-
-class AddUnits(NamedTuple):
-    dtype: torch.dtype
-    width: int
-    units_per_thread: int
-    rank: int
-    flat: bool
-    broadcast: tuple[bool, bool]
-
-
-class AddTiles(NamedTuple):
-    dtype: torch.dtype
-    width: int
-    side: int
-
-
-Variant = TinyRows | ShortRows | LongRows | Columns | Fold | AddUnits | AddTiles
-
-
-class Divisor(NamedTuple):
+class SignedDivisor(NamedTuple):
     """What `gpu.divisor` gives, with `magic` as the signed number of the same bits."""
 
     value: Int
@@ -97,12 +18,12 @@ class Divisor(NamedTuple):
     shift: Int
 
     @staticmethod
-    def of(value: int) -> Divisor:
+    def of(value: int) -> SignedDivisor:
         _, magic, shift = divisor(value)
-        return Divisor(value, signed(magic, 64), shift)
+        return SignedDivisor(value, signed(magic, 64), shift)
 
 
-class Shape(NamedTuple):
+class LaunchConfig(NamedTuple):
     blocks: Int
     block_x: Int
     block_y: Int = 1
@@ -110,49 +31,18 @@ class Shape(NamedTuple):
     shared_bytes: Int = 0
 
 
-class ReduceArguments(NamedTuple):
-    """Input strides count bytes, and `out`'s count its elements."""
-
-    rows: Int
-    outer: Int
-    inner: Divisor
-    length: Int
-    outer_stride: Int
-    inner_stride: Int
-    reduce_stride: Int
-    out_outer_stride: Int
-    out_inner_stride: Int
-    run_length: Divisor
-    run_stride: Int
-    span_bytes: Int
-    piece_length: Int
-    pieces: Int
-    pieces_per_chunk: Int
-    first_piece: Int
-    covered_pieces: Divisor
-    per_outer: Divisor  # Blocks for tiny and short rows; packs for columns.
-    blocks_per_piece: Divisor
-
-
-class AddArguments(NamedTuple):
-    """`extents` counts units or tiles along each dim, and `count` is their product."""
-
-    count: Int
-    extents: tuple[Divisor, ...]
-    sizes: tuple[Int, ...]
-    left: tuple[Int, ...]
-    right: tuple[Int, ...]
-    out: tuple[Int, ...]
-
-
 class Launch(NamedTuple):
-    variant: Variant
-    shape: Shape
-    arguments: ReduceArguments | AddArguments
+    """`body(variant, thread, arguments, three addresses)` is traced into the kernel."""
+
+    body: str  # As "module:function", so that planning does not import the DSL.
+    registers: int  # The most for a thread.
+    variant: Any
+    config: LaunchConfig
+    arguments: Any
 
     @property
     def numbers(self) -> tuple[int, ...]:
-        return _flatten((self.shape, self.arguments))
+        return _flatten((self.config, self.arguments))
 
 
 class Plan(NamedTuple):

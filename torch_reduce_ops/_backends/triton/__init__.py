@@ -8,15 +8,14 @@ from functools import cache
 
 import torch
 
-from ..._problem import AddProblem, Kernel, Problem, ReduceProblem
-from ..gpu import card, why_no_gpu, why_too_old
+from ..gpu import device_info, why_no_gpu, why_too_old
 
 
 @cache
 def _import() -> bool | str:
     """Whether the kernels are interpreted, or why they cannot be imported."""
     try:
-        from . import add_plan, reduce_plan  # noqa: F401
+        from . import launch, pdl, trees  # noqa: F401
         from .reducers import INTERPRETED
     except Exception as error:
         return f"triton cannot be imported ({type(error).__name__}: {error}); pip install triton"
@@ -34,25 +33,14 @@ def why_unavailable() -> str | None:
     return why_no_gpu()
 
 
-def why_not(problem: Problem) -> str | None:
-    if problem.device.type == "cpu" and "TRITON_INTERPRET" in os.environ and _import() is not False:
+def why_not(device: torch.device) -> str | None:
+    if device.type == "cpu" and "TRITON_INTERPRET" in os.environ and _import() is not False:
         return why_unavailable()
-    if problem.device.type != "cuda":
+    if device.type != "cuda":
         return "takes only CUDA tensors, or CPU tensors under TRITON_INTERPRET=1"
-    return why_too_old(problem.device) or why_unavailable()
+    return why_too_old(device) or why_unavailable()
 
 
-def _architecture(problem: Problem) -> int:
-    return 0 if _import() is True else card(problem.device).architecture
-
-
-def reduce(problem: ReduceProblem) -> Kernel:
-    from .reduce_plan import plan_reduce
-
-    return plan_reduce(problem, _architecture(problem))
-
-
-def add(problem: AddProblem) -> Kernel:
-    from .add_plan import plan_add
-
-    return plan_add(problem, _architecture(problem))
+def architecture_of(device: torch.device) -> int:
+    """0 for the interpreter."""
+    return 0 if _import() is True else device_info(device).architecture

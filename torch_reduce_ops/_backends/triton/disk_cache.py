@@ -18,10 +18,10 @@ _lock = threading.Lock()
 def _whole(kernel: Any) -> Any:
     """The driver is not told a binary's size, and would read past the end of a truncated one."""
     binary = kernel.asm["cubin"]
-    segments, sections, _, _, segment_size, segment_count, section_size, section_count = struct.unpack_from(
+    slices, sections, _, _, slice_size, slice_count, section_size, section_count = struct.unpack_from(
         "<QQIHHHHH", binary, 32
     )
-    if len(binary) < max(segments + segment_size * segment_count, sections + section_size * section_count):
+    if len(binary) < max(slices + slice_size * slice_count, sections + section_size * section_count):
         raise ValueError("the cached kernel is truncated")
     return kernel
 

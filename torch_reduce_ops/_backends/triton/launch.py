@@ -15,7 +15,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from ..._torch_private import current_cuda_stream
+from torch_reduce_ops._core.torch_private.eager import current_cuda_stream
+
 from .disk_cache import despite_the_cache
 from .reducers import INTERPRETED
 
@@ -53,7 +54,7 @@ def build(variant: Variant, architecture: int) -> Any:
     signature.update(zip(names, (_POINTER_TYPES[each.dtype] for each in variant.pointers), strict=False))
     hints = {(place,): [["tt.divisibility", each.alignment]] for place, each in enumerate(variant.pointers)}
     # A fused multiply-add would change the bits of a norm.
-    options = {"num_warps": variant.warps, "enable_fp_fusion": False, "launch_pdl": constants["OVERLAP"]}
+    options = {"num_warps": variant.warps, "enable_fp_fusion": False, "launch_pdl": constants["PDL"]}
     source = ASTSource(variant.kernel, signature, constants, hints)
     return triton.compile(source, GPUTarget("cuda", architecture, 32), options)
 

@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from ..._problem import Combine, Finish, Lift
+from torch_reduce_ops._core.recipe import Combine, Finish, Lift
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 

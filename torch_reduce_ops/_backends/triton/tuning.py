@@ -1,31 +1,34 @@
-"""Constants that change the speed of the Triton kernels, and never a bit of a result."""
+"""Numbers that change the speed of the Triton kernels, and never a bit of a result. Tuned on an H100."""
 
-SHORT_TILE_BYTES = 8192
-SHORT_WARPS = 4
-"""Of a program over rows that each fit in one span."""
-
-UNROLLED_LENGTH = 16
-"""The longest misaligned row that one thread takes alone, and the most elements that it takes."""
-
-MISALIGNED_UNROLL = 4
-MISALIGNED_THREAD_LOADS = 32
-
-LOOPED_SPAN_BYTES = 4096
-"""What one warp takes at a time of an aligned row."""
-
-WIDE_SPAN_BYTES = 16384
+# Reductions along rows
+SHORT_TILE_BYTES = 8192  # Of a program over short rows: four vectors in flight for each thread.
+SHORT_WARPS = 4  # Small programs share the multiprocessors evenly.
+LONGEST_TILE = 128  # Only names the strategy: up to here a program takes many rows.
+LONGEST_PERSISTENT_BYTES = 2048  # A loop ties from here on, and needs no kernel for each length.
+LONGEST_MISALIGNED_PERSISTENT = 512  # The same, where each element is a load and takes a register.
+UNROLLED_LENGTH = 16  # A thread takes a misaligned row this short alone, which saves the shuffles.
+MISALIGNED_UNROLL = 4  # Neighbours that a thread adds before any shuffle.
+MISALIGNED_THREAD_LOADS = 32  # Single elements need many loads in flight.
+LOOPED_SPAN_BYTES = 4096  # What one warp takes of an aligned row at a time, with no barrier.
+WIDE_SPAN_BYTES = 16384  # A row this long is worth a barrier, to have more warps loading.
 WIDE_WARPS = 8
-"""For a row of at least one such span."""
+WHOLE_ROW_BYTES = 1 << 16  # One program reads this much in about the time that a fold would add.
+SPLIT_BYTES = 1 << 16  # Of a split row with no order to keep; shorter ones only add partials.
+FOLD_PREFETCH_CHUNKS = 256  # Adding this many partials in turn hides the latency of the next loads.
 
-WHOLE_ROW_BYTES = 1 << 16
-"""The longest row that one program takes."""
+# Reductions down columns
+COLUMN_UNROLL = 16  # Rows that a thread has in flight,
+COLUMN_THREAD_ELEMENTS = 128  # as long as their widened elements fit its registers.
+COLUMN_WARPS = 8  # Long columns need more threads down them.
+COLUMN_TILE_BYTES = 128  # Across long columns: one cache line.
+MISALIGNED_COLUMN_TILE = 64  # The same in single elements: two warps wide.
+MISALIGNED_COLUMNS_PER_THREAD = 4  # Makes up for the narrow loads.
+SHORTEST_COLUMN_SPAN = 256  # Rows that a program takes at a time, so that the partials are few.
+BYTE_COLUMN_LOOPS = 4  # A one-byte column's partials are large beside its elements.
 
-PIECE_BYTES = 1 << 16
-"""Of a split row with no order to keep."""
-
-COLUMN_UNROLL = 16
-COLUMN_WARPS = 8
-COLUMN_TILE_BYTES = 128
-"""Across long columns."""
-
-ADD_TILE_BYTES = 2048
+# add
+ADD_TILE_BYTES = 2048  # One vector for each thread.
+ADD_WARPS = 4
+ADD_TILE_STEP = 4  # Tiles for short rows narrow by this factor, which keeps the compiled kernels few.
+ADD_TRANSPOSED_TILE = 64  # A side covers whole cache lines in both directions.
+ADD_TRANSPOSED_WARPS = 8

@@ -1,0 +1,39 @@
+// How Python and the shortcut call into a library of kernels. Each kind of operator registers its
+// launchers by name, and the library's module hands Python their addresses.
+#pragma once
+
+#include <cstring>
+#include <map>
+#include <string>
+#include <string_view>
+
+namespace redux {
+
+// `params` is a struct that Python has packed. `buffers` has the inputs (null for one that is
+// absent), then the results, then scratch memory. Returns null, or what went wrong.
+using Launcher = const char* (*)(std::string_view params, void* const* buffers, void* stream);
+
+constexpr int kMaxBuffers = 16;
+constexpr char kOutOfDate[] = "the compiled library is out of date; reinstall the package";
+constexpr char kOutOfHostMemory[] = "out of host memory";
+
+// Hidden, so that each library has its own.
+__attribute__((visibility("hidden"))) inline std::map<std::string, Launcher>& launchers() {
+  static std::map<std::string, Launcher> by_name;
+  return by_name;
+}
+
+struct RegisterLauncher {
+  RegisterLauncher(const char* name, Launcher launcher) { launchers()[name] = launcher; }
+};
+
+// A launcher whose parameters are one struct.
+template <class Params, const char* (*kRun)(const Params&, void* const*, void*)>
+const char* unpacking(std::string_view bytes, void* const* buffers, void* stream) {
+  Params params;
+  if (bytes.size() != sizeof(Params)) return kOutOfDate;
+  std::memcpy(&params, bytes.data(), sizeof(Params));
+  return kRun(params, buffers, stream);
+}
+
+}  // namespace redux

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "common/add_geometry.h"
+#include "common/basics.h"
+
+namespace redux::cpu {
+
+struct AddParams {
+  Scalar element;
+  AddGeometry geometry;
+};
+
+}  // namespace redux::cpu

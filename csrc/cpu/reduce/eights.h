@@ -1,0 +1,149 @@
+// The lowest three levels of the tree over contiguous elements, in 32-byte vectors. Compilers do
+// not find these shuffles by themselves, and most of a row's additions are here.
+#pragma once
+
+#include "common/reducers.h"
+#include "cpu/halves.h"
+#include "cpu/vectorize.h"
+
+namespace redux::cpu {
+
+template <class T>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(32)));
+};
+
+// A combiner that is one plain operator works on whole vectors too.
+template <class Combiner>
+struct Lanewise {
+  static constexpr bool kExists = false;
+};
+
+#if defined(__clang__) || __GNUC__ >= 12
+template <template <class> class Operator, class T>
+struct Lanewise<Operator<T>> {
+  static constexpr bool kExists = sizeof(T) >= 4;
+  using Vector = typename VectorOf<T>::type;
+  using Quarters = VectorOf<uint64_t>::type;
+
+  // Combines neighbours within each 16-byte half: first those of `a`, then those of `b`.
+  static REDUX_INLINE Vector pairs_in_halves(const Vector& a, const Vector& b) {
+    if constexpr (sizeof(T) == 4) {
+      return Operator<Vector>::combine(__builtin_shufflevector(a, b, 0, 2, 8, 10, 4, 6, 12, 14),
+                                       __builtin_shufflevector(a, b, 1, 3, 9, 11, 5, 7, 13, 15));
+    } else {
+      return Operator<Vector>::combine(__builtin_shufflevector(a, b, 0, 4, 2, 6),
+                                       __builtin_shufflevector(a, b, 1, 5, 3, 7));
+    }
+  }
+
+  // Combines the halves of `a`, and then those of `b`. Moves between halves are the slow ones, and
+  // this has one; every combiner is commutative.
+  static REDUX_INLINE Vector halves(const Vector& a, const Vector& b) {
+    const Quarters first = Quarters(a), second = Quarters(b);
+    return Operator<Vector>::combine(Vector(__builtin_shufflevector(first, second, 0, 1, 6, 7)),
+                                     Vector(__builtin_shufflevector(first, second, 2, 3, 4, 5)));
+  }
+
+  static REDUX_INLINE Vector pairs_at(const T* values, int vector) {
+    Vector first, second;
+    std::memcpy(&first, values + vector * 32 / sizeof(T), 32);
+    std::memcpy(&second, values + (vector + 1) * 32 / sizeof(T), 32);
+    return pairs_in_halves(first, second);
+  }
+
+  // The totals of eight groups of four, which are 4 bytes wide.
+  static REDUX_INLINE Vector fours(const T* values) {
+    const Vector mixed = pairs_in_halves(pairs_at(values, 0), pairs_at(values, 2));
+    return __builtin_shufflevector(mixed, mixed, 0, 4, 1, 5, 2, 6, 3, 7);
+  }
+
+  // The totals of eight groups of eight, or of four if they are 8 bytes wide.
+  static REDUX_INLINE Vector eights(const T* values) {
+    const Vector a = pairs_at(values, 0), b = pairs_at(values, 2);
+    const Vector c = pairs_at(values, 4), d = pairs_at(values, 6);
+    if constexpr (sizeof(T) == 4) {
+      return halves(pairs_in_halves(a, b), pairs_in_halves(c, d));
+    } else {
+      const Quarters mixed = Quarters(pairs_in_halves(halves(a, b), halves(c, d)));
+      return Vector(__builtin_shufflevector(mixed, mixed, 0, 2, 1, 3));
+    }
+  }
+};
+#endif
+
+// Calls `visit(i)` for each multiple of kStep below `count`, which reads kStep groups of eight
+// from `elements + 8 * i`.
+template <int kStep, class Element, class Visit>
+REDUX_INLINE void visit_groups(const Element* elements, int64_t count, Visit visit) {
+  constexpr int kCacheLine = 64, kBytes = 8 * sizeof(Element);
+  const bool streams = count % (kStreams * kStep) == 0 && suits_streams(count * kBytes);
+  const int64_t each = streams ? count / kStreams : count;
+  for (int64_t first = 0; first < each; first += kStep) {
+    for (int at = 0; !streams && at < kStep * kBytes; at += kCacheLine) {
+      __builtin_prefetch(reinterpret_cast<const char*>(elements + 8 * first) + kPageBytes / 2 + at);
+    }
+    for (int64_t i = first; i < count; i += each) visit(i);
+  }
+}
+
+template <class Operation>
+REDUX_INLINE void combine_eights(const char* from, int64_t count, char* to) {
+  using Acc = typename Operation::Acc;
+  for (int64_t i = 0; i < count; i += 32 / sizeof(Acc)) {
+    const auto totals = Lanewise<Operation>::eights(reinterpret_cast<const Acc*>(from) + 8 * i);
+    std::memcpy(to + i * sizeof(Acc), &totals, sizeof(totals));
+  }
+}
+
+// The totals of as many groups of eight elements as fill a vector.
+template <class R>
+REDUX_INLINE auto lifted_eights(const typename R::Element* elements) {
+  using Acc = typename R::Acc;
+  using Lanes = Lanewise<typename R::Operation>;
+  if constexpr (R::kLift == Lift::kSame && sizeof(*elements) == sizeof(Acc)) {
+    // The last case would copy them in 16-byte moves, which stall the wider loads that follow.
+    return Lanes::eights(reinterpret_cast<const Acc*>(elements));
+  } else if constexpr (std::is_same_v<typename R::Element, BFloat16> && sizeof(Acc) == 4) {
+    // Each half of a word is the top of a float, so neighbours meet with no shuffle.
+    Acc pairs[32];
+    for (int i = 0; i < 32; ++i) {
+      uint32_t word;
+      std::memcpy(&word, elements + 2 * i, sizeof(word));
+      pairs[i] = R::combine(R::lift(same_bits<float>(word << 16), 0),
+                            R::lift(same_bits<float>(word & 0xffff0000), 0));
+    }
+    return Lanes::fours(pairs);
+  } else {
+    Acc lifted[256 / sizeof(Acc)];
+    for (size_t i = 0; i < 256 / sizeof(Acc); ++i) lifted[i] = R::lift(elements[i], 0);
+    return Lanes::eights(lifted);
+  }
+}
+
+template <class R>
+REDUX_INLINE void lift_eights(const char* first, int64_t count, char* accs) {
+  const auto* elements = reinterpret_cast<const typename R::Element*>(first);
+  visit_groups<32 / sizeof(typename R::Acc)>(elements, count, [&](int64_t i) {
+    const auto totals = lifted_eights<R>(elements + 8 * i);
+    std::memcpy(accs + i * sizeof(typename R::Acc), &totals, sizeof(totals));
+  });
+}
+
+#ifdef REDUX_CONVERTS_HALVES
+// As lift_eights, for float32 accumulators.
+template <class R>
+REDUX_CONVERTS_HALVES void lift_eights_of_halves(const char* first, int64_t count, char* accs) {
+  const auto* elements = reinterpret_cast<const Half*>(first);
+  visit_groups<8>(elements, count, [&](int64_t i) REDUX_CONVERTS_HALVES {
+    float lifted[64];
+#pragma GCC unroll 8
+    for (int j = 0; j < 64; j += 8) _mm256_storeu_ps(lifted + j, widen_eight(elements + 8 * i + j));
+    for (float& value : lifted) value = R::lift(value, 0);
+    const auto totals = Lanewise<typename R::Operation>::eights(lifted);
+    std::memcpy(accs + i * sizeof(float), &totals, sizeof(totals));
+  });
+}
+#endif
+
+}  // namespace redux::cpu

@@ -1,0 +1,100 @@
+// The one argument of every reduction kernel, and the addressing that they share.
+#pragma once
+
+#include "cuda/collectives/warp.cuh"
+#include "cuda/memory/staging.cuh"
+#include "cuda/reduce/params.h"
+#include "cuda/reduce/wordwise.cuh"
+
+namespace redux::cuda {
+
+// One split of a row, or of a group of rows.
+struct Task {
+  int64_t group, split;
+};
+
+struct ReduceArgs : ReduceParams {
+  const char* input;
+  void* out;
+  void* partials;  // [row][split], of the reducer's accumulator.
+
+  REDUX_DEVICE Reader reader() const { return {input, span_bytes, int(evict_first) != 0}; }
+
+  REDUX_DEVICE Bounds bounds() const { return {input, span_bytes}; }
+
+  REDUX_DEVICE bool is_split() const { return splits.count > 1; }
+
+  // There are under 2^32 tasks if rows are split.
+  REDUX_DEVICE Task task(int64_t index) const {
+    if (!is_split()) return {index, 0};
+    const auto place = divide(uint32_t(index), splits.fastest);
+    const uint32_t slow = place.quotient, fast = place.remainder;
+    return int(splits.rows_first) ? Task{fast, slow} : Task{slow, fast};
+  }
+
+  REDUX_DEVICE int split_length(int64_t split) const {
+    return smaller(splits.length, splits.row_length - split * splits.length);
+  }
+
+  template <class Element>
+  REDUX_DEVICE const char* row_address(int64_t row) const {
+    return input + offset_of(row, geometry.inner_stride, outer_jump) * sizeof(Element);
+  }
+
+  // For a block that takes many neighbouring rows: `row_address(first + more)`, more cheaply.
+  template <class Element>
+  REDUX_DEVICE auto rows_from(int64_t first) const {
+    const int64_t stride = geometry.inner_stride * sizeof(Element);
+    return [=, base = input + first * stride](uint32_t more) {
+      const char* address = base + more * stride;
+      if (outer_jump != 0) {
+        address += divide(first + more, inner).quotient * outer_jump * sizeof(Element);
+      }
+      return address;
+    };
+  }
+
+  template <class R>
+  REDUX_DEVICE void store_plainly(int64_t row, typename R::Acc total) const {
+    using Result = typename R::Result;
+    static_cast<Result*>(out)[row] = Result(R::finish(total, Finish::kNone, 0));
+  }
+
+  template <class R>
+  REDUX_DEVICE void store_result(int64_t row, typename R::Acc total) const {
+    if (int(stores_plainly)) return store_plainly<R>(row, total);
+    const int64_t offset = offset_of(row, geometry.out_inner_stride, out_outer_jump);
+    R::store(out, offset, total, recipe, geometry.length);
+  }
+
+  // A row's only split is its result.
+  template <class R>
+  REDUX_DEVICE void store_split(int64_t row, int64_t split, typename R::Acc total) const {
+    if (int(stores_plainly)) {
+      store_plainly<R>(row, total);
+    } else if (is_split()) {
+      auto* partial = static_cast<typename R::Acc*>(partials) + row * splits.count + split;
+      if constexpr (R::kOrdered) {
+        store_relaxed(partial, total);  // `concurrent_fold` may be polling it.
+      } else {
+        *partial = total;
+      }
+    } else {
+      store_result<R>(row, total);
+    }
+  }
+
+ private:
+  REDUX_DEVICE int64_t offset_of(int64_t row, int64_t stride, int64_t jump) const {
+    int64_t offset = row * stride;
+    if (jump != 0) offset += divide(row, inner).quotient * jump;
+    return offset;
+  }
+};
+
+template <class Family>
+struct FamilyArgs : ReduceArgs {
+  Family family;
+};
+
+}  // namespace redux::cuda

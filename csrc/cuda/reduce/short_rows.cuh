@@ -1,0 +1,55 @@
+// Aligned rows of up to 32 vectors: a lane to a vector, and several rows in flight in each group of
+// lanes.
+#pragma once
+
+#include "cuda/reduce/arguments.cuh"
+
+namespace redux::cuda {
+
+constexpr int kRowsPerGroup = 4;
+
+// Block: (lanes of a row, groups in a warp, warps).
+template <class R>
+__global__ void __launch_bounds__(kMaxThreads, kBlocksOf64Registers)
+    short_rows(const __grid_constant__ ReduceArgs p) {
+  using Element = typename R::Element;
+  const int lane = threadIdx.x, lanes = blockDim.x, groups = blockDim.y;
+  const int64_t warp = int64_t(blockIdx.x) * blockDim.z + threadIdx.z;
+  const int64_t first_row = warp * (groups * kRowsPerGroup) + threadIdx.y;
+  const int rows_left = smaller<int64_t>(p.rows - first_row, groups * kRowsPerGroup);
+  const bool in_row = lane * kPerVector<Element> < int(p.geometry.length);
+  const Reader reader = p.reader();
+
+  const char* addresses[kRowsPerGroup];
+#pragma unroll
+  for (int i = 0; i < kRowsPerGroup; ++i) {
+    addresses[i] = p.row_address<Element>(first_row + i * groups) + lane * kVectorBytes;
+  }
+  begin_launch(p);
+  Vector vectors[kRowsPerGroup];
+#pragma unroll
+  for (int i = 0; i < kRowsPerGroup; ++i) {
+    vectors[i] = repeated(R::padding());
+    if (in_row && i * groups < rows_left) vectors[i] = reader.aligned(addresses[i]);
+  }
+
+  typename R::Acc totals[kRowsPerGroup];
+#pragma unroll
+  for (int i = 0; i < kRowsPerGroup; ++i) {
+    totals[i] = reduce_words<R>(vectors[i], lane * kPerVector<Element>);
+  }
+  warp_reduce<R>(totals, lanes);
+
+  // Lanes store different rows, so that the warp's results leave in few instructions.
+#pragma unroll 1
+  for (int i = lane; i < kRowsPerGroup && i * groups < rows_left; i += lanes) {
+    auto total = totals[0];
+#pragma unroll
+    for (int j = 1; j < kRowsPerGroup; ++j) {
+      if (i == j) total = totals[j];
+    }
+    p.store_result<R>(first_row + i * groups, total);
+  }
+}
+
+}  // namespace redux::cuda

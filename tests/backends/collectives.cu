@@ -1,0 +1,30 @@
+// Sums a row with each collective, an element to a thread, and writes what every thread got.
+#include "cuda/collectives/block.cuh"
+#include "cuda/collectives/cluster.cuh"
+
+using namespace redux;
+using namespace redux::cuda;
+
+__global__ void sum_row(const float* row, float* totals, int warps_per_chunk) {
+  __shared__ float subtrees[8 * kWarp];
+  const int thread = blockIdx.x * blockDim.x + threadIdx.x;
+  float total = warp_reduce<Add<float>>(row[thread]);
+  if (gridDim.x > 1) {
+#if __CUDA_ARCH__ >= 900
+    __shared__ uint64_t barrier;
+    const Inbox<float> inbox(&barrier, warps_in_cluster());
+    sync_cluster();
+    total = cluster_reduce<Add<float>>(total, inbox, subtrees, warps_per_chunk);
+#endif
+  } else if (blockDim.x > kWarp) {
+    total = block_reduce<Add<float>>(total, subtrees, warps_per_chunk);
+  }
+  totals[thread] = total;
+}
+
+extern "C" const char* run(const float* row, float* totals, int blocks, int warps, int per_chunk) {
+  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {unsigned(blocks), 1, 1};
+  const cudaLaunchConfig_t config{dim3(blocks), dim3(warps * kWarp), 0, nullptr, &cluster, blocks > 1};
+  return message(cudaLaunchKernelEx(&config, sum_row, row, totals, per_chunk));
+}

@@ -1,0 +1,73 @@
+"""Compiles the Triton kernels for sm_90 with no GPU. A script, since the tests' Triton is interpreted."""
+
+import re
+import sys
+import time
+
+import torch
+from layouts import LAYOUTS
+from samples import OPS_AND_DTYPES
+from support import problem_of
+
+from torch_reduce_ops._backends.triton import launch
+from torch_reduce_ops._backends.triton.disk_cache import despite_the_cache
+from torch_reduce_ops._operators.add.triton import plan_launch
+from torch_reduce_ops._operators.reduce.triton import plan_launches
+
+
+def reduction_launches(op, input, dim):
+    plan = plan_launches(problem_of(op, input, dim=dim), 90)
+    return plan.reads + plan.folds
+
+
+def add_launch(left, right):
+    return plan_launch(problem_of("add", left, right), 90)
+
+
+def cached_add_binary():
+    variant = add_launch(torch.ones(9), torch.ones(9)).variant
+    return despite_the_cache(lambda: launch.build(variant, 90), lambda kernel: kernel.asm["cubin"])
+
+
+def ptx_of(each):
+    start = time.perf_counter()
+    ptx = launch.build(each.variant, 90).asm["ptx"]
+    print(f"{time.perf_counter() - start:.1f} s", each.variant.kernel.__name__, file=sys.stderr)
+    assert not re.search(r"\bfma\.|\.ftz|\.approx|div\.full", ptx), each.variant
+    return ptx
+
+
+def has_wide_loads(each):
+    return bool(re.search(r"ld\.global\.(v4\.b32|v2\.b64)", ptx_of(each)))
+
+
+def main():
+    for number, layout in enumerate(LAYOUTS.values()):
+        op, dtype = OPS_AND_DTYPES[number * 17 % len(OPS_AND_DTYPES)]
+        for each in reduction_launches(
+            op if layout.suits(op) else "sum", layout.make(op, dtype, "cpu"), layout.dim
+        ):
+            ptx_of(each)
+    for op, shape, dim in [
+        ("sum", (99, 104), 1),
+        ("vector_norm", (9, 8200), 1),
+        ("mean", (2, 2**17), 1),
+        ("sum", (9, 8, 16), 1),
+        ("argmax", (9000, 512), 0),
+        ("sum", (9, 4, 64), (0, 2)),
+    ]:
+        read, *folds = reduction_launches(op, torch.empty(shape, dtype=torch.bfloat16), dim)
+        assert has_wide_loads(read), (op, shape)
+        for fold in folds:
+            ptx_of(fold)
+    for dtype in (torch.int8, torch.int16):
+        (read,) = reduction_launches("amax", torch.empty(3, 64, dtype=dtype), 0)
+        # A fill that Triton has sign-extended, instead of repeating it across the word.
+        assert has_wide_loads(read) and not re.search(r"mov\.u32 %r\d+, 0xf{12}(8000|ff80)", ptx_of(read))
+    square = torch.empty(256, 256, dtype=torch.float16)
+    assert all(has_wide_loads(add_launch(square, right)) for right in (square, square.t(), square[0]))
+    assert not has_wide_loads(add_launch(square[0, 1:], square[1, 1:]))
+
+
+if __name__ == "__main__":
+    main()

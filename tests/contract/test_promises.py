@@ -1,0 +1,47 @@
+"""What a later release may not change. These files are only ever added to."""
+
+import inspect
+from pathlib import Path
+
+import torch
+import torch.distributed.tensor  # Defines a private operator.
+from support import assert_same_bits
+
+import torch_reduce_ops as redux
+
+DATA = Path(__file__).parents[1] / "data"
+
+
+def interface():
+    for module in (redux, redux.distributed):
+        for name in module.__all__:
+            if callable(value := getattr(module, name)):
+                bare = [
+                    each.replace(annotation=each.empty)
+                    for each in inspect.signature(value).parameters.values()
+                ]
+                yield f"{module.__name__}.{name}{inspect.Signature(bare)}"
+    for schema in torch._C._jit_get_all_schemas():
+        if schema.name.startswith("redux::"):
+            yield str(schema)
+
+
+def test_the_public_names_signatures_and_schemas():
+    public = sorted(line for line in interface() if "redux::_" not in line)
+    assert public == (DATA / "interface.txt").read_text().splitlines()
+    assert {name for name in vars(redux) if not name.startswith("_")} == set(redux.__all__)
+
+
+def test_a_program_exported_by_the_first_release_runs():
+    """It was saved by torch 2.11, with a dynamic number of rows."""
+    program = torch.export.load(DATA / "exported.pt2")
+    assert {"redux.sum.default", "redux.add.default"} <= {str(node.target) for node in program.graph.nodes}
+    x, masks = torch.randn(7, 9000), torch.randint(1 << 40, (7, 5))
+    expected = (
+        redux.sum(redux.add(x, x), 1, dtype=torch.float64),
+        redux.vector_norm(x, 1, [0, 1], keepdim=True),
+        redux.argmax(x, 0),
+        redux.bitwise_or_reduce(masks, -1),
+    )
+    for actual, wanted in zip(program.module()(x, masks), expected, strict=True):
+        assert_same_bits(actual, wanted)

@@ -1,0 +1,12 @@
+"""The promised results, computed with NumPy and no code of the package. Each kind has a module."""
+
+import importlib
+import pkgutil
+
+_KINDS = [importlib.import_module(f".{each.name}", __name__) for each in pkgutil.iter_modules(__path__)]
+_BY_OP = {op: function for kind in _KINDS for op, function in getattr(kind, "EXPECTED", {}).items()}
+
+
+def expected(op, *args, **kwargs):
+    """Takes the operator's arguments."""
+    return _BY_OP[op](*args, **kwargs)

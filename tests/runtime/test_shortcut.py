@@ -1,0 +1,132 @@
+"""A repeated call runs in C++, and only if it is the very call that was planned."""
+
+import itertools
+import math
+
+import oracle
+import pytest
+import torch
+from samples import OPS_AND_DTYPES, sample, strided
+from support import NUMBERS, assert_same_bits, name_of, run_python
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import torch_reduce_ops as redux
+from torch_reduce_ops._runtime.plans import make_plan
+
+
+def calls_in_python():
+    return make_plan.cache_info().hits + make_plan.cache_info().misses
+
+
+def repeated(function, *args, **kwargs):
+    function(*args, **kwargs)
+    before = calls_in_python()
+    result = function(*args, **kwargs)
+    assert calls_in_python() == before
+    return result
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_every_operator_and_dtype(device, mode):
+    with mode():
+        for op, dtype in OPS_AND_DTYPES:
+            x = sample(op, dtype, (3, 70000), 70000).to(device)
+            if "copy" not in redux.explain(op, x, dim=-1).kernel:
+                assert_same_bits(repeated(getattr(redux, op), x, dim=-1), oracle.expected(op, x, -1), op)
+        for dtype in NUMBERS:
+            left, right = (sample("sum", dtype, shape).to(device) for shape in ((5, 9), (9,)))
+            assert_same_bits(repeated(redux.add, left, right), oracle.expected("add", left, right))
+
+
+def test_calls_that_differ_in_one_thing(device):
+    """Each is planned before any is repeated, so a key that lacked something would show."""
+    inputs = [
+        strided("sum", dtype, device, shape, strides, offset)
+        for dtype in (torch.float16, torch.bfloat16)
+        for shape, strides in (((8, 8), (8, 1)), ((8, 8), (16, 1)), ((8, 8), (1, 8)), ((8, 7), (8, 1)))
+        for offset in (0, 1)
+    ]
+    choices = {
+        "ord": [1, 2, math.inf],
+        "dim": [None, 0, -1],
+        "keepdim": [False, True],
+        "dtype": [None, torch.float32],
+    }
+    options = [dict(zip(choices, each, strict=True)) for each in itertools.product(*choices.values())]
+    for _, x, chosen in itertools.product(range(2), inputs, options):
+        assert_same_bits(redux.vector_norm(x, **chosen), oracle.expected("vector_norm", x, **chosen), chosen)
+
+
+def test_the_choice_of_backend_is_read_on_each_call(device, monkeypatch):
+    x, other = torch.ones(3, device=device), "cpu" if device == "cuda" else "cuda"
+    repeated(redux.sum, x)
+    with redux.use_backend(other), pytest.raises(RuntimeError, match="takes only"):
+        redux.sum(x)
+    monkeypatch.setenv("REDUX_BACKEND", other)
+    with pytest.raises(RuntimeError, match="takes only"):
+        redux.sum(x)
+    with redux.use_backend(f" {device.upper()}\N{NO-BREAK SPACE}"):
+        assert repeated(redux.sum, x) == 3
+
+
+def test_derivatives_and_modes_are_not_passed_by(device):
+    x, seen = torch.ones(3, device=device), []
+    repeated(redux.sum, x)
+    repeated(redux.add, x, x)
+    wanted = x.clone().requires_grad_()
+    assert redux.sum(wanted).grad_fn and redux.add(x, wanted).grad_fn
+    with torch.no_grad():
+        assert not repeated(redux.sum, wanted).requires_grad
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, x * 2)
+        assert forward_ad.unpack_dual(redux.sum(dual)).tangent == 6
+        assert forward_ad.unpack_dual(redux.add(x, dual)).tangent.tolist() == [2, 2, 2]
+    assert redux.sum(x._neg_view()) == -3
+
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **kwargs)
+
+    with Spy():
+        redux.sum(x)
+    assert seen == [torch.ops.redux.sum.default]
+
+
+def test_a_launch_is_forgotten_with_its_plan():
+    x = torch.ones(3)
+    repeated(redux.sum, x)
+    make_plan.cache_clear()
+    redux.sum(x)
+    assert make_plan.cache_info().misses == 1
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 4 * 1023], ids=name_of)
+def test_a_shrunk_storage_is_refused(device, kept_bytes):
+    whole, shrunk = (torch.ones(1024, device=device)[24:] for _ in range(2))
+    calls = [
+        lambda x: redux.sum(x),
+        lambda x: redux.add(whole, x),
+        lambda x: redux.add(x, whole),
+        lambda x: redux.add(whole, whole, out=x),
+        lambda x: redux.sum(whole[None], 0, out=x),
+    ]
+    for call in calls:
+        call(shrunk)
+    shrunk.untyped_storage().resize_(kept_bytes)
+    for call in calls:
+        with pytest.raises(RuntimeError, match=r"past its storage|out of bounds for storage"):
+            call(shrunk)
+
+
+def test_another_torch_goes_through_python():
+    run_python(
+        script="""
+        import torch
+        torch.__version__ = "2.12.9"
+        import torch_reduce_ops as redux
+        assert "not built for torch 2.12.9" in redux._runtime.shortcut.load()
+        assert [redux.sum(torch.ones(3)) for _ in range(2)] == [3, 3]
+        """
+    )

@@ -1,2 +1,0 @@
-"""The kernels. Each is a plain function that the DSL traces: Python's `if` and `for` run at compile
-time, and `when` and `loop` run on the GPU."""

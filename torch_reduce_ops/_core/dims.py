@@ -1,0 +1,26 @@
+"""Checks dims as torch does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+Dims = int | Sequence[int] | None
+_MOST_DIMS = 64
+
+
+def wrap_dims(op: str, rank: int, given: Sequence[int]) -> tuple[int, ...]:
+    """Ascending and not negative. A 0-d tensor takes dim 0 and -1, and has nothing to reduce."""
+    if rank > _MOST_DIMS:
+        raise RuntimeError(f"redux::{op}: only tensors with up to {_MOST_DIMS} dims are supported")
+    limit = max(rank, 1)
+    dims: list[int] = []
+    for each in map(int, given):
+        if not -limit <= each < limit:
+            raise IndexError(
+                f"redux::{op}: Dimension out of range "
+                f"(expected to be in range of [{-limit}, {limit - 1}], but got {each})"
+            )
+        if each % limit in dims:
+            raise RuntimeError(f"redux::{op}: dim {each % limit} appears multiple times in the list of dims")
+        dims.append(each % limit)
+    return tuple(sorted(dims)) if rank else ()

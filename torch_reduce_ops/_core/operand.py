@@ -1,0 +1,61 @@
+"""All that a plan knows of a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .geometry import contiguous_strides, dense_strides
+from .overlap import byte_span
+from .torch_private.compiler import known
+
+
+class Operand(NamedTuple):
+    """Its sizes are symbolic while a compiler traces."""
+
+    shape: Sequence[int]
+    strides: Sequence[int]
+    dtype: torch.dtype
+    device: torch.device
+    misalignment: int = 0  # The address modulo VECTOR_BYTES.
+
+    @staticmethod
+    def contiguous(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Operand:
+        not_empty: list[Any] = [torch.sym_max(size, 1) for size in shape]
+        return Operand(tuple(shape), contiguous_strides(not_empty), dtype, device)
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> Operand:
+        return Operand(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+
+    @property
+    def span_bytes(self) -> int:
+        return byte_span((self.shape, self.strides, self.dtype.itemsize))
+
+    def strides_as(self, shape: Sequence[int]) -> list[int]:
+        """Its strides when broadcast to `shape`."""
+        extra = len(shape) - len(self.shape)
+        own = zip(self.shape, self.strides, shape[extra:], strict=True)
+        return [0] * extra + [0 if known(n == 1) and not known(to == 1) else stride for n, stride, to in own]
+
+    def dense_in(self, fastest_first: Sequence[int]) -> bool:
+        expected = dense_strides(self.shape, fastest_first)
+        return all(
+            known(size == 1) or known(stride == wanted)
+            for size, stride, wanted in zip(self.shape, self.strides, expected, strict=True)
+        )
+
+
+def check_out(op: str, out: Operand, result: Operand) -> None:
+    shape, _, dtype, device, _ = result
+    if len(out.shape) != len(shape) or any(known(a != b) for a, b in zip(out.shape, shape, strict=True)):
+        raise RuntimeError(
+            f"redux::{op}: out has shape {list(out.shape)}, but the result has {list(shape)}; "
+            "out is never resized"
+        )
+    if out.dtype != dtype:
+        raise RuntimeError(f"redux::{op}: Expected out tensor to have dtype {dtype}, but got {out.dtype}")
+    if out.device != device:
+        raise RuntimeError(f"redux::{op}: Expected out tensor to have device {device}, but got {out.device}")

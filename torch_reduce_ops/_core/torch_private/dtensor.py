@@ -1,0 +1,56 @@
+"""DTensor's internals."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from ..geometry import contiguous_strides
+from .lookup import OpOverload, required
+
+_DTENSOR = "DTensor support"
+
+
+def is_dtensor(tensor: torch.Tensor) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return isinstance(tensor, getattr(module, "DTensor", ()))
+
+
+def group_named(name: str) -> torch.distributed.ProcessGroup:
+    return required(_DTENSOR, "torch._C:_distributed_c10d._resolve_process_group")(name)  # type: ignore[no-any-return]
+
+
+def handle_dtensors(operators: Iterable[OpOverload], handler: Callable[..., Any]) -> None:
+    """`register_sharding` would not do: its cache ignores `dim`, and it cannot exchange partial results."""
+    handlers = required(_DTENSOR, "torch.distributed.tensor:DTensor._op_dispatcher._custom_op_handlers")
+    handlers.update(dict.fromkeys(operators, handler))
+
+
+def _dtensor_name(name: str) -> Any:
+    return required(_DTENSOR, f"torch.distributed.tensor.{name}")
+
+
+def local_tensor(tensor: Any, placements: Sequence[Any]) -> torch.Tensor:
+    """This rank's part of a DTensor once it has these placements, below autograd."""
+    local: torch.Tensor = tensor._local_tensor
+    if tuple(placements) != tuple(tensor.placements):
+        spec = tensor._spec
+        wanted = _dtensor_name("_dtensor_spec:DTensorSpec")(spec.mesh, tuple(placements), spec.tensor_meta)
+        local = _dtensor_name("_redistribute:redistribute_local_tensor")(local, spec, wanted)
+    return local
+
+
+def dtensor_of(
+    local: torch.Tensor, mesh: Any, placements: Sequence[Any], shape: Sequence[int]
+) -> torch.Tensor:
+    """A contiguous DTensor, made below autograd."""
+    from torch.distributed.tensor import DTensor
+
+    meta = _dtensor_name("_dtensor_spec:TensorMeta")(
+        torch.Size(shape), contiguous_strides(shape), local.dtype
+    )
+    spec = _dtensor_name("_dtensor_spec:DTensorSpec")(mesh, tuple(placements), meta)
+    return DTensor(local, spec, requires_grad=False)  # type: ignore[call-arg, arg-type]

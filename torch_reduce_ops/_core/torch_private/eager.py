@@ -1,0 +1,72 @@
+"""Shortcuts of eager code, thread-local state, and the dispatcher."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import DispatchKey
+
+from .lookup import KeySet, OpOverload, optional, required
+
+# These four are only quicker than the public functions.
+current_cuda_device: Callable[[], int] = optional("torch._C:_cuda_getDevice", torch.cuda.current_device)
+current_cuda_stream: Callable[[int], int] = optional(
+    "torch._C:_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+empty_on_cpu, empty_on_cuda = (
+    optional(
+        f"torch._C:_dynamo.guards._empty_strided_{device}",
+        lambda shape, strides, dtype, on=device: torch.empty_strided(shape, strides, dtype=dtype, device=on),
+    )
+    for device in ("cpu", "cuda")
+)
+
+JaggedTensor = optional("torch.nested._internal.nested_tensor:NestedTensor")
+
+_has_in_thread = optional("torch._C:_is_key_in_tls", lambda key: False)
+
+
+def get_thread_state(key: str) -> Any:
+    """Unlike Python's thread-local state, torch's follows a backward onto the device's thread."""
+    return torch._C._get_obj_in_tls(key) if _has_in_thread(key) else None
+
+
+@cache
+def _stash() -> Callable[[str, Any], None]:
+    stash, _, _ = (
+        required("use_backend", f"torch._C:{name}")
+        for name in ("_stash_obj_in_tls", "_get_obj_in_tls", "_is_key_in_tls")
+    )
+
+    def with_a_reference(key: str, value: Any) -> None:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+        stash(key, value)
+
+    # torch 2.11 takes no reference to the value, and still releases one later.
+    probe = object()
+    before = sys.getrefcount(probe)
+    with_a_reference("torch_reduce_ops.probe", probe)
+    return with_a_reference if sys.getrefcount(probe) == before + 1 else stash
+
+
+def set_thread_state(key: str, value: Any) -> None:
+    _stash()(key, value)
+
+
+def without_key(key: DispatchKey, feature: str) -> Any:
+    return required(feature, "torch._C:_ExcludeDispatchKeyGuard")(KeySet(key))
+
+
+def define_twin(library: torch.library.Library, operator: OpOverload) -> str:
+    """Defines an operator with the same schema in another namespace, and returns its name there."""
+    library.define(str(schema_of(operator)).partition("::")[2])
+    return str(operator.name()).partition("::")[2]
+
+
+def schema_of(operator: OpOverload) -> Any:
+    return operator._schema

@@ -1,0 +1,1 @@
+"""What is built on the operators: overriding torch, and reducing across ranks."""

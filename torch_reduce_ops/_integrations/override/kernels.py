@@ -1,0 +1,131 @@
+"""The kernels that take the place of aten's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_reduce_ops._core.dtypes import FLOATS
+from torch_reduce_ops._core.torch_private.autograd import forward_mode_may_be_on, has_tangent
+from torch_reduce_ops._core.torch_private.compiler import compiler_records_this_call, has_own_dispatch
+from torch_reduce_ops._core.torch_private.dtensor import is_dtensor
+from torch_reduce_ops._core.torch_private.lookup import OpOverload
+from torch_reduce_ops._operators.reduce.table import REDUCTIONS, Options, Reduction
+
+from .dispatcher import AtenKernel
+from .opaque import CALLERS_OF_SUMS, LOSSES, opaque_twin
+
+_OVERLOADS = {
+    "sum": "sum.default sum.dim_IntList sum.out sum.IntList_out",
+    "mean": "mean.default mean.dim mean.dtype_out mean.out",
+    "nansum": "nansum.default nansum.out",
+    "prod": "prod.default prod.dim_int prod.out prod.int_out",
+    "vector_norm": "linalg_vector_norm.default linalg_vector_norm.out",
+}
+_ORDS = (1, 2, math.inf)
+
+Function = Callable[..., Any]
+
+
+def _is_dense_float(tensor: Tensor) -> bool:
+    dense = tensor.layout == torch.strided and not tensor.is_nested
+    named = hasattr(tensor, "has_names") and tensor.has_names()  # Newer versions have no names.
+    return tensor.dtype in FLOATS and dense and not named and tensor.device.type in ("cpu", "cuda")
+
+
+def _is_taken(tensor: Tensor) -> bool:
+    """Another subclass calls the operator again on what it holds, and that call is taken."""
+    return _is_dense_float(tensor) and (not has_own_dispatch(tensor) or is_dtensor(tensor))
+
+
+def _takes_out(input: Tensor, out: Tensor) -> bool:
+    return _is_taken(out) and out.device == input.device and is_dtensor(out) == is_dtensor(input)
+
+
+def _reduce(reduction: Reduction, torchs: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    out, dtype = kwargs.get("out"), kwargs.get("dtype")
+    if dtype is None and out is not None and not reduction.takes_ord:
+        dtype = out.dtype
+    positional = ("ord", "dim", "keepdim") if reduction.takes_ord else ("dim", "keepdim")
+    options = Options(dtype=dtype, **dict(zip(positional, args, strict=False)))
+    taken = _is_taken(input) and dtype in (None, *FLOATS) and options.ord in _ORDS
+    if not taken or isinstance(options.ord, complex) or (out is not None and not _takes_out(input, out)):
+        return torchs(input, *args, **kwargs)
+    if isinstance(options.dim, (int, torch.SymInt)):
+        options = options._replace(dim=[options.dim])
+    result = reduction(input, options)
+    if out is None:
+        return result
+    if (out.shape, out.dtype) != (result.shape, result.dtype):
+        torchs(input, *args, **kwargs)  # Resizes `out`, or refuses it.
+    return out.copy_(result)
+
+
+def _foreach_norm(torchs: Function, inputs: Sequence[Tensor], ord: Any = 2, dtype: Any = None) -> Any:
+    if ord not in _ORDS or not any(map(_is_taken, inputs)):
+        return torchs(inputs, ord, dtype)
+    return [torch.linalg.vector_norm(each, ord, dtype=dtype) for each in inputs]
+
+
+def _at_autograd(run: Function, torchs: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """With `out=` there are no derivatives, and torch's kernel has the error."""
+    if "out" in kwargs:
+        tensors = input, kwargs["out"]
+        backward = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+        if backward or (forward_mode_may_be_on() and any(map(has_tangent, tensors))):
+            return torchs(input, *args, **kwargs)
+    return run(torchs, input, *args, **kwargs)
+
+
+def _past_autograd(run: Function, torchs: Function, first: Any, *args: Any, **kwargs: Any) -> Any:
+    """For the calls that reach neither an autograd key nor a device's.
+
+    Those are a DTensor's in inference mode, and the ones that a subclass makes while it is compiled.
+    """
+    tensors = first if isinstance(first, (list, tuple)) else [first]
+    if any(map(is_dtensor, tensors)) or compiler_records_this_call():
+        return run(torchs, first, *args, **kwargs)
+    return torchs(first, *args, **kwargs)
+
+
+def _keep_whole(twin: OpOverload, torchs: Function, *args: Any, **kwargs: Any) -> Any:
+    return (twin if _is_dense_float(args[0]) and compiler_records_this_call() else torchs)(*args, **kwargs)
+
+
+def _keep_loss_whole(twin: OpOverload, torchs: Function, *args: Any) -> Any:
+    # A loss's only int is its `reduction`, and 0 stands for none.
+    if any(type(each) is int and each == 0 for each in args):
+        return torchs(*args)
+    return _keep_whole(twin, torchs, *args)
+
+
+def _operators(overloads: str) -> Iterator[OpOverload]:
+    for name, overload in (each.split(".") for each in overloads.split()):
+        yield getattr(getattr(torch.ops.aten, name), overload)
+
+
+def _dispatched(by_key: dict[str, Function], operator: OpOverload) -> AtenKernel:
+    return AtenKernel(
+        operator, {key: run for key, run in by_key.items() if torch.version.cuda or "CUDA" not in key}
+    )
+
+
+def aten_kernels() -> Iterator[AtenKernel]:
+    for name, overloads in _OVERLOADS.items():
+        run = partial(_reduce, REDUCTIONS[name])
+        # The autograd keys put our operators in traced graphs, and the devices' serve inference mode.
+        by_key: dict[str, Function] = {"CPU": run, "CUDA": run, "Python": partial(_past_autograd, run)}
+        by_key |= dict.fromkeys(("AutogradCPU", "AutogradCUDA"), partial(_at_autograd, run))
+        for operator in _operators(overloads):
+            yield _dispatched(by_key, operator)
+    # On the CPU, torch's own kernel already takes one norm after another.
+    by_key = {"CUDA": _foreach_norm, "Python": partial(_past_autograd, _foreach_norm)}
+    yield _dispatched(by_key, torch.ops.aten._foreach_norm.Scalar)
+    for overloads, keep in ((CALLERS_OF_SUMS, _keep_whole), (LOSSES, _keep_loss_whole)):
+        for operator in _operators(overloads):
+            yield AtenKernel(operator, {"Python": partial(keep, opaque_twin(operator))})

@@ -1,0 +1,1 @@
+"""Reductions over whole dims: sums, products, norms, extremes, truth values and bits."""

@@ -1,0 +1,130 @@
+"""The twins of csrc/cuda/reduce/params.h, which says what each field means."""
+
+from __future__ import annotations
+
+from enum import IntEnum, auto
+from typing import NamedTuple
+
+from torch_reduce_ops._backends.cuda.launch import LaunchConfig, SmallDivisor, small_divisor
+from torch_reduce_ops._backends.gpu import Divisor
+from torch_reduce_ops._backends.native import mirrors
+from torch_reduce_ops._core.recipe import Recipe
+
+from ..problem import Geometry
+
+_mirrored = mirrors("cuda/reduce/params.h")
+
+
+class ReduceKernel(IntEnum):
+    TINY_ROWS = 0
+    SHORT_ROWS = auto()
+    LONG_ROWS = auto()
+    CLUSTER_ROWS = auto()
+    SHIFTED_ROWS = auto()
+    ROWS_IN_RUNS = auto()
+    STAGED_RUNS = auto()
+    COLUMNS = auto()
+    SHORT_COLUMNS = auto()
+    COLUMNS_SHIFTED = auto()
+    SHORT_COLUMNS_SHIFTED = auto()
+    COLUMNS_SCALAR = auto()
+    SHORT_COLUMNS_SCALAR = auto()
+    NARROW_COLUMNS = auto()
+    SHORT_NARROW_COLUMNS = auto()
+    STAGED_COLUMNS = auto()
+    FOLD = auto()
+    CONCURRENT_FOLD = auto()
+    FOLD_REST = auto()
+
+
+class Splits(NamedTuple):
+    length: int
+    count: int  # type: ignore[assignment]
+    row_length: int
+    rows_first: bool
+    fastest: Divisor
+
+
+@_mirrored
+class ReduceParams(NamedTuple):
+    kernel: ReduceKernel
+    config: LaunchConfig
+    stores_plainly: bool
+    recipe: Recipe
+    geometry: Geometry
+    rows: int
+    outer_jump: int
+    out_outer_jump: int
+    span_bytes: int
+    evict_first: bool
+    splits: Splits
+    inner: Divisor
+
+
+@_mirrored
+class TinyRowsParams(NamedTuple):
+    rows_per_block: int
+
+
+class Slices(NamedTuple):
+    rows_per_block: int
+    per_row: SmallDivisor
+    per_subtree: int
+
+
+@_mirrored
+class ShiftedRowsParams(NamedTuple):
+    slices: Slices
+    padded_run_length: Divisor
+    tail_mask: tuple[int, ...]
+
+
+class Staging(NamedTuple):
+    bytes: int
+    pitch: int = 0
+    threads_per_range: SmallDivisor = small_divisor(1)
+
+
+@_mirrored
+class StagedRunsParams(NamedTuple):
+    slices: Slices
+    run_length: Divisor
+    small_run_length: SmallDivisor
+    staging: Staging
+
+
+class ColumnThreads(NamedTuple):
+    across: SmallDivisor
+    down: int
+    rows_each: int
+
+
+@_mirrored
+class ColumnsParams(NamedTuple):
+    threads: ColumnThreads
+    vectors_per_outer: Divisor
+    prefetch_neighbours: bool
+
+
+@_mirrored
+class NarrowColumnsParams(NamedTuple):
+    outers_per_block: int
+    columns: SmallDivisor
+    subtrees_per_column: SmallDivisor
+    subtree_length: int
+
+
+@_mirrored
+class StagedColumnsParams(NamedTuple):
+    outers_per_block: SmallDivisor
+    words_per_strip: SmallDivisor
+    strips_per_outer: Divisor
+    subtrees_per_tile: int
+    subtree_length: int
+    stages_results: bool
+    staging: Staging
+
+
+@_mirrored
+class FoldParams(NamedTuple):
+    splits_per_chunk: int

@@ -1,0 +1,1 @@
+"""The reduction kernels, as functions that the CuTe DSL traces."""

@@ -1,0 +1,1 @@
+"""Turns a kind's rules into operators: registers them, plans their calls and selects their backends."""

@@ -1,0 +1,82 @@
+"""Checks the Python functions' arguments, and brings torch's other spellings to the schemas' own."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_PYTHON_DTYPES = {float: torch.float64, int: torch.int64, bool: torch.bool, complex: torch.complex128}
+
+
+def _refusal(op: str, name: str, taken: str, value: Any) -> TypeError:
+    got = f"a {value.dtype} tensor of shape {list(value.shape)}" if isinstance(value, Tensor) else repr(value)
+    return TypeError(f"redux::{op}: {name} must be {taken}, but got {got[:80]}")
+
+
+def _is_traced(value: Any) -> bool:
+    """torch.fx passes stand-ins for tensors and numbers."""
+    return isinstance(value, torch.fx.Proxy)
+
+
+def as_tensor(op: str, name: str, value: Any) -> Any:
+    if isinstance(value, Tensor) or hasattr(type(value), "__torch_function__"):
+        return value
+    raise _refusal(op, name, "a tensor", value)
+
+
+def _is_index(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.numel() == 1 and not value.is_floating_point() and not value.is_complex()
+    return hasattr(value, "__index__") and getattr(value, "ndim", 0) == 0
+
+
+def as_dim(op: str, dim: Any, taken: str = "an int or None") -> Any:
+    if dim is None or isinstance(dim, (int, torch.SymInt)) or _is_traced(dim):
+        return dim
+    if _is_index(dim):
+        return operator.index(dim)
+    raise _refusal(op, "dim", taken, dim)
+
+
+def as_dims(op: str, dim: Any) -> Any:
+    """A list, since a schema's `int[1]` takes a bare int but not a symbolic one."""
+    if isinstance(dim, (int, torch.SymInt)):
+        return [dim]
+    if dim is None or _is_traced(dim):
+        return dim
+    taken = "an int, a sequence of ints or None"
+    several = isinstance(dim, Iterable) and not isinstance(dim, str) and getattr(dim, "ndim", 1) == 1
+    dims = [as_dim(op, each, taken) for each in (dim if several else [dim])]
+    for each in dims:
+        if each is None:
+            raise _refusal(op, "dim", taken, dim)
+    return dims
+
+
+def as_flag(op: str, name: str, value: Any) -> Any:
+    if isinstance(value, bool) or _is_traced(value):
+        return value
+    if value is None or isinstance(value, (numbers.Real, torch.SymBool)) or getattr(value, "ndim", 1) == 0:
+        return bool(value)
+    raise _refusal(op, name, "a bool", value)
+
+
+def as_number(op: str, name: str, value: Any, taken: str = "a number") -> Any:
+    if isinstance(value, (float, torch.SymFloat)) or _is_traced(value):
+        return value
+    if isinstance(value, (numbers.Real, torch.SymInt)) or getattr(value, "ndim", 1) == 0:
+        return float(value)
+    raise _refusal(op, name, taken, value)
+
+
+def as_dtype(op: str, dtype: Any) -> Any:
+    if dtype is None or isinstance(dtype, torch.dtype) or _is_traced(dtype):
+        return dtype
+    if isinstance(dtype, type) and dtype in _PYTHON_DTYPES:
+        return _PYTHON_DTYPES[dtype]
+    raise _refusal(op, "dtype", "a torch.dtype or None", dtype)

@@ -1,0 +1,147 @@
+"""The operators' Autograd kernels.
+
+`torch.library.register_autograd` has no forward mode and does not work under torch.func, so these
+apply a function of one level, as torch's own generated kernels do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._core.dtypes import check_layout, converted
+from .._core.torch_private.autograd import (
+    SingleLevelFunction,
+    call_below_autograd,
+    forward_mode,
+    forward_mode_is_enabled,
+    forward_mode_may_be_on,
+    has_tangent,
+    only_a_device_is_left,
+    primal_of,
+)
+from .._core.torch_private.lookup import KeySet
+from .plans import execute, run
+from .rules import Call, Operator, as_returned, as_tuple
+
+
+class Described(NamedTuple):
+    """Stands in for a tensor that a derivative does not save."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+
+def _restored(ctx: Any, saved: Sequence[Any]) -> tuple[Call, Sequence[Any]]:
+    names = ctx.op.saved_inputs
+    call = ctx.call._replace(**dict(zip(names, saved, strict=False))) if names else ctx.call
+    return call, saved[len(names) :] if ctx.op.saves_results else ctx.results
+
+
+def _described(tensor: Tensor) -> Described:
+    return Described(tuple(tensor.shape), tensor.dtype, tensor.device)
+
+
+class _Derivatives(SingleLevelFunction):
+    @staticmethod
+    def forward(ctx: Any, op: Operator, call: Call, compute: Callable[[], Any], *inputs: Tensor) -> Any:
+        returned = compute()
+        results = as_tuple(returned)
+        ctx.set_materialize_grads(False)
+        ctx.op, ctx.call, ctx.results = op, op.map_inputs(call, _described), [*map(_described, results)]
+        saved = [getattr(call, name) for name in op.saved_inputs] + list(results) * op.saves_results
+        ctx.saves = bool(saved)  # A node that saves nothing can be run again, as torch's can.
+        if saved:
+            ctx.save_for_backward(*saved)
+            ctx.save_for_forward(*saved)
+        return returned
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        needed = ctx.needs_input_grad[3:]
+        if all(each is None for each in grads):
+            return (None,) * (3 + len(needed))
+        call, results = _restored(ctx, ctx.saved_tensors if ctx.saves else ())
+        found = zip(ctx.op.backward(call, results, grads, needed), ctx.op.inputs(call), needed, strict=True)
+        return (
+            None,
+            None,
+            None,
+            *[
+                converted(grad, input.dtype) if wanted and grad is not None else None
+                for grad, input, wanted in found
+            ],
+        )
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
+        with forward_mode(True):
+            saved = [primal_of(each) for each in (ctx.saved_tensors if ctx.saves else ())]
+            return as_returned(ctx.op.jvp(*_restored(ctx, saved), tangents[3:]))
+
+
+def _wants_derivatives(tensors: Iterable[Tensor | None]) -> bool:
+    for each in tensors:
+        if each is not None and ((each.requires_grad and torch.is_grad_enabled()) or has_tangent(each)):
+            return True
+    return False
+
+
+def kernel(op: Operator) -> Callable[..., Any]:
+    # Its name is what graphs and profiles show.
+    function: Any = type(f"Redux{op.name.title().replace('_', '')}", (_Derivatives,), {})
+
+    def differentiate(keyset: KeySet, *args: Any, **kwargs: Any) -> Any:
+        call = op.bind(*args, **kwargs)
+        inputs = op.inputs(call)
+        if only_a_device_is_left(keyset) and not _wants_derivatives(inputs):
+            return execute(op, call, inputs)  # Saves a second trip through the dispatcher.
+        for input in inputs:
+            if input is not None:
+                check_layout(op.name, input)
+        # A Function's forward runs with both modes off, but an outer transform needs them as they are now.
+        backward, forward = torch.is_grad_enabled(), forward_mode_is_enabled()
+
+        def compute() -> Any:
+            with torch.set_grad_enabled(backward), forward_mode(forward):
+                return call_below_autograd(op.overloads.default, keyset, *args, **kwargs)
+
+        return function.apply_at_one_level(op, call, compute, *inputs)
+
+    return differentiate
+
+
+def refuse_derivatives(name: str, tensors: Sequence[Tensor], plain: bool = True) -> None:
+    """For a call with `out=`."""
+    if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
+        raise RuntimeError(
+            f"redux::{name}(): functions with out=... arguments don't support automatic differentiation, "
+            "but one of the arguments requires grad."
+        )
+    for tensor in tensors:
+        check_layout(name, tensor)
+        # Asking for a tangent leaves a node in a graph that is being traced.
+        if (plain or forward_mode_may_be_on()) and has_tangent(tensor):
+            raise NotImplementedError(
+                f"Trying to use forward AD with redux::{name}.out that does not support it "
+                "because it is an out= function"
+            )
+
+
+def out_kernel(op: Operator) -> Callable[..., Any]:
+    def check(keyset: KeySet, *args: Any, **kwargs: Any) -> Any:
+        direct = only_a_device_is_left(keyset)
+        refuse_derivatives(
+            op.name, [each for each in (*args, kwargs["out"]) if isinstance(each, Tensor)], direct
+        )
+        return (
+            run(op, *args, **kwargs)
+            if direct
+            else call_below_autograd(op.overloads.out, keyset, *args, **kwargs)
+        )
+
+    return check

@@ -1,0 +1,122 @@
+"""Runs a call on real tensors: plans each kind of call once, and from then on only allocates and launches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._backends import Kernel
+from .._core.geometry import VECTOR_BYTES
+from .._core.operand import Operand, check_out
+from .._core.overlap import overlaps_itself
+from .._core.torch_private.eager import empty_on_cpu, empty_on_cuda
+from . import shortcut
+from .memory import check_apart, check_storage, check_writable, is_exactly
+from .preference import current_preference
+from .rules import Call, Operator, Problem
+from .selector import choose_kernel
+
+PLANS_KEPT = 2048
+
+# More than any GPU holds, and few enough that no launch has 2^31 blocks.
+_MOST_ELEMENTS_ON_A_GPU = 1 << 38
+
+
+class Plan(NamedTuple):
+    kernel: Kernel
+    backend: str
+    problem: Problem
+    spans: Sequence[int]  # In bytes, of each input and then each result.
+    allocators: Sequence[Callable[[], Tensor]]
+    remembered: object  # The shortcut repeats the call for as long as this lives.
+
+
+def _signature(tensor: Tensor) -> tuple[Any, ...]:
+    """The fields of an Operand."""
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % VECTOR_BYTES
+
+
+def _allocator(result: Operand) -> Callable[[], Tensor]:
+    shape, strides, dtype, device, _ = result
+    if device.type == "cpu":
+        return partial(empty_on_cpu, tuple(shape), tuple(strides), dtype)
+    if device.type == "cuda" and torch.cuda.device_count() == 1:
+        return partial(empty_on_cuda, tuple(shape), tuple(strides), dtype)
+    return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+
+
+def _checked_out(op: str, out: Operand, result: Operand) -> Operand:
+    check_out(op, out, result)
+    if overlaps_itself(out.shape, out.strides):
+        raise RuntimeError(
+            f"redux::{op}: out overlaps itself: more than one element of the written-to tensor "
+            "refers to a single memory location"
+        )
+    return out
+
+
+@lru_cache(maxsize=PLANS_KEPT)
+def make_plan(op: Operator, preference: str, out: tuple[Any, ...] | None, *arguments: Any) -> Plan:
+    call = op.map_inputs(op.bind(*arguments), lambda signature: Operand(*signature))
+    results = op.results(call)
+    if out is not None:
+        results = [_checked_out(op.name, Operand(*out), results[0])]
+    operands = [*op.inputs(call), *results]
+    elements = max(math.prod(each.shape) for each in operands if each)
+    if results[0].device.type == "cuda" and elements > _MOST_ELEMENTS_ON_A_GPU:
+        raise RuntimeError(f"a call on a GPU may cover at most 2^38 elements, but this one has {elements}")
+    chosen: list[tuple[str, Problem]] = []
+
+    def choose(problem: Problem) -> Kernel:
+        backend, kernel = choose_kernel(op, problem, preference, on_change=make_plan.cache_clear)
+        chosen.append((backend, problem))
+        return kernel
+
+    kernel = op.plan(call, results, choose)
+    remembered = shortcut.remember(op, call, results, preference, kernel.native) if out is None else None
+    spans = [each.span_bytes if each else 0 for each in operands]
+    return Plan(kernel, *chosen[0], spans, [*map(_allocator, results)], remembered)
+
+
+def checked_plan(op: Operator, call: Call, inputs: Sequence[Any], out: Tensor | None = None) -> Plan:
+    key: list[Any] = [tuple(each) if type(each) is list else each for each in call]
+    for at in op.input_places:
+        if key[at] is not None:
+            key[at] = _signature(key[at])
+    plan = make_plan(op, current_preference(), None if out is None else _signature(out), *key)
+    for place, input in enumerate(inputs):
+        if input is not None:
+            check_storage(op.name, input, plan.spans[place])
+    if out is not None:
+        check_storage(op.name, out, plan.spans[-1])
+        for input in inputs:
+            if input is not None and not (op.elementwise and is_exactly(input, out)):
+                check_apart(op.name, input, out)
+        check_writable(op.name, out)
+    return plan
+
+
+def execute(op: Operator, call: Call, inputs: Sequence[Any], out: Tensor | None = None) -> Any:
+    plan = checked_plan(op, call, inputs, out)
+    if out is not None:
+        if not out.is_inference():
+            torch.autograd.graph.increment_version(out)
+        return plan.kernel.run(*inputs, out)
+    if op.result_count == 1:
+        result = plan.allocators[0]()
+        plan.kernel.run(*inputs, result)
+        return result
+    results = tuple(allocate() for allocate in plan.allocators)
+    plan.kernel.run(*inputs, *results)
+    return results
+
+
+def run(op: Operator, *args: Any, out: Tensor | None = None, **kwargs: Any) -> Any:
+    """The operator's kernel for every device."""
+    call = op.bind(*args, **kwargs)
+    return execute(op, call, op.inputs(call), out)

@@ -1,0 +1,156 @@
+"""What a kind of operator tells the runtime. All else follows from it."""
+
+from __future__ import annotations
+
+import importlib
+from collections import namedtuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from .._backends import Kernel
+from .._core.operand import Operand
+from .._core.torch_private.eager import schema_of
+
+Call = Any
+"""A call's arguments, as a named tuple in the schema's order. `self` is named `input`."""
+
+
+class Problem(Protocol):
+    """What a kind hands to its kernels. It holds no tensor."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+
+class WholeCall(NamedTuple):
+    """The problem of a kind that needs no other."""
+
+    device: torch.device
+    call: Call
+    results: Sequence[Operand]
+
+
+Planner = Callable[[Any], Kernel]
+"""From a problem to a kernel."""
+
+
+def kernels_in(package: str, backends: Iterable[str]) -> dict[str, Planner]:
+    """The `plan` of each `package.<backend>`, which is imported on first use."""
+    return {
+        name: lambda problem, module=f"{package}.{name}": importlib.import_module(module).plan(problem)  # type: ignore[misc]
+        for name in backends
+    }
+
+
+class Operator:
+    """The rules of one operator. Only `name`, `parameters`, `kernels` and `results` are required."""
+
+    name: str
+    parameters: str  # As in a schema. Any may be a `Tensor` or a `Tensor?`.
+    kernels: Mapping[str, Planner]  # By backend. One that is left out lacks this operator.
+    result_count = 1
+    takes_out = False
+    elementwise = False  # Whether `out` may be exactly an input.
+
+    def results(self, call: Call) -> Sequence[Operand]:
+        """Checks a call whose tensors are Operands, and lays out its results. Sizes may be symbolic."""
+        raise NotImplementedError
+
+    def plan(self, call: Call, results: Sequence[Operand], choose: Planner) -> Kernel:
+        """Makes a problem of a checked call, has `choose` find its kernel, and adds any copies."""
+        return choose(WholeCall(results[0].device, call, results))
+
+    def ranking(self, problem: Any) -> Sequence[str]:
+        """The backends for a GPU, fastest first. `reference` follows them."""
+        return "cuda", "cute", "triton"
+
+    # In derivatives, a tensor that is not saved is a Described.
+    differentiable = False
+    saved_inputs: tuple[str, ...] = ()
+    saves_results = False
+
+    def backward(
+        self, call: Call, results: Sequence[Any], grads: Sequence[Any], needed: Sequence[bool]
+    ) -> Sequence[Tensor | None]:
+        """A gradient for each input. Some of `grads` may be None, but not all."""
+        raise NotImplementedError
+
+    def jvp(self, call: Call, results: Sequence[Any], tangents: Sequence[Any]) -> Sequence[Tensor | None]:
+        """A tangent for each result. Some of `tangents` may be None, but not all."""
+        raise NotImplementedError
+
+    def vmap(self, call: Call, batched: Sequence[bool], size: int) -> Any:
+        """The batch is dim 0 of the inputs that have one, and of the results. By default this is a loop."""
+
+        def sample(index: int) -> Call:
+            inputs = zip(self.inputs(call), batched, strict=True)
+            return self.with_inputs(call, [each[index] if has else each for each, has in inputs])
+
+        samples = [as_tuple(self(sample(index))) for index in range(size)]
+        return as_returned([torch.stack(each) for each in zip(*samples, strict=True)])
+
+    autocast_devices: tuple[str, ...] = ()
+
+    def autocast(self, call: Call) -> Call:
+        """The call to make instead, where autocast is on for one of those devices."""
+        raise NotImplementedError
+
+    # What follows is read from the schema.
+
+    @cached_property
+    def overloads(self) -> Any:
+        return getattr(torch.ops.redux, self.name)
+
+    @cached_property
+    def _arguments(self) -> Sequence[Any]:
+        return list(schema_of(self.overloads.default).arguments)
+
+    @cached_property
+    def bind(self) -> Any:
+        """From the arguments as torch passes them to a Call."""
+        names = ["input" if each.name == "self" else each.name for each in self._arguments]
+        defaults = [each.default_value for each in self._arguments if each.has_default_value()]
+        return namedtuple("Call", names, defaults=defaults)
+
+    @cached_property
+    def input_places(self) -> tuple[int, ...]:
+        return tuple(at for at, each in enumerate(self._arguments) if "Tensor" in str(each.type))
+
+    @cached_property
+    def _keywords(self) -> Sequence[str]:
+        return [each.name for each in self._arguments if each.kwarg_only]
+
+    def inputs(self, call: Call) -> list[Any]:
+        return [call[at] for at in self.input_places]
+
+    def with_inputs(self, call: Call, inputs: Iterable[Any]) -> Call:
+        arguments = list(call)
+        for at, input in zip(self.input_places, inputs, strict=True):
+            arguments[at] = input
+        return self.bind(*arguments)
+
+    def map_inputs(self, call: Call, function: Callable[[Any], Any]) -> Call:
+        return self.with_inputs(
+            call, [None if each is None else function(each) for each in self.inputs(call)]
+        )
+
+    def __call__(self, call: Call, out: Tensor | None = None) -> Any:
+        """Makes the call, through torch's dispatcher."""
+        count = len(call) - len(self._keywords)
+        args, keywords = call[:count], dict(zip(self._keywords, call[count:], strict=True))
+        if out is None:
+            return self.overloads.default(*args, **keywords)
+        self.overloads.out(*args, **keywords, out=out)
+        return out
+
+
+def as_tuple(returned: Any) -> tuple[Any, ...]:
+    return tuple(returned) if isinstance(returned, (tuple, list)) else (returned,)
+
+
+def as_returned(results: Sequence[Any]) -> Any:
+    return results[0] if len(results) == 1 else tuple(results)
