@@ -7,6 +7,7 @@ apply a function of one level, as torch's own generated kernels do.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ from .._core.torch_private.autograd import (
     has_tangent,
     only_a_device_is_left,
     primal_of,
+    transforms_are_active,
 )
 from .._core.torch_private.lookup import KeySet
 from .plans import execute, run
@@ -42,8 +44,8 @@ def _restored(ctx: Any, saved: Sequence[Any]) -> tuple[Call, Sequence[Any]]:
     return call, saved[len(names) :] if ctx.op.saves_results else ctx.results
 
 
-def _described(tensor: Tensor) -> Described:
-    return Described(tuple(tensor.shape), tensor.dtype, tensor.device)
+def _described(tensor: Tensor | None) -> Described | None:
+    return None if tensor is None else Described(tuple(tensor.shape), tensor.dtype, tensor.device)
 
 
 class _Derivatives(SingleLevelFunction):
@@ -52,7 +54,8 @@ class _Derivatives(SingleLevelFunction):
         returned = compute()
         results = as_tuple(returned)
         ctx.set_materialize_grads(False)
-        ctx.op, ctx.call, ctx.results = op, op.map_inputs(call, _described), [*map(_described, results)]
+        ctx.op, ctx.call = op, op.with_inputs(call, map(_described, inputs))
+        ctx.results = [*map(_described, results)]
         saved = [getattr(call, name) for name in op.saved_inputs] + list(results) * op.saves_results
         ctx.saves = bool(saved)  # A node that saves nothing can be run again, as torch's can.
         if saved:
@@ -91,6 +94,17 @@ def _wants_derivatives(tensors: Iterable[Tensor | None]) -> bool:
     return False
 
 
+def _with_the_present_modes(compute: Callable[[], Any]) -> Callable[[], Any]:
+    """A Function's forward runs with both modes of autograd off, but an outer transform needs them."""
+    backward, forward = torch.is_grad_enabled(), forward_mode_is_enabled()
+
+    def with_modes() -> Any:
+        with torch.set_grad_enabled(backward), forward_mode(forward):
+            return compute()
+
+    return with_modes
+
+
 def kernel(op: Operator) -> Callable[..., Any]:
     # Its name is what graphs and profiles show.
     function: Any = type(f"Redux{op.name.title().replace('_', '')}", (_Derivatives,), {})
@@ -103,13 +117,11 @@ def kernel(op: Operator) -> Callable[..., Any]:
         for input in inputs:
             if input is not None:
                 check_layout(op.name, input)
-        # A Function's forward runs with both modes off, but an outer transform needs them as they are now.
-        backward, forward = torch.is_grad_enabled(), forward_mode_is_enabled()
-
-        def compute() -> Any:
-            with torch.set_grad_enabled(backward), forward_mode(forward):
-                return call_below_autograd(op.overloads.default, keyset, *args, **kwargs)
-
+        compute: Callable[[], Any] = partial(
+            call_below_autograd, op.overloads.default, keyset, *args, **kwargs
+        )
+        if transforms_are_active():
+            compute = _with_the_present_modes(compute)
         return function.apply_at_one_level(op, call, compute, *inputs)
 
     return differentiate

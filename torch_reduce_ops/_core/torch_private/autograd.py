@@ -12,11 +12,11 @@ from .lookup import KeySet, OpOverload, optional, required
 
 _DERIVATIVES = "derivatives"
 
-_transforms_are_active = optional("torch._C:_are_functorch_transforms_active", lambda: True)
+transforms_are_active = optional("torch._C:_are_functorch_transforms_active", lambda: True)
 
 
 def forward_mode_may_be_on() -> bool:
-    return getattr(forward_ad, "_current_level", 0) >= 0 or _transforms_are_active()
+    return getattr(forward_ad, "_current_level", 0) >= 0 or transforms_are_active()
 
 
 _unpack_dual = optional("torch:_unpack_dual", forward_ad.unpack_dual)  # It is only quicker.
@@ -54,7 +54,7 @@ class SingleLevelFunction(optional("torch.autograd.function:_SingleLevelFunction
     @classmethod
     def apply_at_one_level(cls, *args: Any) -> Any:
         required(_DERIVATIVES, "torch.autograd.function:_SingleLevelFunction")
-        if not _transforms_are_active():
+        if not transforms_are_active():
             return cls.apply(*args)
         with required(_DERIVATIVES, "torch._functorch.utils:enable_single_level_autograd_function")():
             return cls.apply(*args)
