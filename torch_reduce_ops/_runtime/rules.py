@@ -129,9 +129,9 @@ class Operator:
 
     def with_inputs(self, call: Call, inputs: Iterable[Any]) -> Call:
         arguments = list(call)
-        for at, input in zip(self.input_places, inputs, strict=True):
-            arguments[at] = input
-        return self.bind(*arguments)
+        for index, input in enumerate(inputs):
+            arguments[self.input_places[index]] = input
+        return self.bind._make(arguments)
 
     def map_inputs(self, call: Call, function: Callable[[Any], Any]) -> Call:
         return self.with_inputs(

@@ -21,7 +21,6 @@ from torch_reduce_ops._core.dtypes import (
     widens,
 )
 from torch_reduce_ops._core.recipe import Combine, Finish, Lift, Recipe
-from torch_reduce_ops._runtime.registration import OPERATORS
 
 
 class Result(Enum):
@@ -59,9 +58,13 @@ class Reduction:
         return self.result is Result.ARITHMETIC
 
     def __call__(self, input: Tensor, options: Options, out: Tensor | None = None) -> Tensor:
-        ord, dtype = [options.ord] * self.takes_ord, [options.dtype] * self.takes_dtype
-        result: Tensor = OPERATORS[self.name]([input, *ord, options.dim, options.keepdim, *dtype], out)
-        return result
+        overloads, (dim, keepdim, dtype, ord) = getattr(torch.ops.redux, self.name), options
+        args = (input, ord, dim, keepdim) if self.takes_ord else (input, dim, keepdim)
+        keywords = {} if dtype is None else {"dtype": dtype}
+        if out is None:
+            return overloads.default(*args, **keywords)  # type: ignore[no-any-return]
+        overloads.out(*args, **keywords, out=out)
+        return out
 
     def result_dtype(self, source: torch.dtype, dtype: torch.dtype | None) -> torch.dtype:
         """Also refuses the dtypes that this reduction does not take."""
