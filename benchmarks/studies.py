@@ -67,7 +67,10 @@ def triton_strategy_study(device: torch.device) -> Times:
         inputs, length = _rotation(case, device), case.shape[1]
         expected = contenders.ours(case, "auto")(inputs[0])
         op = OPERATORS["sum"]
-        problem = checked_plan(op, op.bind(inputs[0], [1]), inputs[:1]).problem
+        problem = checked_plan(
+            op,
+            op.bind(inputs[0], [1]),
+        )[0].problem
         assert isinstance(problem, ReduceProblem)
         span, vector = next_power_of_two(length), 1 if length % 8 else 8
         rows = max(1, (2048 if length % 8 else 4096) // span)

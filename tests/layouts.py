@@ -101,7 +101,7 @@ CUDA_FAMILIES = {
     "two ordered subtrees": Family("staged_columns", *_SUM, Layout((40, 101, 5), 1)),
     "an ordered tile": Family("staged_columns", *_SUM, Layout((70, 23, 11), 1)),
     "several subtrees": Family("staged_columns", *_XOR, Layout((9, 700, 7), 1)),
-    "a tile of outers": Family("staged_columns", *_SUM, Layout((150, 16, 8), 1, (129, 8, 1))),
+    "a tile of outers": Family("staged_columns", *_SUM, Layout((150, 16, 8), 1)),
     "a tile of far outers": Family("staged_columns", *_XOR, Layout((300, 9, 13), 1, (401, 13, 1))),
     "a tile of rows": Family("staged_columns", *_SUM, Layout((2, 13, 1301), 1)),
     "many tiles of rows": Family("staged_columns", *_XOR, Layout((101, 4001), 0)),

@@ -45,3 +45,10 @@ def test_a_program_exported_by_the_first_release_runs():
     )
     for actual, wanted in zip(program.module()(x, masks), expected, strict=True):
         assert_same_bits(actual, wanted)
+
+
+def test_a_decomposed_program_with_out_from_the_first_release_runs():
+    program = torch.export.load(Path(__file__).with_name("exported_with_out.pt2"))
+    assert "auto_functionalized" in str(program.graph)
+    x = torch.randn(3, 50)
+    assert_same_bits(program.module()(x), redux.sum(x, 1))

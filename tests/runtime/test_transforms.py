@@ -175,3 +175,11 @@ def test_every_way_to_differentiate(op, way):
     torch.testing.assert_close(by(getattr(redux, op)), expected)
     with redux.override_torch():
         torch.testing.assert_close(by(namesake(op)), expected)
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_compiled_autograd_with_a_dim_that_changes():
+    x = torch.rand(4, 4) + 1
+    for dim in (1, 0):
+        f = lambda x, dim=dim: redux.amax(x, dim)[0]  # noqa: E731
+        assert_same_bits(_compiled_autograd(f, x), torch.func.grad(f)(x))

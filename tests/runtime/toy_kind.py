@@ -55,6 +55,9 @@ class Toy(Operator):
         return (dx * or_else(call.other, 1) + dy * call.input) * call.scale, dx - dy
 
 
+for change in ({"takes_out": True}, {"parameters": "Tensor self, *, Tensor? other=None"}):
+    with pytest.raises(ValueError, match="toy"):
+        register(type("Refused", (Toy,), change)())
 register(Toy())
 x, y = (torch.randn(3, 4, dtype=torch.float64, requires_grad=True) for _ in range(2))
 expected = x * y * 3, x - y

@@ -20,7 +20,8 @@ def wrap_dims(op: str, rank: int, given: Sequence[int]) -> tuple[int, ...]:
                 f"redux::{op}: Dimension out of range "
                 f"(expected to be in range of [{-limit}, {limit - 1}], but got {each})"
             )
-        if each % limit in dims:
-            raise RuntimeError(f"redux::{op}: dim {each % limit} appears multiple times in the list of dims")
-        dims.append(each % limit)
+        dim = list(range(limit))[each]  # Unlike `%`, this makes Dynamo specialize a symbolic dim.
+        if dim in dims:
+            raise RuntimeError(f"redux::{op}: dim {dim} appears multiple times in the list of dims")
+        dims.append(dim)
     return tuple(sorted(dims)) if rank else ()

@@ -26,7 +26,7 @@ from .._core.torch_private.autograd import (
     transforms_are_active,
 )
 from .._core.torch_private.lookup import KeySet
-from .plans import execute, run
+from .plans import run
 from .rules import Call, Operator, as_returned, as_tuple
 
 
@@ -87,9 +87,11 @@ class _Derivatives(SingleLevelFunction):
             return as_returned(ctx.op.jvp(*_restored(ctx, saved), tangents[3:]))
 
 
-def _wants_derivatives(tensors: Iterable[Tensor | None]) -> bool:
-    for each in tensors:
-        if each is not None and ((each.requires_grad and torch.is_grad_enabled()) or has_tangent(each)):
+def _wants_derivatives(arguments: Iterable[Any]) -> bool:
+    for each in arguments:
+        if isinstance(each, Tensor) and (
+            (each.requires_grad and torch.is_grad_enabled()) or has_tangent(each)
+        ):
             return True
     return False
 
@@ -110,10 +112,10 @@ def kernel(op: Operator) -> Callable[..., Any]:
     function: Any = type(f"Redux{op.name.title().replace('_', '')}", (_Derivatives,), {})
 
     def differentiate(keyset: KeySet, *args: Any, **kwargs: Any) -> Any:
+        if only_a_device_is_left(keyset) and not _wants_derivatives(args):
+            return run(op, *args, **kwargs)  # Saves a second trip through the dispatcher.
         call = op.bind(*args, **kwargs)
         inputs = op.inputs(call)
-        if only_a_device_is_left(keyset) and not _wants_derivatives(inputs):
-            return execute(op, call, inputs)  # Saves a second trip through the dispatcher.
         for input in inputs:
             if input is not None:
                 check_layout(op.name, input)

@@ -62,7 +62,7 @@ def explain(
         check_layout(op, each)
     if out is not None and rules.differentiable:
         refuse_derivatives(op, tensors)
-    plan = checked_plan(rules, call, rules.inputs(call), out)
+    plan, _ = checked_plan(rules, call, out)
     return Explanation(
         plan.backend, plan.kernel.name, rejections(rules, plan.problem, current_preference(), plan.backend)
     )

@@ -31,7 +31,8 @@ class Plan(NamedTuple):
     kernel: Kernel
     backend: str
     problem: Problem
-    spans: Sequence[int]  # In bytes, of each input and then each result.
+    input_spans: Sequence[tuple[int, int]]  # Each tensor's place in the call, and its bytes.
+    out_span: int
     allocators: Sequence[Callable[[], Tensor]]
     remembered: object  # The shortcut repeats the call for as long as this lives.
 
@@ -79,44 +80,38 @@ def make_plan(op: Operator, preference: str, out: tuple[Any, ...] | None, *argum
 
     kernel = op.plan(call, results, choose)
     remembered = shortcut.remember(op, call, results, preference, kernel.native) if out is None else None
-    spans = [each.span_bytes if each else 0 for each in operands]
-    return Plan(kernel, *chosen[0], spans, [*map(_allocator, results)], remembered)
+    spans = [(at, call[at].span_bytes) for at in op.input_places if call[at]]
+    return Plan(kernel, *chosen[0], spans, results[0].span_bytes, [*map(_allocator, results)], remembered)
 
 
-def checked_plan(op: Operator, call: Call, inputs: Sequence[Any], out: Tensor | None = None) -> Plan:
-    key: list[Any] = [tuple(each) if type(each) is list else each for each in call]
+def checked_plan(op: Operator, call: Call, out: Tensor | None = None) -> tuple[Plan, list[Any]]:
+    """With the call's inputs. Every call through Python comes here, so it is written for speed."""
+    key, inputs = [], []
+    for each in call:
+        key.append(tuple(each) if type(each) is list else each)
     for at in op.input_places:
-        if key[at] is not None:
-            key[at] = _signature(key[at])
+        inputs.append(input := call[at])
+        key[at] = None if input is None else _signature(input)
     plan = make_plan(op, current_preference(), None if out is None else _signature(out), *key)
-    for place, input in enumerate(inputs):
-        if input is not None:
-            check_storage(op.name, input, plan.spans[place])
+    for at, span in plan.input_spans:
+        check_storage(op.name, call[at], span)
     if out is not None:
-        check_storage(op.name, out, plan.spans[-1])
+        check_storage(op.name, out, plan.out_span)
         for input in inputs:
             if input is not None and not (op.elementwise and is_exactly(input, out)):
                 check_apart(op.name, input, out)
         check_writable(op.name, out)
-    return plan
-
-
-def execute(op: Operator, call: Call, inputs: Sequence[Any], out: Tensor | None = None) -> Any:
-    plan = checked_plan(op, call, inputs, out)
-    if out is not None:
-        if not out.is_inference():
-            torch.autograd.graph.increment_version(out)
-        return plan.kernel.run(*inputs, out)
-    if op.result_count == 1:
-        result = plan.allocators[0]()
-        plan.kernel.run(*inputs, result)
-        return result
-    results = tuple(allocate() for allocate in plan.allocators)
-    plan.kernel.run(*inputs, *results)
-    return results
+    return plan, inputs
 
 
 def run(op: Operator, *args: Any, out: Tensor | None = None, **kwargs: Any) -> Any:
     """The operator's kernel for every device."""
-    call = op.bind(*args, **kwargs)
-    return execute(op, call, op.inputs(call), out)
+    plan, tensors = checked_plan(op, op.bind(*args, **kwargs), out)
+    if out is not None:
+        if not out.is_inference():
+            torch.autograd.graph.increment_version(out)
+        return plan.kernel.run(*tensors, out)
+    for allocate in plan.allocators:
+        tensors.append(allocate())
+    plan.kernel.run(*tensors)
+    return tensors[-1] if op.result_count == 1 else tuple(tensors[-op.result_count :])

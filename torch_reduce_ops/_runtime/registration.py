@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._core.dtypes import check_layout
 from .._core.operand import Operand, check_out
-from .._core.torch_private.eager import JaggedTensor, without_key
+from .._core.torch_private.eager import FunctionalTensorMode, JaggedTensor, without_key
 from . import autograd, shortcut, tracing
 from .plans import run
 from .rules import Operator, as_returned
@@ -96,11 +96,15 @@ def _define_out(op: Operator) -> None:
     _define(
         op,
         name,
-        f"({op.parameters}, {'' if '*' in op.parameters else '*, '}{out}) -> ()",
+        f"({op.parameters}, {'' if '*,' in op.parameters else '*, '}{out}) -> ()",
         autograd.out_kernel,
     )
     _LIBRARY.impl(name, partial(_resolve_negation, op), "Negative")
-    _LIBRARY.impl(name, partial(tracing.write_a_copy, op), "Functionalize")
+    # Not a Functionalize kernel: with one, torch refuses stored programs that hold `.out` functionalized.
+    if FunctionalTensorMode is not None:
+        torch.library.register_torch_dispatch(
+            f"redux::{name}", FunctionalTensorMode, partial(tracing.write_a_copy, op), lib=_LIBRARY
+        )
 
     # Dynamo refuses a strided `out=`. This twin takes it by position, and decomposes to `.out`.
     def into(out: Tensor, *args: Any, **kwargs: Any) -> None:
@@ -111,6 +115,11 @@ def _define_out(op: Operator) -> None:
 
 
 def register(op: Operator) -> None:
+    if op.takes_out and op.result_count > 1:
+        raise ValueError(f"{op.name}: only an operator with one result can take out=")
+    keywords = op.parameters.partition("*,")[2]
+    if "Tensor" in keywords or keywords.count("=") < len(keywords.split(",")) * bool(keywords):
+        raise ValueError(f"{op.name}: a keyword-only parameter needs a default, and cannot be a tensor")
     _define(op, op.name, f"({op.parameters}) -> ({', '.join(['Tensor'] * op.result_count)})", autograd.kernel)
     if op.takes_out:
         _define_out(op)

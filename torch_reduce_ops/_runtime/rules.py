@@ -50,7 +50,7 @@ class Operator:
     """The rules of one operator. Only `name`, `parameters`, `kernels` and `results` are required."""
 
     name: str
-    parameters: str  # As in a schema. Any may be a `Tensor` or a `Tensor?`.
+    parameters: str  # As in a schema. Any positional one may be a `Tensor` or a `Tensor?`.
     kernels: Mapping[str, Planner]  # By backend. One that is left out lacks this operator.
     result_count = 1
     takes_out = False

@@ -17,11 +17,13 @@ from .._core.torch_private.lookup import KeySet
 from .rules import Operator, as_returned, as_tuple
 
 
-def write_a_copy(op: Operator, *args: Any, out: Tensor, **kwargs: Any) -> None:
+def write_a_copy(op: Operator, mode: Any, _: Any, types: Sequence[type], args: Any, kwargs: Any) -> Any:
     """Inductor may give a mutated argument the memory of an input, which `.out` would refuse."""
-    result = op.overloads.default(*args, **kwargs)
-    check_out(op.name, Operand.of(out), Operand.of(result))
-    out.copy_(result)
+    out = kwargs["out"]
+    with mode:
+        result = op.overloads.default(*args, **{name: each for name, each in kwargs.items() if name != "out"})
+        check_out(op.name, Operand.of(out), Operand.of(result))
+        out.copy_(result)
 
 
 def _is_storable(argument: Any) -> bool:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import sys
+import time
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -28,6 +30,8 @@ empty_on_cpu, empty_on_cuda = (
 
 JaggedTensor = optional("torch.nested._internal.nested_tensor:NestedTensor")
 
+FunctionalTensorMode = optional("torch._subclasses.functional_tensor:FunctionalTensorMode")
+
 _has_in_thread = optional("torch._C:_is_key_in_tls", lambda key: False)
 
 
@@ -46,6 +50,9 @@ def _stash() -> Callable[[str, Any], None]:
     def with_a_reference(key: str, value: Any) -> None:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
         stash(key, value)
+
+    # A thread takes the GIL to drop its state just after it is joined, and aborts if Python is exiting.
+    atexit.register(time.sleep, 0.05)
 
     # torch 2.11 takes no reference to the value, and still releases one later.
     probe = object()

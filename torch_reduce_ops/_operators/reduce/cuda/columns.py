@@ -38,9 +38,13 @@ def _staged(problem: ReduceProblem, gpu: DeviceInfo, loads: Loads, narrow: bool)
         return None
     short, wide_results = g.length <= SHORT_COLUMN, recipe.result == torch.int64
     if loads is Loads.ALIGNED:
-        # Only where a thread's results would be many vectors.
+        # There, a thread's results would be many vectors, or its loads would each touch another cache line.
         many_vectors = wide_results and (short or (size == 1 and recipe.arithmetic))
-        return in_one_tile(problem, gpu) if many_vectors else None
+        scattered = (
+            g.inner * size <= tuning.SCATTERED_ROW_BYTES
+            and SHORT_COLUMN < g.length <= tuning.SCATTERED_LENGTH
+        )
+        return in_one_tile(problem, gpu) if many_vectors or scattered else None
     if narrow:
         return in_one_tile(problem, gpu) if recipe.indexed or g.length % NARROW_DEPTH else None
     one_batch_or_so = short or (size == 2 and g.length <= tuning.ONE_BATCH_LENGTH)
@@ -52,8 +56,10 @@ def _staged(problem: ReduceProblem, gpu: DeviceInfo, loads: Loads, narrow: bool)
 
 
 def _narrow_beats_vectors(problem: ReduceProblem) -> bool:
-    many_registers = problem.recipe.ordered or (problem.recipe.arithmetic and problem.element_size == 1)
-    return many_registers and problem.geometry.length > tuning.NARROW_ALIGNED_LENGTH
+    g, recipe = problem.geometry, problem.recipe
+    if recipe.ordered or (recipe.arithmetic and problem.element_size == 1):
+        return g.length > tuning.NARROW_ALIGNED_LENGTH
+    return g.outer > 1 and g.length > tuning.NARROW_UNORDERED_LENGTH and not recipe.indexed
 
 
 def schedule_columns(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule:
