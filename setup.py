@@ -74,7 +74,7 @@ def cpu_extension() -> Extension:
     extension: Extension = cpp_extension.CppExtension(
         f"{PACKAGE}._cpu_kernels",
         files("csrc/cpu/**/*.cpp", "csrc/bindings/cpu_module.cpp"),
-        depends=files("csrc/common/*.h", "csrc/cpu/**/*.h", "csrc/bindings/*.h"),
+        depends=files("csrc/common/**/*.h", "csrc/cpu/**/*.h", "csrc/bindings/*.h"),
         include_dirs=[str(ROOT / "csrc")],
         extra_compile_args={"cxx": CXX_FLAGS.copy()},
         py_limited_api=True,
@@ -103,7 +103,7 @@ def cuda_extension() -> Extension:
     extension: Extension = cpp_extension.CUDAExtension(
         f"{PACKAGE}._cuda_kernels",
         files("csrc/cuda/**/*.cu", "csrc/bindings/cuda_module.cpp"),
-        depends=files("csrc/common/*.h", "csrc/cuda/**/*.*h", "csrc/bindings/*.h"),
+        depends=files("csrc/common/**/*.h", "csrc/cuda/**/*.*h", "csrc/bindings/*.h"),
         include_dirs=[str(ROOT / "csrc")],
         extra_compile_args={"cxx": CXX_FLAGS.copy(), "nvcc": NVCC_FLAGS.copy()},
         py_limited_api=True,

@@ -59,8 +59,8 @@ def _arguments() -> argparse.Namespace:
             parser.error(f"there is no folder {path.parent}")
     wanted = args.cases or ([*GPU_SUITES, "host"] if args.device == "cuda" else ["cpu"])
     args.extras = [each for each in wanted if each in EXTRAS]
-    if args.device == "cpu" and set(args.extras) & set(STUDIES):
-        parser.error("the studies need a GPU")
+    if args.device == "cpu" and set(args.extras) - {"host", "rows"}:
+        parser.error("that study needs a GPU")
     texts = dict.fromkeys(text for each in wanted if each not in EXTRAS for text in SUITES.get(each, [each]))
     try:
         args.cases = [Case.parse(text) for text in texts if re.search(args.filter, text)]

@@ -1,5 +1,6 @@
 """Runs each kernel family of the named GPU backends a few times. For `scripts/sanitize gpu`."""
 
+import itertools
 import sys
 
 import torch
@@ -11,6 +12,7 @@ import torch_reduce_ops as redux
 
 REDUCERS = [("sum", torch.bfloat16), ("bitwise_xor_reduce", torch.uint8), ("argmax", torch.float32)]
 ONE_VERY_LONG_ROW = Layout((2**24 + 5,), 0)
+ROW_LENGTHS = [13, 128, 4096, 4097, 40000, 50257, 270001]
 ADDS = [((1001,), (1,), 0), ((1001,), (1,), 1), ((40, 64), (128, 1), 0), ((9, 7), (9, 1), 0)]
 ADDS += [((72, 136), (1, 72), 0), ((70, 33), (1, 71), 1)]
 
@@ -25,6 +27,14 @@ for backend in sys.argv[1:] or ["cuda", "triton", "cute"]:
         for shape, strides, offset in ADDS:
             left = strided("sum", torch.float16, "cuda", shape)
             target.check("add", left, strided("sum", torch.float16, "cuda", shape, strides, offset))
+        for op, length in itertools.product(
+            ["softmax", "layer_norm"], ROW_LENGTHS if backend != "cute" else []
+        ):
+            x = strided("sum", torch.bfloat16, "cuda", (3, length)).requires_grad_()
+            result = target.check(
+                op, x, **({"dim": 1} if op == "softmax" else {"normalized_shape": [length]})
+            )
+            result.backward(result.detach())
         if backend == "cuda":
             with on_a_small_gpu():
                 for _, op, dtype, layout in CUDA_FAMILIES.values():

@@ -38,7 +38,7 @@ def draw_call(rng, most_elements=300_000):
         rng, most_elements
     )
     out_layout = rng.randint(1, 2), rng.randint(0, 3), rng.getrandbits(16)
-    return Call(op, inputs, options, rng.choice([None, out_layout]))
+    return Call(op, inputs, options, rng.choice([None, out_layout]) if OPERATORS[op].takes_out else None)
 
 
 def moved(input, device):
@@ -59,7 +59,11 @@ def check_on(target, call, expected):
         )
     placed = [moved(input, target.device) for input in inputs]
     with redux.use_backend(target.backend):
-        actual = target.run(op, *placed, **options, out=fenced and fenced.out)
+        given = {
+            name: moved(each, target.device) if torch.is_tensor(each) else each
+            for name, each in options.items()
+        }
+        actual = target.run(op, *placed, **given, **({"out": fenced.out} if fenced else {}))
     layouts = [(each.dtype, tuple(each.shape), each.stride(), each.storage_offset()) for each in placed]
     assert_same_bits(actual, expected, f"{op} {options} on {target.name}; inputs: {layouts}")
     if fenced:
@@ -71,7 +75,7 @@ def check_on(target, call, expected):
 def check_call(call, targets):
     op, inputs, options, _ = call
     expected = oracle.expected(op, *inputs, **options)
-    for target in targets:
+    for target in (each for each in targets if each.backend in OPERATORS[op].kernels):
         check_on(target, call, expected)
         if target.backend == "cuda" and inputs[0].nbytes > 4096:
             with on_a_small_gpu():

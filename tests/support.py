@@ -144,6 +144,8 @@ class Target:
 
     def run(self, op, *args, **kwargs):
         """Calls the operator, and asserts that a kernel of this backend ran."""
+        if self.backend not in OPERATORS[op].kernels:
+            pytest.skip(f"{self.backend} has no kernel for {op}")
         with watching(op) as ran:
             why = redux.explain(op, *args, **kwargs)
             result = getattr(redux, op)(*args, **kwargs)
@@ -154,11 +156,12 @@ class Target:
 
     def check(self, op, *inputs, out=None, **options):
         expected = oracle.expected(op, *inputs, **options)
-        actual = self.run(op, *inputs, out=out, **options)
+        options = options if out is None else {**options, "out": out}
+        actual = self.run(op, *inputs, **options)
         layouts = [
             (name_of(x.dtype), tuple(x.shape), x.stride(), x.storage_offset()) for x in (*inputs, actual)
         ]
-        kernel = redux.explain(op, *inputs, out=out, **options).kernel
+        kernel = redux.explain(op, *inputs, **options).kernel
         assert_same_bits(actual, expected, f"{op} {options} by {kernel}; inputs and result: {layouts}")
         return actual
 

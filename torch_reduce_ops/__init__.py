@@ -1,4 +1,4 @@
-"""Reductions and an add with the same bits on every backend, layout and batch size.
+"""Reductions, softmax and norms with the same bits on every backend, layout and batch size.
 
 Importing the package registers `torch.ops.redux.*`.
 """
@@ -26,6 +26,16 @@ from ._operators.reduce.functions import (
     sum,
     vector_norm,
 )
+from ._operators.rows.functions import (
+    cross_entropy,
+    layer_norm,
+    log_softmax,
+    logsumexp,
+    rms_norm,
+    softmax,
+    std,
+    var,
+)
 from ._runtime.explain import explain
 from ._runtime.preference import use_backend
 
@@ -47,13 +57,21 @@ __all__ = [
     "bitwise_and_reduce",
     "bitwise_or_reduce",
     "bitwise_xor_reduce",
+    "cross_entropy",
     "distributed",
     "explain",
+    "layer_norm",
+    "log_softmax",
+    "logsumexp",
     "mean",
     "nansum",
     "override_torch",
     "prod",
+    "rms_norm",
+    "softmax",
+    "std",
     "sum",
     "use_backend",
+    "var",
     "vector_norm",
 ]

@@ -17,7 +17,7 @@ void plain_loop(Args... args) {
 
 #if defined(__x86_64__)
 template <auto kLoop, class... Args>
-__attribute__((target("avx2"), flatten)) void avx2_loop(Args... args) {
+__attribute__((target("avx2,fma"), flatten)) void avx2_loop(Args... args) {
   kLoop(args...);
 }
 #endif
@@ -25,7 +25,8 @@ __attribute__((target("avx2"), flatten)) void avx2_loop(Args... args) {
 template <auto kLoop, class... Args>
 auto fastest_of(void (*)(Args...)) -> void (*)(Args...) {
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx2")) return avx2_loop<kLoop, Args...>;
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+    return avx2_loop<kLoop, Args...>;
 #endif
   return plain_loop<kLoop, Args...>;
 }

@@ -11,7 +11,8 @@ cudaError_t largest_cluster(int* blocks) {
   cudaGetDevice(&device);
   cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
   cudaFuncSetAttribute(probe, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
-  const cudaLaunchConfig_t config{dim3(8), dim3(kMaxThreads), size_t(bytes)};
+  cudaFuncSetAttribute(probe, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
+  const cudaLaunchConfig_t config{dim3(16), dim3(kMaxThreads), size_t(bytes)};
   return cudaOccupancyMaxPotentialClusterSize(blocks, probe, &config);
 }
 

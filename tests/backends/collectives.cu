@@ -12,9 +12,10 @@ __global__ void sum_row(const float* row, float* totals, int warps_per_chunk) {
   if (gridDim.x > 1) {
 #if __CUDA_ARCH__ >= 900
     __shared__ uint64_t barrier;
-    const Inbox<float> inbox(&barrier, warps_in_cluster());
+    const Inbox<float> inbox(&barrier);
+    inbox.open(warps_in_cluster());
     sync_cluster();
-    total = cluster_reduce<Add<float>>(total, inbox, subtrees, warps_per_chunk);
+    total = cluster_reduce<Add<float>, 8>(total, inbox, subtrees);
 #endif
   } else if (blockDim.x > kWarp) {
     total = block_reduce<Add<float>>(total, subtrees, warps_per_chunk);

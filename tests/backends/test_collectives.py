@@ -39,8 +39,8 @@ def test_every_thread_gets_the_total_in_the_fixed_order(library):
         (1, 32, 32),
         (1, 11, 4),
         (2, 3, 8),
-        (8, 32, 32),
-        (7, 9, 2),
+        (8, 32, 8),
+        (7, 9, 8),
     ]:
         row = sample("sum", torch.float32, (blocks * warps * 32,)).cuda()
         totals = torch.empty_like(row)

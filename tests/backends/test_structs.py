@@ -39,6 +39,8 @@ def checks(cpp, python):
     """Statements that compile only if the C++ type is laid out as the Python one is packed."""
     if python is torch.dtype:
         yield from enum_checks(cpp, {scalar_name(dtype): code for dtype, code in SCALAR_CODES.items()})
+    elif python is float:
+        yield f"static_assert(std::is_same_v<{cpp}, double>);"
     elif typing.get_origin(python) is tuple:
         yield f"static_assert(std::is_array_v<{cpp}>);"
         yield from checks(f"std::remove_extent_t<{cpp}>", typing.get_args(python)[0])

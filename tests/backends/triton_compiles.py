@@ -1,5 +1,6 @@
 """Compiles the Triton kernels for sm_90 with no GPU. A script, since the tests' Triton is interpreted."""
 
+import itertools
 import re
 import sys
 import time
@@ -13,6 +14,8 @@ from torch_reduce_ops._backends.triton import launch
 from torch_reduce_ops._backends.triton.disk_cache import despite_the_cache
 from torch_reduce_ops._operators.add.triton import plan_launch
 from torch_reduce_ops._operators.reduce.triton import plan_launches
+from torch_reduce_ops._operators.rows import triton as row_operators
+from torch_reduce_ops._operators.rows.problem import NORMS, SOFTMAXES, Formula
 
 
 def reduction_launches(op, input, dim):
@@ -67,6 +70,27 @@ def main():
     square = torch.empty(256, 256, dtype=torch.float16)
     assert all(has_wide_loads(add_launch(square, right)) for right in (square, square.t(), square[0]))
     assert not has_wide_loads(add_launch(square[0, 1:], square[1, 1:]))
+    compile_row_operators()
+
+
+def compile_row_operators():
+    for formula, backward in itertools.product(Formula, [False, True]):
+        length = 20000 if (formula + backward) % 3 == 0 else 1024
+        x, row = torch.empty(5, length, dtype=torch.bfloat16), torch.empty(5)
+        weight = x[0] if formula in NORMS else None
+        target = row.long() if formula is Formula.CROSS_ENTROPY else None
+        if backward:
+            grads = (x, None) if formula in SOFTMAXES + NORMS else (None, row)
+            options = formula.name, (1,), x.dtype, 1.0, 0, x.dtype, formula in NORMS
+            problem = problem_of("_row_backward", x, *grads, weight, target, *options)
+        else:
+            rest = [(length,), weight] if formula in NORMS else [1 if formula in SOFTMAXES else (1,)]
+            problem = problem_of(formula.name.lower(), x, *(rest if target is None else [target]))
+        ptx = launch.build(row_operators.plan_launch(problem, 90).variant, 90).asm["ptx"]
+        assert "ld.global.v4.b32" in ptx and not re.search(r"\.ftz|\.approx|div\.full", ptx), formula
+        assert ("__assertfail" in ptx) == (target is not None)
+        # Only exp has fused multiply-adds.
+        assert ("fma." in ptx) == (formula <= Formula.CROSS_ENTROPY and (formula, backward) != (0, True))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import json
 import struct
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
@@ -62,12 +63,14 @@ def _fields(values: Iterable[Any]) -> Iterator[int]:
     for value in values:
         if isinstance(value, tuple):
             yield from _fields(value)
+        elif isinstance(value, float):
+            yield int.from_bytes(struct.pack("=d", value), sys.byteorder)
         else:
             yield SCALAR_CODES[value] if isinstance(value, torch.dtype) else value % 2**64
 
 
 def pack(*values: Any) -> bytes:
-    """Integers, dtypes and nested tuples of them, as a struct of 8-byte fields. Integers wrap."""
+    """Numbers, dtypes and nested tuples of them, as a struct of 8-byte fields. Integers wrap."""
     fields = list(_fields(values))
     return struct.pack(f"={len(fields)}Q", *fields)
 

@@ -51,5 +51,5 @@ def square_root(value: Tensor) -> Tensor:
     if value.device.type != "cpu":
         return value.sqrt()
     # Rounding a float64 root again to float32 is safe: float64 has over twice the digits.
-    roots = [math.sqrt(each) for each in value.flatten().tolist()]
+    roots = [math.nan if each < 0 else math.sqrt(each) for each in value.flatten().tolist()]
     return torch.tensor(roots, dtype=torch.float64, device="cpu").view(value.shape).to(value.dtype)

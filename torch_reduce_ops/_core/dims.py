@@ -25,3 +25,7 @@ def wrap_dims(op: str, rank: int, given: Sequence[int]) -> tuple[int, ...]:
             raise RuntimeError(f"redux::{op}: dim {dim} appears multiple times in the list of dims")
         dims.append(dim)
     return tuple(sorted(dims)) if rank else ()
+
+
+def kept_shape(shape: Sequence[int], dims: Sequence[int], keepdim: bool) -> tuple[int, ...]:
+    return tuple([1 if dim in dims else size for dim, size in enumerate(shape) if keepdim or dim not in dims])

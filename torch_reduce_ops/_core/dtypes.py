@@ -3,6 +3,7 @@
 import torch
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+HALVES = FLOATS[:2]
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 BOOL = (torch.bool,)
@@ -31,11 +32,16 @@ def roundable(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
     16-bit floats are reached through float32. Left to itself, torch rounds once or twice, by its version.
     """
-    return tensor.float() if dtype in (torch.float16, torch.bfloat16) and tensor.itemsize > 2 else tensor
+    return tensor.float() if dtype in HALVES and tensor.itemsize > 2 else tensor
 
 
 def converted(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return roundable(tensor, dtype).to(dtype)
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that arithmetic on this float is done in."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 def widens(source: torch.dtype, target: torch.dtype) -> bool:

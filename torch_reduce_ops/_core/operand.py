@@ -48,9 +48,14 @@ class Operand(NamedTuple):
         )
 
 
+def same_shape(a: Sequence[int], b: Sequence[int]) -> bool:
+    """Sizes that depend on data are taken to agree, and are checked when the call runs."""
+    return len(a) == len(b) and not any(known(x != y) for x, y in zip(a, b, strict=True))
+
+
 def check_out(op: str, out: Operand, result: Operand) -> None:
     shape, _, dtype, device, _ = result
-    if len(out.shape) != len(shape) or any(known(a != b) for a, b in zip(out.shape, shape, strict=True)):
+    if not same_shape(out.shape, shape):
         raise RuntimeError(
             f"redux::{op}: out has shape {list(out.shape)}, but the result has {list(shape)}; "
             "out is never resized"

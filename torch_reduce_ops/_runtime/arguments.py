@@ -35,27 +35,30 @@ def _is_index(value: Any) -> bool:
     return hasattr(value, "__index__") and getattr(value, "ndim", 0) == 0
 
 
+def as_int(op: str, name: str, value: Any, taken: str = "an int") -> Any:
+    if isinstance(value, (int, torch.SymInt)) or _is_traced(value):
+        return value
+    if _is_index(value):
+        return operator.index(value)
+    raise _refusal(op, name, taken, value)
+
+
+def as_ints(op: str, name: str, value: Any, taken: str = "an int or a sequence of ints") -> Any:
+    """A list, since a schema's `int[1]` takes a bare int but not a symbolic one."""
+    if _is_traced(value):
+        return value
+    several = isinstance(value, Iterable) and not isinstance(value, str) and getattr(value, "ndim", 1) == 1
+    return [as_int(op, name, each, taken) for each in (value if several else [value])]
+
+
 def as_dim(op: str, dim: Any, taken: str = "an int or None") -> Any:
-    if dim is None or isinstance(dim, (int, torch.SymInt)) or _is_traced(dim):
-        return dim
-    if _is_index(dim):
-        return operator.index(dim)
-    raise _refusal(op, "dim", taken, dim)
+    return None if dim is None else as_int(op, "dim", dim, taken)
 
 
 def as_dims(op: str, dim: Any) -> Any:
-    """A list, since a schema's `int[1]` takes a bare int but not a symbolic one."""
-    if isinstance(dim, (int, torch.SymInt)):
+    if isinstance(dim, int):
         return [dim]
-    if dim is None or _is_traced(dim):
-        return dim
-    taken = "an int, a sequence of ints or None"
-    several = isinstance(dim, Iterable) and not isinstance(dim, str) and getattr(dim, "ndim", 1) == 1
-    dims = [as_dim(op, each, taken) for each in (dim if several else [dim])]
-    for each in dims:
-        if each is None:
-            raise _refusal(op, "dim", taken, dim)
-    return dims
+    return None if dim is None else as_ints(op, "dim", dim, "an int, a sequence of ints or None")
 
 
 def as_flag(op: str, name: str, value: Any) -> Any:

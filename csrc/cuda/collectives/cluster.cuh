@@ -11,17 +11,19 @@ namespace redux::cuda {
 template <class T>
 class Inbox {
  public:
-  // Every thread of the cluster makes one, and calls `sync_cluster` before it sends.
-  REDUX_DEVICE Inbox(uint64_t* barrier, int count) : barrier_(barrier) {
+  REDUX_DEVICE explicit Inbox(uint64_t* barrier) : barrier_(barrier) {}
+
+  // Every thread of the cluster calls this, and then `sync_cluster`, before any sends.
+  REDUX_DEVICE void open(int count) const {
     if (threadIdx.x == 0) {
       asm volatile(
           "mbarrier.init.shared::cta.b64 [%0], 1;"
-          "fence.mbarrier_init.release.cluster;" ::"r"(local(barrier))
+          "fence.mbarrier_init.release.cluster;" ::"r"(local(barrier_))
           : "memory");
     }
     __syncthreads();
     if (threadIdx.x == 0) {
-      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(local(barrier)),
+      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(local(barrier_)),
                    "r"(count * bytes_sent(T{}))
                    : "memory");
     }
@@ -96,16 +98,31 @@ REDUX_DEVICE void sync_cluster() {
 
 REDUX_DEVICE int warps_in_cluster() { return __clusterSizeInBlocks() * (blockDim.x / kWarp); }
 
-// As `block_reduce`, over all the warps of a cluster. `inbox` and `shared` take one Acc from each.
-template <class Combiner>
-REDUX_DEVICE typename Combiner::Acc cluster_reduce(typename Combiner::Acc warp_total,
-                                                   const Inbox<typename Combiner::Acc>& inbox,
-                                                   typename Combiner::Acc* shared, int per_chunk) {
-  const uint32_t lane = threadIdx.x % kWarp;
+// As `block_reduce`, over all the warps of a cluster, which hold at most 32 chunks. `inbox` and
+// `shared` take one Acc from each warp.
+template <class Combiner, int kPerChunk, class Acc = typename Combiner::Acc>
+REDUX_DEVICE Acc cluster_reduce(Acc warp_total, const Inbox<Acc>& inbox, Acc* shared) {
+  const uint32_t lane = threadIdx.x % kWarp, warps = warps_in_cluster();
   const uint32_t warp = (__clusterRelativeBlockRank() * blockDim.x + threadIdx.x) / kWarp;
   if (lane < __clusterSizeInBlocks()) inbox.send(shared + warp, warp_total, lane);
   inbox.await();
-  return reduce_subtrees<Combiner, true>(shared, warps_in_cluster(), per_chunk, lane);
+
+  // Every warp does this, so a lane takes a whole chunk to keep it short.
+  Acc subtrees[kPerChunk], total = Combiner::identity();
+#pragma unroll
+  for (uint32_t i = 0, at = lane * kPerChunk; i < kPerChunk; ++i, ++at) {
+    subtrees[i] = at < warps ? shared[at] : Combiner::identity();
+  }
+  const Acc chunk = combine_tree<Combiner>(subtrees);
+  if constexpr (Combiner::kOrdered) {
+#pragma unroll 4
+    for (uint32_t i = 0; i * kPerChunk < warps; ++i) {
+      total = Combiner::combine(total, __shfl_sync(~0u, chunk, i));
+    }
+    return total;
+  } else {
+    return warp_reduce<Combiner>(chunk);
+  }
 }
 
 #endif

@@ -30,7 +30,8 @@ __global__ void __launch_bounds__(kMaxClusterThreads, 1)
   const int tree_count = ceil_div(tiles, kPerTree);
   Acc* subtrees = trees + tree_count;
   __shared__ uint64_t barrier;
-  const Inbox<Acc> inbox(&barrier, tiles);
+  const Inbox<Acc> inbox(&barrier);
+  inbox.open(tiles);
   sync_cluster();
   begin_launch(p);
 

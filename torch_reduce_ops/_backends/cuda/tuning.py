@@ -81,3 +81,6 @@ FEW_BLOCKS_PER_MULTIPROCESSOR = 2.35  # this many blocks: 11%.
 CONCURRENT_FOLD_ROWS = 32
 CONCURRENT_FOLD_CHUNKS = 1024
 DENSE_SPAN = 1.25  # Narrow columns prefetch their neighbours if the input has no larger gaps.
+
+# Row operators
+ROW_CLUSTER_THREADS = 256  # In each block of a cluster: four then share a multiprocessor, out of step.

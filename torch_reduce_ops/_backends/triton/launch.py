@@ -45,6 +45,7 @@ class Variant(NamedTuple):
     pointers: tuple[Pointer, ...]
     constants: tuple[tuple[str, Any], ...]
     warps: int
+    asserts: bool = False  # Whether `tl.device_assert` is compiled in.
 
 
 def build(variant: Variant, architecture: int) -> Any:
@@ -55,6 +56,8 @@ def build(variant: Variant, architecture: int) -> Any:
     hints = {(place,): [["tt.divisibility", each.alignment]] for place, each in enumerate(variant.pointers)}
     # A fused multiply-add would change the bits of a norm.
     options = {"num_warps": variant.warps, "enable_fp_fusion": False, "launch_pdl": constants["PDL"]}
+    if variant.asserts:
+        options |= {"debug": True, "sanitize_overflow": False}
     source = ASTSource(variant.kernel, signature, constants, hints)
     return triton.compile(source, GPUTarget("cuda", architecture, 32), options)
 

@@ -44,13 +44,18 @@ def _abs(x, ACC: tl.constexpr):
 
 
 @triton.jit
+def multiply(a, b):
+    """For a product that may be added to. On sm_100 the compiler pairs products, which ptxas then fuses."""
+    if a.dtype == tl.float32 and not INTERPRETED:
+        return tl.inline_asm_elementwise("mul.rn.f32 $0, $1, $2;", "=r,r,r", [a, b], tl.float32, True, 1)
+    else:
+        return a * b
+
+
+@triton.jit
 def _square(x, ACC: tl.constexpr):
     wide = widen(x, ACC)
-    if wide.dtype == tl.float32 and not INTERPRETED:
-        # On sm_100 the compiler would pair the products, which ptxas then fuses with the additions.
-        return tl.inline_asm_elementwise("mul.rn.f32 $0, $1, $1;", "=r,r", [wide], tl.float32, True, 1)
-    else:
-        return wide * wide
+    return multiply(wide, wide)
 
 
 @triton.jit

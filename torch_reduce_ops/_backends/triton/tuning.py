@@ -32,3 +32,8 @@ ADD_WARPS = 4
 ADD_TILE_STEP = 4  # Tiles for short rows narrow by this factor, which keeps the compiled kernels few.
 ADD_TRANSPOSED_TILE = 64  # A side covers whole cache lines in both directions.
 ADD_TRANSPOSED_WARPS = 8
+
+# Row operators
+ROW_TILE_ELEMENTS = 4096  # Short rows are taken many at a time, to fill four warps.
+ROW_THREAD_ELEMENTS = 32  # What registers hold; half as many where a gradient is read too.
+NARROWEST_ROW_TILE = 8  # Shorter rows share this kernel.

@@ -15,8 +15,12 @@ _DERIVATIVES = "derivatives"
 transforms_are_active = optional("torch._C:_are_functorch_transforms_active", lambda: True)
 
 
+def forward_mode_is_open() -> bool:
+    return getattr(forward_ad, "_current_level", 0) >= 0
+
+
 def forward_mode_may_be_on() -> bool:
-    return getattr(forward_ad, "_current_level", 0) >= 0 or transforms_are_active()
+    return forward_mode_is_open() or transforms_are_active()
 
 
 _unpack_dual = optional("torch:_unpack_dual", forward_ad.unpack_dual)  # It is only quicker.

@@ -77,3 +77,9 @@ def define_twin(library: torch.library.Library, operator: OpOverload) -> str:
 
 def schema_of(operator: OpOverload) -> Any:
     return operator._schema
+
+
+def autocasts_on_cuda(op: str) -> bool:
+    return bool(
+        optional("torch._C:_dispatch_has_kernel_for_dispatch_key", lambda *_: True)(op, "AutocastCUDA")
+    )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_reduce_ops._backends import NAMES, Kernel
+from torch_reduce_ops._core.dtypes import HALVES
 from torch_reduce_ops._core.operand import Operand
 from torch_reduce_ops._runtime.registration import register
 from torch_reduce_ops._runtime.rules import Call, Operator, Planner, kernels_in
@@ -84,7 +85,7 @@ class Reduce(Operator):
         return self(call._replace(input=batch, dim=dim)).view(batch.shape[0], *shape)
 
     def autocast(self, call: Call) -> Call:
-        narrow = call.dtype is None and call.input.dtype in (torch.float16, torch.bfloat16)
+        narrow = call.dtype is None and call.input.dtype in HALVES
         return call._replace(dtype=torch.float32) if narrow else call
 
 

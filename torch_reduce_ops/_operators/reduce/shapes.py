@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torch_reduce_ops._core.dims import Dims, wrap_dims
+from torch_reduce_ops._core.dims import Dims, kept_shape, wrap_dims
 from torch_reduce_ops._core.recipe import Combine
 from torch_reduce_ops._core.torch_private.compiler import known
 
@@ -44,5 +44,4 @@ def reduced_shape(
     dims = reduced_dims(reduction, len(shape), dim)
     if reduction.steps(ord)[1] in (Combine.MAX, Combine.MIN, Combine.ARGMAX, Combine.ARGMIN):
         _check_not_empty(reduction, shape, dims, dim)
-    kept = (1 if each in dims else size for each, size in enumerate(shape) if keepdim or each not in dims)
-    return ReducedShape(dims, tuple(kept))
+    return ReducedShape(dims, kept_shape(shape, dims, keepdim))

@@ -1,0 +1,57 @@
+// A row operator, as Python describes it to the CPU and CUDA kernels.
+#pragma once
+
+#include "common/basics.h"
+
+namespace redux::rows {
+
+enum class Formula : int64_t {
+  kSoftmax,
+  kLogSoftmax,
+  kLogsumexp,
+  kCrossEntropy,
+  kVar,
+  kStd,
+  kRmsNorm,
+  kLayerNorm,
+};
+
+// Where each tensor is among the launcher's buffers, or -1. All but `input` and `grad` are dense.
+struct Places {
+  int64_t input;
+  int64_t grad;      // Of a result that has the input's shape. It has the input's dtype too.
+  int64_t row_grad;  // Of a result with one number for each row, in float32.
+  int64_t weight, bias, target;
+  int64_t out;
+  int64_t weight_terms;  // What each element adds to the weight's gradient, in float32.
+};
+
+struct Rows {
+  Formula formula;
+  int64_t backward;
+  Scalar element, result, weight, bias;
+  int64_t count, length;
+  int64_t input_stride, grad_stride;  // From row to row.
+  double constant;                    // A norm's eps, or a variance's divisor.
+  int64_t ignore_index;
+  Places places;
+};
+
+struct Buffers {
+  const void *input, *grad;
+  const float* row_grad;
+  const void *weight, *bias;
+  const int64_t* target;
+  void* out;
+  float* weight_terms;
+
+  Buffers(const Places& at, void* const* buffers) {
+    const auto find = [&](int64_t place) { return place < 0 ? nullptr : buffers[place]; };
+    input = find(at.input), grad = find(at.grad), weight = find(at.weight), bias = find(at.bias);
+    row_grad = static_cast<float*>(find(at.row_grad));
+    target = static_cast<int64_t*>(find(at.target));
+    out = find(at.out), weight_terms = static_cast<float*>(find(at.weight_terms));
+  }
+};
+
+}  // namespace redux::rows

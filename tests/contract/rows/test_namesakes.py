@@ -1,0 +1,177 @@
+"""The row operators behave as torch's do: values, errors, derivatives and transforms."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_same_bits, name_of
+
+import torch_reduce_ops as redux
+
+TARGET = torch.tensor([1, -100, 3])
+CALLS = {
+    "softmax": lambda space, x, w: space.softmax(x, 1),
+    "log_softmax": lambda space, x, w: space.log_softmax(x, 0),
+    "logsumexp": lambda space, x, w: space.logsumexp(x, [1]),
+    "var": lambda space, x, w: space.var(x, 1),
+    "std": lambda space, x, w: space.std(x, correction=0, keepdim=True),
+    "cross_entropy": lambda space, x, w: space.cross_entropy(x, TARGET.to(x.device)),
+    "rms_norm": lambda space, x, w: space.rms_norm(x, x.shape[-1:], w, 1e-3),
+    "layer_norm": lambda space, x, w: space.layer_norm(x, x.shape[-1:], w, w * w),
+}
+each_op = pytest.mark.parametrize("op", CALLS)
+
+
+def both(op):
+    return partial(CALLS[op], redux), partial(CALLS[op], F if op.endswith(("norm", "entropy")) else torch)
+
+
+def inputs(device="cpu", dtype=torch.float64, length=4):
+    return [
+        torch.randn(shape, device=device, dtype=dtype, requires_grad=True)
+        for shape in ((3, length), (length,))
+    ]
+
+
+@each_op
+def test_op_db(device, op):
+    pytest.importorskip("expecttest", reason="op_db needs the extra [test]")
+    from torch.testing._internal.common_methods_invocations import op_db  # Slow to import.
+
+    info = next(
+        each for each in op_db if each.name in (op, f"nn.functional.{op}") and not each.variant_test_name
+    )
+    compared = 0
+    for case in info.sample_inputs(device, torch.float32):
+        # The contract has no class weights, probabilities as targets, or `unbiased`.
+        if {"unbiased", "label_smoothing"} & set(case.kwargs) or any(
+            isinstance(each, bool) for each in case.args[: 2 * (op in ("var", "std"))]
+        ):
+            continue
+        if op == "cross_entropy" and ("weight" in case.kwargs or case.args[0].is_floating_point()):
+            continue
+        ours, theirs = (each(case.input, *case.args, **case.kwargs) for each in (getattr(redux, op), info.op))
+        torch.testing.assert_close(ours, theirs, equal_nan=True, rtol=1e-4, atol=1e-4, msg=str(case))
+        compared += 1
+    assert compared >= 3
+
+
+@each_op
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=name_of)
+def test_the_error_is_at_most_twice_torch_s(device, op, dtype):
+    (ours, theirs), errors = both(op), []
+    for _ in range(50):
+        x, w = (each.detach() * 3 for each in inputs(device, dtype, 3000))
+        exact = theirs(x.double(), w.double())
+        errors.append(torch.stack([(each(x, w) - exact).abs().max() for each in (ours, theirs)]))
+    our_worst, their_worst = torch.stack(errors).amax(0)
+    # On the CPU torch takes a float32 variance in float64, where the contract has float32 sums.
+    widened = op in ("var", "std") and dtype == torch.float32 and x.device.type == "cpu"
+    assert our_worst <= (4 if widened else 2) * their_worst
+
+
+@each_op
+def test_gradcheck(device, op):
+    function, given = both(op)[0], inputs(device)
+    assert torch.autograd.gradcheck(function, given, check_forward_ad=True, check_batched_grad=False)
+    assert torch.autograd.gradgradcheck(function, given, check_fwd_over_rev=True, check_batched_grad=False)
+
+
+@each_op
+def test_func_transforms_give_the_values_of_torch(op):
+    x, w = (each.detach() for each in inputs())
+
+    def transformed(function):
+        scalar = lambda x, w: function(x, w).sin().sum()  # noqa: E731
+        return [
+            torch.func.jacrev(function, (0, 1))(x, w),
+            torch.func.jacfwd(function, (0, 1))(x, w),
+            torch.vmap(function, (0, None))(torch.stack([x, 2 * x]), w),
+            torch.vmap(torch.func.grad(scalar, (0, 1)))(torch.stack([x, 2 * x]), torch.stack([w, -w])),
+            torch.func.hessian(scalar)(x, w),
+        ]
+
+    torch.testing.assert_close(*map(transformed, both(op)))
+
+
+@each_op
+def test_a_gradient_has_the_same_bits_however_it_is_taken(device, op):
+    function, given = both(op)[0], inputs(device, torch.float32, 300)
+    grad = torch.randn_like(function(*given))
+    (plain,) = torch.autograd.grad(function(*given), given[0], grad)
+    assert_same_bits(torch.autograd.grad(function(*given), given[0], grad, create_graph=True)[0], plain)
+    assert_same_bits(torch.func.vjp(function, *given)[1](grad)[0], plain)
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_compiled_with_dynamic_shapes(device):
+    def function(x, w):
+        return [CALLS[op](redux, x, w) for op in CALLS]
+
+    compiled = torch.compile(function, fullgraph=True, dynamic=True)
+    for length in (50, 77):
+        given = inputs(device, torch.float32, length)
+        results = compiled(*given), function(*given)
+        for got, wanted in zip(*results, strict=True):
+            assert_same_bits(got, wanted)
+        grads = [torch.randn_like(each) for each in results[0]]
+        torch.testing.assert_close(
+            *(torch.autograd.grad(each, given, grads) for each in results), rtol=1e-4, atol=1e-4
+        )
+
+
+@each_op
+def test_autocast_and_empty_tensors(device, op):
+    ours, theirs = both(op)
+    given = inputs(device, torch.bfloat16)
+    with torch.autocast(device, torch.bfloat16):
+        assert ours(*given).dtype == theirs(*given).dtype
+    if op != "cross_entropy":
+        empty = inputs(device, torch.float32, 0)
+        torch.testing.assert_close(ours(*empty), theirs(*empty), equal_nan=True)
+
+
+def test_opcheck_on_a_permuted_input(device):
+    x, w = (
+        torch.randn(4, 3, device=device).t().requires_grad_(),
+        torch.randn(4, device=device, requires_grad=True),
+    )
+    for op, args in [
+        ("softmax", (x, 0)),
+        ("var", (x, [1])),
+        ("layer_norm", (x, [4], w)),
+        ("cross_entropy", (x, TARGET.to(device))),
+    ]:
+        torch.library.opcheck(getattr(torch.ops.redux, op).default, args)
+
+
+def test_infinities():
+    x = torch.tensor([[-math.inf, -math.inf], [math.inf, 1], [-math.inf, 1], [math.inf, math.nan]])
+    for op in ("softmax", "log_softmax", "logsumexp"):
+        torch.testing.assert_close(getattr(redux, op)(x, 1), getattr(torch, op)(x, 1), equal_nan=True)
+
+
+X = torch.ones(3, 4)
+
+
+@pytest.mark.parametrize(
+    ("op", "args", "options"),
+    [
+        ("softmax", (X, 2), {}),
+        ("var", (X, [0, 0]), {}),
+        ("layer_norm", (X, [3]), {}),
+        ("layer_norm", (X, []), {}),
+        ("layer_norm", (X, [4], X[0, :3]), {}),
+        ("rms_norm", (X, [2, 3, 4]), {}),
+        ("cross_entropy", (X, TARGET[:2]), {}),
+        ("cross_entropy", (X[..., None], TARGET[:, None].expand(3, 2)), {}),
+        ("cross_entropy", (X, TARGET), {"reduction": "total"}),
+    ],
+)
+def test_bad_input_gets_the_error_of_torch(op, args, options):
+    with pytest.raises((RuntimeError, ValueError, IndexError)) as theirs:
+        getattr(F if hasattr(F, op) else torch, op)(*args, **options)
+    with pytest.raises(theirs.type, match=f"redux::{op}"):
+        getattr(redux, op)(*args, **options)

@@ -1,0 +1,209 @@
+"""The row operators' bits, gradients included, on every backend."""
+
+import hashlib
+import math
+
+import oracle
+import pytest
+import torch
+from oracle.rows import FORMULAS, gradients
+from support import FLOATS, assert_same_bits, name_of, run_python, watching
+
+import torch_reduce_ops as redux
+
+each_op = pytest.mark.parametrize("op", FORMULAS)
+
+
+def arguments(op, x, parameters=None):
+    """For the last dim of a matrix."""
+    count, length = x.shape
+    if op == "cross_entropy":
+        target = torch.randint(length, (count,), device=x.device)
+        target[1::3] = -100
+        return [x, target], {"reduction": "none"}
+    if op.endswith("norm"):
+        weight, bias = torch.randn(2, length).to(x.device, parameters or x.dtype)
+        return [x, [length], weight, bias][: 3 + (op == "layer_norm")], {}
+    return [x], {"dim": -1}
+
+
+def check(target, op, args, options):
+    wanting = [each.requires_grad_() for each in args if torch.is_tensor(each) and each.is_floating_point()]
+    result, context = target.run(op, *args, **options), f"{op} {args[0].shape} {args[0].stride()} {options}"
+    assert_same_bits(result, oracle.expected(op, *args, **options), context)
+    grad = torch.randn(result.shape).to(result)
+    with watching("_row_backward") as ran:
+        actual = torch.autograd.grad(result, wanting, grad)
+    assert ran == [target.backend]
+    for got, wanted in zip(actual, gradients(op, grad, *args, **options), strict=True):
+        assert_same_bits(got, wanted, f"gradient of {context}")
+
+
+def random(target, dtype, *shape, scale=3):
+    return (torch.randn(shape, dtype=torch.float64) * scale).float().to(target.device, dtype)
+
+
+@each_op
+@pytest.mark.parametrize("dtype", FLOATS, ids=name_of)
+def test_every_dtype(target, op, dtype):
+    for length in (100, 2048):
+        check(target, op, *arguments(op, random(target, dtype, 5, length)))
+
+
+@each_op
+def test_every_length(target, op):
+    edges = [
+        1000,
+        1024,
+        1032,
+        4097,
+        8191,
+        8192,
+        8193,
+        16384,
+        16392,
+        32767,
+        32768,
+        32769,
+        50257,
+        131072,
+        151936,
+        262152,
+    ]
+    few = [1, 33] if target.interpreted else [1, 8, 33, 8193]
+    for length in [*range(1, 301), *edges] if target.fast else few:
+        for dtype in (torch.bfloat16, torch.float32)[not target.fast :]:
+            check(target, op, *arguments(op, random(target, dtype, 3, length)))
+
+
+def test_a_streamed_row(target):
+    for op in ("softmax", "layer_norm"):
+        check(target, op, *arguments(op, random(target, torch.float16, 2, 16400)))
+
+
+@each_op
+def test_special_values(target, op):
+    length = 8200 if target.fast else 100
+    x = random(target, torch.float32, 14, length)
+    for row, value in enumerate([math.nan, math.inf, -math.inf]):
+        x[3 * row, 0] = x[3 * row + 1, -1] = x[3 * row + 2, length - 8] = value
+    x[9], x[10], x[11], x[12] = -math.inf, x[10].sign() * 1e4, x[11] * 1e-41, x[12] + 1e4
+    x[13] = -torch.linspace(0, 110, length)
+    check(target, op, *arguments(op, x))
+
+
+@each_op
+def test_float16_rows_whose_sums_it_cannot_hold(target, op):
+    target.skip_if_interpreted()
+    check(target, op, *arguments(op, random(target, torch.float16, 2, 70000, scale=300), torch.float32))
+
+
+@each_op
+def test_a_row_does_not_depend_on_its_batch(target, op):
+    target.skip_if_interpreted()
+    for count in (1, 2, 15, 16, 17, 255, 256, 257, 5000, 70000):
+        check(target, op, *arguments(op, random(target, torch.bfloat16, count, 100 if count < 1000 else 8)))
+
+
+@each_op
+def test_offsets_and_strides(target, op):
+    target.skip_if_interpreted()
+    base = random(target, torch.float16, 40, 320)
+    views = [base[:5, offset : offset + 104] for offset in range(9 if target.fast else 2)]
+    for x in (
+        *views,
+        base.t()[:5, :33],
+        base[:5, ::3],
+        base[:1, :100].expand(5, 100),
+        base[:5, :100]._neg_view(),
+    ):
+        check(target, op, *arguments(op, x.detach()))
+
+
+@pytest.mark.parametrize("op", ["softmax", "log_softmax", "cross_entropy"])
+def test_dtype(target, op):
+    for source, dtype in [
+        (torch.bfloat16, torch.float32),
+        (torch.float32, torch.float16),
+        (torch.float16, torch.float64),
+    ]:
+        for length in (100, 128)[: 1 + target.fast]:
+            args, options = arguments(op, random(target, source, 5, length))
+            check(target, op, args, {**options, "dtype": dtype})
+            assert (
+                dtype != torch.float32
+                or "copy" not in redux.explain(op, *args, **options, dtype=dtype).kernel
+            )
+
+
+@pytest.mark.parametrize("reduction", ["sum", "mean"])
+def test_cross_entropy_over_images(target, reduction):
+    x, classes = (
+        random(target, torch.float32, 3, 100, 4, 5),
+        torch.randint(100, (3, 4, 5), device=target.device),
+    )
+    check(
+        target, "cross_entropy", [x, classes], {"reduction": reduction, "ignore_index": int(classes[0, 0, 0])}
+    )
+
+
+def test_trailing_minus_infinity_changes_no_bit(target):
+    x = random(target, torch.float32, 5, 100)
+    padded = torch.nn.functional.pad(x, (0, 1948), value=-math.inf)
+    assert_same_bits(target.run("softmax", padded, 1)[:, :100], target.run("softmax", x, 1))
+
+
+DIGESTS = {
+    "softmax": "58449a218856de2c",
+    "log_softmax": "1a300b4fb8acc304",
+    "logsumexp": "cb928ec81251b0dd",
+    "cross_entropy": "acbf973cdf9b1b7f",
+    "var": "c8596c96fd336ab8",
+    "std": "02f1dc3de7839362",
+    "rms_norm": "85aaf7cfc7b72c93",
+    "layer_norm": "5e00c621973fa8d4",
+}
+
+
+@each_op
+def test_pinned_digests(device, op):
+    i = torch.arange(4 * 20000).view(4, -1)
+    x = ((i * i % 1000003 * 7919 + i) % 2003 - 1001).float().div(128).to(device).requires_grad_()
+    args = {
+        "cross_entropy": [i[:, 7].to(device) % 20000],
+        "rms_norm": [[20000]],
+        "layer_norm": [[20000]],
+    }.get(op, [1])
+    result = getattr(redux, op)(x, *args)
+    (grad,) = torch.autograd.grad(result, x, x.detach().flatten()[: result.numel()].view(result.shape))
+    both = torch.cat([result.detach().flatten(), grad.flatten()]).cpu()
+    assert hashlib.sha256(both.numpy().tobytes()).hexdigest()[:16] == DIGESTS[op]
+
+
+@pytest.mark.parametrize("wrong", [-1, 5, 2**40])
+def test_a_target_out_of_range_raises_on_the_cpu(wrong):
+    with pytest.raises(IndexError, match=f"Target {wrong} is out of bounds"):
+        redux.cross_entropy(torch.ones(2, 5), torch.tensor([0, wrong]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["cuda", "triton", "reference"])
+def test_a_target_out_of_range_trips_an_assertion_on_a_gpu(backend):
+    script = """
+        import torch, torch_reduce_ops as redux
+        redux.cross_entropy(torch.ones(2, 5).cuda(), torch.tensor([0, 2**40]).cuda()).item()
+    """
+    assert "device-side assert" in run_python(script=script, check=False, REDUX_BACKEND=backend).stderr
+
+
+@pytest.mark.gpu
+def test_cross_entropy_allocates_only_the_gradient():
+    x = torch.randn(512, 50257, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    target = torch.zeros(512, dtype=torch.int64, device="cuda")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with torch.autocast("cuda", torch.bfloat16):
+        loss = redux.cross_entropy(x, target)
+    assert torch.cuda.max_memory_allocated() - before < 2**20
+    loss.backward()
+    assert torch.cuda.max_memory_allocated() - before < 1.1 * x.nbytes

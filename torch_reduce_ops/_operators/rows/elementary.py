@@ -1,0 +1,75 @@
+"""The `exp` and `log` of docs/rows.md, in elementwise torch operators that every device rounds alike."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+LOG2_E = float.fromhex("0x1.715476p0")
+LN2 = float.fromhex("0x1.62e43p-1"), float.fromhex("-0x1.05c61p-29")
+"""For `exp` in float32, as a sum of two."""
+
+EXP_COEFFICIENTS = (
+    *map(
+        float.fromhex, ("0x1.6a242cp-10", "0x1.1239e8p-7", "0x1.5558f2p-5", "0x1.555492p-3", "0x1.fffffcp-2")
+    ),
+    1.0,
+    1.0,
+)
+SHORT_LN2 = {
+    torch.float32: (float.fromhex("0x1.62e4p-1"), float.fromhex("0x1.7f7d1cp-20")),
+    torch.float64: (float.fromhex("0x1.62e42feep-1"), float.fromhex("0x1.a39ef35793c76p-33")),
+}
+"""The first part has so few digits that its product with an exponent is exact."""
+
+_SHIFT = 1.5 * 2**23 + 127
+
+
+def _fma(a: Tensor, b: Tensor | float, c: Tensor | float) -> Tensor:
+    """In float32. The float64 sum is rounded to odd, so that rounding it again does no harm."""
+    product = a.double() * b
+    total = product + c
+    from_c = total - product
+    error = (product - (total - from_c)) + (c - from_c)
+    even = total.view(torch.int64) & 1 == 0
+    return torch.where(even & (error.abs() > 0), total.nextafter(error * math.inf), total).float()
+
+
+def _exp_of_doubles(x: Tensor) -> Tensor:
+    x, (high, low) = x.clamp(min=-709), SHORT_LN2[torch.float64]
+    n = (x * math.log2(math.e)).round()
+    r = (x - n * high) - n * low
+    series = torch.full_like(r, 1 / math.factorial(13))
+    for power in range(12, 1, -1):
+        series = series * r + 1 / math.factorial(power)
+    return (1 + (r + r * r * series)) * (n.nan_to_num().long() + 1023 << 52).view(torch.float64)
+
+
+def exp(x: Tensor) -> Tensor:
+    """For x <= 0, or NaN."""
+    if x.dtype == torch.float64:
+        return _exp_of_doubles(x)
+    x = x.clamp(min=-88)
+    shifted = _fma(x, LOG2_E, _SHIFT)
+    n = shifted - _SHIFT
+    r = _fma(n, -LN2[1], _fma(n, -LN2[0], x))
+    p = torch.full_like(r, EXP_COEFFICIENTS[0])
+    for coefficient in EXP_COEFFICIENTS[1:]:
+        p = _fma(p, r, coefficient)
+    return p * (shifted.view(torch.int32) << 23).view(torch.float32)
+
+
+def log(x: Tensor) -> Tensor:
+    """For finite x >= 1, or NaN."""
+    integer, digits, terms = (torch.int64, 52, 11) if x.dtype == torch.float64 else (torch.int32, 23, 4)
+    bits, (high, low) = x.view(integer), SHORT_LN2[x.dtype]
+    n = bits - x.new_full((), math.sqrt(0.5)).view(integer) >> digits
+    f = (bits - (n << digits)).view(x.dtype) - 1
+    z = f / (f + 2)
+    w, series = z * z, torch.zeros_like(z)
+    for term in range(terms, 0, -1):
+        series = w * (series + 2 / (2 * term + 1))
+    n = n.to(x.dtype)
+    return torch.where(x.isnan(), x, ((f - z * (f - series)) + n * low) + n * high)

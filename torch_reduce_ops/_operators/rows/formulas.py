@@ -1,0 +1,119 @@
+"""The definition of every row operator and its gradient, over wide tensors of (rows, length)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_reduce_ops._core.dtypes import roundable, widened
+
+from .elementary import exp, log
+from .problem import NORMS, SOFTMAXES, VARIANCES, Formula, Rows
+
+
+class Steps(NamedTuple):
+    """The three steps that are not elementwise torch operators. The first two keep their dim."""
+
+    sum: Callable[[Tensor], Tensor]
+    amax: Callable[[Tensor], Tensor]
+    sqrt: Callable[[Tensor], Tensor]
+
+
+class _Call(NamedTuple):
+    rows: Rows
+    steps: Steps
+    x: Tensor
+    grad: Tensor
+    row_grad: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    target: Tensor
+
+    def mean(self, values: Tensor) -> Tensor:
+        return divided(self.steps.sum(values), self.rows.length)
+
+
+def divided(tensor: Tensor, number: float) -> Tensor:
+    """On a GPU, torch would multiply by the number's reciprocal."""
+    return tensor / torch.full_like(tensor, number)
+
+
+def _exponentials(c: _Call) -> Tensor:
+    formula, m = c.rows.formula, c.steps.amax(c.x)
+    exps = exp(c.x - m)
+    s = c.steps.sum(exps)
+    if formula is Formula.SOFTMAX:
+        return exps * s.reciprocal()
+    if formula is Formula.LOG_SOFTMAX:
+        return (c.x - m) - log(s)
+    if formula is Formula.LOGSUMEXP:
+        if c.rows.backward:
+            return exps * torch.where(m.isinf(), 1, s.reciprocal()) * c.row_grad
+        return torch.where(m.isinf(), m, m + log(s))
+    ignored = c.target == c.rows.ignore_index
+    target = c.target.masked_fill(ignored, 0)
+    if c.rows.backward:
+        loss = (exps * s.reciprocal() - torch.zeros_like(exps).scatter_(1, target, 1)) * c.row_grad
+    else:
+        loss = -((c.x.gather(1, target) - m) - log(s))
+    return loss.masked_fill(ignored, 0)
+
+
+def _softmax_backward(c: _Call) -> Tensor:
+    if c.rows.formula is Formula.SOFTMAX:
+        return (c.grad - c.steps.sum(c.grad * c.x)) * c.x
+    return c.grad - exp(c.x) * c.steps.sum(c.grad)
+
+
+def _variance(c: _Call) -> Tensor:
+    centred, divisor = c.x - c.mean(c.x), c.rows.constant
+    if c.rows.backward and c.rows.formula is Formula.VAR:
+        return centred * divided(2 * c.row_grad, divisor)
+    var = divided(c.steps.sum(centred * centred), divisor)
+    if c.rows.backward:
+        return centred * (c.row_grad / (c.steps.sqrt(var) * divisor)).masked_fill(var == 0, 0)
+    return var if c.rows.formula is Formula.VAR else c.steps.sqrt(var)
+
+
+def _norm(c: _Call, weight_terms: Tensor | None) -> Tensor:
+    centres = c.rows.formula is Formula.LAYER_NORM
+    centred = c.x - c.mean(c.x) if centres else c.x
+    r = c.steps.sqrt(c.mean(centred * centred) + c.rows.constant).reciprocal()
+    normal = centred * r
+    if not c.rows.backward:
+        scaled = normal if c.weight is None else normal * c.weight
+        return scaled if c.bias is None else scaled + c.bias
+    if weight_terms is not None:
+        weight_terms.view(c.x.shape).copy_(c.grad * normal)
+    scaled = c.grad if c.weight is None else c.grad * c.weight
+    return ((scaled - c.mean(scaled) if centres else scaled) - normal * c.mean(scaled * normal)) * r
+
+
+def evaluate(rows: Rows, steps: Steps, *tensors: Tensor | None) -> None:
+    """A kernel's `run`."""
+    shape, wide = (rows.count, rows.length), widened(rows.element)
+    *inputs, out, weight_terms = rows.places.find(tensors)
+    layouts = [(shape, (rows.input_stride, 1)), (shape, (rows.grad_stride, 1))]
+    per_row, per_column = ((rows.count, 1), (1, 0)), ((rows.length,), (1,))
+    views: list[Any] = [
+        None
+        if each is None
+        else each.detach().as_strided(*layout).to(wide if each.is_floating_point() else each.dtype)
+        for each, layout in zip(inputs, [*layouts, per_row, per_column, per_column, per_row], strict=True)
+    ]
+    call = _Call(rows, steps, *views)
+    with torch.autocast(out.device.type, enabled=False):
+        if rows.formula in NORMS:
+            result = _norm(call, weight_terms)
+        elif rows.formula in VARIANCES:
+            result = _variance(call)
+        else:
+            result = (
+                _softmax_backward(call)
+                if rows.formula in SOFTMAXES and rows.backward
+                else _exponentials(call)
+            )
+    out.detach().view(result.shape).copy_(roundable(result, out.dtype))

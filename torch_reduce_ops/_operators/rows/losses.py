@@ -1,0 +1,119 @@
+"""The rules of `cross_entropy`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_reduce_ops._backends import Kernel
+from torch_reduce_ops._core.dims import kept_shape
+from torch_reduce_ops._core.dtypes import HALVES, check_dtype, converted, widened
+from torch_reduce_ops._core.operand import Operand, same_shape
+from torch_reduce_ops._runtime.registration import register
+from torch_reduce_ops._runtime.rules import Call, Planner
+
+from ..broadcasting import broadcast
+from .derivatives import Saved, gradient, row_slope
+from .plan import RowCall
+from .problem import Formula
+from .rules import RowOperator, check_same_device, element_dtype
+
+
+def _check_targets(target: Tensor, classes: int, ignore_index: int) -> None:
+    """On the CPU. On a GPU the kernels assert it."""
+    wrong = (target.long() != ignore_index) & ((target < 0) | (target.long() >= classes))
+    if wrong.any():
+        raise IndexError(f"redux::cross_entropy: Target {int(target[wrong][0])} is out of bounds.")
+
+
+def _counted(call: Call, values: Tensor) -> Tensor:
+    """Divides by the rows that are not ignored, for a mean."""
+    if call.reduction != "mean":
+        return values
+    count: Tensor = torch.ops.redux.sum.default(call.target.long() != call.ignore_index)
+    return values / count
+
+
+def _reduced(call: Call, losses: Tensor) -> Tensor:
+    return losses if call.reduction == "none" else _counted(call, torch.ops.redux.sum.default(losses))
+
+
+class CrossEntropy(RowOperator):
+    parameters = (
+        'Tensor self, Tensor target, *, int ignore_index=-100, str reduction="mean", ScalarType? dtype=None'
+    )
+    saved_inputs = ("input", "target")
+    autocast_devices = ("cuda", "cpu")
+
+    def row_call(self, call: Call) -> RowCall:
+        element = element_dtype(self.name, call.input.dtype, call.dtype)
+        return RowCall(self.formula, (min(len(call.input.shape) - 1, 1),), element, 0.0, call.ignore_index)
+
+    def _rows_shape(self, call: Call) -> tuple[int, ...]:
+        return kept_shape(call.input.shape, self.row_call(call).dims, False)
+
+    def results(self, call: Call) -> Sequence[Operand]:
+        op, input, target = "redux::cross_entropy", call.input, call.target
+        if call.reduction not in ("none", "sum", "mean"):
+            raise ValueError(
+                f"{op}: {call.reduction} is not a valid value for reduction: use none, sum or mean"
+            )
+        if not input.shape:
+            raise IndexError(f"{op}: Dimension out of range: the input needs a dim of classes")
+        check_dtype(self.name, target.dtype, (torch.int64, torch.uint8), "a target")
+        check_same_device(self.name, input, target)
+        rows = self._rows_shape(call)
+        if not (same_shape(target.shape, rows) or (not rows and same_shape(target.shape, [1]))):
+            if rows and not same_shape(target.shape[:1], rows[:1]):
+                raise ValueError(
+                    f"{op}: Expected input batch_size ({rows[0]}) to match target {list(target.shape)}"
+                )
+            raise RuntimeError(f"{op}: Expected target size {list(rows)}, got {list(target.shape)}")
+        return [
+            Operand.contiguous(
+                rows if call.reduction == "none" else (), call.dtype or input.dtype, input.device
+            )
+        ]
+
+    def plan(self, call: Call, results: Sequence[Operand], choose: Planner) -> Kernel:
+        asked = self.row_call(call)
+        wide = Operand.contiguous(self._rows_shape(call), widened(asked.element), call.input.device)
+        kernel, on_cpu = super().plan(call, [wide], choose), wide.device.type == "cpu"
+        if results[0] == wide and call.reduction == "none" and not on_cpu:
+            return kernel
+
+        def run(input: Tensor, target: Tensor, out: Tensor) -> None:
+            if on_cpu:
+                _check_targets(target, input.shape[asked.dims[0]], call.ignore_index)
+            losses = out.new_empty(wide.shape, dtype=wide.dtype)
+            kernel.run(input, target, losses)
+            out.copy_(_reduced(call._replace(target=target), losses))
+
+        return Kernel(kernel.name, run)
+
+    def _saved(self, call: Call) -> Saved:
+        asked = self.row_call(call)
+        return Saved(asked, converted(call.input, asked.element), target=call.target)
+
+    def backward(
+        self, call: Call, results: Sequence[Any], grads: Sequence[Any], needed: Sequence[bool]
+    ) -> Sequence[Tensor | None]:
+        saved = self._saved(call)
+        each_row = broadcast(_counted(call, grads[0].to(widened(saved.x.dtype))), self._rows_shape(call))
+        return gradient(saved, each_row, saved.x.dtype)[0], None
+
+    def jvp(self, call: Call, results: Sequence[Any], tangents: Sequence[Any]) -> Sequence[Tensor]:
+        saved = self._saved(call)
+        losses = saved.sum(row_slope(saved) * tangents[0]).view(self._rows_shape(call))
+        return [converted(_reduced(call, losses), results[0].dtype)]
+
+    def autocast(self, call: Call) -> Call:
+        return (
+            call._replace(dtype=torch.float32) if call.dtype is None and call.input.dtype in HALVES else call
+        )
+
+
+register(CrossEntropy(Formula.CROSS_ENTROPY))

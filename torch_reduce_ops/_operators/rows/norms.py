@@ -1,0 +1,104 @@
+"""The rules of `rms_norm` and `layer_norm`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_reduce_ops._core.dtypes import FLOATS, HALVES, check_dtype, converted, widened, widens
+from torch_reduce_ops._core.operand import Operand, same_shape
+from torch_reduce_ops._core.torch_private.eager import autocasts_on_cuda
+from torch_reduce_ops._runtime.registration import register
+from torch_reduce_ops._runtime.rules import Call
+
+from .derivatives import Saved, along_rows, gradient, normalized, weighted
+from .plan import RowCall
+from .problem import NORMS, Formula
+from .rules import RowOperator, check_same_device, element_dtype
+
+
+class Norm(RowOperator):
+    saved_inputs = ("input", "weight")
+
+    def __init__(self, formula: Formula) -> None:
+        super().__init__(formula)
+        rest = "float? eps=None" if formula is Formula.RMS_NORM else "Tensor? bias=None, float eps=1e-05"
+        self.parameters = f"Tensor self, SymInt[] normalized_shape, Tensor? weight=None, {rest}"
+        # torch's own rms_norm has autocast only in later versions.
+        self.autocast_devices = (
+            ("cuda",) if formula is Formula.LAYER_NORM or autocasts_on_cuda("aten::rms_norm") else ()
+        )
+
+    def row_call(self, call: Call) -> RowCall:
+        rank, element = len(call.input.shape), element_dtype(self.name, call.input.dtype, None)
+        eps = torch.finfo(widened(element)).eps if call.eps is None else call.eps
+        return RowCall(self.formula, tuple(range(rank - len(call.normalized_shape), rank)), element, eps)
+
+    def results(self, call: Call) -> Sequence[Operand]:
+        op, input, wanted = f"redux::{self.name}", call.input, list(call.normalized_shape)
+        element = self.row_call(call).element
+        if not wanted:
+            raise RuntimeError(f"{op}: Expected normalized_shape to be at least 1-dimensional, but got []")
+        if not same_shape(input.shape[-len(wanted) :], wanted):
+            too_few = self.formula is Formula.RMS_NORM and len(input.shape) < len(wanted)
+            raise (ValueError if too_few else RuntimeError)(
+                f"{op}: Given normalized_shape={wanted}, expected input with shape [*, {str(wanted)[1:]}, "
+                f"but got input of size {list(input.shape)}"
+            )
+        for name in ("weight", "bias"):
+            if parameter := getattr(call, name, None):
+                if not same_shape(parameter.shape, wanted):
+                    raise RuntimeError(
+                        f"{op}: Expected {name} to be of same shape as normalized_shape, but got "
+                        f"shape {list(parameter.shape)} and normalized_shape = {wanted}"
+                    )
+                check_dtype(
+                    self.name,
+                    parameter.dtype,
+                    tuple(each for each in FLOATS if widens(each, widened(element))),
+                    name,
+                )
+        check_same_device(self.name, *self.inputs(call))
+        return [Operand.contiguous(input.shape, input.dtype, input.device)]
+
+    def backward(
+        self, call: Call, results: Sequence[Any], grads: Sequence[Any], needed: Sequence[bool]
+    ) -> Sequence[Tensor | None]:
+        saved, shape = (
+            Saved(self.row_call(call), call.input, call.weight),
+            call.input.shape[-len(call.normalized_shape) :],
+        )
+
+        def over_rows(terms: Tensor) -> Tensor:
+            rows = terms.reshape(math.prod(terms.shape[: -len(shape)]), *shape)
+            total: Tensor = torch.ops.redux.sum.default(rows, [0], dtype=widened(terms.dtype))
+            return total
+
+        of_input, terms = gradient(saved, grads[0], call.input.dtype, for_weight=needed[1])
+        of_bias = [over_rows(grads[0]) if wanted else None for wanted in needed[2:]]
+        return [of_input, over_rows(terms) if needed[1] else None, *of_bias]
+
+    def jvp(self, call: Call, results: Sequence[Any], tangents: Sequence[Any]) -> Sequence[Tensor]:
+        saved = Saved(self.row_call(call), call.input)
+        of_input, of_weight, *of_bias = tangents
+        parts = [weighted(saved, torch.ones_like(call.input), each) for each in of_bias if each is not None]
+        if of_weight is not None:
+            parts.append(weighted(saved, normalized(saved)[0], of_weight))
+        if of_input is not None:
+            parts.append(weighted(saved, along_rows(saved, of_input, transposed=False), call.weight))
+        return [converted(sum(parts[1:], parts[0]), call.input.dtype)]
+
+    def vmap(self, call: Call, batched: Sequence[bool], size: int) -> Any:
+        fits = not any(batched[1:]) and call.input.dim() > len(call.normalized_shape)
+        return self(call) if fits else super().vmap(call, batched, size)
+
+    def autocast(self, call: Call) -> Call:
+        return self.map_inputs(call, lambda each: each.float() if each.dtype in HALVES else each)
+
+
+for _formula in NORMS:
+    register(Norm(_formula))

@@ -1,0 +1,133 @@
+"""Lays a row operator's tensors out as rows, with a copy of each one that does not lie so."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_reduce_ops._backends import Kernel
+from torch_reduce_ops._core.dtypes import roundable, widened
+from torch_reduce_ops._core.geometry import VECTOR_BYTES, collapse
+from torch_reduce_ops._core.operand import Operand
+from torch_reduce_ops._runtime.rules import Planner
+
+from .problem import VARIANCES, Formula, Places, Rows, RowsProblem
+
+
+class RowCall(NamedTuple):
+    """What a call asks for, whichever schema it came by."""
+
+    formula: Formula
+    dims: tuple[int, ...]
+    element: torch.dtype  # The input is converted to this first.
+    option: float = 0  # A norm's eps, or a variance's correction.
+    ignore_index: int = 0
+    backward: bool = False
+
+
+def _row_stride(operand: Operand, order: Sequence[int], kept: int) -> int | None:
+    """None unless each row is contiguous, and they are evenly spaced."""
+    dims = [(operand.shape[dim], operand.strides[dim]) for dim in order]
+    rows, row = collapse(dims[:kept]), collapse(dims[kept:])
+    if len(rows) > 1 or [stride for _, stride in row] not in ([], [1]):
+        return None
+    return rows[0][1] if rows else 0
+
+
+def _is_dense(operand: Operand, order: Sequence[int]) -> bool:
+    return operand.dense_in(order[::-1]) and not operand.misalignment
+
+
+def _fill(formula: Formula, place: int, *tensors: Tensor) -> None:
+    """With the result for an empty row."""
+    tensors[place].detach().fill_(
+        {Formula.LOGSUMEXP: -math.inf, Formula.CROSS_ENTROPY: 0}.get(formula, math.nan)
+    )
+
+
+def _with_copies(
+    run: Callable[..., None], copies: Mapping[int, tuple[Sequence[int], torch.dtype]], inputs: int
+) -> Callable[..., None]:
+    """Each of those tensors is replaced by a dense one of that dtype, with its dims in that order."""
+
+    def copy_and_run(*tensors: Any) -> None:
+        given = {place: tensors[place].detach().permute(order) for place, (order, _) in copies.items()}
+        dense = {place: each.new_empty(each.shape, dtype=copies[place][1]) for place, each in given.items()}
+        for place, each in dense.items():
+            if place < inputs:
+                each.copy_(roundable(given[place], each.dtype))
+        run(*(dense.get(place, each) for place, each in enumerate(tensors)))
+        for place, each in dense.items():
+            if place >= inputs:
+                given[place].copy_(each)
+
+    return copy_and_run
+
+
+def plan_rows(
+    call: RowCall,
+    inputs: Mapping[str, Operand | None],
+    results: Mapping[str, Operand | None],
+    choose: Planner,
+) -> Kernel:
+    """The tensors are in the order of the kernel's arguments, under their names in Places."""
+    operands = {name: each for name, each in {**inputs, **results}.items() if each}
+    places = Places(**{name: place for place, name in enumerate([*inputs, *results]) if name in operands})
+    shape, device = operands["input"].shape, operands["input"].device
+    kept = [dim for dim in range(len(shape)) if dim not in call.dims]
+    count, length = (math.prod(shape[dim] for dim in dims) for dims in (kept, call.dims))
+    wide, constant = (
+        widened(call.element),
+        max(length - call.option, 0.0) if call.formula in VARIANCES else call.option,
+    )
+    rows = Rows(
+        call.formula,
+        call.backward,
+        call.element,
+        operands["out"].dtype,
+        wide,
+        wide,
+        count,
+        length,
+        0,
+        0,
+        float(constant),
+        call.ignore_index,
+        places,
+    )
+
+    copies: dict[int, tuple[Sequence[int], torch.dtype]] = {}
+    copied, aligned = [], length * min(call.element.itemsize, rows.result.itemsize) % VECTOR_BYTES == 0
+    for name, operand in operands.items():
+        like_input = name in ("input", "grad", "weight_terms") or (name == "out" and not rows.one_result_each)
+        order = [*kept, *call.dims] if like_input else list(range(len(operand.shape)))
+        if name in ("input", "grad"):
+            dtype, stride = call.element, _row_stride(operand, order, len(kept))
+            fits = stride is not None and operand.dtype == dtype
+            stride = stride if fits and stride is not None else length
+            rows = rows._replace(**{f"{name}_stride": stride})  # type: ignore[arg-type]
+            aligned &= stride * dtype.itemsize % VECTOR_BYTES == 0 and not (fits and operand.misalignment)
+        else:
+            dtype = {"target": torch.int64, "row_grad": wide}.get(name, operand.dtype)
+            if name in ("weight", "bias"):
+                dtype = dtype if dtype == call.element else wide
+                rows = rows._replace(**{name: dtype})  # type: ignore[arg-type]
+            fits = operand.dtype == dtype and _is_dense(operand, order)
+        if not fits:
+            copies[getattr(places, name)] = order, dtype
+            copied.append(name)
+
+    if not count * length:  # No kernel runs, but an override is checked as for any other call.
+        choose(RowsProblem(device, rows._replace(count=1, length=1), False))
+        return Kernel("none (empty)", partial(_fill, call.formula, places.out))
+    kernel = choose(RowsProblem(device, rows, aligned))
+    if not copies:
+        return kernel
+    return Kernel(
+        f"{kernel.name}, with a copy of {' and '.join(copied)}", _with_copies(kernel.run, copies, len(inputs))
+    )

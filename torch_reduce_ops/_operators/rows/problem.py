@@ -1,0 +1,69 @@
+"""A row operator as its kernels see it. The twins of csrc/common/rows/problem.h."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from enum import IntEnum, auto
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Formula(IntEnum):
+    SOFTMAX = 0
+    LOG_SOFTMAX = auto()
+    LOGSUMEXP = auto()
+    CROSS_ENTROPY = auto()
+    VAR = auto()
+    STD = auto()
+    RMS_NORM = auto()
+    LAYER_NORM = auto()
+
+
+SOFTMAXES = Formula.SOFTMAX, Formula.LOG_SOFTMAX
+VARIANCES = Formula.VAR, Formula.STD
+NORMS = Formula.RMS_NORM, Formula.LAYER_NORM
+
+
+class Places(NamedTuple):
+    """Where each tensor is among a kernel's arguments, or -1. All but `input` and `grad` are dense."""
+
+    input: int = -1  # For a softmax's backward, its result.
+    grad: int = -1
+    row_grad: int = -1
+    weight: int = -1
+    bias: int = -1
+    target: int = -1
+    out: int = -1
+    weight_terms: int = -1
+
+    def find(self, tensors: Sequence[Any]) -> list[Any]:
+        return [None if place < 0 else tensors[place] for place in self]
+
+
+class Rows(NamedTuple):
+    formula: Formula
+    backward: bool
+    element: torch.dtype
+    result: torch.dtype
+    weight: torch.dtype
+    bias: torch.dtype
+    count: int  # type: ignore[assignment]
+    length: int
+    input_stride: int
+    grad_stride: int
+    constant: float  # A norm's eps, or a variance's divisor.
+    ignore_index: int
+    places: Places
+
+    @property
+    def one_result_each(self) -> bool:
+        return not self.backward and self.formula not in SOFTMAXES + NORMS
+
+
+class RowsProblem(NamedTuple):
+    """At least one row, of at least one element."""
+
+    device: torch.device
+    rows: Rows
+    aligned: bool  # Whether every row of every tensor is whole, aligned vectors.

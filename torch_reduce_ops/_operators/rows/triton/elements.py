@@ -1,0 +1,96 @@
+"""What the passes compute of each element. `s` starts with the row's maximum, or with its mean."""
+
+# mypy: disable-error-code="no-untyped-def"
+import triton
+import triton.language as tl
+
+from torch_reduce_ops._backends.triton.reducers import multiply
+
+from .elementary import exp
+
+
+@triton.jit
+def the_x(x, grad, weight, bias, column, s):
+    return x
+
+
+@triton.jit
+def the_grad(x, grad, weight, bias, column, s):
+    return grad
+
+
+@triton.jit
+def the_exp(x, grad, weight, bias, column, s):
+    return exp(x - s[0])
+
+
+@triton.jit
+def scaled_exp(x, grad, weight, bias, column, s):
+    return multiply(exp(x - s[0]), s[1])
+
+
+@triton.jit
+def log_softmax(x, grad, weight, bias, column, s):
+    return (x - s[0]) - s[1]
+
+
+@triton.jit
+def logsumexp_gradient(x, grad, weight, bias, column, s):
+    return multiply(multiply(exp(x - s[0]), s[1]), s[2])
+
+
+@triton.jit
+def cross_entropy_gradient(x, grad, weight, bias, column, s):
+    return tl.where(
+        s[3] < 0, 0.0, multiply(multiply(exp(x - s[0]), s[1]) - (column == s[3]).to(tl.float32), s[2])
+    )
+
+
+@triton.jit
+def grad_times_x(x, grad, weight, bias, column, s):
+    return multiply(grad, x)
+
+
+@triton.jit
+def softmax_gradient(x, grad, weight, bias, column, s):
+    return multiply(grad - s[0], x)
+
+
+@triton.jit
+def log_softmax_gradient(x, grad, weight, bias, column, s):
+    return grad - multiply(exp(x), s[0])
+
+
+@triton.jit
+def square(x, grad, weight, bias, column, s):
+    return multiply(x - s[0], x - s[0])
+
+
+@triton.jit
+def centred_times(x, grad, weight, bias, column, s):
+    return multiply(x - s[0], s[1])
+
+
+@triton.jit
+def affine(x, grad, weight, bias, column, s):
+    return multiply(multiply(x - s[0], s[1]), weight) + bias
+
+
+@triton.jit
+def scaled_grad(x, grad, weight, bias, column, s):
+    return multiply(grad, weight)
+
+
+@triton.jit
+def along(x, grad, weight, bias, column, s):
+    return multiply(multiply(grad, weight), multiply(x - s[0], s[1]))
+
+
+@triton.jit
+def weight_term(x, grad, weight, bias, column, s):
+    return multiply(grad, multiply(x - s[0], s[1]))
+
+
+@triton.jit
+def norm_gradient(x, grad, weight, bias, column, s):
+    return multiply((multiply(grad, weight) - s[2]) - multiply(multiply(x - s[0], s[1]), s[3]), s[1])
