@@ -88,10 +88,14 @@ class Operator:
 
         def sample(index: int) -> Call:
             inputs = zip(self.inputs(call), batched, strict=True)
-            return self.with_inputs(call, [each[index] if has else each for each, has in inputs])
+            return self.with_inputs(call, [pick(each, index) if has else each for each, has in inputs])
 
-        samples = [as_tuple(self(sample(index))) for index in range(size)]
-        return as_returned([torch.stack(each) for each in zip(*samples, strict=True)])
+        def pick(batch: Tensor, index: int) -> Tensor:
+            # An empty batch learns its results' shapes from a sample of zeros, which autograd can follow.
+            return batch[index] if size else batch.sum(0, dtype=batch.dtype)
+
+        samples = [as_tuple(self(sample(index))) for index in range(max(size, 1))]
+        return as_returned([torch.stack(each)[:size] for each in zip(*samples, strict=True)])
 
     autocast_devices: tuple[str, ...] = ()
 

@@ -175,3 +175,22 @@ def test_bad_input_gets_the_error_of_torch(op, args, options):
         getattr(F if hasattr(F, op) else torch, op)(*args, **options)
     with pytest.raises(theirs.type, match=f"redux::{op}"):
         getattr(redux, op)(*args, **options)
+
+
+def test_a_byte_target_is_not_mistaken_for_the_ignored_index(device):
+    x, target = torch.ones(1, 200, device=device), torch.tensor([156], device=device)  # -100 as a byte.
+    ramp = torch.arange(200.0, device=device)[None]
+    narrow, wide = (
+        torch.func.jvp(partial(redux.cross_entropy, target=each), (x,), (ramp,))[1]
+        for each in (target.byte(), target)
+    )
+    assert_same_bits(narrow, wide)
+    assert wide.item() == pytest.approx(99.5 - 156, rel=1e-4)
+
+
+def test_vmap_over_an_empty_batch(device):
+    empty = torch.ones(0, 4, device=device, requires_grad=True)
+    losses = torch.vmap(redux.cross_entropy)(empty, torch.zeros(0, dtype=torch.int64, device=device))
+    normed = torch.vmap(partial(redux.rms_norm, torch.ones(3, 4, device=device), [4]))(empty)
+    assert (losses.shape, normed.shape) == ((0,), (0, 3, 4))
+    assert torch.autograd.grad(losses.sum() + normed.sum(), empty)[0].shape == empty.shape

@@ -120,6 +120,13 @@ def test_offsets_and_strides(target, op):
         check(target, op, *arguments(op, x.detach()))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=name_of)
+def test_an_out_that_holds_the_rows_of_a_first_dim(target, dtype):
+    x = random(target, dtype, 5, 3, 4)
+    out = x.new_empty(3, 4, 5).permute(2, 0, 1)
+    assert_same_bits(target.run("softmax", x, 0, out=out), oracle.expected("softmax", x, dim=0))
+
+
 @pytest.mark.parametrize("op", ["softmax", "log_softmax", "cross_entropy"])
 def test_dtype(target, op):
     for source, dtype in [

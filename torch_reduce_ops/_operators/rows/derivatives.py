@@ -78,7 +78,7 @@ def row_slope(saved: Saved) -> Tensor:
     if formula is Formula.LOGSUMEXP:
         return saved.softmax(x)
     if saved.target is not None:
-        (dim,), target = saved.call.dims, saved.kept(saved.target)
+        (dim,), target = saved.call.dims, saved.kept(saved.target.long())
         classes = torch.arange(x.shape[dim], device=x.device).view(-1, *[1] * (x.dim() - dim - 1))
         return (saved.softmax(x) - (classes == target).to(x.dtype)).masked_fill(
             target == saved.call.ignore_index, 0

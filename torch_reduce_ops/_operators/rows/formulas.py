@@ -78,6 +78,11 @@ def _variance(c: _Call) -> Tensor:
     return var if c.rows.formula is Formula.VAR else c.steps.sqrt(var)
 
 
+def _write(destination: Tensor, rows: Tensor) -> None:
+    """Its memory holds row after row, in whatever order its dims are numbered."""
+    destination.detach().as_strided(rows.shape, (rows.shape[1], 1)).copy_(rows)
+
+
 def _norm(c: _Call, weight_terms: Tensor | None) -> Tensor:
     centres = c.rows.formula is Formula.LAYER_NORM
     centred = c.x - c.mean(c.x) if centres else c.x
@@ -87,7 +92,7 @@ def _norm(c: _Call, weight_terms: Tensor | None) -> Tensor:
         scaled = normal if c.weight is None else normal * c.weight
         return scaled if c.bias is None else scaled + c.bias
     if weight_terms is not None:
-        weight_terms.view(c.x.shape).copy_(c.grad * normal)
+        _write(weight_terms, c.grad * normal)
     scaled = c.grad if c.weight is None else c.grad * c.weight
     return ((scaled - c.mean(scaled) if centres else scaled) - normal * c.mean(scaled * normal)) * r
 
@@ -116,4 +121,4 @@ def evaluate(rows: Rows, steps: Steps, *tensors: Tensor | None) -> None:
                 if rows.formula in SOFTMAXES and rows.backward
                 else _exponentials(call)
             )
-    out.detach().view(result.shape).copy_(roundable(result, out.dtype))
+    _write(out, roundable(result, out.dtype))
