@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torch_reduce_ops._backends import Kernel
 from torch_reduce_ops._core.dims import kept_shape
-from torch_reduce_ops._core.dtypes import HALVES, check_dtype, converted, widened
+from torch_reduce_ops._core.dtypes import check_dtype, converted, widened
 from torch_reduce_ops._core.operand import Operand, same_shape
 from torch_reduce_ops._runtime.registration import register
 from torch_reduce_ops._runtime.rules import Call, Planner
@@ -109,11 +109,6 @@ class CrossEntropy(RowOperator):
         saved = self._saved(call)
         losses = saved.sum(row_slope(saved) * tangents[0]).view(self._rows_shape(call))
         return [converted(_reduced(call, losses), results[0].dtype)]
-
-    def autocast(self, call: Call) -> Call:
-        return (
-            call._replace(dtype=torch.float32) if call.dtype is None and call.input.dtype in HALVES else call
-        )
 
 
 register(CrossEntropy(Formula.CROSS_ENTROPY))

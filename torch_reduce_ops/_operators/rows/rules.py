@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torch_reduce_ops._backends import Kernel
 from torch_reduce_ops._core.dims import wrap_dims
-from torch_reduce_ops._core.dtypes import BOOL, FLOATS, INTEGERS, check_dtype, widened, widens
+from torch_reduce_ops._core.dtypes import BOOL, FLOATS, HALVES, INTEGERS, check_dtype, widened, widens
 from torch_reduce_ops._core.operand import Operand
 from torch_reduce_ops._core.torch_private.compiler import known
 from torch_reduce_ops._runtime.registration import register
@@ -39,6 +39,12 @@ class RowOperator(Operator):
     def plan(self, call: Call, results: Sequence[Operand], choose: Planner) -> Kernel:
         inputs = {call._fields[at]: call[at] for at in self.input_places}
         return plan_rows(self.row_call(call), inputs, {"out": results[0]}, choose)
+
+    def autocast(self, call: Call) -> Call:
+        """Asks for a float32 result, which copies nothing. An operator with no `dtype` overrides this."""
+        return (
+            call._replace(dtype=torch.float32) if call.dtype is None and call.input.dtype in HALVES else call
+        )
 
 
 def element_dtype(op: str, source: torch.dtype, dtype: torch.dtype | None) -> torch.dtype:

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torch_reduce_ops._core.dims import wrap_dims
-from torch_reduce_ops._core.dtypes import HALVES, converted
+from torch_reduce_ops._core.dtypes import converted
 from torch_reduce_ops._core.operand import Operand
 from torch_reduce_ops._runtime.registration import register
 from torch_reduce_ops._runtime.rules import Call
@@ -52,11 +51,6 @@ class Softmax(RowOperator):
     def vmap(self, call: Call, batched: Sequence[bool], size: int) -> Any:
         batch, (dim,) = shifted_dims(self.name, call.input, [call.dim])
         return self(call._replace(input=batch, dim=dim)).view(call.input.shape)
-
-    def autocast(self, call: Call) -> Call:
-        return (
-            call._replace(dtype=torch.float32) if call.dtype is None and call.input.dtype in HALVES else call
-        )
 
 
 register(Softmax(Formula.SOFTMAX))
