@@ -5,6 +5,7 @@ import sys
 
 import torch
 from layouts import CUDA_FAMILIES, LAYOUTS, Layout
+from row_calls import arguments, check, random
 from samples import strided
 from support import Target, on_a_small_gpu
 
@@ -12,7 +13,7 @@ import torch_reduce_ops as redux
 
 REDUCERS = [("sum", torch.bfloat16), ("bitwise_xor_reduce", torch.uint8), ("argmax", torch.float32)]
 ONE_VERY_LONG_ROW = Layout((2**24 + 5,), 0)
-ROW_LENGTHS = [13, 128, 4096, 4097, 40000, 50257, 270001]
+ROW_SHAPES = [(8300, 13), (99, 128), (19, 4096), (19, 4097), (3, 40000), (3, 50257), (3, 270001)]
 ADDS = [((1001,), (1,), 0), ((1001,), (1,), 1), ((40, 64), (128, 1), 0), ((9, 7), (9, 1), 0)]
 ADDS += [((72, 136), (1, 72), 0), ((70, 33), (1, 71), 1)]
 
@@ -27,14 +28,10 @@ for backend in sys.argv[1:] or ["cuda", "triton", "cute"]:
         for shape, strides, offset in ADDS:
             left = strided("sum", torch.float16, "cuda", shape)
             target.check("add", left, strided("sum", torch.float16, "cuda", shape, strides, offset))
-        for op, length in itertools.product(
-            ["softmax", "layer_norm"], ROW_LENGTHS if backend != "cute" else []
-        ):
-            x = strided("sum", torch.bfloat16, "cuda", (3, length)).requires_grad_()
-            result = target.check(
-                op, x, **({"dim": 1} if op == "softmax" else {"normalized_shape": [length]})
-            )
-            result.backward(result.detach())
+        if backend != "cute":
+            for op, shape in itertools.product(["softmax", "log_softmax", "layer_norm"], ROW_SHAPES):
+                with on_a_small_gpu():
+                    check(target, op, *arguments(op, random(target, torch.bfloat16, *shape)))
         if backend == "cuda":
             with on_a_small_gpu():
                 for _, op, dtype, layout in CUDA_FAMILIES.values():

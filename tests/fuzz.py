@@ -1,6 +1,6 @@
 """A seeded differential fuzzer: random calls on every backend, against the oracle.
 
-Run it as `python tests/fuzz.py --cases 100000 --jobs 8`. A case depends only on its seed.
+Run it as `python tests/fuzz.py --cases 100000 --jobs 8`. A case depends only on its seed and the kinds.
 """
 
 import argparse
@@ -10,6 +10,7 @@ import pkgutil
 import random
 import sys
 import traceback
+from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -17,12 +18,15 @@ import draws
 import oracle
 import pytest
 import torch
+from oracle.rows import FORMULAS, gradients
 from support import TARGETS, Fenced, assert_same_bits, on_a_small_gpu
 
 import torch_reduce_ops as redux
 from torch_reduce_ops._runtime.registration import OPERATORS
 
-KINDS = [importlib.import_module(f"draws.{each.name}") for each in pkgutil.iter_modules(draws.__path__)]
+KINDS = {
+    each.name: importlib.import_module(f"draws.{each.name}") for each in pkgutil.iter_modules(draws.__path__)
+}
 
 
 class Call(NamedTuple):
@@ -32,9 +36,9 @@ class Call(NamedTuple):
     out_layout: tuple | None  # The arguments of a Fenced.
 
 
-def draw_call(rng, most_elements=300_000):
+def draw_call(rng, most_elements=300_000, kinds=KINDS):
     torch.manual_seed(rng.getrandbits(32))
-    op, inputs, options = rng.choice([kind for kind in KINDS for _ in range(kind.WEIGHT)]).draw(
+    op, inputs, options = rng.choice([KINDS[name] for name in kinds for _ in range(KINDS[name].WEIGHT)]).draw(
         rng, most_elements
     )
     out_layout = rng.randint(1, 2), rng.randint(0, 3), rng.getrandbits(16)
@@ -72,23 +76,45 @@ def check_on(target, call, expected):
         assert actual.stride() == getattr(torch, op)(*inputs).stride(), layouts
 
 
+def check_gradients_on(target, call, like):
+    op, inputs, options, _ = call
+    grad = torch.randn(like.shape[::-1]).to(like.dtype).permute([*range(like.dim())][::-1])
+    grad = grad if like.numel() % 3 == 0 else grad.contiguous()
+    wanting = []
+
+    def leaf(each):
+        placed = moved(each, target.device) if torch.is_tensor(each) else each
+        if torch.is_tensor(each) and each.is_floating_point():
+            wanting.append(placed.requires_grad_())
+        return placed
+
+    with redux.use_backend(target.backend):
+        result = target.run(op, *map(leaf, inputs), **{name: leaf(each) for name, each in options.items()})
+        actual = torch.autograd.grad(result, wanting, grad.to(target.device))
+    for got, wanted in zip(actual, gradients(op, grad, *inputs, **options), strict=True):
+        assert_same_bits(got, wanted, f"gradient of {op} {inputs[0].shape} {options} on {target.name}")
+
+
 def check_call(call, targets):
     op, inputs, options, _ = call
     expected = oracle.expected(op, *inputs, **options)
     for target in (each for each in targets if each.backend in OPERATORS[op].kernels):
-        check_on(target, call, expected)
-        if target.backend == "cuda" and inputs[0].nbytes > 4096:
-            with on_a_small_gpu():
+        small = target.backend == "cuda" and inputs[0].nbytes > 4096
+        for gpu in (nullcontext, on_a_small_gpu)[: 1 + small]:
+            with gpu():
                 check_on(target, call, expected)
+                if op in FORMULAS:
+                    check_gradients_on(target, call, expected)
 
 
-def failure_of(seed, targets):
+def failure_of(seed, targets, kinds=KINDS):
     """None if the case passes."""
     try:
-        check_call(draw_call(random.Random(seed)), targets)
+        check_call(draw_call(random.Random(seed), kinds=kinds), targets)
     except (Exception, pytest.fail.Exception):
         names = ",".join(target.name for target in targets)
-        return f"{traceback.format_exc(-1)}python tests/fuzz.py --first {seed} --cases 1 --targets {names}"
+        again = f"--first {seed} --cases 1 --targets {names} --kinds {' '.join(kinds)}"
+        return f"{traceback.format_exc(-1)}python tests/fuzz.py {again}"
     return None
 
 
@@ -99,10 +125,11 @@ def main():
     parser.add_argument("--cases", type=int, default=1000)
     parser.add_argument("--jobs", type=int, default=1, help="processes")
     parser.add_argument("--targets", default=",".join(known), help="default: %(default)s")
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS), help="of operator")
     args = parser.parse_args()
     if unknown := set(args.targets.split(",")) - set(known):
         parser.error(f"{', '.join(sorted(unknown))}: choose from {', '.join(known)}")
-    check = partial(failure_of, targets=[known[name] for name in args.targets.split(",")])
+    check = partial(failure_of, kinds=args.kinds, targets=[known[name] for name in args.targets.split(",")])
     failures = 0
     with multiprocessing.get_context("fork").Pool(args.jobs, torch.set_num_threads, (1,)) as pool:
         for done, failure in enumerate(pool.imap(check, range(args.first, args.first + args.cases), 16), 1):

@@ -17,6 +17,7 @@ import torch
 import torch_reduce_ops as redux
 from torch_reduce_ops._backends import cuda
 from torch_reduce_ops._backends.gpu import DeviceInfo
+from torch_reduce_ops._backends.triton import tuning as triton_tuning
 from torch_reduce_ops._core.operand import Operand
 from torch_reduce_ops._runtime.plans import make_plan
 from torch_reduce_ops._runtime.registration import OPERATORS
@@ -184,7 +185,7 @@ if not torch.cuda.device_count():
 
 @contextmanager
 def on_a_small_gpu():
-    """The `cuda` backend plans a small input as it would a large one."""
+    """The GPU backends plan a small input as they would a large one."""
     real = cuda._query
 
     def small(device):
@@ -192,7 +193,11 @@ def on_a_small_gpu():
             multiprocessors=SMALL_GPU.multiprocessors, cache_bytes=SMALL_GPU.cache_bytes
         )
 
-    with replanning(), mock.patch.object(cuda, "_query", small):
+    with (
+        replanning(),
+        mock.patch.object(cuda, "_query", small),
+        mock.patch.object(triton_tuning, "GROUP_THREADS", 256),
+    ):
         yield
 
 

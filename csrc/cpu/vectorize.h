@@ -20,6 +20,12 @@ template <auto kLoop, class... Args>
 __attribute__((target("avx2,fma"), flatten)) void avx2_loop(Args... args) {
   kLoop(args...);
 }
+
+template <auto kLoop, class... Args>
+__attribute__((target("avx512f,avx512vl,avx512bw,avx512dq,fma"), flatten)) void avx512_loop(
+    Args... args) {
+  kLoop(args...);
+}
 #endif
 
 template <auto kLoop, class... Args>
@@ -35,6 +41,17 @@ auto fastest_of(void (*)(Args...)) -> void (*)(Args...) {
 template <auto kLoop>
 auto vectorized() {
   return fastest_of<kLoop>(static_cast<decltype(kLoop)>(nullptr));
+}
+
+// For loops that wait for arithmetic rather than for memory.
+template <auto kLoop>
+auto widest() -> decltype(kLoop) {
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq"))
+    return avx512_loop<kLoop>;
+#endif
+  return vectorized<kLoop>();
 }
 
 }  // namespace redux::cpu

@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from row_calls import arguments, check
 from samples import sample
 from support import FLOATS, INTEGER_OF_SIZE, Target, name_of
 
@@ -56,5 +57,7 @@ def test_any_number_of_threads(threads):
         for shape, dim in [((1, 300_001), 1), ((20, 30_001), 1), ((30_001, 20), 0), ((5000, 100), 1)]:
             for op in ("sum", "prod", "argmax"):
                 CPU.check(op, sample(op, torch.float32, shape, shape[dim]), dim=dim)
+        for shape in [(2 * 8192 + 77, 40), (301, 1030)]:
+            check(CPU, "layer_norm", *arguments("layer_norm", torch.randn(shape)))
     finally:
         torch.set_num_threads(before)

@@ -14,6 +14,7 @@ from torch_reduce_ops._backends.cuda.launch import small_divisor
 from torch_reduce_ops._backends.gpu import DeviceInfo, divisor
 from torch_reduce_ops._operators.reduce import cuda, cute
 from torch_reduce_ops._operators.reduce.cute.variants import STACK_LEVELS, Columns
+from torch_reduce_ops._operators.rows import cuda as cuda_rows
 
 MIG_SLICE = DeviceInfo(16, 90, 6 << 20, cluster_blocks=4)
 GPUS = [H100, SMALL_GPU, MIG_SLICE, DeviceInfo(108, 80, 40 << 20), DeviceInfo(14, 86, 2 << 20)]
@@ -97,6 +98,32 @@ def test_cute_launches(problems, gpu):
             if problem.recipe.ordered and plan.scratch_bytes:
                 assert arguments.split_length in ORDERED_SPLITS, problem
         assert is_small(plan.scratch_bytes, problem), problem
+
+
+@pytest.mark.parametrize("gpu", [*GPUS, H100._replace(cluster_blocks=16)])
+def test_cuda_row_launches(gpu):
+    rng = random.Random(0)
+    for _ in range(2000):
+        count, length = (int(2 ** rng.uniform(0, 21)) for _ in range(2))
+        x = (count, length), (length, 1), rng.choice([torch.float32, torch.float16]), torch.device("cpu"), 0
+        backward = x, x, None, None, None, "LAYER_NORM", (1,), x[2], 1.0, 0, x[2], True
+        call, per_thread = rng.choice(
+            [
+                (("softmax", x, 1), 32),
+                (("log_softmax", x, 1), 128 // x[2].itemsize),
+                (("_row_backward", *backward), 16),
+            ]
+        )
+        kernel, config, _, group = cuda_rows.plan_launch(support.problem_of(*call), gpu)
+        blocks, threads, per_block, _, _, _, cluster = config
+        assert fits_a_gpu(*config[:5], 512) and threads * per_block % 32 == 0, call
+        assert threads % 32 == 0 or threads.bit_count() == 1, call
+        assert cluster <= gpu.cluster_blocks and blocks // cluster * per_block * group >= count, call
+        assert group in (1, 2, 4, 8, 16, 32, 64) and (group == 1 or (cluster == 1 and length <= 8192)), call
+        if kernel is cuda_rows.RowsKernel.STREAMED:
+            assert threads * per_thread == 8192, call
+        else:
+            assert length <= min(cluster * threads * per_thread, 32 * 8192), call
 
 
 def test_triton_launches(problems):

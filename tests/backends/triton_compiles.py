@@ -86,7 +86,9 @@ def compile_row_operators():
         else:
             rest = [(length,), weight] if formula in NORMS else [1 if formula in SOFTMAXES else (1,)]
             problem = problem_of(formula.name.lower(), x, *(rest if target is None else [target]))
-        ptx = launch.build(row_operators.plan_launch(problem, 90).variant, 90).asm["ptx"]
+        ptx = launch.build(row_operators.plan_launch(problem, 90)[0].variant, 90).asm["ptx"]
+        if problem.rows.parameter_grads:
+            launch.build(row_operators.plan_fold(problem.rows, 90).variant, 90)
         assert "ld.global.v4.b32" in ptx and not re.search(r"\.ftz|\.approx|div\.full", ptx), formula
         assert ("__assertfail" in ptx) == (target is not None)
         # Only exp has fused multiply-adds.

@@ -1,10 +1,10 @@
 // Every row operator, written once for the CPU and for CUDA. Each backend supplies a Row:
 //
-//   max(f), sum(f)    over f(element); the sum is in the fixed order
-//   keep(f)           f again, for a backend that would rather store its values than recompute
-//   them.
-//                     The elements' `x` may not be used after it.
-//   write(f)          the result's row;  write_weight_terms(f) likewise
+//   max()             of the elements' `x`
+//   sum(f)            over f(element), in the fixed order
+//   keep(f)           f again, for a backend that would rather store its values than recompute them
+//   write(f)          the result's row
+//   add_to(which, f)  this row's terms of the gradient of the weight (0) or the bias (1)
 //   write_one(value)  the row's one result
 //   n(), constant(), row_grad(), target() (negative if the row is ignored), at_column(column)
 #pragma once
@@ -17,7 +17,13 @@ namespace redux::rows {
 // A missing weight is 1, and a missing bias -0.0, which change no bit.
 struct Element {
   float x, grad, weight, bias;
-  int64_t column;
+  int64_t first;  // Its column is `first + place`. Neighbours share `first`.
+  int place;
+
+  // In this form, they also share the 64-bit arithmetic.
+  REDUX_INLINE bool is_at(int64_t column) const {
+    return int(smaller<uint64_t>(column - first, INT32_MAX)) == place;
+  }
 };
 
 #define REDUX_EACH(value) [=](const Element& e) __attribute__((always_inline)) { return value; }
@@ -31,6 +37,11 @@ struct Program {
   static constexpr bool kVariance = kFormula == Formula::kVar || kFormula == Formula::kStd;
   static constexpr bool kNorm = kFormula == Formula::kRmsNorm || kFormula == Formula::kLayerNorm;
   static constexpr bool kReadsGrad = kBackward && (kSoftmax || kNorm);
+  static constexpr int kParameterGrads =
+      kNorm && kBackward ? 1 + (kFormula == Formula::kLayerNorm) : 0;
+  static constexpr bool kTakesMax = !kNorm && !kVariance && !kReadsGrad;
+  static constexpr bool kKeeps = kTakesMax && (kBackward || kFormula == Formula::kSoftmax);
+  static constexpr bool kWritesRow = kBackward || kSoftmax || kNorm;
   static constexpr int kMostReductions = kNorm && kBackward ? 4 : 2;
 
   template <class Row>
@@ -49,9 +60,9 @@ struct Program {
  private:
   template <class Row>
   static REDUX_INLINE void exponentials(Row& row) {
-    const float m = row.max(REDUX_EACH(e.x));
+    const float m = row.max();
     const auto exp = REDUX_EACH(exp_of(e.x - m));
-    if constexpr (kFormula == Formula::kSoftmax || kBackward) {
+    if constexpr (kKeeps) {
       const auto kept = row.keep(exp);
       const float share = 1.0f / row.sum(kept);
       if constexpr (kFormula == Formula::kSoftmax) {
@@ -62,8 +73,8 @@ struct Program {
       } else {
         const float g = row.row_grad();
         const int64_t target = row.target();
-        row.write(
-            REDUX_EACH(target < 0 ? 0.0f : (kept(e) * share - float(e.column == target)) * g));
+        row.write(REDUX_EACH(target < 0 ? 0.0f
+                                        : (kept(e) * share - (e.is_at(target) ? 1.0f : 0.0f)) * g));
       }
     } else {
       const float log = log_of(row.sum(exp));
@@ -118,7 +129,8 @@ struct Program {
       const float along = row.sum(REDUX_EACH(scaled(e) * normal(e))) / row.n();
       float offset = 0;
       if constexpr (kCentres) offset = row.sum(scaled) / row.n();
-      row.write_weight_terms(REDUX_EACH(e.grad * normal(e)));
+      row.add_to(0, REDUX_EACH(e.grad * normal(e)));
+      if constexpr (kCentres) row.add_to(1, REDUX_EACH(e.grad));
       row.write(REDUX_EACH(((scaled(e) - offset) - normal(e) * along) * r));
     } else {
       row.write(REDUX_EACH(kCentres ? normal(e) * e.weight + e.bias : normal(e) * e.weight));

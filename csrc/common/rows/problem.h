@@ -23,7 +23,7 @@ struct Places {
   int64_t row_grad;  // Of a result with one number for each row, in float32.
   int64_t weight, bias, target;
   int64_t out;
-  int64_t weight_terms;  // What each element adds to the weight's gradient, in float32.
+  int64_t parameter_grads;  // The weight's and then any bias's, in float32.
 };
 
 struct Rows {
@@ -43,14 +43,14 @@ struct Buffers {
   const void *weight, *bias;
   const int64_t* target;
   void* out;
-  float* weight_terms;
+  float* parameter_grads;
 
   Buffers(const Places& at, void* const* buffers) {
     const auto find = [&](int64_t place) { return place < 0 ? nullptr : buffers[place]; };
     input = find(at.input), grad = find(at.grad), weight = find(at.weight), bias = find(at.bias);
     row_grad = static_cast<float*>(find(at.row_grad));
     target = static_cast<int64_t*>(find(at.target));
-    out = find(at.out), weight_terms = static_cast<float*>(find(at.weight_terms));
+    out = find(at.out), parameter_grads = static_cast<float*>(find(at.parameter_grads));
   }
 };
 

@@ -2,22 +2,26 @@
 #pragma once
 
 #include "cpu/halves.h"
+#include "cpu/rows/blocks.h"
 #include "cpu/vectorize.h"
 
 namespace redux::cpu {
 
+template <class To, class From>
+REDUX_INLINE To converted(From value) {
+  if constexpr (std::is_same_v<To, BFloat16>) {
+    // With no branch, so that it vectorizes.
+    const uint32_t bits = same_bits<uint32_t>(value);
+    const uint32_t rounded = value != value ? 0x7fc00000 : bits + 0x7fff + (bits >> 16 & 1);
+    return BFloat16(rounded >> 16, BFloat16::from_bits());
+  } else {
+    return To(value);
+  }
+}
+
 template <class From, class To>
 REDUX_INLINE void convert_each(const From* __restrict from, To* __restrict to, int64_t count) {
-  for (int64_t i = 0; i < count; ++i) {
-    if constexpr (std::is_same_v<To, BFloat16>) {
-      // With no branch, so that it vectorizes.
-      const uint32_t bits = same_bits<uint32_t>(from[i]);
-      const uint32_t rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-      to[i].x = from[i] != from[i] ? 0x7fc0 : rounded;
-    } else {
-      to[i] = To(from[i]);
-    }
-  }
+  for (int64_t i = 0; i < count; ++i) to[i] = converted<To>(from[i]);
 }
 
 #ifdef REDUX_CONVERTS_HALVES
@@ -45,23 +49,23 @@ void convert(const From* from, To* to, int64_t count) {
     if (converts_halves()) return convert_halves(from, to, count);
   }
 #endif
-  vectorized<convert_each<From, To>>()(from, to, count);
+  static const auto loop = widest<convert_each<From, To>>();
+  loop(from, to, count);
 }
 
-// Elements [first, first + count) as floats: where they are, or else in `spare`.
-inline const float* as_floats(const void* base, Scalar dtype, int64_t first, int64_t count,
-                              float* spare) {
-  if (dtype == Scalar::kF32) return static_cast<const float*>(base) + first;
-  if (dtype == Scalar::kF16) convert(static_cast<const Half*>(base) + first, spare, count);
-  if (dtype == Scalar::kBF16) convert(static_cast<const BFloat16*>(base) + first, spare, count);
-  return spare;
+// Not inlined, since every formula would carry these loops for each set of instructions.
+__attribute__((noinline)) inline void load_floats(const void* from, Scalar dtype, int64_t count,
+                                                  float* to) {
+  if (dtype == Scalar::kF32) convert(static_cast<const float*>(from), to, count);
+  if (dtype == Scalar::kF16) convert(static_cast<const Half*>(from), to, count);
+  if (dtype == Scalar::kBF16) convert(static_cast<const BFloat16*>(from), to, count);
 }
 
-inline void store_floats(const float* values, void* base, Scalar dtype, int64_t first,
-                         int64_t count) {
-  if (dtype == Scalar::kF32) convert(values, static_cast<float*>(base) + first, count);
-  if (dtype == Scalar::kF16) convert(values, static_cast<Half*>(base) + first, count);
-  if (dtype == Scalar::kBF16) convert(values, static_cast<BFloat16*>(base) + first, count);
+__attribute__((noinline)) inline void store_floats(const float* from, Scalar dtype, int64_t count,
+                                                   void* to) {
+  if (dtype == Scalar::kF32) convert(from, static_cast<float*>(to), count);
+  if (dtype == Scalar::kF16) convert(from, static_cast<Half*>(to), count);
+  if (dtype == Scalar::kBF16) convert(from, static_cast<BFloat16*>(to), count);
 }
 
 }  // namespace redux::cpu

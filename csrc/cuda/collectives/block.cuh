@@ -15,4 +15,21 @@ REDUX_DEVICE typename Combiner::Acc block_reduce(typename Combiner::Acc warp_tot
   return reduce_subtrees<Combiner, true>(shared, blockDim.x / kWarp, per_chunk, threadIdx.x);
 }
 
+// The same with no loop, for up to kMostWarps, a power of two.
+template <class Combiner, int kPerChunk, int kMostWarps, class Acc = typename Combiner::Acc>
+REDUX_DEVICE Acc block_reduce(Acc warp_total, Acc* shared) {
+  constexpr int kTree = Combiner::kOrdered ? kPerChunk : kMostWarps;
+  if (threadIdx.x % kWarp == 0) shared[threadIdx.x / kWarp] = warp_total;
+  __syncthreads();
+  const uint32_t warp = threadIdx.x % kMostWarps;
+  const Acc chunk = butterfly<Combiner, 1, kTree>(warp < blockDim.x / kWarp ? shared[warp]
+                                                                            : Combiner::identity());
+  if constexpr (kTree == kMostWarps) return chunk;
+  Acc total = __shfl_sync(~0u, chunk, 0);
+#pragma unroll
+  for (int first = kTree; first < kMostWarps; first += kTree)
+    total = Combiner::combine(total, __shfl_sync(~0u, chunk, first));
+  return total;
+}
+
 }  // namespace redux::cuda

@@ -121,7 +121,7 @@ REDUX_DEVICE Acc cluster_reduce(Acc warp_total, const Inbox<Acc>& inbox, Acc* sh
     }
     return total;
   } else {
-    return warp_reduce<Combiner>(chunk);
+    return butterfly<Combiner>(chunk);
   }
 }
 

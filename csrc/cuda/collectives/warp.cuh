@@ -36,6 +36,41 @@ REDUX_DEVICE typename Combiner::Acc warp_reduce(typename Combiner::Acc acc, int 
   return accs[0];
 }
 
+// Of 32-bit values. Given `?:`, the compiler may branch around the shuffle that follows.
+template <class T>
+REDUX_DEVICE T select(bool condition, T if_true, T if_false) {
+  return same_bits<T>(__byte_perm(same_bits<uint32_t>(if_true), same_bits<uint32_t>(if_false),
+                                  condition ? 0x3210 : 0x7654));
+}
+
+// The levels that join lanes kFrom, 2 * kFrom, ... apart, below kTo.
+template <class Combiner, int kFrom = 1, int kTo = kWarp>
+REDUX_DEVICE typename Combiner::Acc butterfly(typename Combiner::Acc acc) {
+#pragma unroll
+  for (int offset = kFrom; offset < kTo; offset *= 2)
+    acc = Combiner::combine(acc, shuffle_xor(acc, offset));
+  return acc;
+}
+
+// Over kCount * 32 values, of which a lane holds every 32nd. At each of the first levels a lane
+// hands half of its values to its partner, so it shuffles about once for each, not five times.
+template <class Combiner, int kCount>
+REDUX_DEVICE typename Combiner::Acc warp_reduce_striped(typename Combiner::Acc (&accs)[kCount],
+                                                        int lane) {
+#pragma unroll
+  for (int offset = 1; offset < kCount; offset *= 2) {
+    const bool upper = lane & offset;
+#pragma unroll
+    for (int i = 0; i < kCount / offset / 2; ++i) {
+      const auto even = accs[2 * i], odd = accs[2 * i + 1];
+      accs[i] = Combiner::combine(select(upper, odd, even),
+                                  shuffle_xor(select(upper, even, odd), offset));
+    }
+  }
+  // A lane now holds a part of stripe `lane % kCount`.
+  return butterfly<Combiner, 1, kCount>(butterfly<Combiner, kCount>(accs[0]));
+}
+
 // Over `count` equal subtrees of a row, in shared memory: the tree over each `per_chunk` of them,
 // then those from left to right. `lane` counts within a group of at least `per_chunk` lanes. Only
 // the lanes below `per_chunk` get the total, unless it is a power of two and kAllLanes is set.

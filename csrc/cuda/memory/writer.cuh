@@ -1,4 +1,4 @@
-// Rounding floats to a result's dtype, and storing them in vectors wherever they lie.
+// Rounding floats to a result's dtype, and storing them.
 #pragma once
 
 #include "cuda/memory/reader.cuh"
@@ -6,7 +6,7 @@
 namespace redux::cuda {
 
 template <class T, int kCount>
-REDUX_DEVICE auto rounded(const float (&values)[kCount]) {
+REDUX_DEVICE auto rounded(const float* values) {
   Words<kCount * sizeof(T) / 4> words;
 #pragma unroll
   for (int i = 0; i < kCount * int(sizeof(T)) / 4; ++i) {
@@ -40,34 +40,13 @@ REDUX_DEVICE void store_words(void* address, const Words<kWords>& words) {
   }
 }
 
-// Stores the elements below `count`, to any address. If they are a vector, a group of `lanes` holds
-// consecutive ones, and each lane stores the aligned vector that it shares with the lane before.
-// Every lane of the warp must call it. `count` runs on to the end of the row.
+// Those among bytes [from, to), one by one.
 template <class T, int kWords>
-REDUX_DEVICE void store_anywhere(T* address, const Words<kWords>& words, int count, int lane,
-                                 int lanes) {
-  constexpr int kCount = kWords * 4 / sizeof(T);
-  int from = 0, to = min(count, kCount);  // What is left to store singly.
-  if constexpr (kWords == 4) {
-    const char* bytes = reinterpret_cast<const char*>(address);
-    const int skew = misalignment(bytes), head = (kVectorBytes - skew) / sizeof(T);
-    Words<8> pair;
+REDUX_DEVICE void store_elements(char* address, const Words<kWords>& words, int from, int to) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const uint32_t before = __shfl_up_sync(~0u, words.word[i], 1);
-      pair.word[i] = skew ? before : words.word[i], pair.word[4 + i] = words.word[i];
-    }
-    if ((lane > 0 || skew == 0) && count >= head) {
-      store_aligned(const_cast<char*>(aligned_down(bytes)),
-                    shifted<T>(pair, -skew & (kVectorBytes - 1)));
-      from = head;
-    }
-    if (lane + 1 < lanes && count >= kCount + head) to = head;
-  }
-  if (from >= to) return;
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    if (i >= from && i < to) address[i] = element_of<T>(words, i);
+  for (int at = 0; at < 4 * kWords; at += sizeof(T)) {
+    if (at >= from && at < to)
+      *reinterpret_cast<T*>(address + at) = element_of<T>(words, at / sizeof(T));
   }
 }
 

@@ -17,6 +17,14 @@ struct RowsParams {
   RowsKernel kernel;
   LaunchConfig config;
   rows::Rows rows;
+  int64_t
+      group;  // Rows that each row of the block takes in turn: a power of two. See SubtreeStack.
+};
+
+// Adds `chunks` rows of floats from top to bottom.
+struct FoldRowsParams {
+  LaunchConfig config;
+  int64_t chunks, width;
 };
 
 // Null if there is no such kernel. Each element type is compiled in a file of its own.

@@ -6,41 +6,11 @@ import math
 import oracle
 import pytest
 import torch
-from oracle.rows import FORMULAS, gradients
-from support import FLOATS, assert_same_bits, name_of, run_python, watching
+from oracle.rows import gradients
+from row_calls import arguments, check, each_op, random
+from support import FLOATS, assert_same_bits, name_of, on_a_small_gpu, run_python
 
 import torch_reduce_ops as redux
-
-each_op = pytest.mark.parametrize("op", FORMULAS)
-
-
-def arguments(op, x, parameters=None):
-    """For the last dim of a matrix."""
-    count, length = x.shape
-    if op == "cross_entropy":
-        target = torch.randint(length, (count,), device=x.device)
-        target[1::3] = -100
-        return [x, target], {"reduction": "none"}
-    if op.endswith("norm"):
-        weight, bias = torch.randn(2, length).to(x.device, parameters or x.dtype)
-        return [x, [length], weight, bias][: 3 + (op == "layer_norm")], {}
-    return [x], {"dim": -1}
-
-
-def check(target, op, args, options):
-    wanting = [each.requires_grad_() for each in args if torch.is_tensor(each) and each.is_floating_point()]
-    result, context = target.run(op, *args, **options), f"{op} {args[0].shape} {args[0].stride()} {options}"
-    assert_same_bits(result, oracle.expected(op, *args, **options), context)
-    grad = torch.randn(result.shape).to(result)
-    with watching("_row_backward") as ran:
-        actual = torch.autograd.grad(result, wanting, grad)
-    assert ran == [target.backend]
-    for got, wanted in zip(actual, gradients(op, grad, *args, **options), strict=True):
-        assert_same_bits(got, wanted, f"gradient of {context}")
-
-
-def random(target, dtype, *shape, scale=3):
-    return (torch.randn(shape, dtype=torch.float64) * scale).float().to(target.device, dtype)
 
 
 @each_op
@@ -103,6 +73,53 @@ def test_a_row_does_not_depend_on_its_batch(target, op):
     target.skip_if_interpreted()
     for count in (1, 2, 15, 16, 17, 255, 256, 257, 5000, 70000):
         check(target, op, *arguments(op, random(target, torch.bfloat16, count, 100 if count < 1000 else 8)))
+
+
+@pytest.mark.parametrize("op", ["rms_norm", "layer_norm"])
+def test_a_parameters_gradient_does_not_depend_on_the_gpu(target, op):
+    """On a small one, threads take larger groups of rows. float32 shows each sum's last bit."""
+    shapes = [(2 * 8192 + 77, 5), (8192, 24), (3 * 8192, 8), (1001, 136), (131, 1030), (37, 8192), (5, 8200)]
+    for shape in [(8192 + 77, 5), (19, 1030)] if target.interpreted else shapes:
+        for dtype in (torch.float32, torch.bfloat16)[: 1 + target.fast]:
+            call = arguments(op, random(target, dtype, *shape), torch.float32)
+            check(target, op, *call)
+            with on_a_small_gpu():
+                check(target, op, *call)
+
+
+@pytest.mark.parametrize("wanted", [(0,), (2,), (3,), (2, 3)])
+def test_some_of_a_norms_gradients(target, wanted):
+    args, _ = arguments("layer_norm", random(target, torch.float32, 5, 100))
+    grad = random(target, torch.float32, 5, 100)
+    expected = dict(zip((0, 2, 3), gradients("layer_norm", grad, *args), strict=True))
+    for at in wanted:
+        args[at].requires_grad_()
+    target.run("layer_norm", *args).backward(grad)
+    for at in wanted:
+        assert_same_bits(args[at].grad, expected[at])
+
+
+def test_the_parameters_of_no_rows_get_zeros(target):
+    weight, bias = (torch.ones(7, device=target.device, requires_grad=True) for _ in range(2))
+    redux.layer_norm(torch.ones(0, 7, device=target.device), [7], weight, bias).sum().backward()
+    assert weight.grad.tolist() == bias.grad.tolist() == [0] * 7
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize(
+    ("op", "length"), [("log_softmax", 50257), ("cross_entropy", 4096), ("rms_norm", 4096)]
+)
+def test_over_2_31_elements(kernel_target, op, length):
+    target, count = kernel_target, 2**31 // length + 3
+    if not target.on_gpu and op != "cross_entropy":
+        pytest.skip("a result as large doubles the memory and the time")
+    last = random(target, torch.bfloat16, 4, length)
+    x = last.new_zeros(count, length)
+    x[-4:] = last
+    (_, *rest), options = arguments(op, x)
+    result = target.run(op, x, *rest, **options)[-4:]
+    rest = [rest[0][-4:]] if op == "cross_entropy" else rest
+    assert_same_bits(result, oracle.expected(op, last, *rest, **options))
 
 
 @each_op

@@ -46,6 +46,7 @@ class Variant(NamedTuple):
     constants: tuple[tuple[str, Any], ...]
     warps: int
     asserts: bool = False  # Whether `tl.device_assert` is compiled in.
+    most_registers: int | None = None
 
 
 def build(variant: Variant, architecture: int) -> Any:
@@ -56,6 +57,8 @@ def build(variant: Variant, architecture: int) -> Any:
     hints = {(place,): [["tt.divisibility", each.alignment]] for place, each in enumerate(variant.pointers)}
     # A fused multiply-add would change the bits of a norm.
     options = {"num_warps": variant.warps, "enable_fp_fusion": False, "launch_pdl": constants["PDL"]}
+    if variant.most_registers:
+        options["maxnreg"] = variant.most_registers
     if variant.asserts:
         options |= {"debug": True, "sanitize_overflow": False}
     source = ASTSource(variant.kernel, signature, constants, hints)

@@ -37,3 +37,5 @@ ADD_TRANSPOSED_WARPS = 8
 ROW_TILE_ELEMENTS = 4096  # Short rows are taken many at a time, to fill four warps.
 ROW_THREAD_ELEMENTS = 32  # What registers hold; half as many where a gradient is read too.
 NARROWEST_ROW_TILE = 8  # Shorter rows share this kernel.
+GROUP_REGISTERS = 128  # Of a thread that sums rows for a norm's parameters. With more, too few load.
+GROUP_THREADS = 1 << 16  # How many of those run at once.

@@ -16,7 +16,7 @@ from ..broadcasting import broadcast, sum_over
 from .composed import exact_root
 from .formulas import divided
 from .plan import RowCall
-from .problem import NORMS, SOFTMAXES, Formula
+from .problem import NORMS, PARAMETERS, SOFTMAXES, Formula
 
 
 class Saved(NamedTuple):
@@ -123,9 +123,9 @@ def _with_derivatives_of(value: Tensor, twin: Tensor) -> Tensor:
 
 
 def gradient(
-    saved: Saved, grad: Tensor, dtype: torch.dtype, for_weight: bool = False
+    saved: Saved, grad: Tensor, dtype: torch.dtype, for_parameters: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """The input's, and with `for_weight` what each element adds to the weight's."""
+    """The input's, and with `for_parameters` a row for the weight's and one for any bias's."""
     call, per_row = saved.call, saved.call.formula not in SOFTMAXES + NORMS
     tensors = [saved.x, None if per_row else grad, grad if per_row else None, saved.weight, saved.target]
     options = (
@@ -135,17 +135,20 @@ def gradient(
         call.option,
         call.ignore_index,
         dtype,
-        for_weight,
+        for_parameters,
     )
     detached = [None if each is None else each.detach() for each in tensors]
-    of_input, terms = torch.ops.redux._row_backward.default(*detached, *options)
+    of_input, of_parameters = torch.ops.redux._row_backward.default(*detached, *options)
     again = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
     if not again and not forward_mode_is_open():
-        return of_input, terms
+        return of_input, of_parameters
     if per_row:
         twin = row_slope(saved) * saved.spread(saved.kept(_wide(saved, grad)))
     else:
         twin = along_rows(saved, weighted(saved, grad, saved.weight), transposed=True)
-    if for_weight:
-        terms = _with_derivatives_of(terms, _wide(saved, grad) * normalized(saved)[0])
-    return _with_derivatives_of(of_input, twin), terms
+    if for_parameters:
+        terms = [_wide(saved, grad) * normalized(saved)[0], _wide(saved, grad)][: PARAMETERS[call.formula]]
+        count = math.prod(saved.x.shape[: call.dims[0]])
+        sums = [sum_over(each.reshape(count, saved.length), [0]) for each in terms]
+        of_parameters = _with_derivatives_of(of_parameters, torch.cat(sums))
+    return _with_derivatives_of(of_input, twin), of_parameters

@@ -83,7 +83,7 @@ def _write(destination: Tensor, rows: Tensor) -> None:
     destination.detach().as_strided(rows.shape, (rows.shape[1], 1)).copy_(rows)
 
 
-def _norm(c: _Call, weight_terms: Tensor | None) -> Tensor:
+def _norm(c: _Call, parameter_grads: Tensor | None) -> Tensor:
     centres = c.rows.formula is Formula.LAYER_NORM
     centred = c.x - c.mean(c.x) if centres else c.x
     r = c.steps.sqrt(c.mean(centred * centred) + c.rows.constant).reciprocal()
@@ -91,8 +91,9 @@ def _norm(c: _Call, weight_terms: Tensor | None) -> Tensor:
     if not c.rows.backward:
         scaled = normal if c.weight is None else normal * c.weight
         return scaled if c.bias is None else scaled + c.bias
-    if weight_terms is not None:
-        _write(weight_terms, c.grad * normal)
+    if parameter_grads is not None:
+        for total, terms in zip(parameter_grads.detach(), [c.grad * normal, c.grad], strict=False):
+            total.copy_(c.steps.sum(terms.T).squeeze(-1))
     scaled = c.grad if c.weight is None else c.grad * c.weight
     return ((scaled - c.mean(scaled) if centres else scaled) - normal * c.mean(scaled * normal)) * r
 
@@ -100,7 +101,7 @@ def _norm(c: _Call, weight_terms: Tensor | None) -> Tensor:
 def evaluate(rows: Rows, steps: Steps, *tensors: Tensor | None) -> None:
     """A kernel's `run`."""
     shape, wide = (rows.count, rows.length), widened(rows.element)
-    *inputs, out, weight_terms = rows.places.find(tensors)
+    *inputs, out, parameter_grads = rows.places.find(tensors)
     layouts = [(shape, (rows.input_stride, 1)), (shape, (rows.grad_stride, 1))]
     per_row, per_column = ((rows.count, 1), (1, 0)), ((rows.length,), (1,))
     views: list[Any] = [
@@ -112,7 +113,7 @@ def evaluate(rows: Rows, steps: Steps, *tensors: Tensor | None) -> None:
     call = _Call(rows, steps, *views)
     with torch.autocast(out.device.type, enabled=False):
         if rows.formula in NORMS:
-            result = _norm(call, weight_terms)
+            result = _norm(call, parameter_grads)
         elif rows.formula in VARIANCES:
             result = _variance(call)
         else:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -68,19 +67,13 @@ class Norm(RowOperator):
     def backward(
         self, call: Call, results: Sequence[Any], grads: Sequence[Any], needed: Sequence[bool]
     ) -> Sequence[Tensor | None]:
-        saved, shape = (
-            Saved(self.row_call(call), call.input, call.weight),
-            call.input.shape[-len(call.normalized_shape) :],
-        )
-
-        def over_rows(terms: Tensor) -> Tensor:
-            rows = terms.reshape(math.prod(terms.shape[: -len(shape)]), *shape)
-            total: Tensor = torch.ops.redux.sum.default(rows, [0], dtype=widened(terms.dtype))
-            return total
-
-        of_input, terms = gradient(saved, grads[0], call.input.dtype, for_weight=needed[1])
-        of_bias = [over_rows(grads[0]) if wanted else None for wanted in needed[2:]]
-        return [of_input, over_rows(terms) if needed[1] else None, *of_bias]
+        saved = Saved(self.row_call(call), call.input, call.weight)
+        of_input, of_parameters = gradient(saved, grads[0], call.input.dtype, any(needed[1:]))
+        shape = call.input.shape[-len(call.normalized_shape) :]
+        return [
+            of_input,
+            *(of_parameters[at].view(shape) if wanted else None for at, wanted in enumerate(needed[1:])),
+        ]
 
     def jvp(self, call: Call, results: Sequence[Any], tangents: Sequence[Any]) -> Sequence[Tensor]:
         saved = Saved(self.row_call(call), call.input)

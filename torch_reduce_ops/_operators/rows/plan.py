@@ -43,11 +43,12 @@ def _is_dense(operand: Operand, order: Sequence[int]) -> bool:
     return operand.dense_in(order[::-1]) and not operand.misalignment
 
 
-def _fill(formula: Formula, place: int, *tensors: Tensor) -> None:
-    """With the result for an empty row."""
-    tensors[place].detach().fill_(
-        {Formula.LOGSUMEXP: -math.inf, Formula.CROSS_ENTROPY: 0}.get(formula, math.nan)
-    )
+def _fill(formula: Formula, places: Places, *tensors: Tensor) -> None:
+    """With the results for empty rows, or for none."""
+    *_, out, parameter_grads = places.find(tensors)
+    out.detach().fill_({Formula.LOGSUMEXP: -math.inf, Formula.CROSS_ENTROPY: 0}.get(formula, math.nan))
+    if parameter_grads is not None:
+        parameter_grads.detach().zero_()
 
 
 def _with_copies(
@@ -104,7 +105,7 @@ def plan_rows(
     copies: dict[int, tuple[Sequence[int], torch.dtype]] = {}
     copied, aligned = [], length * min(call.element.itemsize, rows.result.itemsize) % VECTOR_BYTES == 0
     for name, operand in operands.items():
-        like_input = name in ("input", "grad", "weight_terms") or (name == "out" and not rows.one_result_each)
+        like_input = name in ("input", "grad") or (name == "out" and not rows.one_result_each)
         order = [*kept, *call.dims] if like_input else list(range(len(operand.shape)))
         if name in ("input", "grad"):
             dtype, stride = call.element, _row_stride(operand, order, len(kept))
@@ -124,7 +125,7 @@ def plan_rows(
 
     if not count * length:  # No kernel runs, but an override is checked as for any other call.
         choose(RowsProblem(device, rows._replace(count=1, length=1), False))
-        return Kernel("none (empty)", partial(_fill, call.formula, places.out))
+        return Kernel("none (empty)", partial(_fill, call.formula, places))
     kernel = choose(RowsProblem(device, rows, aligned))
     if not copies:
         return kernel

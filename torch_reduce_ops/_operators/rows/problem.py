@@ -23,6 +23,7 @@ class Formula(IntEnum):
 SOFTMAXES = Formula.SOFTMAX, Formula.LOG_SOFTMAX
 VARIANCES = Formula.VAR, Formula.STD
 NORMS = Formula.RMS_NORM, Formula.LAYER_NORM
+PARAMETERS = {Formula.RMS_NORM: 1, Formula.LAYER_NORM: 2}
 
 
 class Places(NamedTuple):
@@ -35,7 +36,7 @@ class Places(NamedTuple):
     bias: int = -1
     target: int = -1
     out: int = -1
-    weight_terms: int = -1
+    parameter_grads: int = -1  # The weight's and then any bias's, in a row each.
 
     def find(self, tensors: Sequence[Any]) -> list[Any]:
         return [None if place < 0 else tensors[place] for place in self]
@@ -55,6 +56,11 @@ class Rows(NamedTuple):
     constant: float  # A norm's eps, or a variance's divisor.
     ignore_index: int
     places: Places
+
+    @property
+    def parameter_grads(self) -> int:
+        """How many are wanted."""
+        return PARAMETERS[self.formula] if self.places.parameter_grads >= 0 else 0
 
     @property
     def one_result_each(self) -> bool:

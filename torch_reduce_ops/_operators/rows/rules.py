@@ -19,7 +19,7 @@ from torch_reduce_ops._runtime.rules import Call, Operator, Planner, kernels_in
 
 from .composed import or_composed
 from .plan import RowCall, plan_rows
-from .problem import NORMS, SOFTMAXES, Formula
+from .problem import NORMS, PARAMETERS, SOFTMAXES, Formula
 
 
 class RowOperator(Operator):
@@ -70,7 +70,8 @@ def shifted_dims(op: str, batch: Tensor, given: Sequence[int]) -> tuple[Tensor, 
 class RowBackward(RowOperator):
     parameters = (
         "Tensor self, Tensor? grad, Tensor? row_grad, Tensor? weight, Tensor? target, str formula, "
-        "int[] dims, ScalarType element, float option, int ignore_index, ScalarType dtype, bool for_weight"
+        "int[] dims, ScalarType element, float option, int ignore_index, ScalarType dtype, "
+        "bool for_parameters"
     )
     result_count = 2
     differentiable = False
@@ -89,14 +90,19 @@ class RowBackward(RowOperator):
         wanted += [(call.target, count)] * (formula is Formula.CROSS_ENTROPY)
         wanted += [(call.weight, length)] * bool(call.weight)
         narrows = formula in SOFTMAXES and call.element == torch.float32 and widens(call.dtype, call.element)
-        if any(not each or known(math.prod(each.shape) != size) for each, size in wanted) or not (
-            narrows or call.dtype == call.element
+        if (
+            any(not each or known(math.prod(each.shape) != size) for each, size in wanted)
+            or not (narrows or call.dtype == call.element)
+            or (call.for_parameters and formula not in NORMS)
         ):
             raise RuntimeError(f"redux::{self.name}: the arguments do not suit {call.formula}")
         check_dtype(self.name, call.element, FLOATS)
         check_same_device(self.name, *self.inputs(call))
-        terms = Operand.contiguous(shape if call.for_weight else [0], widened(call.element), device)
-        return [Operand.contiguous(shape, call.dtype, device), terms]
+        parameters = [PARAMETERS[formula], length] if call.for_parameters else [0]
+        return [
+            Operand.contiguous(shape, call.dtype, device),
+            Operand.contiguous(parameters, widened(call.element), device),
+        ]
 
     def plan(self, call: Call, results: Sequence[Operand], choose: Planner) -> Kernel:
         dims = wrap_dims(self.name, len(call.input.shape), call.dims)
@@ -107,19 +113,19 @@ class RowBackward(RowOperator):
         return plan_rows(
             asked,
             inputs,
-            {"out": results[0], "weight_terms": results[1] if call.for_weight else None},
+            {"out": results[0], "parameter_grads": results[1] if call.for_parameters else None},
             choose,
         )
 
     def vmap(self, call: Call, batched: Sequence[bool], size: int) -> Any:
-        if batched[3]:  # Each sample has a weight of its own.
+        if batched[3] or call.for_parameters:  # Each sample has a weight, or a sum, of its own.
             return super().vmap(call, batched, size)
         inputs = [
             each if has or each is None or each is call.weight else each.expand(size, *each.shape)
             for each, has in zip(self.inputs(call), batched, strict=True)
         ]
-        of_input, terms = self(self.with_inputs(call, inputs)._replace(dims=[dim + 1 for dim in call.dims]))
-        return of_input, terms if call.for_weight else terms.expand(size, 0)
+        of_input, empty = self(self.with_inputs(call, inputs)._replace(dims=[dim + 1 for dim in call.dims]))
+        return of_input, empty.expand(size, 0)
 
 
 register(RowBackward())

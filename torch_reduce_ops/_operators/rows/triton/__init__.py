@@ -13,12 +13,14 @@ from torch_reduce_ops._backends.triton.launch import Launch, Pointer, Variant
 from torch_reduce_ops._core.geometry import VECTOR_BYTES, ceil_div, next_power_of_two
 from torch_reduce_ops._core.recipe import CHUNK
 
-from ..problem import RowsProblem
-from . import passes
+from ..problem import Rows, RowsProblem
+from ..subtrees import choose_group, chunks_of, summing_subtrees
+from . import norms, passes
 from .kernel import row_kernel
 
 
-def plan_launch(problem: RowsProblem, architecture: int) -> Launch:
+def plan_launch(problem: RowsProblem, architecture: int) -> tuple[Launch, int]:
+    """And the rows in a group."""
     rows, places, wide = problem.rows, problem.rows.places, torch.float32
     width = min(max(next_power_of_two(rows.length), tuning.NARROWEST_ROW_TILE), CHUNK)
     height = max(1, tuning.ROW_TILE_ELEMENTS // width)
@@ -30,7 +32,7 @@ def plan_launch(problem: RowsProblem, architecture: int) -> Launch:
         (passes.HAS_GRAD, places.grad >= 0),
         (passes.HAS_WEIGHT, places.weight >= 0),
         (passes.HAS_BIAS, places.bias >= 0),
-        (passes.HAS_WEIGHT_TERMS, places.weight_terms >= 0),
+        (passes.HAS_PARAMETER_GRADS, places.parameter_grads >= 0),
     ]
     constants = (
         ("FORMULA", rows.formula.name),
@@ -42,13 +44,27 @@ def plan_launch(problem: RowsProblem, architecture: int) -> Launch:
         ("PDL", has_pdl(architecture)),
     )
     warps = max(1, height * width // per_thread // WARP)
-    variant = Variant(row_kernel, pointers, constants, warps, asserts=places.target >= 0)
+    registers = tuning.GROUP_REGISTERS if rows.parameter_grads else None
+    variant = Variant(row_kernel, pointers, constants, warps, places.target >= 0, registers)
+    largest = 1 if rows.length > width else norms.LARGEST_GROUP.value
+    group = choose_group(rows, largest, max(1, tuning.GROUP_THREADS // (warps * WARP)) * height)
     constant_bits = ctypes.c_int32.from_buffer(ctypes.c_float(rows.constant)).value
     integers = rows.count, rows.length, rows.input_stride, rows.grad_stride, constant_bits, rows.ignore_index
-    return Launch(variant, ceil_div(rows.count, height), integers, architecture)
+    return Launch(variant, ceil_div(rows.count, height * group), (*integers, group), architecture), group
+
+
+def plan_fold(rows: Rows, architecture: int) -> Launch:
+    chunks, width = chunks_of(rows)
+    constants = ("WIDTH", WARP), ("PDL", has_pdl(architecture))
+    variant = Variant(norms.fold_kernel, (Pointer(torch.float32, 4),) * 2, constants, warps=1)
+    return Launch(variant, ceil_div(width, WARP), (chunks, width), architecture)
 
 
 def plan(problem: RowsProblem) -> Kernel:
-    launch, find = plan_launch(problem, architecture_of(problem.device)), problem.rows.places.find
-    name = "fused (streamed)" if problem.rows.length > CHUNK else "fused"
-    return Kernel(name, lambda *tensors: launch(*find(tensors)))
+    rows, architecture = problem.rows, architecture_of(problem.device)
+    launch, group = plan_launch(problem, architecture)
+    name = "fused (streamed)" if rows.length > CHUNK else "fused"
+    kernel = Kernel(name, lambda *tensors: launch(*rows.places.find(tensors)))
+    if not rows.parameter_grads:
+        return kernel
+    return summing_subtrees("triton", kernel, rows, group, plan_fold(rows, architecture))

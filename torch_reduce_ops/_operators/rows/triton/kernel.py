@@ -7,9 +7,9 @@ import triton.language as tl
 from torch_reduce_ops._backends.triton.pdl import begin_launch
 from torch_reduce_ops._backends.triton.reducers import narrow, widen
 
-from . import elements
+from . import elements, norms
 from .elementary import log
-from .passes import HAS_WEIGHT_TERMS, row_max, row_sum, write
+from .passes import HAS_PARAMETER_GRADS, locate, row_max, row_sum, write
 
 
 @triton.jit
@@ -21,13 +21,14 @@ def row_kernel(
     bias,
     target,
     out,
-    weight_terms,
+    subtrees,
     count,
     length,
     input_stride,
     grad_stride,
     constant_bits,
     ignore_index,
+    group,
     FORMULA: tl.constexpr,
     BACKWARD: tl.constexpr,
     FLAGS: tl.constexpr,
@@ -36,37 +37,40 @@ def row_kernel(
     VECTOR: tl.constexpr,
     PDL: tl.constexpr,
 ):
-    """A program takes HEIGHT rows. Lengths and strides are multiples of VECTOR."""
+    """A program takes HEIGHT rows, or groups of them. Lengths and strides are multiples of VECTOR."""
     # Rounding changes no value here. It tells the compiler how wide a load may be.
     length = tl.cast(length, tl.int64) // VECTOR * VECTOR
     wanted = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
-    index, present = tl.minimum(wanted, count - 1), wanted < count
-    inputs, grads = (
-        input + index * (input_stride // VECTOR * VECTOR),
-        grad + index * (grad_stride // VECTOR * VECTOR),
+    input_stride, grad_stride = input_stride // VECTOR * VECTOR, grad_stride // VECTOR * VECTOR
+    tensors = (
+        input,
+        grad,
+        weight,
+        bias,
+        out,
+        count,
+        length,
+        input_stride,
+        grad_stride,
+        tl.arange(0, WIDTH)[None, :],
     )
-    rows, outs = (inputs, grads, weight, bias, length, tl.arange(0, WIDTH)[None, :]), out + index * length
+    rows, outs, present = locate(tensors, wanted)
+    index = tl.minimum(wanted, count - 1)
     zero = tl.zeros((HEIGHT, 1), tl.float32)
     n, one = zero + length.to(tl.float32), zero + 1.0
     constant = zero + tl.cast(constant_bits, tl.int32).to(tl.float32, bitcast=True)
     begin_launch(0, PDL)
 
     if FORMULA == "RMS_NORM" or FORMULA == "LAYER_NORM":
-        mean, offset = zero, zero
-        if FORMULA == "LAYER_NORM":
-            mean = tl.div_rn(row_sum(rows, elements.the_x, (zero,), FLAGS), n)
-        r = tl.div_rn(
-            one, tl.sqrt_rn(tl.div_rn(row_sum(rows, elements.square, (mean,), FLAGS), n) + constant)
-        )
-        if BACKWARD:
-            along = tl.div_rn(row_sum(rows, elements.along, (mean, r), FLAGS), n)
-            if FORMULA == "LAYER_NORM":
-                offset = tl.div_rn(row_sum(rows, elements.scaled_grad, (zero,), FLAGS), n)
-            write(rows, outs, present, elements.norm_gradient, (mean, r, offset, along), FLAGS)
-            if HAS_WEIGHT_TERMS & FLAGS:
-                write(rows, weight_terms + index * length, present, elements.weight_term, (mean, r), FLAGS)
+        CENTRES: tl.constexpr = FORMULA == "LAYER_NORM"
+        if HAS_PARAMETER_GRADS & FLAGS:
+            norms.backward_in_groups(tensors, wanted, group, subtrees, n, constant, CENTRES, FLAGS)
         else:
-            write(rows, outs, present, elements.affine, (mean, r), FLAGS)
+            mean, r = norms.scales(rows, n, constant, CENTRES, FLAGS)
+            if BACKWARD:
+                norms.write_gradient(rows, outs, present, n, mean, r, CENTRES, FLAGS)
+            else:
+                write(rows, outs, present, elements.affine, (mean, r), FLAGS)
     elif FORMULA == "VAR" or FORMULA == "STD":
         mean = tl.div_rn(row_sum(rows, elements.the_x, (zero,), FLAGS), n)
         if BACKWARD and FORMULA == "VAR":
@@ -109,5 +113,5 @@ def row_kernel(
                 known = (m, share, tl.load(row_grad + index), column)
                 write(rows, outs, present, elements.cross_entropy_gradient, known, FLAGS)
             else:
-                x = widen(tl.load(inputs + column, column >= 0, 0.0), tl.float32)
+                x = widen(tl.load(rows[0] + column, column >= 0, 0.0), tl.float32)
                 tl.store(out + index, tl.where(column < 0, 0.0, ((x - m) - log(s)) * -1.0), present)

@@ -12,12 +12,21 @@ from torch_reduce_ops._backends.triton.reducers import COMBINES, narrow, widen
 from torch_reduce_ops._backends.triton.trees import reduce_tile
 from torch_reduce_ops._core.recipe import Combine
 
-STREAMED, HAS_GRAD, HAS_WEIGHT, HAS_BIAS, HAS_WEIGHT_TERMS = (tl.constexpr(1 << bit) for bit in range(5))
+STREAMED, HAS_GRAD, HAS_WEIGHT, HAS_BIAS, HAS_PARAMETER_GRADS = (tl.constexpr(1 << bit) for bit in range(5))
 _ADD, _MAX = COMBINES[Combine.ADD], COMBINES[Combine.MAX]
 
 
 @triton.jit
-def _evaluate(rows, start, F: tl.constexpr, s, FLAGS: tl.constexpr):
+def locate(tensors, wanted):
+    """What the passes take of those rows; their results; and which exist. The rest repeat the last."""
+    input, grad, weight, bias, out, count, length, input_stride, grad_stride, lanes = tensors
+    index = tl.minimum(wanted, count - 1)
+    rows = input + index * input_stride, grad + index * grad_stride, weight, bias, length, lanes
+    return rows, out + index * length, wanted < count
+
+
+@triton.jit
+def evaluate(rows, start, F: tl.constexpr, s, FLAGS: tl.constexpr):
     inputs, grads, weights, biases, length, lanes = rows
     column = start + lanes
     inside = column < length
@@ -36,7 +45,7 @@ def _evaluate(rows, start, F: tl.constexpr, s, FLAGS: tl.constexpr):
 
 @triton.jit
 def _with_tile(total, rows, start, F: tl.constexpr, s, SUMS: tl.constexpr, FLAGS: tl.constexpr):
-    values, inside = _evaluate(rows, start, F, s, FLAGS)
+    values, inside = evaluate(rows, start, F, s, FLAGS)
     if SUMS:
         return total + reduce_tile(tl.where(inside, values, 0.0), rows[5], _ADD, True, False)[0][:, None]
     else:
@@ -68,7 +77,7 @@ def row_max(rows, F: tl.constexpr, s, FLAGS: tl.constexpr):
 
 @triton.jit
 def _write_tile(rows, start, outs, present, F: tl.constexpr, s, FLAGS: tl.constexpr):
-    values, inside = _evaluate(rows, start, F, s, FLAGS)
+    values, inside = evaluate(rows, start, F, s, FLAGS)
     tl.store(outs + (start + rows[5]), narrow(values, outs.dtype.element_ty), inside & present)
 
 

@@ -1,0 +1,30 @@
+// Loops in blocks of a fixed size, which the compiler turns into whole vectors with no scalar tail.
+#pragma once
+
+#include <algorithm>
+
+#include "common/basics.h"
+
+namespace redux::cpu {
+
+constexpr int kBlock = 32;  // The widest vector of 16-bit floats.
+
+REDUX_INLINE int64_t padded(int64_t count) { return (count + kBlock - 1) & -kBlock; }
+
+// Unrolled before it is vectorized, this would often stay scalar.
+template <int kCount = kBlock, class Visit>
+REDUX_INLINE void for_each_in_block(Visit visit) {
+#pragma GCC ivdep
+#pragma GCC unroll 1
+  for (int i = 0; i < kCount; ++i) visit(i);
+}
+
+// Calls `visit(start)` for blocks that cover [begin, end). A last, partial block is moved back to
+// overlap the one before, but not below 0.
+template <class Visit>
+REDUX_INLINE void for_each_block(int64_t begin, int64_t end, Visit visit) {
+  const int64_t last = std::max<int64_t>(end - kBlock, 0);
+  for (int64_t start = begin; start < end; start += kBlock) visit(std::min(start, last));
+}
+
+}  // namespace redux::cpu

@@ -1,0 +1,55 @@
+"""The gradients of a norm's parameters on a GPU. The kernel sums each group of rows, an aligned power
+of two of them, to a subtree of the fixed order. So the group's size changes no bit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from torch_reduce_ops._backends import Kernel
+from torch_reduce_ops._core.geometry import ceil_div
+from torch_reduce_ops._core.recipe import CHUNK
+from torch_reduce_ops._runtime.preference import use_backend
+
+from .problem import Rows
+
+
+def choose_group(rows: Rows, largest: int, at_once: int) -> int:
+    """The size whose waves, of `at_once` groups each, move the fewest bytes one after another."""
+    row_bytes, subtree_bytes = 3 * rows.element.itemsize, 2 * 4 * rows.parameter_grads
+    groups = [1 << level for level in range(largest.bit_length() if rows.parameter_grads else 1)]
+    return min(groups, key=lambda g: ceil_div(rows.count, g * at_once) * (g * row_bytes + subtree_bytes))
+
+
+def chunks_of(rows: Rows) -> tuple[int, int]:
+    """The shape of the chunks' totals, which a backend's fold adds from top to bottom."""
+    return ceil_div(rows.count, CHUNK), rows.parameter_grads * rows.length
+
+
+def summing_subtrees(
+    backend: str, kernel: Kernel, rows: Rows, group: int, fold: Callable[[Tensor, Tensor], None]
+) -> Kernel:
+    """`kernel` writes a subtree for each group, where the gradients would go."""
+    (chunks, width), per_chunk = chunks_of(rows), CHUNK // group
+    count = ceil_div(rows.count, group)
+    whole = count // per_chunk
+
+    @use_backend(backend)
+    def run(*tensors: Tensor) -> None:
+        totals = tensors[-1].detach().view(width)
+        subtrees = totals.new_empty(count, width)
+        kernel.run(*tensors[:-1], subtrees)
+        if chunks == 1 or group == 1:
+            torch.ops.redux.sum.out(subtrees, [0], out=totals)
+            return
+        partial = totals.new_empty(chunks, width)
+        torch.ops.redux.sum.out(
+            subtrees[: whole * per_chunk].view(whole, per_chunk, width), [1], out=partial[:whole]
+        )
+        if whole < chunks:
+            torch.ops.redux.sum.out(subtrees[whole * per_chunk :], [0], out=partial[whole])
+        fold(partial, totals)
+
+    return Kernel(f"{kernel.name}, in groups of {group}", run)
