@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import platform
 import re
 import sys
@@ -16,31 +17,57 @@ import torch
 
 import torch_reduce_ops
 
-from .cases import GPU_SUITES, SUITES, SYNTAX, Case
+from .cases import FILLED_MIB, GPU_SUITES, SUITES, SWEEPS, SYNTAX, Case
 from .contenders import PEERS
-from .host import host_times
-from .measure import measure
+from .host import HOST_STUDIES
+from .measure import Measurement, measure
 from .plot import is_plotted, plot
 from .studies import STUDIES
-from .tables import cases_table, summary_table, times_table
+from .tables import case_line, cases_table, summary_table, times_table
 
-EXTRAS = ("host", *STUDIES)
+EXTRAS = (*HOST_STUDIES, *STUDIES)
+# These have tables of their own. Most peers compile for each shape, which is too slow for the long suites.
+_PEERS_OF_ROW_SUITES = {
+    "rows": PEERS,
+    "rows-backward": PEERS,
+    "rows-few": ("eager", "compiled"),
+    "rows-sweep": ("eager",),
+}
 
 
 def _names(text: str) -> list[str]:
     return [name for name in text.replace(" ", "").split(",") if name]
 
 
+def _sections(wanted: list[str], args: argparse.Namespace) -> dict[str, list[Case]]:
+    """The cases, by the table that they go in."""
+    sections: dict[str, dict[str, Case]] = {}
+    for each in wanted:
+        for text in SWEEPS[each](args.seed) if each in SWEEPS else SUITES.get(each, [each]):
+            if re.search(args.filter, text):
+                title = each if each in _PEERS_OF_ROW_SUITES else "cases"
+                sections.setdefault(title, {})[text] = Case.parse(text, args.fill)
+    return {title: list(cases.values()) for title, cases in sections.items()}
+
+
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "cases", nargs="*", help=f"a suite ({', '.join([*SUITES, *EXTRAS])}), or a case: {SYNTAX}"
+        "cases", nargs="*", help=f"a suite ({', '.join([*SUITES, *SWEEPS, *EXTRAS])}), or a case: {SYNTAX}"
     )
     parser.add_argument(
         "-k", "--filter", default="", help="only the cases that this regular expression finds"
     )
     parser.add_argument("--backends", type=_names, default=["auto"], help="comma-separated (default: auto)")
-    parser.add_argument("--peers", type=_names, default=PEERS, help=f"of {','.join(PEERS)} (default: all)")
+    parser.add_argument(
+        "--peers",
+        type=_names,
+        help=f"of {','.join(PEERS)} (default: all; eager for rows-sweep, and compiled too for rows-few)",
+    )
+    parser.add_argument("--seed", type=int, default=7, help="of the sweeps; tune on 0 (default: %(default)s)")
+    parser.add_argument(
+        "--fill", type=float, default=FILLED_MIB, help="MiB that M fills (default: %(default)s)"
+    )
     parser.add_argument(
         "--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu"
     )
@@ -49,28 +76,33 @@ def _arguments() -> argparse.Namespace:
     args = parser.parse_args()
 
     known = ["auto", *torch_reduce_ops.available_backends()]
-    for given, allowed in ((args.backends, known), (args.peers, PEERS)):
+    for given, allowed in ((args.backends, known), (args.peers or (), PEERS)):
         if unknown := set(given) - set(allowed):
             parser.error(f"{', '.join(sorted(unknown))}: choose from {', '.join(allowed)}")
     if not args.backends:
         parser.error("name a backend")
+    if not 0 < args.fill < math.inf:
+        parser.error("--fill must be a positive number")
     for path in filter(None, (args.json, args.plot)):
         if not path.parent.is_dir():
             parser.error(f"there is no folder {path.parent}")
     wanted = args.cases or ([*GPU_SUITES, "host"] if args.device == "cuda" else ["cpu"])
     args.extras = [each for each in wanted if each in EXTRAS]
-    if args.device == "cpu" and set(args.extras) - {"host", "rows"}:
+    if args.device == "cpu" and set(args.extras) - set(HOST_STUDIES):
         parser.error("that study needs a GPU")
-    texts = dict.fromkeys(text for each in wanted if each not in EXTRAS for text in SUITES.get(each, [each]))
     try:
-        args.cases = [Case.parse(text) for text in texts if re.search(args.filter, text)]
+        args.sections = _sections([each for each in wanted if each not in EXTRAS], args)
     except (ValueError, re.error) as error:
         parser.error(str(error))
-    if not args.cases and not args.extras:
+    if not args.sections and not args.extras:
         parser.error(f"no case matches {args.filter!r}")
-    if args.plot and not (any(map(is_plotted, args.cases)) and find_spec("matplotlib")):
+    if args.plot and not (any(map(is_plotted, args.sections.get("cases", ()))) and find_spec("matplotlib")):
         parser.error("--plot needs matplotlib, and a case such as 'sum f32 Mx[128]'")
     return args
+
+
+def _show(*blocks: str) -> None:
+    print(*blocks, sep="\n\n", end="\n\n", flush=True)
 
 
 def main() -> None:
@@ -80,23 +112,31 @@ def main() -> None:
     on_cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
     name = torch.cuda.get_device_name() if device.type == "cuda" else on_cpu
     report: dict[str, Any] = {"device": name, "torch": torch.__version__, "unit": "microseconds"}
-    tables, measurements = [], []
-    try:
-        for extra in args.extras:
-            print(extra, file=sys.stderr, flush=True)
-            report[extra] = host_times(args.backends, device) if extra == "host" else STUDIES[extra](device)
-            tables.append(times_table(extra, report[extra]))
-        for number, case in enumerate(args.cases, 1):
-            print(f"[{number}/{len(args.cases)}] {case.name}", file=sys.stderr, flush=True)
-            measurements.append(measure(case, args.backends, args.peers, device))
-    finally:
-        # An interrupted run keeps what it has measured.
-        report["cases"] = [asdict(each) for each in measurements]
+    report |= {"seed": args.seed, "filled_mib": args.fill, "cases": []}
+    _show(f"{name}, torch {torch.__version__}; seed {args.seed}; M fills {args.fill:g} MiB; microseconds")
+    # Each result is printed and saved at once, so that a run that is killed keeps what it has measured.
+    for extra in args.extras:
+        print(extra, file=sys.stderr, flush=True)
+        report[extra] = (
+            HOST_STUDIES[extra](args.backends, device) if extra in HOST_STUDIES else STUDIES[extra](device)
+        )
         args.json.write_text(json.dumps(report, indent=1))
-        tables += [cases_table(measurements), summary_table(measurements)] if measurements else []
-        print(f"{name}, torch {torch.__version__}; microseconds", *tables, sep="\n\n")
-    if args.plot:
-        plot(measurements, name, args.plot)
+        _show(times_table(extra, report[extra]))
+    for title, cases in args.sections.items():
+        peers = _PEERS_OF_ROW_SUITES.get(title, PEERS) if args.peers is None else args.peers
+        measurements: list[Measurement] = []
+        try:
+            for number, case in enumerate(cases, 1):
+                print(f"[{number}/{len(cases)}] {case.name}", file=sys.stderr, flush=True)
+                measurements.append(measure(case, args.backends, peers, device))
+                print(f"  {case_line(measurements[-1])}", file=sys.stderr, flush=True)
+                report["cases"].append(asdict(measurements[-1]))
+                args.json.write_text(json.dumps(report, indent=1))
+        finally:
+            if measurements:
+                _show(f"## {title}", cases_table(measurements), summary_table(measurements, args.backends))
+        if args.plot and title == "cases":
+            plot(measurements, name, args.plot)
 
 
 if __name__ == "__main__":

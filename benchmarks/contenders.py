@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 import torch_reduce_ops
 
-from .cases import Case
+from . import rows
+from .cases import ROW_OPS, Case
+from .rows import LIBRARIES, Function
 
-Function = Callable[..., Any]
-PEERS = ("eager", "compiled", "tl.reduce", "unrolled", "numpy")
+PEERS = ("eager", "compiled", "tl.reduce", "unrolled", "numpy", *LIBRARIES)
 _BITWISE = {f"bitwise_{name}_reduce": f"bitwise_{name}" for name in ("or", "and", "xor")}
 
 
 def _with_dims(case: Case, function: Function) -> Function:
     if case.op == "add":
         return function
+    if case.op in ROW_OPS:
+        return rows.with_arguments(case, function)
     return functools.partial(function, dim=case.dims[0] if len(case.dims) == 1 else case.dims)
 
 
@@ -39,6 +41,8 @@ def selected(case: Case, inputs: tuple[torch.Tensor, ...]) -> str:
 
 
 def _eager(case: Case) -> Function | None:
+    if case.op in ROW_OPS:
+        return rows.eager(case)
     if case.op not in _BITWISE:
         return _with_dims(
             case, torch.linalg.vector_norm if case.op == "vector_norm" else getattr(torch, case.op)
@@ -87,6 +91,8 @@ def peer(case: Case, name: str, device: torch.device) -> Function | None:
     """None if it has no way to run the case."""
     if name in ("eager", "compiled"):
         return _eager(case) if name == "eager" else _compiled(case)
+    if name in LIBRARIES:
+        return rows.library(case, name) if case.op in ROW_OPS and device.type == "cuda" else None
     if name == "numpy":
         return _numpy(case) if device.type == "cpu" else None
     return _naive(case, name) if device.type == "cuda" else None

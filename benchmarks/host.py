@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
 import torch_reduce_ops
 
+from . import rows
+from .cases import ROW_OPS, Case
 from .timing import host_microseconds
 
 
@@ -39,3 +43,24 @@ def host_times(backends: Sequence[str], device: torch.device) -> dict[str, dict[
             with torch.inference_mode():
                 times.setdefault("sum, inference mode", {})[backend] = host_microseconds(calls["sum"])
     return times
+
+
+def row_host_times(backends: Sequence[str], device: torch.device) -> dict[str, dict[str, float]]:
+    """By call, then by backend, with each one's ratio to torch's time."""
+    times = {}
+    for wanting, op in itertools.product((False, True), ROW_OPS):
+        case = Case.parse(f"{op} f32 4x[8]")
+        inputs = (*case.inputs(device), *case.operands(device))
+        for each in inputs:
+            each.requires_grad_(wanting and each.is_floating_point())
+        ours = partial(rows.with_arguments(case, getattr(torch_reduce_ops, op)), *inputs)
+        row = {"eager": host_microseconds(partial(rows.eager(case), *inputs))}
+        for backend in backends:
+            with torch_reduce_ops.use_backend(backend):
+                row[backend] = host_microseconds(ours)
+            row[f"{backend} / eager"] = row[backend] / row["eager"]
+        times[op + ", with a gradient" * wanting] = row
+    return times
+
+
+HOST_STUDIES = {"host": host_times, "rows-host": row_host_times}

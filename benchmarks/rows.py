@@ -1,77 +1,67 @@
-"""The row operators, forward and backward, beside the floor, eager torch and torch.compile."""
+"""How each library is asked for a row operator. Every function takes the input, then the case's operands."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
-import torch_reduce_ops
+from .cases import NORMS, Case
 
-from .cases import DTYPES
-from .measure import same_bits
-from .timing import cpu_microseconds, floor_microseconds, gpu_microseconds
-
-_CASES = (
-    "softmax bf16 4096, softmax f32 131072, softmax bf16 50257, log_softmax bf16 151936, "
-    "logsumexp bf16 4096, cross_entropy bf16 128256, rms_norm bf16 128, rms_norm bf16 4096, "
-    "layer_norm bf16 768, var f32 4096"
-)
+Function = Callable[..., Any]
+_EPS = 1e-5  # The libraries' defaults differ.
 
 
-def _function(op: str, space: Any, like: Tensor) -> tuple[Callable[[Tensor], Tensor], list[Tensor]]:
-    """Of the input alone, and the parameters that have gradients."""
-    function = getattr(space if hasattr(space, op) else torch, op)
-    generator = torch.Generator(like.device).manual_seed(0)
-    count, length = like.shape
-    if op == "cross_entropy":
-        target = torch.randint(length, (count,), generator=generator, device=like.device)
-        return lambda x: function(x, target, reduction="none"), []
-    if op.endswith("norm"):
-        draw = partial(torch.randn, length, generator=generator, device=like.device, dtype=like.dtype)
-        parameters = [draw().requires_grad_() for _ in range(1 + (op == "layer_norm"))]
-        return lambda x: function(x, [length], *parameters), parameters
-    return lambda x: function(x, -1), []
+def with_arguments(case: Case, function: Function) -> Function:
+    """For a function with torch's signature."""
+    if case.op == "cross_entropy":
+        return lambda input, target: function(input, target, reduction="none")
+    if case.op in NORMS:
+        shape = case.shape[case.dims[0] :]
+        return lambda input, *parameters: function(input, shape, *parameters, eps=_EPS)
+    dim = case.dims[0] if len(case.dims) == 1 else case.dims
+    return lambda input: function(input, dim)
 
 
-def _both_ways(
-    function: Callable[[Tensor], Tensor], parameters: list[Tensor], x: Tensor, grad: Tensor
-) -> Any:
-    return torch.autograd.grad(function(x), [x, *parameters], grad)
+def eager(case: Case) -> Function:
+    return with_arguments(case, getattr(F if case.op in (*NORMS, "cross_entropy") else torch, case.op))
 
 
-def rows_study(device: torch.device) -> dict[str, dict[str, float]]:
-    """A backward's time is that of both ways, less the forward's."""
-    on_gpu, times = device.type == "cuda", {}
-    clock = gpu_microseconds if on_gpu else cpu_microseconds
-    for case in _CASES.split(", "):
-        op, dtype, length = case.split()
-        shape = ((256 if on_gpu else 32) << 20) // DTYPES[dtype].itemsize // int(length), int(length)
-        inputs = [
-            torch.randn(shape, device=device, dtype=DTYPES[dtype], requires_grad=True) for _ in range(2)
-        ]
-        with torch.no_grad(), torch_reduce_ops.use_backend("reference"):
-            expected = _function(op, torch_reduce_ops, inputs[0])[0](inputs[0])
-        read, written, grad = inputs[0].nbytes, expected.nbytes, torch.randn_like(expected)
-        forward = times[case] = {"floor": floor_microseconds(read + written, device)}
-        backward = times[f"{case}, backward"] = {"floor": floor_microseconds(2 * read + written, device)}
-        for name in ("cuda", "triton", "eager", "compiled") if on_gpu else ("cpu", "eager"):
-            ours = name not in ("eager", "compiled")
-            function, parameters = _function(op, torch_reduce_ops if ours else F, inputs[0])
-            if name == "compiled":
-                torch.compiler.reset()
-                function = torch.compile(function, dynamic=False, fullgraph=True)
-            with torch_reduce_ops.use_backend(name if ours else "auto"):
-                with torch.no_grad():
-                    if ours and not same_bits(function(inputs[0]), expected):
-                        raise RuntimeError(f"{name} gave a wrong result on {case}")
-                    forward[name] = clock([partial(function, each) for each in inputs])
-                if name != "compiled":
-                    both = clock([partial(_both_ways, function, parameters, each, grad) for each in inputs])
-                    backward[name] = both - forward[name]
-            torch.cuda.empty_cache()  # A dead graph's memory is not given back during the next capture.
-    return times
+def _quack(case: Case) -> Function | None:
+    from quack import cross_entropy, rmsnorm, softmax
+    from quack.rmsnorm import layernorm_fwd
+
+    functions: dict[str, Function] = {
+        "softmax": softmax,
+        "cross_entropy": lambda input, target: cross_entropy(input, target, reduction="none"),
+        "rms_norm": lambda input, weight: rmsnorm(input, weight, eps=_EPS),
+    }
+    # Its layer norm has no autograd. It takes only float32 parameters, converted here before the timing.
+    if not case.backward:
+        wide = cache(torch.Tensor.float)
+        functions["layer_norm"] = lambda input, *both: layernorm_fwd(input, *map(wide, both), eps=_EPS)
+    return functions.get(case.op)
+
+
+def _liger(case: Case) -> Function | None:
+    from liger_kernel.transformers.functional import liger_layer_norm, liger_rms_norm, liger_softmax
+
+    # Its cross-entropy waits for the GPU, which a CUDA graph does not allow.
+    functions: dict[str, Function] = {
+        "softmax": liger_softmax,
+        # In place, the backward would overwrite a gradient that later calls read.
+        "rms_norm": lambda input, weight: liger_rms_norm(input, weight, _EPS, in_place=False),
+        "layer_norm": lambda input, weight, bias: liger_layer_norm(input, weight, bias, _EPS),
+    }
+    return functions.get(case.op)
+
+
+LIBRARIES = {"quack": _quack, "liger": _liger}
+
+
+def library(case: Case, name: str) -> Function | None:
+    """None if it lacks the operator. Both take only the rows of a matrix."""
+    return LIBRARIES[name](case) if len(case.shape) == 2 and case.dims == (1,) else None

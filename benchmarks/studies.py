@@ -21,7 +21,6 @@ from torch_reduce_ops._runtime.registration import OPERATORS
 from . import contenders
 from .cases import Case
 from .measure import same_bits
-from .rows import rows_study
 from .timing import copies_to_rotate, floor_microseconds, gpu_microseconds
 
 Times = dict[str, dict[str, float]]
@@ -128,5 +127,4 @@ STUDIES: dict[str, Callable[[torch.device], Times]] = {
     "or-study": naive_or_study,
     "triton-study": triton_strategy_study,
     "sharded": sharded_study,
-    "rows": rows_study,
 }

@@ -1,8 +1,10 @@
-"""Seeded random cases of 64 MiB or more, to find the shapes that tuning has missed."""
+"""Seeded random cases, to find the shapes that tuning has missed."""
 
 from __future__ import annotations
 
+import itertools
 import random
+from collections.abc import Sequence
 
 _BYTES = 64 << 20
 _KINDS = {
@@ -13,6 +15,7 @@ _KINDS = {
 }
 _PRIMES = (3, 5, 7, 11, 13, 23, 37, 53, 97, 193, 389, 769, 1543, 6151, 12289, 50021, 393241, 3145739)
 _IMAGE_SIDES = (7, 13, 14, 17, 28, 32, 56, 112, 224)
+_FEWEST_ROW_BITS, _MOST_ROW_BITS = 3, 18
 
 
 def _length(rng: random.Random, most_bits: int) -> int:
@@ -42,6 +45,7 @@ def _shape(rng: random.Random, elements: int) -> str:
 
 
 def random_cases(count: int = 300, seed: int = 0) -> list[str]:
+    """Reductions of 64 MiB or more."""
     rng = random.Random(seed)
     cases = []
     for _ in range(count):
@@ -52,4 +56,30 @@ def random_cases(count: int = 300, seed: int = 0) -> list[str]:
         if int(shape.split("x")[-1].strip("[]")) * width >= 1024 and shape.count("x") < 3:
             layouts.append(" padded")
         cases.append(f"{rng.choice(_KINDS[width])} {shape}{rng.choice(layouts)}")
+    return cases
+
+
+def _row_length(rng: random.Random, bits: float) -> int:
+    power, any_length = 2 ** round(bits), int(2**bits)
+    length: int = rng.choice([power, power + rng.choice([-1, 1]), any_length, any_length // 8 * 8])
+    return min(max(length, 2**_FEWEST_ROW_BITS), 2**_MOST_ROW_BITS)
+
+
+def _row_shape(rng: random.Random, op: str, length: int) -> str:
+    # A norm takes only the last dims, and the classes of a cross-entropy are dim 1.
+    others = [] if op.endswith("_norm") else ["middle", "middle" if op == "cross_entropy" else "first"]
+    place = rng.choice(["last", "last", *others])
+    if place == "middle":
+        return f"Mx[{length}]x{_length(rng, min(12, 24 - length.bit_length()))}"
+    return f"Mx[{length}]" if place == "last" else f"[{length}]xM"
+
+
+def random_row_cases(ops: Sequence[str], seed: int, bands: int = 15) -> list[str]:
+    """Each operator gets a length from each band of a log scale, so that no seed leaves a range out."""
+    rng = random.Random(seed)
+    cases = []
+    for band, op in itertools.product(range(bands), ops):
+        bits = _FEWEST_ROW_BITS + (_MOST_ROW_BITS - _FEWEST_ROW_BITS) * (band + rng.random()) / bands
+        dtype = rng.choice(["f32", "f32", "bf16", "bf16", "f16"])
+        cases.append(f"{op} {dtype} {_row_shape(rng, op, _row_length(rng, bits))}")
     return cases

@@ -16,6 +16,7 @@ ROTATED_BYTES = 512 << 20
 """Inputs that are used in turn add up to this, some ten times an L2 cache."""
 
 _FEWEST_CALLS, _MOST_CALLS = 8, 256
+_FEWEST_REPLAYS, _MOST_SECONDS = 3, 0.25
 
 
 def copies_to_rotate(input_bytes: int) -> int:
@@ -34,6 +35,11 @@ def gpu_microseconds(calls: Sequence[Call], replays: int = 15, between: Call = l
         # All are kept: a result that was freed would be written to the same place, and stay in the L2 cache.
         results = [(between(), call()) for call in calls]
         graph.capture_end()
+    # Some peers take a hundred times the floor, and would use up most of a run.
+    began = time.perf_counter()
+    graph.replay()
+    torch.cuda.synchronize()
+    replays = min(replays, max(_FEWEST_REPLAYS, int(_MOST_SECONDS / (time.perf_counter() - began))))
     # Replays are queued back to back, so that the host's time to launch one is hidden.
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
     graph.replay()

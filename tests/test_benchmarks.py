@@ -28,8 +28,86 @@ def test_draws_a_plot(tmp_path):
     assert all(label in path.read_text() for label in ("float32", "floor", "torch_reduce_ops"))
 
 
+def test_runs_every_suite_of_the_row_operators(tmp_path):
+    script = """
+        from functools import partial
+        from benchmarks import __main__, host
+
+        host.host_microseconds = partial(host.host_microseconds, count=1)
+        __main__.main()
+    """
+    suites, report = ["rows", "rows-backward", "rows-few", "rows-sweep"], tmp_path / "times.json"
+    small = r"Mx\[(128|768|4096)\]|^cross_entropy bf16 1x\[4096| (Mx)?\[\d\d?\](xM|x\d\d?)?$"
+    options = ["--device", "cpu", "--peers", "eager,quack,liger", "--fill", "0.01", "--seed", "3"]
+    arguments = [*suites, "rows-host", "-k", small, *options, "--json", str(report)]
+    done = run_python(*arguments, script=script, PYTHONPATH=ROOT)
+    assert all(f"## {suite}\n" in done.stdout for suite in suites)
+    assert all(text in done.stdout for text in ("seed 3", "auto / floor", "auto / eager"))
+    saved = json.loads(report.read_text())
+    measured = {each["case"]: each for each in saved["cases"]}
+    assert all(set(each["microseconds"]) == {"auto", "eager"} for each in measured.values())
+    assert {case.split()[0] for case in measured} == {call.split(",")[0] for call in saved["rows-host"]}
+    matrix, weight = 40 * 128 * 2, 128 * 2
+    assert measured["rms_norm bf16 Mx[128]"]["moved_bytes"] == 2 * matrix + weight
+    assert measured["rms_norm bf16 Mx[128] backward"]["moved_bytes"] == 3 * matrix + 2 * weight
+
+
+def test_a_refusal_leaves_an_empty_cell_and_a_killed_run_keeps_its_results(tmp_path):
+    script = """
+        import os
+        from benchmarks import __main__, contenders, rows
+
+        def refuse(*inputs):
+            raise AssertionError("too long a row")
+
+        def peer(case, name, device):
+            if case.op == "var":
+                os._exit(9)
+            return refuse if name == "quack" else rows.eager(case)
+
+        contenders.peer = peer
+        __main__.main()
+    """
+    cases, report = ["cross_entropy f32 4x[8]x3 backward", "var f32 4x[8]"], tmp_path / "times.json"
+    options = ["--device", "cpu", "--peers", "quack,liger", "--json", str(report)]
+    done = run_python(*cases, *options, script=script, check=False, PYTHONPATH=ROOT)
+    assert done.returncode == 9 and "too long a row" in done.stderr and ", liger " in done.stderr
+    (measured,) = json.loads(report.read_text())["cases"]
+    assert set(measured["microseconds"]) == {"auto", "liger"}
+
+
+def test_sweeps_follow_their_seed_and_summaries_find_the_worst_case():
+    script = """
+        from benchmarks.cases import ROW_OPS, SWEEPS, Case
+        from benchmarks.measure import Measurement
+        from benchmarks.tables import summary_table
+
+        sweep = SWEEPS["rows-sweep"]
+        assert sweep(1) == sweep(1) != sweep(2)
+        for seed in range(10):
+            cases = [Case.parse(text) for text in sweep(seed)]
+            assert {case.dims[0] == len(case.shape) - 1 for case in cases} == {True, False}
+            for op in ROW_OPS:
+                lengths = [case.shape[case.dims[0]] for case in cases if case.op == op]
+                assert 8 <= min(lengths) <= 17 and 131071 <= max(lengths) <= 262144
+
+        times = {"auto": 4, "eager": 8, "compiled": 2}
+        after_torch = {"auto": 3, "eager": 1, "compiled": 6}
+        each = [("a", 4, times, {}), ("b", 1, times, {}), ("small", 0.1, times, after_torch)]
+        print(summary_table([Measurement(case, 0, "", *rest) for case, *rest in each], ["auto"]))
+    """
+    lines = [" ".join(line.split()) for line in run_python(script=script, PYTHONPATH=ROOT).stdout.split("\n")]
+    assert "| auto / floor | 2 | 2.00 | 4.00 | b |" in lines
+    assert "| auto / better of eager and compiled, after torch | 1 | 3.00 | 3.00 | small |" in lines
+
+
 @pytest.mark.parametrize(
-    ("arguments", "message"), [(["sum f32 3x4"], "brackets"), (["--backends", "fast"], "choose from")]
+    ("arguments", "message"),
+    [
+        (["sum f32 3x4"], "brackets"),
+        (["--backends", "fast"], "choose from"),
+        (["rms_norm f32 [3]x4"], "last dims"),
+    ],
 )
 def test_refuses_what_it_cannot_run(arguments, message):
     done = run_python("-m", "benchmarks", *arguments, check=False, PYTHONPATH=ROOT)
