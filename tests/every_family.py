@@ -33,6 +33,8 @@ for backend in sys.argv[1:] or ["cuda", "triton", "cute"]:
                 with on_a_small_gpu():
                     check(target, op, *arguments(op, random(target, torch.bfloat16, *shape)))
         if backend == "cuda":
+            for shape in [(3, 13, 5), (2, 100, 70), (1, 2000, 9)]:
+                check(target, "softmax", [random(target, torch.bfloat16, *shape)], {"dim": 1})
             with on_a_small_gpu():
                 for _, op, dtype, layout in CUDA_FAMILIES.values():
                     for offset in (0, 3):

@@ -126,6 +126,17 @@ def test_cuda_row_launches(gpu):
             assert length <= min(cluster * threads * per_thread, 32 * 8192), call
 
 
+def test_cuda_column_launches():
+    for length in range(2, 4200):
+        x = (3, length, 5), (5 * length, 5, 1), torch.float32, torch.device("cpu"), 0
+        params = cuda_rows.plan_columns(support.problem_of("softmax", x, 1).rows, H100)
+        assert (params is None) == (length > 4096)
+        if params:
+            blocks, across, down, *_ = params.config
+            assert across.bit_count() == 1 and across * down in range(32, 513, 32), length
+            assert blocks * across >= 15 and down * 32 >= length, length
+
+
 def test_triton_launches(problems):
     from torch_reduce_ops._operators.reduce.triton import plan_launches
     from torch_reduce_ops._operators.reduce.triton.strategies import choose_strategy

@@ -34,6 +34,8 @@ struct Rows {
   int64_t input_stride, grad_stride;  // From row to row.
   double constant;                    // A norm's eps, or a variance's divisor.
   int64_t ignore_index;
+  int64_t inner;  // If over 1, the rows are the columns of dense (count / inner, length, inner)
+                  // tensors.
   Places places;
 };
 

@@ -7,6 +7,8 @@
 
 namespace redux::cpu {
 
+REDUX_INLINE int64_t size_of(Scalar dtype) { return dtype == Scalar::kF32 ? 4 : 2; }
+
 template <class To, class From>
 REDUX_INLINE To converted(From value) {
   if constexpr (std::is_same_v<To, BFloat16>) {

@@ -113,8 +113,6 @@ class Row {
   }
 
  private:
-  static REDUX_INLINE int64_t size_of(Scalar dtype) { return dtype == Scalar::kF32 ? 4 : 2; }
-
   REDUX_INLINE float* array(Array which) const { return room_ + which * padded(p_.length); }
 
   REDUX_INLINE const char* input_row(int64_t index) const {

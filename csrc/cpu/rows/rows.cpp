@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <memory>
 
+#include "cpu/rows/columns.h"
 #include "cpu/rows/params.h"
 #include "cpu/rows/row.h"
 
@@ -11,11 +12,24 @@ namespace {
 
 // Enough that an odd one out costs a thread little.
 constexpr int64_t kGroupsPerThread = 16;
+constexpr int64_t kStripElements = 1 << 18;  // Bounds a thread's memory when columns are long.
 
 // Whole blocks, which start at cache lines. Null if there is no memory.
 auto allocate(int64_t floats) {
   void* const memory = std::aligned_alloc(kBlock * sizeof(float), floats * sizeof(float));
   return std::unique_ptr<float[], void (*)(void*)>(static_cast<float*>(memory), std::free);
+}
+
+// As parallel_for, with `floats` of room for each thread.
+template <class Work>
+const char* with_room(int64_t count, int64_t elements_each, int64_t floats, Work work) {
+  std::atomic<bool> out_of_memory{false};
+  const char* error = parallel_for(count, elements_each, [&](int64_t begin, int64_t end) {
+    const auto room = allocate(floats);
+    if (!room) return void(out_of_memory = true);
+    work(begin, end, room.get());
+  });
+  return out_of_memory ? kOutOfHostMemory : error;
 }
 
 // A group is an aligned power of two of rows: a subtree of the parameters' gradients.
@@ -35,8 +49,45 @@ REDUX_INLINE void run_groups(const Job* job, int64_t begin, int64_t end, float* 
   }
 }
 
+// Each thread transposes a strip of columns into rows of floats, and their results back.
+template <class Program>
+const char* run_columns(const rows::Rows& p, const rows::Buffers& at) {
+  // Odd in blocks, so that a strip's rows do not compete for a few sets of the cache.
+  const int64_t width = std::clamp<int64_t>(kStripElements / p.length, 1, kWidestStrip),
+                stride = padded(p.length) | kBlock;
+  const auto run = widest<run_groups<Program, float>>();
+  const int64_t room = Row<Program, float>::room_for(p.length, 1);
+  return with_room(ceil_div(p.count, width), width * p.length, room + 3 * width * stride,
+                   [&](int64_t begin, int64_t end, float* memory) {
+                     float *const x = memory + room, *const grad = x + width * stride,
+                                  *const out = grad + width * stride;
+                     for (int64_t first = begin * width; first < std::min(end * width, p.count);
+                          first += width) {
+                       const Columns strip{p, first, std::min(width, p.count - first)};
+                       rows::Rows as_rows = p;
+                       as_rows.count = strip.count, as_rows.element = Scalar::kF32,
+                       as_rows.input_stride = as_rows.grad_stride = stride;
+                       rows::Buffers moved = at;
+                       moved.input = x, moved.grad = grad;
+                       if (at.row_grad) moved.row_grad += first;
+                       if (at.target) moved.target += first;
+                       if constexpr (Program::kWritesRow) {
+                         moved.out = out, as_rows.result = Scalar::kF32;
+                       } else {
+                         moved.out = static_cast<char*>(at.out) + first * size_of(p.result);
+                       }
+                       strip.gather(at.input, x, stride);
+                       if constexpr (Program::kReadsGrad) strip.gather(at.grad, grad, stride);
+                       const Job job{as_rows, moved, strip.count, 0, nullptr};
+                       run(&job, 0, 1, memory);
+                       if constexpr (Program::kWritesRow) strip.scatter(out, p.length, at.out);
+                     }
+                   });
+}
+
 template <class Program>
 const char* run_all(const rows::Rows& p, const rows::Buffers& at) {
+  if (p.inner > 1) return run_columns<Program>(p, at);
   Job job{p, at, 1, Program::kParameterGrads * padded(p.length), nullptr};
   if (at.parameter_grads) {
     const int64_t most_groups = thread_count() > 1 ? kGroupsPerThread * thread_count() : 1;
@@ -50,13 +101,9 @@ const char* run_all(const rows::Rows& p, const rows::Buffers& at) {
   const auto run = p.element == Scalar::kBF16 && p.length >= kBlock
                        ? widest<run_groups<Program, BFloat16>>()
                        : widest<run_groups<Program, float>>();
-  std::atomic<bool> out_of_memory{false};
-  const char* error = parallel_for(groups, job.group * p.length, [&](int64_t begin, int64_t end) {
-    const auto room = allocate(Row<Program, float>::room_for(p.length, job.group));
-    if (!room) return void(out_of_memory = true);
-    run(&job, begin, end, room.get());
-  });
-  if (out_of_memory) return kOutOfHostMemory;
+  const char* error =
+      with_room(groups, job.group * p.length, Row<Program, float>::room_for(p.length, job.group),
+                [&](int64_t begin, int64_t end, float* room) { run(&job, begin, end, room); });
   if (error || !at.parameter_grads) return error;
 
   error = sum_subtrees(job.subtrees, groups, job.subtree_width, kChunk / job.group);

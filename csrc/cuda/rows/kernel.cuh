@@ -30,7 +30,8 @@ const void* row_kernel_for(RowsKernel kernel) {
   return nullptr;
 }
 
-// Only a softmax has two dtypes: its forward may widen, and then its backward narrows.
+// Only a softmax writes rows of another dtype: its forward may widen, and then its backward
+// narrows.
 template <class In>
 const void* find_rows_kernel(const RowsParams& params) {
   return visit_program(params.rows, [&](auto program) {
@@ -42,8 +43,7 @@ const void* find_rows_kernel(const RowsParams& params) {
     } else if constexpr (Program::kSoftmax && !Program::kBackward) {
       if (result == Scalar::kF32) return row_kernel_for<Program, In, float>(params.kernel);
     }
-    constexpr bool kWide = Program::kFormula == rows::Formula::kCrossEntropy && !Program::kBackward;
-    return row_kernel_for<Program, In, std::conditional_t<kWide, float, In>>(params.kernel);
+    return row_kernel_for<Program, In, In>(params.kernel);
   });
 }
 

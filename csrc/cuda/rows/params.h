@@ -21,6 +21,13 @@ struct RowsParams {
       group;  // Rows that each row of the block takes in turn: a power of two. See SubtreeStack.
 };
 
+// Block: (columns, threads down each). The first is a power of two, and they make whole warps.
+struct ColumnsParams {
+  LaunchConfig config;
+  rows::Rows rows;
+  Divisor inner;
+};
+
 // Adds `chunks` rows of floats from top to bottom.
 struct FoldRowsParams {
   LaunchConfig config;

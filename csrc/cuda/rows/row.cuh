@@ -6,12 +6,12 @@
 #include "cuda/collectives/block.cuh"
 #include "cuda/collectives/cluster.cuh"
 #include "cuda/memory/tile.cuh"
-#include "cuda/rows/arguments.h"
+#include "cuda/rows/arguments.cuh"
 #include "cuda/rows/subtree_stack.cuh"
 
 namespace redux::cuda {
 
-constexpr int kMaxRowThreads = 512, kMaxClusterWarps = 16 * kMaxRowThreads / kWarp;
+constexpr int kMaxClusterWarps = 16 * kMaxRowThreads / kWarp;
 
 // Of a thread's elements: NaN if any is. 16-bit ones are compared two at a time.
 template <class T, int kCount>
@@ -43,7 +43,7 @@ REDUX_DEVICE float greatest(const Vector (&vectors)[kCount]) {
 }
 
 template <class Program, class In, class Out, RowsKernel kKernel>
-class Row {
+class Row : public RowScalars {
   static constexpr bool kAligned = kKernel == RowsKernel::kAligned;
   static constexpr bool kStreamed = kKernel == RowsKernel::kStreamed;
   static constexpr bool kGrouped = Program::kParameterGrads && !kStreamed;
@@ -59,7 +59,7 @@ class Row {
   using Stack = SubtreeStack<kPerThread, Program::kParameterGrads == 1 ? 2 : 1>;
 
   REDUX_DEVICE Row(const RowsArgs& args, typename Stack::Memory* memory)
-      : p_(args.rows), at_(args.at), group_(kGrouped ? args.group : 1), memory_(memory) {
+      : RowScalars(args.rows, args.at), group_(kGrouped ? args.group : 1), memory_(memory) {
     uint32_t block = blockIdx.x;
     int thread = threadIdx.x;
 #if __CUDA_ARCH__ >= 900
@@ -88,19 +88,6 @@ class Row {
   REDUX_DEVICE bool next() {
     if (!kGrouped || ++step_ == group_) return false;
     return begin_row(), true;
-  }
-
-  REDUX_DEVICE float n() const { return float(p_.length); }
-  REDUX_DEVICE float constant() const { return float(p_.constant); }
-  REDUX_DEVICE float row_grad() const { return at_.row_grad[index_]; }
-
-  REDUX_DEVICE int64_t target() const {
-    const int64_t target = at_.target[index_];
-    if (target == p_.ignore_index) return -1;
-    if (target >= 0 && target < p_.length) return target;
-    if (leads_ && present_)
-      __assert_fail("redux::cross_entropy: a target is out of bounds", __FILE__, __LINE__, "");
-    return -1;
   }
 
   REDUX_DEVICE float at_column(int64_t column) const {
@@ -160,10 +147,6 @@ class Row {
     }
   }
 
-  REDUX_DEVICE void write_one(float value) const {
-    if (leads_ && present_) static_cast<Out*>(at_.out)[index_] = Out(value);
-  }
-
  private:
   static REDUX_DEVICE uint64_t* barrier(int reduction) {
     __shared__ uint64_t barriers[Program::kMostReductions];
@@ -171,9 +154,8 @@ class Row {
   }
 
   REDUX_DEVICE void begin_row() {
-    // Spare threads repeat the last row, so that all reach each shuffle and barrier.
-    const int64_t wanted = group_index_ * group_ + step_;
-    present_ = wanted < p_.count, index_ = present_ ? wanted : p_.count - 1, reductions_ = 0;
+    select_row(group_index_ * group_ + step_);
+    reductions_ = 0;
     if constexpr (!kStreamed) load(0);
   }
 
@@ -315,13 +297,11 @@ class Row {
     });
   }
 
-  const rows::Rows& p_;
-  const rows::Buffers& at_;
   const int group_;
   typename Stack::Memory* const memory_;
   Tile<kStripes, kWidth> tile_;
-  bool clustered_ = false, has_kept_ = false, present_, leads_;
-  int64_t group_index_, index_, start_;
+  bool clustered_ = false, has_kept_ = false;
+  int64_t group_index_, start_;
   int step_ = 0, reductions_;
   Vector x_[kStripes], grad_[kStripes];
   float kept_[kStripes][kWidth] = {}, weights_[kStripes][kWidth];

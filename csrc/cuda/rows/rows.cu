@@ -1,6 +1,6 @@
 #include "common/launcher.h"
 #include "cuda/kernel.cuh"
-#include "cuda/rows/arguments.h"
+#include "cuda/rows/arguments.cuh"
 
 namespace redux::cuda {
 namespace {

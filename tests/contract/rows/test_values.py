@@ -1,6 +1,7 @@
 """The row operators' bits, gradients included, on every backend."""
 
 import hashlib
+import itertools
 import math
 
 import oracle
@@ -135,6 +136,22 @@ def test_offsets_and_strides(target, op):
         base[:5, :100]._neg_view(),
     ):
         check(target, op, *arguments(op, x.detach()))
+
+
+@pytest.mark.parametrize("op", ["softmax", "log_softmax", "logsumexp", "cross_entropy", "var", "std"])
+def test_a_dim_that_is_not_the_last(target, op):
+    lengths = [2, 8, 31, 33, 100, 257, 513, 1000, 2048, 2049, 4096, 4097, 9000] if target.fast else [33]
+    for length, dtype in zip(lengths, itertools.cycle(FLOATS[:3])):
+        for outer, inner in [(3, 5), (1, 300 if length < 300 else 40)][: 1 + target.fast]:
+            x = random(target, dtype, outer, length, inner)
+            x[0, 0, 1], x[0, -1, 2], x[0, :, 3] = math.nan, math.inf, -math.inf
+            classes = torch.randint(length, (outer, inner), device=target.device)
+            args, options = (
+                ([x, classes], {"reduction": "none"}) if op == "cross_entropy" else ([x], {"dim": 1})
+            )
+            check(target, op, args, options)
+            if target.fast and length <= 2048:
+                assert "copy" not in redux.explain(op, *args, **options).kernel
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=name_of)

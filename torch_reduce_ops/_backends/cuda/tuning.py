@@ -84,3 +84,4 @@ DENSE_SPAN = 1.25  # Narrow columns prefetch their neighbours if the input has n
 
 # Row operators
 ROW_CLUSTER_THREADS = 256  # In each block of a cluster: four then share a multiprocessor, out of step.
+FEWEST_ROW_COLUMNS = 4  # In a block. Narrower strips waste most of each sector, so they are copied.

@@ -8,11 +8,12 @@ from typing import NamedTuple
 from torch_reduce_ops._backends import Kernel
 from torch_reduce_ops._backends.cuda import compiled_for, cuda_kernel, tuning
 from torch_reduce_ops._backends.cuda.launch import LaunchConfig, launch_config
-from torch_reduce_ops._backends.gpu import WARP, DeviceInfo
+from torch_reduce_ops._backends.gpu import WARP, DeviceInfo, Divisor, divisor
 from torch_reduce_ops._backends.native import mirrors, pack
 from torch_reduce_ops._core.geometry import ceil_div, next_power_of_two, round_up
 from torch_reduce_ops._core.recipe import CHUNK
 
+from .plan import transposing
 from .problem import Formula, Rows, RowsProblem
 from .subtrees import choose_group, chunks_of, summing_subtrees
 
@@ -42,6 +43,13 @@ class FoldRowsParams(NamedTuple):
     config: LaunchConfig
     chunks: int
     width: int
+
+
+@mirrors("cuda/rows/params.h")
+class ColumnsParams(NamedTuple):
+    config: LaunchConfig
+    rows: Rows
+    inner: Divisor
 
 
 def _per_thread(rows: Rows) -> int:
@@ -80,8 +88,23 @@ def plan_launch(problem: RowsProblem, gpu: DeviceInfo) -> RowsParams:
     )
 
 
+def plan_columns(rows: Rows, gpu: DeviceInfo) -> ColumnsParams | None:
+    """None if a block cannot hold enough of them."""
+    down = ceil_div(rows.length, 16 if rows.places.grad >= 0 else 32)
+    widest = _MOST_THREADS // next_power_of_two(down)
+    if widest < tuning.FEWEST_ROW_COLUMNS or rows.inner >= 1 << 32:
+        return None
+    across = max(widest // 2, min(widest, WARP))  # Smaller blocks, while a warp's loads stay side by side.
+    block = across, round_up(down, ceil_div(WARP, across))
+    return ColumnsParams(launch_config(gpu, ceil_div(rows.count, across), block), rows, divisor(rows.inner))
+
+
 def plan(problem: RowsProblem) -> Kernel:
     device, gpu = problem.device, compiled_for(problem.device)
+    if problem.rows.inner > 1:
+        if columns := plan_columns(problem.rows, gpu):
+            return cuda_kernel("fused (columns)", device, "row_columns", [pack(columns)])
+        return transposing(plan, problem)
     params = plan_launch(problem, gpu)
     name = params.kernel.name.lower() + ", in a cluster" * (params.config.cluster_blocks > 1)
     kernel = cuda_kernel(f"fused ({name})", device, "rows", [pack(params)])

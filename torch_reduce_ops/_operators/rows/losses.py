@@ -24,6 +24,8 @@ from .rules import RowOperator, check_same_device, element_dtype
 
 def _check_targets(target: Tensor, classes: int, ignore_index: int) -> None:
     """On the CPU. On a GPU the kernels assert it."""
+    if not target.numel() or all(0 <= int(extreme) < classes for extreme in target.aminmax()):
+        return
     wrong = (target.long() != ignore_index) & ((target < 0) | (target.long() >= classes))
     if wrong.any():
         raise IndexError(f"redux::cross_entropy: Target {int(target[wrong][0])} is out of bounds.")
@@ -81,16 +83,18 @@ class CrossEntropy(RowOperator):
     def plan(self, call: Call, results: Sequence[Operand], choose: Planner) -> Kernel:
         asked = self.row_call(call)
         wide = Operand.contiguous(self._rows_shape(call), widened(asked.element), call.input.device)
-        kernel, on_cpu = super().plan(call, [wide], choose), wide.device.type == "cpu"
-        if results[0] == wide and call.reduction == "none" and not on_cpu:
+        reduces, on_cpu = call.reduction != "none", wide.device.type == "cpu"
+        kernel = super().plan(call, [wide] if reduces else results, choose)
+        if not (reduces or on_cpu):
             return kernel
 
         def run(input: Tensor, target: Tensor, out: Tensor) -> None:
             if on_cpu:
                 _check_targets(target, input.shape[asked.dims[0]], call.ignore_index)
-            losses = out.new_empty(wide.shape, dtype=wide.dtype)
+            losses = out.new_empty(wide.shape, dtype=wide.dtype) if reduces else out
             kernel.run(input, target, losses)
-            out.copy_(_reduced(call._replace(target=target), losses))
+            if reduces:
+                out.copy_(_reduced(call._replace(target=target), losses))
 
         return Kernel(kernel.name, run)
 

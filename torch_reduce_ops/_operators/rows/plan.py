@@ -39,6 +39,19 @@ def _row_stride(operand: Operand, order: Sequence[int], kept: int) -> int | None
     return rows[0][1] if rows else 0
 
 
+def _inner(call: RowCall, input: Operand) -> int:
+    """How many columns lie side by side, if the rows are the columns of a contiguous input. Else 1."""
+    rank, dims = len(input.shape), call.dims
+    adjacent = dims and list(dims) == list(range(dims[0], dims[-1] + 1))
+    if not (adjacent and input.dtype == call.element and input.dense_in(range(rank)[::-1])):
+        return 1
+    return math.prod(input.shape[dims[-1] + 1 :]) if math.prod(input.shape[dim] for dim in dims) > 1 else 1
+
+
+def _in_whole_vectors(rows: Rows) -> bool:
+    return rows.length * min(rows.element.itemsize, rows.result.itemsize) % VECTOR_BYTES == 0
+
+
 def _is_dense(operand: Operand, order: Sequence[int]) -> bool:
     return operand.dense_in(order[::-1]) and not operand.misalignment
 
@@ -70,6 +83,26 @@ def _with_copies(
     return copy_and_run
 
 
+def transposing(plan: Planner, problem: RowsProblem) -> Kernel:
+    """For columns that a backend has no kernel for: `plan`'s runs on copies in which they are rows."""
+    rows, places = problem.rows, problem.rows.places
+    shape = rows.count // rows.inner, rows.length, rows.inner
+    dense = rows._replace(inner=1, input_stride=rows.length, grad_stride=rows.length)
+    kernel = plan(RowsProblem(problem.device, dense, _in_whole_vectors(rows)))
+    dtypes = {"input": rows.element, "grad": rows.element} | (
+        {} if rows.one_result_each else {"out": rows.result}
+    )
+    copied = {name: place for name in dtypes if (place := getattr(places, name)) >= 0}
+    copies = {place: ((0, 2, 1), dtypes[name]) for name, place in copied.items()}
+    run = _with_copies(kernel.run, copies, places.out)
+    return Kernel(
+        f"{kernel.name}, with a copy of {' and '.join(copied)}",
+        lambda *tensors: run(
+            *(each.detach().view(shape) if at in copies else each for at, each in enumerate(tensors))
+        ),
+    )
+
+
 def plan_rows(
     call: RowCall,
     inputs: Mapping[str, Operand | None],
@@ -99,15 +132,18 @@ def plan_rows(
         0,
         float(constant),
         call.ignore_index,
+        _inner(call, operands["input"]),
         places,
     )
 
     copies: dict[int, tuple[Sequence[int], torch.dtype]] = {}
-    copied, aligned = [], length * min(call.element.itemsize, rows.result.itemsize) % VECTOR_BYTES == 0
+    copied, aligned = [], _in_whole_vectors(rows)
     for name, operand in operands.items():
         like_input = name in ("input", "grad") or (name == "out" and not rows.one_result_each)
-        order = [*kept, *call.dims] if like_input else list(range(len(operand.shape)))
-        if name in ("input", "grad"):
+        order = [*kept, *call.dims] if like_input and rows.inner == 1 else list(range(len(operand.shape)))
+        if name in ("input", "grad") and rows.inner > 1:
+            dtype, fits = call.element, operand.dtype == call.element and operand.dense_in(order[::-1])
+        elif name in ("input", "grad"):
             dtype, stride = call.element, _row_stride(operand, order, len(kept))
             fits = stride is not None and operand.dtype == dtype
             stride = stride if fits and stride is not None else length
@@ -124,7 +160,7 @@ def plan_rows(
             copied.append(name)
 
     if not count * length:  # No kernel runs, but an override is checked as for any other call.
-        choose(RowsProblem(device, rows._replace(count=1, length=1), False))
+        choose(RowsProblem(device, rows._replace(count=1, length=1, inner=1), False))
         return Kernel("none (empty)", partial(_fill, call.formula, places))
     kernel = choose(RowsProblem(device, rows, aligned))
     if not copies:

@@ -55,6 +55,7 @@ class Rows(NamedTuple):
     grad_stride: int
     constant: float  # A norm's eps, or a variance's divisor.
     ignore_index: int
+    inner: int  # If over 1, the rows are the columns of dense (count // inner, length, inner) tensors.
     places: Places
 
     @property

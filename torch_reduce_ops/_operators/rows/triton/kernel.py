@@ -114,4 +114,5 @@ def row_kernel(
                 write(rows, outs, present, elements.cross_entropy_gradient, known, FLAGS)
             else:
                 x = widen(tl.load(rows[0] + column, column >= 0, 0.0), tl.float32)
-                tl.store(out + index, tl.where(column < 0, 0.0, ((x - m) - log(s)) * -1.0), present)
+                loss = tl.where(column < 0, 0.0, ((x - m) - log(s)) * -1.0)
+                tl.store(out + index, narrow(loss, out.dtype.element_ty), present)
