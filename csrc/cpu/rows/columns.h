@@ -6,48 +6,58 @@
 
 namespace redux::cpu {
 
-constexpr int64_t kWidestStrip = 64;
+constexpr int64_t kNarrowestStrip = 16, kWidestStrip = 64;
 
 struct Columns {
   const rows::Rows& p;
   int64_t first, count;
 
   void gather(const void* tensor, float* rows, int64_t stride) const {
-    for_each_line(p.element, [&](int64_t bytes, int64_t column, int64_t width, int64_t along) {
-      float line[kWidestStrip], *const to = rows + column * stride + along;
-      const char* const from = static_cast<const char*>(tensor) + bytes;
-      prefetch_below(from, p.element);
-      load_floats(from, p.element, width, line);
-      for (int64_t i = 0; i < width; ++i) to[i * stride] = line[i];
+    for_each_patch(static_cast<const char*>(tensor), p.element, [&](const char* from, Patch patch) {
+      float values[kPatch];
+      load_floats(from, p.element, patch.lines * patch.width, values);
+      patch.for_each(stride, [&](int64_t in_rows, int64_t at) { rows[in_rows] = values[at]; });
     });
   }
 
   void scatter(const float* rows, int64_t stride, void* tensor) const {
-    for_each_line(p.result, [&](int64_t bytes, int64_t column, int64_t width, int64_t along) {
-      float line[kWidestStrip];
-      char* const to = static_cast<char*>(tensor) + bytes;
-      prefetch_below(to, p.result);
-      for (int64_t i = 0; i < width; ++i) line[i] = rows[(column + i) * stride + along];
-      store_floats(line, p.result, width, to);
+    for_each_patch(static_cast<char*>(tensor), p.result, [&](char* to, Patch patch) {
+      float values[kPatch];
+      patch.for_each(stride, [&](int64_t in_rows, int64_t at) { values[at] = rows[in_rows]; });
+      store_floats(values, p.result, patch.lines * patch.width, to);
     });
   }
 
  private:
-  // The processor's own prefetcher does not follow a stride from page to page.
-  void prefetch_below(const char* line, Scalar dtype) const {
-    for (int64_t at = 0; at < count * size_of(dtype); at += 64)
-      __builtin_prefetch(line + 8 * p.inner * size_of(dtype) + at);
-  }
+  static constexpr int64_t kPatch = 1024;
 
-  // A line is contiguous: one element from each of `width` columns.
-  template <class Visit>
-  void for_each_line(Scalar dtype, Visit visit) const {
+  // Contiguous in the tensor: a line across some columns, or several lines across all.
+  struct Patch {
+    int64_t column, width, line, lines;
+
+    template <class Visit>
+    void for_each(int64_t stride, Visit visit) const {
+      const int64_t corner = column * stride + line;
+      for (int64_t i = 0; lines == 1 && i < width; ++i) visit(corner + i * stride, i);
+      for (int64_t i = 0; lines > 1 && i < width; ++i) {
+        for (int64_t j = 0; j < lines; ++j) visit(corner + i * stride + j, j * width + i);
+      }
+    }
+  };
+
+  template <class Byte, class Visit>
+  void for_each_patch(Byte* tensor, Scalar dtype, Visit visit) const {
+    const int64_t size = size_of(dtype);
     for (int64_t column = 0, width; column < count; column += width) {
       const int64_t outer = (first + column) / p.inner, inner = (first + column) % p.inner;
       width = std::min(count - column, p.inner - inner);
-      for (int64_t along = 0; along < p.length; ++along) {
-        visit(((outer * p.length + along) * p.inner + inner) * size_of(dtype), column, width,
-              along);
+      const int64_t lines = width == p.inner ? kPatch / width : 1;
+      for (int64_t line = 0; line < p.length; line += lines) {
+        Byte* const address = tensor + ((outer * p.length + line) * p.inner + inner) * size;
+        // The processor's own prefetcher does not follow a stride from page to page.
+        for (int64_t at = 0; at < width * size; at += 64)
+          __builtin_prefetch(address + 8 * p.inner * size + at);
+        visit(address, Patch{column, width, line, std::min(lines, p.length - line)});
       }
     }
   }

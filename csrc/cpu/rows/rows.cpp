@@ -12,7 +12,8 @@ namespace {
 
 // Enough that an odd one out costs a thread little.
 constexpr int64_t kGroupsPerThread = 16;
-constexpr int64_t kStripElements = 1 << 18;  // Bounds a thread's memory when columns are long.
+constexpr int64_t kStripElements =
+    1 << 18;  // Longer columns get narrower strips, to stay in the cache.
 
 // Whole blocks, which start at cache lines. Null if there is no memory.
 auto allocate(int64_t floats) {
@@ -52,9 +53,12 @@ REDUX_INLINE void run_groups(const Job* job, int64_t begin, int64_t end, float* 
 // Each thread transposes a strip of columns into rows of floats, and their results back.
 template <class Program>
 const char* run_columns(const rows::Rows& p, const rows::Buffers& at) {
+  int64_t width =
+      std::min(std::clamp(kStripElements / p.length, kNarrowestStrip, kWidestStrip), p.count);
+  if (p.inner <= kWidestStrip)
+    width = std::max(width - width % p.inner, p.inner);  // Whole lines are contiguous.
   // Odd in blocks, so that a strip's rows do not compete for a few sets of the cache.
-  const int64_t width = std::clamp<int64_t>(kStripElements / p.length, 1, kWidestStrip),
-                stride = padded(p.length) | kBlock;
+  const int64_t stride = padded(p.length) | kBlock;
   const auto run = widest<run_groups<Program, float>>();
   const int64_t room = Row<Program, float>::room_for(p.length, 1);
   return with_room(ceil_div(p.count, width), width * p.length, room + 3 * width * stride,

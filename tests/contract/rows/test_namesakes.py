@@ -75,8 +75,40 @@ def test_the_error_is_at_most_twice_torch_s(device, op, dtype):
 @each_op
 def test_gradcheck(device, op):
     function, given = both(op)[0], inputs(device)
-    assert torch.autograd.gradcheck(function, given, check_forward_ad=True, check_batched_grad=False)
-    assert torch.autograd.gradgradcheck(function, given, check_fwd_over_rev=True, check_batched_grad=False)
+    assert torch.autograd.gradcheck(function, given, check_forward_ad=True, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(function, given, check_fwd_over_rev=True, check_batched_grad=True)
+
+
+@each_op
+def test_vectorized_jacobians_and_hessians(op):
+    def vectorized(function):
+        given, functional = tuple(inputs()), torch.autograd.functional
+        kept = functional.jacobian(function, given, vectorize=True, create_graph=True)[0]
+        return [
+            functional.jacobian(function, given, vectorize=True)[0],
+            functional.hessian(lambda x, w: function(x, w).sin().sum(), given, vectorize=True)[0][0],
+            torch.autograd.grad(kept.square().sum(), given[0])[0],
+        ]
+
+    results = [(torch.manual_seed(0), vectorized(each))[1] for each in both(op)]
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_norms_parameters_get_gradients_of_their_own(device, create_graph):
+    x, weight, bias = (torch.randn(shape, device=device, requires_grad=True) for shape in ((5, 8), 8, 8))
+    loss = redux.layer_norm(x, [8], weight, bias).sin().sum()
+    grads = torch.autograd.grad(loss, [weight, bias], create_graph=create_graph)
+    assert len({each.untyped_storage().data_ptr() for each in grads}) == 2
+    assert all(each._base is None for each in grads)
+
+
+def test_an_infinite_input_does_not_reach_the_bias(device):
+    x, bias = torch.randn(5, 8, device=device), torch.zeros(8, device=device, requires_grad=True)
+    x[0, 0] = torch.inf
+    grad = torch.randn_like(x, requires_grad=True)
+    (of_bias,) = torch.autograd.grad(redux.layer_norm(x, [8], None, bias), bias, grad, create_graph=True)
+    assert_same_bits(torch.autograd.grad(of_bias.sum(), grad)[0], torch.ones_like(x))
 
 
 @each_op

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_reduce_ops._core.dtypes import converted, widened
-from torch_reduce_ops._core.torch_private.autograd import forward_mode_is_open
+from torch_reduce_ops._core.torch_private.autograd import forward_mode_is_open, forward_mode_may_be_on
 
 from ..broadcasting import broadcast, sum_over
 from .composed import exact_root
@@ -119,36 +119,30 @@ def weighted(saved: Saved, values: Tensor, weight: Tensor | None) -> Tensor:
 def _with_derivatives_of(value: Tensor, twin: Tensor) -> Tensor:
     """`value` plus -0.0, which changes no bit."""
     twin = torch.where(twin.isfinite(), twin, 0)
-    return value - converted(twin.detach() - twin, value.dtype)
+    with torch.no_grad():  # The batches of `vectorize=True` cannot be detached.
+        constant = twin.detach() if forward_mode_may_be_on() else twin.clone()
+    return value - converted(constant - twin, value.dtype)
 
 
-def gradient(
-    saved: Saved, grad: Tensor, dtype: torch.dtype, for_parameters: bool = False
-) -> tuple[Tensor, Tensor]:
-    """The input's, and with `for_parameters` a row for the weight's and one for any bias's."""
+def gradient(saved: Saved, grad: Tensor, dtype: torch.dtype, for_parameters: bool = False) -> list[Tensor]:
+    """The input's, and with `for_parameters` the weight's and any bias's, which are flat and wide."""
     call, per_row = saved.call, saved.call.formula not in SOFTMAXES + NORMS
     tensors = [saved.x, None if per_row else grad, grad if per_row else None, saved.weight, saved.target]
-    options = (
-        call.formula.name,
-        list(call.dims),
-        call.element,
-        call.option,
-        call.ignore_index,
-        dtype,
-        for_parameters,
-    )
-    detached = [None if each is None else each.detach() for each in tensors]
-    of_input, of_parameters = torch.ops.redux._row_backward.default(*detached, *options)
+    options = call.formula.name, list(call.dims), call.element, call.option, call.ignore_index, dtype
+    of_input, of_parameters = torch.ops.redux._row_backward.default(*tensors, *options, for_parameters)
+    values = [
+        of_input,
+        *(of_parameters[at] for at in range(PARAMETERS[call.formula] if for_parameters else 0)),
+    ]
     again = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
     if not again and not forward_mode_is_open():
-        return of_input, of_parameters
+        return values
     if per_row:
-        twin = row_slope(saved) * saved.spread(saved.kept(_wide(saved, grad)))
+        twins = [row_slope(saved) * saved.spread(saved.kept(_wide(saved, grad)))]
     else:
-        twin = along_rows(saved, weighted(saved, grad, saved.weight), transposed=True)
+        twins = [along_rows(saved, weighted(saved, grad, saved.weight), transposed=True)]
     if for_parameters:
-        terms = [_wide(saved, grad) * normalized(saved)[0], _wide(saved, grad)][: PARAMETERS[call.formula]]
+        terms = [_wide(saved, grad) * normalized(saved)[0], _wide(saved, grad)][: len(values) - 1]
         count = math.prod(saved.x.shape[: call.dims[0]])
-        sums = [sum_over(each.reshape(count, saved.length), [0]) for each in terms]
-        of_parameters = _with_derivatives_of(of_parameters, torch.cat(sums))
-    return _with_derivatives_of(of_input, twin), of_parameters
+        twins += [sum_over(each.reshape(count, saved.length), [0])[0] for each in terms]
+    return [_with_derivatives_of(value, twin) for value, twin in zip(values, twins, strict=True)]

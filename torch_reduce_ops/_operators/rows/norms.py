@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_reduce_ops._core.dtypes import FLOATS, HALVES, check_dtype, converted, widened, widens
+from torch_reduce_ops._core.dtypes import FLOATS, HALVES, check_dtype, converted, roundable, widened, widens
 from torch_reduce_ops._core.operand import Operand, same_shape
 from torch_reduce_ops._core.torch_private.eager import autocasts_on_cuda
 from torch_reduce_ops._runtime.registration import register
@@ -68,11 +68,19 @@ class Norm(RowOperator):
         self, call: Call, results: Sequence[Any], grads: Sequence[Any], needed: Sequence[bool]
     ) -> Sequence[Tensor | None]:
         saved = Saved(self.row_call(call), call.input, call.weight)
-        of_input, of_parameters = gradient(saved, grads[0], call.input.dtype, any(needed[1:]))
-        shape = call.input.shape[-len(call.normalized_shape) :]
+        of_input, *of_parameters = gradient(saved, grads[0], call.input.dtype, any(needed[1:]))
+
+        def own(flat: Tensor, parameter: Any) -> Tensor:
+            """A copy, since the two lie in one tensor, and users change gradients in place."""
+            return roundable(flat, parameter.dtype).view(parameter.shape).to(parameter.dtype, copy=True)
+
+        wanted = zip(self.inputs(call)[1:], needed[1:], strict=True)
         return [
             of_input,
-            *(of_parameters[at].view(shape) if wanted else None for at, wanted in enumerate(needed[1:])),
+            *(
+                own(of_parameters[at], each) if is_needed else None
+                for at, (each, is_needed) in enumerate(wanted)
+            ),
         ]
 
     def jvp(self, call: Call, results: Sequence[Any], tangents: Sequence[Any]) -> Sequence[Tensor]:

@@ -39,7 +39,7 @@ class Softmax(RowOperator):
     def backward(
         self, call: Call, results: Sequence[Any], grads: Sequence[Any], needed: Sequence[bool]
     ) -> Sequence[Tensor]:
-        return gradient(self._saved(call, results[0]), grads[0], self.row_call(call).element)[:1]
+        return gradient(self._saved(call, results[0]), grads[0], self.row_call(call).element)
 
     def jvp(self, call: Call, results: Sequence[Any], tangents: Sequence[Any]) -> Sequence[Tensor]:
         return [

@@ -41,7 +41,7 @@ class Statistic(RowOperator):
     def backward(
         self, call: Call, results: Sequence[Any], grads: Sequence[Any], needed: Sequence[bool]
     ) -> Sequence[Tensor]:
-        return gradient(Saved(self.row_call(call), call.input), grads[0], call.input.dtype)[:1]
+        return gradient(Saved(self.row_call(call), call.input), grads[0], call.input.dtype)
 
     def jvp(self, call: Call, results: Sequence[Any], tangents: Sequence[Any]) -> Sequence[Tensor]:
         saved = Saved(self.row_call(call), call.input)
