@@ -12,8 +12,8 @@ namespace {
 
 // Enough that an odd one out costs a thread little.
 constexpr int64_t kGroupsPerThread = 16;
-constexpr int64_t kStripElements =
-    1 << 18;  // Longer columns get narrower strips, to stay in the cache.
+// Longer columns get narrower strips, to stay in the cache.
+constexpr int64_t kStripElements = 1 << 18;
 
 // Whole blocks, which start at cache lines. Null if there is no memory.
 auto allocate(int64_t floats) {
@@ -50,43 +50,46 @@ REDUX_INLINE void run_groups(const Job* job, int64_t begin, int64_t end, float* 
   }
 }
 
-// Each thread transposes a strip of columns into rows of floats, and their results back.
+// Transposes the columns into rows of floats, `stride` apart after the row's own room, and back.
+template <class Program>
+void run_strip(const Columns& strip, rows::Buffers at, int64_t stride, float* room) {
+  rows::Rows p = strip.p;
+  float* const x = room + Row<Program, float>::room_for(p.length, 1);
+  float* const grad = x + strip.count * stride;
+  float* const out = grad + strip.count * stride;
+  strip.gather(at.input, x, stride);
+  if constexpr (Program::kReadsGrad) strip.gather(at.grad, grad, stride);
+
+  void* const result = at.out;
+  p.count = strip.count, p.element = Scalar::kF32, p.input_stride = p.grad_stride = stride;
+  at.input = x, at.grad = grad;
+  if (at.row_grad) at.row_grad += strip.first;
+  if (at.target) at.target += strip.first;
+  if constexpr (Program::kWritesRow) {
+    at.out = out, p.result = Scalar::kF32;
+  } else {
+    at.out = static_cast<char*>(result) + strip.first * size_of(p.result);
+  }
+  const Job job{p, at, strip.count, 0, nullptr};
+  widest<run_groups<Program, float>>()(&job, 0, 1, room);
+  if constexpr (Program::kWritesRow) strip.scatter(out, p.length, result);
+}
+
 template <class Program>
 const char* run_columns(const rows::Rows& p, const rows::Buffers& at) {
-  int64_t width =
-      std::min(std::clamp(kStripElements / p.length, kNarrowestStrip, kWidestStrip), p.count);
-  if (p.inner <= kWidestStrip)
-    width = std::max(width - width % p.inner, p.inner);  // Whole lines are contiguous.
+  int64_t width = std::clamp(kStripElements / p.length, kNarrowestStrip, kWidestStrip);
+  // Whole lines are contiguous.
+  if (p.inner <= kWidestStrip) width = std::max(width - width % p.inner, p.inner);
+  width = std::min(width, p.count);
   // Odd in blocks, so that a strip's rows do not compete for a few sets of the cache.
   const int64_t stride = padded(p.length) | kBlock;
-  const auto run = widest<run_groups<Program, float>>();
-  const int64_t room = Row<Program, float>::room_for(p.length, 1);
-  return with_room(ceil_div(p.count, width), width * p.length, room + 3 * width * stride,
-                   [&](int64_t begin, int64_t end, float* memory) {
-                     float *const x = memory + room, *const grad = x + width * stride,
-                                  *const out = grad + width * stride;
-                     for (int64_t first = begin * width; first < std::min(end * width, p.count);
-                          first += width) {
-                       const Columns strip{p, first, std::min(width, p.count - first)};
-                       rows::Rows as_rows = p;
-                       as_rows.count = strip.count, as_rows.element = Scalar::kF32,
-                       as_rows.input_stride = as_rows.grad_stride = stride;
-                       rows::Buffers moved = at;
-                       moved.input = x, moved.grad = grad;
-                       if (at.row_grad) moved.row_grad += first;
-                       if (at.target) moved.target += first;
-                       if constexpr (Program::kWritesRow) {
-                         moved.out = out, as_rows.result = Scalar::kF32;
-                       } else {
-                         moved.out = static_cast<char*>(at.out) + first * size_of(p.result);
-                       }
-                       strip.gather(at.input, x, stride);
-                       if constexpr (Program::kReadsGrad) strip.gather(at.grad, grad, stride);
-                       const Job job{as_rows, moved, strip.count, 0, nullptr};
-                       run(&job, 0, 1, memory);
-                       if constexpr (Program::kWritesRow) strip.scatter(out, p.length, at.out);
-                     }
-                   });
+  const auto work = [&](int64_t begin, int64_t end, float* room) {
+    for (int64_t first = begin * width; first < end * width; first += width) {
+      run_strip<Program>({p, first, std::min(width, p.count - first)}, at, stride, room);
+    }
+  };
+  const int64_t floats = Row<Program, float>::room_for(p.length, 1) + 3 * width * stride;
+  return with_room(ceil_div(p.count, width), width * p.length, floats, work);
 }
 
 template <class Program>

@@ -16,7 +16,7 @@ from torch_reduce_ops._core.geometry import VECTOR_BYTES, collapse
 from torch_reduce_ops._core.operand import Operand
 from torch_reduce_ops._runtime.rules import Planner
 
-from .problem import VARIANCES, Formula, Places, Rows, RowsProblem
+from .problem import NORMS, VARIANCES, Formula, Places, Rows, RowsProblem
 
 
 class RowCall(NamedTuple):
@@ -43,7 +43,9 @@ def _inner(call: RowCall, input: Operand) -> int:
     """How many columns lie side by side, if the rows are the columns of a contiguous input. Else 1."""
     rank, dims = len(input.shape), call.dims
     adjacent = dims and list(dims) == list(range(dims[0], dims[-1] + 1))
-    if not (adjacent and input.dtype == call.element and input.dense_in(range(rank)[::-1])):
+    if call.formula in NORMS or not (
+        adjacent and input.dtype == call.element and input.dense_in(range(rank)[::-1])
+    ):
         return 1
     return math.prod(input.shape[dims[-1] + 1 :]) if math.prod(input.shape[dim] for dim in dims) > 1 else 1
 
@@ -89,9 +91,9 @@ def transposing(plan: Planner, problem: RowsProblem) -> Kernel:
     shape = rows.count // rows.inner, rows.length, rows.inner
     dense = rows._replace(inner=1, input_stride=rows.length, grad_stride=rows.length)
     kernel = plan(RowsProblem(problem.device, dense, _in_whole_vectors(rows)))
-    dtypes = {"input": rows.element, "grad": rows.element} | (
-        {} if rows.one_result_each else {"out": rows.result}
-    )
+    dtypes = {"input": rows.element, "grad": rows.element}
+    if not rows.one_result_each:
+        dtypes["out"] = rows.result
     copied = {name: place for name in dtypes if (place := getattr(places, name)) >= 0}
     copies = {place: ((0, 2, 1), dtypes[name]) for name, place in copied.items()}
     run = _with_copies(kernel.run, copies, places.out)
