@@ -18,7 +18,7 @@ from .._core.torch_private.eager import empty_on_cpu, empty_on_cuda
 from . import shortcut
 from .memory import check_apart, check_storage, check_writable, is_exactly
 from .preference import current_preference
-from .rules import Call, Operator, Problem
+from .rules import Operator, Problem
 from .selector import choose_kernel
 
 PLANS_KEPT = 2048
@@ -84,11 +84,12 @@ def make_plan(op: Operator, preference: str, out: tuple[Any, ...] | None, *argum
     return Plan(kernel, *chosen[0], spans, results[0].span_bytes, [*map(_allocator, results)], remembered)
 
 
-def checked_plan(op: Operator, call: Call, out: Tensor | None = None) -> tuple[Plan, list[Any]]:
+def checked_plan(op: Operator, call: Sequence[Any], out: Tensor | None = None) -> tuple[Plan, list[Any]]:
     """With the call's inputs. Every call through Python comes here, so it is written for speed."""
-    key, inputs = [], []
-    for each in call:
-        key.append(tuple(each) if type(each) is list else each)
+    key, inputs = [*call], []
+    for at in op.list_places:
+        if type(call[at]) is list:
+            key[at] = tuple(call[at])
     for at in op.input_places:
         inputs.append(input := call[at])
         key[at] = None if input is None else _signature(input)
@@ -106,7 +107,8 @@ def checked_plan(op: Operator, call: Call, out: Tensor | None = None) -> tuple[P
 
 def run(op: Operator, *args: Any, out: Tensor | None = None, **kwargs: Any) -> Any:
     """The operator's kernel for every device."""
-    plan, tensors = checked_plan(op, op.bind(*args, **kwargs), out)
+    call = op.bind(*args, **kwargs) if kwargs else args + op.defaults[len(args) :]
+    plan, tensors = checked_plan(op, call, out)
     if out is not None:
         if not out.is_inference():
             torch.autograd.graph.increment_version(out)

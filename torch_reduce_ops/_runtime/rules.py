@@ -125,6 +125,15 @@ class Operator:
         return tuple(at for at, each in enumerate(self._arguments) if "Tensor" in str(each.type))
 
     @cached_property
+    def list_places(self) -> tuple[int, ...]:
+        return tuple(at for at, each in enumerate(self._arguments) if "List" in str(each.type))
+
+    @cached_property
+    def defaults(self) -> tuple[Any, ...]:
+        """For each argument. torch leaves the last ones out where they have these values."""
+        return tuple(each.default_value for each in self._arguments)
+
+    @cached_property
     def _keywords(self) -> Sequence[str]:
         return [each.name for each in self._arguments if each.kwarg_only]
 
