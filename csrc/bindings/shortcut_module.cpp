@@ -38,6 +38,11 @@ PyObject* reporting_errors(Work work) {
 
 int64_t integer_of(PyObject* number) { return PyLong_AsLongLong(number); }
 
+shortcut::Launch launch_of(PyObject* fields) {
+  return {reinterpret_cast<Launcher>(PyLong_AsVoidPtr(PyTuple_GetItem(fields, 0))),
+          bytes_of(PyTuple_GetItem(fields, 1))};
+}
+
 shortcut::Input input_of(PyObject* fields) {
   return {integer_of(PyTuple_GetItem(fields, 0)), integer_of(PyTuple_GetItem(fields, 1))};
 }
@@ -50,15 +55,14 @@ shortcut::Result result_of(PyObject* fields) {
 
 // (key, the fields of a Launches). They are remembered for as long as the result lives.
 PyObject* remember(PyObject*, PyObject* args) {
-  PyObject *key, *params, *inputs, *results;
-  unsigned long long launcher;
+  PyObject *key, *in_turn, *inputs, *results;
   long long scratch_bytes;
-  if (!PyArg_ParseTuple(args, "SKOLOO", &key, &launcher, &params, &scratch_bytes, &inputs,
+  if (!PyArg_ParseTuple(args, "SOLOO", &key, &in_turn, &scratch_bytes, &inputs,
                         &results)) {
     return nullptr;
   }
   const auto launches = std::make_shared<shortcut::Launches>(shortcut::Launches{
-      reinterpret_cast<Launcher>(launcher), vector_of(params, bytes_of), scratch_bytes,
+      vector_of(in_turn, launch_of), scratch_bytes,
       vector_of(inputs, input_of), vector_of(results, result_of)});
   if (PyErr_Occurred()) return nullptr;
   auto* remembered = new Remembered{bytes_of(key), launches.get()};

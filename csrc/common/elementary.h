@@ -8,6 +8,29 @@
 
 namespace redux {
 
+// The exp of x is `fraction` times `power`.
+struct Exponential {
+  float fraction, power;
+};
+
+// For x = units * kUnit, from -128 to 0. Scaling by a power of two changes no rounding. Below -88,
+// `power` is 0 or negative.
+template <int kUnit>
+REDUX_INLINE Exponential exp_in_units(float units) {
+  // Adding this rounds to an integer, and leaves its biased exponent in the low bits.
+  constexpr float kShift = 0x1.8p23f + 127;
+  constexpr float k1 = kUnit, k2 = k1 * k1, k3 = k2 * k1;
+  const float shifted = fmaf(units, 0x1.715476p0f * k1, kShift), n = shifted - kShift;
+  const float r = fmaf(n, 0x1.05c61p-29f / k1, fmaf(n, -0x1.62e43p-1f / k1, units));
+  float p = fmaf(r, 0x1.6a242cp-10f * k3 * k3, 0x1.1239e8p-7f * k3 * k2);
+  p = fmaf(p, r, 0x1.5558f2p-5f * k2 * k2);
+  p = fmaf(p, r, 0x1.555492p-3f * k3);
+  p = fmaf(p, r, 0x1.fffffcp-2f * k2);
+  p = fmaf(p, r, k1);
+  p = fmaf(p, r, 1.0f);
+  return {p, same_bits<float>(same_bits<uint32_t>(shifted) << 23)};
+}
+
 // For x <= 0, or NaN.
 REDUX_INLINE float exp_of(float x) {
 #if __CUDA_ARCH__ >= 800
@@ -15,17 +38,22 @@ REDUX_INLINE float exp_of(float x) {
 #else
   x = x < -88.0f ? -88.0f : x;
 #endif
-  // Adding this rounds to an integer, and leaves its biased exponent in the low bits.
-  constexpr float kShift = 0x1.8p23f + 127;
-  const float shifted = fmaf(x, 0x1.715476p0f, kShift), n = shifted - kShift;
-  const float r = fmaf(n, 0x1.05c61p-29f, fmaf(n, -0x1.62e43p-1f, x));
-  float p = fmaf(r, 0x1.6a242cp-10f, 0x1.1239e8p-7f);
-  p = fmaf(p, r, 0x1.5558f2p-5f);
-  p = fmaf(p, r, 0x1.555492p-3f);
-  p = fmaf(p, r, 0x1.fffffcp-2f);
-  p = fmaf(p, r, 1.0f);
-  p = fmaf(p, r, 1.0f);
-  return p * same_bits<float>(same_bits<uint32_t>(shifted) << 23);
+  const auto [fraction, power] = exp_in_units<1>(x);
+  return fraction * power;
+}
+
+// `exp_of(x - m)` for x <= m, if m is finite. A GPU saves an instruction, since it can clamp any
+// result to [0, 1] for nothing.
+REDUX_INLINE float exp_below(float x, float m) {
+#ifdef __CUDA_ARCH__
+  float units, result;
+  asm("fma.rn.sat.f32 %0, %1, 0fBC000000, %2;" : "=f"(units) : "f"(x), "f"(m * (1.0f / 128)));
+  const auto [fraction, power] = exp_in_units<-128>(units);
+  asm("mul.rn.sat.f32 %0, %1, %2;" : "=f"(result) : "f"(fraction), "f"(power));
+  return result;
+#else
+  return exp_of(x - m);
+#endif
 }
 
 // For finite x >= 1, or NaN.

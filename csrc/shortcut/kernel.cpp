@@ -82,8 +82,8 @@ class Kernel final : public c10::OperatorKernel {
       scratch = at::empty_strided({launches->scratch_bytes}, {1}, on_device.dtype(at::kByte));
     }
     buffers.push_back(scratch.defined() ? scratch.mutable_data_ptr() : nullptr);
-    for (const std::string& params : launches->params) {
-      if (launches->launcher(params, buffers.data(), stream) != nullptr) return false;
+    for (const auto& [launcher, params] : launches->in_turn) {
+      if (launcher(params, buffers.data(), stream) != nullptr) return false;
     }
     return true;
   }

@@ -22,9 +22,13 @@ struct Result {
   c10::ScalarType dtype;
 };
 
-struct Launches {
+struct Launch {
   Launcher launcher;
-  std::vector<std::string> params;  // Of each launch.
+  std::string params;
+};
+
+struct Launches {
+  std::vector<Launch> in_turn;
   int64_t scratch_bytes;
   std::vector<Input> inputs;
   std::vector<Result> results;

@@ -10,13 +10,13 @@ __global__ void sum_row(const float* row, float* totals, int warps_per_chunk) {
   const int thread = blockIdx.x * blockDim.x + threadIdx.x;
   float total = warp_reduce<Add<float>>(row[thread]);
   if (gridDim.x > 1) {
-#if __CUDA_ARCH__ >= 900
-    __shared__ uint64_t barrier;
-    const Inbox<float> inbox(&barrier);
-    inbox.open(warps_in_cluster());
+    __shared__ ClusterReduce::Memory memory;
+    const ClusterReduce reduce{memory, Cluster(gridDim.x), int(gridDim.x)};
+    const int warps = gridDim.x * blockDim.x / kWarp;
+    reduce.open(warps);
     sync_cluster();
-    total = cluster_reduce<Add<float>, 8>(total, inbox, subtrees);
-#endif
+    reduce.add(thread / kWarp, total);
+    total = reduce.total<Add<float>, 8>(0, warps);
   } else if (blockDim.x > kWarp) {
     total = block_reduce<Add<float>>(total, subtrees, warps_per_chunk);
   }

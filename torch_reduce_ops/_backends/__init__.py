@@ -23,10 +23,9 @@ class Backend(Protocol):
 
 
 class Native(NamedTuple):
-    """Launches that C++ can make by itself: a Launcher (csrc/common/launcher.h), and the bytes for each."""
+    """Launches that C++ can make by itself: for each, a Launcher (csrc/common/launcher.h) and its bytes."""
 
-    launcher: int
-    params: tuple[bytes, ...]
+    launches: tuple[tuple[int, bytes], ...]
     scratch_bytes: int = 0
 
 

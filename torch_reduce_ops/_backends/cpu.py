@@ -20,4 +20,4 @@ def why_not(device: torch.device) -> str | None:
 
 
 def cpu_kernel(name: str, launcher: str, params: tuple[Any, ...]) -> Kernel:
-    return native_kernel(name, library("cpu"), launcher, [pack(params)], 0, lambda: 0)
+    return native_kernel(name, library("cpu"), [(launcher, pack(params))], 0, lambda: 0)

@@ -22,13 +22,15 @@ class DeviceInfo(NamedTuple):
     architecture: int  # 90 for sm_90.
     cache_bytes: int  # Of the L2 cache.
     cluster_blocks: int = 1  # The most in a cluster. A MIG slice may hold fewer than the whole GPU.
+    shared_bytes: int = 64 * 1024  # What a block may have if it opts in.
 
 
 @cache
 def device_info(device: torch.device) -> DeviceInfo:
     properties = torch.cuda.get_device_properties(device)
     architecture = 10 * properties.major + properties.minor
-    return DeviceInfo(properties.multi_processor_count, architecture, properties.L2_cache_size)
+    info = DeviceInfo(properties.multi_processor_count, architecture, properties.L2_cache_size)
+    return info._replace(shared_bytes=properties.shared_memory_per_block_optin)
 
 
 def why_no_gpu() -> str | None:

@@ -83,18 +83,18 @@ def _launchers(loaded: ModuleType) -> dict[str, int]:
 def native_kernel(
     name: str,
     loaded: ModuleType,
-    launcher: str,
-    launches: Sequence[bytes],
+    launches: Sequence[tuple[str, bytes]],
     scratch_bytes: int,
     stream: Callable[[], int],
 ) -> Kernel:
-    launch, address = loaded.launch, _launchers(loaded)[launcher]
+    """Each launch is a launcher's name, and its parameters."""
+    launch, addressed = loaded.launch, tuple((_launchers(loaded)[each], params) for each, params in launches)
 
     def run(*tensors: Any) -> None:
         if scratch_bytes:
             tensors = *tensors, tensors[-1].new_empty(scratch_bytes, dtype=torch.uint8)
         buffers = [0 if each is None else each.data_ptr() for each in tensors]
-        for params in launches:
+        for address, params in addressed:
             launch(params, address, stream(), *buffers)
 
-    return Kernel(name, run, Native(address, tuple(launches), scratch_bytes))
+    return Kernel(name, run, Native(addressed, scratch_bytes))

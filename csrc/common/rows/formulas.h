@@ -60,32 +60,42 @@ struct Program {
  private:
   template <class Row>
   static REDUX_INLINE void exponentials(Row& row) {
+    // These loads come first, so that they overlap the row's.
+    int64_t target = -1;
+    float g = 0, at_target = 0;
+    if constexpr (kFormula == Formula::kCrossEntropy) target = row.target();
+    if constexpr (kBackward) g = row.row_grad();
+    if (!kBackward && target >= 0) at_target = row.at_column(target);
     const float m = row.max();
-    const auto exp = REDUX_EACH(exp_of(e.x - m));
+    // Only logsumexp's gradient shows the single terms where `m` is not finite. Their sum is NaN.
+    constexpr bool kShowsTerms = kFormula == Formula::kLogsumexp && kBackward;
+    const auto exp = REDUX_EACH(kShowsTerms ? exp_of(e.x - m) : exp_below(e.x, m));
+    const float zero_or_nan = m - m;
     if constexpr (kKeeps) {
       const auto kept = row.keep(exp);
-      const float share = 1.0f / row.sum(kept);
+      const float share = 1.0f / (row.sum(kept) + zero_or_nan);
       if constexpr (kFormula == Formula::kSoftmax) {
         row.write(REDUX_EACH(kept(e) * share));
       } else if constexpr (kFormula == Formula::kLogsumexp) {
-        const float g = row.row_grad(), finite_share = std::isinf(m) ? 1.0f : share;
+        const float finite_share = std::isinf(m) ? 1.0f : share;
         row.write(REDUX_EACH(kept(e) * finite_share * g));
       } else {
-        const float g = row.row_grad();
-        const int64_t target = row.target();
-        row.write(REDUX_EACH(target < 0 ? 0.0f
-                                        : (kept(e) * share - (e.is_at(target) ? 1.0f : 0.0f)) * g));
+        // An ignored row gets zeros by a mask, where `?:` would become a branch for each element.
+        const uint32_t mask = target < 0 ? 0 : ~0u;
+        row.write([=](const Element& e) __attribute__((always_inline)) {
+          const float softmax = kept(e) * share, slope = e.is_at(target) ? softmax - 1 : softmax;
+          return same_bits<float>(same_bits<uint32_t>(slope * g) & mask);
+        });
       }
     } else {
-      const float log = log_of(row.sum(exp));
+      const float log = log_of(row.sum(exp) + zero_or_nan);
       if constexpr (kFormula == Formula::kLogSoftmax) {
         row.write(REDUX_EACH((e.x - m) - log));
       } else if constexpr (kFormula == Formula::kLogsumexp) {
         row.write_one(std::isinf(m) ? m : m + log);
       } else {
         static_assert(kFormula == Formula::kCrossEntropy);
-        const int64_t target = row.target();
-        row.write_one(target < 0 ? 0.0f : -((row.at_column(target) - m) - log));
+        row.write_one(target < 0 ? 0.0f : -((at_target - m) - log));
       }
     }
   }
@@ -123,8 +133,9 @@ struct Program {
     if constexpr (kCentres) mean = row.sum(REDUX_EACH(e.x)) / row.n();
     const float squares = row.sum(REDUX_EACH((e.x - mean) * (e.x - mean)));
     const float r = 1.0f / sqrtf(squares / row.n() + row.constant());
-    const auto normal = REDUX_EACH((e.x - mean) * r);
+    const auto normalized = REDUX_EACH((e.x - mean) * r);
     if constexpr (kBackward) {
+      const auto normal = row.keep(normalized);
       const auto scaled = REDUX_EACH(e.grad * e.weight);
       const float along = row.sum(REDUX_EACH(scaled(e) * normal(e))) / row.n();
       float offset = 0;
@@ -133,7 +144,7 @@ struct Program {
       if constexpr (kCentres) row.add_to(1, REDUX_EACH(e.grad));
       row.write(REDUX_EACH(((scaled(e) - offset) - normal(e) * along) * r));
     } else {
-      row.write(REDUX_EACH(kCentres ? normal(e) * e.weight + e.bias : normal(e) * e.weight));
+      row.write(REDUX_EACH(kCentres ? normalized(e) * e.weight + e.bias : normalized(e) * e.weight));
     }
   }
 };

@@ -16,6 +16,9 @@ enum class Formula : int64_t {
   kLayerNorm,
 };
 
+// Of cross-entropy's losses. With one, `out` is a single number.
+enum class Reduction : int64_t { kNone, kSum, kMean };
+
 // Where each tensor is among the launcher's buffers, or -1. All but `input` and `grad` are dense.
 struct Places {
   int64_t input;
@@ -37,6 +40,7 @@ struct Rows {
   int64_t inner;  // If over 1, the rows are the columns of dense (count / inner, length, inner)
                   // tensors.
   Places places;
+  Reduction reduction;
 };
 
 struct Buffers {

@@ -84,10 +84,14 @@ class Row {
 
   template <class F>
   REDUX_INLINE auto keep(F f) {
-    begin_pass();
-    evaluate(f, 0, p_.length, array(kSecond));
-    return [kept = array(kSecond)](const rows::Element& e)
-               __attribute__((always_inline)) { return kept[e.first + e.place]; };
+    if constexpr (Program::kNorm) {
+      return f;  // It is as quick to compute as to load.
+    } else {
+      begin_pass();
+      evaluate(f, 0, p_.length, array(kSecond));
+      return [kept = array(kSecond)](const rows::Element& e)
+                 __attribute__((always_inline)) { return kept[e.first + e.place]; };
+    }
   }
 
   template <class F>

@@ -1,4 +1,4 @@
-// A reduction across a block, in the fixed order. Every thread must call it, and gets the total.
+// Reductions across a block, in the fixed order. Every thread must call them, and gets the total.
 #pragma once
 
 #include "cuda/collectives/warp.cuh"
@@ -15,21 +15,39 @@ REDUX_DEVICE typename Combiner::Acc block_reduce(typename Combiner::Acc warp_tot
   return reduce_subtrees<Combiner, true>(shared, blockDim.x / kWarp, per_chunk, threadIdx.x);
 }
 
-// The same with no loop, for up to kMostWarps, a power of two.
-template <class Combiner, int kPerChunk, int kMostWarps, class Acc = typename Combiner::Acc>
-REDUX_DEVICE Acc block_reduce(Acc warp_total, Acc* shared) {
-  constexpr int kTree = Combiner::kOrdered ? kPerChunk : kMostWarps;
+// The same with no loop, where the order is one tree over up to kMostWarps, a power of two.
+template <class Combiner, int kMostWarps, class Acc = typename Combiner::Acc>
+REDUX_DEVICE Acc block_tree(Acc warp_total, Acc* shared) {
   if (threadIdx.x % kWarp == 0) shared[threadIdx.x / kWarp] = warp_total;
   __syncthreads();
   const uint32_t warp = threadIdx.x % kMostWarps;
-  const Acc chunk = butterfly<Combiner, 1, kTree>(warp < blockDim.x / kWarp ? shared[warp]
-                                                                            : Combiner::identity());
-  if constexpr (kTree == kMostWarps) return chunk;
-  Acc total = __shfl_sync(~0u, chunk, 0);
+  return butterfly<Combiner, 1, kMostWarps>(warp < blockDim.x / kWarp ? shared[warp]
+                                                                      : Combiner::identity());
+}
+
+// The tree down each column of a (count, width) array that the block has just written to shared
+// memory. The totals replace its first row, and every thread may then read them.
+template <class Combiner, class Acc = typename Combiner::Acc>
+REDUX_DEVICE void reduce_columns(Acc* shared, int count, const SmallDivisor& width) {
+  constexpr int kLevels = 3, kAtOnce = 1 << kLevels;
+  const int thread = threadIdx.y * blockDim.x + threadIdx.x, threads = blockDim.x * blockDim.y;
+  __syncthreads();
+#pragma unroll 1
+  for (int stride = width.value; count > 1; stride <<= kLevels) {
+    const int totals = (count + kAtOnce - 1) >> kLevels;
+#pragma unroll 1
+    for (int at = thread; at < totals * int(width.value); at += threads) {
+      const auto [total, column] = divide(at, width);
+      Acc* const first = shared + total * kAtOnce * stride + column;
+      Acc values[kAtOnce];
 #pragma unroll
-  for (int first = kTree; first < kMostWarps; first += kTree)
-    total = Combiner::combine(total, __shfl_sync(~0u, chunk, first));
-  return total;
+      for (int i = 0; i < kAtOnce; ++i)
+        values[i] = i < count - total * kAtOnce ? first[i * stride] : Combiner::identity();
+      *first = combine_tree<Combiner>(values);
+    }
+    count = totals;
+    __syncthreads();
+  }
 }
 
 }  // namespace redux::cuda

@@ -25,6 +25,13 @@ REDUX_DEVICE void prefetch(const char* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// Whole, aligned vectors, by one thread. Before sm_90 it does nothing.
+REDUX_DEVICE void prefetch_range(const void* address, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
+}
+
 // Also brings the 256 bytes around the vector to the L2 cache.
 REDUX_DEVICE Vector load_with_neighbours(const char* address) {
 #if __CUDA_ARCH__ >= 800

@@ -35,6 +35,24 @@ REDUX_DEVICE void stage(Bounds input, const char* address, int bytes, char* stag
   }
 }
 
+// The same in fewer instructions, for many vectors. A warp copies several at constant offsets.
+REDUX_DEVICE void stage_many(Bounds input, const char* address, int bytes, char* staged) {
+  constexpr int kStep = kWarp * kVectorBytes, kTile = 4 * kStep;
+  const char* const floor = aligned_down(address);
+  const int reach = bytes + misalignment(address), whole = floor < input.begin ? 0 : reach & -kTile;
+#pragma unroll 1
+  for (int at = threadIdx.x / kWarp * kTile + threadIdx.x % kWarp * kVectorBytes; at < whole;
+       at += blockDim.x / kWarp * kTile) {
+    const char* from = floor + uint32_t(at);
+    pin(from);
+#pragma unroll
+    for (int i = 0; i < kTile; i += kStep)
+      __pipeline_memcpy_async(staged + at + i, from + i, kVectorBytes);
+  }
+  if (whole == reach) return __pipeline_commit();
+  stage(input, whole ? floor + whole : address, whole ? reach - whole : bytes, staged + whole);
+}
+
 // `count` ranges of `bytes`, which lie `stride` apart in the input and `pitch` apart once
 // staged. The two are equal modulo a vector, and no two ranges share a staged vector.
 struct Ranges {

@@ -1,7 +1,6 @@
-// The row operators down a dim that is not the last. Threads along x take neighbouring columns, so
+// The row operators down a short dim that is not the last. Threads along x take neighbouring columns, so
 // their loads coalesce, and each holds a run of its column in registers.
 #include "common/launcher.h"
-#include "common/rows/formulas.h"
 #include "cuda/collectives/warp.cuh"
 #include "cuda/rows/arguments.cuh"
 
@@ -10,19 +9,23 @@ namespace {
 
 // Its dtypes are chosen at run time: only the loads and stores differ, and the build is shorter.
 template <class Program>
-class Column : public RowScalars {
+class Column : public RowScalars<Program, float> {
+  using Scalars = RowScalars<Program, float>;
+  using Scalars::at_, Scalars::index_, Scalars::leads_, Scalars::p_, Scalars::present_;
+
   static constexpr int kPerThread = Program::kReadsGrad ? 16 : 32,
                        kMostParts = kMaxRowThreads / kWarp;
   static constexpr int kBatch = 8;  // A short column skips the batches that it does not reach.
 
  public:
-  REDUX_DEVICE explicit Column(const ColumnsArgs& args) : RowScalars(args.rows, args.at) {
-    select_row(int64_t(blockIdx.x) * blockDim.x + threadIdx.x);
+  REDUX_DEVICE explicit Column(const RowArgs<ColumnsParams>& args) : Scalars(args.rows, args.at) {
+    const int64_t wanted = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
+    present_ = wanted < p_.count, index_ = present_ ? wanted : p_.count - 1;
     leads_ = threadIdx.y == 0, first_ = threadIdx.y * kPerThread, left_ = int(p_.length) - first_;
     const auto [outer, inner] = divide(index_, args.inner);
     start_ = (outer * p_.length + first_) * p_.inner + inner;
     begin_launch(args);
-    load(x_, at_.input, Program::kTakesMax ? -INFINITY : 0.0f);
+    load(x_, at_.input, Scalars::kPadding);
     if constexpr (Program::kReadsGrad) load(grad_, at_.grad, 0.0f);
   }
 
@@ -35,7 +38,7 @@ class Column : public RowScalars {
   }
 
   REDUX_DEVICE float max() {
-    return reduce<Extreme<float, true>>(combine_tree<Extreme<float, true>>(x_));
+    return reduce<Max>(combine_tree<Max>(x_));
   }
 
   template <class F>
@@ -48,9 +51,9 @@ class Column : public RowScalars {
         // The padding of a formula with a maximum is -inf, whose `exp` adds nothing.
         values[i] = Program::kTakesMax || first + i < left_ ? evaluate(f, first + i) : 0;
       }
-      totals[first / kBatch] = combine_tree<Add<float>>(values);
+      totals[first / kBatch] = combine_tree<Sum>(values);
     });
-    return 0.0f + reduce<Add<float>>(combine_tree<Add<float>>(totals));
+    return 0.0f + reduce<Sum>(combine_tree<Sum>(totals));
   }
 
   template <class F>
@@ -79,7 +82,8 @@ class Column : public RowScalars {
   REDUX_DEVICE void for_each_batch(Visit visit) const {
 #pragma unroll
     for (int first = 0; first < kPerThread; first += kBatch) {
-      if (first < left_) visit(first);
+      if (first >= left_) break;
+      visit(first);
     }
   }
 
@@ -148,7 +152,7 @@ class Column : public RowScalars {
 
 template <class Program>
 __global__ void __launch_bounds__(kMaxRowThreads, 2)
-    column_kernel(const __grid_constant__ ColumnsArgs args) {
+    column_kernel(const __grid_constant__ RowArgs<ColumnsParams> args) {
   Column<Program> column(args);
   Program::run(column);
 }
@@ -161,11 +165,11 @@ const char* launch_columns(const ColumnsParams& params, void* const* buffers, vo
       return reinterpret_cast<const void*>(column_kernel<decltype(program)>);
     }
   });
-  ColumnsArgs args{params, {params.rows.places, buffers}};
+  RowArgs<ColumnsParams> args{params, {params.rows.places, buffers}};
   return launch(kernel, params.config, &args, stream);
 }
 
-const RegisterLauncher launcher("row_columns", unpacking<ColumnsParams, launch_columns>);
+const RegisterLauncher launcher("columns", unpacking<ColumnsParams, launch_columns>);
 
 }  // namespace
 }  // namespace redux::cuda

@@ -1,18 +1,16 @@
-// The one CUDA kernel of the row operators, and its instances.
+// Runs a formula on one of the classes that hold a row, and lists the instances.
 #pragma once
 
+#include "cuda/rows/long_row.cuh"
 #include "cuda/rows/row.cuh"
+#include "cuda/rows/strip.cuh"
 
 namespace redux::cuda {
 
-// Two blocks leave a thread 64 registers, which a norm's backward would overflow.
-template <class Program, class In, class Out, RowsKernel kKernel>
-__global__ void __launch_bounds__(kMaxRowThreads, Program::kParameterGrads ? 1 : 2)
-    row_kernel(const __grid_constant__ RowsArgs args) {
-  using ThisRow = Row<Program, In, Out, kKernel>;
-  // Apart from the row, which could not stay in registers beside an array that is indexed.
-  typename ThisRow::Stack::Memory memory[Program::kParameterGrads == 2 ? 2 : 1];
-  ThisRow row(args, memory);
+template <class Program, class Holder>
+__global__ void __launch_bounds__(kMaxRowThreads, Holder::kBlocksPerMultiprocessor)
+    row_kernel(const __grid_constant__ RowArgs<typename Holder::Params> args) {
+  Holder row(args);
   do Program::run(row);
   while (row.next());
 }
@@ -20,12 +18,12 @@ __global__ void __launch_bounds__(kMaxRowThreads, Program::kParameterGrads ? 1 :
 template <class Program, class In, class Out>
 const void* row_kernel_for(RowsKernel kernel) {
   switch (kernel) {
-    case RowsKernel::kAligned:
-      return reinterpret_cast<const void*>(row_kernel<Program, In, Out, RowsKernel::kAligned>);
-    case RowsKernel::kShifted:
-      return reinterpret_cast<const void*>(row_kernel<Program, In, Out, RowsKernel::kShifted>);
-    case RowsKernel::kStreamed:
-      return reinterpret_cast<const void*>(row_kernel<Program, In, Out, RowsKernel::kStreamed>);
+    case RowsKernel::kRow:
+      return reinterpret_cast<const void*>(row_kernel<Program, Row<Program, In, Out>>);
+    case RowsKernel::kLongRow:
+      return reinterpret_cast<const void*>(row_kernel<Program, LongRow<Program, In, Out>>);
+    case RowsKernel::kStrip:
+      return reinterpret_cast<const void*>(row_kernel<Program, Strip<Program, In, Out>>);
   }
   return nullptr;
 }
@@ -33,17 +31,16 @@ const void* row_kernel_for(RowsKernel kernel) {
 // Only a softmax writes rows of another dtype: its forward may widen, and then its backward
 // narrows.
 template <class In>
-const void* find_rows_kernel(const RowsParams& params) {
-  return visit_program(params.rows, [&](auto program) {
+const void* find_rows_kernel(RowsKernel kernel, const rows::Rows& rows) {
+  return visit_program(rows, [&](auto program) {
     using Program = decltype(program);
-    const Scalar result = params.rows.result;
     if constexpr (Program::kSoftmax && Program::kBackward && sizeof(In) == 4) {
-      if (result == Scalar::kF16) return row_kernel_for<Program, In, Half>(params.kernel);
-      if (result == Scalar::kBF16) return row_kernel_for<Program, In, BFloat16>(params.kernel);
+      if (rows.result == Scalar::kF16) return row_kernel_for<Program, In, Half>(kernel);
+      if (rows.result == Scalar::kBF16) return row_kernel_for<Program, In, BFloat16>(kernel);
     } else if constexpr (Program::kSoftmax && !Program::kBackward) {
-      if (result == Scalar::kF32) return row_kernel_for<Program, In, float>(params.kernel);
+      if (rows.result == Scalar::kF32) return row_kernel_for<Program, In, float>(kernel);
     }
-    return row_kernel_for<Program, In, In>(params.kernel);
+    return row_kernel_for<Program, In, In>(kernel);
   });
 }
 

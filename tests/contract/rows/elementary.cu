@@ -16,7 +16,10 @@ __host__ __device__ float apply(bool is_exp, uint32_t bits) {
 
 __global__ void apply_each(bool is_exp, uint32_t first, float* results) {
   const uint32_t i = blockIdx.x * blockDim.x + threadIdx.x;
-  results[i] = apply(is_exp, first + i);
+  const float x = same_bits<float>(first + i), result = apply(is_exp, first + i);
+  // The GPU has a second form of exp. If it differs, the host sees a NaN.
+  const bool agrees = !is_exp || same_bits<uint32_t>(exp_below(x, 0)) == same_bits<uint32_t>(result);
+  results[i] = agrees ? result : NAN;
 }
 
 int main(int count, char** arguments) {

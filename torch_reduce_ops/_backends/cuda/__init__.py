@@ -47,7 +47,7 @@ def compiled_for(device: torch.device) -> DeviceInfo:
 
 
 def cuda_kernel(
-    name: str, device: torch.device, launcher: str, launches: Sequence[bytes], scratch_bytes: int = 0
+    name: str, device: torch.device, launches: Sequence[tuple[str, bytes]], scratch_bytes: int = 0
 ) -> Kernel:
     stream = partial(current_cuda_stream, device.index)
-    return native_kernel(name, library("cuda"), launcher, launches, scratch_bytes, stream)
+    return native_kernel(name, library("cuda"), launches, scratch_bytes, stream)

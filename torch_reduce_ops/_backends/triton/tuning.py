@@ -39,3 +39,5 @@ ROW_THREAD_ELEMENTS = 32  # What registers hold; half as many where a gradient i
 NARROWEST_ROW_TILE = 8  # Shorter rows share this kernel.
 GROUP_REGISTERS = 128  # Of a thread that sums rows for a norm's parameters. With more, too few load.
 GROUP_THREADS = 1 << 16  # How many of those run at once.
+LAYER_NORM_TILE_ELEMENTS = 1024
+STREAMED_FACTOR = 1

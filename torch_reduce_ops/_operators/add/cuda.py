@@ -69,4 +69,4 @@ def plan(problem: AddProblem) -> Kernel:
     config = launch_config(compiled_for(problem.device), max(1, ceil_div(count, per_block)), block)
     divisors = tuple(divisor(max(extent, 1)) for extent in extents)
     params = AddParams(kernel, config, problem.dtype, g, count, divisors)
-    return cuda_kernel(kernel.name.lower(), problem.device, "add", [pack(params)])
+    return cuda_kernel(kernel.name.lower(), problem.device, [("add", pack(params))])

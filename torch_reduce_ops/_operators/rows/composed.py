@@ -12,11 +12,11 @@ from torch_reduce_ops._runtime.preference import use_backend
 from torch_reduce_ops._runtime.rules import Planner
 
 from .formulas import Steps, evaluate
-from .plan import transposing
+from .plan import reducing, transposing
 from .problem import VARIANCES, RowsProblem
 
 _LONG_ROW, _FEW_ROWS = 1 << 18, 64
-_WITH_COLUMNS = "cuda", "cpu"
+_WITH_COLUMNS, _WITH_TOTAL_LOSS = ("cuda", "cpu"), ("cuda",)
 
 
 def exact_root(values: Tensor) -> Tensor:
@@ -38,6 +38,8 @@ def or_composed(backend: str, fused: Planner) -> Planner:
         # A fused kernel would leave a whole tensor's variance to one block or thread.
         few_long = rows.formula in VARIANCES and rows.length > _LONG_ROW and rows.count < _FEW_ROWS
         is_fused = backend == "reference" or not (rows.element == torch.float64 or few_long)
+        if rows.reduction and not (is_fused and backend in _WITH_TOTAL_LOSS):
+            return reducing(plan, problem)
         if rows.inner > 1 and not (is_fused and backend in _WITH_COLUMNS):
             return transposing(plan, problem)
         if is_fused:

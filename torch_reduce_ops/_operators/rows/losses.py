@@ -18,7 +18,7 @@ from torch_reduce_ops._runtime.rules import Call, Planner
 from ..broadcasting import broadcast
 from .derivatives import Saved, gradient, row_slope
 from .plan import RowCall
-from .problem import Formula
+from .problem import Formula, Reduction
 from .rules import RowOperator, check_same_device, element_dtype
 
 
@@ -39,10 +39,6 @@ def _counted(call: Call, values: Tensor) -> Tensor:
     return values / count
 
 
-def _reduced(call: Call, losses: Tensor) -> Tensor:
-    return losses if call.reduction == "none" else _counted(call, torch.ops.redux.sum.default(losses))
-
-
 class CrossEntropy(RowOperator):
     parameters = (
         'Tensor self, Tensor target, *, int ignore_index=-100, str reduction="mean", ScalarType? dtype=None'
@@ -52,7 +48,8 @@ class CrossEntropy(RowOperator):
 
     def row_call(self, call: Call) -> RowCall:
         element = element_dtype(self.name, call.input.dtype, call.dtype)
-        return RowCall(self.formula, (min(len(call.input.shape) - 1, 1),), element, 0.0, call.ignore_index)
+        dims, reduction = (min(len(call.input.shape) - 1, 1),), Reduction[call.reduction.upper()]
+        return RowCall(self.formula, dims, element, 0.0, call.ignore_index, reduction=reduction)
 
     def _rows_shape(self, call: Call) -> tuple[int, ...]:
         return kept_shape(call.input.shape, self.row_call(call).dims, False)
@@ -81,20 +78,13 @@ class CrossEntropy(RowOperator):
         ]
 
     def plan(self, call: Call, results: Sequence[Operand], choose: Planner) -> Kernel:
-        asked = self.row_call(call)
-        wide = Operand.contiguous(self._rows_shape(call), widened(asked.element), call.input.device)
-        reduces, on_cpu = call.reduction != "none", wide.device.type == "cpu"
-        kernel = super().plan(call, [wide] if reduces else results, choose)
-        if not (reduces or on_cpu):
+        kernel, classes = super().plan(call, results, choose), call.input.shape[self.row_call(call).dims[0]]
+        if call.input.device.type != "cpu":
             return kernel
 
         def run(input: Tensor, target: Tensor, out: Tensor) -> None:
-            if on_cpu:
-                _check_targets(target, input.shape[asked.dims[0]], call.ignore_index)
-            losses = out.new_empty(wide.shape, dtype=wide.dtype) if reduces else out
-            kernel.run(input, target, losses)
-            if reduces:
-                out.copy_(_reduced(call._replace(target=target), losses))
+            _check_targets(target, classes, call.ignore_index)
+            kernel.run(input, target, out)
 
         return Kernel(kernel.name, run)
 
@@ -112,7 +102,9 @@ class CrossEntropy(RowOperator):
     def jvp(self, call: Call, results: Sequence[Any], tangents: Sequence[Any]) -> Sequence[Tensor]:
         saved = self._saved(call)
         losses = saved.sum(row_slope(saved) * tangents[0]).view(self._rows_shape(call))
-        return [converted(_reduced(call, losses), results[0].dtype)]
+        if call.reduction != "none":
+            losses = _counted(call, torch.ops.redux.sum.default(losses))
+        return [converted(losses, results[0].dtype)]
 
 
 register(CrossEntropy(Formula.CROSS_ENTROPY))

@@ -16,7 +16,7 @@ from torch_reduce_ops._core.geometry import VECTOR_BYTES, collapse
 from torch_reduce_ops._core.operand import Operand
 from torch_reduce_ops._runtime.rules import Planner
 
-from .problem import NORMS, VARIANCES, Formula, Places, Rows, RowsProblem
+from .problem import NORMS, VARIANCES, Formula, Places, Reduction, Rows, RowsProblem
 
 
 class RowCall(NamedTuple):
@@ -28,6 +28,7 @@ class RowCall(NamedTuple):
     option: float = 0  # A norm's eps, or a variance's correction.
     ignore_index: int = 0
     backward: bool = False
+    reduction: Reduction = Reduction.NONE
 
 
 def _row_stride(operand: Operand, order: Sequence[int], kept: int) -> int | None:
@@ -58,10 +59,11 @@ def _is_dense(operand: Operand, order: Sequence[int]) -> bool:
     return operand.dense_in(order[::-1]) and not operand.misalignment
 
 
-def _fill(formula: Formula, places: Places, *tensors: Tensor) -> None:
+def _fill(rows: Rows, *tensors: Tensor) -> None:
     """With the results for empty rows, or for none."""
-    *_, out, parameter_grads = places.find(tensors)
-    out.detach().fill_({Formula.LOGSUMEXP: -math.inf, Formula.CROSS_ENTROPY: 0}.get(formula, math.nan))
+    *_, out, parameter_grads = rows.places.find(tensors)
+    loss = math.nan if rows.reduction is Reduction.MEAN else 0
+    out.detach().fill_({Formula.LOGSUMEXP: -math.inf, Formula.CROSS_ENTROPY: loss}.get(rows.formula, math.nan))
     if parameter_grads is not None:
         parameter_grads.detach().zero_()
 
@@ -105,6 +107,22 @@ def transposing(plan: Planner, problem: RowsProblem) -> Kernel:
     )
 
 
+def reducing(plan: Planner, problem: RowsProblem) -> Kernel:
+    """For a sum or mean of losses that a backend has no kernel for: `plan`'s gives each row's."""
+    rows, wide = problem.rows, widened(problem.rows.element)
+    kernel = plan(problem._replace(rows=rows._replace(reduction=Reduction.NONE, result=wide)))
+
+    def run(input: Tensor, target: Tensor, out: Tensor) -> None:
+        losses = out.new_empty(rows.count, dtype=wide)
+        kernel.run(input, target, losses)
+        total = torch.ops.redux.sum.default(losses)
+        if rows.reduction is Reduction.MEAN:
+            total = total / torch.ops.redux.sum.default(target != rows.ignore_index)
+        out.copy_(total)
+
+    return Kernel(kernel.name, run)
+
+
 def plan_rows(
     call: RowCall,
     inputs: Mapping[str, Operand | None],
@@ -136,6 +154,7 @@ def plan_rows(
         call.ignore_index,
         _inner(call, operands["input"]),
         places,
+        call.reduction,
     )
 
     copies: dict[int, tuple[Sequence[int], torch.dtype]] = {}
@@ -163,7 +182,7 @@ def plan_rows(
 
     if not count * length:  # No kernel runs, but an override is checked as for any other call.
         choose(RowsProblem(device, rows._replace(count=1, length=1, inner=1), False))
-        return Kernel("none (empty)", partial(_fill, call.formula, places))
+        return Kernel("none (empty)", partial(_fill, rows))
     kernel = choose(RowsProblem(device, rows, aligned))
     if not copies:
         return kernel

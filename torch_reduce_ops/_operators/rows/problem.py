@@ -20,6 +20,14 @@ class Formula(IntEnum):
     LAYER_NORM = auto()
 
 
+class Reduction(IntEnum):
+    """Of cross-entropy's losses. With one, `out` is a single number."""
+
+    NONE = 0
+    SUM = auto()
+    MEAN = auto()
+
+
 SOFTMAXES = Formula.SOFTMAX, Formula.LOG_SOFTMAX
 VARIANCES = Formula.VAR, Formula.STD
 NORMS = Formula.RMS_NORM, Formula.LAYER_NORM
@@ -57,11 +65,16 @@ class Rows(NamedTuple):
     ignore_index: int
     inner: int  # If over 1, the rows are the columns of dense (count // inner, length, inner) tensors.
     places: Places
+    reduction: Reduction
 
     @property
     def parameter_grads(self) -> int:
         """How many are wanted."""
         return PARAMETERS[self.formula] if self.places.parameter_grads >= 0 else 0
+
+    @property
+    def takes_max(self) -> bool:
+        return self.formula not in VARIANCES + NORMS and self.places.grad < 0
 
     @property
     def one_result_each(self) -> bool:

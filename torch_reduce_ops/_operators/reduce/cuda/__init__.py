@@ -105,4 +105,4 @@ def plan_launches(problem: ReduceProblem, gpu: DeviceInfo) -> Launches:
 
 def plan(problem: ReduceProblem) -> Kernel:
     name, params, scratch_bytes = plan_launches(problem, compiled_for(problem.device))
-    return cuda_kernel(name, problem.device, "reduce", [pack(each) for each in params], scratch_bytes)
+    return cuda_kernel(name, problem.device, [("reduce", pack(each)) for each in params], scratch_bytes)

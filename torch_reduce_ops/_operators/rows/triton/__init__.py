@@ -18,13 +18,20 @@ from ..subtrees import choose_group, chunks_of, summing_subtrees
 from . import norms, passes
 from .kernel import row_kernel
 
+_REGISTERS = 1 << 16  # Of a multiprocessor.
+
 
 def plan_launch(problem: RowsProblem, architecture: int) -> tuple[Launch, int]:
     """And the rows in a group."""
     rows, places, wide = problem.rows, problem.rows.places, torch.float32
     width = min(max(next_power_of_two(rows.length), tuning.NARROWEST_ROW_TILE), CHUNK)
-    height = max(1, tuning.ROW_TILE_ELEMENTS // width)
+    both = rows.parameter_grads == 2
+    height = max(1, (tuning.LAYER_NORM_TILE_ELEMENTS if both else tuning.ROW_TILE_ELEMENTS) // width)
     per_thread = tuning.ROW_THREAD_ELEMENTS // (2 if places.grad >= 0 else 1)
+    if rows.length > width:
+        per_thread *= tuning.STREAMED_FACTOR
+    elif rows.takes_max and rows.one_result_each:
+        per_thread *= 2  # `exp` leaves few instructions for a thread's own overhead.
     dtypes = rows.element, rows.element, wide, rows.weight, rows.bias, torch.int64, rows.result, wide
     pointers = tuple(Pointer(each, VECTOR_BYTES if problem.aligned else each.itemsize) for each in dtypes)
     flags = [
@@ -33,6 +40,8 @@ def plan_launch(problem: RowsProblem, architecture: int) -> tuple[Launch, int]:
         (passes.HAS_WEIGHT, places.weight >= 0),
         (passes.HAS_BIAS, places.bias >= 0),
         (passes.HAS_PARAMETER_GRADS, places.parameter_grads >= 0),
+        (passes.TAKES_MAX, rows.takes_max),
+        (passes.MISALIGNED, not problem.aligned),
     ]
     constants = (
         ("FORMULA", rows.formula.name),
@@ -44,10 +53,10 @@ def plan_launch(problem: RowsProblem, architecture: int) -> tuple[Launch, int]:
         ("PDL", has_pdl(architecture)),
     )
     warps = max(1, height * width // per_thread // WARP)
-    registers = tuning.GROUP_REGISTERS if rows.parameter_grads else None
+    registers = min(tuning.GROUP_REGISTERS * rows.parameter_grads, _REGISTERS // (warps * WARP), 255) or None
     variant = Variant(row_kernel, pointers, constants, warps, places.target >= 0, registers)
     largest = 1 if rows.length > width else norms.LARGEST_GROUP.value
-    group = choose_group(rows, largest, max(1, tuning.GROUP_THREADS // (warps * WARP)) * height)
+    group = choose_group(rows, largest, max(1, tuning.GROUP_THREADS // (1 + both) // (warps * WARP)) * height)
     constant_bits = ctypes.c_int32.from_buffer(ctypes.c_float(rows.constant)).value
     integers = rows.count, rows.length, rows.input_stride, rows.grad_stride, constant_bits, rows.ignore_index
     return Launch(variant, ceil_div(rows.count, height * group), (*integers, group), architecture), group

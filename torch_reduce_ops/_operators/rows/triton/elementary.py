@@ -34,7 +34,7 @@ def _fma(a, b, c):
 @triton.jit
 def exp(x):
     """For x <= 0, or NaN."""
-    x = tl.where(x < -88.0, -88.0, x)
+    x = tl.maximum(x, -88.0, propagate_nan=tl.PropagateNan.ALL)
     shifted = _fma(x, _LOG2_E, _SHIFT)
     n = shifted - _SHIFT
     r = _fma(n, -_LN2_LOW, _fma(n, -_LN2_HIGH, x))

@@ -9,7 +9,7 @@ from torch_reduce_ops._backends.triton.reducers import narrow, widen
 
 from . import elements, norms
 from .elementary import log
-from .passes import HAS_PARAMETER_GRADS, locate, row_max, row_sum, write
+from .passes import HAS_PARAMETER_GRADS, LAST_PASS, locate, row_max, row_sum, write
 
 
 @triton.jit
@@ -92,7 +92,8 @@ def row_kernel(
         write(rows, outs, present, elements.log_softmax_gradient, (total,), FLAGS)
     else:
         m = row_max(rows, elements.the_x, (zero,), FLAGS)
-        s = row_sum(rows, elements.the_exp, (m,), FLAGS)
+        WRITES: tl.constexpr = BACKWARD or FORMULA == "SOFTMAX" or FORMULA == "LOG_SOFTMAX"
+        s = row_sum(rows, elements.the_exp, (m,), FLAGS if WRITES else LAST_PASS | FLAGS)
         share, is_infinite = tl.div_rn(one, s), tl.abs(m) == float("inf")
         if FORMULA == "SOFTMAX":
             write(rows, outs, present, elements.scaled_exp, (m, share), FLAGS)

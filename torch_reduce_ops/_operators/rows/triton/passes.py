@@ -8,11 +8,13 @@ known of each row so far. The compiler drops the loads that `F` does not use.
 import triton
 import triton.language as tl
 
-from torch_reduce_ops._backends.triton.reducers import COMBINES, narrow, widen
+from torch_reduce_ops._backends.triton.reducers import COMBINES, INTERPRETED, narrow, widen
 from torch_reduce_ops._backends.triton.trees import reduce_tile
 from torch_reduce_ops._core.recipe import Combine
 
 STREAMED, HAS_GRAD, HAS_WEIGHT, HAS_BIAS, HAS_PARAMETER_GRADS = (tl.constexpr(1 << bit) for bit in range(5))
+TAKES_MAX, MISALIGNED, LAST_PASS = (tl.constexpr(1 << bit) for bit in range(5, 8))
+_NEIGHBOURS = tl.constexpr(2 if INTERPRETED else 8)  # The interpreter is slow at each.
 _ADD, _MAX = COMBINES[Combine.ADD], COMBINES[Combine.MAX]
 
 
@@ -26,67 +28,96 @@ def locate(tensors, wanted):
 
 
 @triton.jit
-def evaluate(rows, start, F: tl.constexpr, s, FLAGS: tl.constexpr):
-    inputs, grads, weights, biases, length, lanes = rows
-    column = start + lanes
-    inside = column < length
-    x = widen(tl.load(inputs + column, inside, 0.0), tl.float32)
+def _load(pointers, inside, padding, FLAGS: tl.constexpr):
+    # What no pass needs again should leave the L2 cache first.
+    POLICY: tl.constexpr = "evict_first" if STREAMED & FLAGS and LAST_PASS & FLAGS else ""
+    return widen(tl.load(pointers, inside, padding, eviction_policy=POLICY), tl.float32)
+
+
+@triton.jit
+def evaluate(rows, start, lanes, F: tl.constexpr, s, FLAGS: tl.constexpr):
+    inputs, grads, weights, biases, length, all_lanes = rows
+    inside = lanes < tl.minimum(length - start, all_lanes.shape[1]).to(tl.int32)
+    x = _load(inputs + start + lanes, inside, float("-inf") if TAKES_MAX & FLAGS else 0.0, FLAGS)
     # A missing weight is 1, and a missing bias -0.0, which change no bit.
     grad, weight = x, tl.full(lanes.shape, 1.0, tl.float32)
     bias = tl.full(lanes.shape, -(2**31), tl.int32).to(tl.float32, bitcast=True)
     if HAS_GRAD & FLAGS:
-        grad = widen(tl.load(grads + column, inside, 0.0), tl.float32)
+        grad = _load(grads + start + lanes, inside, 0.0, FLAGS)
     if HAS_WEIGHT & FLAGS:
-        weight = widen(tl.load(weights + column, inside, 0.0), tl.float32)
+        weight = _load(weights + start + lanes, inside, 0.0, 0)
     if HAS_BIAS & FLAGS:
-        bias = widen(tl.load(biases + column, inside, 0.0), tl.float32)
-    return F(x, grad, weight, bias, column, s), inside
+        bias = _load(biases + start + lanes, inside, 0.0, 0)
+    return F(x, grad, weight, bias, start + lanes, s), inside
 
 
 @triton.jit
-def _with_tile(total, rows, start, F: tl.constexpr, s, SUMS: tl.constexpr, FLAGS: tl.constexpr):
-    values, inside = evaluate(rows, start, F, s, FLAGS)
-    if SUMS:
-        return total + reduce_tile(tl.where(inside, values, 0.0), rows[5], _ADD, True, False)[0][:, None]
+def _neighbours(rows, start, lanes, F: tl.constexpr, s, COUNT: tl.constexpr, FLAGS: tl.constexpr):
+    """The tree over COUNT elements from each lane."""
+    if COUNT == 1:
+        values, inside = evaluate(rows, start, lanes, F, s, FLAGS)
+        # The padding of a formula with a maximum is -inf, whose `exp` adds nothing.
+        return values if TAKES_MAX & FLAGS else tl.where(inside, values, 0.0)
     else:
-        values = tl.where(inside, values, float("-inf"))
-        return _MAX(total, reduce_tile(values, rows[5], _MAX, False, False)[0][:, None])
+        first = _neighbours(rows, start, lanes, F, s, COUNT // 2, FLAGS)
+        return first + _neighbours(rows, start, lanes + COUNT // 2, F, s, COUNT // 2, FLAGS)
 
 
 @triton.jit
-def _reduce(rows, F: tl.constexpr, s, SUMS: tl.constexpr, FLAGS: tl.constexpr):
-    total, start = tl.full(rows[0].shape, 0.0 if SUMS else float("-inf"), tl.float32), tl.cast(0, tl.int64)
-    if STREAMED & FLAGS:
-        while start < rows[4]:
-            total = _with_tile(total, rows, tl.multiple_of(start, rows[5].shape[1]), F, s, SUMS, FLAGS)
-            start += rows[5].shape[1]
-    else:
-        total = _with_tile(total, rows, start, F, s, SUMS, FLAGS)
-    return total
+def _sum_tile(rows, start, F: tl.constexpr, s, FLAGS: tl.constexpr):
+    # With no vectors, neighbours would lie in different threads, and each would take shuffles.
+    COUNT: tl.constexpr = _NEIGHBOURS if MISALIGNED & FLAGS else 1
+    lanes = tl.arange(0, rows[5].shape[1] // COUNT)[None, :] * COUNT
+    return reduce_tile(_neighbours(rows, start, lanes, F, s, COUNT, FLAGS), lanes, _ADD, True, False)[0][:, None]
 
 
 @triton.jit
 def row_sum(rows, F: tl.constexpr, s, FLAGS: tl.constexpr):
-    return _reduce(rows, F, s, True, FLAGS)
+    WIDTH: tl.constexpr = rows[5].shape[1]
+    total, start = tl.zeros(rows[0].shape, tl.float32), tl.cast(0, tl.int64)
+    if STREAMED & FLAGS:
+        while start < rows[4]:
+            total += _sum_tile(rows, tl.multiple_of(start, WIDTH), F, s, FLAGS)
+            start += WIDTH
+    else:
+        total += _sum_tile(rows, start, F, s, FLAGS)
+    return total
+
+
+@triton.jit
+def _last_tile(rows, FLAGS: tl.constexpr):
+    """Passes with no order run backwards. A sum next to one then starts or ends where the cache is warm."""
+    WIDTH: tl.constexpr = rows[5].shape[1]
+    return (rows[4] - 1) // WIDTH * WIDTH if STREAMED & FLAGS else tl.cast(0, tl.int64)
 
 
 @triton.jit
 def row_max(rows, F: tl.constexpr, s, FLAGS: tl.constexpr):
-    return _reduce(rows, F, s, False, FLAGS)
+    WIDTH: tl.constexpr = rows[5].shape[1]
+    start = _last_tile(rows, FLAGS)
+    greatest = evaluate(rows, start, rows[5], F, s, FLAGS)[0]
+    if STREAMED & FLAGS:
+        while start > 0:
+            start -= WIDTH
+            greatest = _MAX(greatest, evaluate(rows, tl.multiple_of(start, WIDTH), rows[5], F, s, FLAGS)[0])
+    return reduce_tile(greatest, rows[5], _MAX, False, False)[0][:, None]
 
 
 @triton.jit
 def _write_tile(rows, start, outs, present, F: tl.constexpr, s, FLAGS: tl.constexpr):
-    values, inside = evaluate(rows, start, F, s, FLAGS)
-    tl.store(outs + (start + rows[5]), narrow(values, outs.dtype.element_ty), inside & present)
+    POLICY: tl.constexpr = "evict_first" if STREAMED & FLAGS else ""
+    values, inside = evaluate(rows, start, rows[5], F, s, LAST_PASS | FLAGS)
+    values = narrow(values, outs.dtype.element_ty)
+    tl.store(outs + start + rows[5], values, inside & present, eviction_policy=POLICY)
 
 
 @triton.jit
 def write(rows, outs, present, F: tl.constexpr, s, FLAGS: tl.constexpr):
-    start = tl.cast(0, tl.int64)
+    WIDTH: tl.constexpr = rows[5].shape[1]
+    start = _last_tile(rows, FLAGS)
     if STREAMED & FLAGS:
-        while start < rows[4]:
-            _write_tile(rows, tl.multiple_of(start, rows[5].shape[1]), outs, present, F, s, FLAGS)
-            start += rows[5].shape[1]
+        while start >= 0:
+            _write_tile(rows, tl.multiple_of(start, WIDTH), outs, present, F, s, FLAGS)
+            start -= WIDTH
     else:
         _write_tile(rows, start, outs, present, F, s, FLAGS)
