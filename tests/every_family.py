@@ -5,7 +5,7 @@ import sys
 
 import torch
 from layouts import CUDA_FAMILIES, LAYOUTS, Layout
-from row_calls import arguments, check, random
+from row_calls import CUDA_ROW_KERNELS, check, over_dim_1, random
 from samples import strided
 from support import Target, on_a_small_gpu
 
@@ -13,7 +13,7 @@ import torch_reduce_ops as redux
 
 REDUCERS = [("sum", torch.bfloat16), ("bitwise_xor_reduce", torch.uint8), ("argmax", torch.float32)]
 ONE_VERY_LONG_ROW = Layout((2**24 + 5,), 0)
-ROW_SHAPES = [(8300, 13), (99, 128), (19, 4096), (19, 4097), (3, 40000), (3, 50257), (3, 270001)]
+ROW_OPS = ["softmax", "cross_entropy", "layer_norm"]
 ADDS = [((1001,), (1,), 0), ((1001,), (1,), 1), ((40, 64), (128, 1), 0), ((9, 7), (9, 1), 0)]
 ADDS += [((72, 136), (1, 72), 0), ((70, 33), (1, 71), 1)]
 
@@ -29,12 +29,12 @@ for backend in sys.argv[1:] or ["cuda", "triton", "cute"]:
             left = strided("sum", torch.float16, "cuda", shape)
             target.check("add", left, strided("sum", torch.float16, "cuda", shape, strides, offset))
         if backend != "cute":
-            for op, shape in itertools.product(["softmax", "log_softmax", "layer_norm"], ROW_SHAPES):
-                with on_a_small_gpu():
-                    check(target, op, *arguments(op, random(target, torch.bfloat16, *shape)))
+            for op, (_, shape) in itertools.product(ROW_OPS, CUDA_ROW_KERNELS):
+                if len(shape) == 2 or (backend == "cuda" and op != "layer_norm"):
+                    args, options = over_dim_1(op, random(target, torch.bfloat16, *shape))
+                    with on_a_small_gpu():  # With no options, cross-entropy also takes its mean.
+                        check(target, op, args, {} if op == "cross_entropy" else options)
         if backend == "cuda":
-            for shape in [(3, 13, 5), (2, 100, 70), (1, 2000, 9)]:
-                check(target, "softmax", [random(target, torch.bfloat16, *shape)], {"dim": 1})
             with on_a_small_gpu():
                 for _, op, dtype, layout in CUDA_FAMILIES.values():
                     for offset in (0, 3):

@@ -8,6 +8,22 @@ from support import assert_same_bits, watching
 
 each_op = pytest.mark.parametrize("op", FORMULAS)
 
+# What a bfloat16 softmax over dim 1 runs on a small GPU.
+CUDA_ROW_KERNELS = [
+    ("row", (99, 128)),
+    ("row", (19, 4096)),
+    ("long row", (19, 4097)),
+    ("long row, in a cluster", (3, 50257)),
+    ("long row, streamed", (2, 270001)),
+    ("columns", (3, 13, 5)),
+    ("columns", (2, 100, 70)),
+    ("strip", (8300, 13)),
+    ("strip", (131, 201)),
+    ("strip", (5, 300, 3)),
+    ("strip, in a cluster", (1, 2000, 70)),
+    ("strip, in a cluster, streamed", (1, 70001, 3)),
+]
+
 
 def arguments(op, x, parameters=None):
     """For the last dim of a matrix."""
@@ -20,6 +36,14 @@ def arguments(op, x, parameters=None):
         weight, bias = torch.randn(2, length).to(x.device, parameters or x.dtype)
         return [x, [length], weight, bias][: 3 + (op == "layer_norm")], {}
     return [x], {"dim": -1}
+
+
+def over_dim_1(op, x):
+    if x.dim() == 2:
+        return arguments(op, x)
+    if op != "cross_entropy":
+        return [x], {"dim": 1}
+    return [x, torch.randint(x.shape[1], x[:, 0].shape, device=x.device)], {"reduction": "none"}
 
 
 def check(target, op, args, options):

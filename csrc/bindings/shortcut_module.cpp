@@ -57,13 +57,12 @@ shortcut::Result result_of(PyObject* fields) {
 PyObject* remember(PyObject*, PyObject* args) {
   PyObject *key, *in_turn, *inputs, *results;
   long long scratch_bytes;
-  if (!PyArg_ParseTuple(args, "SOLOO", &key, &in_turn, &scratch_bytes, &inputs,
-                        &results)) {
+  if (!PyArg_ParseTuple(args, "SOLOO", &key, &in_turn, &scratch_bytes, &inputs, &results)) {
     return nullptr;
   }
-  const auto launches = std::make_shared<shortcut::Launches>(shortcut::Launches{
-      vector_of(in_turn, launch_of), scratch_bytes,
-      vector_of(inputs, input_of), vector_of(results, result_of)});
+  const auto launches = std::make_shared<shortcut::Launches>(
+      shortcut::Launches{vector_of(in_turn, launch_of), scratch_bytes, vector_of(inputs, input_of),
+                         vector_of(results, result_of)});
   if (PyErr_Occurred()) return nullptr;
   auto* remembered = new Remembered{bytes_of(key), launches.get()};
   shortcut::remember(remembered->key, launches);

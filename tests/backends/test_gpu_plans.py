@@ -7,6 +7,7 @@ import pytest
 import support
 import torch
 from layouts import CUDA_FAMILIES
+from row_calls import CUDA_ROW_KERNELS
 from samples import OPS_AND_DTYPES
 from support import H100, SMALL_GPU
 
@@ -100,41 +101,61 @@ def test_cute_launches(problems, gpu):
         assert is_small(plan.scratch_bytes, problem), problem
 
 
-@pytest.mark.parametrize("gpu", [*GPUS, H100._replace(cluster_blocks=16)])
-def test_cuda_row_launches(gpu):
+def row_problems(count):
     rng = random.Random(0)
-    for _ in range(2000):
-        count, length = (int(2 ** rng.uniform(0, 21)) for _ in range(2))
-        x = (count, length), (length, 1), rng.choice([torch.float32, torch.float16]), torch.device("cpu"), 0
-        backward = x, x, None, None, None, "LAYER_NORM", (1,), x[2], 1.0, 0, x[2], True
-        call, per_thread = rng.choice(
-            [
-                (("softmax", x, 1), 32),
-                (("log_softmax", x, 1), 128 // x[2].itemsize),
-                (("_row_backward", *backward), 16),
-            ]
-        )
-        kernel, config, _, group = cuda_rows.plan_launch(support.problem_of(*call), gpu)
-        blocks, threads, per_block, _, _, _, cluster = config
-        assert fits_a_gpu(*config[:5], 512) and threads * per_block % 32 == 0, call
-        assert threads % 32 == 0 or threads.bit_count() == 1, call
-        assert cluster <= gpu.cluster_blocks and blocks // cluster * per_block * group >= count, call
-        assert group in (1, 2, 4, 8, 16, 32, 64) and (group == 1 or (cluster == 1 and length <= 8192)), call
-        if kernel is cuda_rows.RowsKernel.STREAMED:
-            assert threads * per_thread == 8192, call
+    while count:
+        outer, length, inner = (int(2 ** rng.uniform(0, bits)) for bits in (20, rng.choice([10, 21]), 14))
+        op = rng.choice(["softmax", "logsumexp", "SOFTMAX", "LAYER_NORM"])
+        length, inner = rng.choice([length, 8 * length]), 1 if op == "LAYER_NORM" else rng.choice([1, inner])
+        if outer * length * inner > 2**34:
+            continue
+        count, dtype = count - 1, rng.choice([torch.float32, torch.float16])
+        x = (outer, length, inner), (length * inner, inner, 1), dtype, torch.device("cpu"), 0
+        if op.isupper():
+            options = op, (1,), dtype, 1.0, 0, dtype, op == "LAYER_NORM"
+            yield support.problem_of("_row_backward", x, x, None, None, None, *options)
         else:
-            assert length <= min(cluster * threads * per_thread, 32 * 8192), call
+            yield support.problem_of(op, x, 1 if op == "softmax" else (1,))
 
 
-def test_cuda_column_launches():
-    for length in range(2, 4200):
-        x = (3, length, 5), (5 * length, 5, 1), torch.float32, torch.device("cpu"), 0
-        params = cuda_rows.plan_columns(support.problem_of("softmax", x, 1).rows, H100)
-        assert (params is None) == (length > 4096)
-        if params:
-            blocks, across, down, *_ = params.config
-            assert across.bit_count() == 1 and across * down in range(32, 513, 32), length
-            assert blocks * across >= 15 and down * 32 >= length, length
+@pytest.mark.parametrize("gpu", [*GPUS, H100._replace(cluster_blocks=16, shared_bytes=227 << 10)])
+def test_cuda_row_launches(gpu):
+    for problem in row_problems(2000):
+        (launcher, p, group, streamed), rows = cuda_rows.plan_launch(problem, gpu), problem.rows
+        blocks, x, y, _, shared_bytes, _, cluster = p.config
+        assert 0 < blocks < 2**31 and x * y in range(32, 513, 32), problem
+        assert shared_bytes <= gpu.shared_bytes - (5 << 10), problem
+        assert cluster <= gpu.cluster_blocks and blocks % cluster == 0, problem
+        assert not rows.parameter_grads or (8192 % group == 0 and blocks // cluster * group >= rows.count)
+        if launcher == "row":
+            assert x % 32 == 0 or x.bit_count() == 1, problem
+            assert rows.length <= min(x * p.stripes * 16 // rows.element.itemsize, 2 * 8192), problem
+        elif launcher == "columns":
+            assert x.bit_count() == 1 and y * 32 // rows.operands >= rows.length, problem
+        elif launcher == "long_row":
+            assert p.piece % (8192 if streamed else 1024) == 0, problem
+            assert cluster == 1 if streamed else 0 <= cluster * p.piece - rows.length < p.piece, problem
+        else:
+            assert x * p.steps >= p.width.value * p.down.value and (p.steps == 1 or rows.length <= 32), (
+                problem
+            )
+            assert p.visits * cluster * p.piece >= rows.length and p.pieces <= 16, problem
+            assert p.piece == rows.length or 8192 % (p.piece * p.pieces) == 0, problem
+            assert p.visits == p.pieces or p.piece * p.pieces == 8192, problem  # Rounds are whole chunks.
+
+
+def test_a_row_that_does_not_fit_an_old_gpu_is_composed(monkeypatch):
+    monkeypatch.setattr(cuda_rows, "compiled_for", lambda _: DeviceInfo(40, 75, 4 << 20, 1, 64 << 10))
+    x = torch.empty(3, 20000)
+    options = "SOFTMAX", (1,), x.dtype, 1.0, 0, x.dtype, False
+    problem = support.problem_of("_row_backward", x, x, None, None, None, *options)
+    assert cuda_rows.plan(problem).name.startswith("composed")
+
+
+@pytest.mark.parametrize(("kernel", "shape"), CUDA_ROW_KERNELS)
+def test_each_cuda_row_kernel_is_reached(kernel, shape):
+    x = torch.empty(shape, dtype=torch.bfloat16)
+    assert cuda_rows.plan_launch(support.problem_of("softmax", x, 1), SMALL_GPU).name == f"fused ({kernel})"
 
 
 def test_triton_launches(problems):

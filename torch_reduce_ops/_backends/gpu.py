@@ -22,7 +22,7 @@ class DeviceInfo(NamedTuple):
     architecture: int  # 90 for sm_90.
     cache_bytes: int  # Of the L2 cache.
     cluster_blocks: int = 1  # The most in a cluster. A MIG slice may hold fewer than the whole GPU.
-    shared_bytes: int = 64 * 1024  # What a block may have if it opts in.
+    shared_bytes: int = 99 * 1024  # What a block may have if it opts in. From sm_80 on, at least this.
 
 
 @cache

@@ -144,7 +144,8 @@ struct Program {
       if constexpr (kCentres) row.add_to(1, REDUX_EACH(e.grad));
       row.write(REDUX_EACH(((scaled(e) - offset) - normal(e) * along) * r));
     } else {
-      row.write(REDUX_EACH(kCentres ? normalized(e) * e.weight + e.bias : normalized(e) * e.weight));
+      row.write(
+          REDUX_EACH(kCentres ? normalized(e) * e.weight + e.bias : normalized(e) * e.weight));
     }
   }
 };

@@ -1,5 +1,6 @@
 // Exchanges between the blocks of a cluster, through distributed shared memory (sm_90 and later).
-// An Inbox uses an mbarrier, since the cluster's own barrier also waits for stores to global memory.
+// An Inbox uses an mbarrier, since the cluster's own barrier also waits for stores to global
+// memory.
 #pragma once
 
 #include "cuda/collectives/warp.cuh"
@@ -8,9 +9,7 @@ namespace redux::cuda {
 #if __CUDA_ARCH__ >= 900
 
 // An address in this block's shared memory, as PTX takes it, and the same place in another block's.
-REDUX_DEVICE uint32_t local(const void* address) {
-  return __cvta_generic_to_shared(address);
-}
+REDUX_DEVICE uint32_t local(const void* address) { return __cvta_generic_to_shared(address); }
 
 REDUX_DEVICE uint32_t remote(const void* address, int block) {
   uint32_t mapped;
@@ -177,7 +176,8 @@ struct ClusterReduce {
     const int lane = threadIdx.x % kWarp;
     if (lane >= receivers) return;
 #if __CUDA_ARCH__ >= 900
-    if (cluster.blocks > 1) return Inbox<float>(&shared.barrier).send(shared.subtrees + index, subtree, lane);
+    if (cluster.blocks > 1)
+      return Inbox<float>(&shared.barrier).send(shared.subtrees + index, subtree, lane);
 #endif
     shared.subtrees[index] = subtree;
   }

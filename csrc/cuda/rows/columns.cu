@@ -1,5 +1,5 @@
-// The row operators down a short dim that is not the last. Threads along x take neighbouring columns, so
-// their loads coalesce, and each holds a run of its column in registers.
+// The row operators down a short dim that is not the last. Threads along x take neighbouring
+// columns, so their loads coalesce, and each holds a run of its column in registers.
 #include "common/launcher.h"
 #include "cuda/collectives/warp.cuh"
 #include "cuda/rows/arguments.cuh"
@@ -37,9 +37,7 @@ class Column : public RowScalars<Program, float> {
     return value;
   }
 
-  REDUX_DEVICE float max() {
-    return reduce<Max>(combine_tree<Max>(x_));
-  }
+  REDUX_DEVICE float max() { return reduce<Max>(combine_tree<Max>(x_)); }
 
   template <class F>
   REDUX_DEVICE float sum(F f) {
@@ -82,8 +80,7 @@ class Column : public RowScalars<Program, float> {
   REDUX_DEVICE void for_each_batch(Visit visit) const {
 #pragma unroll
     for (int first = 0; first < kPerThread; first += kBatch) {
-      if (first >= left_) break;
-      visit(first);
+      if (first < left_) visit(first);
     }
   }
 

@@ -23,7 +23,10 @@ class LongRow : public RowScalars<Program, In> {
   static constexpr int kBlocksPerMultiprocessor = 2;
 
   REDUX_DEVICE explicit LongRow(const RowArgs<Params>& args)
-      : Scalars(args.rows, args.at), piece_(args.piece), rows_ahead_(args.rows_ahead), cluster_(args.config.cluster_blocks) {
+      : Scalars(args.rows, args.at),
+        piece_(args.piece),
+        rows_ahead_(args.rows_ahead),
+        cluster_(args.config.cluster_blocks) {
     index_ = cluster_.index(), present_ = true, leads_ = cluster_.rank + threadIdx.x == 0;
     streamed_ = piece_ * cluster_.blocks < p_.length;
     begin_launch(args);
@@ -31,7 +34,8 @@ class LongRow : public RowScalars<Program, In> {
     if (!streamed_) begin_staging(cluster_.rank * piece_);
     if (cluster_.blocks == 1) return;
     for (int i = 0; i < Program::kMostReductions; ++i) {
-      reduction(i).open(Program::kTakesMax && i == 0 ? cluster_.blocks * warps() : tiles(p_.length));
+      reduction(i).open(Program::kTakesMax && i == 0 ? cluster_.blocks * warps()
+                                                     : tiles(p_.length));
     }
     cluster_.announce_start();
   }
@@ -48,8 +52,8 @@ class LongRow : public RowScalars<Program, In> {
       const auto take = [&](int at) { top = greater<In>(top, load_aligned(shared_ + at)); };
       if (x_ > 0) take(bytes);
 #pragma unroll 1
-      for (int at = (threadIdx.x / kWarp * kTile + threadIdx.x % kWarp * kWidth) * kSize; at < bytes;
-           at += warps() * kTile * kSize) {
+      for (int at = (threadIdx.x / kWarp * kTile + threadIdx.x % kWarp * kWidth) * kSize;
+           at < bytes; at += warps() * kTile * kSize) {
 #pragma unroll
         for (int v = 0; v < kRunVectors; ++v) take(at + v * step);
       }
@@ -124,8 +128,9 @@ class LongRow : public RowScalars<Program, In> {
     const char* const base = static_cast<const char*>(tensor);
     const char* const address = base + (index_ * stride + start_) * kSize;
     stage_many({base, ((p_.count - 1) * stride + p_.length) * kSize}, address, count_ * kSize,
-          shared_ + offset);
-    if (threadIdx.x == 0 && rows_ahead_ && index_ + rows_ahead_ < p_.count && count_ >= 2 * kWidth) {
+               shared_ + offset);
+    if (threadIdx.x == 0 && rows_ahead_ && index_ + rows_ahead_ < p_.count &&
+        count_ >= 2 * kWidth) {
       const char* const later = aligned_down(address + rows_ahead_ * stride * kSize) + kVectorBytes;
       prefetch_range(later, (count_ / kWidth - 1) * kVectorBytes);
     }
@@ -199,8 +204,8 @@ class LongRow : public RowScalars<Program, In> {
     }
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
-      values[i] = f(
-          rows::Element{widened<In>(x, i), widened<In>(grad, i), weights[i], biases[i], start_ + at, i});
+      values[i] = f(rows::Element{widened<In>(x, i), widened<In>(grad, i), weights[i], biases[i],
+                                  start_ + at, i});
     }
   }
 

@@ -49,7 +49,7 @@ struct StripMemory {
 struct StripParams {
   LaunchConfig config;
   rows::Rows rows;
-  Divisor strips;       // Of each outer.
+  Divisor strips;  // Of each outer.
   int64_t all_outers;
   int64_t outers;       // In a block.
   SmallDivisor across;  // Columns of each, in a block.

@@ -1,5 +1,6 @@
-// A row of whole, aligned vectors, held in registers. It has at most two chunks, so its order is one
-// tree. A group of lanes holds a tile of it in stripes: each lane has one vector of each stripe.
+// A row of whole, aligned vectors, held in registers. It has at most two chunks, so its order is
+// one tree. A group of lanes holds a tile of it in stripes: each lane has one vector of each
+// stripe.
 #pragma once
 
 #include "cuda/collectives/block.cuh"
@@ -10,7 +11,9 @@ namespace redux::cuda {
 struct SumOfFour {
   using Acc = float4;
   static REDUX_DEVICE Acc identity() { return {0, 0, 0, 0}; }
-  static REDUX_DEVICE Acc combine(Acc a, Acc b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+  static REDUX_DEVICE Acc combine(Acc a, Acc b) {
+    return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+  }
 };
 
 template <class Program, class In, class Out>
@@ -32,7 +35,8 @@ class Row : public RowScalars<Program, In> {
   // Two leave a thread 64 registers, which a norm's backward would overflow.
   static constexpr int kBlocksPerMultiprocessor = kParameterGrads ? 1 : 2;
 
-  REDUX_DEVICE explicit Row(const RowArgs<Params>& args) : Scalars(args.rows, args.at), args_(args) {
+  REDUX_DEVICE explicit Row(const RowArgs<Params>& args)
+      : Scalars(args.rows, args.at), args_(args) {
     const int lane = threadIdx.x % kWarp, start = (threadIdx.x - lane) * int(args.stripes) * kWidth;
     lanes_ = smaller(int(blockDim.x), kWarp), first_ = start + lane * kWidth;
     end_ = smaller(int(p_.length), start + lanes_ * int(args.stripes) * kWidth);
@@ -123,7 +127,8 @@ class Row : public RowScalars<Program, In> {
       }
 #pragma unroll
       for (int i = 0; i < kWidth; i += 4)
-        *half(is_last ? bottom : base, i) = {values[i], values[i + 1], values[i + 2], values[i + 3]};
+        *half(is_last ? bottom : base, i) = {values[i], values[i + 1], values[i + 2],
+                                             values[i + 3]};
     });
   }
 
@@ -131,7 +136,9 @@ class Row : public RowScalars<Program, In> {
   REDUX_DEVICE int steps() const { return kParameterGrads ? int(args_.steps) : 1; }
   REDUX_DEVICE int column(int stripe) const { return first_ + stripe * lanes_ * kWidth; }
   REDUX_DEVICE bool has(int stripe) const { return column(stripe) < end_; }
-  REDUX_DEVICE float* subtree() const { return at_.parameter_grads + int64_t(blockIdx.x) * 4 * args_.term_vectors.value; }
+  REDUX_DEVICE float* subtree() const {
+    return at_.parameter_grads + int64_t(blockIdx.x) * 4 * args_.term_vectors.value;
+  }
 
   REDUX_DEVICE void begin_row() {
     const int64_t wanted = (int64_t(blockIdx.x) * blockDim.y + threadIdx.y) * steps() + step_;
@@ -147,7 +154,8 @@ class Row : public RowScalars<Program, In> {
     pin(address);
     if (lanes_ == kWarp && has(kStripes - 1)) {  // The usual case, whose offsets are constants.
 #pragma unroll
-      for (int s = 0; s < kStripes; ++s) vectors[s] = load_aligned(address + s * kWarp * kVectorBytes);
+      for (int s = 0; s < kStripes; ++s)
+        vectors[s] = load_aligned(address + s * kWarp * kVectorBytes);
     } else {
 #pragma unroll
       for (int s = 0; s < kStripes; ++s) {
@@ -165,7 +173,7 @@ class Row : public RowScalars<Program, In> {
   REDUX_DEVICE void for_each_stripe(F f, Visit visit) const {
 #pragma unroll
     for (int s = 0; s < kStripes; ++s) {
-      if (!has(s)) break;
+      if (!has(s)) continue;
       float values[kWidth], weights[kWidth], biases[kWidth];
       if constexpr (!kParameterGrads) this->weight().load(weights, column(s));
       this->bias().load(biases, column(s));
@@ -187,7 +195,8 @@ class Row : public RowScalars<Program, In> {
     __shared__ float subtrees[Program::kMostReductions][kMostWarps];
     const int reduction = reductions_++, warps = blockDim.x / kWarp;
     if (warps > 1)
-      subtree = block_tree<Combiner, kMostWarps>(subtree, subtrees[reduction] + threadIdx.y * warps);
+      subtree =
+          block_tree<Combiner, kMostWarps>(subtree, subtrees[reduction] + threadIdx.y * warps);
     return Combiner::combine(Combiner::identity(), subtree);
   }
 

@@ -1,7 +1,7 @@
 // Many columns of an (outer, length, inner) tensor, held in shared memory. Short rows that are not
 // whole vectors are the case of an inner of 1. Vectors move the data, and threads read it back by
-// elements, a run of a column each. Long columns are shared by a cluster; past that, they are staged
-// again for each pass.
+// elements, a run of a column each. Long columns are shared by a cluster; past that, they are
+// staged again for each pass.
 #pragma once
 
 #include "cuda/collectives/block.cuh"
@@ -39,7 +39,8 @@ __device__ __noinline__ float add_subtrees(float total, int offset, int count, i
 static __device__ __noinline__ void stage_ranges(Bounds tensor, const char* address, Ranges ranges,
                                                  SmallDivisor threads_per_range, int offset) {
   char* const staged = shared_memory<char>() + offset;
-  if (ranges.stride == ranges.bytes) return stage(tensor, address, ranges.count * ranges.bytes, staged);
+  if (ranges.stride == ranges.bytes)
+    return stage(tensor, address, ranges.count * ranges.bytes, staged);
   stage(tensor, address, ranges, threads_per_range, staged);
 }
 
@@ -62,7 +63,9 @@ class Strip : public RowScalars<Program, In> {
   static constexpr int kBlocksPerMultiprocessor = 2;
 
   REDUX_DEVICE explicit Strip(const RowArgs<Params>& args)
-      : Scalars(args.rows, args.at), args_(args), cluster_(Program::kNorm ? 1 : args.config.cluster_blocks) {
+      : Scalars(args.rows, args.at),
+        args_(args),
+        cluster_(Program::kNorm ? 1 : args.config.cluster_blocks) {
     const auto [outer, strip] = divide(int64_t(cluster_.index()), args.strips);
     first_outer_ = outer * args.outers, first_column_ = strip * args.across.value;
     outers_ = smaller(args.outers, args.all_outers - first_outer_);
@@ -154,7 +157,8 @@ class Strip : public RowScalars<Program, In> {
   REDUX_DEVICE int stage_piece(const void* tensor, int64_t of_rows, int pitch, int offset) const {
     const char* const base = static_cast<const char*>(tensor);
     const int64_t stride = outer_stride(of_rows) * kSize, line = p_.inner * kSize;
-    const char* const address = base + first_outer_ * stride + start_ * line + first_column_ * kSize;
+    const char* const address =
+        base + first_outer_ * stride + start_ * line + first_column_ * kSize;
     const int bytes = lines_ * line;
     const Ranges ranges = is_strip() ? Ranges{lines_, columns_ * kSize, line, pitch}
                                      : Ranges{outers_, bytes, outers_ > 1 ? stride : bytes, pitch};
@@ -192,8 +196,9 @@ class Strip : public RowScalars<Program, In> {
       if (is_streamed()) {
         const int pieces = args_.pieces, in_round = visit_ & (pieces - 1);
         __syncthreads();
-        begin_staging((int64_t(visit_ - in_round) * cluster_.blocks + cluster_.rank * pieces + in_round) *
-                      args_.piece);
+        begin_staging(
+            (int64_t(visit_ - in_round) * cluster_.blocks + cluster_.rank * pieces + in_round) *
+            args_.piece);
       }
       if (!staged_) await_staging(), staged_ = true;
       visit();
@@ -223,7 +228,8 @@ class Strip : public RowScalars<Program, In> {
       if constexpr (kHasBias) elements[i].bias = weights[lines_ + place(i)];
     };
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) elements[i] = {Scalars::kPadding, 0, 1, 0, start_ + first, place(i)};
+    for (int i = 0; i < kBatch; ++i)
+      elements[i] = {Scalars::kPadding, 0, 1, 0, start_ + first, place(i)};
     if (first + kBatch <= lines_) {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) load(i);
@@ -282,7 +288,8 @@ class Strip : public RowScalars<Program, In> {
       if (runs == 1) return;
       reduce_columns<Combiner>(subtrees, (lines_ + kRun - 1) / kRun, args_.width);
       const float piece = lines_ > 0 ? subtrees[slot] : Combiner::identity();
-      total = cluster_.blocks > 1 || is_streamed() ? with_piece<Combiner>(total, piece, slot) : piece;
+      total =
+          cluster_.blocks > 1 || is_streamed() ? with_piece<Combiner>(total, piece, slot) : piece;
     });
     return total;
   }
@@ -298,7 +305,8 @@ class Strip : public RowScalars<Program, In> {
     const int inbox = memory.inbox + 4 * ((exchanges_++ & 1) * cluster_.blocks * width + slot);
     if (sends) {
       if (pieces > 1)
-        piece = add_subtrees<Combiner>(Combiner::identity(), memory.pieces + 4 * slot, pieces, width, pieces);
+        piece = add_subtrees<Combiner>(Combiner::identity(), memory.pieces + 4 * slot, pieces,
+                                       width, pieces);
       cluster_.store_in_all(floats(inbox) + cluster_.rank * width, piece);
     }
     cluster_.sync_memory();
@@ -320,7 +328,8 @@ class Strip : public RowScalars<Program, In> {
         const auto words = rounded<T, kBatch>(values);
         char* const address = reinterpret_cast<char*>(column) + uint64_t(bytes) * uint32_t(first);
         const auto put = [&](int i) {
-          *reinterpret_cast<T*>(address + uint64_t(bytes) * uint32_t(place(i))) = element_of<T>(words, i);
+          *reinterpret_cast<T*>(address + uint64_t(bytes) * uint32_t(place(i))) =
+              element_of<T>(words, i);
         };
         if (first + kBatch <= lines_) {
 #pragma unroll
@@ -335,7 +344,8 @@ class Strip : public RowScalars<Program, In> {
     });
   }
 
-  static constexpr bool kHasBias = Program::kFormula == rows::Formula::kLayerNorm && !Program::kBackward;
+  static constexpr bool kHasBias =
+      Program::kFormula == rows::Formula::kLayerNorm && !Program::kBackward;
 
   const Params& args_;
   const Cluster cluster_;

@@ -41,7 +41,8 @@ __global__ void __launch_bounds__(kMaxRowThreads)
     float losses[kPerThread];
 #pragma unroll
     for (int i = 0; i < kPerThread; ++i) {
-      const int row = start + threadIdx.x * kPerThread + i, any = start + i * kMaxRowThreads + threadIdx.x;
+      const int row = start + threadIdx.x * kPerThread + i,
+                any = start + i * kMaxRowThreads + threadIdx.x;
       losses[i] = row < rows ? static_cast<const float*>(args.at.input)[row] : 0;
       counted += any < rows && args.at.target[any] != args.rows.ignore_index;
     }
@@ -51,7 +52,8 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   counted = block_tree<Add<int>, kWarps>(butterfly<Add<int>>(counted), counts);
   if (threadIdx.x > 0) return;
   if (args.rows.reduction == rows::Reduction::kMean) total /= float(counted);
-  visit_float(args.rows.result, [&](auto zero) { *static_cast<decltype(zero)*>(args.at.out) = total; });
+  visit_float(args.rows.result,
+              [&](auto zero) { *static_cast<decltype(zero)*>(args.at.out) = total; });
 }
 
 const char* launch_total_loss(const TotalLossParams& params, void* const* buffers, void* stream) {

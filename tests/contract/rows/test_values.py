@@ -8,8 +8,8 @@ import oracle
 import pytest
 import torch
 from oracle.rows import gradients
-from row_calls import arguments, check, each_op, random
-from support import FLOATS, assert_same_bits, name_of, on_a_small_gpu, run_python
+from row_calls import CUDA_ROW_KERNELS, arguments, check, each_op, over_dim_1, random
+from support import FLOATS, Target, assert_same_bits, name_of, on_a_small_gpu, run_python
 
 import torch_reduce_ops as redux
 
@@ -145,13 +145,27 @@ def test_a_dim_that_is_not_the_last(target, op):
         for outer, inner in [(3, 5), (1, 300 if length < 300 else 40)][: 1 + target.fast]:
             x = random(target, dtype, outer, length, inner)
             x[0, 0, 1], x[0, -1, 2], x[0, :, 3] = math.nan, math.inf, -math.inf
-            classes = torch.randint(length, (outer, inner), device=target.device)
-            args, options = (
-                ([x, classes], {"reduction": "none"}) if op == "cross_entropy" else ([x], {"dim": 1})
-            )
+            args, options = over_dim_1(op, x)
             check(target, op, args, options)
-            if target.fast and length <= 2048:
+            if target.fast:
                 assert "copy" not in redux.explain(op, *args, **options).kernel
+
+
+@pytest.mark.gpu
+@each_op
+def test_each_cuda_kernel(op):
+    target = Target("cuda", "cuda")
+    with redux.use_backend("cuda"), on_a_small_gpu():
+        for (_, shape), dtype in zip(CUDA_ROW_KERNELS, itertools.cycle([torch.bfloat16, torch.float32])):
+            if len(shape) == 2 or not op.endswith("norm"):
+                check(target, op, *over_dim_1(op, random(target, dtype, *shape)))
+
+
+@pytest.mark.parametrize("reduction", ["sum", "mean"])
+def test_the_total_of_many_losses(target, reduction):
+    for count in (1, 8193, 32768, 32769) if target.fast else (3,):
+        args, _ = arguments("cross_entropy", random(target, torch.float32, count, 8))
+        check(target, "cross_entropy", args, {"reduction": reduction})
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=name_of)

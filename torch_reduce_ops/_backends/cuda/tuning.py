@@ -83,24 +83,31 @@ CONCURRENT_FOLD_CHUNKS = 1024
 DENSE_SPAN = 1.25  # Narrow columns prefetch their neighbours if the input has no larger gaps.
 
 # Row operators
-FEW_ROW_THREADS = 256
-PREFETCH_BYTES = 3 << 20
-GROUP_BLOCK = 256
-STACK_BYTES_PER_THREAD = 448
-GROUP_BYTES_PER_TERM = 64
-MOST_LOSSES_FOR_A_BLOCK = 1 << 15
-LONG_PIECE_BYTES = 53248
-LONG_BYTES_PER_WARP = 14336
-FEWEST_PIECE_TILES = 4
-LONGEST_STRIP_ROW = 2048
-STRIP_TILE_BYTES = 36864
-LARGEST_STRIP_BYTES = 112 << 10
-HELD_LINE_BYTES = (64, 32)
-STREAMED_LINE_BYTES = 128
-STRIP_PIECE_BYTES = 55296
-STRIP_THREAD_COST = 4
-LONGEST_WRITTEN_STRIP_ROW = 700
-LONG_PREFETCH_BYTES = 3 << 20
-SHORTEST_STRIP_PIECE = 128
-STRIP_BYTES_PER_THREAD = 192
-MOST_STRIP_STEPS = 4
+PREFETCH_BYTES = 3 << 20  # How far ahead rows are brought to L2. At 8 MiB, results push them out again.
+MOST_LOSSES_FOR_A_BLOCK = 1 << 15  # One block sums so many in less time than more launches would take.
+
+# Rows in registers
+FEW_ROW_THREADS = 256  # Few rows are spread over up to this many threads a multiprocessor: 15%.
+GROUP_BLOCK = 256  # Threads of a block that sums terms for a norm's parameters,
+GROUP_BLOCK_ROWS = 4  # or more, to take this many rows at once: 6%.
+GROUP_BYTES_PER_TERM = 64  # Of a column, for each partial sum. Those then add a twelfth to the traffic.
+STACK_BYTES_PER_THREAD = 448  # Of shared memory for the sums, so that 512 threads fit a multiprocessor.
+
+# Rows in shared memory
+LONG_PIECE_BYTES = (53248, 32768)  # Between these, four to six blocks share a multiprocessor.
+LONG_BYTES_PER_WARP = 7168  # A norm waits for its parameters, and needs the warps: 15%.
+EXP_BYTES_PER_WARP = 14336  # `exp` leaves few instructions for a warp's own overhead: 14%.
+FEWEST_PIECE_TILES = 4  # Few rows are spread over blocks of no fewer.
+
+# Short misaligned rows, and columns, in shared memory
+LONGEST_STRIP_ROW = 2048  # Longer ones fill a LongRow's tiles,
+LONGEST_WRITTEN_STRIP_ROW = 700  # which pay sooner where they also write in vectors: 30%.
+STRIP_TILE_BYTES = 36864  # Of whole columns, so that six blocks share a multiprocessor.
+STRIP_PIECE_BYTES = 55296  # Of long columns, where smaller pieces would make larger clusters: 25%.
+LARGEST_STRIP_BYTES = 112 << 10  # Past this, a block has a multiprocessor to itself, and streaming is faster.
+SHORTEST_STRIP_PIECE = 128  # Lines. Shorter pieces are not worth an exchange.
+HELD_LINE_BYTES = (64, 32)  # Widths of a strip that a cluster holds, widest first,
+STREAMED_LINE_BYTES = 64  # and of one that it streams.
+STRIP_BYTES_PER_THREAD = 192  # So that 1024 threads fit a multiprocessor.
+STRIP_THREAD_COST = 4  # A thread's own overhead, in elements.
+MOST_STRIP_STEPS = 4  # Short columns for each thread of the largest block.

@@ -13,7 +13,7 @@ from torch_reduce_ops._runtime.rules import Planner
 
 from .formulas import Steps, evaluate
 from .plan import reducing, transposing
-from .problem import VARIANCES, RowsProblem
+from .problem import VARIANCES, Rows, RowsProblem
 
 _LONG_ROW, _FEW_ROWS = 1 << 18, 64
 _WITH_COLUMNS, _WITH_TOTAL_LOSS = ("cuda", "cpu"), ("cuda",)
@@ -32,6 +32,11 @@ _STEPS = Steps(
 )
 
 
+def composed(backend: str, rows: Rows) -> Kernel:
+    run = use_backend(backend)(partial(evaluate, rows, _STEPS))
+    return Kernel("composed from sums and elementwise operators", run)
+
+
 def or_composed(backend: str, fused: Planner) -> Planner:
     def plan(problem: RowsProblem) -> Kernel:
         rows = problem.rows
@@ -42,9 +47,6 @@ def or_composed(backend: str, fused: Planner) -> Planner:
             return reducing(plan, problem)
         if rows.inner > 1 and not (is_fused and backend in _WITH_COLUMNS):
             return transposing(plan, problem)
-        if is_fused:
-            return fused(problem)
-        run = use_backend(backend)(partial(evaluate, rows, _STEPS))
-        return Kernel("composed from sums and elementwise operators", run)
+        return fused(problem) if is_fused else composed(backend, rows)
 
     return plan

@@ -63,7 +63,9 @@ def _fill(rows: Rows, *tensors: Tensor) -> None:
     """With the results for empty rows, or for none."""
     *_, out, parameter_grads = rows.places.find(tensors)
     loss = math.nan if rows.reduction is Reduction.MEAN else 0
-    out.detach().fill_({Formula.LOGSUMEXP: -math.inf, Formula.CROSS_ENTROPY: loss}.get(rows.formula, math.nan))
+    out.detach().fill_(
+        {Formula.LOGSUMEXP: -math.inf, Formula.CROSS_ENTROPY: loss}.get(rows.formula, math.nan)
+    )
     if parameter_grads is not None:
         parameter_grads.detach().zero_()
 

@@ -73,6 +73,11 @@ class Rows(NamedTuple):
         return PARAMETERS[self.formula] if self.places.parameter_grads >= 0 else 0
 
     @property
+    def operands(self) -> int:
+        """How many tensors of the input's size are read."""
+        return 1 + (self.places.grad >= 0)
+
+    @property
     def takes_max(self) -> bool:
         return self.formula not in VARIANCES + NORMS and self.places.grad < 0
 

@@ -13,11 +13,12 @@ from torch_reduce_ops._backends.gpu import DeviceInfo
 from torch_reduce_ops._backends.native import mirrors, pack
 from torch_reduce_ops._core.geometry import ceil_div
 
+from ..composed import composed
 from ..plan import reducing, transposing
 from ..problem import Reduction, Rows, RowsProblem
 from ..subtrees import chunks_of, summing_subtrees
 from .columns import plan_columns
-from .launch import MOST_THREADS, Launch
+from .launch import MOST_THREADS, Launch, most_shared_bytes
 from .long_row import plan_long_row
 from .row import plan_row
 from .strip import MOST_INNER, plan_strip
@@ -65,6 +66,8 @@ def plan(problem: RowsProblem) -> Kernel:
     if rows.inner > MOST_INNER:
         return transposing(plan, problem)
     launch = plan_launch(problem, gpu)
+    if launch.params.config.shared_bytes > most_shared_bytes(gpu):
+        return composed("cuda", rows)  # Before sm_80, a chunk of floats and its gradient do not fit.
     kernel = cuda_kernel(launch.name, device, [(launch.launcher, pack(launch.params))])
     if not rows.parameter_grads:
         return kernel

@@ -65,17 +65,25 @@ def plan_row(rows: Rows, gpu: DeviceInfo) -> Launch | None:
     while stripes > 1 and ceil_div(vectors, stripes // 2) <= min(MOST_THREADS, busy // rows.count):
         stripes //= 2
     # Neighbouring lanes of a short row still cover whole sectors, above all where they write.
-    fewest = min(rows.length // 32, 4) if rows.one_result_each else min(vectors // 2, 2 * rows.element.itemsize)
+    fewest = (
+        min(rows.length // 32, 4) if rows.one_result_each else min(vectors // 2, 2 * rows.element.itemsize)
+    )
     threads = max(ceil_div(vectors, stripes), fewest)
     threads = next_power_of_two(threads) if threads <= WARP else round_up(threads, WARP)
-    block = tuning.GROUP_BLOCK if rows.parameter_grads else tuning.SMALL_BLOCK
+    block = tuning.SMALL_BLOCK
+    if rows.parameter_grads:
+        block = min(max(tuning.GROUP_BLOCK, threads * tuning.GROUP_BLOCK_ROWS), MOST_THREADS)
     per_block = previous_power_of_two(block // threads)
+    while per_block > 1 and (
+        _stack_bytes(rows, per_block, 1) > most_shared_bytes(gpu)
+        or (threads >= WARP and rows.count < per_block * gpu.multiprocessors)
+    ):
+        per_block //= 2
     steps = _steps(rows, gpu, threads, per_block)
     if steps > 1:  # To the first row of the block that will take this one's place.
         ahead = gpu.multiprocessors * (MOST_THREADS // (threads * per_block)) * per_block * steps + 1
     else:
-        read = row_bytes * (1 + (rows.places.grad >= 0))
-        ahead = ceil_div(tuning.PREFETCH_BYTES, read) if threads >= WARP else 0
+        ahead = ceil_div(tuning.PREFETCH_BYTES, row_bytes * rows.operands) if threads >= WARP else 0
     blocks, group = ceil_div(rows.count, per_block * steps), per_block * steps
     config = launch_config(gpu, blocks, (threads, per_block), _stack_bytes(rows, per_block, steps))
     terms = small_divisor(max(1, rows.parameter_grads * rows.length // 4))

@@ -92,7 +92,8 @@ def _lay_out(rows: Rows, tile: _Tile) -> tuple[StripMemory, int]:
     sizes = [
         ranges * pitches[0] + VECTOR_BYTES,
         (ranges * pitches[1] + VECTOR_BYTES) * (rows.places.grad >= 0),
-        (width * tile.piece * rows.result.itemsize + VECTOR_BYTES) * (not is_strip and not rows.one_result_each),
+        (width * tile.piece * rows.result.itemsize + VECTOR_BYTES)
+        * (not is_strip and not rows.one_result_each),
         4 * parameters * rows.length,
         4 * rows.parameter_grads * width * rows.length,
         4 * 2 * runs * width * (runs > 1),

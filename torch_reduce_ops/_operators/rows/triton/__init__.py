@@ -27,10 +27,8 @@ def plan_launch(problem: RowsProblem, architecture: int) -> tuple[Launch, int]:
     width = min(max(next_power_of_two(rows.length), tuning.NARROWEST_ROW_TILE), CHUNK)
     both = rows.parameter_grads == 2
     height = max(1, (tuning.LAYER_NORM_TILE_ELEMENTS if both else tuning.ROW_TILE_ELEMENTS) // width)
-    per_thread = tuning.ROW_THREAD_ELEMENTS // (2 if places.grad >= 0 else 1)
-    if rows.length > width:
-        per_thread *= tuning.STREAMED_FACTOR
-    elif rows.takes_max and rows.one_result_each:
+    per_thread = tuning.ROW_THREAD_ELEMENTS // rows.operands
+    if rows.takes_max and rows.one_result_each and rows.length <= width:
         per_thread *= 2  # `exp` leaves few instructions for a thread's own overhead.
     dtypes = rows.element, rows.element, wide, rows.weight, rows.bias, torch.int64, rows.result, wide
     pointers = tuple(Pointer(each, VECTOR_BYTES if problem.aligned else each.itemsize) for each in dtypes)
@@ -54,6 +52,8 @@ def plan_launch(problem: RowsProblem, architecture: int) -> tuple[Launch, int]:
     )
     warps = max(1, height * width // per_thread // WARP)
     registers = min(tuning.GROUP_REGISTERS * rows.parameter_grads, _REGISTERS // (warps * WARP), 255) or None
+    if rows.length > width:
+        registers = min(tuning.STREAMED_REGISTERS, _REGISTERS // (warps * WARP))
     variant = Variant(row_kernel, pointers, constants, warps, places.target >= 0, registers)
     largest = 1 if rows.length > width else norms.LARGEST_GROUP.value
     group = choose_group(rows, largest, max(1, tuning.GROUP_THREADS // (1 + both) // (warps * WARP)) * height)

@@ -39,7 +39,9 @@ def _subtree(tensors, first, group, n, eps, SIZE: tl.constexpr, CENTRES: tl.cons
     if SIZE == 1:
         rows, outs, present = locate(tensors, first)
         mean, r = scales(rows, n, eps, CENTRES, FLAGS)
-        of_weight = tl.where(present, evaluate(rows, 0, rows[5], elements.weight_term, (mean, r), FLAGS)[0], 0.0)
+        of_weight = tl.where(
+            present, evaluate(rows, 0, rows[5], elements.weight_term, (mean, r), FLAGS)[0], 0.0
+        )
         of_bias = tl.where(present, evaluate(rows, 0, rows[5], elements.the_grad, (mean,), FLAGS)[0], 0.0)
         write_gradient(rows, outs, present, n, mean, r, CENTRES, FLAGS)
     else:

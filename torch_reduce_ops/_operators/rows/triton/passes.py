@@ -68,7 +68,9 @@ def _sum_tile(rows, start, F: tl.constexpr, s, FLAGS: tl.constexpr):
     # With no vectors, neighbours would lie in different threads, and each would take shuffles.
     COUNT: tl.constexpr = _NEIGHBOURS if MISALIGNED & FLAGS else 1
     lanes = tl.arange(0, rows[5].shape[1] // COUNT)[None, :] * COUNT
-    return reduce_tile(_neighbours(rows, start, lanes, F, s, COUNT, FLAGS), lanes, _ADD, True, False)[0][:, None]
+    return reduce_tile(_neighbours(rows, start, lanes, F, s, COUNT, FLAGS), lanes, _ADD, True, False)[0][
+        :, None
+    ]
 
 
 @triton.jit
