@@ -226,3 +226,14 @@ def test_vmap_over_an_empty_batch(device):
     normed = torch.vmap(partial(redux.rms_norm, torch.ones(3, 4, device=device), [4]))(empty)
     assert (losses.shape, normed.shape) == ((0,), (0, 3, 4))
     assert torch.autograd.grad(losses.sum() + normed.sum(), empty)[0].shape == empty.shape
+
+
+@pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
+def test_an_ignored_rows_tangent_counts_for_nothing(reduction):
+    x, tangent, target = torch.randn(3, 5), torch.randn(3, 5), torch.tensor([-100, 1, 2])
+    tangent[0] = torch.nan
+    ours, theirs = (
+        torch.func.jvp(lambda x, f=f: f(x, target, reduction=reduction), (x,), (tangent,))[1]
+        for f in (redux.cross_entropy, torch.nn.functional.cross_entropy)
+    )
+    torch.testing.assert_close(ours, theirs)

@@ -102,6 +102,8 @@ class CrossEntropy(RowOperator):
     def jvp(self, call: Call, results: Sequence[Any], tangents: Sequence[Any]) -> Sequence[Tensor]:
         saved = self._saved(call)
         losses = saved.sum(row_slope(saved) * tangents[0]).view(self._rows_shape(call))
+        # An ignored row's slope is 0, but its tangent may not be finite.
+        losses = losses.masked_fill(call.target.reshape(losses.shape).long() == call.ignore_index, 0)
         if call.reduction != "none":
             losses = _counted(call, torch.ops.redux.sum.default(losses))
         return [converted(losses, results[0].dtype)]
