@@ -21,6 +21,7 @@ from .timing import (
     floor_microseconds,
     gpu_microseconds,
     microseconds_after_torch,
+    release_memory,
 )
 
 SMALL_MICROSECONDS = 20
@@ -107,7 +108,7 @@ def measure(case: Case, backends: Sequence[str], peers: Sequence[str], device: t
     on_gpu, trial = device.type == "cuda", _Trial(case, device)
     floor, times, after_torch = floor_microseconds(trial.moved_bytes, device), {}, {}
     for name in (*backends, *peers):
-        torch.cuda.empty_cache()  # A dead graph's memory is not given back during the next capture.
+        release_memory()
         # A backward runs on the backend that is chosen when it starts.
         with torch_reduce_ops.use_backend(name if name in backends else "auto"):
             if function := trial.checked(name, name in backends):

@@ -17,10 +17,19 @@ ROTATED_BYTES = 512 << 20
 
 _FEWEST_CALLS, _MOST_CALLS = 8, 256
 _FEWEST_REPLAYS, _MOST_SECONDS = 3, 0.25
+_SETTLED_BYTES_PER_SECOND = 40e9
 
 
 def copies_to_rotate(input_bytes: int) -> int:
     return max(2, min(_MOST_CALLS, -(-ROTATED_BYTES // input_bytes)))
+
+
+def release_memory() -> None:
+    """A dead graph's memory is not given back during the next capture, so it is given back here."""
+    held = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    # Kernels that run just after a large release are a tenth slower.
+    time.sleep((held - torch.cuda.memory_reserved()) / _SETTLED_BYTES_PER_SECOND)
 
 
 def gpu_microseconds(calls: Sequence[Call], replays: int = 15, between: Call = lambda: None) -> float:

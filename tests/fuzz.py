@@ -76,10 +76,13 @@ def check_on(target, call, expected):
         assert actual.stride() == getattr(torch, op)(*inputs).stride(), layouts
 
 
-def check_gradients_on(target, call, like):
-    op, inputs, options, _ = call
+def draw_grad(like):
     grad = torch.randn(like.shape[::-1]).to(like.dtype).permute([*range(like.dim())][::-1])
-    grad = grad if like.numel() % 3 == 0 else grad.contiguous()
+    return grad if like.numel() % 3 == 0 else grad.contiguous()
+
+
+def check_gradients_on(target, call, grad, expected):
+    op, inputs, options, _ = call
     wanting = []
 
     def leaf(each):
@@ -91,20 +94,23 @@ def check_gradients_on(target, call, like):
     with redux.use_backend(target.backend):
         result = target.run(op, *map(leaf, inputs), **{name: leaf(each) for name, each in options.items()})
         actual = torch.autograd.grad(result, wanting, grad.to(target.device))
-    for got, wanted in zip(actual, gradients(op, grad, *inputs, **options), strict=True):
+    for got, wanted in zip(actual, expected, strict=True):
         assert_same_bits(got, wanted, f"gradient of {op} {inputs[0].shape} {options} on {target.name}")
 
 
 def check_call(call, targets):
     op, inputs, options, _ = call
     expected = oracle.expected(op, *inputs, **options)
+    if op in FORMULAS:
+        grad = draw_grad(expected)
+        expected_gradients = gradients(op, grad, *inputs, **options)
     for target in (each for each in targets if each.backend in OPERATORS[op].kernels):
         small = target.backend == "cuda" and inputs[0].nbytes > 4096
         for gpu in (nullcontext, on_a_small_gpu)[: 1 + small]:
             with gpu():
                 check_on(target, call, expected)
                 if op in FORMULAS:
-                    check_gradients_on(target, call, expected)
+                    check_gradients_on(target, call, grad, expected_gradients)
 
 
 def failure_of(seed, targets, kinds=KINDS):

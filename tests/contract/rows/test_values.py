@@ -102,7 +102,7 @@ def test_some_of_a_norms_gradients(target, wanted):
 
 def test_the_parameters_of_no_rows_get_zeros(target):
     weight, bias = (torch.ones(7, device=target.device, requires_grad=True) for _ in range(2))
-    redux.layer_norm(torch.ones(0, 7, device=target.device), [7], weight, bias).sum().backward()
+    target.run("layer_norm", torch.ones(0, 7, device=target.device), [7], weight, bias).sum().backward()
     assert weight.grad.tolist() == bias.grad.tolist() == [0] * 7
 
 

@@ -52,8 +52,6 @@ def plan_launch(problem: RowsProblem, architecture: int) -> tuple[Launch, int]:
     )
     warps = max(1, height * width // per_thread // WARP)
     registers = min(tuning.GROUP_REGISTERS * rows.parameter_grads, _REGISTERS // (warps * WARP), 255) or None
-    if rows.length > width:
-        registers = min(tuning.STREAMED_REGISTERS, _REGISTERS // (warps * WARP))
     variant = Variant(row_kernel, pointers, constants, warps, places.target >= 0, registers)
     largest = 1 if rows.length > width else norms.LARGEST_GROUP.value
     group = choose_group(rows, largest, max(1, tuning.GROUP_THREADS // (1 + both) // (warps * WARP)) * height)
