@@ -30,7 +30,7 @@ def device_info(device: torch.device) -> DeviceInfo:
     properties = torch.cuda.get_device_properties(device)
     architecture = 10 * properties.major + properties.minor
     info = DeviceInfo(properties.multi_processor_count, architecture, properties.L2_cache_size)
-    return info._replace(shared_bytes=properties.shared_memory_per_block_optin)
+    return info._replace(shared_bytes=properties.shared_memory_per_block_optin)  # type: ignore[attr-defined]
 
 
 def why_no_gpu() -> str | None:

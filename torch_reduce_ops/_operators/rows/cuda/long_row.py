@@ -45,11 +45,8 @@ def plan_long_row(rows: Rows, gpu: DeviceInfo) -> Launch:
     blocks, ahead = ceil_div(rows.length, piece), ceil_div(tuning.PREFETCH_BYTES, tiles * tile_bytes)
     streamed = rows.length > _MOST_CHUNKS * CHUNK or _shared_bytes(rows, piece) > most_shared_bytes(gpu)
     if streamed:
-        blocks, piece, ahead = (
-            1,
-            max(1, min(tuning.LONG_PIECE_BYTES) // tile_bytes * _TILE // CHUNK) * CHUNK,
-            0,
-        )
+        chunks = min(tuning.LONG_PIECE_BYTES) // tile_bytes * _TILE // CHUNK
+        blocks, piece, ahead = 1, max(chunks, 1) * CHUNK, 0
     per_warp = tuning.EXP_BYTES_PER_WARP if rows.takes_max else tuning.LONG_BYTES_PER_WARP
     if rows.count * blocks <= 2 * gpu.multiprocessors:
         per_warp = tile_bytes

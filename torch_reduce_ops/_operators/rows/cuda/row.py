@@ -31,7 +31,7 @@ class RowParams(NamedTuple):
     term_vectors: SmallDivisor
 
 
-def most_stripes(rows: Rows) -> int:
+def _most_stripes(rows: Rows) -> int:
     """As the kernel is compiled."""
     width = VECTOR_BYTES // rows.element.itemsize
     if rows.backward:
@@ -55,30 +55,36 @@ def _steps(rows: Rows, gpu: DeviceInfo, threads: int, per_block: int) -> int:
     return steps
 
 
-def plan_row(rows: Rows, gpu: DeviceInfo) -> Launch | None:
-    """None if the row is too long."""
-    row_bytes, stripes = rows.length * rows.element.itemsize, most_stripes(rows)
-    vectors = row_bytes // VECTOR_BYTES
-    if vectors > stripes * MOST_THREADS or rows.length > 2 * CHUNK:
-        return None
-    busy = gpu.multiprocessors * tuning.FEW_ROW_THREADS
-    while stripes > 1 and ceil_div(vectors, stripes // 2) <= min(MOST_THREADS, busy // rows.count):
-        stripes //= 2
-    # Neighbouring lanes of a short row still cover whole sectors, above all where they write.
-    fewest = (
-        min(rows.length // 32, 4) if rows.one_result_each else min(vectors // 2, 2 * rows.element.itemsize)
-    )
-    threads = max(ceil_div(vectors, stripes), fewest)
-    threads = next_power_of_two(threads) if threads <= WARP else round_up(threads, WARP)
+def _threads(rows: Rows, vectors: int, stripes: int) -> int:
+    # Neighbouring lanes of a short row still cover whole sectors, and more where they write.
+    reading, writing = min(rows.length // 32, 4), min(vectors // 2, 2 * rows.element.itemsize)
+    threads = max(ceil_div(vectors, stripes), reading if rows.one_result_each else writing)
+    return next_power_of_two(threads) if threads <= WARP else round_up(threads, WARP)
+
+
+def _rows_per_block(rows: Rows, gpu: DeviceInfo, threads: int) -> int:
     block = tuning.SMALL_BLOCK
     if rows.parameter_grads:
         block = min(max(tuning.GROUP_BLOCK, threads * tuning.GROUP_BLOCK_ROWS), MOST_THREADS)
     per_block = previous_power_of_two(block // threads)
-    while per_block > 1 and (
-        _stack_bytes(rows, per_block, 1) > most_shared_bytes(gpu)
-        or (threads >= WARP and rows.count < per_block * gpu.multiprocessors)
-    ):
+    if threads >= WARP:  # Few rows get a multiprocessor each.
+        per_block = min(per_block, previous_power_of_two(rows.count // gpu.multiprocessors))
+    while _stack_bytes(rows, per_block, 1) > most_shared_bytes(gpu):
         per_block //= 2
+    return per_block
+
+
+def plan_row(rows: Rows, gpu: DeviceInfo) -> Launch | None:
+    """None if the row is too long."""
+    row_bytes, stripes = rows.length * rows.element.itemsize, _most_stripes(rows)
+    vectors = row_bytes // VECTOR_BYTES
+    if vectors > stripes * MOST_THREADS or rows.length > 2 * CHUNK:
+        return None
+    spare = min(MOST_THREADS, gpu.multiprocessors * tuning.FEW_ROW_THREADS // rows.count)
+    while stripes > 1 and ceil_div(vectors, stripes // 2) <= spare:
+        stripes //= 2
+    threads = _threads(rows, vectors, stripes)
+    per_block = _rows_per_block(rows, gpu, threads)
     steps = _steps(rows, gpu, threads, per_block)
     if steps > 1:  # To the first row of the block that will take this one's place.
         ahead = gpu.multiprocessors * (MOST_THREADS // (threads * per_block)) * per_block * steps + 1
