@@ -84,7 +84,7 @@ DENSE_SPAN = 1.25  # Narrow columns prefetch their neighbours if the input has n
 
 # Row operators
 PREFETCH_BYTES = 3 << 20  # How far ahead rows are brought to L2. At 8 MiB, results push them out again.
-MOST_LOSSES_FOR_A_BLOCK = 1 << 15  # One block sums so many in less time than more launches would take.
+MOST_LOSSES_FOR_A_BLOCK = 1 << 15  # One block sums up to so many, which keeps the call out of Python.
 
 # Rows in registers
 FEW_ROW_THREADS = 256  # Few rows are spread over up to this many threads a multiprocessor: 15%.

@@ -40,5 +40,3 @@ NARROWEST_ROW_TILE = 8  # Shorter rows share this kernel.
 LAYER_NORM_TILE_ELEMENTS = 1024  # Fewer where two parameters' gradients take registers too: 85%.
 GROUP_REGISTERS = 128  # For each parameter whose gradient a thread sums. With more, too few threads load.
 GROUP_THREADS = 1 << 16  # How many with that many registers run at once.
-PREFETCHED_TILES = 1  # How far ahead of a streamed pass the L2 cache is filled.
-PREFETCH_STEP_BYTES = 128  # What one prefetch brings.

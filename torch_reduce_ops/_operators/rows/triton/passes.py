@@ -8,7 +8,6 @@ known of each row so far. The compiler drops the loads that `F` does not use.
 import triton
 import triton.language as tl
 
-from torch_reduce_ops._backends.triton import tuning
 from torch_reduce_ops._backends.triton.reducers import COMBINES, INTERPRETED, narrow, widen
 from torch_reduce_ops._backends.triton.trees import reduce_tile
 from torch_reduce_ops._core.recipe import Combine
@@ -16,7 +15,6 @@ from torch_reduce_ops._core.recipe import Combine
 STREAMED, HAS_GRAD, HAS_WEIGHT, HAS_BIAS, HAS_PARAMETER_GRADS = (tl.constexpr(1 << bit) for bit in range(5))
 TAKES_MAX, MISALIGNED, LAST_PASS = (tl.constexpr(1 << bit) for bit in range(5, 8))
 _NEIGHBOURS = tl.constexpr(2 if INTERPRETED else 8)  # The interpreter is slow at each.
-_AHEAD, _LINE_BYTES = tl.constexpr(tuning.PREFETCHED_TILES), tl.constexpr(tuning.PREFETCH_STEP_BYTES)
 _ADD, _MAX = COMBINES[Combine.ADD], COMBINES[Combine.MAX]
 
 
@@ -34,25 +32,6 @@ def _load(pointers, inside, padding, FLAGS: tl.constexpr):
     # What no pass needs again should leave the L2 cache first.
     POLICY: tl.constexpr = "evict_first" if STREAMED & FLAGS and LAST_PASS & FLAGS else ""
     return widen(tl.load(pointers, inside, padding, eviction_policy=POLICY), tl.float32)
-
-
-@triton.jit
-def _prefetch(rows, start, STEP: tl.constexpr, FLAGS: tl.constexpr):
-    """A later tile, in the direction of STEP. Otherwise each tile would wait for memory."""
-    if not INTERPRETED and _AHEAD > 0:
-        WIDTH: tl.constexpr = rows[5].shape[1]
-        LINE: tl.constexpr = 8 * _LINE_BYTES // rows[0].dtype.element_ty.primitive_bitwidth
-        columns = start + STEP * _AHEAD * WIDTH + tl.arange(0, WIDTH // LINE)[None, :] * LINE
-        wanted = ((columns >= 0) & (columns < rows[4])).to(tl.int32)
-        for which in tl.static_range(2 if HAS_GRAD & FLAGS else 1):
-            tl.inline_asm_elementwise(
-                "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }",
-                "=r,l,r",
-                [rows[which] + columns, wanted],
-                tl.int32,
-                False,
-                1,
-            )
 
 
 @triton.jit
@@ -100,7 +79,6 @@ def row_sum(rows, F: tl.constexpr, s, FLAGS: tl.constexpr):
     total, start = tl.zeros(rows[0].shape, tl.float32), tl.cast(0, tl.int64)
     if STREAMED & FLAGS:
         while start < rows[4]:
-            _prefetch(rows, start, 1, FLAGS)
             total += _sum_tile(rows, tl.multiple_of(start, WIDTH), F, s, FLAGS)
             start += WIDTH
     else:
@@ -123,7 +101,6 @@ def row_max(rows, F: tl.constexpr, s, FLAGS: tl.constexpr):
     if STREAMED & FLAGS:
         while start > 0:
             start -= WIDTH
-            _prefetch(rows, start, -1, FLAGS)
             greatest = _MAX(greatest, evaluate(rows, tl.multiple_of(start, WIDTH), rows[5], F, s, FLAGS)[0])
     return reduce_tile(greatest, rows[5], _MAX, False, False)[0][:, None]
 
@@ -142,7 +119,6 @@ def write(rows, outs, present, F: tl.constexpr, s, FLAGS: tl.constexpr):
     start = _last_tile(rows, FLAGS)
     if STREAMED & FLAGS:
         while start >= 0:
-            _prefetch(rows, start, -1, FLAGS)
             _write_tile(rows, tl.multiple_of(start, WIDTH), outs, present, F, s, FLAGS)
             start -= WIDTH
     else:
