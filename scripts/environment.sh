@@ -36,7 +36,7 @@ wanted=$({
 } | cksum)
 if [ "$(cat .venv/built 2>/dev/null)" != "$wanted" ] || [ ! -e torch_reduce_ops/_backends/left_out.json ]; then
   rm -f .venv/built
-  step "Building the kernels (on two cores: under two minutes, and about four more for each GPU architecture)..." \
+  step "Building the kernels (on two cores: under three minutes, and about five more for each GPU architecture)..." \
     pip install --quiet --no-build-isolation --editable .
   echo "$wanted" >.venv/built
 fi
