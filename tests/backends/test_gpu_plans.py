@@ -128,11 +128,13 @@ def test_cuda_row_launches(gpu):
         assert cluster <= gpu.cluster_blocks and blocks % cluster == 0, problem
         assert not rows.parameter_grads or (8192 % group == 0 and blocks // cluster * group >= rows.count)
         if launcher == "row":
-            assert x % 32 == 0 or x.bit_count() == 1, problem
+            assert (x % 32 == 0 or x.bit_count() == 1) and blocks * y * group >= rows.count, problem
             assert rows.length <= min(x * p.stripes * 16 // rows.element.itemsize, 2 * 8192), problem
         elif launcher == "columns":
             assert x.bit_count() == 1 and y * 32 // rows.operands >= rows.length, problem
+            assert blocks * x >= rows.count, problem
         elif launcher == "long_row":
+            assert blocks // cluster * group >= rows.count and (streamed or rows.length <= 32 * 8192), problem
             assert p.piece % (8192 if streamed else 1024) == 0, problem
             assert cluster == 1 if streamed else 0 <= cluster * p.piece - rows.length < p.piece, problem
         else:

@@ -57,17 +57,6 @@ REDUX_DEVICE Words<kCount> splice(Words<kCount> head, const Words<kCount>& tail,
   return head;
 }
 
-template <int kFirst, int kSecond>
-REDUX_DEVICE Words<kFirst + kSecond> joined(const Words<kFirst>& first,
-                                            const Words<kSecond>& second) {
-  Words<kFirst + kSecond> both;
-#pragma unroll
-  for (int i = 0; i < kFirst; ++i) both.word[i] = first.word[i];
-#pragma unroll
-  for (int i = 0; i < kSecond; ++i) both.word[kFirst + i] = second.word[i];
-  return both;
-}
-
 // From byte `shift` of `words`, which is under 16 and a multiple of T's size.
 template <class T, int kCount>
 REDUX_DEVICE Words<kCount - 4> shifted(Words<kCount> words, int shift) {

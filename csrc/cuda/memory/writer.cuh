@@ -40,14 +40,4 @@ REDUX_DEVICE void store_words(void* address, const Words<kWords>& words) {
   }
 }
 
-// Those among bytes [from, to), one by one.
-template <class T, int kWords>
-REDUX_DEVICE void store_elements(char* address, const Words<kWords>& words, int from, int to) {
-#pragma unroll
-  for (int at = 0; at < 4 * kWords; at += sizeof(T)) {
-    if (at >= from && at < to)
-      *reinterpret_cast<T*>(address + at) = element_of<T>(words, at / sizeof(T));
-  }
-}
-
 }  // namespace redux::cuda

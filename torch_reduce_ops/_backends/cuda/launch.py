@@ -5,7 +5,7 @@ from __future__ import annotations
 from enum import IntEnum
 from typing import NamedTuple
 
-from torch_reduce_ops._core.geometry import ceil_div
+from torch_reduce_ops._core.geometry import VECTOR_BYTES, ceil_div
 
 from ..gpu import DeviceInfo, has_pdl
 
@@ -49,3 +49,9 @@ class SmallDivisor(NamedTuple):
 
 def small_divisor(value: int) -> SmallDivisor:
     return SmallDivisor(value, ceil_div(1 << 31, value))
+
+
+def staging_pitch(range_bytes: int, stride_bytes: int) -> int:
+    """In shared memory. It keeps the ranges' vectors apart, and each byte's place within a vector."""
+    reach = range_bytes + VECTOR_BYTES - 1
+    return reach + (stride_bytes - reach) % VECTOR_BYTES

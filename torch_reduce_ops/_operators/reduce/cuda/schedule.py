@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from torch_reduce_ops._backends.cuda import tuning
-from torch_reduce_ops._backends.cuda.launch import small_divisor
+from torch_reduce_ops._backends.cuda.launch import small_divisor, staging_pitch
 from torch_reduce_ops._backends.gpu import DeviceInfo
 from torch_reduce_ops._core.geometry import VECTOR_BYTES, ceil_div, next_power_of_two, round_up
 
@@ -42,10 +42,8 @@ def in_slices(split_bytes: int) -> tuple[int, int]:
 
 
 def staged_ranges(count: int, range_bytes: int, stride_bytes: int, threads: int) -> Staging:
-    """At a pitch that keeps their vectors apart, and each byte's place within a vector."""
-    reach = range_bytes + VECTOR_BYTES - 1
-    pitch = reach + (stride_bytes - reach) % VECTOR_BYTES
-    vectors = ceil_div(reach, VECTOR_BYTES)
+    pitch = staging_pitch(range_bytes, stride_bytes)
+    vectors = ceil_div(range_bytes + VECTOR_BYTES - 1, VECTOR_BYTES)
 
     def steps(per_range: int) -> int:
         return ceil_div(vectors, per_range) * (ceil_div(count, threads // per_range) + 1)

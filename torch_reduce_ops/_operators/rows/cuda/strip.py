@@ -8,7 +8,13 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from torch_reduce_ops._backends.cuda import tuning
-from torch_reduce_ops._backends.cuda.launch import LaunchConfig, SmallDivisor, launch_config, small_divisor
+from torch_reduce_ops._backends.cuda.launch import (
+    LaunchConfig,
+    SmallDivisor,
+    launch_config,
+    small_divisor,
+    staging_pitch,
+)
 from torch_reduce_ops._backends.gpu import WARP, DeviceInfo, Divisor, divisor
 from torch_reduce_ops._backends.native import mirrors
 from torch_reduce_ops._core.geometry import (
@@ -73,9 +79,8 @@ class _Tile(NamedTuple):
 
 
 def _pitch(stride: int, length: int) -> int:
-    """In bytes, between staged ranges that lie `stride` apart. No two may share a vector."""
-    least = length + VECTOR_BYTES - 1
-    return length if stride == length else least + (stride - least) % VECTOR_BYTES
+    """In bytes, between staged ranges that lie `stride` apart."""
+    return length if stride == length else staging_pitch(length, stride)
 
 
 def _lay_out(rows: Rows, tile: _Tile) -> tuple[StripMemory, int]:
