@@ -10,6 +10,8 @@ from ._backends import available_backends
 from ._core.after_import import after_import as _after_import
 from ._integrations.override import override_torch
 from ._operators.add.functions import add
+from ._operators.attention.functions import scaled_dot_product_attention
+from ._operators.products.functions import linear, matmul
 from ._operators.reduce.functions import (
     all,
     amax,
@@ -61,13 +63,16 @@ __all__ = [
     "distributed",
     "explain",
     "layer_norm",
+    "linear",
     "log_softmax",
     "logsumexp",
+    "matmul",
     "mean",
     "nansum",
     "override_torch",
     "prod",
     "rms_norm",
+    "scaled_dot_product_attention",
     "softmax",
     "std",
     "sum",

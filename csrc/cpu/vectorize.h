@@ -16,6 +16,13 @@ void plain_loop(Args... args) {
 }
 
 #if defined(__x86_64__)
+inline bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+
+inline bool has_avx512() {
+  return __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512dq");
+}
+
 template <auto kLoop, class... Args>
 __attribute__((target("avx2,fma"), flatten)) void avx2_loop(Args... args) {
   kLoop(args...);
@@ -31,8 +38,7 @@ __attribute__((target("avx512f,avx512vl,avx512bw,avx512dq,fma"), flatten)) void 
 template <auto kLoop, class... Args>
 auto fastest_of(void (*)(Args...)) -> void (*)(Args...) {
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-    return avx2_loop<kLoop, Args...>;
+  if (has_avx2()) return avx2_loop<kLoop, Args...>;
 #endif
   return plain_loop<kLoop, Args...>;
 }
@@ -47,9 +53,7 @@ auto vectorized() {
 template <auto kLoop>
 auto widest() -> decltype(kLoop) {
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq"))
-    return avx512_loop<kLoop>;
+  if (has_avx512()) return avx512_loop<kLoop>;
 #endif
   return vectorized<kLoop>();
 }

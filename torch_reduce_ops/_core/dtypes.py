@@ -47,3 +47,9 @@ def widened(dtype: torch.dtype) -> torch.dtype:
 def widens(source: torch.dtype, target: torch.dtype) -> bool:
     """Whether both are floats, and `target` holds every value of `source`."""
     return source in FLOATS and target in FLOATS and (source == target or source.itemsize < target.itemsize)
+
+
+def autocast_to_narrow(tensor: torch.Tensor) -> torch.Tensor:
+    """As autocast converts the operands of a matrix product."""
+    eligible = tensor.dtype in FLOATS[:3] and torch.is_autocast_enabled(tensor.device.type)
+    return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if eligible else tensor

@@ -53,6 +53,36 @@ def same_shape(a: Sequence[int], b: Sequence[int]) -> bool:
     return len(a) == len(b) and not any(known(x != y) for x, y in zip(a, b, strict=True))
 
 
+def broadcast_shapes(op: str, left: Sequence[int], right: Sequence[int]) -> tuple[int, ...]:
+    rank = max(len(left), len(right))
+    shape = []
+    padded = ([1] * (rank - len(each)) + list(each) for each in (left, right))
+    for dim, (a, b) in enumerate(zip(*padded, strict=True)):
+        if known(a == 1) or known(b == 1):
+            shape.append(b if known(a == 1) else a)
+            continue
+        if known(a != b):
+            raise RuntimeError(
+                f"redux::{op}: The size of tensor a ({a}) must match the size of tensor b ({b}) "
+                f"at non-singleton dimension {dim}"
+            )
+        if not known(a == b):
+            torch._check(a == b)
+        shape.append(a)
+    return tuple(shape)
+
+
+def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and not any(known(a != 1) and known(a != b) for a, b in pairs)
+
+
+def check_same_device(op: str, *operands: Operand | None) -> None:
+    devices = [each.device for each in operands if each]
+    if len(set(devices)) > 1:
+        raise RuntimeError(f"redux::{op}: Expected all tensors to be on the same device, but found {devices}")
+
+
 def check_out(op: str, out: Operand, result: Operand) -> None:
     shape, _, dtype, device, _ = result
     if not same_shape(out.shape, shape):

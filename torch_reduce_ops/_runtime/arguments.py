@@ -29,6 +29,10 @@ def as_tensor(op: str, name: str, value: Any) -> Any:
     raise _refusal(op, name, "a tensor", value)
 
 
+def as_optional_tensor(op: str, name: str, value: Any) -> Any:
+    return None if value is None else as_tensor(op, name, value)
+
+
 def _is_index(value: Any) -> bool:
     if isinstance(value, Tensor):
         return value.numel() == 1 and not value.is_floating_point() and not value.is_complex()

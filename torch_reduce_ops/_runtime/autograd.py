@@ -19,6 +19,7 @@ from .._core.torch_private.autograd import (
     call_below_autograd,
     forward_mode,
     forward_mode_is_enabled,
+    forward_mode_is_open,
     forward_mode_may_be_on,
     has_tangent,
     only_a_device_is_left,
@@ -39,7 +40,7 @@ class Described(NamedTuple):
 
 
 def _restored(ctx: Any, saved: Sequence[Any]) -> tuple[Call, Sequence[Any]]:
-    names = ctx.op.saved_inputs
+    names = ctx.names
     call = ctx.call._replace(**dict(zip(names, saved, strict=False))) if names else ctx.call
     return call, saved[len(names) :] if ctx.op.saves_results else ctx.results
 
@@ -56,7 +57,8 @@ class _Derivatives(SingleLevelFunction):
         ctx.set_materialize_grads(False)
         ctx.op, ctx.call = op, op.with_inputs(call, map(_described, inputs))
         ctx.results = [*map(_described, results)]
-        saved = [getattr(call, name) for name in op.saved_inputs] + list(results) * op.saves_results
+        ctx.names = op.saved_inputs if forward_mode_may_be_on() else op.saved_for(ctx.needs_input_grad[3:])
+        saved = [getattr(call, name) for name in ctx.names] + list(results) * op.saves_results
         ctx.saves = bool(saved)  # A node that saves nothing can be run again, as torch's can.
         if saved:
             ctx.save_for_backward(*saved)
@@ -127,6 +129,20 @@ def kernel(op: Operator) -> Callable[..., Any]:
         return function.apply_at_one_level(op, call, compute, *inputs)
 
     return differentiate
+
+
+def may_be_differentiated(tensors: Iterable[Tensor | None]) -> bool:
+    """Inside a backward: whether what it makes of these tensors needs derivatives of its own."""
+    again = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+    return again or forward_mode_is_open()
+
+
+def with_derivatives_of(value: Tensor, twin: Tensor) -> Tensor:
+    """A fused kernel's `value` plus -0.0, which changes no bit. `twin` is the same, composed."""
+    twin = torch.where(twin.isfinite(), twin, 0)
+    with torch.no_grad():  # The batches of `vectorize=True` cannot be detached.
+        constant = twin.detach() if forward_mode_may_be_on() else twin.clone()
+    return value - converted(constant - twin, value.dtype)
 
 
 def refuse_derivatives(name: str, tensors: Sequence[Tensor], plain: bool = True) -> None:

@@ -68,10 +68,18 @@ class Operator:
         """The backends for a GPU, fastest first. `reference` follows them."""
         return "cuda", "cute", "triton"
 
+    def why_not(self, backend: str, problem: Any) -> str | None:
+        """Why a backend that has this operator cannot take this problem."""
+        return None
+
     # In derivatives, a tensor that is not saved is a Described.
     differentiable = False
     saved_inputs: tuple[str, ...] = ()
     saves_results = False
+
+    def saved_for(self, needed: Sequence[bool]) -> Sequence[str]:
+        """Those of `saved_inputs` that the wanted gradients take."""
+        return self.saved_inputs
 
     def backward(
         self, call: Call, results: Sequence[Any], grads: Sequence[Any], needed: Sequence[bool]

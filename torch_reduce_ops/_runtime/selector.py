@@ -21,7 +21,8 @@ _failures: dict[str, str] = {}
 def _why_not(op: Operator, name: str, problem: Problem, wanted: Sequence[str]) -> str | None:
     if name not in op.kernels:
         return f"has no kernel for {op.name}"
-    return backend(name).why_not(problem.device) or (None if wanted else _failures.get(name))
+    reason = backend(name).why_not(problem.device) or op.why_not(name, problem)
+    return reason or (None if wanted else _failures.get(name))
 
 
 def _reasons(op: Operator, names: Iterable[str], problem: Problem, wanted: Sequence[str] = ()) -> str:
@@ -35,9 +36,8 @@ def _select(op: Operator, problem: Problem, preference: str) -> str:
     for name in names:
         if _why_not(op, name, problem, wanted) is None:
             return name
-    raise RuntimeError(
-        f"no backend in {preference!r} can run this call:{_reasons(op, names, problem, wanted)}"
-    )
+    among = f" in {preference!r}" if wanted else ""
+    raise RuntimeError(f"no backend{among} can run this call:{_reasons(op, names, problem, wanted)}")
 
 
 def rejections(op: Operator, problem: Problem, preference: str, chosen: str) -> dict[str, str]:

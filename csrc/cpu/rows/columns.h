@@ -2,7 +2,8 @@
 #pragma once
 
 #include "common/rows/problem.h"
-#include "cpu/rows/convert.h"
+#include "cpu/blocks.h"
+#include "cpu/convert.h"
 
 namespace redux::cpu {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/rows/formulas.h"
-#include "cpu/rows/convert.h"
+#include "cpu/convert.h"
 #include "cpu/rows/sums.h"
 
 namespace redux::cpu {

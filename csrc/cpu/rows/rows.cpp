@@ -1,8 +1,5 @@
 // Row operators on the CPU: shares the rows among threads.
-#include <atomic>
-#include <cstdlib>
-#include <memory>
-
+#include "cpu/room.h"
 #include "cpu/rows/columns.h"
 #include "cpu/rows/params.h"
 #include "cpu/rows/row.h"
@@ -14,24 +11,6 @@ namespace {
 constexpr int64_t kGroupsPerThread = 16;
 // Longer columns get narrower strips, to stay in the cache.
 constexpr int64_t kStripElements = 1 << 18;
-
-// Whole blocks, which start at cache lines. Null if there is no memory.
-auto allocate(int64_t floats) {
-  void* const memory = std::aligned_alloc(kBlock * sizeof(float), floats * sizeof(float));
-  return std::unique_ptr<float[], void (*)(void*)>(static_cast<float*>(memory), std::free);
-}
-
-// As parallel_for, with `floats` of room for each thread.
-template <class Work>
-const char* with_room(int64_t count, int64_t elements_each, int64_t floats, Work work) {
-  std::atomic<bool> out_of_memory{false};
-  const char* error = parallel_for(count, elements_each, [&](int64_t begin, int64_t end) {
-    const auto room = allocate(floats);
-    if (!room) return void(out_of_memory = true);
-    work(begin, end, room.get());
-  });
-  return out_of_memory ? kOutOfHostMemory : error;
-}
 
 // A group is an aligned power of two of rows: a subtree of the parameters' gradients.
 struct Job {
@@ -89,7 +68,7 @@ const char* run_columns(const rows::Rows& p, const rows::Buffers& at) {
     }
   };
   const int64_t floats = Row<Program, float>::room_for(p.length, 1) + 3 * width * stride;
-  return with_room(ceil_div(p.count, width), width * p.length, floats, work);
+  return with_room<float>(ceil_div(p.count, width), width * p.length, floats, work);
 }
 
 template <class Program>
@@ -101,16 +80,16 @@ const char* run_all(const rows::Rows& p, const rows::Buffers& at) {
     while (job.group < kChunk && job.group * most_groups < p.count) job.group *= 2;
   }
   const int64_t groups = ceil_div(p.count, job.group);
-  const auto subtrees = allocate(at.parameter_grads ? groups * job.subtree_width : kBlock);
+  const auto subtrees = allocate<float>(at.parameter_grads ? groups * job.subtree_width : kBlock);
   if (!subtrees) return kOutOfHostMemory;
   if (at.parameter_grads) job.subtrees = subtrees.get();
 
   const auto run = p.element == Scalar::kBF16 && p.length >= kBlock
                        ? widest<run_groups<Program, BFloat16>>()
                        : widest<run_groups<Program, float>>();
-  const char* error =
-      with_room(groups, job.group * p.length, Row<Program, float>::room_for(p.length, job.group),
-                [&](int64_t begin, int64_t end, float* room) { run(&job, begin, end, room); });
+  const char* error = with_room<float>(
+      groups, job.group * p.length, Row<Program, float>::room_for(p.length, job.group),
+      [&](int64_t begin, int64_t end, float* room) { run(&job, begin, end, room); });
   if (error || !at.parameter_grads) return error;
 
   error = sum_subtrees(job.subtrees, groups, job.subtree_width, kChunk / job.group);

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "common/combiners.h"
+#include "cpu/blocks.h"
 #include "cpu/parallel.h"
-#include "cpu/rows/blocks.h"
 
 namespace redux::cpu {
 

@@ -8,7 +8,7 @@ from functools import cache
 
 import torch
 
-from ..gpu import device_info, why_no_gpu, why_too_old
+from ..gpu import DeviceInfo, device_info, why_no_gpu, why_too_old
 
 
 @cache
@@ -41,6 +41,11 @@ def why_not(device: torch.device) -> str | None:
     return why_too_old(device) or why_unavailable()
 
 
+def target_of(device: torch.device) -> DeviceInfo:
+    """For the interpreter, a small GPU of architecture 0."""
+    return DeviceInfo(2, 0, 0) if _import() is True else device_info(device)
+
+
 def architecture_of(device: torch.device) -> int:
     """0 for the interpreter."""
-    return 0 if _import() is True else device_info(device).architecture
+    return target_of(device).architecture

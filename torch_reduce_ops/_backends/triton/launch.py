@@ -6,6 +6,7 @@ takes three times as long to call. Here a variant is exactly what the plan names
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from triton.compiler import ASTSource
 
 from torch_reduce_ops._core.torch_private.eager import current_cuda_stream
 
+from ..gpu import device_info
 from .disk_cache import despite_the_cache
 from .reducers import INTERPRETED
 
@@ -47,6 +49,12 @@ class Variant(NamedTuple):
     warps: int
     asserts: bool = False  # Whether `tl.device_assert` is compiled in.
     most_registers: int | None = None
+    stages: int = 3  # Of a loop's loads, in flight through shared memory.
+
+
+def float_bits(value: float) -> int:
+    """A float32, as one of a kernel's integers."""
+    return ctypes.c_int32.from_buffer(ctypes.c_float(value)).value
 
 
 def build(variant: Variant, architecture: int) -> Any:
@@ -56,13 +64,22 @@ def build(variant: Variant, architecture: int) -> Any:
     signature.update(zip(names, (_POINTER_TYPES[each.dtype] for each in variant.pointers), strict=False))
     hints = {(place,): [["tt.divisibility", each.alignment]] for place, each in enumerate(variant.pointers)}
     # A fused multiply-add would change the bits of a norm.
-    options = {"num_warps": variant.warps, "enable_fp_fusion": False, "launch_pdl": constants["PDL"]}
+    options = {"num_warps": variant.warps, "enable_fp_fusion": False, "num_stages": variant.stages}
+    options["launch_pdl"] = constants.get("PDL", False)
     if variant.most_registers:
         options["maxnreg"] = variant.most_registers
     if variant.asserts:
         options |= {"debug": True, "sanitize_overflow": False}
     source = ASTSource(variant.kernel, signature, constants, hints)
     return triton.compile(source, GPUTarget("cuda", architecture, 32), options)
+
+
+def build_to_fit(variant: Variant, architecture: int, shared_bytes: int) -> Any:
+    """With fewer stages if need be. Only the compiler knows how much shared memory a kernel takes."""
+    kernel = build(variant, architecture)
+    if kernel.metadata.shared <= shared_bytes or variant.stages == 1:
+        return kernel
+    return build_to_fit(variant._replace(stages=variant.stages - 1), architecture, shared_bytes)
 
 
 def _on_current_device(kernel: Any) -> Any:
@@ -73,7 +90,8 @@ def _on_current_device(kernel: Any) -> Any:
 @cache
 def _loaded(variant: Variant, architecture: int, device_index: int) -> Any:
     """A compiled kernel belongs to the device that first loads it."""
-    return despite_the_cache(lambda: build(variant, architecture), _on_current_device)
+    shared_bytes = device_info(torch.device("cuda", device_index)).shared_bytes
+    return despite_the_cache(lambda: build_to_fit(variant, architecture, shared_bytes), _on_current_device)
 
 
 class Launch:

@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from .reducers import INTERPRETED, least, narrow, reduce_axis
+from .reducers import INTERPRETED, _add, least, narrow, reduce_axis
 
 
 @triton.jit
@@ -28,6 +28,12 @@ def _in_pairs(values, COMBINE: tl.constexpr):
         else:
             # The same as splitting, which takes ten times as long to compile.
             return _in_pairs(reduce_axis(pairs, 2, COMBINE), COMBINE)
+
+
+@triton.jit
+def sum_rows(values):
+    """In the fixed order, over the second of two dims."""
+    return _in_pairs(values, _add)
 
 
 @triton.jit

@@ -1,5 +1,7 @@
 """Numbers that change the speed of the Triton kernels, and never a bit of a result. Tuned on an H100."""
 
+from typing import NamedTuple
+
 # Reductions along rows
 SHORT_TILE_BYTES = 8192  # Of a program over short rows: four vectors in flight for each thread.
 SHORT_WARPS = 4  # Small programs share the multiprocessors evenly.
@@ -40,3 +42,61 @@ NARROWEST_ROW_TILE = 8  # Shorter rows share this kernel.
 LAYER_NORM_TILE_ELEMENTS = 1024  # Fewer where two parameters' gradients take registers too: 85%.
 GROUP_REGISTERS = 128  # For each parameter whose gradient a thread sums. With more, too few threads load.
 GROUP_THREADS = 1 << 16  # How many with that many registers run at once.
+
+
+class Tile(NamedTuple):
+    height: int
+    width: int
+    depth: int
+    warps: int
+    stages: int
+    cycles: float  # Of a multiprocessor, for each element of the shared dim.
+
+
+# Matrix products, by the size of an element. The cycles are estimates: the larger of the time for the
+# arithmetic and for the loads from the L2 cache.
+PRODUCT_TILES = {
+    2: (
+        Tile(128, 256, 64, 8, 4, 18.7),
+        Tile(128, 128, 64, 8, 4, 10.4),
+        Tile(128, 64, 64, 4, 5, 6.6),
+        Tile(64, 64, 128, 4, 5, 4.4),
+        Tile(64, 32, 128, 4, 6, 3.3),
+        Tile(64, 16, 128, 4, 6, 2.8),
+        Tile(32, 16, 256, 2, 5, 2.2),
+    ),
+    4: (Tile(128, 128, 16, 8, 3, 170), Tile(64, 64, 16, 4, 3, 50), Tile(32, 16, 32, 4, 4, 12)),
+    8: (Tile(64, 64, 1, 4, 1, 1),),
+}
+PRODUCT_START_STEPS = 2  # What filling the pipeline and storing a tile cost, in steps of its loop.
+PRODUCT_BAND = 8  # Tiles down a band: the programs of one wave then cover about a square.
+MANY_RUNS_TILE = 128 * 128
+FEW_PRODUCT_ROWS = 64  # Hopper's tensor cores take no fewer.
+
+
+class AttentionTile(NamedTuple):
+    height: int  # The queries, or backward the keys, that a program holds.
+    step: int  # Of the others, at a time. For keys it is part of the result's definition.
+    warps: int
+    stages: int
+    most_elements: int  # Of its height times a head's size, for its sums to stay in registers.
+
+
+# Attention, by the size of an element, tallest first.
+QUERY_TILES = {
+    2: (
+        AttentionTile(128, 64, 8, 3, 128 * 128),
+        AttentionTile(64, 64, 4, 3, 64 * 256),
+        AttentionTile(16, 64, 4, 3, 16 * 256),
+    ),
+    4: (AttentionTile(64, 64, 8, 2, 64 * 64), AttentionTile(16, 64, 8, 2, 16 * 256)),
+}
+KEY_TILES = {
+    2: (
+        AttentionTile(128, 32, 8, 3, 128 * 128),
+        AttentionTile(64, 32, 4, 3, 64 * 128),
+        AttentionTile(32, 32, 8, 2, 32 * 256),
+    ),
+    4: (AttentionTile(32, 16, 8, 2, 32 * 256),),
+}
+SPAN_ROWS = 2  # Of a mask, for each program that finds their first and last keys.

@@ -9,28 +9,8 @@ import torch
 
 from torch_reduce_ops._core.dtypes import FLOATS, INTEGERS, check_dtype
 from torch_reduce_ops._core.geometry import dense_strides
-from torch_reduce_ops._core.operand import Operand
+from torch_reduce_ops._core.operand import Operand, broadcast_shapes
 from torch_reduce_ops._core.torch_private.compiler import known
-
-
-def _broadcast(left: Sequence[int], right: Sequence[int]) -> tuple[int, ...]:
-    rank = max(len(left), len(right))
-    shape = []
-    padded = ([1] * (rank - len(each)) + list(each) for each in (left, right))
-    for dim, (a, b) in enumerate(zip(*padded, strict=True)):
-        if known(a == 1) or known(b == 1):
-            shape.append(b if known(a == 1) else a)
-            continue
-        message = (
-            "redux::add: The size of tensor a ({}) must match the size of tensor b ({}) "
-            "at non-singleton dimension {}"
-        )
-        if known(a != b):
-            raise RuntimeError(message.format(a, b, dim))
-        if not known(a == b):
-            torch._check(a == b)
-        shape.append(a)
-    return tuple(shape)
 
 
 def _dim_order(shape: Sequence[int], operands: Sequence[Sequence[int]]) -> list[int]:
@@ -100,5 +80,5 @@ def add_result(left: Operand, right: Operand) -> Operand:
             "redux::add: Expected all tensors to be on the same device, "
             f"but found at least two devices, {left.device} and {right.device}"
         )
-    shape = _broadcast(left.shape, right.shape)
+    shape = broadcast_shapes("add", left.shape, right.shape)
     return Operand(shape, _add_strides(shape, left, right), dtype, devices.pop() if devices else left.device)

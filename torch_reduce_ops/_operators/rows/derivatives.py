@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_reduce_ops._core.dtypes import converted, widened
-from torch_reduce_ops._core.torch_private.autograd import forward_mode_is_open, forward_mode_may_be_on
+from torch_reduce_ops._runtime.autograd import may_be_differentiated, with_derivatives_of
 
 from ..broadcasting import broadcast, sum_over
 from .composed import exact_root
@@ -116,14 +116,6 @@ def weighted(saved: Saved, values: Tensor, weight: Tensor | None) -> Tensor:
     )
 
 
-def _with_derivatives_of(value: Tensor, twin: Tensor) -> Tensor:
-    """`value` plus -0.0, which changes no bit."""
-    twin = torch.where(twin.isfinite(), twin, 0)
-    with torch.no_grad():  # The batches of `vectorize=True` cannot be detached.
-        constant = twin.detach() if forward_mode_may_be_on() else twin.clone()
-    return value - converted(constant - twin, value.dtype)
-
-
 def gradient(saved: Saved, grad: Tensor, dtype: torch.dtype, for_parameters: bool = False) -> list[Tensor]:
     """The input's, and with `for_parameters` the weight's and any bias's, which are flat and wide."""
     call, per_row = saved.call, saved.call.formula not in SOFTMAXES + NORMS
@@ -134,8 +126,7 @@ def gradient(saved: Saved, grad: Tensor, dtype: torch.dtype, for_parameters: boo
         of_input,
         *(of_parameters[at] for at in range(PARAMETERS[call.formula] if for_parameters else 0)),
     ]
-    again = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
-    if not again and not forward_mode_is_open():
+    if not may_be_differentiated(tensors):
         return values
     if per_row:
         twins = [row_slope(saved) * saved.spread(saved.kept(_wide(saved, grad)))]
@@ -145,4 +136,4 @@ def gradient(saved: Saved, grad: Tensor, dtype: torch.dtype, for_parameters: boo
         terms = [_wide(saved, grad) * normalized(saved)[0], _wide(saved, grad)][: len(values) - 1]
         count = math.prod(saved.x.shape[: call.dims[0]])
         twins += [sum_over(each.reshape(count, saved.length), [0])[0] for each in terms]
-    return [_with_derivatives_of(value, twin) for value, twin in zip(values, twins, strict=True)]
+    return [with_derivatives_of(value, twin) for value, twin in zip(values, twins, strict=True)]

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from torch_reduce_ops._core.dtypes import roundable, widened
+from torch_reduce_ops._core.elementary import exp, log
 
-from .elementary import exp, log
 from .problem import NORMS, SOFTMAXES, VARIANCES, Formula, Rows
 
 

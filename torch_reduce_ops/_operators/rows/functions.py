@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +16,7 @@ from torch_reduce_ops._runtime.arguments import (
     as_int,
     as_ints,
     as_number,
+    as_optional_tensor,
     as_tensor,
 )
 from torch_reduce_ops._runtime.functions import call_operator, public
@@ -108,10 +108,6 @@ def std(
     return _spread("std", input, dim, correction, keepdim, out)
 
 
-def _optional(op: str, name: str, tensor: Tensor | None) -> Any:
-    return None if tensor is None else as_tensor(op, name, tensor)
-
-
 @public
 def rms_norm(
     input: Tensor,
@@ -125,7 +121,7 @@ def rms_norm(
         as_ints(name, "normalized_shape", normalized_shape),
         None if eps is None else as_number(name, "eps", eps),
     )
-    return call_operator(name, None, input, shape, _optional(name, "weight", weight), eps)
+    return call_operator(name, None, input, shape, as_optional_tensor(name, "weight", weight), eps)
 
 
 @public
@@ -140,6 +136,6 @@ def layer_norm(
     name = "layer_norm"
     shape, parameters = (
         as_ints(name, "normalized_shape", normalized_shape),
-        (_optional(name, "weight", weight), _optional(name, "bias", bias)),
+        (as_optional_tensor(name, "weight", weight), as_optional_tensor(name, "bias", bias)),
     )
     return call_operator(name, None, input, shape, *parameters, as_number(name, "eps", eps))

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_reduce_ops._backends import Kernel
 from torch_reduce_ops._core.dims import kept_shape
 from torch_reduce_ops._core.dtypes import check_dtype, converted, widened
-from torch_reduce_ops._core.operand import Operand, same_shape
+from torch_reduce_ops._core.operand import Operand, check_same_device, same_shape
 from torch_reduce_ops._runtime.registration import register
 from torch_reduce_ops._runtime.rules import Call, Planner
 
@@ -19,7 +19,7 @@ from ..broadcasting import broadcast
 from .derivatives import Saved, gradient, row_slope
 from .plan import RowCall
 from .problem import Formula, Reduction
-from .rules import RowOperator, check_same_device, element_dtype
+from .rules import RowOperator, element_dtype
 
 
 def _check_targets(target: Tensor, classes: int, ignore_index: int) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_reduce_ops._core.dtypes import FLOATS, HALVES, check_dtype, converted, roundable, widened, widens
-from torch_reduce_ops._core.operand import Operand, same_shape
+from torch_reduce_ops._core.operand import Operand, check_same_device, same_shape
 from torch_reduce_ops._core.torch_private.eager import autocasts_on_cuda
 from torch_reduce_ops._runtime.registration import register
 from torch_reduce_ops._runtime.rules import Call
@@ -17,7 +17,7 @@ from torch_reduce_ops._runtime.rules import Call
 from .derivatives import Saved, along_rows, gradient, normalized, weighted
 from .plan import RowCall
 from .problem import NORMS, Formula
-from .rules import RowOperator, check_same_device, element_dtype
+from .rules import RowOperator, element_dtype
 
 
 class Norm(RowOperator):

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch_reduce_ops._backends import Kernel
 from torch_reduce_ops._core.dims import wrap_dims
 from torch_reduce_ops._core.dtypes import BOOL, FLOATS, HALVES, INTEGERS, check_dtype, widened, widens
-from torch_reduce_ops._core.operand import Operand
+from torch_reduce_ops._core.operand import Operand, check_same_device
 from torch_reduce_ops._core.torch_private.compiler import known
 from torch_reduce_ops._runtime.registration import register
 from torch_reduce_ops._runtime.rules import Call, Operator, Planner, kernels_in
@@ -53,12 +53,6 @@ def element_dtype(op: str, source: torch.dtype, dtype: torch.dtype | None) -> to
     if dtype is not None:
         check_dtype(op, dtype, FLOATS, "a requested result")
     return source if dtype is None or (dtype == torch.float32 and widens(source, dtype)) else dtype
-
-
-def check_same_device(op: str, *operands: Operand | None) -> None:
-    devices = [each.device for each in operands if each]
-    if len(set(devices)) > 1:
-        raise RuntimeError(f"redux::{op}: Expected all tensors to be on the same device, but found {devices}")
 
 
 def shifted_dims(op: str, batch: Tensor, given: Sequence[int]) -> tuple[Tensor, list[int]]:

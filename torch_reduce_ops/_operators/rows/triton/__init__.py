@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
-
 import torch
 
 from torch_reduce_ops._backends import Kernel
 from torch_reduce_ops._backends.gpu import WARP, has_pdl
 from torch_reduce_ops._backends.triton import architecture_of, tuning
-from torch_reduce_ops._backends.triton.launch import Launch, Pointer, Variant
+from torch_reduce_ops._backends.triton.launch import Launch, Pointer, Variant, float_bits
 from torch_reduce_ops._core.geometry import VECTOR_BYTES, ceil_div, next_power_of_two
 from torch_reduce_ops._core.recipe import CHUNK
 
@@ -55,7 +53,7 @@ def plan_launch(problem: RowsProblem, architecture: int) -> tuple[Launch, int]:
     variant = Variant(row_kernel, pointers, constants, warps, places.target >= 0, registers)
     largest = 1 if rows.length > width else norms.LARGEST_GROUP.value
     group = choose_group(rows, largest, max(1, tuning.GROUP_THREADS // (1 + both) // (warps * WARP)) * height)
-    constant_bits = ctypes.c_int32.from_buffer(ctypes.c_float(rows.constant)).value
+    constant_bits = float_bits(rows.constant)
     integers = rows.count, rows.length, rows.input_stride, rows.grad_stride, constant_bits, rows.ignore_index
     return Launch(variant, ceil_div(rows.count, height * group), (*integers, group), architecture), group
 

@@ -4,9 +4,8 @@
 import triton
 import triton.language as tl
 
+from torch_reduce_ops._backends.triton.elementary import exp
 from torch_reduce_ops._backends.triton.reducers import multiply
-
-from .elementary import exp
 
 
 @triton.jit

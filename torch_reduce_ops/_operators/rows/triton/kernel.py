@@ -4,11 +4,11 @@
 import triton
 import triton.language as tl
 
+from torch_reduce_ops._backends.triton.elementary import log
 from torch_reduce_ops._backends.triton.pdl import begin_launch
 from torch_reduce_ops._backends.triton.reducers import narrow, widen
 
 from . import elements, norms
-from .elementary import log
 from .passes import HAS_PARAMETER_GRADS, LAST_PASS, locate, row_max, row_sum, write
 
 

@@ -1,13 +1,14 @@
-// Between a row's own dtype and float32.
+// Between a tensor's own dtype and float32.
 #pragma once
 
 #include "cpu/halves.h"
-#include "cpu/rows/blocks.h"
 #include "cpu/vectorize.h"
 
 namespace redux::cpu {
 
-REDUX_INLINE int64_t size_of(Scalar dtype) { return dtype == Scalar::kF32 ? 4 : 2; }
+REDUX_INLINE int64_t size_of(Scalar dtype) {
+  return dtype == Scalar::kF64 ? 8 : dtype == Scalar::kF32 ? 4 : 2;
+}
 
 template <class To, class From>
 REDUX_INLINE To converted(From value) {

@@ -7,6 +7,8 @@ import math
 import torch
 from torch import Tensor
 
+from .fused import fma32
+
 LOG2_E = float.fromhex("0x1.715476p0")
 LN2 = float.fromhex("0x1.62e43p-1"), float.fromhex("-0x1.05c61p-29")
 """For `exp` in float32, as a sum of two."""
@@ -27,16 +29,6 @@ SHORT_LN2 = {
 _SHIFT = 1.5 * 2**23 + 127
 
 
-def _fma(a: Tensor, b: Tensor | float, c: Tensor | float) -> Tensor:
-    """In float32. The float64 sum is rounded to odd, so that rounding it again does no harm."""
-    product = a.double() * b
-    total = product + c
-    from_c = total - product
-    error = (product - (total - from_c)) + (c - from_c)
-    even = total.view(torch.int64) & 1 == 0
-    return torch.where(even & (error.abs() > 0), total.nextafter(error * math.inf), total).float()
-
-
 def _exp_of_doubles(x: Tensor) -> Tensor:
     x, (high, low) = x.clamp(min=-709), SHORT_LN2[torch.float64]
     n = (x * math.log2(math.e)).round()
@@ -52,12 +44,12 @@ def exp(x: Tensor) -> Tensor:
     if x.dtype == torch.float64:
         return _exp_of_doubles(x)
     x = x.clamp(min=-88)
-    shifted = _fma(x, LOG2_E, _SHIFT)
+    shifted = fma32(x, LOG2_E, _SHIFT)
     n = shifted - _SHIFT
-    r = _fma(n, -LN2[1], _fma(n, -LN2[0], x))
+    r = fma32(n, -LN2[1], fma32(n, -LN2[0], x))
     p = torch.full_like(r, EXP_COEFFICIENTS[0])
     for coefficient in EXP_COEFFICIENTS[1:]:
-        p = _fma(p, r, coefficient)
+        p = fma32(p, r, coefficient)
     return p * (shifted.view(torch.int32) << 23).view(torch.float32)
 
 

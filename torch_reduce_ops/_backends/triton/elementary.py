@@ -5,9 +5,9 @@ import torch
 import triton
 import triton.language as tl
 
-from torch_reduce_ops._backends.triton.reducers import INTERPRETED, multiply
+from torch_reduce_ops._core.elementary import EXP_COEFFICIENTS, LN2, LOG2_E, SHORT_LN2
 
-from ..elementary import EXP_COEFFICIENTS, LN2, LOG2_E, SHORT_LN2
+from .reducers import INTERPRETED, multiply
 
 _LOG2_E, _LN2_HIGH, _LN2_LOW = map(tl.constexpr, (LOG2_E, *LN2))
 _C6, _C5, _C4, _C3, _C2 = map(tl.constexpr, EXP_COEFFICIENTS[:5])

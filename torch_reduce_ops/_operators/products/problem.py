@@ -1,0 +1,53 @@
+"""A batch of matrix products, as every backend is handed it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+RUN = 32768
+"""The shared dim is accumulated in runs of this length, whose totals are added from left to right."""
+
+
+class Matrices(NamedTuple):
+    place: int  # Among the kernel's tensors, or -1 if there is none.
+    outer_stride: int = 0
+    inner_stride: int = 0
+    row_stride: int = 0
+    column_stride: int = 0
+
+    def transposed(self) -> Matrices:
+        return self._replace(row_stride=self.column_stride, column_stride=self.row_stride)
+
+
+class Product(NamedTuple):
+    """`out = left @ right + bias`, for each of `outer * inner` matrices. `depth` is the shared dim."""
+
+    element: torch.dtype
+    outer: int
+    inner: int
+    rows: int
+    columns: int
+    depth: int
+    left: Matrices
+    right: Matrices
+    bias: Matrices
+    out: Matrices
+
+    def transposed(self) -> Product:
+        """The same sums, with the operands' roles exchanged."""
+        return self._replace(
+            rows=self.columns,
+            columns=self.rows,
+            left=self.right.transposed(),
+            right=self.left.transposed(),
+            bias=self.bias.transposed(),
+            out=self.out.transposed(),
+        )
+
+
+class ProductProblem(NamedTuple):
+    device: torch.device
+    product: Product
+    misalignments: tuple[int, ...]  # By place.
