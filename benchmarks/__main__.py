@@ -17,15 +17,24 @@ import torch
 
 import torch_reduce_ops
 
+from .attention import attention_times
 from .cases import FILLED_MIB, GPU_SUITES, SUITES, SWEEPS, SYNTAX, Case
 from .contenders import PEERS
-from .host import HOST_STUDIES
+from .host import host_times, product_host_times, row_host_times
 from .measure import Measurement, measure
 from .plot import is_plotted, plot
+from .products import product_times
 from .studies import STUDIES
 from .tables import case_line, cases_table, summary_table, times_table
 
-EXTRAS = (*HOST_STUDIES, *STUDIES)
+_ON_ANY_DEVICE = {
+    "host": host_times,
+    "rows-host": row_host_times,
+    "products": product_times,
+    "attention": attention_times,
+    "products-host": product_host_times,
+}
+EXTRAS = (*_ON_ANY_DEVICE, *STUDIES)
 # These have tables of their own. Most peers compile for each shape, which is too slow for the long suites.
 _PEERS_OF_ROW_SUITES = {
     "rows": PEERS,
@@ -88,7 +97,7 @@ def _arguments() -> argparse.Namespace:
             parser.error(f"there is no folder {path.parent}")
     wanted = args.cases or ([*GPU_SUITES, "host"] if args.device == "cuda" else ["cpu"])
     args.extras = [each for each in wanted if each in EXTRAS]
-    if args.device == "cpu" and set(args.extras) - set(HOST_STUDIES):
+    if args.device == "cpu" and set(args.extras) - set(_ON_ANY_DEVICE):
         parser.error("that study needs a GPU")
     try:
         args.sections = _sections([each for each in wanted if each not in EXTRAS], args)
@@ -118,7 +127,9 @@ def main() -> None:
     for extra in args.extras:
         print(extra, file=sys.stderr, flush=True)
         report[extra] = (
-            HOST_STUDIES[extra](args.backends, device) if extra in HOST_STUDIES else STUDIES[extra](device)
+            _ON_ANY_DEVICE[extra](args.backends, device)
+            if extra in _ON_ANY_DEVICE
+            else STUDIES[extra](device)
         )
         args.json.write_text(json.dumps(report, indent=1))
         _show(times_table(extra, report[extra]))

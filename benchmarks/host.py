@@ -12,6 +12,7 @@ import torch_reduce_ops
 
 from . import rows
 from .cases import ROW_OPS, Case
+from .compare import Times, with_ratios
 from .timing import host_microseconds
 
 
@@ -63,4 +64,14 @@ def row_host_times(backends: Sequence[str], device: torch.device) -> dict[str, d
     return times
 
 
-HOST_STUDIES = {"host": host_times, "rows-host": row_host_times}
+def product_host_times(backends: Sequence[str], device: torch.device) -> Times:
+    x = torch.randn(1, 2, 4, 16, device=device, dtype=torch.bfloat16 if device.type == "cuda" else None)
+    mask, times = torch.ones(4, 4, dtype=torch.bool, device=device), {}
+    calls = {"linear": (x, x[0, 0]), "attention": (x, x, x), "attention, masked": (x, x, x, mask)}
+    for name, inputs in calls.items():
+        op = "linear" if name == "linear" else "scaled_dot_product_attention"
+        times[name] = {"torch": host_microseconds(partial(getattr(torch.nn.functional, op), *inputs))}
+        for backend in backends:
+            with torch_reduce_ops.use_backend(backend):
+                times[name][backend] = host_microseconds(partial(getattr(torch_reduce_ops, op), *inputs))
+    return with_ratios(times, backends, "host")

@@ -2,7 +2,9 @@
 
 import itertools
 import sys
+from random import Random
 
+import fuzz
 import torch
 from layouts import CUDA_FAMILIES, LAYOUTS, Layout
 from row_calls import CUDA_ROW_KERNELS, check, over_dim_1, random
@@ -10,6 +12,7 @@ from samples import strided
 from support import Target, on_a_small_gpu
 
 import torch_reduce_ops as redux
+from torch_reduce_ops._integrations.tiles import disagreeing_tiles
 
 REDUCERS = [("sum", torch.bfloat16), ("bitwise_xor_reduce", torch.uint8), ("argmax", torch.float32)]
 ONE_VERY_LONG_ROW = Layout((2**24 + 5,), 0)
@@ -34,6 +37,10 @@ for backend in sys.argv[1:] or ["cuda", "triton", "cute"]:
                     args, options = over_dim_1(op, random(target, torch.bfloat16, *shape))
                     with on_a_small_gpu():  # With no options, cross-entropy also takes its mean.
                         check(target, op, args, {} if op == "cross_entropy" else options)
+        if backend == "triton":
+            assert not disagreeing_tiles(torch.device("cuda"), torch.bfloat16, size=133)
+            for seed in range(24):
+                fuzz.check_call(fuzz.draw_call(Random(seed), kinds=["products", "attention"]), [target])
         if backend == "cuda":
             with on_a_small_gpu():
                 for _, op, dtype, layout in CUDA_FAMILIES.values():

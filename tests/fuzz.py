@@ -18,7 +18,7 @@ import draws
 import oracle
 import pytest
 import torch
-from oracle.rows import FORMULAS, gradients
+from oracle.products import on_tensor_cores
 from support import TARGETS, Fenced, assert_same_bits, on_a_small_gpu
 
 import torch_reduce_ops as redux
@@ -68,6 +68,8 @@ def check_on(target, call, expected):
             for name, each in options.items()
         }
         actual = target.run(op, *placed, **given, **({"out": fenced.out} if fenced else {}))
+    if op in ("matmul", "linear") and on_tensor_cores(actual):
+        expected = oracle.expected(op, *placed, **given)
     layouts = [(each.dtype, tuple(each.shape), each.stride(), each.storage_offset()) for each in placed]
     assert_same_bits(actual, expected, f"{op} {options} on {target.name}; inputs: {layouts}")
     if fenced:
@@ -85,14 +87,16 @@ def check_gradients_on(target, call, grad, expected):
     op, inputs, options, _ = call
     wanting = []
 
-    def leaf(each):
+    def leaf(each, name=None):
         placed = moved(each, target.device) if torch.is_tensor(each) else each
-        if torch.is_tensor(each) and each.is_floating_point():
+        if torch.is_tensor(each) and each.is_floating_point() and name != "attn_mask":
             wanting.append(placed.requires_grad_())
         return placed
 
     with redux.use_backend(target.backend):
-        result = target.run(op, *map(leaf, inputs), **{name: leaf(each) for name, each in options.items()})
+        result = target.run(
+            op, *map(leaf, inputs), **{name: leaf(each, name) for name, each in options.items()}
+        )
         actual = torch.autograd.grad(result, wanting, grad.to(target.device))
     for got, wanted in zip(actual, expected, strict=True):
         assert_same_bits(got, wanted, f"gradient of {op} {inputs[0].shape} {options} on {target.name}")
@@ -101,15 +105,17 @@ def check_gradients_on(target, call, grad, expected):
 def check_call(call, targets):
     op, inputs, options, _ = call
     expected = oracle.expected(op, *inputs, **options)
-    if op in FORMULAS:
+    if op in oracle.GRADIENTS:
         grad = draw_grad(expected)
-        expected_gradients = gradients(op, grad, *inputs, **options)
-    for target in (each for each in targets if each.backend in OPERATORS[op].kernels):
+        expected_gradients = oracle.GRADIENTS[op](grad, *inputs, **options)
+    for target in targets:
+        if not (target.takes(op, inputs[0].dtype) and target.has_oracle(op, inputs[0].dtype)):
+            continue
         small = target.backend == "cuda" and inputs[0].nbytes > 4096
         for gpu in (nullcontext, on_a_small_gpu)[: 1 + small]:
             with gpu():
                 check_on(target, call, expected)
-                if op in FORMULAS:
+                if op in oracle.GRADIENTS:
                     check_gradients_on(target, call, grad, expected_gradients)
 
 

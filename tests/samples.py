@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 from oracle.reduce import BITWISE
 from support import FLOATS, INTEGER_OF_SIZE, INTEGERS, NUMBERS
@@ -19,6 +20,14 @@ FLOAT_OPS = ["sum", "nansum", "mean", "prod", "amax", "amin", "vector_norm"]
 
 def namesake(op):
     return torch.linalg.vector_norm if op == "vector_norm" else getattr(torch, op)
+
+
+def op_info(op):
+    pytest.importorskip("expecttest", reason="op_db needs the extra [test]")
+    from torch.testing._internal.common_methods_invocations import op_db  # Slow to import.
+
+    name = "linalg.vector_norm" if op == "vector_norm" else op
+    return next(info for info in op_db if info.name == name and not info.variant_test_name)
 
 
 def sample(op, dtype, shape, length=1):

@@ -26,6 +26,7 @@ FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 NUMBERS = FLOATS + INTEGERS
 INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+ATTENTION = "scaled_dot_product_attention"
 H100 = DeviceInfo(multiprocessors=132, architecture=90, cache_bytes=50 << 20, cluster_blocks=8)
 SMALL_GPU = H100._replace(multiprocessors=2, cache_bytes=1 << 16)
 
@@ -34,6 +35,20 @@ needs_dsl = pytest.mark.skipif(find_spec("cutlass") is None, reason="needs the e
 
 def name_of(value):
     return str(value).removeprefix("torch.").replace(" ", "")
+
+
+def randn(target, dtype, *shape):
+    return oracle.common.convert(torch.randn(shape, dtype=torch.float64), dtype).to(target.device)
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def bits(tensor):
@@ -138,6 +153,23 @@ class Target:
     def skip_if_interpreted(self):
         if self.interpreted:
             pytest.skip("too large for Triton's interpreter")
+
+    def takes(self, op, dtype):
+        """On a GPU, only Triton has the tensor cores' bits, and attention has no float64."""
+        if (self.on_gpu or self.interpreted) and op == ATTENTION and dtype == torch.float64:
+            return False
+        on_tensor_cores = self.on_gpu and op in ("matmul", "linear", ATTENTION) and dtype.itemsize == 2
+        return self.backend in OPERATORS[op].kernels and not (on_tensor_cores and self.backend != "triton")
+
+    def has_oracle(self, op, dtype):
+        """There is a model of Hopper's tensor cores, and none of a GPU's own `exp`."""
+        if self.on_gpu and op in ("matmul", "linear", ATTENTION) and dtype.itemsize == 2:
+            return op != ATTENTION and torch.cuda.get_device_capability() == (9, 0)
+        return True
+
+    def require(self, op, dtype=torch.float32, oracle=False):
+        if not self.takes(op, dtype) or (oracle and not self.has_oracle(op, dtype)):
+            pytest.skip(f"{self.name} has no {'oracle' if oracle else 'kernel'} for {op} in {dtype}")
 
     def param(self):
         marks = [pytest.mark.gpu] * self.on_gpu + [needs_dsl] * (self.backend == "cute")

@@ -1,4 +1,4 @@
-"""`python -m torch_reduce_ops`: reports the installation, then runs and checks three operators."""
+"""`python -m torch_reduce_ops`: reports the installation, then runs and checks some operators."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ import torch
 import torch_reduce_ops
 
 from ._backends import NAMES, backend
+from ._core.dtypes import dtype_name
+from ._integrations.tiles import disagreeing_tiles
 from ._runtime import shortcut
 
 
@@ -59,12 +61,25 @@ def _check(op: str, args: tuple[Any, ...], in_torch: Callable[[], Any], device: 
         expected = ours()
     right = torch.equal(ours().view(torch.uint8), expected.view(torch.uint8))
     shape = "x".join(map(str, args[0].shape))
-    call = f"{op} {str(args[0].dtype).removeprefix('torch.')} {shape}"
+    call = f"{op} {dtype_name(args[0].dtype)} {shape}"
     print(
         f"{call:<40}{torch_reduce_ops.explain(op, *args).backend:<11}{_microseconds(ours, device):>10.1f}"
         f"{_microseconds(in_torch, device):>10.1f}  {'right' if right else 'WRONG'}"
     )
     return right
+
+
+def _check_tiles(device: torch.device) -> bool:
+    if device.type != "cuda" or backend("triton").why_not(device):
+        return True
+    print("\nDo all tiles give the same bits on this GPU? The first check compiles for about a minute.")
+    differing = []
+    for dtype in (torch.bfloat16, torch.float16):
+        differing += (found := disagreeing_tiles(device, dtype))
+        print(f"{dtype_name(dtype):<20}{'NO: ' + '; '.join(found) if found else 'yes'}", flush=True)
+    if differing:
+        print("error: here, 16-bit products and attention may depend on the batch", file=sys.stderr)
+    return not differing
 
 
 def main() -> int:
@@ -89,6 +104,8 @@ def main() -> int:
             ),
             _check("add", (left, right), lambda: left + right, device),
             _check("sum", (values, -1), lambda: values.sum(-1), device),
+            _check("matmul", (values[:256], values[:512].T), lambda: values[:256] @ values[:512].T, device),
+            _check_tiles(device),
         ]
     except (RuntimeError, ValueError) as error:
         print(f"error: {error}", file=sys.stderr)

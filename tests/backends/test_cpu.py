@@ -7,7 +7,7 @@ import pytest
 import torch
 from row_calls import arguments, check
 from samples import sample
-from support import FLOATS, INTEGER_OF_SIZE, Target, name_of
+from support import FLOATS, INTEGER_OF_SIZE, Target, name_of, threads
 
 import torch_reduce_ops as redux
 
@@ -48,16 +48,12 @@ def test_extremes_found_by_comparing_bits(dtype, length):
         CPU.check("vector_norm", input, ord=math.inf, dim=1)
 
 
-@pytest.mark.parametrize("threads", [1, 2, 3, 7])
-def test_any_number_of_threads(threads):
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
+@pytest.mark.parametrize("count", [1, 2, 3, 7])
+def test_any_number_of_threads(count):
+    with threads(count):
         # With 20 rows, few threads share the rows, and more share each row's chunks.
         for shape, dim in [((1, 300_001), 1), ((20, 30_001), 1), ((30_001, 20), 0), ((5000, 100), 1)]:
             for op in ("sum", "prod", "argmax"):
                 CPU.check(op, sample(op, torch.float32, shape, shape[dim]), dim=dim)
         for shape in [(2 * 8192 + 77, 40), (301, 1030)]:
             check(CPU, "layer_norm", *arguments("layer_norm", torch.randn(shape)))
-    finally:
-        torch.set_num_threads(before)

@@ -7,20 +7,12 @@ from functools import partial
 import oracle
 import pytest
 import torch
-from samples import DTYPES
+from samples import DTYPES, op_info
 from support import NUMBERS, assert_same_bits, name_of
 
 import torch_reduce_ops as redux
 
 OPS = {"add": NUMBERS, **{op: dtypes for op, dtypes in DTYPES.items() if not op.startswith("bitwise")}}
-
-
-def op_info(op):
-    pytest.importorskip("expecttest", reason="op_db needs the extra [test]")
-    from torch.testing._internal.common_methods_invocations import op_db  # Slow to import.
-
-    name = "linalg.vector_norm" if op == "vector_norm" else op
-    return next(info for info in op_db if info.name == name and not info.variant_test_name)
 
 
 def exclusion(op, case):

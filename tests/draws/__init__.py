@@ -45,6 +45,15 @@ def special_values(dtype):
     return [math.nan, *positive, *(-value for value in positive)]
 
 
+def draw_normal(rng, dtype, shape):
+    """Finite, in any layout."""
+    input = strided(
+        "sum", dtype, "cpu", shape, draw_strides(rng, shape), rng.choice([0, 0, rng.randint(1, 16)])
+    )
+    input.new_empty(0).set_(input.untyped_storage()).normal_()
+    return input
+
+
 def draw_input(rng, op, dtype, shape, length=1):
     offset = rng.choice([0, 0, 0, rng.randint(1, 16)])
     input = strided(op, dtype, "cpu", shape, draw_strides(rng, shape), offset, length)

@@ -97,3 +97,4 @@ def gradients(grad, query, key, value, *args, **kwargs):
 
 
 EXPECTED = {"scaled_dot_product_attention": attention}
+GRADIENTS = {"scaled_dot_product_attention": gradients}

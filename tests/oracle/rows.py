@@ -196,3 +196,4 @@ def gradients(op, grad, *args, **kwargs):
 
 
 EXPECTED = {op: partial(result, op) for op in FORMULAS}
+GRADIENTS = {op: partial(gradients, op) for op in FORMULAS}

@@ -51,5 +51,4 @@ def widens(source: torch.dtype, target: torch.dtype) -> bool:
 
 def autocast_to_narrow(tensor: torch.Tensor) -> torch.Tensor:
     """As autocast converts the operands of a matrix product."""
-    eligible = tensor.dtype in FLOATS[:3] and torch.is_autocast_enabled(tensor.device.type)
-    return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if eligible else tensor
+    return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if tensor.dtype in FLOATS[:3] else tensor

@@ -6,7 +6,7 @@
 namespace redux::cpu {
 namespace {
 
-constexpr int64_t kTile = kKeyBlock;
+constexpr int64_t kTile = kKeyBlock, kFewLanes = 4;
 
 // A narrow vector is worth having only when it is the only one.
 int64_t lanes_for(int64_t count) { return count <= kLanes ? kLanes : round_up(count, 2 * kLanes); }
@@ -27,7 +27,7 @@ class Passes {
   const char* run() {
     if (!statistics_) return kOutOfHostMemory;
     if (const char* error = masks_.scan()) return error;
-    const int64_t room = 3 * kTile * kTile + 6 * kTile * widest_, work = widest_ + 1;
+    const int64_t room = 4 * kTile * kTile + 8 * kTile * widest_, work = widest_ + 1;
     const int64_t down = ceil_div(a_.queries * packed_, kTile), groups = a_.heads / packed_;
     const char* error = for_each_task<T>(
         a_.batch * groups * down, a_.keys * work, room, [&](int64_t task, T* room) {
@@ -46,14 +46,14 @@ class Passes {
 
  private:
   struct Room {
-    T *scores, *factors, *added, *held[2], *sums[2], *staged[2];
+    T *scores, *factors, *added, *held[2], *sums[2], *staged[2], *spare;
   };
 
   Room carve(T* room) const {
     const auto square = [&](int i) { return room + i * kTile * kTile; };
     const auto tall = [&](int i) { return square(3) + i * kTile * widest_; };
-    return {square(0),          square(1),          square(2),
-            {tall(0), tall(1)}, {tall(2), tall(3)}, {tall(4), tall(5)}};
+    return {square(0),          square(1),          square(2), {tall(0), tall(1)},
+            {tall(2), tall(3)}, {tall(4), tall(5)}, tall(6)};
   }
 
   View rows_of(Place place, const Strides& strides, int64_t batch, int64_t head,
@@ -70,6 +70,21 @@ class Passes {
     if (rows.dtype == kDtype<T>) return rows;
     copy(rows, view_of(room, size), count, size);
     return view_of(room, size);
+  }
+
+  // `multiply`, where only the first `count` lanes are in use. If they are very few, vectors run
+  // down the rows instead, which is worth a transposition of `left`.
+  static void multiply_lanes(View left, View right, View sums, int64_t rows, int64_t count,
+                             int64_t depth, bool carry, T* room) {
+    if (count > kFewLanes || rows % kLanes != 0) {
+      return multiply<T>(left, right, sums, rows, lanes_for(count), depth, carry);
+    }
+    const View across = view_of(room, rows), packed = view_of(room + count * rows, rows);
+    if (left.row_stride != 1) copy(left.transposed(), packed, depth, rows);
+    if (carry) copy(sums.transposed(), across, count, rows);
+    multiply<T>(right.transposed(), left.row_stride == 1 ? left.transposed() : packed, across,
+                count, rows, depth, carry);
+    copy(across, sums.transposed(), count, rows);
   }
 
   // Adding 0 drops the sign of a zero, which would show how many hidden keys were skipped.
@@ -132,7 +147,7 @@ class Passes {
     const int64_t size = a_.backward ? a_.head_size : a_.value_size;
     Softmaxes<T> softmaxes;
     std::fill_n(softmaxes.top, lanes, kHidden<T>), std::fill_n(softmaxes.total, lanes, T(0));
-    std::fill_n(sums, size * lanes, T(0));
+    std::fill_n(sums, size * lanes, T(0)), std::fill_n(room.scores, kKeyBlock * lanes, T(0));
     static const auto narrow = vectorized<advance<T, kLanes>>(),
                       wide = widest<advance<T, 2 * kLanes>>();
 
@@ -152,7 +167,8 @@ class Passes {
       const View v = widened(rows_of(kValue, a_.value, batch, key_head, key), keys, a_.value_size,
                              room.staged[1]);
       const View scores = view_of(room.scores, lanes), factors = view_of(room.factors, lanes);
-      multiply<T>(k, view_of(room.held[0], lanes), scores, keys, lanes, a_.head_size, false);
+      multiply_lanes(k, view_of(room.held[0], lanes), scores, keys, count, a_.head_size, false,
+                     room.spare);
       if (a_.backward)
         multiply<T>(v, view_of(room.held[1], lanes), factors, keys, lanes, a_.value_size, false);
       const KeyBlock<T> block{room.scores,
@@ -165,8 +181,8 @@ class Passes {
                               lanes,
                               T(a_.scale)};
       (lanes == kLanes ? narrow : wide)(block, &softmaxes);
-      multiply<T>((a_.backward ? k : v).transposed(), scores, view_of(sums, lanes), size, lanes,
-                  keys, true);
+      multiply_lanes((a_.backward ? k : v).transposed(), scores, view_of(sums, lanes), size, count,
+                     keys, true, room.spare);
     }
 
     for (int64_t i = 0; i < lanes; ++i) shares[i] = softmaxes.share(i);

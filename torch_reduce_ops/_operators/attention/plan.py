@@ -36,9 +36,8 @@ def _problem(call: Call, operands: Sequence[Any]) -> AttentionProblem:
     dense = query, key, value, *rest
     strides = [Strides(*_strides(each)[:3]) for each in dense]
     options = 1 if call.is_causal else keys, float(scale_of(call)), masking, mask_element, mask_column
-    attention = Attention(
-        query.dtype, *sizes, *options, Strides(*mask_strides), *strides[:4], len(rest) > 1, *strides[4:]
-    )
+    fields: Any = *sizes, *options, Strides(*mask_strides), *strides[:4], len(rest) > 1, *strides[4:]
+    attention = Attention(query.dtype, *fields)
     steps = head_size, value.shape[3], *(step for each in strides for step in each)
     aligned = not any(each.misalignment for each in dense) and not any(step % vector for step in steps)
     return AttentionProblem(query.device, attention, aligned)

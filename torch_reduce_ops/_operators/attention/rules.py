@@ -26,7 +26,11 @@ class _Attention(Operator):
     def why_not(self, backend: str, problem: AttentionProblem) -> str | None:
         if backend == "reference" and problem.device.type == "cuda" and problem.attention.element in HALVES:
             return "cannot repeat the tensor cores' arithmetic, which 16-bit attention on a GPU uses"
-        return None
+        return (
+            "has no float64 attention"
+            if backend == "triton" and problem.attention.element.itemsize == 8
+            else None
+        )
 
 
 class Forward(_Attention):

@@ -70,8 +70,8 @@ def laid_out_as(like: Operand, shape: Sequence[int]) -> Operand:
     """Models keep heads inside rows. A result that does too needs no copy when they merge its heads."""
     if not (len(shape) == len(like.shape) == 4 and known(like.strides[1] < like.strides[2])):
         return Operand.contiguous(shape, like.dtype, like.device)
-    strides = dense_strides([torch.sym_max(size, 1) for size in shape], (3, 1, 2, 0))
-    return Operand(tuple(shape), strides, like.dtype, like.device)
+    not_empty: list[Any] = [torch.sym_max(size, 1) for size in shape]
+    return Operand(tuple(shape), dense_strides(not_empty, (3, 1, 2, 0)), like.dtype, like.device)
 
 
 def checked_result(call: Call) -> Operand:

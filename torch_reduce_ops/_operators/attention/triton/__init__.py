@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,13 +17,14 @@ from torch_reduce_ops._backends.triton.tuning import AttentionTile
 from torch_reduce_ops._core.dtypes import HALVES
 from torch_reduce_ops._core.geometry import VECTOR_BYTES, ceil_div, next_power_of_two
 
-from ..problem import BLOCK, Attention, AttentionProblem, Mask
+from ..problem import Attention, AttentionProblem, Mask
 from .keys import key_kernel
 from .queries import query_kernel
 from .tiles import span_kernel
 
 _SHALLOWEST_DOT = 16
 _SPANS, _STATISTICS = Pointer(torch.int32, 4), Pointer(torch.float32, 4)
+_Choose = Callable[[Sequence[AttentionTile], int, int, DeviceInfo], AttentionTile]
 
 
 class Launches(NamedTuple):
@@ -71,9 +72,8 @@ def _plan_spans(a: Attention, mask: Pointer, gpu: DeviceInfo) -> Launch:
     return Launch(variant, math.prod(a.masks) * ceil_div(a.queries, height), integers, gpu.architecture)
 
 
-def plan_launches(problem: AttentionProblem, gpu: DeviceInfo) -> Launches:
+def plan_launches(problem: AttentionProblem, gpu: DeviceInfo, choose: _Choose = _choose) -> Launches:
     a, masked = problem.attention, problem.attention.masking is not Mask.NONE
-    assert all(each.step == BLOCK for each in query_tiles(a, gpu))
     vector = VECTOR_BYTES // a.element.itemsize if problem.aligned else 1
     rows, mask = (
         Pointer(a.element, vector * a.element.itemsize),
@@ -100,7 +100,7 @@ def plan_launches(problem: AttentionProblem, gpu: DeviceInfo) -> Launches:
         return Launch(variant, programs, (*integers, *own), gpu.architecture)
 
     matrices, height = a.batch * a.heads // a.packed, a.queries * a.packed
-    tile = _choose(query_tiles(a, gpu), matrices, height, gpu)
+    tile = choose(query_tiles(a, gpu), matrices, height, gpu)
     own = *a.out, *a.query_grad, a.packed
     queries = launch(
         query_kernel, tile, matrices * ceil_div(height, tile.height), own, ("BACKWARD", a.backward)
@@ -108,14 +108,14 @@ def plan_launches(problem: AttentionProblem, gpu: DeviceInfo) -> Launches:
     keys = None
     if a.backward:
         matrices = a.batch * a.heads // a.group
-        tile = _choose(key_tiles(a, gpu), matrices, a.keys, gpu)
+        tile = choose(key_tiles(a, gpu), matrices, a.keys, gpu)
         programs = matrices * ceil_div(a.keys, tile.height)
         keys = launch(key_kernel, tile, programs, (*a.key_grad, *a.value_grad), ("STEP", tile.step))
     return Launches(_plan_spans(a, mask, gpu) if masked else None, queries, keys)
 
 
-def plan(problem: AttentionProblem) -> Kernel:
-    a, launches = problem.attention, plan_launches(problem, target_of(problem.device))
+def plan(problem: AttentionProblem, choose: _Choose = _choose) -> Kernel:
+    a, launches = problem.attention, plan_launches(problem, target_of(problem.device), choose)
     spans_size, statistics_size = 3 * math.prod(a.masks) * a.queries, 3 * a.batch * a.heads * a.queries
 
     def run(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, out: Tensor, *grads: Tensor) -> None:
@@ -130,3 +130,10 @@ def plan(problem: AttentionProblem) -> Kernel:
         launches.keys(query, key, value, mask, spans, grad, key_grad, value_grad, statistics)
 
     return Kernel(f"fused, in tiles of {dict(launches.queries.variant.constants)['HEIGHT']} queries", run)
+
+
+def every_kernel(problem: AttentionProblem) -> list[Kernel]:
+    """With each tile. All must give the same bits."""
+    a, gpu = problem.attention, target_of(problem.device)
+    count = max(len(query_tiles(a, gpu)), len(key_tiles(a, gpu)))
+    return [plan(problem, lambda tiles, *_, at=at: tiles[at % len(tiles)]) for at in range(count)]  # type: ignore[misc]

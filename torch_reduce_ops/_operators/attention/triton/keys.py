@@ -65,11 +65,16 @@ def _take_queries(
     k, v, scale = held
     query, query_row, grad, grad_row, statistics, queries = source
     places, spans, keys, reach, mask_columns, mask_row = masking
+    steps = tl.arange(0, STEP)
+    query_rows, grad_rows = (
+        query + low * query_row + steps * query_row,
+        grad + low * grad_row + steps * grad_row,
+    )
     for begin in range(low, high, STEP):
-        rows = begin + tl.arange(0, STEP)
+        rows = begin + steps
         present = rows < high
-        q = load_rows(query + rows * query_row, present, HEAD_SIZE, k.shape[1])
-        g = load_rows(grad + rows * grad_row, present, VALUE_SIZE, v.shape[1])
+        q = load_rows(query_rows, present, HEAD_SIZE, k.shape[1])
+        g = load_rows(grad_rows, present, VALUE_SIZE, v.shape[1])
         shift, share = (
             tl.load(statistics + rows, present, 0.0),
             tl.load(statistics + queries + rows, present, 0.0),
@@ -85,6 +90,7 @@ def _take_queries(
         weights = weight_of(scores - shift[None, :], FAST) * share[None, :]
         of_values = add_weighted(of_values, weights, g, FAST)
         of_keys = add_weighted(of_keys, weights * (products(v, g) - offset[None, :]), q, FAST)
+        query_rows, grad_rows = query_rows + STEP * query_row, grad_rows + STEP * grad_row
     return of_keys, of_values
 
 

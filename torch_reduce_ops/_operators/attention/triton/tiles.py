@@ -12,13 +12,19 @@ import triton.language as tl
 
 from torch_reduce_ops._backends.triton.dot import dot
 from torch_reduce_ops._backends.triton.elementary import exp
-from torch_reduce_ops._backends.triton.reducers import multiply, narrow, widen
+from torch_reduce_ops._backends.triton.reducers import INTERPRETED, multiply, narrow, widen
 
 from ..problem import BLOCK
 
 KEY_BLOCK, HIDDEN = tl.constexpr(BLOCK), tl.constexpr(-math.inf)
 SCAN = tl.constexpr(1024)  # Spans, or a mask's entries, that a loop reads at a time.
 _LOG2_E = tl.constexpr(math.log2(math.e))
+_LOAD_8, _LOAD_16, _LOAD_32 = (
+    tl.constexpr(
+        f"{{ .reg .pred p; setp.ne.b32 p, $2, 0; @p ld.global.u{bits} $0, [$1]; @!p mov.b32 $0, 0; }}"
+    )
+    for bits in (8, 16, 32)
+)
 
 
 @triton.jit
@@ -76,17 +82,30 @@ def weight_of(x, FAST: tl.constexpr):
 
 
 @triton.jit
-def read_mask(entries, wanted):
-    """Whether each key is seen, and what is added to its score. One that is not `wanted` is seen plainly."""
+def _gather(entries, wanted):
+    """`tl.load` with zeros elsewhere, in the scores' own layout. That would pull the softmax into its own."""
     DTYPE: tl.constexpr = entries.dtype.element_ty
-    if tl.uint8 == DTYPE:
-        return tl.load(entries, wanted, 1) != 0, tl.zeros(entries.shape, tl.float32)
+    if INTERPRETED:
+        return tl.load(entries, wanted, 0)
     else:
-        LOWEST: tl.constexpr = (
-            -65504.0 if tl.float16 == DTYPE else -(2 - 2.0**-DTYPE.fp_mantissa_width) * 2.0**127
+        BITS: tl.constexpr = DTYPE.primitive_bitwidth
+        LOAD: tl.constexpr = _LOAD_8 if BITS == 8 else _LOAD_16 if BITS == 16 else _LOAD_32
+        arguments = [entries.to(tl.int64), wanted.to(tl.int32)]
+        word = tl.inline_asm_elementwise(LOAD, "=r,l,r", arguments, tl.uint32, True, 1)
+        return word.to(tl.uint8 if BITS == 8 else tl.uint16 if BITS == 16 else tl.uint32).to(
+            DTYPE, bitcast=True
         )
-        added = widen(tl.load(entries, wanted, 0.0), tl.float32)
-        return (added > LOWEST) | (added != added), added
+
+
+@triton.jit
+def _meaning(entries):
+    """Whether each key is seen, and what is added to its score."""
+    if entries.dtype == tl.uint8:
+        return entries != 0, tl.zeros(entries.shape, tl.float32)
+    else:
+        LARGEST_POWER: tl.constexpr = 2.0**15 if entries.dtype == tl.float16 else 2.0**127
+        added = widen(entries, tl.float32)
+        return (added > (2.0**-entries.dtype.fp_mantissa_width - 2) * LARGEST_POWER) | (added != added), added
 
 
 @triton.jit
@@ -105,8 +124,8 @@ def hide(scores, keys, first, end, plain, entries, MASKED: tl.constexpr, FAST: t
     visible = keys < end
     if MASKED:
         visible = visible & (keys >= first)
-        seen, added = read_mask(entries, visible & (plain == 0))
-        visible = visible & seen
+        seen, added = _meaning(_gather(entries, visible & (plain == 0)))
+        visible = visible & (seen | plain)
         if entries.dtype.element_ty != tl.uint8:
             scores += in_units(added, FAST)
     return tl.where(visible, scores, HIDDEN)
@@ -137,7 +156,9 @@ def span_kernel(
     first, end, plain = zeros + keys, zeros, zeros
     for begin in range(0, tl.minimum(top + HEIGHT - 1 + reach, keys), SCAN):
         places = begin + tl.arange(0, SCAN)[None, :]
-        seen, added = read_mask(starts[:, None] + places.to(tl.int64) * mask_column, places < limits)
+        seen, added = _meaning(
+            tl.load(starts[:, None] + places.to(tl.int64) * mask_column, places < limits, 0)
+        )
         seen = seen & (places < limits)
         first, end = tl.minimum(first, tl.where(seen, places, keys)), tl.where(seen, places + 1, end)
         plain += (seen & (added == 0)).to(tl.int32)

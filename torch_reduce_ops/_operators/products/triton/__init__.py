@@ -14,7 +14,7 @@ from torch_reduce_ops._core.geometry import VECTOR_BYTES, ceil_div
 from ..problem import RUN, Matrices, Product, ProductProblem
 from . import kernel
 
-_ALONG_ROWS, _ALONG_COLUMNS = kernel.ALONG_ROWS.value, kernel.ALONG_COLUMNS.value
+_ALONG_ROWS, _ALONG_COLUMNS = int(kernel.ALONG_ROWS.value), int(kernel.ALONG_COLUMNS.value)
 
 
 def _layout(matrices: Matrices, rows: int, columns: int, misalignment: int, vector: int) -> int:
@@ -27,11 +27,13 @@ def _layout(matrices: Matrices, rows: int, columns: int, misalignment: int, vect
     return 1
 
 
-def tiles_for(product: Product) -> Sequence[Tile]:
+def tiles_for(product: Product, gpu: DeviceInfo) -> list[Tile]:
     """Those that the planner chooses from. Several runs take twice the registers."""
-    tiles = tuning.PRODUCT_TILES[product.element.itemsize]
     return [
-        each for each in tiles if product.depth <= RUN or each.height * each.width <= tuning.MANY_RUNS_TILE
+        tile
+        for tile in tuning.PRODUCT_TILES[product.element.itemsize]
+        if _stages(product, tile, gpu) >= min(tile.stages, 2)
+        and (product.depth <= RUN or tile.height * tile.width <= tuning.MANY_RUNS_TILE)
     ]
 
 
@@ -56,10 +58,7 @@ def choose_tile(product: Product, gpu: DeviceInfo) -> Tile:
         steps = ceil_div(product.depth, tile.depth) + tuning.PRODUCT_START_STEPS
         return ceil_div(_programs(product, tile), gpu.multiprocessors) * steps * tile.depth * tile.cycles
 
-    return min(
-        (each for each in tiles_for(product) if _stages(product, each, gpu) >= min(each.stages, 2)),
-        key=cycles,
-    )
+    return min(tiles_for(product, gpu), key=cycles)
 
 
 def oriented(product: Product) -> Product:
@@ -92,10 +91,8 @@ def plan_launch(p: Product, misalignments: Sequence[int], tile: Tile, gpu: Devic
     return Launch(variant, _programs(p, tile), integers, gpu.architecture)
 
 
-def plan(problem: ProductProblem) -> Kernel:
-    product, gpu = oriented(problem.product), target_of(problem.device)
-    tile = choose_tile(product, gpu)
-    launch = plan_launch(product, problem.misalignments, tile, gpu)
+def _kernel(problem: ProductProblem, product: Product, tile: Tile) -> Kernel:
+    launch = plan_launch(product, problem.misalignments, tile, target_of(problem.device))
     left, right, bias = product.left.place, product.right.place, product.bias.place
     return Kernel(
         f"tiles of {tile.height}x{tile.width}x{tile.depth}",
@@ -103,3 +100,17 @@ def plan(problem: ProductProblem) -> Kernel:
             tensors[left], tensors[right], None if bias < 0 else tensors[bias], tensors[-1]
         ),
     )
+
+
+def plan(problem: ProductProblem) -> Kernel:
+    product = oriented(problem.product)
+    return _kernel(problem, product, choose_tile(product, target_of(problem.device)))
+
+
+def every_kernel(problem: ProductProblem) -> list[Kernel]:
+    """With each tile, and the operands either way round. All must give the same bits."""
+    ways, tiles = (
+        (problem.product, problem.product.transposed()),
+        tiles_for(problem.product, target_of(problem.device)),
+    )
+    return [_kernel(problem, product, tile) for tile in tiles for product in ways]

@@ -53,7 +53,7 @@ def _run_total(left, right, depth, zeros, DEPTH: tl.constexpr, LEFT: tl.constexp
     # Zeros before a chain of multiply-adds change nothing, where zeros after it would lose a -0.
     # Tensor cores take sixteen at a time from the start, so theirs come last.
     PADS_FRONT: tl.constexpr = a.dtype.element_ty.primitive_bitwidth > 16
-    steps = tl.cdiv(depth, DEPTH)
+    steps = tl.maximum(tl.cdiv(depth, DEPTH), 1)  # If the loop might not run, ptxas serializes wgmma.
     first = depth - steps * DEPTH if PADS_FRONT else 0
     a_first = _whole(first, LEFT) if ALONG_COLUMNS & LEFT and PADS_FRONT else first
     b_first = _whole(first, RIGHT) if ALONG_ROWS & RIGHT and PADS_FRONT else first

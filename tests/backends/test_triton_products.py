@@ -1,0 +1,80 @@
+"""What the planners and the compiler make of products and attention, with no GPU."""
+
+import re
+
+import pytest
+import torch
+from support import ATTENTION, H100, problem_of, run_python
+
+from torch_reduce_ops._backends.triton.launch import build_to_fit
+from torch_reduce_ops._operators.attention import triton as attention
+from torch_reduce_ops._operators.products import triton as products
+
+GPUS = {90: H100._replace(shared_bytes=227 << 10), 86: H100._replace(architecture=86)}
+
+
+def operand(*shape, dtype=torch.bfloat16):
+    return shape, torch.empty(shape, device="meta").stride(), dtype, torch.device("cpu"), 0
+
+
+def linear_launch(gpu, rows, dtype=torch.bfloat16):
+    problem = problem_of("linear", operand(rows, 4096, dtype=dtype), operand(4096, 4096, dtype=dtype), None)
+    product = products.oriented(problem.product)
+    return products.plan_launch(product, problem.misalignments, products.choose_tile(product, gpu), gpu)
+
+
+def attention_launches(gpu, batch, queries, keys, masked=False, backward=False, size=128):
+    query, key = operand(batch, 32, queries, size), operand(batch, 8, keys, size)
+    mask = operand(batch, 1, queries, keys, dtype=torch.bool) if masked else None
+    rest = (query, query, False, None) if backward else (False, None, True)
+    problem = problem_of("_attention_backward" if backward else ATTENTION, query, key, key, mask, *rest)
+    return [*filter(None, attention.plan_launches(problem, gpu))]
+
+
+def check_machine_code(architecture):
+    from backends.test_machine_code import dump
+
+    gpu = GPUS[architecture]
+
+    def built(launch):
+        kernel = build_to_fit(launch.variant, architecture, gpu.shared_bytes)
+        assert kernel.metadata.shared <= gpu.shared_bytes, launch.variant
+        assert not re.search(r"tf32|\batom\.|\bred\.", kernel.asm["ptx"]), launch.variant
+        return kernel
+
+    for launch in (
+        linear_launch(gpu, 1),
+        linear_launch(gpu, 8192),
+        *attention_launches(gpu, 8, 999, 999, True, True)[1:],
+    ):
+        kernel = built(launch)
+        assert re.search(r"cp\.async\.cg.*0x10", kernel.asm["ptx"]), "its loads are not whole vectors"
+        with open("kernel.cubin", "wb") as file:
+            file.write(kernel.asm["cubin"])
+        code = dump("--dump-sass", "kernel.cubin")
+        assert "HMMA" in code or code.count("WARPGROUP.DEPBAR") < code.count("HGMMA"), "wgmma is serialized"
+    for launch in attention_launches(gpu, 1, 1, 999, masked=True, size=256):
+        built(launch)
+    for dtype, name in ((torch.float32, "f32"), (torch.float64, "f64")):
+        ptx = built(linear_launch(gpu, 64, dtype)).asm["ptx"]
+        assert set(re.findall(rf"\b(fma|mul|add|mma)\b[.\w]*\.{name}\b", ptx)) == {"fma"}, name
+
+
+@pytest.mark.parametrize("architecture", GPUS)
+def test_machine_code(architecture, tmp_path):
+    script = f"""
+        import os
+        from backends.test_triton_products import check_machine_code
+        import backends.test_machine_code
+
+        os.chdir({str(tmp_path)!r})
+        check_machine_code({architecture})
+    """
+    run_python(script=script, TRITON_INTERPRET="0")
+
+
+def test_many_sizes_need_few_kernels():
+    gpu, sizes = GPUS[90], [*range(1, 300), *range(300, 9000, 37)]
+    assert len({linear_launch(gpu, rows).variant for rows in sizes}) <= 20
+    calls = [(batch, queries, n) for n in sizes[::3] for batch in (1, 8) for queries in (1, n)]
+    assert len({each.variant for call in calls for each in attention_launches(gpu, *call, masked=True)}) <= 4

@@ -1,0 +1,176 @@
+"""Products against the oracle, and against themselves in other batches, layouts and tiles."""
+
+import itertools
+import math
+
+import oracle
+import pytest
+import torch
+from support import FLOATS, Fenced, Target, assert_same_bits, name_of, randn, threads
+
+import torch_reduce_ops as redux
+from torch_reduce_ops._integrations.tiles import disagreeing_tiles
+
+each_dtype = pytest.mark.parametrize("dtype", FLOATS, ids=name_of)
+
+
+@each_dtype
+def test_shapes(target, dtype):
+    target.require("matmul", dtype, oracle=True)
+    shapes = [
+        ((5, 70), (70, 9)),
+        ((2, 3, 9, 17), (3, 17, 8)),
+        ((17,), (2, 17, 5)),
+        ((70, 24), (24,)),
+        ((9,), (9,)),
+    ]
+    shapes += [((2, 1, 2, 3, 4), (3, 1, 4, 5)), ((3, 0), (0, 4)), ((0, 3), (3, 4)), ((0, 2, 3), (3, 4))]
+    for left, right in shapes:
+        target.check("matmul", randn(target, dtype, *left), randn(target, dtype, *right))
+    x, weight = randn(target, dtype, 2, 7, 24), randn(target, dtype, 10, 24)
+    for bias in ((10,), (), (7, 1), (2, 7, 10)):
+        target.check("linear", x, weight, randn(target, dtype, *bias))
+    target.check("linear", x, weight[0], randn(target, dtype))
+
+
+@pytest.mark.parametrize("dtype", FLOATS[:3], ids=name_of)
+def test_past_the_edges_of_tiles(kernel_target, dtype):
+    kernel_target.require("linear", dtype, oracle=True)
+    for rows, columns, depth in [(410, 270, 40), (25, 65, 1100), (2, 2100, 70), (300, 3, 257)]:
+        x, weight = randn(kernel_target, dtype, rows, depth), randn(kernel_target, dtype, columns, depth)
+        kernel_target.check("linear", x, weight, weight[:, 0])
+        kernel_target.check("matmul", x.T.contiguous().T, weight.T.contiguous())
+
+
+def test_every_depth(kernel_target):
+    kernel_target.require("matmul")
+    left, right = randn(kernel_target, torch.float32, 3, 300), randn(kernel_target, torch.float32, 300, 5)
+    total = None
+    for depth in range(1, 301):
+        step = left[:, depth - 1 : depth], right[depth - 1 : depth]
+        total = oracle.products.chain(*map(oracle.products.wide, step), total)
+        assert_same_bits(redux.matmul(left[:, :depth], right[:depth]), torch.from_numpy(total), depth)
+
+
+@pytest.mark.parametrize("dtype", FLOATS[1:3], ids=name_of)
+def test_runs_are_added_from_left_to_right(target, dtype):
+    """Each run but the first sums to 2, by steps that a total of 2^25 would lose."""
+    target.require("linear", dtype)
+    if not target.fast and not target.on_gpu:
+        pytest.skip("takes a step in Python for each element")
+    x = torch.zeros(2, 2 * 32768 + 17, dtype=dtype, device=target.device)
+    x[0, 32767], x[1, 0] = 2**24, 1
+    x[0, [32768, 32784, 65536, 65552]] = 1
+    weight, bias = torch.ones_like(x[:1]), x.new_tensor([-(2**24)])
+    assert target.run("linear", x, weight, bias)[0].item() == 4
+    if target.has_oracle("linear", dtype):
+        target.check("linear", randn(target, dtype, 2, 32769), randn(target, dtype, 3, 32769))
+
+
+@pytest.mark.parametrize("dtype", FLOATS[2:], ids=name_of)
+def test_special_values(target, dtype):
+    target.require("matmul", dtype)
+    limits = torch.finfo(dtype)
+    positive = [
+        0,
+        limits.tiny * limits.eps,
+        limits.tiny,
+        limits.tiny**0.5,
+        1 + limits.eps,
+        limits.max,
+        math.inf,
+    ]
+    values = torch.tensor([math.nan, *positive, *(-each for each in positive)], dtype=dtype)
+    pairs = torch.cartesian_prod(values, values).to(target.device)
+    target.check("matmul", pairs[::3], pairs[::4].T)
+    tiny = torch.full((1, 1), limits.tiny, dtype=dtype, device=target.device)
+    assert target.run("matmul", tiny, -tiny).signbit()  # No zeros that pad a tile may add to it.
+
+
+def test_a_16_bit_product_accumulates_wide(target):
+    target.require("matmul", torch.float16)
+    x = torch.tensor([300.0, 300, 1, -300, -300], dtype=torch.float16, device=target.device)
+    assert target.run("matmul", x, x.abs()).item() == 1
+
+
+@each_dtype
+def test_a_row_in_every_batch(kernel_target, dtype):
+    kernel_target.require("linear", dtype)
+    x, weight = randn(kernel_target, dtype, 8192, 136), randn(kernel_target, dtype, 200, 136)
+    whole = redux.linear(x, weight, weight[:, 0])
+    for rows in [*range(1, 301), 5000]:
+        assert_same_bits(redux.linear(x[-rows:], weight, weight[:, 0]), whole[-rows:], rows)
+
+
+def layouts(matrix):
+    def placed(step, offset, order):
+        return Fenced(matrix, matrix.device, step, offset, order).out.copy_(matrix)
+
+    yield from (placed(*each) for each in [(1, 0, (1, 0)), (1, 1, (0, 1)), (2, 0, (0, 1)), (1, 3, (1, 0))])
+    yield torch._neg_view(-matrix)
+
+
+@pytest.mark.parametrize("dtype", FLOATS[1:3], ids=name_of)
+def test_every_layout(target, dtype):
+    target.require("matmul", dtype)
+    left, right = randn(target, dtype, 24, 40), randn(target, dtype, 40, 72)
+    expected = target.run("matmul", left, right)
+    for a, b in itertools.chain(
+        zip(layouts(left), itertools.repeat(right)), zip(itertools.repeat(left), layouts(right))
+    ):
+        assert_same_bits(redux.matmul(a, b), expected, (a.stride(), b.stride()))
+    assert "copied" not in redux.explain("matmul", right.T, left.T).kernel
+    assert_same_bits(redux.matmul(right.T, left.T), expected.T)
+    assert_same_bits(redux.matmul(left[:1].expand(5, 3, -1), right), expected[:1].expand(5, 3, -1))
+    for step, offset, order in [(1, 1, (0, 1)), (2, 0, (1, 0))]:
+        fenced = Fenced(expected, target.device, step, offset, order)
+        assert_same_bits(redux.matmul(left, right, out=fenced.out), expected)
+        fenced.assert_intact()
+
+
+def test_any_number_of_threads():
+    cpu = Target("cpu", "cpu")
+    for rows, columns in [(1, 3000), (700, 700), (3000, 5)]:
+        x, weight = torch.randn(rows, 600), torch.randn(columns, 600)
+        expected = cpu.run("linear", x, weight)
+        assert_same_bits(expected[-2:, -3:], oracle.expected("linear", x[-2:], weight[-3:]))
+        for count in (1, 3, 7):
+            with threads(count):
+                assert_same_bits(cpu.run("linear", x, weight), expected)
+
+
+@pytest.mark.parametrize("dtype", FLOATS[:3], ids=name_of)
+def test_every_tile_gives_the_same_bits(target, dtype):
+    if target.backend != "triton" or (target.interpreted and dtype != torch.bfloat16):
+        pytest.skip("only Triton has tiles, and its interpreter is slow")
+    assert disagreeing_tiles(torch.device(target.device), dtype, 24 if target.interpreted else 272) == []
+
+
+def test_gradients_are_products_and_ordered_sums(target):
+    target.require("linear")
+    x, weight, bias = (
+        randn(target, torch.float32, *shape).requires_grad_() for shape in [(3, 5, 7), (9, 7), (9,)]
+    )
+    grad = randn(target, torch.float32, 3, 5, 9)
+    found, rows = (
+        torch.autograd.grad(target.run("linear", x, weight, bias), (x, weight, bias), grad),
+        grad.view(15, 9),
+    )
+    assert_same_bits(found[0], oracle.expected("matmul", grad, weight))
+    assert_same_bits(found[1], oracle.expected("matmul", rows.T, x.view(15, 7)))
+    assert_same_bits(found[2], oracle.expected("sum", rows, 0))
+
+
+def test_over_65535_matrices(kernel_target):
+    kernel_target.require("matmul")
+    kernel_target.check("matmul", *randn(kernel_target, torch.float32, 2, 70000, 2, 2))
+
+
+@pytest.mark.huge
+def test_offsets_over_2_to_the_31(kernel_target):
+    kernel_target.require("matmul", torch.bfloat16)
+    storage = torch.empty(2**31 + 4096, dtype=torch.bfloat16, device=kernel_target.device)
+    small = randn(kernel_target, torch.bfloat16, 3, 16)
+    spread = storage.as_strided((3, 16), (2**30 + 8, 1)).copy_(small)
+    assert_same_bits(redux.matmul(spread, spread.T), redux.matmul(small, small.T))
+    assert_same_bits(redux.matmul(spread.T, spread), redux.matmul(small.T, small))

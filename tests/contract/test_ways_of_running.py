@@ -1,0 +1,98 @@
+"""One call of each operator over several tensors, both ways: compiled, in threads, streams and graphs."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import ATTENTION, assert_same_bits, replanning
+
+import torch_reduce_ops as redux
+
+# From a number of rows to the arguments. The first tensor is permuted.
+CALLS = {
+    "matmul": lambda n: ([torch.randn(24, 3, n).permute(1, 2, 0), torch.randn(3, 24, 10)], {}),
+    "linear": lambda n: ([torch.randn(n, 3, 24).transpose(0, 1), torch.randn(10, 24), torch.randn(10)], {}),
+    ATTENTION: lambda n: (
+        [
+            torch.randn(2, n, 4, 16).transpose(1, 2),
+            *torch.randn(2, 2, 2, n + 60, 16),
+            torch.rand(n, n + 60) < 0.8,
+        ],
+        {"enable_gqa": True},
+    ),
+}
+each_op = pytest.mark.parametrize("op", CALLS)
+
+
+class BothWays:
+    def __init__(self, op, device, rows=7):
+        args, self.options = CALLS[op](rows)
+        self.args = [each.to(device).detach() if torch.is_tensor(each) else each for each in args]
+        self.floats = [each for each in self.args if torch.is_tensor(each) and each.is_floating_point()]
+        self.function = getattr(redux, op)
+
+    def leaves(self):
+        # New ones, since autograd ties a leaf to the stream that first used it.
+        return [
+            x.detach().requires_grad_() if any(x is each for each in self.floats) else x for x in self.args
+        ]
+
+    def __call__(self, function=None):
+        args = self.leaves()
+        result = (function or self.function)(*args, **self.options)
+        wanting = [each for each in args if getattr(each, "requires_grad", False)]
+        return result.detach(), *torch.autograd.grad(result, wanting, result.detach())
+
+    def check(self, *runs):
+        expected = self()
+        for run in runs:
+            for got, wanted in zip(run, expected, strict=True):
+                assert_same_bits(got, wanted)
+
+
+@each_op
+def test_opcheck(device, op):
+    call = BothWays(op, device)
+    torch.library.opcheck(getattr(torch.ops.redux, op).default, tuple(call.leaves()), call.options)
+
+
+@each_op
+def test_compiled_once_for_any_number_of_rows(device, op, fresh_compiler):
+    compiled = torch.compile(getattr(redux, op), fullgraph=True, dynamic=True)
+    for rows, stance in ((7, "default"), (19, "fail_on_recompile")):
+        call = BothWays(op, device, rows)
+        with torch.compiler.set_stance(stance):
+            call.check(call(compiled))
+
+
+@each_op
+def test_eight_threads(device, op):
+    call = BothWays(op, device)
+    with replanning(), ThreadPoolExecutor(8) as pool:
+        call.check(*pool.map(lambda _: call(), range(16)))
+
+
+@each_op
+@pytest.mark.gpu
+def test_follows_the_current_stream(op):
+    call, side = BothWays(op, "cuda"), torch.cuda.Stream()
+    call()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(50_000_000)
+        call.floats[0].normal_()
+        results = call()
+    side.synchronize()
+    call.check(results)
+
+
+@each_op
+@pytest.mark.gpu
+def test_a_graph_captured_on_the_first_call_replays(op):
+    call, graph = BothWays(op, "cuda"), torch.cuda.CUDAGraph()
+    with replanning(), torch.cuda.graph(graph):
+        results = call()
+    for _ in range(2):
+        call.floats[0].normal_()
+        graph.replay()
+        call.check(results)
