@@ -20,6 +20,7 @@ import torch_reduce_ops
 from .attention import attention_times
 from .cases import FILLED_MIB, GPU_SUITES, SUITES, SWEEPS, SYNTAX, Case
 from .contenders import PEERS
+from .groups import group_times
 from .host import host_times, product_host_times, row_host_times
 from .measure import Measurement, measure
 from .plot import is_plotted, plot
@@ -32,6 +33,7 @@ _ON_ANY_DEVICE = {
     "rows-host": row_host_times,
     "products": product_times,
     "attention": attention_times,
+    "groups": group_times,
     "products-host": product_host_times,
 }
 EXTRAS = (*_ON_ANY_DEVICE, *STUDIES)

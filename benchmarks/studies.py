@@ -14,7 +14,7 @@ from torch_reduce_ops._core.recipe import CHUNK
 from torch_reduce_ops._integrations.ranks.ordered import subtree_totals
 from torch_reduce_ops._integrations.ranks.subtrees import split
 from torch_reduce_ops._operators.reduce.problem import ReduceProblem
-from torch_reduce_ops._operators.reduce.table import REDUCTIONS, Options
+from torch_reduce_ops._operators.reductions import REDUCTIONS, Options
 from torch_reduce_ops._runtime.plans import checked_plan
 from torch_reduce_ops._runtime.registration import OPERATORS
 

@@ -39,8 +39,10 @@ for backend in sys.argv[1:] or ["cuda", "triton", "cute"]:
                         check(target, op, args, {} if op == "cross_entropy" else options)
         if backend == "triton":
             assert not disagreeing_tiles(torch.device("cuda"), torch.bfloat16, size=133)
-            for seed in range(24):
-                fuzz.check_call(fuzz.draw_call(Random(seed), kinds=["products", "attention"]), [target])
+            for seed in range(48):
+                fuzz.check_call(
+                    fuzz.draw_call(Random(seed), kinds=["products", "attention", "groups"]), [target]
+                )
         if backend == "cuda":
             with on_a_small_gpu():
                 for _, op, dtype, layout in CUDA_FAMILIES.values():

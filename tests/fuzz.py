@@ -47,6 +47,8 @@ def draw_call(rng, most_elements=300_000, kinds=KINDS):
 
 def moved(input, device):
     """With the same strides and offset."""
+    if not torch.is_tensor(input):
+        return input
     storage = input.untyped_storage().to(device=device)
     return input.new_empty(0, device=device).set_(
         storage, input.storage_offset(), input.shape, input.stride()
@@ -63,14 +65,14 @@ def check_on(target, call, expected):
         )
     placed = [moved(input, target.device) for input in inputs]
     with redux.use_backend(target.backend):
-        given = {
-            name: moved(each, target.device) if torch.is_tensor(each) else each
-            for name, each in options.items()
-        }
+        given = {name: moved(each, target.device) for name, each in options.items()}
         actual = target.run(op, *placed, **given, **({"out": fenced.out} if fenced else {}))
     if op in ("matmul", "linear") and on_tensor_cores(actual):
         expected = oracle.expected(op, *placed, **given)
-    layouts = [(each.dtype, tuple(each.shape), each.stride(), each.storage_offset()) for each in placed]
+    layouts = [
+        (each.dtype, tuple(each.shape), each.stride(), each.storage_offset())
+        for each in filter(torch.is_tensor, placed)
+    ]
     assert_same_bits(actual, expected, f"{op} {options} on {target.name}; inputs: {layouts}")
     if fenced:
         fenced.assert_intact()
@@ -88,7 +90,7 @@ def check_gradients_on(target, call, grad, expected):
     wanting = []
 
     def leaf(each, name=None):
-        placed = moved(each, target.device) if torch.is_tensor(each) else each
+        placed = moved(each, target.device)
         if torch.is_tensor(each) and each.is_floating_point() and name != "attn_mask":
             wanting.append(placed.requires_grad_())
         return placed
@@ -108,10 +110,11 @@ def check_call(call, targets):
     if op in oracle.GRADIENTS:
         grad = draw_grad(expected)
         expected_gradients = oracle.GRADIENTS[op](grad, *inputs, **options)
+    first = next(filter(torch.is_tensor, inputs))
     for target in targets:
-        if not (target.takes(op, inputs[0].dtype) and target.has_oracle(op, inputs[0].dtype)):
+        if not (target.takes(op, first.dtype) and target.has_oracle(op, first.dtype)):
             continue
-        small = target.backend == "cuda" and inputs[0].nbytes > 4096
+        small = target.backend == "cuda" and first.nbytes > 4096
         for gpu in (nullcontext, on_a_small_gpu)[: 1 + small]:
             with gpu():
                 check_on(target, call, expected)

@@ -192,7 +192,8 @@ class Target:
         options = options if out is None else {**options, "out": out}
         actual = self.run(op, *inputs, **options)
         layouts = [
-            (name_of(x.dtype), tuple(x.shape), x.stride(), x.storage_offset()) for x in (*inputs, actual)
+            (name_of(x.dtype), tuple(x.shape), x.stride(), x.storage_offset())
+            for x in filter(torch.is_tensor, (*inputs, actual))
         ]
         kernel = redux.explain(op, *inputs, **options).kernel
         assert_same_bits(actual, expected, f"{op} {options} by {kernel}; inputs and result: {layouts}")

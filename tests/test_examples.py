@@ -11,7 +11,10 @@ PAGES = [
 ]
 
 
-@pytest.mark.parametrize("name", ["rms_norm", "merge_masks", "combine_experts", "llama_rms_norm"])
+@pytest.mark.parametrize(
+    "name",
+    ["rms_norm", "merge_masks", "combine_experts", "llama_rms_norm", "message_passing", "bloom_filter"],
+)
 def test_example(name, device, capsys):
     if (device == "cuda") != torch.cuda.is_available():
         pytest.skip("the examples use the GPU if there is one")

@@ -11,6 +11,7 @@ from ._core.after_import import after_import as _after_import
 from ._integrations.override import override_torch
 from ._operators.add.functions import add
 from ._operators.attention.functions import scaled_dot_product_attention
+from ._operators.groups.functions import group_reduce, segment_reduce
 from ._operators.products.functions import linear, matmul
 from ._operators.reduce.functions import (
     all,
@@ -38,6 +39,7 @@ from ._operators.rows.functions import (
     std,
     var,
 )
+from ._operators.scan.functions import cumsum
 from ._runtime.explain import explain
 from ._runtime.preference import use_backend
 
@@ -60,8 +62,10 @@ __all__ = [
     "bitwise_or_reduce",
     "bitwise_xor_reduce",
     "cross_entropy",
+    "cumsum",
     "distributed",
     "explain",
+    "group_reduce",
     "layer_norm",
     "linear",
     "log_softmax",
@@ -73,6 +77,7 @@ __all__ = [
     "prod",
     "rms_norm",
     "scaled_dot_product_attention",
+    "segment_reduce",
     "softmax",
     "std",
     "sum",

@@ -15,7 +15,7 @@ from ._core.overlap import overlaps_itself
 from ._core.torch_private.dtensor import is_dtensor
 from ._integrations.ranks.exchange import Ranks
 from ._integrations.ranks.reduce import describe, reduce_slices
-from ._operators.reduce.table import REDUCTIONS, Options, Reduction, Result
+from ._operators.reductions import REDUCTIONS, Options, Reduction, Result
 from ._runtime.arguments import as_dim, as_dtype, as_flag, as_number, as_tensor
 from ._runtime.memory import check_writable
 

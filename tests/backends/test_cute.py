@@ -14,7 +14,7 @@ from torch_reduce_ops._operators.add.cute import plan_launches as plan_add
 from torch_reduce_ops._operators.add.problem import AddProblem, add_geometry
 from torch_reduce_ops._operators.reduce.cute import plan_launches as plan_reduce
 from torch_reduce_ops._operators.reduce.problem import ReduceProblem, reduce_geometry
-from torch_reduce_ops._operators.reduce.table import REDUCTIONS, recipe_for
+from torch_reduce_ops._operators.reductions import REDUCTIONS, recipe_for
 
 DEVICE = torch.device("cuda", 0)
 

@@ -20,6 +20,9 @@ CALLS = {
         ],
         {"enable_gqa": True},
     ),
+    "cumsum": lambda n: ([torch.randn(12, n, 3).permute(2, 1, 0), 1], {}),
+    "segment_reduce": lambda n: (["mean", torch.randn(12, n).T, torch.tensor([1, 3, 4, n])], {}),
+    "group_reduce": lambda n: (["amax", torch.randn(12, n).T, torch.arange(n) * 5 % 3, 3], {}),
 }
 each_op = pytest.mark.parametrize("op", CALLS)
 

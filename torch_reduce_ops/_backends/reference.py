@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .._core.recipe import CHUNK
+from .._core.recipe import CHUNK, Combine, Finish, Lift, Recipe
 
 Pair = Callable[[Tensor, Tensor], Tensor]
 
@@ -53,3 +53,55 @@ def square_root(value: Tensor) -> Tensor:
     # Rounding a float64 root again to float32 is safe: float64 has over twice the digits.
     roots = [math.nan if each < 0 else math.sqrt(each) for each in value.flatten().tolist()]
     return torch.tensor(roots, dtype=torch.float64, device="cpu").view(value.shape).to(value.dtype)
+
+
+def _extreme(greatest: bool) -> Pair:
+    def combine(a: Tensor, b: Tensor) -> Tensor:
+        first = a > b if greatest else a < b
+        if a.is_floating_point():
+            first |= a.isnan() | ((a == b) & (a.signbit() != greatest))
+        return torch.where(first, a, b)
+
+    return combine
+
+
+_COMBINE: dict[Combine, Pair] = {
+    Combine.ADD: torch.add,
+    Combine.MULTIPLY: torch.mul,
+    Combine.MAX: _extreme(True),
+    Combine.MIN: _extreme(False),
+    Combine.OR: torch.bitwise_or,
+    Combine.AND: torch.bitwise_and,
+    Combine.XOR: torch.bitwise_xor,
+}
+
+_LIFT: dict[Lift, Callable[[Tensor], Tensor]] = {
+    Lift.SAME: lambda x: x,
+    Lift.DROP_NAN: lambda x: x.masked_fill(x.isnan(), 0),
+    Lift.ABS: torch.abs,
+    Lift.SQUARE: lambda x: x * x,
+}
+
+
+def _first_extreme(values: Tensor, greatest: bool) -> Tensor:
+    extreme = tree(values, _extreme(greatest)).unsqueeze(-1)
+    places = torch.arange(values.shape[-1], device=values.device)
+    hits = (values == extreme) | values.isnan()
+    return tree(torch.where(hits, places, values.shape[-1]), torch.minimum)
+
+
+def reduce_rows(rows: Tensor, recipe: Recipe) -> Tensor:
+    """Over the last dim, which is not empty."""
+    if recipe.lift is Lift.NONZERO:
+        values = (rows != 0).to(recipe.accumulator)
+    else:
+        values = _LIFT[recipe.lift](rows.to(recipe.accumulator))
+    if recipe.indexed:
+        return _first_extreme(values, recipe.combine is Combine.ARGMAX)
+    if not recipe.ordered:
+        return tree(values, _COMBINE[recipe.combine])
+    total = in_fixed_order(values, _COMBINE[recipe.combine], recipe.identity)
+    if recipe.finish is Finish.DIVIDE_BY_LENGTH:
+        # By a tensor: torch multiplies by the reciprocal of a number.
+        return total / torch.full_like(total, rows.shape[-1])
+    return square_root(total) if recipe.finish is Finish.SQUARE_ROOT else total

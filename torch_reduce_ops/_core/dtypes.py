@@ -1,4 +1,6 @@
-"""The families of dtypes that operators take."""
+"""The families of dtypes that operators take, and conversions between them."""
+
+from collections.abc import Sequence
 
 import torch
 
@@ -52,3 +54,20 @@ def widens(source: torch.dtype, target: torch.dtype) -> bool:
 def autocast_to_narrow(tensor: torch.Tensor) -> torch.Tensor:
     """As autocast converts the operands of a matrix product."""
     return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if tensor.dtype in FLOATS[:3] else tensor
+
+
+def plain(tensor: torch.Tensor) -> torch.Tensor:
+    """The same bytes in a dtype that torch can copy and fill as they are."""
+    return tensor.detach() if tensor.dtype in FLOATS else tensor.view(INTEGER_OF_SIZE[tensor.itemsize])
+
+
+def copy_of(tensor: torch.Tensor, strides: Sequence[int], dtype: torch.dtype, drop_nan: bool) -> torch.Tensor:
+    source = tensor.detach()
+    copy = source.new_empty_strided(source.shape, strides, dtype=dtype)
+    if dtype == source.dtype:
+        plain(copy).copy_(plain(source))
+    elif source.dtype == torch.bool:
+        copy.copy_(plain(source) != 0)
+    else:
+        copy.copy_(roundable(source.masked_fill(source.isnan(), 0) if drop_nan else source, dtype))
+    return copy

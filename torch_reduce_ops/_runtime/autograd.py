@@ -57,7 +57,9 @@ class _Derivatives(SingleLevelFunction):
         ctx.set_materialize_grads(False)
         ctx.op, ctx.call = op, op.with_inputs(call, map(_described, inputs))
         ctx.results = [*map(_described, results)]
-        ctx.names = op.saved_inputs if forward_mode_may_be_on() else op.saved_for(ctx.needs_input_grad[3:])
+        ctx.names = (
+            op.saved_inputs if forward_mode_may_be_on() else op.saved_for(call, ctx.needs_input_grad[3:])
+        )
         saved = [getattr(call, name) for name in ctx.names] + list(results) * op.saves_results
         ctx.saves = bool(saved)  # A node that saves nothing can be run again, as torch's can.
         if saved:

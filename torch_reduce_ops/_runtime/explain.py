@@ -42,7 +42,7 @@ class _Recorder(TorchFunctionMode):
 
 
 def explain(
-    op: str, input: torch.Tensor, *args: Any, out: torch.Tensor | None = None, **kwargs: Any
+    op: str, input: torch.Tensor | str, *args: Any, out: torch.Tensor | None = None, **kwargs: Any
 ) -> Explanation:
     """Says what `torch_reduce_ops.<op>(input, ...)` would run on, without running a kernel.
 

@@ -77,7 +77,7 @@ class Operator:
     saved_inputs: tuple[str, ...] = ()
     saves_results = False
 
-    def saved_for(self, needed: Sequence[bool]) -> Sequence[str]:
+    def saved_for(self, call: Call, needed: Sequence[bool]) -> Sequence[str]:
         """Those of `saved_inputs` that the wanted gradients take."""
         return self.saved_inputs
 

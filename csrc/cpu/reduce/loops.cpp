@@ -91,6 +91,8 @@ Loops find_loops(const Recipe& recipe) {
       using A = typename R::Totals;
       using Element = typename R::Element;
       Loops loops{sizeof(Element), sizeof(typename R::Acc), R::kOrdered, R::kIndexed};
+      const Element padding = R::padding();
+      std::memcpy(&loops.padding, &padding, sizeof(padding));
       loops.lift = vectorized<lift<R>>();
       loops.lift_padded = vectorized<lift_padded<R>>();
       loops.lift_fours = vectorized<lift_fours<R>>();

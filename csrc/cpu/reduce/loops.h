@@ -16,6 +16,7 @@ struct Strip {
 struct Loops {
   int64_t element_size, acc_size;
   bool ordered, indexed;
+  int64_t padding;  // Starts with an element that changes no result.
   // accs[i] = lift(strip[i])
   void (*lift)(Strip strip, char* accs);
   // accs[i * span + j] = lift(element j of the contiguous row that starts at strip[i]), or the
@@ -38,6 +39,11 @@ struct Loops {
   void (*store)(const char* accs, int64_t count, void* out, int64_t offset, int64_t stride,
                 const Recipe* recipe, int64_t length);
 };
+
+// The greatest power of two below `count`: where a tree over `count` leaves splits.
+inline int64_t left_subtree(int64_t count) {
+  return int64_t(1) << (63 - __builtin_clzll(count - 1));
+}
 
 // All null if there is no such reducer.
 Loops find_loops(const Recipe& recipe);

@@ -21,9 +21,6 @@ using Bytes = std::unique_ptr<char[]>;
 
 Bytes allocate(int64_t bytes) { return Bytes(new (std::nothrow) char[bytes]); }
 
-// The greatest power of two below `count`: where a tree over `count` leaves splits.
-int64_t left_subtree(int64_t count) { return int64_t(1) << (63 - __builtin_clzll(count - 1)); }
-
 enum class Walk {
   kAlongRows,   // One row at a time.
   kAcrossRows,  // The same place of many rows at a time.

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from samples import op_info
 from support import assert_same_bits, name_of
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import torch_reduce_ops as redux
 
@@ -112,3 +113,16 @@ def test_autocast(device):
     with torch.autocast(device, torch.bfloat16):
         found = attend(x, x.bfloat16(), x, mask)
     assert_same_bits(found, attend(*[x.bfloat16()] * 3, mask.bfloat16()))
+
+
+@pytest.mark.parametrize("make", [causal_lower_right, causal_upper_left])
+def test_torchs_causal_biases(make):
+    query, (key, value) = torch.randn(1, 2, 3, 4), torch.randn(2, 1, 2, 5, 4)
+    expected = F.scaled_dot_product_attention(query, key, value, make(3, 5))
+    torch.testing.assert_close(attend(query, key, value, make(3, 5)), expected)
+
+
+def test_the_gradients_of_an_empty_batch():
+    inputs = [torch.randn(0, heads, 5, 8, requires_grad=True) for heads in (6, 2, 3)]
+    found = torch.autograd.grad(attend(*inputs, enable_gqa=True).sum(), inputs, create_graph=True)
+    assert [each.shape for each in found] == [each.shape for each in inputs]

@@ -25,7 +25,7 @@ def test_shapes(target, dtype):
         ((9,), (9,)),
     ]
     shapes += [((2, 1, 2, 3, 4), (3, 1, 4, 5)), ((3, 0), (0, 4)), ((0, 3), (3, 4)), ((0, 2, 3), (3, 4))]
-    for left, right in shapes:
+    for left, right in [*shapes, ((2, 0, 0, 3, 4), (2, 0, 0, 4, 5))]:
         target.check("matmul", randn(target, dtype, *left), randn(target, dtype, *right))
     x, weight = randn(target, dtype, 2, 7, 24), randn(target, dtype, 10, 24)
     for bias in ((10,), (), (7, 1), (2, 7, 10)):

@@ -93,3 +93,30 @@ def store_result(pointers, total, index, length, inside, FINISH: tl.constexpr, I
         tl.store(pointers, index, inside)
     else:
         tl.store(pointers, narrow(FINISH(total, length), pointers.dtype.element_ty), inside)
+
+
+@triton.jit
+def empty_stack(like, LEVELS: tl.constexpr):
+    """For a tree that is built a leaf at a time. Level i holds a finished subtree of 2^i leaves."""
+    stack = ()
+    for _ in tl.static_range(LEVELS):
+        stack += (like,)
+    return stack
+
+
+@triton.jit
+def push(stack, leaf, leaves, COMBINE: tl.constexpr):
+    """`leaves` is how many came before."""
+    pushed = ()
+    for level in tl.static_range(len(stack)):
+        pushed += (tl.where(leaves % (2 << level) == (1 << level) - 1, leaf, stack[level]),)
+        leaf = COMBINE(stack[level], leaf)
+    return pushed
+
+
+@triton.jit
+def onto_stack(stack, last, leaves, COMBINE: tl.constexpr):
+    """The tree over the leaves so far, and then `last`."""
+    for level in tl.static_range(len(stack)):
+        last = tl.where((leaves >> level) % 2 == 1, COMBINE(stack[level], last), last)
+    return last

@@ -100,3 +100,15 @@ KEY_TILES = {
     4: (AttentionTile(32, 16, 8, 2, 32 * 256),),
 }
 SPAN_ROWS = 2  # Of a mask, for each program that finds their first and last keys.
+
+# Groups and scans
+GROUP_PIECE = 128  # A long group is read in pieces of this many rows, each by any program.
+GROUP_STEP_ROWS = 8  # Wide rows that a thread has in flight.
+GROUP_STEP_ELEMENTS = 32  # Single values that a group reads at a time: a warp's.
+GROUP_TILE_ELEMENTS = 2048  # Of single values, over all the groups of a program.
+GROUP_WARPS = 4
+WIDEST_GROUP_TILE = 128
+SCAN_TILE_ELEMENTS = 4096
+SCAN_TILE_COLUMNS = 32  # At most: a cache line of float32.
+SCAN_WARPS = 8
+CARRY_STEP = 64  # Chunks' totals that are loaded at once, to be added in turn.

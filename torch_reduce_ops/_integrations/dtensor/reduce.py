@@ -9,7 +9,7 @@ from torch.distributed.tensor import Replicate, Shard
 from torch_reduce_ops._core.torch_private.dtensor import dtensor_of, group_named, local_tensor
 from torch_reduce_ops._operators.reduce.rules import Reduce
 from torch_reduce_ops._operators.reduce.shapes import reduced_shape
-from torch_reduce_ops._operators.reduce.table import REDUCTIONS, Options, Result
+from torch_reduce_ops._operators.reductions import REDUCTIONS, Options, Result
 from torch_reduce_ops._runtime.rules import Call
 
 from ..ranks.exchange import Ranks

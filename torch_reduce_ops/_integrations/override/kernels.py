@@ -15,7 +15,7 @@ from torch_reduce_ops._core.torch_private.autograd import forward_mode_may_be_on
 from torch_reduce_ops._core.torch_private.compiler import compiler_records_this_call, has_own_dispatch
 from torch_reduce_ops._core.torch_private.dtensor import is_dtensor
 from torch_reduce_ops._core.torch_private.lookup import OpOverload
-from torch_reduce_ops._operators.reduce.table import REDUCTIONS, Options, Reduction
+from torch_reduce_ops._operators.reductions import REDUCTIONS, Options, Reduction
 
 from .dispatcher import AtenKernel
 from .opaque import CALLERS_OF_SUMS, LOSSES, opaque_twin

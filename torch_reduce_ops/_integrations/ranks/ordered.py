@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_reduce_ops._backends import cpu
 from torch_reduce_ops._core.recipe import CHUNK, Combine, Finish
 from torch_reduce_ops._operators.reduce.cpu import fold
-from torch_reduce_ops._operators.reduce.table import (
+from torch_reduce_ops._operators.reductions import (
     PARTS_OF_A_NORM,
     REDUCTIONS,
     Options,

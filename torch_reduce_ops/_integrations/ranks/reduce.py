@@ -13,7 +13,7 @@ from torch import Tensor
 from torch_reduce_ops._core.dtypes import FLOATS, check_layout, dtype_name
 from torch_reduce_ops._core.recipe import Combine
 from torch_reduce_ops._operators.reduce.shapes import reduced_dims
-from torch_reduce_ops._operators.reduce.table import Options, Reduction, Result
+from torch_reduce_ops._operators.reductions import Options, Reduction, Result
 
 from . import ordered
 from .exchange import Ranks

@@ -30,7 +30,8 @@ def _is_grouped(shape: Sequence[int], heads: int) -> bool:
 def _gathered(grad: Tensor, shape: Sequence[int]) -> Tensor:
     """Sums over the heads and batches that shared one key or value."""
     if grad.dim() > 2 and _is_grouped(shape, grad.shape[-3]):
-        grad = sum_over(grad.reshape(*grad.shape[:-3], shape[-3], -1, *grad.shape[-2:]), [-3]).squeeze(-3)
+        grouped = *grad.shape[:-3], shape[-3], grad.shape[-3] // shape[-3], *grad.shape[-2:]
+        grad = sum_over(grad.reshape(grouped), [-3]).squeeze(-3)
     return sum_to_shape(grad, shape)
 
 

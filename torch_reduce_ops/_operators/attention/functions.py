@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -10,6 +12,16 @@ from torch_reduce_ops._runtime.functions import public
 
 from . import rules  # noqa: F401  (it defines the operators)
 from .shapes import NAME
+
+
+def _as_mask(mask: Tensor | None, query: Tensor) -> Any:
+    """What torch's `causal_lower_right` and `causal_upper_left` return holds no values of its own."""
+    if type(mask).__name__ != "CausalBias":
+        return as_optional_tensor(NAME, "attn_mask", mask)
+    bias: Any = mask
+    queries, keys = bias.seq_len_q, bias.seq_len_kv
+    seen = torch.ones(queries, keys, dtype=torch.bool, device=query.device)
+    return seen.tril(keys - queries if bias.variant.name == "LOWER_RIGHT" else 0)
 
 
 @public
@@ -31,7 +43,7 @@ def scaled_dot_product_attention(
         as_tensor(NAME, "query", query),
         as_tensor(NAME, "key", key),
         as_tensor(NAME, "value", value),
-        as_optional_tensor(NAME, "attn_mask", attn_mask),
+        _as_mask(attn_mask, query),
         is_causal=as_flag(NAME, "is_causal", is_causal),
         scale=None if scale is None else as_number(NAME, "scale", scale),
         enable_gqa=as_flag(NAME, "enable_gqa", enable_gqa),

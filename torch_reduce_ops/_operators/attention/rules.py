@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_reduce_ops._backends import Kernel
+from torch_reduce_ops._backends.gpu import device_info
 from torch_reduce_ops._core.dtypes import HALVES, autocast_to_narrow
 from torch_reduce_ops._core.operand import Operand, check_same_device, same_shape
 from torch_reduce_ops._runtime.registration import register
@@ -24,13 +25,15 @@ class _Attention(Operator):
     kernels: Mapping[str, Planner] = kernels_in(__package__, ("triton", "cpu", "reference"))
 
     def why_not(self, backend: str, problem: AttentionProblem) -> str | None:
-        if backend == "reference" and problem.device.type == "cuda" and problem.attention.element in HALVES:
+        a, on_gpu = problem.attention, problem.device.type == "cuda"
+        if backend == "reference" and on_gpu and a.element in HALVES:
             return "cannot repeat the tensor cores' arithmetic, which 16-bit attention on a GPU uses"
-        return (
-            "has no float64 attention"
-            if backend == "triton" and problem.attention.element.itemsize == 8
-            else None
-        )
+        if backend == "triton" and a.element == torch.float64:
+            return "has no float64 attention"
+        large = a.backward and a.element == torch.float32 and max(a.head_size, a.value_size) > 128
+        if backend == "triton" and on_gpu and large and device_info(problem.device).shared_bytes < 161 << 10:
+            return "needs 161 KiB of shared memory for the backward of float32 heads over 128"
+        return None
 
 
 class Forward(_Attention):

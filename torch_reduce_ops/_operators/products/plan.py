@@ -74,20 +74,19 @@ def _through_copies(run: Callable[..., None], operands: Sequence[Operand | None]
 def plan_product(operands: Sequence[Operand | None], out: Operand, choose: Planner) -> Kernel:
     """`operands` are the left and right matrices, and a place for a bias if the operator has one."""
     given: Sequence[Operand | None] = [*operands, out]
+    if math.prod(out.shape) == 0:  # An override is checked all the same.
+        one = Matrices(0)
+        choose(ProductProblem(out.device, Product(out.dtype, 1, 1, 1, 1, 1, one, one, one, one), (0,)))
+        return Kernel("none (empty)", lambda *tensors: None)
     used, product = given, _product(given, out)
     if product is None:
         pairs = zip(given, _shapes(given), strict=True)
         used = [each and Operand.contiguous(shape, out.dtype, out.device) for each, shape in pairs]
         product = _product(used, out)
     assert product
-    empty = math.prod(out.shape) == 0
-    if empty:  # A backend is still chosen, and is spared sizes of zero.
-        product = product._replace(outer=1, inner=1, rows=1, columns=1)
     kernel = choose(
         ProductProblem(out.device, product, tuple(each.misalignment if each else 0 for each in used))
     )
-    if empty:
-        return Kernel("none (empty)", lambda *tensors: None)
     if used is given:
         return kernel
     return Kernel(f"{kernel.name}, with copied operands", _through_copies(kernel.run, given))

@@ -93,7 +93,7 @@ class _Products(Operator):
             return "cannot repeat the tensor cores' arithmetic, which 16-bit products on a GPU use"
         return None
 
-    def saved_for(self, needed: Sequence[bool]) -> Sequence[str]:
+    def saved_for(self, call: Call, needed: Sequence[bool]) -> Sequence[str]:
         """A frozen weight then keeps no activation alive."""
         return [
             name for name, wanted in zip(self.saved_inputs, (needed[1], needed[0]), strict=True) if wanted

@@ -8,22 +8,17 @@ from collections.abc import Callable, Sequence
 import torch
 
 from torch_reduce_ops._backends import Kernel
-from torch_reduce_ops._core.dtypes import FLOATS, INTEGER_OF_SIZE, roundable
+from torch_reduce_ops._core.dtypes import copy_of, plain
 from torch_reduce_ops._core.geometry import dense_strides
 from torch_reduce_ops._core.operand import Operand
 from torch_reduce_ops._core.recipe import Finish, Lift, Recipe
 from torch_reduce_ops._runtime.rules import Planner
 
+from ..reductions import Options, Reduction, converts_first, recipe_for
 from .problem import Geometry, ReduceProblem, reduce_geometry
 from .shapes import reduced_dims
-from .table import Options, Reduction, converts_first, recipe_for
 
 Run = Callable[[torch.Tensor, torch.Tensor], None]
-
-
-def _plain(tensor: torch.Tensor) -> torch.Tensor:
-    """The same bytes in a dtype that torch can copy and fill as they are."""
-    return tensor.detach() if tensor.dtype in FLOATS else tensor.view(INTEGER_OF_SIZE[tensor.itemsize])
 
 
 def _filling(recipe: Recipe) -> Run:
@@ -31,22 +26,14 @@ def _filling(recipe: Recipe) -> Run:
 
     def run(input: torch.Tensor, out: torch.Tensor) -> None:
         if out.numel():
-            _plain(out).fill_(value)
+            plain(out).fill_(value)
 
     return run
 
 
 def _from_a_copy(run: Run, strides: Sequence[int], dtype: torch.dtype, drop_nan: bool) -> Run:
     def copy_and_run(input: torch.Tensor, out: torch.Tensor) -> None:
-        source = input.detach()
-        copy = source.new_empty_strided(source.shape, strides, dtype=dtype)
-        if dtype == source.dtype:
-            _plain(copy).copy_(_plain(source))
-        elif source.dtype == torch.bool:
-            copy.copy_(_plain(source) != 0)
-        else:
-            copy.copy_(roundable(source.masked_fill(source.isnan(), 0) if drop_nan else source, dtype))
-        run(copy, out)
+        run(copy_of(input, strides, dtype, drop_nan), out)
 
     return copy_and_run
 
@@ -55,7 +42,7 @@ def _through_a_temporary(run: Run, strides: Sequence[int], dtype: torch.dtype) -
     def run_and_copy(input: torch.Tensor, out: torch.Tensor) -> None:
         temporary = out.new_empty_strided(out.shape, strides, dtype=dtype)
         run(input, temporary)
-        _plain(out).copy_(temporary)
+        plain(out).copy_(temporary)
 
     return run_and_copy
 

@@ -14,13 +14,12 @@ from torch_reduce_ops._core.operand import Operand
 from torch_reduce_ops._runtime.registration import register
 from torch_reduce_ops._runtime.rules import Call, Operator, Planner, kernels_in
 
-from .derivatives import SLOPES, USE_THE_INPUT, USE_THE_RESULT, Reduced, gradient, tangent_of_result
+from ..reductions import AUTOCAST_DEVICES, PARTS_OF_A_NORM, REDUCTIONS, Options, Reduction, Result
+from ..slopes import SLOPES, USE_THE_INPUT, USE_THE_RESULT, gradient, tangent_of_result
+from .derivatives import OverDims
 from .plan import plan_reduction
 from .problem import ReduceProblem
 from .shapes import reduced_dims, reduced_shape
-from .table import PARTS_OF_A_NORM, REDUCTIONS, Options, Reduction, Result
-
-_AUTOCAST_DEVICES = {"sum": ("cuda",), "prod": ("cuda", "cpu"), "vector_norm": ("cuda",)}
 
 
 class Reduce(Operator):
@@ -36,7 +35,7 @@ class Reduce(Operator):
         self.differentiable = self.name in SLOPES
         self.saved_inputs = ("input",) if self.name in USE_THE_INPUT else ()
         self.saves_results = self.name in USE_THE_RESULT
-        self.autocast_devices = _AUTOCAST_DEVICES.get(self.name, ())
+        self.autocast_devices = AUTOCAST_DEVICES.get(self.name, ())
 
     def results(self, call: Call) -> Sequence[Operand]:
         dim, keepdim, dtype, ord = Options.of(call)
@@ -55,21 +54,22 @@ class Reduce(Operator):
             return "cuda", "triton", "cute"
         return super().ranking(problem)
 
-    def _reduced(self, call: Call, result: Any, in_backward: bool) -> Reduced:
+    def _reduced(self, call: Call, result: Any, in_backward: bool) -> OverDims:
         dims = reduced_dims(self.reduction, len(call.input.shape), call.dim)
-        return Reduced(
-            call.input.shape, dims, call.keepdim, Options.of(call).ord, call.input, result, in_backward
-        )
+        return OverDims(dims, call.keepdim, in_backward, Options.of(call).ord, call.input, result)
 
     def backward(
         self, call: Call, results: Sequence[Any], grads: Sequence[Any], needed: Sequence[bool]
     ) -> Sequence[Tensor]:
-        return [gradient(self.name, self._reduced(call, results[0], True), grads[0])]
+        reduced = self._reduced(call, results[0], True)
+        return [gradient(self.name, reduced, reduced.kept(grads[0]))]
 
     def jvp(self, call: Call, results: Sequence[Any], tangents: Sequence[Any]) -> Sequence[Tensor | None]:
         if not results[0].dtype.is_floating_point:
             return [None]
-        return [tangent_of_result(self.name, self._reduced(call, results[0], False), tangents[0])]
+        reduced = self._reduced(call, results[0], False)
+        total = tangent_of_result(self.name, reduced, tangents[0])
+        return [total if call.keepdim else total.squeeze(reduced.dims)]
 
     def vmap(self, call: Call, batched: Sequence[bool], size: int) -> Any:
         """A batch is one more kept dim, so it takes one call and has the bits of the loop."""

@@ -9,7 +9,7 @@ from torch_reduce_ops._core.dims import Dims, kept_shape, wrap_dims
 from torch_reduce_ops._core.recipe import Combine
 from torch_reduce_ops._core.torch_private.compiler import known
 
-from .table import Reduction, Result
+from ..reductions import Reduction, Result
 
 
 def reduced_dims(reduction: Reduction, rank: int, dim: Dims) -> tuple[int, ...]:

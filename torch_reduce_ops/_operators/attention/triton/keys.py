@@ -4,6 +4,7 @@
 import triton
 import triton.language as tl
 
+from torch_reduce_ops._backends.triton.addresses import whole
 from torch_reduce_ops._backends.triton.reducers import multiply
 
 from .tiles import (
@@ -17,7 +18,6 @@ from .tiles import (
     read_spans,
     store_rows,
     weight_of,
-    whole,
 )
 
 

@@ -4,6 +4,7 @@
 import triton
 import triton.language as tl
 
+from torch_reduce_ops._backends.triton.addresses import whole
 from torch_reduce_ops._backends.triton.reducers import multiply, widen
 from torch_reduce_ops._backends.triton.trees import sum_rows
 
@@ -20,7 +21,6 @@ from .tiles import (
     read_spans,
     store_rows,
     weight_of,
-    whole,
 )
 
 

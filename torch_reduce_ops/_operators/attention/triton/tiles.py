@@ -28,12 +28,6 @@ _LOAD_8, _LOAD_16, _LOAD_32 = (
 
 
 @triton.jit
-def whole(offset, VECTOR: tl.constexpr):
-    """Rounding changes no value here. It tells the compiler how wide a load may be."""
-    return tl.cast(offset, tl.int64) // VECTOR * VECTOR
-
-
-@triton.jit
 def as_float(bits):
     return tl.cast(bits, tl.int32).to(tl.float32, bitcast=True)
 

@@ -125,6 +125,9 @@ PARTS_OF_A_NORM = {
 }
 """Private operators: a sharded norm runs one on each rank, and the other after the exchange."""
 
+AUTOCAST_DEVICES = {"sum": ("cuda",), "prod": ("cuda", "cpu"), "vector_norm": ("cuda",)}
+"""Where autocast gives torch's namesake a float32 result."""
+
 _ON_TRUTH_VALUES = {Combine.MAX: Combine.OR, Combine.MIN: Combine.AND, Combine.MULTIPLY: Combine.AND}
 
 

@@ -1,0 +1,116 @@
+// Prefixes of the fixed order. Within a chunk, a prefix is its last element added to the finished
+// subtrees before it, smallest first; the chunks before it come last.
+#include <type_traits>
+
+#include "cpu/blocks.h"
+#include "cpu/reduce/loops.h"
+#include "cpu/room.h"
+#include "cpu/scan/params.h"
+#include "cpu/vectorize.h"
+
+namespace redux::cpu {
+namespace {
+
+constexpr int kLevels = 13;
+constexpr int64_t kWidestBand = 256, kBatch = 1024;
+static_assert(1 << kLevels == kChunk);
+
+// The upper half adds the lower half's total to each of its elements.
+template <int kCount, class Acc>
+REDUX_INLINE void scan_subtree(Acc* values) {
+  if constexpr (kCount > 1) {
+    scan_subtree<kCount / 2>(values), scan_subtree<kCount / 2>(values + kCount / 2);
+    const Acc lower = values[kCount / 2 - 1];
+    for (int i = kCount / 2; i < kCount; ++i) values[i] += lower;
+  }
+}
+
+// `held` has a place for each level of a chunk's tree, and then one for the chunks so far.
+// `values` start at `first`, and have room for whole blocks.
+template <class Acc>
+REDUX_INLINE void scan_along(Acc* values, int64_t first, int64_t count, Acc* held) {
+  if constexpr (std::is_integral_v<Acc>) {
+    Acc total = held[kLevels];
+    for (int64_t i = 0; i < count; ++i) values[i] = total += values[i];
+    held[kLevels] = total;
+  } else {
+    for (int64_t at = first; at < first + count; at += kBlock, values += kBlock) {
+      scan_subtree<kBlock>(values);
+      Acc block[kBlock];
+      for_each_in_block([&](int i) { block[i] = values[i]; });
+      const uint64_t before = at % kChunk | kChunk;
+      // The lowest level that is free takes this block's subtree. If none is, the chunk is whole.
+      const int free = __builtin_ctzll(~(before | (kBlock - 1)));
+      Acc subtree = values[kBlock - 1];
+      for (uint64_t bits = before; bits; bits &= bits - 1) {
+        const int level = __builtin_ctzll(bits);
+        const Acc lower = held[level];
+        for_each_in_block([&](int i) { block[i] += lower; });
+        if (level < free) subtree += lower;
+      }
+      held[std::min(free, kLevels)] = subtree;
+      for_each_in_block([&](int i) { values[i] = block[i]; });
+    }
+  }
+}
+
+// The same for one row of many lines.
+template <class Acc>
+REDUX_INLINE void scan_across(Acc* row, int64_t at, int64_t width, Acc* held) {
+  const uint64_t before = (std::is_integral_v<Acc> ? 0 : at % kChunk) | kChunk;
+  const int free = std::is_integral_v<Acc> ? kLevels + 1 : __builtin_ctzll(~before);
+  for (int64_t first = 0; first < width; first += kBlock) {
+    Acc block[kBlock];
+    const auto place = [&](int level) { return held + (first * (kLevels + 1) + level * kBlock); };
+    const auto add = [&](uint64_t bits) {
+      for (; bits; bits &= bits - 1) {
+        const Acc* const lower = place(__builtin_ctzll(bits));
+        for_each_in_block([&](int i) { block[i] += lower[i]; });
+      }
+    };
+    for_each_in_block([&](int i) { block[i] = row[first + i]; });
+    add(before & ((1 << free) - 1));
+    for_each_in_block([&](int i) { place(std::min(free, kLevels))[i] = block[i]; });
+    add(before >> free << free);
+    for_each_in_block([&](int i) { row[first + i] = block[i]; });
+  }
+}
+
+template <class Acc>
+const char* scan(const ScanParams& p, const Loops& loops, void* const* buffers) {
+  const Lines& l = p.lines;
+  const Bands bands(l, p.wide ? kWidestBand : 1);
+  const int64_t held_size = (kLevels + 1) * (p.wide ? padded(bands.width) : 1);
+  static const auto along = widest<scan_along<Acc>>(), across = widest<scan_across<Acc>>();
+  return with_room<Acc>(
+      bands.count, l.length * bands.width, kBatch + held_size,
+      [&](int64_t begin, int64_t end, Acc* values) {
+        char* const accs = reinterpret_cast<char*>(values);
+        for (int64_t index = begin; index < end; ++index) {
+          const Band band = bands[index];
+          std::fill_n(values + kBatch, held_size, Acc(0));
+          for (int64_t at = 0; at < l.length; at += p.wide ? 1 : kBatch) {
+            const int64_t count = p.wide ? band.width : std::min(kBatch, l.length - at);
+            const char* const input = static_cast<char*>(buffers[0]) +
+                                      (band.input_offset(l) + at * l.stride) * loops.element_size;
+            loops.lift({input, count, p.wide ? 1 : l.stride}, accs);
+            std::fill(values + count, values + padded(count), Acc(0));
+            (p.wide ? across : along)(values, at, count, values + kBatch);
+            loops.store(accs, count, buffers[1], band.out_offset(l, l.length) + at * l.inner,
+                        p.wide ? 1 : l.inner, &p.recipe, 0);
+          }
+        }
+      });
+}
+
+const char* run_scan(const ScanParams& p, void* const* buffers, void*) {
+  const Loops loops = find_loops(p.recipe);
+  if (loops.lift == nullptr) return kOutOfDate;
+  if (!loops.ordered) return scan<uint64_t>(p, loops, buffers);
+  return loops.acc_size == 8 ? scan<double>(p, loops, buffers) : scan<float>(p, loops, buffers);
+}
+
+const RegisterLauncher launcher("scan", unpacking<ScanParams, run_scan>);
+
+}  // namespace
+}  // namespace redux::cpu

@@ -1,0 +1,1 @@
+"""`segment_reduce` and `group_reduce`."""
