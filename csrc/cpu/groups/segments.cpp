@@ -10,7 +10,7 @@
 namespace redux::cpu {
 namespace {
 
-constexpr int64_t kWidestBand = 512, kLevels = 16, kGroupsPerTask = 256, kRowsAhead = 12;
+constexpr int64_t kWidestBand = 2048, kLevels = 16, kGroupsPerTask = 256, kRowsAhead = 12;
 
 class Segments {
  public:
