@@ -86,8 +86,8 @@ def shortcut_extension() -> Extension:
     """The one library on torch's C++ ABI. The package works without it."""
     extension: Extension = cpp_extension.CppExtension(
         f"{PACKAGE}._shortcut_" + re.sub(r"\W", "_", torch.__version__),
-        files("csrc/shortcut/*.cpp", "csrc/bindings/shortcut_module.cpp"),
-        depends=files("csrc/common/launcher.h", "csrc/shortcut/*.h", "csrc/bindings/*.h"),
+        files("csrc/shortcut/library.cpp"),
+        depends=files("csrc/common/launcher.h", "csrc/shortcut/*", "csrc/bindings/*"),
         include_dirs=[str(ROOT / "csrc")],
         extra_compile_args={"cxx": ["-O2", "-g0", "-fvisibility=hidden"]},
         py_limited_api=True,

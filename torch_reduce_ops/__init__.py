@@ -8,7 +8,7 @@ import importlib as _importlib
 from . import distributed
 from ._backends import available_backends
 from ._core.after_import import after_import as _after_import
-from ._integrations.override import override_torch
+from ._integrations.switch import audit, invariant, is_invariant, override_torch, set_invariant
 from ._operators.add.functions import add
 from ._operators.attention.functions import scaled_dot_product_attention
 from ._operators.groups.functions import group_reduce, segment_reduce
@@ -57,6 +57,7 @@ __all__ = [
     "any",
     "argmax",
     "argmin",
+    "audit",
     "available_backends",
     "bitwise_and_reduce",
     "bitwise_or_reduce",
@@ -66,6 +67,8 @@ __all__ = [
     "distributed",
     "explain",
     "group_reduce",
+    "invariant",
+    "is_invariant",
     "layer_norm",
     "linear",
     "log_softmax",
@@ -78,6 +81,7 @@ __all__ = [
     "rms_norm",
     "scaled_dot_product_attention",
     "segment_reduce",
+    "set_invariant",
     "softmax",
     "std",
     "sum",

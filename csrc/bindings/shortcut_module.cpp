@@ -83,19 +83,15 @@ PyObject* register_kernels(PyObject*, PyObject* args) {
   });
 }
 
-// ((operator, dispatch key), ...)
-PyObject* forward_to_twins(PyObject*, PyObject* tuple) {
-  const auto entries = vector_of(tuple, [](PyObject* pair) {
-    const char *op = "", *key = "";
-    PyArg_ParseTuple(pair, "ss", &op, &key);
-    return shortcut::TableEntry{op, key};
-  });
-  if (PyErr_Occurred()) return nullptr;
-  return reporting_errors([&] { shortcut::forward_to_twins(entries); });
+PyObject* forward_to_twin(PyObject*, PyObject* args) {
+  const char *op, *key;
+  int forwarded;
+  if (!PyArg_ParseTuple(args, "ssp", &op, &key, &forwarded)) return nullptr;
+  return reporting_errors([&] { shortcut::forward_to_twin(op, key, forwarded); });
 }
 
 PyMethodDef methods[] = {
-    {"forward_to_twins", forward_to_twins, METH_O, nullptr},
+    {"forward_to_twin", forward_to_twin, METH_VARARGS, nullptr},
     {"remember", remember, METH_VARARGS, nullptr},
     {"register_kernels", register_kernels, METH_VARARGS, nullptr},
     {},

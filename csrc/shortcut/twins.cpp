@@ -3,6 +3,8 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
+#include <map>
+
 namespace redux::shortcut {
 namespace {
 
@@ -33,18 +35,21 @@ struct IgnoreWarnings : c10::WarningHandler {
 
 }  // namespace
 
-void forward_to_twins(const std::vector<TableEntry>& entries) {
+void forward_to_twin(const std::string& op, const std::string& dispatch_key, bool forwarded) {
   // Never destroyed, since the dispatcher may go first at exit.
-  static auto* library = new torch::Library(torch::Library::IMPL, "aten", {}, __FILE__, __LINE__);
-  library->reset();
+  static auto* libraries = new std::map<std::string, std::unique_ptr<torch::Library>>;
+  auto& library = (*libraries)[op + ' ' + dispatch_key];
+  library.reset();
+  if (!forwarded) return;
   IgnoreWarnings ignore;  // That a kernel is being overridden.
   const c10::WarningUtils::WarningHandlerGuard guard(&ignore);
-  for (const TableEntry& entry : entries) {
-    library->impl(
-        entry.op.c_str(),
-        forwarder<DispatchKey::AutogradCPU, DispatchKey::AutogradCUDA, DispatchKey::Python,
-                  DispatchKey::CPU, DispatchKey::CUDA>(c10::parseDispatchKey(entry.dispatch_key)));
-  }
+  library = std::make_unique<torch::Library>(torch::Library::IMPL, op.substr(0, op.find(':')),
+                                             std::nullopt, __FILE__, __LINE__);
+  library->impl(
+      op.c_str(),
+      forwarder<DispatchKey::AutogradCPU, DispatchKey::AutogradCUDA, DispatchKey::FuncTorchBatched,
+                DispatchKey::Python, DispatchKey::BackendSelect, DispatchKey::CPU,
+                DispatchKey::CUDA>(c10::parseDispatchKey(dispatch_key)));
 }
 
 }  // namespace redux::shortcut

@@ -1,19 +1,13 @@
-// Sends calls of aten operators to their twins in the namespace redux_aten, which hold Python
-// kernels. torch_reduce_ops/_integrations/override/dispatcher.py says why those are not registered
-// directly.
+// Sends calls of an operator to its twin, whose namespace starts with "redux_" and which holds
+// Python kernels. torch_reduce_ops/_integrations/switch/dispatcher.py says why those are not
+// registered directly.
 #pragma once
 
 #include <string>
-#include <vector>
 
 namespace redux::shortcut {
 
-struct TableEntry {
-  std::string op;  // Such as "aten::sum.out".
-  std::string dispatch_key;
-};
-
-// Forwards these entries of the dispatcher's table, and restores the ones forwarded before.
-void forward_to_twins(const std::vector<TableEntry>& entries);
+// Forwards one entry of the dispatcher's table, or restores it. `op` is such as "aten::sum.out".
+void forward_to_twin(const std::string& op, const std::string& dispatch_key, bool forwarded);
 
 }  // namespace redux::shortcut

@@ -196,14 +196,14 @@ def test_a_child_forked_after_import_can_use_cuda():
 
 def test_the_main_job_passes():
     output = run_python("-m", "torch_reduce_ops").stdout
-    assert output.count("right") == 3 and all(name in output for name in NAMES)
+    assert output.count("right") == 4 and "0 of 100000" in output and all(name in output for name in NAMES)
 
 
 def test_the_main_job_fails_on_a_wrong_result():
     done = run_python(
         script="""
         import sys, torch_reduce_ops.__main__ as job
-        from torch_reduce_ops._operators.reduce import reference
+        from torch_reduce_ops._backends import reference
         reference._COMBINE[reference.Combine.OR] = reference.torch.bitwise_xor
         sys.exit(job.main())
         """,

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 from .lookup import OpOverload, required
 
-_OVERRIDE = "override_torch"
+_OVERRIDE = "override_torch and invariant"
+_AS_EAGER = "emulate_precision_casts", "eager_numerics.division_rounding", "eager_numerics.disable_ftz"
 
 
 def known(condition: bool | torch.SymBool) -> bool:
@@ -31,10 +32,9 @@ def has_own_dispatch(tensor: torch.Tensor) -> bool:
     return not any(isinstance(tensor, required(_OVERRIDE, f"torch._subclasses.{n}")) for n in compilers_own)
 
 
-def forget_resolved_kernels(operators: Iterable[OpOverload]) -> None:
+def forget_resolved_kernels(operator: OpOverload) -> None:
     """The dispatcher that tracing uses remembers which key has an operator's kernel."""
-    for operator in operators:
-        getattr(operator, "_dispatch_cache", {}).clear()
+    getattr(operator, "_dispatch_cache", {}).clear()
 
 
 def compile_lock() -> AbstractContextManager[Any]:
@@ -44,12 +44,16 @@ def compile_lock() -> AbstractContextManager[Any]:
     return required(_OVERRIDE, "torch._dynamo.convert_frame:compile_lock")  # type: ignore[no-any-return]
 
 
+def is_compiling_here() -> bool:
+    return bool(getattr(compile_lock(), "_is_owned", bool)())
+
+
 def compiler_records_this_call() -> bool:
     """Whether torch.compile is about to put the program's own call in a graph, not a decomposition's."""
     mode = required(_OVERRIDE, "torch.utils._python_dispatch:_get_current_dispatch_mode")()
     if getattr(mode, "decomp_layers", None) != 0 or torch.compiler.is_exporting():
         return False
-    return bool(getattr(compile_lock(), "_is_owned", bool)())
+    return is_compiling_here()
 
 
 def compiling_a_package() -> bool:
@@ -84,19 +88,33 @@ def guard_compiled_code(state: Callable[[], object], reason: str) -> None:
 
 
 @contextmanager
-def compiler_cache_tag(tag: str) -> Iterator[None]:
-    """Keeps what is compiled meanwhile apart on disk."""
+def _changed_setting(module: str, name: str, change: Callable[[Any], Any]) -> Iterator[None]:
     # In newer versions, assigning to a setting reaches only the current thread; its default reaches all.
-    entry = required(_OVERRIDE, "torch.compiler.config:_config")["cache_key_tag"]
-    config: Any = torch.compiler.config
-    default, current = entry.default, config.cache_key_tag
-    entry.default += tag
-    assigned = config.cache_key_tag == current
+    entry, config = required(_OVERRIDE, f"{module}:_config")[name], sys.modules[module]
+    default, current = entry.default, getattr(config, name)
+    entry.default = change(default)
+    assigned = getattr(config, name) != change(current)
     if assigned:
-        config.cache_key_tag = current + tag
+        setattr(config, name, change(current))
     try:
         yield
     finally:
         entry.default = default
         if assigned:
-            config.cache_key_tag = current
+            setattr(config, name, current)
+
+
+def compiler_cache_tag(tag: str) -> AbstractContextManager[None]:
+    """Keeps what is compiled meanwhile apart on disk."""
+    return _changed_setting("torch.compiler.config", "cache_key_tag", lambda old: old + tag)
+
+
+@contextmanager
+def inductor_rounding_as_eager() -> Iterator[None]:
+    """It then keeps each cast, contracts no multiply-add, and divides and treats denormals as eager code."""
+    module = "torch._inductor.config"
+    with ExitStack() as undo:
+        for name in required(_OVERRIDE, f"{module}:_config"):
+            if name in _AS_EAGER:
+                undo.enter_context(_changed_setting(module, name, lambda _: True))
+        yield

@@ -75,6 +75,24 @@ def define_twin(library: torch.library.Library, operator: OpOverload) -> str:
     return str(operator.name()).partition("::")[2]
 
 
+def destroy(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def past_backend_select(operator: OpOverload) -> Callable[..., Any]:
+    """Takes a key set and the arguments, and calls the device's kernel."""
+    below = required("invariant and audit", "torch._C:_dispatch_keyset_full_after")(DispatchKey.BackendSelect)
+
+    def call(keyset: KeySet, /, *args: Any, **kwargs: Any) -> Any:
+        return operator.redispatch(keyset & below, *args, **kwargs)
+
+    return call
+
+
+def without_autocast() -> Any:
+    return required("invariant", "torch._C:_DisableAutocast")()
+
+
 def schema_of(operator: OpOverload) -> Any:
     return operator._schema
 

@@ -1,9 +1,9 @@
-"""The kernels that take the place of aten's."""
+"""torch's plain sums, from ours: all that `override_torch` replaces."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,12 +12,13 @@ from torch import Tensor
 
 from torch_reduce_ops._core.dtypes import FLOATS
 from torch_reduce_ops._core.torch_private.autograd import forward_mode_may_be_on, has_tangent
-from torch_reduce_ops._core.torch_private.compiler import compiler_records_this_call, has_own_dispatch
+from torch_reduce_ops._core.torch_private.compiler import compiler_records_this_call
 from torch_reduce_ops._core.torch_private.dtensor import is_dtensor
 from torch_reduce_ops._core.torch_private.lookup import OpOverload
 from torch_reduce_ops._operators.reductions import REDUCTIONS, Options, Reduction
 
-from .dispatcher import AtenKernel
+from .covers.cover import is_dense, is_ours_to_take
+from .dispatcher import AtenKernel, Function
 from .opaque import CALLERS_OF_SUMS, LOSSES, opaque_twin
 
 _OVERLOADS = {
@@ -29,18 +30,13 @@ _OVERLOADS = {
 }
 _ORDS = (1, 2, math.inf)
 
-Function = Callable[..., Any]
-
 
 def _is_dense_float(tensor: Tensor) -> bool:
-    dense = tensor.layout == torch.strided and not tensor.is_nested
-    named = hasattr(tensor, "has_names") and tensor.has_names()  # Newer versions have no names.
-    return tensor.dtype in FLOATS and dense and not named and tensor.device.type in ("cpu", "cuda")
+    return tensor.dtype in FLOATS and is_dense(tensor)
 
 
 def _is_taken(tensor: Tensor) -> bool:
-    """Another subclass calls the operator again on what it holds, and that call is taken."""
-    return _is_dense_float(tensor) and (not has_own_dispatch(tensor) or is_dtensor(tensor))
+    return tensor.dtype in FLOATS and is_ours_to_take(tensor)
 
 
 def _takes_out(input: Tensor, out: Tensor) -> bool:
@@ -109,23 +105,26 @@ def _operators(overloads: str) -> Iterator[OpOverload]:
         yield getattr(getattr(torch.ops.aten, name), overload)
 
 
-def _dispatched(by_key: dict[str, Function], operator: OpOverload) -> AtenKernel:
-    return AtenKernel(
-        operator, {key: run for key, run in by_key.items() if torch.version.cuda or "CUDA" not in key}
-    )
+SUM_OPERATORS = frozenset(_operators(" ".join(_OVERLOADS.values())))
 
 
-def aten_kernels() -> Iterator[AtenKernel]:
+def vouches_for_sum(operator: OpOverload, args: Sequence[Any]) -> bool:
+    """Norms that only count or compare have no order."""
+    ords = args[1:2] if "norm" in operator.name() else ()
+    return _is_dense_float(args[0]) and all(each in (*_ORDS, 0, -math.inf) for each in ords)
+
+
+def sum_kernels() -> Iterator[AtenKernel]:
     for name, overloads in _OVERLOADS.items():
         run = partial(_reduce, REDUCTIONS[name])
         # The autograd keys put our operators in traced graphs, and the devices' serve inference mode.
         by_key: dict[str, Function] = {"CPU": run, "CUDA": run, "Python": partial(_past_autograd, run)}
         by_key |= dict.fromkeys(("AutogradCPU", "AutogradCUDA"), partial(_at_autograd, run))
         for operator in _operators(overloads):
-            yield _dispatched(by_key, operator)
+            yield AtenKernel(operator, by_key)
     # On the CPU, torch's own kernel already takes one norm after another.
     by_key = {"CUDA": _foreach_norm, "Python": partial(_past_autograd, _foreach_norm)}
-    yield _dispatched(by_key, torch.ops.aten._foreach_norm.Scalar)
+    yield AtenKernel(torch.ops.aten._foreach_norm.Scalar, by_key)
     for overloads, keep in ((CALLERS_OF_SUMS, _keep_whole), (LOSSES, _keep_loss_whole)):
         for operator in _operators(overloads):
             yield AtenKernel(operator, {"Python": partial(keep, opaque_twin(operator))})

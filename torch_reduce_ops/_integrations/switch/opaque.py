@@ -6,6 +6,8 @@ parts, and sum them in an order of its own. So it is handed an opaque twin, whic
 
 from __future__ import annotations
 
+from functools import cache
+
 import torch
 
 from torch_reduce_ops._core.torch_private.eager import define_twin
@@ -25,6 +27,7 @@ LOSSES = """
 _LIBRARY = torch.library.Library("redux_opaque", "FRAGMENT")
 
 
+@cache
 def opaque_twin(operator: OpOverload) -> OpOverload:
     name = define_twin(_LIBRARY, operator)
     _LIBRARY.impl(name, operator, "CompositeExplicitAutograd")

@@ -1,0 +1,7 @@
+// The shortcut is compiled as one unit, since each of its files takes longer over torch's headers
+// than over its own code.
+#include "bindings/shortcut_module.cpp"
+// Python.h must come first.
+#include "shortcut/kernel.cpp"
+#include "shortcut/launches.cpp"
+#include "shortcut/twins.cpp"

@@ -1,0 +1,167 @@
+"""Entering and leaving, warnings, audits, and the commands."""
+
+import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import run_python
+
+import torch_reduce_ops as redux
+
+
+def is_covered():
+    x = torch.randn(30, 3000)
+    return torch.equal(x.cumsum(1), redux.cumsum(x, 1))
+
+
+def convolve():
+    return F.conv1d(torch.ones(1, 2, 5), torch.ones(2, 2, 3))
+
+
+def settings():
+    import torch._inductor.config
+
+    dumps = [torch._C._dispatch_dump(f"aten::{name}") for name in ("linear", "mm", "silu", "convolution")]
+    return dumps, torch._inductor.config.emulate_precision_casts, torch.backends.mha.get_fastpath_enabled()
+
+
+def test_nests_and_leaves_nothing_behind():
+    before = settings()
+    with pytest.raises(KeyError), redux.invariant():
+        with redux.invariant(), redux.override_torch():
+            assert is_covered() and settings()[1]
+        with ThreadPoolExecutor(1) as pool:
+            assert (
+                redux.is_invariant()
+                and pool.submit(is_covered).result()
+                and pool.submit(settings).result()[1]
+            )
+        raise KeyError
+    with redux.override_torch():
+        assert not redux.is_invariant() and not is_covered()
+    assert settings() == before
+
+
+def test_set_invariant_and_the_decorator():
+    assert redux.invariant()(is_covered)() and not is_covered()
+    try:
+        redux.set_invariant(True)
+        redux.set_invariant(True, strict=True)
+        with pytest.raises(RuntimeError, match="vouch"):
+            convolve()
+    finally:
+        redux.set_invariant(False)
+    assert not redux.is_invariant() and not is_covered()
+    with pytest.raises(TypeError, match="parentheses"):
+        redux.invariant(is_covered)
+
+
+def test_warns_once_and_strict_raises():
+    with redux.invariant(strict=True):
+        with pytest.raises(RuntimeError, match="aten::convolution"):
+            convolve()
+        with redux.invariant(), warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            assert convolve().eq(6).all() and convolve().eq(6).all()
+        assert [("aten::convolution" in str(each.message), each.filename) for each in caught] == [
+            (True, __file__)
+        ]
+        x = torch.ones(4, 4)
+        for call in (
+            lambda: x.cfloat() @ x.cfloat(),
+            lambda: x.norm(3),
+            lambda: x.cumprod(0),
+            lambda: x.to_sparse() @ x,
+        ):
+            with pytest.raises(RuntimeError, match="vouch"):
+                call()
+        assert x.long().cumprod(0).sum() == 16 and torch.multinomial(x, 1).shape == (4, 1)
+
+
+def test_strict_raises_in_compiled_code(fresh_compiler):
+    compiled, x = torch.compile(lambda x: x.cumprod(0) + 1, backend="aot_eager"), torch.ones(4)
+    compiled(x)
+    with redux.invariant(strict=True), pytest.raises(RuntimeError, match="aten::cumprod"):
+        compiled(x)
+
+
+def test_audit():
+    x = torch.randn(1, 2, 40, 40, requires_grad=True)
+
+    def model():
+        return F.layer_norm(F.scaled_dot_product_attention(x, x, x) @ x, [40]).softmax(-1).cumsum(-1)
+
+    expected = model()
+    with redux.audit() as report:
+        # Defined only now, as in a script that imports its packages after the audit has begun.
+        doubled = torch.library.custom_op(
+            "test_audit::doubled", lambda x: x * 2, mutates_args=(), schema="(Tensor x) -> Tensor"
+        )
+        assert torch.equal(result := model(), expected) and not redux.is_invariant()
+        result.sum().backward()
+        convolve(), convolve(), doubled(x.detach()), redux.sum(x)
+    assert report.uncovered == {"aten::convolution", "test_audit::doubled"}
+    line = convolve.__code__.co_firstlineno + 1
+    assert str(report).splitlines()[1].split() == ["aten::convolution", "2", f"{__file__}:{line}"]
+
+
+SCRIPT = """
+import sys, torch, torch_reduce_ops
+print(__name__, sys.argv[1:], torch_reduce_ops.is_invariant())
+torch.ones(3).cumprod(0)
+sys.exit(7)
+"""
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "expected"),
+    [
+        ("run {folder}/job.py --strict -m", 7, "__main__ ['--strict', '-m'] True"),
+        ("run --strict -m job", 1, "does not vouch for aten::cumprod"),
+        ("audit -m job 1", 7, "job.py:4"),
+        ("audit {folder}/missing.py", 2, "no script"),
+    ],
+)
+def test_the_commands(tmp_path, command, status, expected):
+    (tmp_path / "job.py").write_text(SCRIPT)
+    arguments = command.format(folder=tmp_path).split()
+    done = run_python(
+        "-m", "torch_reduce_ops", *arguments, check=False, PYTHONPATH=":".join([str(tmp_path), *sys.path])
+    )
+    assert done.returncode == status and expected in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("shortcut", [True, False], ids=["shortcut", "only Python"])
+def test_entering_and_leaving_while_other_threads_run_torch(shortcut):
+    run_python(
+        script=f"""
+        import threading, torch
+        from concurrent.futures import ThreadPoolExecutor
+        if not {shortcut}:
+            torch.__version__ += ".other"
+        import torch_reduce_ops as redux
+
+        done, rows = threading.Event(), torch.randn(16, 3000)
+        before = rows.cumsum(1)
+
+        def work():
+            layers = torch.nn.Sequential(torch.nn.Conv1d(2, 2, 1), torch.nn.Linear(8, 8), torch.nn.SiLU())
+            while not done.wait(0.001):
+                layers(torch.ones(2, 8)).softmax(-1).sum().backward()
+
+        with ThreadPoolExecutor(2) as pool:
+            threads = [pool.submit(work) for _ in range(2)]
+            try:
+                for _ in range(10):
+                    with redux.invariant():
+                        assert torch.equal(rows.cumsum(1), redux.cumsum(rows, 1))
+            finally:
+                done.set()
+            for thread in threads:
+                thread.result()
+        assert torch.equal(rows.cumsum(1), before)
+        """
+    )

@@ -1,0 +1,97 @@
+"""Finding torch's operators, and reading their schemas."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from .eager import schema_of
+from .lookup import OpOverload, required
+
+_INVARIANT = "invariant and audit"
+
+
+def _find(name: str) -> OpOverload | None:
+    """Such as "aten::sum.out"."""
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), packet, None), overload or "default", None)
+
+
+def aten_operator(name: str) -> OpOverload | None:
+    return _find(f"aten::{name}")
+
+
+def all_operators(in_namespace: Callable[[str], bool]) -> list[Any]:
+    """But for this package's own."""
+    names = required(_INVARIANT, "torch._C:_dispatch_get_all_op_names")()
+    wanted = [
+        each for each in names if in_namespace(each.partition("::")[0]) and not each.startswith("redux")
+    ]
+    return [*filter(None, map(_find, wanted))]
+
+
+def _has_kernel(operator: OpOverload, key: str) -> bool:
+    return bool(required(_INVARIANT, "torch._C:_dispatch_has_kernel_for_dispatch_key")(operator.name(), key))
+
+
+def is_composite(operator: OpOverload) -> bool:
+    """Whether it only calls other operators, whatever its device."""
+    return _has_kernel(operator, "CompositeImplicitAutograd") and not _has_kernel(operator, "CUDA")
+
+
+def reaches_a_device(operator: OpOverload) -> bool:
+    """Whether it has kernels of its own that read tensors. A factory chooses its device itself."""
+    if not required(_INVARIANT, "torch._C:_dispatch_has_kernel")(operator.name()):
+        return False
+    arguments = schema_of(operator).arguments
+    is_factory = any(each.name == "pin_memory" for each in arguments)
+    return any("Tensor" in str(each.type) for each in arguments) and not (
+        is_factory or is_composite(operator)
+    )
+
+
+def out_names(operator: OpOverload) -> list[str]:
+    return [each.name for each in schema_of(operator).arguments if each.is_out]
+
+
+def writing_forms(operator: OpOverload) -> list[OpOverload]:
+    """The in-place and `out=` overloads with the same parameters."""
+
+    def parameters(each: OpOverload) -> list[tuple[str, str]]:
+        return [
+            (argument.name, str(argument.type))
+            for argument in schema_of(each).arguments
+            if not argument.is_out
+        ]
+
+    name = operator.name().partition("::")[2].partition(".")[0]
+    packets = filter(None, (getattr(torch.ops.aten, each, None) for each in (name, f"{name}_")))
+    forms = [getattr(packet, overload) for packet in packets for overload in packet.overloads()]
+    return [
+        each
+        for each in forms
+        if schema_of(each).is_mutable and parameters(each) == parameters(operator) and reaches_a_device(each)
+    ]
+
+
+@contextmanager
+def hearing_of_new_operators(listener: Callable[[list[Any]], None]) -> Iterator[None]:
+    """Python finds another package's operator through `torch.ops` before it can call it, and only once."""
+    namespaces = required(_INVARIANT, "torch._ops:_OpNamespace")
+    find = namespaces.__getattr__
+
+    def find_and_tell(namespace: Any, name: str) -> Any:
+        packet = find(namespace, name)
+        if namespace.name != "aten" and not namespace.name.startswith("redux"):
+            listener([getattr(packet, each) for each in packet.overloads()])
+        return packet
+
+    namespaces.__getattr__ = find_and_tell
+    try:
+        yield
+    finally:
+        namespaces.__getattr__ = find
