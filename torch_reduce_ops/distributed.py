@@ -1,8 +1,8 @@
-"""Reductions across the ranks of `torch.distributed`, with the bits that one process would get."""
+"""Reductions and gradients across ranks, with the bits that one process would get."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -13,13 +13,14 @@ from torch import Tensor
 from ._core.dtypes import check_layout, converted
 from ._core.overlap import overlaps_itself
 from ._core.torch_private.dtensor import is_dtensor
+from ._integrations.ranks.accumulate import start as _start
 from ._integrations.ranks.exchange import Ranks
 from ._integrations.ranks.reduce import describe, reduce_slices
 from ._operators.reductions import REDUCTIONS, Options, Reduction, Result
 from ._runtime.arguments import as_dim, as_dtype, as_flag, as_number, as_tensor
 from ._runtime.memory import check_writable
 
-__all__ = ["all_reduce", "reduce"]
+__all__ = ["accumulate", "all_reduce", "reduce"]
 
 
 def _reduction(op: str) -> Reduction:
@@ -117,3 +118,14 @@ def all_reduce(op: str, tensor: Tensor, *, group: dist.ProcessGroup | None = Non
         totals = reduction(stacked.view(ranks.count, mine), options).to(tensor.dtype)
         gathered = ranks.gather(totals, shares).view(tensor.shape)
     tensor.detach().copy_(gathered)
+
+
+def accumulate(
+    model: torch.nn.Module, microbatches: int, group: dist.ProcessGroup | None = None
+) -> Iterator[int]:
+    """Yields this rank's share of `range(microbatches)`. Run a backward for each.
+
+    When the loop ends, each `.grad` has the bits of `sum` over all the microbatches' gradients, for any
+    number of ranks. `model` is a plain module, or one under DDP or FSDP2.
+    """
+    return _start(model, microbatches, group)

@@ -48,8 +48,8 @@ void forward_to_twin(const std::string& op, const std::string& dispatch_key, boo
   library->impl(
       op.c_str(),
       forwarder<DispatchKey::AutogradCPU, DispatchKey::AutogradCUDA, DispatchKey::FuncTorchBatched,
-                DispatchKey::Python, DispatchKey::BackendSelect, DispatchKey::CPU,
-                DispatchKey::CUDA>(c10::parseDispatchKey(dispatch_key)));
+                DispatchKey::FuncTorchVmapMode, DispatchKey::Python, DispatchKey::BackendSelect,
+                DispatchKey::CPU, DispatchKey::CUDA>(c10::parseDispatchKey(dispatch_key)));
 }
 
 }  // namespace redux::shortcut

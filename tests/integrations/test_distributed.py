@@ -57,6 +57,30 @@ def test_dtensors(count, backend, device, tmp_path):
     on_ranks("dtensor", count, backend, device, tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("count", "backend", "device"), [(3, "gloo", "cpu"), pytest.param(1, "nccl", "cuda", marks=gpu)]
+)
+def test_the_operators_with_a_sum_inside_on_dtensors(count, backend, device, tmp_path):
+    on_ranks("operators", count, backend, device, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("counts", "backend", "device"),
+    [
+        ((1, 2), "gloo", "cpu"),
+        ((4, 3), "gloo", "cpu"),
+        pytest.param((4, 3), "gloo", "cuda", marks=gpu),
+        pytest.param((1,), "nccl", "cuda", marks=gpu),
+    ],
+    ids=str,
+)
+def test_training(counts, backend, device, tmp_path):
+    """Four ranks save a run, which three resume."""
+    for count in counts:
+        (tmp_path / str(count)).mkdir()
+        on_ranks("training", count, backend, device, tmp_path / str(count))
+
+
 def test_the_others_raise_if_a_rank_dies(tmp_path):
     on_ranks("dying", 3, "gloo", "cpu", tmp_path)
 
@@ -88,16 +112,18 @@ def test_a_group_that_was_given_no_backend(device, tmp_path):
     )
 
 
-def test_the_torchrun_example():
-    example = Path(__file__).parents[2] / "examples" / "sharded_sum.py"
-    launch = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-    ]
-    assert "same bits" in run_python(*launch, "--local-addr=127.0.0.1", str(example), **LOOPBACK).stdout
+def test_the_torchrun_examples():
+    examples = Path(__file__).parents[2] / "examples"
+    launch = "-m torch.distributed.run --nproc-per-node=2 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0"
+
+    def on_two_ranks(*command):
+        return run_python(*launch.split(), "--local-addr=127.0.0.1", *map(str, command), **LOOPBACK).stdout
+
+    assert "same bits" in on_two_ranks(
+        "-m", "torch_reduce_ops", "run", "--strict", examples / "sharded_sum.py"
+    )
+    alone = run_python(str(examples / "train.py")).stdout
+    assert "weights" in alone and on_two_ranks(examples / "train.py") == alone
 
 
 @pytest.mark.parametrize("seed", range(40))

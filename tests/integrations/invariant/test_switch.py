@@ -100,7 +100,8 @@ def test_audit():
         doubled = torch.library.custom_op(
             "test_audit::doubled", lambda x: x * 2, mutates_args=(), schema="(Tensor x) -> Tensor"
         )
-        assert torch.equal(result := model(), expected) and not redux.is_invariant()
+        result = model()
+        assert torch.equal(result, expected) and not redux.is_invariant()
         result.sum().backward()
         convolve(), convolve(), doubled(x.detach()), redux.sum(x)
     assert report.uncovered == {"aten::convolution", "test_audit::doubled"}

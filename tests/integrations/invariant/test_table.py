@@ -7,7 +7,7 @@ import itertools
 import pytest
 import torch
 from support import assert_same_bits, bits, threads
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_reduce_ops as redux
 from torch_reduce_ops._integrations.switch.covers import covers_by_operator
@@ -16,10 +16,10 @@ from torch_reduce_ops._integrations.switch.table import Verdict, verdict_on
 pytestmark = pytest.mark.filterwarnings("ignore")
 PARTS, BATCH = 4, 67
 
-# Their results are random, or hold memory that was never written.
-UNDETERMINED = ("empty", "new_empty", "resize", "as_strided")
+# Their results are random, hold memory that was never written, or come from the sample's own code.
+UNDETERMINED = ("empty", "new_empty", "resize", "as_strided", "jiterator")
 # Under vmap, torch itself computes these from other operators than it does alone.
-RECOMPOSED_BY_VMAP = set()
+RECOMPOSED_BY_VMAP = {"addmm", "addbmm", "nn.functional.binary_cross_entropy_with_logits"}
 
 
 def samples(part, dtype, device):
@@ -28,7 +28,7 @@ def samples(part, dtype, device):
 
     for info in op_db[part::PARTS]:
         if dtype in info.supported_dtypes(device) and not info.name.startswith(UNDETERMINED):
-            cases = list(itertools.islice(info.sample_inputs(device, dtype), 40))
+            cases = list(itertools.islice(info.sample_inputs_func(info, device, dtype, False), 40))
             for case in cases[:: len(cases) // 8 + 1]:
                 if (
                     torch.is_tensor(case.input)
@@ -39,7 +39,8 @@ def samples(part, dtype, device):
 
 
 def results(info, case, input):
-    found = tree_leaves(info.op(input, *case.args, **case.kwargs))
+    args, kwargs = tree_map_only(torch.Tensor, torch.clone, (case.args, case.kwargs))  # Some are written to.
+    found = tree_leaves(info.op(input, *args, **kwargs))
     return [each for each in found if torch.is_tensor(each) and each.layout == torch.strided]
 
 
@@ -77,8 +78,9 @@ def test_every_operator_keeps_its_meaning(device, part):
 @pytest.mark.parametrize("part", range(PARTS))
 def test_what_is_vouched_for_has_the_same_bits_in_a_batch(device, part):
     compared, differing = set(), set()
+    cases = list(samples(part, torch.float32, device))
     with redux.invariant(strict=True):
-        for info, case in samples(part, torch.float32, device):
+        for info, case in cases:
             try:
                 alone = results(info, case, case.input)
                 batched = torch.vmap(functools.partial(results, info, case))(
@@ -106,7 +108,7 @@ def pointwise_operators():
 
 def pointwise_call(operator, dtype, signed):
     """From a function that picks elements to the result on those."""
-    numbers = {"number": 1.7, "float": 0.7, "int": 0 if "loss" in operator.name() else 1, "bool": False}
+    numbers = {"number": 1.7, "float": 0.7, "int": 0, "bool": False}
     arguments = {}
     for each in operator._schema.arguments:
         kind = str(each.type)

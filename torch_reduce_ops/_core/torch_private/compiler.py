@@ -12,6 +12,7 @@ import torch
 from .lookup import OpOverload, required
 
 _OVERRIDE = "override_torch and invariant"
+INDUCTOR_CONFIG = "torch._inductor.config"
 _AS_EAGER = "emulate_precision_casts", "eager_numerics.division_rounding", "eager_numerics.disable_ftz"
 
 
@@ -112,9 +113,8 @@ def compiler_cache_tag(tag: str) -> AbstractContextManager[None]:
 @contextmanager
 def inductor_rounding_as_eager() -> Iterator[None]:
     """It then keeps each cast, contracts no multiply-add, and divides and treats denormals as eager code."""
-    module = "torch._inductor.config"
     with ExitStack() as undo:
-        for name in required(_OVERRIDE, f"{module}:_config"):
-            if name in _AS_EAGER:
-                undo.enter_context(_changed_setting(module, name, lambda _: True))
+        for name in _AS_EAGER:
+            if name in getattr(sys.modules.get(INDUCTOR_CONFIG), "_config", ()):
+                undo.enter_context(_changed_setting(INDUCTOR_CONFIG, name, lambda _: True))
         yield

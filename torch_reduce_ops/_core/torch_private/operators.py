@@ -40,7 +40,18 @@ def _has_kernel(operator: OpOverload, key: str) -> bool:
 
 def is_composite(operator: OpOverload) -> bool:
     """Whether it only calls other operators, whatever its device."""
-    return _has_kernel(operator, "CompositeImplicitAutograd") and not _has_kernel(operator, "CUDA")
+    has_own = any(_has_kernel(operator, key) for key in ("CPU", "CUDA"))
+    return _has_kernel(operator, "CompositeImplicitAutograd") and not has_own
+
+
+def vmap_decomposition_keys(operator: OpOverload) -> list[str]:
+    """Where vmap would take a composite operator apart."""
+    keys = ["FuncTorchBatched", *["FuncTorchVmapMode"] * _has_kernel(operator, "FuncTorchVmapMode")]
+    return keys if is_composite(operator) else []
+
+
+def tensor_parameters(operator: OpOverload) -> list[int]:
+    return [at for at, each in enumerate(schema_of(operator).arguments) if str(each.type) == "Tensor"]
 
 
 def reaches_a_device(operator: OpOverload) -> bool:

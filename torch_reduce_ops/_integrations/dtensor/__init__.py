@@ -1,6 +1,6 @@
 """The operators on DTensors. Imported when `torch.distributed.tensor` is.
 
-An operator replicates its inputs, which gives the right bits, unless its kind has a better way here.
+An operator replicates its inputs along any dim that it sums over, unless its kind has a better way here.
 """
 
 from __future__ import annotations
@@ -10,32 +10,27 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor
 
 from torch_reduce_ops._core.operand import Operand, check_out
-from torch_reduce_ops._core.torch_private.dtensor import dtensor_of, handle_dtensors, local_tensor
+from torch_reduce_ops._core.torch_private.dtensor import handle_dtensors
 from torch_reduce_ops._core.torch_private.lookup import TorchLacksError
 from torch_reduce_ops._operators.add.rules import Add
 from torch_reduce_ops._operators.reduce.rules import Reduce
+from torch_reduce_ops._operators.rows.rules import RowOperator
 from torch_reduce_ops._runtime.registration import for_each_operator
-from torch_reduce_ops._runtime.rules import Call, Operator, as_returned, as_tuple
+from torch_reduce_ops._runtime.rules import Call, Operator
 
 from .add import add_shards
-from .placements import mesh_of
+from .classes import on_rows
+from .kept_dims import on_shards
 from .reduce import reduce_shards
 
-_SHARDED: dict[type, Callable[[Any, Call], Any]] = {Add: add_shards, Reduce: reduce_shards}
-
-
-def _replicated(op: Operator, call: Call) -> Any:
-    mesh = mesh_of(op.name, op.inputs(call))
-    everywhere = [Replicate()] * mesh.ndim
-    local = op.map_inputs(
-        call, lambda each: local_tensor(each, everywhere) if isinstance(each, DTensor) else each
-    )
-    return as_returned(
-        [dtensor_of(each.contiguous(), mesh, everywhere, each.shape) for each in as_tuple(op(local))]
-    )
+_SHARDED: dict[type, Callable[[Any, Call], Any]] = {
+    Add: add_shards,
+    Reduce: reduce_shards,
+    RowOperator: on_rows,
+}
 
 
 def _handle(op: Operator, overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -43,7 +38,7 @@ def _handle(op: Operator, overload: Any, args: Sequence[Any], kwargs: dict[str, 
     if out is not None and not (isinstance(out, DTensor) and any(isinstance(each, DTensor) for each in args)):
         raise RuntimeError(f"redux::{op.name}: out must be a DTensor if, and only if, an input is")
     call = op.bind(*args, **{name: value for name, value in kwargs.items() if name != "out"})
-    result = _SHARDED.get(type(op), _replicated)(op, call)
+    result = next((way for kind, way in _SHARDED.items() if isinstance(op, kind)), on_shards)(op, call)
     if out is None:
         return result
     check_out(op.name, Operand.of(out), Operand.of(result))

@@ -47,6 +47,11 @@ class Ranks:
     def gather_numbers(self, number: int) -> list[int]:
         return self._check_in("numbers", number)
 
+    def any_of(self, flags: Sequence[bool]) -> list[bool]:
+        """For each flag, whether any rank has set it."""
+        mine = torch.tensor([flags], dtype=torch.bool, device="cpu")
+        return self.gather(mine, [1] * self.count).any(0).tolist()
+
     def all_to_all(self, sent: Tensor, sent_counts: Sequence[int], counts: Sequence[int]) -> Tensor:
         """Cuts the flat `sent` among the ranks, and returns what they sent here, back to back."""
         size = sent.itemsize

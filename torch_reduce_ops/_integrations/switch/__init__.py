@@ -15,6 +15,7 @@ import torch
 from torch_reduce_ops._core.after_import import after_import
 from torch_reduce_ops._core.scope import Scope
 from torch_reduce_ops._core.torch_private.compiler import (
+    INDUCTOR_CONFIG,
     compile_lock,
     compiler_cache_tag,
     guard_compiled_code,
@@ -39,7 +40,7 @@ _lock = threading.RLock()
 _entries: dict[object, _Entry] = {}  # In the order in which they were entered.
 _undo: dict[Layer, ExitStack] = {}
 _watch = Watch()
-_tag = ExitStack()
+_compiler_settings = ExitStack()
 
 
 def _state() -> tuple[object, ...]:
@@ -51,10 +52,22 @@ def _replacements() -> Replacements:
     return Replacements()
 
 
+def _set_up_the_compiler() -> None:
+    with _lock:
+        _compiler_settings.close()
+        if _entries:  # An audit must see code being traced, so it finds none on disk.
+            tag = f"torch_reduce_ops{_state()}{uuid.uuid4() if _watch.reports else ''}"
+            _compiler_settings.enter_context(compiler_cache_tag(tag))
+        if _watch.covering:
+            _compiler_settings.enter_context(inductor_rounding_as_eager())
+
+
 @cache
-def _guard_compiled_code() -> None:
+def _follow_the_compiler() -> None:
+    """Importing it takes seconds, so that is left to the program."""
     reason = "invariant, audit or override_torch was entered or left"
     after_import("torch._dynamo", lambda: guard_compiled_code(_state, reason))
+    after_import(INDUCTOR_CONFIG, _set_up_the_compiler)
 
 
 @cache
@@ -71,7 +84,6 @@ def _in_effect(layer: Layer) -> Iterator[None]:
     with ExitStack() as undo:
         if layer is Layer.COVERS:
             _watch.warned.clear()
-            undo.enter_context(inductor_rounding_as_eager())
             # The fused path of nn.MultiheadAttention calls none of the operators that are covered.
             undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
             torch.backends.mha.set_fastpath_enabled(False)
@@ -101,12 +113,9 @@ def _apply() -> None:
         _replacements().switch(wanted)
     for layer in [each for each in _undo if each not in wanted]:
         _undo.pop(layer).close()
-    _tag.close()
-    if wanted:  # An audit must see code being traced, so it finds none on disk.
-        _guard_compiled_code()
-        _tag.enter_context(
-            compiler_cache_tag(f"torch_reduce_ops{_state()}{uuid.uuid4() if _watch.reports else ''}")
-        )
+    if wanted:
+        _follow_the_compiler()
+    _set_up_the_compiler()
 
 
 def _set(key: object, entry: _Entry | None) -> None:

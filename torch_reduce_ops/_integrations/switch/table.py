@@ -35,9 +35,10 @@ _NO_ORDER = """
     _new_zeros_with_same_feature_meta _pack_padded_sequence _pin_memory _prelu_kernel _prelu_kernel_backward
     _reshape_copy _resize_output _stack _to_copy _unique _unique2 _unsafe_index _unsafe_masked_index
     _unsafe_view _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
-    adaptive_max_pool2d adaptive_max_pool3d addr all allclose amax amin aminmax any arange argmax argmin
+    adaptive_max_pool2d adaptive_max_pool3d all allclose amax amin aminmax any arange argmax argmin
     as_strided_scatter binary_cross_entropy_backward block_diag bucketize cat channel_shuffle complex
-    constant_pad_nd copy count_nonzero cummax cummin dense_dim diag_embed diagonal_backward diagonal_scatter
+    constant_pad_nd copy count_nonzero cummax cummin dense_dim detach
+    diag_embed diagonal_backward diagonal_scatter
     embedding empty empty_like eye fill flip floor_divide full full_like gather hardshrink
     hardshrink_backward hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh
     hardtanh_backward histc im2col index index_copy index_fill index_select is_coalesced is_pinned

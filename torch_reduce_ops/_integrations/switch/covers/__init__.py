@@ -14,8 +14,9 @@ from torch_reduce_ops._core.torch_private.eager import without_autocast
 from torch_reduce_ops._core.torch_private.lookup import OpOverload
 from torch_reduce_ops._core.torch_private.operators import (
     aten_operator,
-    is_composite,
     out_names,
+    tensor_parameters,
+    vmap_decomposition_keys,
     writing_forms,
 )
 
@@ -23,7 +24,7 @@ from ..dispatcher import BEFORE_DEVICE, AtenKernel, Function
 from ..opaque import opaque_twin
 from . import products, rows, scatter  # noqa: F401  (they list their covers)
 from .cover import COVERS, Cover, Level, tensors_in
-from .elementwise import APPROXIMATED, has_no_place
+from .elementwise import APPROXIMATED, as_operand, has_no_place
 
 
 @cache
@@ -75,6 +76,15 @@ def _unless_placeless(run: Function, name: str, torchs: Function, /, *args: Any,
     return torchs(*args, **kwargs) if has_no_place(name, args, kwargs) else run(torchs, *args, **kwargs)
 
 
+def _on_the_cpu(run: Function, places: list[int], torchs: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """A number that stood for a tensor arrives as a number again, which torch's kernel would not take."""
+    given = list(args)
+    for at in places:
+        if not isinstance(args[at], Tensor):
+            given[at] = as_operand(args[at], args[1 - at])
+    return run(torchs, *given, **kwargs)
+
+
 def _in_a_mode(cover: Cover, torchs: Function, /, *args: Any, **kwargs: Any) -> Any:
     """For calls that reach neither autograd nor a device: a compiler's, and a DTensor's in inference mode."""
     if cover.level is Level.AUTOGRAD:
@@ -98,12 +108,16 @@ def cover_kernels() -> Iterator[AtenKernel]:
         compute: Function = partial(_compute, cover)
         writes: list[Function] = [partial(_write, cover, operator, out_names(each)) for each in others]
         if cover.level is Level.CPU:
+            places = tensor_parameters(operator)
             for each, run in zip((operator, *others), (compute, *writes), strict=True):
-                yield AtenKernel(each, {"CPU": partial(_unless_placeless, run, cover.overload)})
+                yield AtenKernel(
+                    each,
+                    {"CPU": partial(_on_the_cpu, partial(_unless_placeless, run, cover.overload), places)},
+                )
             continue
         keys = [BEFORE_DEVICE]
         if cover.level is Level.AUTOGRAD:
-            keys += ["AutogradCPU", "AutogradCUDA", *["FuncTorchBatched"] * is_composite(operator)]
+            keys += ["AutogradCPU", "AutogradCUDA", *vmap_decomposition_keys(operator)]
         yield AtenKernel(operator, {**dict.fromkeys(keys, compute), "Python": partial(_in_a_mode, cover)})
         yield from (AtenKernel(each, {BEFORE_DEVICE: run}) for each, run in zip(others, writes, strict=True))
     for name in APPROXIMATED:

@@ -19,9 +19,9 @@ from .cover import Level, covers, tensors_in
 
 # A test finds these by trying every elementwise operator.
 _BY_PLACE = """
-    atan2 atanh cosh elu elu_backward exp2 gelu gelu_backward huber_loss_backward hypot igamma igammac
+    atan2 atanh cosh elu elu_backward exp2 gelu gelu_backward hypot igamma igammac
     ldexp.Tensor logaddexp logaddexp2 logit mish pow.Scalar pow.Tensor_Scalar pow.Tensor_Tensor rsqrt
-    sigmoid silu sinh smooth_l1_loss_backward softplus softplus_backward special_i0e
+    sigmoid silu sinh silu_backward softplus softplus_backward special_i0e
 """
 _WITH_ALPHA = "add.Tensor sub.Tensor"
 
@@ -29,7 +29,7 @@ APPROXIMATED = (
     _BY_PLACE
     + """
     acos acosh asin asinh atan celu cos digamma erf erfc erfinv exp expm1 lgamma log log10 log1p log2
-    log_sigmoid_backward log_sigmoid_forward mish_backward silu_backward sin tan tanh
+    log_sigmoid_backward log_sigmoid_forward mish_backward sin tan tanh
     """
 ).split()
 """These keep their eager kernels when they are compiled for the CPU."""
@@ -43,6 +43,13 @@ def has_no_place(overload: str, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     if overload in _WITH_ALPHA:
         return bool(kwargs.get("alpha", 1) == 1)
     return overload == "pow.Tensor_Scalar" and args[1] == 2
+
+
+def as_operand(number: Any, other: Any) -> Tensor:
+    """A 0-d tensor that gives the same result, and the same dtype, beside `other`."""
+    kind = {float: torch.float64, complex: torch.complex128}.get(type(number))
+    exact, dtype = torch.tensor(number, dtype=kind, device="cpu"), torch.result_type(number, other)
+    return exact if torch.result_type(exact, other) == dtype else exact.to(dtype)
 
 
 def _padded(count: int) -> int:
@@ -94,3 +101,19 @@ def _glu_backward(grad: Tensor, input: Tensor, dim: int) -> Any:
     value, gate = input.to(torch.promote_types(input.dtype, torch.float32)).chunk(2, dim)
     share = gate.sigmoid()
     return torch.cat([share * grad, (1 - share) * share * value * grad], dim).to(input.dtype)
+
+
+def _of_a_loss(slope: Tensor, grad: Tensor, reduction: int) -> Tensor:
+    return slope * grad / slope.numel() if reduction == 1 else slope * grad
+
+
+@covers("huber_loss_backward")
+def _huber_loss_backward(grad: Tensor, input: Tensor, target: Tensor, reduction: int, delta: float) -> Any:
+    return _of_a_loss((input - target).clamp(-delta, delta), grad, reduction)
+
+
+@covers("smooth_l1_loss_backward")
+def _smooth_l1_loss_backward(grad: Tensor, input: Tensor, target: Tensor, reduction: int, beta: float) -> Any:
+    return _of_a_loss(
+        ((input - target) / beta).clamp(-1, 1) if beta else (input - target).sign(), grad, reduction
+    )

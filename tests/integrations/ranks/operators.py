@@ -1,0 +1,89 @@
+"""The operators with a sum inside, on DTensors: their bits, and what they send."""
+
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from support import assert_same_bits
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+
+import torch_reduce_ops as redux
+
+from . import start
+
+device = start()
+mesh = init_device_mesh(device, (dist.get_world_size(),))
+X, W, TARGET = torch.randn(5, 7, 301), torch.randn(11, 301), torch.randint(301, (5, 7))
+TARGET[1, 2] = -100
+INDEX, OFFSETS = torch.randint(3, (7,)), torch.tensor([1, 1, 4, 7])
+
+
+def loss(reduction):
+    return lambda x, target: redux.cross_entropy(x.transpose(1, 2), target, reduction=reduction)
+
+
+# The function, its inputs, and the dims of the first that it keeps.
+CALLS = {
+    "softmax": (lambda x: redux.softmax(x, 2), [X], (0, 1)),
+    "log_softmax": (lambda x: redux.log_softmax(x, -1, torch.float32), [X.bfloat16()], (0, 1)),
+    "logsumexp": (lambda x: redux.logsumexp(x, 2), [X], (0, 1)),
+    "cross_entropy": (loss("none"), [X, TARGET], (0, 1)),
+    "mean cross_entropy": (loss("mean"), [X.bfloat16(), TARGET], ()),
+    "var": (lambda x: redux.var(x, 1, keepdim=True), [X], (0, 2)),
+    "std": (lambda x: redux.std(x, (0, 2)), [X], (1,)),
+    "rms_norm": (lambda x, w: redux.rms_norm(x, 301, w), [X, W[0]], (0, 1)),
+    "layer_norm": (lambda x: redux.layer_norm(x, (7, 301)), [X], (0,)),
+    "linear": (redux.linear, [X, W, W[:, 0]], (0, 1)),
+    "linear, by columns": (lambda w, x, b: redux.linear(x, w, b), [W, X, W[:, 0]], (0,)),
+    "matmul": (redux.matmul, [X, X[:1].mT], (0, 1)),
+    "attention": (
+        redux.scaled_dot_product_attention,
+        [X[..., :8], X[..., 8:16], X[..., 16:20], X[0, :, :7] > -1],
+        (0,),
+    ),
+    "cumsum": (lambda x: redux.cumsum(x, 1), [X], (0, 2)),
+    "segment_reduce": (lambda x, offsets: redux.segment_reduce("mean", x, offsets, 1), [X, OFFSETS], (0, 2)),
+    "group_reduce": (lambda x, index: redux.group_reduce("mean", x, index, 3, 1), [X, INDEX], (0, 2)),
+}
+
+
+def spread(whole, placement):
+    return distribute_tensor(whole.to(device).contiguous(), mesh, [placement], src_data_rank=None)
+
+
+def leaves(inputs):
+    return [each.detach().requires_grad_(each.is_floating_point()) for each in inputs]
+
+
+def gradients(result, inputs):
+    return torch.autograd.grad(result, [each for each in inputs if each.requires_grad], result.detach())
+
+
+for name, (function, (first, *rest), kept) in CALLS.items():
+    inputs = leaves(each.to(device) for each in (first, *rest))
+    result = function(*inputs)
+    expected = result, *gradients(result, inputs)
+    for dim in range(first.dim()):
+        inputs = leaves([spread(first, Shard(dim)), *(spread(each, Replicate()) for each in rest)])
+        with CommDebugMode() as forward:
+            result = function(*inputs)
+        assert dim not in kept or not forward.get_total_counts(), (name, dim)
+        for got, wanted in zip((result, *gradients(result, inputs)), expected, strict=True):
+            assert_same_bits(got.full_tensor(), wanted, f"{name}, sharded along {dim}")
+
+for name in ("log_softmax", "logsumexp", "mean cross_entropy"):
+    function, (first, *rest), _ = CALLS[name]
+    wide = first.repeat(1, 1, 30)
+    inputs = leaves([spread(wide, Shard(2)), *(spread(each, Replicate()) for each in rest)])
+    with (
+        mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as sends,
+        CommDebugMode() as all_sent,
+    ):
+        gradients(result := function(*inputs), inputs)
+    assert not any("gather" in str(each) for each in all_sent.get_comm_counts()), name
+    assert sum(call.args[1].nbytes for call in sends.call_args_list) < wide.nbytes / 8, name
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True)(*inputs)
+    assert_same_bits(compiled.full_tensor(), result.full_tensor(), name)
+dist.destroy_process_group()

@@ -1,0 +1,146 @@
+"""`distributed.accumulate`: against one process's sums, and a small Llama trained for five steps."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as checkpoint
+from support import assert_same_bits
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+
+import torch_reduce_ops as redux
+
+from . import start
+
+
+class Odd(nn.Module):
+    """With tied, frozen, unused and rarely used parameters, and one too short for every rank to hold some."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Linear(7, 7), nn.Linear(7, 7)])
+        self.first, self.last, self.unused = (nn.Linear(7, 7, bias=False) for _ in range(3))
+        self.last.weight, self.rare = self.first.weight, nn.Parameter(torch.ones(1))
+        self.layers[1].bias.requires_grad_(False)
+        self.register_buffer("scale", torch.tensor(3.0))
+
+    def forward(self, index):
+        x = torch.randn(5, 7, generator=torch.Generator().manual_seed(index)).to(self.scale) * 2.0 ** (
+            index % 5
+        )
+        x = self.last(self.layers[1](self.layers[0](self.first(x))))
+        return (x * self.rare if index % 5 == 2 else x).square().mean() * self.scale
+
+
+def wrapped(model, way, device):
+    if way == "DDP":
+        return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    if way == "FSDP2":
+        mesh = init_device_mesh(device, (dist.get_world_size(),))
+        for each in (*getattr(model, "model", model).layers, model):
+            fully_shard(each, mesh=mesh)
+    return model
+
+
+def whole(tensor):
+    """Not by DTensor's own all-gather, which gloo lacks for CUDA tensors."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    parts = [None] * dist.get_world_size()
+    dist.all_gather_object(parts, tensor.to_local().detach().cpu())
+    return torch.cat(parts)
+
+
+def odd(device, dtype=torch.float32):
+    torch.manual_seed(0)
+    return Odd().to(device, dtype)
+
+
+def check_sums(way, device, dtype, count):
+    plain, model = odd(device, dtype), wrapped(odd(device, dtype), way, device)
+    trained = [each for each in plain.parameters() if each.requires_grad]
+    grads = [torch.autograd.grad(plain(index), trained, allow_unused=True) for index in range(count)]
+    for parameter, each in zip(trained, zip(*grads, strict=True), strict=True):
+        if any(grad is not None for grad in each):
+            parameter.grad = redux.sum(torch.stack([parameter * 0 if g is None else g for g in each]), 0)
+    for _ in range(2):  # The second replaces the first's.
+        for index in redux.distributed.accumulate(model, count):
+            model(index).backward()
+    for got, wanted in zip(model.parameters(), plain.parameters(), strict=True):
+        assert (got.grad is None) == (wanted.grad is None)
+        if got.grad is not None:
+            assert_same_bits(whole(got.grad), wanted.grad, f"{way} {dtype} {count}")
+
+
+def check_failures(way, device):
+    last = dist.get_rank() == dist.get_world_size() - 1
+    model = wrapped(odd(device), way, device)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for before_the_forward in (False, True):
+        with pytest.raises(RuntimeError, match="did not end" if last else "left the loop"):
+            for step, index in enumerate(redux.distributed.accumulate(model, 12)):
+                if last and step == 1 and before_the_forward:
+                    break
+                model(index).backward()
+                if last and step == 1:
+                    break
+            optimizer.step()
+        assert all(each.grad is None for each in model.parameters())
+    if dist.get_world_size() > 1:
+        with pytest.raises(RuntimeError, match="number of microbatches"):
+            redux.distributed.accumulate(model, 24 if last else 12)
+        with pytest.raises(
+            (RuntimeError, ValueError), match="multiple" if way == "FSDP2" else "on the model"
+        ):
+            redux.distributed.accumulate(model if way == "FSDP2" or last else nn.Linear(2, 2), 13)
+
+
+def train(way, device, steps, load=None, save=None):
+    import transformers
+
+    sizes = {"hidden_size": 32, "intermediate_size": 50, "num_hidden_layers": 1, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=101, **sizes)).to(device)
+    model, data = wrapped(llama, way, device), torch.randint(101, (5, 12, 2, 9)).to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01, foreach=True)
+    if load:
+        state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+        checkpoint.load(state, checkpoint_id=load)
+        set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+    for step in steps:
+        for index in redux.distributed.accumulate(model, microbatches=12):
+            model(data[step, index], labels=data[step, index]).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+    if save:
+        checkpoint.save(
+            dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True)),
+            checkpoint_id=save,
+        )
+    return torch.cat([whole(each).detach().cpu().flatten() for each in model.parameters()])
+
+
+def main():
+    redux.set_invariant(True, strict=True)
+    expected, saved = train("plain", sys.argv[2], range(5)), Path(sys.argv[3]).parents[1] / "saved"
+    device, count = start(), dist.get_world_size()
+    for way in ("plain", "DDP", "FSDP2"):
+        for dtype, microbatches in ((torch.float32, 12), (torch.bfloat16, 7), (torch.float64, 2)):
+            check_sums(way, device, dtype, microbatches * (count if way == "FSDP2" else 1))
+        check_failures(way, device)
+        assert_same_bits(train(way, device, range(5)), expected, way)
+    if count == 4:
+        train("FSDP2", device, range(2), save=saved)
+    elif count == 3:
+        assert_same_bits(train("FSDP2", device, range(2, 5), load=saved), expected, "resumed")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+"""`distributed.accumulate` with no process group. test_distributed.py runs it on several ranks."""
+
+import pytest
+import torch
+from samples import sample
+from support import assert_same_bits
+
+import torch_reduce_ops as redux
+from torch_reduce_ops._integrations.ranks.open_tree import OpenTree, sizes_of_subtrees
+from torch_reduce_ops.distributed import accumulate
+
+
+@pytest.mark.parametrize("count", [1, 2, 12, 8192, 2 * 8192 + 5])
+def test_an_open_tree_keeps_the_order_in_little_memory(count):
+    terms, tree = sample("sum", torch.float32, (count, 8)), OpenTree()
+    before = terms.clone()
+    for term in terms:
+        tree.push(term)
+        assert len(tree.subtrees) <= count.bit_length()
+    assert_same_bits(tree.finish(torch.float32), redux.sum(terms, 0))
+    assert_same_bits(terms, before)
+
+
+def test_a_rank_holds_few_subtrees():
+    for start in range(70):
+        for length in range(1, 70):
+            assert len(sizes_of_subtrees(range(start, start + length))) <= 2 * length.bit_length() - (
+                length == 1
+            )
+
+
+def test_sparse_gradients_are_summed_as_dense_ones():
+    model = torch.nn.Embedding(4, 2, sparse=True)
+    for index in accumulate(model, 3):
+        model(torch.tensor([index, 0])).sum().backward()
+    assert model.weight.grad[:, 0].tolist() == [4, 1, 1, 0]
+
+
+def test_no_step_is_taken_with_part_of_the_sum():
+    model = torch.nn.Linear(2, 2)
+    optimizer, loop = torch.optim.SGD(model.parameters()), accumulate(model, 3)
+    for _ in loop:
+        model(torch.ones(2)).sum().backward()
+        break
+    with pytest.raises(RuntimeError, match="did not end"):
+        optimizer.step()
+    assert model.weight.grad is None
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+
+
+def test_bad_arguments():
+    model = torch.nn.Linear(2, 2)
+    for error, arguments in [
+        (ValueError, (model, 0)),
+        (TypeError, (model, 1.5)),
+        (TypeError, (model.parameters(), 2)),
+    ]:
+        with pytest.raises(error, match="must be"):
+            accumulate(*arguments)

@@ -1,0 +1,78 @@
+"""The internals of DDP and FSDP2."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+
+@contextmanager
+def ddp_silenced(wrapper: Any) -> Iterator[None]:
+    """Its forward and backward then send nothing, so ranks may run different numbers of them."""
+    wrapper.reducer._rebuild_buckets()  # Else the first forward might.
+    wrapper.require_forward_param_sync = False
+    with wrapper.no_sync():
+        yield
+
+
+def fsdp_groups(model: nn.Module) -> list[Any]:
+    """Each holds the parameters that FSDP2 gathers together."""
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    states = [each._get_fsdp_state() for each in model.modules() if isinstance(each, kind)]  # type: ignore[operator]
+    groups = [
+        group
+        for each in states
+        for group in getattr(each, "_fsdp_param_groups", None) or [each._fsdp_param_group]
+    ]
+    found = [*dict.fromkeys(filter(None, groups))]
+    for group in found:
+        group.reshard()  # A forward with no backward leaves the root's parameters whole.
+    return found
+
+
+def fsdp_parameters(group: Any) -> list[nn.Parameter]:
+    """The sharded ones, which the optimizer holds."""
+    for each in group.fsdp_params if group.is_sharded else ():
+        each.reset_sharded_param()  # Loading a state may have replaced it.
+    return [each.sharded_param for each in group.fsdp_params]
+
+
+@contextmanager
+def fsdp_intercepted(
+    groups: Sequence[Any], before_gathering: Callable[[], None], take: Callable[..., None]
+) -> Iterator[None]:
+    """`take` gets a group's whole gradients by parameter, and their dtype. FSDP2 then finds none to reduce.
+
+    `set_custom_reduce_scatter` would not do: it is not told whose gradients it has, nor called on one rank.
+    """
+
+    def unshard(group: Any, *args: Any, **kwargs: Any) -> Any:
+        before_gathering()
+        return type(group).unshard(group, *args, **kwargs)
+
+    @torch.compiler.disable
+    @torch.no_grad()
+    def post_backward(group: Any, *args: Any) -> Any:
+        found = {}
+        for each in group.fsdp_params:
+            if each.sharded_param.requires_grad:
+                whole = getattr(each, "_unsharded_param", None)
+                found[each.sharded_param] = None if whole is None else whole.grad
+                if whole is not None:
+                    whole.grad = None
+        take(found, group.mp_policy.param_dtype)
+        return type(group).post_backward(group, *args)
+
+    for group in groups:
+        group.unshard, group.post_backward = partial(unshard, group), partial(post_backward, group)
+    try:
+        yield
+    finally:
+        for group in groups:
+            del group.unshard, group.post_backward

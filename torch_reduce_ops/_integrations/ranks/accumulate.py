@@ -1,0 +1,112 @@
+"""The loop of `distributed.accumulate`, and what keeps an unfinished one from training."""
+
+from __future__ import annotations
+
+import hashlib
+import weakref
+from collections.abc import Generator, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from torch_reduce_ops._core.torch_private.data_parallel import fsdp_groups
+
+from .exchange import Ranks
+from .replicated import Replicated
+from .sharded import Sharded
+
+Loop = Generator[int, None, None]
+
+
+class _LeftEarlyError(RuntimeError):
+    pass
+
+
+class _Guard:
+    """A generator cannot raise at a `break`. So the optimizer's next step does, unless the loop has ended."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = weakref.ref(model)
+        self.loop: weakref.ref[Loop] | None = None
+        self._hook = register_optimizer_step_pre_hook(self._before_step)
+        self.remove = weakref.finalize(model, self._hook.remove)
+
+    def _before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        model, stepped = self._model(), {each for group in optimizer.param_groups for each in group["params"]}
+        if model is None or stepped.isdisjoint(model.parameters()):
+            return
+        if self.loop and (loop := self.loop()):
+            loop.close()
+        if all(each.grad is None for each in model.parameters()):  # Else another backward has run since.
+            raise RuntimeError(
+                "the loop over distributed.accumulate did not end, so there are no gradients to step with"
+            )
+
+
+_guards = weakref.WeakKeyDictionary[nn.Module, _Guard]()
+
+
+def _fingerprint(model: nn.Module) -> str:
+    parameters = [(tuple(each.shape), each.dtype, each.requires_grad) for each in model.parameters()]
+    return hashlib.sha256(repr(parameters).encode()).hexdigest()[:16]
+
+
+def _group_of(model: Any, group: dist.ProcessGroup | None) -> Any:
+    if group is not None or not isinstance(model, nn.Module):
+        return group
+    if sharded := fsdp_groups(model):
+        return sharded[0].mesh_info.shard_process_group
+    wrappers = [each for each in model.modules() if isinstance(each, nn.parallel.DistributedDataParallel)]
+    return wrappers[0].process_group if wrappers else None
+
+
+def _talking(model: Any, group: Any) -> AbstractContextManager[Ranks | None]:
+    if group is None and not (dist.is_available() and dist.is_initialized()):
+        return nullcontext()
+    first = next(model.parameters(), None) if isinstance(model, nn.Module) else None
+    return Ranks(group, first)
+
+
+def _loop(model: nn.Module, way: Replicated | Sharded, group: Any) -> Loop:
+    model.zero_grad()
+    try:
+        with _talking(model, group) as ranks:
+            try:
+                yield from way.microbatches(ranks)
+            except GeneratorExit:
+                raise _LeftEarlyError("it left the loop over distributed.accumulate early") from None
+            gradients = way.gradients(ranks)
+    except _LeftEarlyError:
+        return
+    finally:
+        model.zero_grad()
+    for parameter, grad in gradients.items():
+        parameter.grad = grad
+    if guard := _guards.pop(model, None):
+        guard.remove()
+
+
+def start(model: nn.Module, microbatches: int, group: dist.ProcessGroup | None) -> Iterator[int]:
+    group = _group_of(model, group)
+    with _talking(model, group) as ranks:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"distributed.accumulate: model must be a torch.nn.Module, but got {model!r:.80}")
+        if isinstance(microbatches, bool) or not hasattr(microbatches, "__index__"):
+            raise TypeError(
+                f"distributed.accumulate: microbatches must be an int, but got {microbatches!r:.80}"
+            )
+        if microbatches < 1:
+            raise ValueError(f"distributed.accumulate: microbatches must be positive, but got {microbatches}")
+        way = (Sharded if fsdp_groups(model) else Replicated)(model, int(microbatches), ranks)
+        if ranks:
+            count, shapes = int(microbatches), _fingerprint(model)
+            ranks.describe({"function": "accumulate", "number of microbatches": count, "model": shapes})
+    if model not in _guards:
+        _guards[model] = _Guard(model)
+    loop = _loop(model, way, group)
+    _guards[model].loop = weakref.ref(loop)
+    return loop

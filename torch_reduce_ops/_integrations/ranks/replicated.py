@@ -1,0 +1,102 @@
+"""Accumulates the gradients of a model that every rank holds whole: a plain one, or one under DDP."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_reduce_ops._core.dtypes import FLOATS, check_dtype, widened
+from torch_reduce_ops._core.geometry import ceil_div
+from torch_reduce_ops._core.torch_private.data_parallel import ddp_silenced
+from torch_reduce_ops._core.torch_private.dtensor import is_dtensor
+
+from .exchange import Ranks
+from .open_tree import OpenTree, sizes_of_subtrees
+
+_BUCKET_ELEMENTS = 1 << 23
+
+
+def trained_parameters(model: nn.Module) -> list[nn.Parameter]:
+    parameters = [each for each in model.parameters() if each.requires_grad]
+    for each in parameters:
+        check_dtype("distributed.accumulate", each.dtype, FLOATS, "a parameter")
+    return parameters
+
+
+def _buckets(parameters: Sequence[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
+    for kind in dict.fromkeys((each.dtype, each.device) for each in parameters):
+        bucket: list[nn.Parameter] = []
+        size = 0
+        for parameter in (each for each in parameters if (each.dtype, each.device) == kind):
+            if bucket and size + parameter.numel() > _BUCKET_ELEMENTS:
+                yield bucket
+                bucket, size = [], 0
+            bucket.append(parameter)
+            size += parameter.numel()
+        yield bucket
+
+
+class Replicated:
+    """Each rank takes consecutive microbatches, so that it can join most of their subtrees itself."""
+
+    def __init__(self, model: nn.Module, microbatches: int, ranks: Ranks | None) -> None:
+        rank, count = (ranks.rank, ranks.count) if ranks else (0, 1)
+        cuts = [ceil_div(microbatches * each, count) for each in range(count + 1)]
+        self._shares = [*map(range, cuts, cuts[1:])]
+        self._mine = self._shares[rank]
+        self._trees = {each: OpenTree(cuts[rank]) for each in trained_parameters(model)}
+        self._wrappers = [
+            each for each in model.modules() if isinstance(each, nn.parallel.DistributedDataParallel)
+        ]
+        if any(map(is_dtensor, self._trees)) or any(each.static_graph for each in self._wrappers):
+            raise ValueError(
+                "distributed.accumulate takes no DDP with static_graph, and DTensors only under FSDP2"
+            )
+
+    def microbatches(self, ranks: Ranks | None) -> Iterator[int]:
+        with ExitStack() as stack:
+            for each in self._wrappers:
+                stack.enter_context(ddp_silenced(each))
+            for index in self._mine:
+                yield index
+                for parameter, tree in self._trees.items():
+                    tree.push(None if parameter.grad is None else parameter.grad.detach().to_dense())
+                    parameter.grad = None
+
+    def gradients(self, ranks: Ranks | None) -> dict[nn.Parameter, Any]:
+        if ranks is None or ranks.count == 1:
+            return {each: tree.finish(each.dtype) for each, tree in self._trees.items()}
+        flags = [any(total is not None for _, total in tree.subtrees) for tree in self._trees.values()]
+        used = [each for each, is_used in zip(self._trees, ranks.any_of(flags), strict=True) if is_used]
+        sizes = [*map(sizes_of_subtrees, self._shares)]
+        found = {}
+        for bucket in _buckets(used):
+            totals = self._sum_bucket(bucket, sizes, ranks).split([each.numel() for each in bucket])
+            found |= {
+                p: torch.empty_like(p).copy_(total.view(p.shape))
+                for p, total in zip(bucket, totals, strict=True)
+            }
+        return found
+
+    def _sum_bucket(
+        self, bucket: Sequence[nn.Parameter], sizes: Sequence[Sequence[int]], ranks: Ranks
+    ) -> Tensor:
+        """Each rank finishes the trees of one slice of the elements, and hands the results round."""
+        lengths, dtype = [each.numel() for each in bucket], bucket[0].dtype
+        width, held = ceil_div(sum(lengths), ranks.count), len(sizes[ranks.rank])
+        rows = bucket[0].new_zeros(held, ranks.count * width, dtype=widened(dtype))
+        for parameter, columns in zip(bucket, rows[:, : sum(lengths)].split(lengths, 1), strict=True):
+            for row, (_, total) in zip(columns, self._trees.pop(parameter).subtrees, strict=True):
+                if total is not None:
+                    row.view(total.shape).copy_(total)
+        sent = rows.view(held, ranks.count, width).transpose(0, 1).flatten()
+        received = ranks.all_to_all(sent, [held * width] * ranks.count, [len(each) * width for each in sizes])
+        tree, every_size = OpenTree(), [size for each in sizes for size in each]
+        for total, size in zip(received.view(len(every_size), width), every_size, strict=True):
+            tree.push(total, size)
+        mine: Any = tree.finish(dtype)
+        return ranks.gather(mine, [width] * ranks.count)[: sum(lengths)]

@@ -1,0 +1,97 @@
+"""Accumulates the gradients of a model under FSDP2."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from torch_reduce_ops._core.torch_private.data_parallel import fsdp_groups, fsdp_intercepted, fsdp_parameters
+
+from .exchange import Ranks
+from .open_tree import OpenTree
+from .replicated import trained_parameters
+
+
+def _slices(grad: Tensor, dim: int, count: int) -> list[Tensor]:
+    """As FSDP2 cuts a parameter, flat. The last ranks may get nothing."""
+    slices = [each.flatten() for each in grad.chunk(count, dim)]
+    return slices + [grad.new_empty(0)] * (count - len(slices))
+
+
+class Sharded:
+    """The ranks take microbatches in turn. Each receives its slice of every gradient, unsummed."""
+
+    def __init__(self, model: nn.Module, microbatches: int, ranks: Ranks | None) -> None:
+        assert ranks
+        self._groups, self._microbatches, self._end = fsdp_groups(model), microbatches, 0
+        self._trees: dict[Any, OpenTree] = {each: OpenTree() for each in trained_parameters(model)}
+        self._has_checked_in = False
+        members = dist.get_process_group_ranks(ranks.group or dist.group.WORLD)  # type: ignore[arg-type]
+        managed = {each for group in self._groups for each in fsdp_parameters(group)}
+        if not all(each in managed and each.device_mesh.mesh.tolist() == members for each in self._trees):
+            raise ValueError(
+                "distributed.accumulate: under FSDP2, every trained parameter must be sharded over "
+                "the group's ranks and no others"
+            )
+        if microbatches % ranks.count:
+            raise ValueError(
+                f"distributed.accumulate: under FSDP2 all ranks run each forward together, so microbatches "
+                f"must be a multiple of the {ranks.count} ranks, but got {microbatches}"
+            )
+
+    def _before_gathering(self, ranks: Ranks) -> None:
+        """A rank that has left the loop would never join the all-gather."""
+        if not self._has_checked_in:
+            self._has_checked_in = True
+            ranks.gather_numbers(0)
+
+    def _take(self, ranks: Ranks, found: dict[Any, Tensor | None], dtype: torch.dtype | None) -> None:
+        """The gradients of one of FSDP2's groups, in place of its reduce-scatter."""
+        flags = ranks.any_of([each is not None for each in found.values()])
+        used = [each for each, is_used in zip(found, flags, strict=True) if is_used]
+        if not used:
+            return
+        if any(self._trees[each].end == self._end for each in used):
+            raise RuntimeError("distributed.accumulate: under FSDP2, a microbatch may run only one backward")
+        slices = []
+        for parameter in used:
+            grad = found.pop(parameter)
+            if grad is None:
+                grad = torch.zeros(
+                    parameter.shape, dtype=dtype or parameter.dtype, device=parameter.device_mesh.device_type
+                )
+            slices.append(_slices(grad, parameter.placements[0].dim, ranks.count))
+        by_rank = list(zip(*slices, strict=True))
+        counts, lengths = [sum(map(len, each)) for each in by_rank], [*map(len, by_rank[ranks.rank])]
+        sent = torch.cat([piece for each in by_rank for piece in each])
+        received = ranks.all_to_all(sent, counts, [sum(lengths)] * ranks.count).view(
+            ranks.count, sum(lengths)
+        )
+        for parameter, rows in zip(used, received.split(lengths, 1), strict=True):
+            for row in rows:  # A copy, since a view would keep all the ranks' rows alive.
+                self._trees[parameter].push(row.clone())
+
+    def microbatches(self, ranks: Ranks | None) -> Iterator[int]:
+        assert ranks
+        with fsdp_intercepted(
+            self._groups, partial(self._before_gathering, ranks), partial(self._take, ranks)
+        ):
+            for first in range(0, self._microbatches, ranks.count):
+                self._end, self._has_checked_in = first + ranks.count, False
+                yield first + ranks.rank
+                for tree in self._trees.values():
+                    while tree.end < self._end:
+                        tree.push(None)
+
+    def gradients(self, ranks: Ranks | None) -> dict[nn.Parameter, Any]:
+        found = {}
+        for parameter, tree in self._trees.items():
+            if (total := tree.finish(parameter.dtype)) is not None:
+                found[parameter] = grad = torch.empty_like(parameter)
+                grad.to_local().copy_(total.view(grad.to_local().shape))  # type: ignore[attr-defined]
+        return found
