@@ -23,6 +23,7 @@ from .contenders import PEERS
 from .groups import group_times
 from .host import host_times, product_host_times, row_host_times
 from .measure import Measurement, measure
+from .model import accumulation_times, model_times
 from .plot import is_plotted, plot
 from .products import product_times
 from .studies import STUDIES
@@ -34,6 +35,8 @@ _ON_ANY_DEVICE = {
     "products": product_times,
     "attention": attention_times,
     "groups": group_times,
+    "model": model_times,
+    "accumulate": accumulation_times,
     "products-host": product_host_times,
 }
 EXTRAS = (*_ON_ANY_DEVICE, *STUDIES)

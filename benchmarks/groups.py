@@ -69,7 +69,8 @@ def _contenders(name: str, backends: Sequence[str], width: int, on_gpu: bool) ->
 
 
 def group_times(backends: Sequence[str], device: torch.device) -> Times:
-    on_gpu, found = device.type == "cuda", {}
+    on_gpu = device.type == "cuda"
+    found: Times = {}
     smaller = 1 if on_gpu else _SMALLER_ON_THE_CPU
     for name in ("segment_reduce", "group_reduce"):
         times: Times = {}

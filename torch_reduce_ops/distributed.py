@@ -116,8 +116,7 @@ def all_reduce(op: str, tensor: Tensor, *, group: dist.ProcessGroup | None = Non
         stacked = ranks.all_to_all(tensor.detach().resolve_neg().reshape(-1), shares, [mine] * ranks.count)
         options = Options([0], dtype=tensor.dtype if reduction.takes_dtype else None)
         totals = reduction(stacked.view(ranks.count, mine), options).to(tensor.dtype)
-        gathered = ranks.gather(totals, shares).view(tensor.shape)
-    tensor.detach().copy_(gathered)
+        ranks.gather_into(tensor.detach(), totals, shares)
 
 
 def accumulate(

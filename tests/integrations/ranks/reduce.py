@@ -110,7 +110,7 @@ if count > 1:
     lacking = "cpu" if device == "cuda" else "cuda"
     failures = [
         lambda: redux.use_backend(lacking if odd else "auto"),
-        *(lambda step=step: failing_once(Ranks, "all_to_all", step) for step in (0, 1)),
+        *(lambda name=name: failing_once(Ranks, name, 0) for name in ("all_to_all", "gather_into")),
     ]
     for failure in failures:
         with failure(), pytest.raises((RuntimeError, MemoryError), match=r"takes only|planted"):

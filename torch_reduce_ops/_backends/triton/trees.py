@@ -1,6 +1,6 @@
 """Combining accumulators. Each carries an index, which the compiler drops unless it is INDEXED."""
 
-# mypy: disable-error-code="no-untyped-def"
+# mypy: disable-error-code="no-untyped-def, assignment"
 import triton
 import triton.language as tl
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -54,3 +54,22 @@ def dtensor_of(
     )
     spec = _dtensor_name("_dtensor_spec:DTensorSpec")(mesh, tuple(placements), meta)
     return DTensor(local, spec, requires_grad=False)  # type: ignore[call-arg, arg-type]
+
+
+def whole_along(tensor: Any, dims: Container[int]) -> torch.Tensor:
+    """A DTensor that is not sharded along these dims, so that they can be merged. Other tensors are that."""
+    if not is_dtensor(tensor):
+        return tensor  # type: ignore[no-any-return]
+    from torch.distributed.tensor import Replicate
+
+    kept = [Replicate() if getattr(each, "dim", None) in dims else each for each in tensor.placements]
+    return tensor.redistribute(placements=kept)  # type: ignore[no-any-return]
+
+
+def on_the_whole(function: Callable[[torch.Tensor], torch.Tensor], tensor: Any) -> torch.Tensor:
+    """For a function that DTensor has no rules for. Every rank computes it."""
+    if not is_dtensor(tensor):
+        return function(tensor)
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(function(tensor.full_tensor()), tensor.device_mesh)

@@ -72,6 +72,25 @@ class Ranks:
         flat = self.all_to_all(sent, [mine.numel()] * self.count, [count * each for count in counts])
         return flat.view(sum(counts), *mine.shape[1:])
 
+    def gather_into(self, out: Tensor, mine: Tensor, counts: Sequence[int]) -> None:
+        """As `gather` of flat tensors. `out` is written only once every rank has its part ready."""
+        direct = out.device == self._data_wire and out.is_contiguous() and not out.is_neg()
+        flat = out.view(-1) if direct else torch.empty(out.numel(), dtype=out.dtype, device=self._data_wire)
+        parts = flat.split(list(counts))
+        self._check_in("data")
+        self._in_step = False
+        parts[self.rank].copy_(mine)
+        works: list[Any] = [
+            dist.broadcast(part.view(torch.uint8), group=self.group, group_src=rank, async_op=True)
+            for rank, part in enumerate(parts)
+            if len(part)
+        ]
+        for work in works:
+            work.wait()
+        self._in_step = True
+        if not direct:
+            out.copy_(flat.view(out.shape))
+
     def _encoded(self, notice: object) -> Tensor:
         text = json.dumps(notice, separators=(",", ":")).encode().ljust(_NOTICE_BYTES)
         if len(text) > _NOTICE_BYTES:

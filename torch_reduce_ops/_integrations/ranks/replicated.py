@@ -73,7 +73,7 @@ class Replicated:
         flags = [any(total is not None for _, total in tree.subtrees) for tree in self._trees.values()]
         used = [each for each, is_used in zip(self._trees, ranks.any_of(flags), strict=True) if is_used]
         sizes = [*map(sizes_of_subtrees, self._shares)]
-        found = {}
+        found: dict[nn.Parameter, Any] = {}
         for bucket in _buckets(used):
             totals = self._sum_bucket(bucket, sizes, ranks).split([each.numel() for each in bucket])
             found |= {

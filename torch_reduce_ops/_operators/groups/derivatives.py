@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_reduce_ops._core.dtypes import converted, widened
+from torch_reduce_ops._core.torch_private.dtensor import on_the_whole
 from torch_reduce_ops._runtime.rules import Call, Operator
 
 from ..reductions import Options
@@ -47,20 +48,25 @@ class OverGroups:
         # Found again, so that a sum's result is not kept alive, nor barred from being changed in place.
         self.result = op(call) if call.op in USE_THE_RESULT else result
         self._groups = result.shape[self._dim]
-        if self._by_index:
-            self._index = call.index
-        else:  # Rows outside all groups count in one more, at either end.
-            places = torch.arange(call.input.shape[self._dim], device=call.offsets.device)
-            self._index = torch.searchsorted(call.offsets.contiguous(), places, right=True)
+        self._index = call.index if self._by_index else on_the_whole(self._index_of_rows, call.offsets)
+
+    def _index_of_rows(self, offsets: Tensor) -> Tensor:
+        """Rows outside all groups count in one more, at either end."""
+        places = torch.arange(self.input.shape[self._dim], device=offsets.device)
+        return torch.searchsorted(offsets.contiguous(), places, right=True)
 
     def _along_dim(self, vector: Tensor) -> Tensor:
         return vector.view(-1, *[1] * (len(self.input.shape) - 1 - self._dim))
 
     def _lengths(self) -> Tensor:
-        if not self._by_index:
-            return self._along_dim(self._call.offsets.diff())
-        ones = self._index.new_ones(()).expand(self._index.shape)
-        return self._along_dim(self._index.new_zeros(self._groups).index_add(0, self._index, ones))
+        def counts(index: Tensor) -> Tensor:
+            return index.new_zeros(self._groups).index_add(0, index, torch.ones_like(index))
+
+        return self._along_dim(
+            on_the_whole(counts, self._index)
+            if self._by_index
+            else on_the_whole(torch.diff, self._call.offsets)
+        )
 
     def reduce(self, name: str, values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         total: Tensor = self._op(self._call._replace(op=name, input=values, dtype=dtype, ord=None))

@@ -18,6 +18,7 @@ from torch_reduce_ops._core.operand import (
     check_same_device,
     same_shape,
 )
+from torch_reduce_ops._core.torch_private.dtensor import whole_along
 from torch_reduce_ops._runtime.registration import register
 from torch_reduce_ops._runtime.rules import Call, Operator, Planner, kernels_in
 
@@ -32,7 +33,9 @@ def _matmul(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
-    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+    return whole_along(tensor, range(tensor.dim() - 1)).reshape(
+        math.prod(tensor.shape[:-1]), tensor.shape[-1]
+    )
 
 
 def _summed_product(left: Tensor, right: Tensor, shape: Sequence[int]) -> Tensor:

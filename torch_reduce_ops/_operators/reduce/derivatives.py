@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +16,7 @@ from ..broadcasting import broadcast
 class OverDims:
     """A `slopes.Reduced`."""
 
-    dims: Sequence[int]
+    dims: tuple[int, ...]
     keepdim: bool
     in_backward: bool
     ord: float

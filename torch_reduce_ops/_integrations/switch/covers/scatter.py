@@ -25,7 +25,7 @@ def _combined(
     held: Tensor, dim: int, index: Tensor, values: Tensor, op: str = "sum", keeps: bool = True
 ) -> Tensor:
     size = held.shape[dim]
-    total = redux.group_reduce.default(
+    total: Tensor = redux.group_reduce.default(
         "prod" if op == "prod" else "sum", values, index, size, dim, dtype=widened(held.dtype)
     )
     if keeps:  # Unlike adding 0, subtracting it keeps a -0 that no value reaches.

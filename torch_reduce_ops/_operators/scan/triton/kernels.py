@@ -1,6 +1,6 @@
 """Prefixes of the fixed order in Triton."""
 
-# mypy: disable-error-code="no-untyped-def"
+# mypy: disable-error-code="no-untyped-def, assignment"
 import triton
 import triton.language as tl
 

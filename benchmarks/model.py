@@ -1,0 +1,130 @@
+"""A whole model under `invariant`, against plain torch: a Llama on a GPU, and SmolLM2 on the CPU."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+import torch_reduce_ops
+
+from .compare import Times, with_ratios
+
+_LLAMA = {
+    "num_hidden_layers": 16,
+    "hidden_size": 2048,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "intermediate_size": 8192,
+    "vocab_size": 128256,
+}
+_MICROBATCHES = 8
+
+
+def _model(device: torch.device) -> Any:
+    import transformers
+
+    loader: Any = transformers.AutoModelForCausalLM
+    if device.type == "cpu":
+        return loader.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32)
+    with device:
+        return loader.from_config(transformers.AutoConfig.for_model("llama", **_LLAMA), dtype=torch.bfloat16)
+
+
+def _wall(step: Callable[[], object], device: torch.device) -> float:
+    times = []
+    for _ in range(6):
+        start = time.perf_counter()
+        step()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:]) * 1e6
+
+
+def _kernels(step: Callable[[], object]) -> float:
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        step()
+        torch.cuda.synchronize()
+    return float(sum(each.self_device_time_total for each in trace.key_averages()))
+
+
+def _steps(model: Any) -> Iterator[tuple[str, Callable[[], object]]]:
+    on_gpu = model.device.type == "cuda"
+    length, tokens = 1024 if on_gpu else 128, partial(torch.randint, 1000, device=model.device)
+
+    @torch.no_grad()
+    def infer(ids: torch.Tensor, cache: Any = None) -> None:
+        model(ids, past_key_values=cache, use_cache=cache is not None).logits.log_softmax(-1)
+        if cache is not None:
+            cache.crop(-1)
+
+    def train(ids: torch.Tensor) -> None:
+        model(ids, labels=ids, use_cache=False).loss.backward()
+        model.zero_grad()
+
+    batch = 8 if on_gpu else 1
+    yield f"prefill {batch}x{length}", partial(infer, tokens((batch, length)))
+    for batch in (1, 32 if on_gpu else 8):
+        with torch.no_grad():
+            cache = model(tokens((batch, length)), logits_to_keep=1).past_key_values
+        yield f"decode {batch}", partial(infer, tokens((batch, 1)), cache)
+    batch = 4 if on_gpu else 1
+    yield f"training {batch}x{length}", partial(train, tokens((batch, length)))
+
+
+@contextmanager
+def _running_as(name: str) -> Iterator[None]:
+    if name == "torch":
+        yield
+    else:
+        with torch_reduce_ops.invariant(strict=True), torch_reduce_ops.use_backend(name):
+            yield
+
+
+def model_times(backends: Sequence[str], device: torch.device) -> Times:
+    times: Times = {}
+    for case, step in _steps(_model(device)):
+        for name in (*backends, "torch"):
+            with _running_as(name):
+                times.setdefault(f"{case}, wall clock", {})[name] = _wall(step, device)
+                if device.type == "cuda":
+                    times.setdefault(f"{case}, kernels", {})[name] = _kernels(step)
+    return with_ratios(times, backends, "model")
+
+
+@torch_reduce_ops.invariant(strict=True)
+def accumulation_times(backends: Sequence[str], device: torch.device) -> Times:
+    """A step of `distributed.accumulate` on one rank, against ordinary accumulation."""
+    from torch_reduce_ops._integrations.ranks.open_tree import sizes_of_subtrees
+
+    model, on_gpu = _model(device), device.type == "cuda"
+    data = torch.randint(1000, (_MICROBATCHES, *((4, 1024) if on_gpu else (1, 64))), device=device)
+
+    def step(loop: Callable[[int], Any]) -> None:
+        model.zero_grad()
+        for index in loop(_MICROBATCHES):
+            model(data[index], labels=data[index], use_cache=False).loss.backward()
+
+    loops = {"accumulate": partial(torch_reduce_ops.distributed.accumulate, model), "ordinary": range}
+    found: Times = {"step": {}}
+    for name, loop in loops.items():
+        if on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        found["step"][name] = _wall(partial(step, loop), device)  # type: ignore[arg-type]
+        if on_gpu:
+            found.setdefault("peak MiB", {})[name] = torch.cuda.max_memory_allocated() / 2**20
+    for row in found.values():
+        row["accumulate / ordinary"] = row["accumulate"] / row["ordinary"]
+    count, size = model.num_parameters(), model.dtype.itemsize
+    for ranks in (2, 4, 8):  # Float32 subtrees go out, and then this rank's results.
+        subtrees = len(sizes_of_subtrees(range(_MICROBATCHES // ranks)))
+        sent = count * (4 * subtrees + size) * (ranks - 1) / ranks
+        found[f"MiB that each of {ranks} ranks would send, computed"] = {"accumulate": sent / 2**20}
+    return found
