@@ -43,7 +43,8 @@ def with_ratios(times: Times, backends: Sequence[str], title: str) -> Times:
     for row in times.values():
         for ours, peer in [(ours, peer) for ours in backends for peer in row if peer not in backends]:
             row[f"{ours} / {peer}"] = ratio = row[ours] / row[peer]
-            ratios.setdefault(f"{ours} / {peer}", []).append(ratio)
+            if ratio > 0:  # Noise can make a difference of two times negative.
+                ratios.setdefault(f"{ours} / {peer}", []).append(ratio)
     summaries: dict[str, Function] = {"geometric mean": geometric_mean, "worst": max}
     return times | {
         f"{title}: {name}": {label: summarize(each) for label, each in ratios.items()}

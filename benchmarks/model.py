@@ -79,6 +79,31 @@ def _steps(model: Any) -> Iterator[tuple[str, Callable[[], object]]]:
     yield f"training {batch}x{length}", partial(train, tokens((batch, length)))
 
 
+@torch.no_grad()
+def _changed(model: Any) -> dict[str, int]:
+    """How many tokens' log-probs change in some bit with the way of running."""
+    tokens = torch.randint(1000, (1, 200), generator=torch.Generator().manual_seed(0)).to(model.device)
+    expected = model(tokens).logits.log_softmax(-1)[0]
+
+    def count(logits: torch.Tensor) -> int:
+        return int((logits.log_softmax(-1) != expected[-len(logits) :]).any(-1).sum())
+
+    def after(first: int, step: int) -> torch.Tensor:
+        cache = model(tokens[:, :first]).past_key_values
+        return torch.cat(
+            [model(each, past_key_values=cache).logits[0] for each in tokens[:, first:].split(step, 1)]
+        )
+
+    batch = torch.nn.functional.pad(tokens, (13, 0)).repeat(2, 1)
+    mask = (torch.arange(213, device=model.device) >= batch.new_tensor([[13], [0]])).long()
+    padded = model(batch, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0)).logits[0, 13:]
+    return {
+        "of 200 tokens, changed by left padding in a batch": count(padded),
+        "of the last 100, by a prefill in two chunks": count(after(100, 100)),
+        "of the last 8, by decoding them": count(after(192, 1)),
+    }
+
+
 @contextmanager
 def _running_as(name: str) -> Iterator[None]:
     if name == "torch":
@@ -90,13 +115,19 @@ def _running_as(name: str) -> Iterator[None]:
 
 def model_times(backends: Sequence[str], device: torch.device) -> Times:
     times: Times = {}
-    for case, step in _steps(_model(device)):
+    changes: Times = {}
+    model = _model(device)
+    for name in (*backends, "torch"):
+        with _running_as(name):
+            for case, count in _changed(model).items():
+                changes.setdefault(case, {})[name] = count
+    for case, step in _steps(model):
         for name in (*backends, "torch"):
             with _running_as(name):
                 times.setdefault(f"{case}, wall clock", {})[name] = _wall(step, device)
                 if device.type == "cuda":
                     times.setdefault(f"{case}, kernels", {})[name] = _kernels(step)
-    return with_ratios(times, backends, "model")
+    return changes | with_ratios(times, backends, "model")
 
 
 @torch_reduce_ops.invariant(strict=True)

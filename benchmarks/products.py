@@ -15,6 +15,7 @@ from .compare import Times, on_backends, time_case, with_ratios
 
 _WEIGHTS = (4096, 4096), (1024, 4096), (14336, 4096), (4096, 14336)
 _ROWS = 1, 16, 64, 256, 1024, 8192
+_ON_THE_CPU = ((576, 576), (1536, 576), (2048, 2048)), (1, 4, 16, 64, 256, 1024)
 _WAYS = "linear", "input's gradient", "weight's gradient"
 
 
@@ -51,8 +52,7 @@ def product_times(backends: Sequence[str], device: torch.device) -> Times:
     narrow, wide = (torch.empty(0, dtype=dtype, device=device) for dtype in (torch.bfloat16, torch.float32))
     tables: list[tuple[str, str, Sequence[tuple[int, int]], Sequence[int], Tensor]]
     if device.type == "cpu":
-        sizes = ((576, 576), (1536, 576), (2048, 2048)), (1, 4, 16, 64, 256, 1024)
-        tables = [("float32", "linear", *sizes, wide), ("bfloat16", "linear", *sizes, narrow)]
+        tables = [("float32", "linear", *_ON_THE_CPU, wide), ("bfloat16", "linear", *_ON_THE_CPU, narrow)]
     else:
         tables = [(way, way, _WEIGHTS, _ROWS, narrow) for way in _WAYS]
         tables += [(f"odd, {way}", way, ((50257, 768), (1000, 1001)), (1, 64, 1024), narrow) for way in _WAYS]

@@ -112,3 +112,30 @@ def test_sweeps_follow_their_seed_and_summaries_find_the_worst_case():
 def test_refuses_what_it_cannot_run(arguments, message):
     done = run_python("-m", "benchmarks", *arguments, check=False, PYTHONPATH=ROOT)
     assert done.returncode == 2 and message in done.stderr
+
+
+def test_runs_the_studies_against_torch(tmp_path):
+    script = """
+        import transformers
+        from functools import partial
+        from benchmarks import __main__, attention, compare, groups, host, model, products
+
+        sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+        config = transformers.LlamaConfig(vocab_size=1000, **sizes)
+        model._model = lambda device: transformers.LlamaForCausalLM(config)
+        host.host_microseconds = partial(host.host_microseconds, count=1)
+        compare.copies_to_rotate = lambda size: 1
+        products._ON_THE_CPU = ((8, 8),), (1, 4)
+        attention._ON_THE_CPU = {"backward": [(1, 4, 4)]}
+        groups._SMALLER_ON_THE_CPU = 400
+        __main__.main()
+    """
+    studies = ["products", "attention", "products-host", "groups", "model", "accumulate"]
+    run_python(
+        *studies, "--device", "cpu", "--json", str(tmp_path / "times.json"), script=script, PYTHONPATH=ROOT
+    )
+    saved = json.loads((tmp_path / "times.json").read_text())
+    assert (
+        all(saved[each] for each in studies)
+        and saved["model"]["of the last 8, by decoding them"]["auto"] == 0
+    )

@@ -1,4 +1,4 @@
-"""What the planners and the compiler make of products and attention, with no GPU."""
+"""What the planners and the compiler make of products, attention, groups and scans, with no GPU."""
 
 import re
 
@@ -20,7 +20,7 @@ def operand(*shape, dtype=torch.bfloat16):
 def linear_launch(gpu, rows, dtype=torch.bfloat16):
     problem = problem_of("linear", operand(rows, 4096, dtype=dtype), operand(4096, 4096, dtype=dtype), None)
     product = products.oriented(problem.product)
-    return products.plan_launch(product, problem.misalignments, products.choose_tile(product, gpu), gpu)
+    return products.plan_launch(problem, product, products.choose_tile(product, gpu), gpu)
 
 
 def attention_launches(gpu, batch, queries, keys, masked=False, backward=False, size=128):
@@ -53,6 +53,11 @@ def check_machine_code(architecture):
             file.write(kernel.asm["cubin"])
         code = dump("--dump-sass", "kernel.cubin")
         assert "HMMA" in code or code.count("WARPGROUP.DEPBAR") < code.count("HGMMA"), "wgmma is serialized"
+    for right in (operand(8, 512, 256), operand(512, 256))[: 1 + (architecture == 90)]:
+        problem = problem_of("_grouped_matmul", operand(999, 512), right, operand(8, dtype=torch.int32))
+        tile = products.choose_tile(problem.product, gpu, problem.ragged)
+        built(products.plan_launch(problem, problem.product, tile, gpu))
+    assert "__assertfail" in built(products.plan_check(problem, gpu)).asm["ptx"]
     for launch in attention_launches(gpu, 1, 1, 999, masked=True, size=256):
         built(launch)
     for dtype, name in ((torch.float32, "f32"), (torch.float64, "f64")):
@@ -78,3 +83,25 @@ def test_many_sizes_need_few_kernels():
     assert len({linear_launch(gpu, rows).variant for rows in sizes}) <= 20
     calls = [(batch, queries, n) for n in sizes[::3] for batch in (1, 8) for queries in (1, n)]
     assert len({each.variant for call in calls for each in attention_launches(gpu, *call, masked=True)}) <= 4
+
+
+def test_groups_and_scans_compile():
+    script = """
+        import torch
+        from backends.test_triton_products import GPUS, operand
+        from support import problem_of
+        from torch_reduce_ops._backends.triton.launch import build
+        from torch_reduce_ops._operators.groups import triton as groups
+        from torch_reduce_ops._operators.scan import triton as scan
+
+        index = operand(9000, dtype=torch.int64)
+        rows = operand(9000, 64)
+        wide = groups.plan_launches(problem_of("group_reduce", "vector_norm", rows, index, 9), 90)
+        narrow = groups.plan_launches(problem_of("segment_reduce", "amin", index, index), 90)
+        scans = scan.plan_launches(problem_of("cumsum", operand(1 << 20), 0), GPUS[90])
+        for launches in (wide, narrow[-1:], scans):
+            ptx = [build(each.variant, 90).asm["ptx"] for each in launches]
+            assert ("__assertfail" in ptx[-1]) == (launches is not scans)
+            assert "ld.global.v4.b32" in ptx[0] or len(ptx) == 1
+    """
+    run_python(script=script, TRITON_INTERPRET="0")

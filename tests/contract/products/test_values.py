@@ -6,7 +6,7 @@ import math
 import oracle
 import pytest
 import torch
-from support import FLOATS, Fenced, Target, assert_same_bits, name_of, randn, threads
+from support import FLOATS, Fenced, Target, assert_same_bits, name_of, randn, threads, watching
 
 import torch_reduce_ops as redux
 from torch_reduce_ops._integrations.tiles import disagreeing_tiles
@@ -174,3 +174,31 @@ def test_offsets_over_2_to_the_31(kernel_target):
     spread = storage.as_strided((3, 16), (2**30 + 8, 1)).copy_(small)
     assert_same_bits(redux.matmul(spread, spread.T), redux.matmul(small, small.T))
     assert_same_bits(redux.matmul(spread.T, spread), redux.matmul(small.T, small))
+
+
+@pytest.mark.parametrize("dtype", FLOATS[1:3], ids=name_of)
+@pytest.mark.parametrize("cut", ["rows", "columns", "depth"])
+def test_the_grouped_product_is_one_product_for_each_group(target, dtype, cut):
+    target.require("matmul", dtype)
+    ends = [0, 3, 3, 140, 141, 205]
+    parts = [*map(slice, [0, *ends], ends)]
+    long, each = randn(target, dtype, 208, 16), randn(target, dtype, len(ends), 16, 24)
+    offsets = torch.tensor(ends, dtype=torch.int32, device=target.device)
+    expected = torch.cat(
+        [*(redux.matmul(long[part], each[at]) for at, part in enumerate(parts)), each[0, :3] * 0 + 0]
+    )
+    operands = long, each
+    if cut == "columns":
+        operands, expected = (each.mT, long.T.contiguous()), expected.T
+    elif cut == "depth":
+        operands, expected = (
+            (long.T.contiguous(), long),
+            torch.stack([redux.matmul(long[part].T, long[part]) for part in parts]),
+        )
+    with watching("_grouped_matmul") as ran:
+        assert_same_bits(torch.ops.redux._grouped_matmul(*operands, offsets), expected)
+    assert ran == [target.backend]
+    if not target.on_gpu:
+        for bad in (offsets.flip(0), offsets + 4):
+            with pytest.raises(RuntimeError, match="offsets must"):
+                torch.ops.redux._grouped_matmul(*operands, bad)

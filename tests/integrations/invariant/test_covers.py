@@ -239,3 +239,35 @@ def test_torch_still_refuses_bad_calls():
             with pytest.raises((RuntimeError, IndexError)):
                 call()
     assert x.eq(1).all()
+
+
+def test_results_keep_torchs_layout():
+    x, index = torch.randn(3, 4, 5, 6), torch.tensor([0, 2, 2])
+    calls = [
+        lambda: torch.logaddexp(x[0, 0].T[:, :, None], x[0, 0, 0]),
+        lambda: torch.add(x[0, :, :1].permute(2, 1, 0), x[0, 0, :, :1], alpha=2),
+        lambda: F.silu(x.mT[..., ::2]),
+        lambda: x.mT.index_add(0, index, x.mT),
+        lambda: F.group_norm(x.contiguous(memory_format=torch.channels_last), 2),
+        lambda: x.mT.abs().transpose_(0, 1).unsqueeze_(0),
+    ]
+    expected = [call() for call in calls]
+    with redux.invariant(strict=True):
+        torch.testing.assert_close([call() for call in calls], expected, check_stride=True)
+
+
+def test_float16_is_not_rounded_before_its_last_step(device):
+    large = torch.full((1, 4, 64), 40.0, dtype=torch.float16, device=device)
+    with redux.invariant(strict=True):
+        assert torch.baddbmm(large[..., :4], large, large.mT, beta=0, alpha=0.125).eq(12800).all()
+        assert torch.cumsum(large.flatten() * 100, 0, out=torch.empty(0, device=device))[-1] == 256 * 4000
+
+
+def test_elementwise_functions_of_integers_and_lone_divisors():
+    counts, (x, divisors) = torch.arange(1, 6241).view(480, 13), torch.randn(2, 480, 13).bfloat16() * 9
+    with redux.invariant(strict=True):
+        for function, inputs in [
+            (lambda n: n**0.37, [counts]),
+            (torch.floor_divide, [x, divisors[:, :1] / 50]),
+        ]:
+            assert_same_bits(torch.stack([*map(function, *inputs)]), function(*inputs))

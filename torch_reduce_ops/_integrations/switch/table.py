@@ -30,36 +30,38 @@ class Verdict(Enum):
 _NO_ORDER = """
     _add_relu _aminmax _amp_foreach_non_finite_check_and_unscale _amp_update_scale _assert_async
     _assert_tensor_metadata _chunk_cat _copy_from _copy_from_and_resize _cummax_helper _cummin_helper
-    _efficientzerotensor _functional_assert_async _fused_adagrad _fused_adam _fused_adamw _fused_sdp_choice
-    _fused_sgd _has_same_storage_numel _lazy_clone _linalg_check_errors _local_scalar_dense _masked_scale
-    _new_zeros_with_same_feature_meta _pack_padded_sequence _pin_memory _prelu_kernel _prelu_kernel_backward
-    _reshape_copy _resize_output _stack _to_copy _unique _unique2 _unsafe_index _unsafe_masked_index
-    _unsafe_view _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
-    adaptive_max_pool2d adaptive_max_pool3d all allclose amax amin aminmax any arange argmax argmin
-    as_strided_scatter binary_cross_entropy_backward block_diag bucketize cat channel_shuffle complex
-    constant_pad_nd copy count_nonzero cummax cummin dense_dim detach
-    diag_embed diagonal_backward diagonal_scatter
-    embedding empty empty_like eye fill flip floor_divide full full_like gather hardshrink
-    hardshrink_backward hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh
-    hardtanh_backward histc im2col index index_copy index_fill index_select is_coalesced is_pinned
+    _efficientzerotensor _fake_quantize_per_tensor_affine_cachemask_tensor_qparams _functional_assert_async
+    _fused_adagrad _fused_adam _fused_adamw _fused_sdp_choice _fused_sgd _has_same_storage_numel _lazy_clone
+    _linalg_check_errors _local_scalar_dense _masked_scale _new_zeros_with_same_feature_meta
+    _pack_padded_sequence _pin_memory _prelu_kernel _prelu_kernel_backward _reshape_copy _resize_output
+    _stack _to_copy _unique _unique2 _unsafe_index _unsafe_masked_index _unsafe_view
+    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d adaptive_max_pool2d
+    adaptive_max_pool3d all allclose amax amin aminmax any arange argmax argmin as_strided_scatter
+    binary_cross_entropy_backward block_diag bucketize cat channel_shuffle complex constant_pad_nd copy
+    count_nonzero cummax cummin dense_dim detach diag_embed diagonal_backward diagonal_scatter embedding
+    empty empty_like eye fake_quantize_per_channel_affine_cachemask
+    fake_quantize_per_tensor_affine_cachemask fill flip floor_divide full full_like gather glu_backward_jvp
+    glu_jvp hardshrink hardshrink_backward hardsigmoid hardsigmoid_backward hardswish hardswish_backward
+    hardtanh hardtanh_backward histc im2col index index_copy index_fill index_select is_coalesced is_pinned
     is_same_size is_set_to isin kthvalue leaky_relu leaky_relu_backward lift linspace log_sigmoid_backward
     log_sigmoid_forward logspace masked_fill masked_scatter masked_scatter_backward masked_select max
-    max_pool2d_with_indices max_pool3d_with_indices median min mode mse_loss_backward nanmedian new_empty
-    new_empty_strided new_full new_ones new_zeros nll_loss2d_backward nll_loss_backward nonzero
-    nonzero_static ones ones_like pixel_shuffle pixel_unshuffle record_stream reflection_pad1d
+    max_pool2d_with_indices max_pool3d_with_indices median min mish_backward mode mse_loss_backward
+    nanmedian new_empty new_empty_strided new_full new_ones new_zeros nll_loss2d_backward nll_loss_backward
+    nonzero nonzero_static ones ones_like pixel_shuffle pixel_unshuffle record_stream reflection_pad1d
     reflection_pad2d reflection_pad3d repeat repeat_interleave replication_pad1d replication_pad2d
-    replication_pad3d resize resize_as roll rot90 scalar_tensor searchsorted select_backward select_scatter
-    set shallow_copy_data slice_backward slice_scatter soft_margin_loss_backward softshrink
-    softshrink_backward sort sparse_dim stack take threshold topk tril triu unique_consecutive unique_dim
-    unique_dim_consecutive unsafe_split unsafe_split_with_sizes upsample_nearest1d upsample_nearest2d
-    upsample_nearest3d zero zeros zeros_like
+    replication_pad3d resize resize_as roll rot90 rrelu_with_noise_backward scalar_tensor searchsorted
+    select_backward select_scatter set shallow_copy_data slice_backward slice_scatter
+    soft_margin_loss_backward softshrink softshrink_backward sort sparse_dim stack take threshold topk tril
+    triu unique_consecutive unique_dim unique_dim_consecutive unsafe_split unsafe_split_with_sizes
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d zero zeros zeros_like
 """
 
 # Which numbers an element draws depends on its place in the batch, as it should.
 _RANDOM = """
-    _fused_dropout _sample_dirichlet _standard_gamma bernoulli binomial cauchy exponential geometric
-    log_normal multinomial native_dropout normal normal_functional poisson rand rand_like randint
-    randint_like randn randn_like random randperm uniform
+    _dirichlet_grad _fused_dropout _sample_dirichlet _standard_gamma _standard_gamma_grad bernoulli binomial
+    cauchy exponential geometric log_normal multinomial native_dropout normal normal_functional poisson rand
+    rand_like randint randint_like randn randn_like random randperm rrelu_with_noise
+    rrelu_with_noise_functional uniform
 """
 
 # Their kernels leave all summing to operators that are covered, or watched.
@@ -114,7 +116,7 @@ def verdict_on(operator: OpOverload) -> Verdict:
         return Verdict.VOUCHED if cover.level is Level.CPU else Verdict.COVERED
     if operator in SUM_OPERATORS:
         return Verdict.COVERED
-    if name in _VOUCHED or operator.is_view or _is_pointwise(name):
+    if name in _VOUCHED or operator.is_view or _TAGS & set(operator.tags) or _is_pointwise(name):
         return Verdict.VOUCHED
     return Verdict.REPLACED if name in _REPLACED.split() else Verdict.NOT_VOUCHED
 

@@ -12,7 +12,7 @@ from torch_reduce_ops._backends.native import mirrors
 from torch_reduce_ops._core.lines import Lines
 from torch_reduce_ops._core.recipe import Lift, Recipe
 
-from .problem import GroupProblem, check_groups, with_offsets
+from .problem import GroupProblem, with_offsets
 
 _SHORTEST_STREAMED_GROUP = 8  # On average. An open tree for each group then takes less memory than a sort.
 
@@ -34,7 +34,6 @@ def plan(problem: GroupProblem) -> Kernel:
     sorted_launch = with_offsets(problem, launch)
 
     def run(input: Tensor, given: Tensor, out: Tensor) -> None:
-        check_groups(problem, given)
         if out.numel() and streams:
             launch(input, given.long().contiguous(), out)
         elif out.numel():

@@ -31,7 +31,8 @@ def plan(problem: GroupProblem) -> Kernel:
             results[..., chosen] = reduce_rows(values, of_one if length == 1 else recipe).to(recipe.result)
 
     def run(input: Tensor, given: Tensor, out: Tensor) -> None:
-        check_groups(problem, given)
+        if given.is_cuda:  # On the CPU that is done for every backend.
+            check_groups(problem, given)
         if out.numel():
             with_offsets(problem, reduce)(input, given, out)
 

@@ -16,11 +16,11 @@ from torch_reduce_ops._core.torch_private.compiler import known
 from torch_reduce_ops._runtime.registration import register
 from torch_reduce_ops._runtime.rules import Call, Operator, Planner, kernels_in
 
-from ..along_lines import plan_along_lines
+from ..along_lines import AlongLines, plan_along_lines
 from ..reductions import AUTOCAST_DEVICES, REDUCTIONS, Options, Reduction, Result
 from ..slopes import USE_THE_INPUT, gradient, tangent_of_result
 from .derivatives import OverGroups
-from .problem import GroupProblem
+from .problem import GroupProblem, check_groups
 
 _TAKEN = {name: each for name, each in REDUCTIONS.items() if each.result is not Result.INDEX}
 
@@ -75,9 +75,17 @@ class Groups(Operator):
     def plan(self, call: Call, results: Sequence[Operand], choose: Planner) -> Kernel:
         reduction, options = self._reduction(call)
         rest = results[0].shape[options.dim], self.by_index
-        return plan_along_lines(
-            reduction, call.input, options, results[0], lambda along: choose(GroupProblem(*along, *rest))
-        )
+
+        def checked(along: AlongLines) -> Kernel:
+            kernel = choose(problem := GroupProblem(*along, *rest))
+
+            def run(input: Tensor, given: Tensor, out: Tensor) -> None:
+                check_groups(problem, given)
+                kernel.run(input, given, out)
+
+            return Kernel(kernel.name, run) if along.device.type == "cpu" else kernel
+
+        return plan_along_lines(reduction, call.input, options, results[0], checked)
 
     def saved_for(self, call: Call, needed: Sequence[bool]) -> Sequence[str]:
         return self.saved_inputs[call.op not in USE_THE_INPUT :]

@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+from enum import IntEnum
 from typing import NamedTuple
 
 import torch
 
 RUN = 32768
 """The shared dim is accumulated in runs of this length, whose totals are added from left to right."""
+
+
+class Ragged(IntEnum):
+    """The dim that a grouped product's offsets cut. Group g is then matrix g of the inner batch dim."""
+
+    NONE = 0
+    ROWS = 1
+    DEPTH = 2
 
 
 class Matrices(NamedTuple):
@@ -51,3 +60,4 @@ class ProductProblem(NamedTuple):
     device: torch.device
     product: Product
     misalignments: tuple[int, ...]  # By place.
+    ragged: Ragged = Ragged.NONE  # If so, the offsets, at which the groups end, are at place 2.

@@ -45,7 +45,7 @@ def _summed_product(left: Tensor, right: Tensor, shape: Sequence[int]) -> Tensor
     return sum_to_shape(_matmul(left.mT, right), shape)
 
 
-class _Products(Operator):
+class Products(Operator):
     kernels: Mapping[str, Planner] = kernels_in(__package__, ("triton", "cpu", "reference"))
     differentiable = True
     saved_inputs: tuple[str, ...]
@@ -116,7 +116,7 @@ class _Products(Operator):
         return self.map_inputs(call, autocast_to_narrow)
 
 
-class Matmul(_Products):
+class Matmul(Products):
     name = "matmul"
     parameters = "Tensor self, Tensor other"
     takes_out = True
@@ -159,7 +159,7 @@ class Matmul(_Products):
         )
 
 
-class Linear(_Products):
+class Linear(Products):
     name = "linear"
     parameters = "Tensor self, Tensor weight, Tensor? bias=None"
     saved_inputs = ("input", "weight")

@@ -57,6 +57,8 @@ def _write(
     if not cover.takes(args, kwargs):
         return torchs(*args, **kwargs)
     inputs = {name: each for name, each in kwargs.items() if name not in outs}
+    if cover.overload == "cumsum" and outs and inputs.get("dtype") is None:
+        inputs["dtype"] = kwargs["out"].dtype  # As in torch, it then sums in that.
     with without_autocast():
         returned = operator(*args, **inputs) if cover.level is Level.CPU else cover.run(*args, **inputs)
     if returned is NotImplemented:

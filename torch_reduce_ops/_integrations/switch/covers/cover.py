@@ -57,7 +57,9 @@ class Cover(NamedTuple):
 
     def takes(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         tensors = tensors_in(args, kwargs)
-        return all(map(is_ours_to_take, tensors)) and any(each.is_floating_point() for each in tensors)
+        # An elementwise function of integers may give floats.
+        has_floats = self.level is Level.CPU or any(each.is_floating_point() for each in tensors)
+        return has_floats and all(map(is_ours_to_take, tensors))
 
 
 def ours(name: str) -> Callable[..., Any]:

@@ -13,15 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_reduce_ops._core.dtypes import HALVES
 from torch_reduce_ops._core.geometry import ceil_div, round_up
 
 from .cover import Level, covers, tensors_in
 
 # A test finds these by trying every elementwise operator.
 _BY_PLACE = """
-    atan2 atanh cosh elu elu_backward exp2 gelu gelu_backward hypot igamma igammac
-    ldexp.Tensor logaddexp logaddexp2 logit mish pow.Scalar pow.Tensor_Scalar pow.Tensor_Tensor rsqrt
-    sigmoid silu sinh silu_backward softplus softplus_backward special_i0e
+    atan2 atanh cosh div.Tensor_mode elu elu_backward exp2 floor_divide gelu gelu_backward hypot igamma
+    igammac ldexp.Tensor logaddexp logaddexp2 logit mish pow.Scalar pow.Tensor_Scalar pow.Tensor_Tensor
+    rsqrt sigmoid silu silu_backward sinh softplus softplus_backward special_i0e
 """
 _WITH_ALPHA = "add.Tensor sub.Tensor"
 
@@ -40,6 +41,8 @@ _GRAIN = 32768  # torch gives a thread no fewer elements.
 
 def has_no_place(overload: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """Whether this call is one rounded operation, which both formulas agree on."""
+    if overload in ("div.Tensor_mode", "floor_divide"):  # A lone 16-bit divisor takes another formula.
+        return not any(each.dtype in HALVES for each in tensors_in(args, {}))
     if overload in _WITH_ALPHA:
         return bool(kwargs.get("alpha", 1) == 1)
     return overload == "pow.Tensor_Scalar" and args[1] == 2
@@ -48,6 +51,7 @@ def has_no_place(overload: str, args: Sequence[Any], kwargs: Mapping[str, Any]) 
 def as_operand(number: Any, other: Any) -> Tensor:
     """A 0-d tensor that gives the same result, and the same dtype, beside `other`."""
     kind = {float: torch.float64, complex: torch.complex128}.get(type(number))
+    kind = kind or (torch.uint64 if number >= 2**63 else None)
     exact, dtype = torch.tensor(number, dtype=kind, device="cpu"), torch.result_type(number, other)
     return exact if torch.result_type(exact, other) == dtype else exact.to(dtype)
 
@@ -79,11 +83,12 @@ def _in_whole_vectors(torchs: Callable[..., Tensor], /, *args: Any, **kwargs: An
         copy[count:] = 1
         return copy
 
-    result = torchs(*map(flat, args), **kwargs)
-    like = next((each for each in tensors if each.shape == shape), None)
-    if like is None or like.is_contiguous():
-        return result.resize_(shape)
-    return torch.empty_like(like, dtype=result.dtype).copy_(result.resize_(shape))
+    result = torchs(*map(flat, args), **kwargs).resize_(shape)
+    if all(each.is_contiguous() for each in tensors):
+        return result
+    # Any elementwise operator lays its result out alike.
+    strides = (torch.logical_and(*tensors) if len(tensors) == 2 else torch.logical_not(*tensors)).stride()
+    return result.new_empty_strided(shape, strides).copy_(result)
 
 
 @covers("glu")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import Any
 
 import torch
@@ -22,15 +21,19 @@ def _product(ranks: tuple[int, int], left: Tensor, right: Tensor) -> Any:
     return redux.matmul.default(left, right) if fits else NotImplemented
 
 
-def _scaled_sum(bias: Tensor, product: Any, beta: Any, alpha: Any) -> Any:
-    if (
-        product is NotImplemented
-        or bias.dtype != product.dtype
-        or not broadcasts_to(bias.shape, product.shape)
-    ):
+def _scaled_sum(
+    ranks: tuple[int, int], bias: Tensor, left: Tensor, right: Tensor, beta: Any, alpha: Any
+) -> Any:
+    dtype = left.dtype
+    if not bias.dtype == right.dtype == dtype:
+        return NotImplemented
+    if dtype == torch.float16 and alpha != 1:  # The product may be in range only once it is scaled.
+        bias, left, right = bias.float(), left.float(), right.float()
+    product = _product(ranks, left, right)
+    if product is NotImplemented or not broadcasts_to(bias.shape, product.shape):
         return NotImplemented
     product = product if alpha == 1 else product * alpha
-    return product if beta == 0 else product + (bias if beta == 1 else bias * beta)
+    return (product if beta == 0 else product + (bias if beta == 1 else bias * beta)).to(dtype)
 
 
 covers("mm")(lambda left, right: _product((2, 2), left, right))
@@ -43,19 +46,19 @@ covers("dot vdot")(lambda left, right: _product((1, 1), left, right))
 def _addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
     if beta == alpha == 1 and left.dim() == right.dim() == 2:
         return redux.linear.default(left, right.mT, bias)
-    return _scaled_sum(bias, _product((2, 2), left, right), beta, alpha)
+    return _scaled_sum((2, 2), bias, left, right, beta, alpha)
 
 
 @covers("addmv")
 def _addmv(bias: Tensor, matrix: Tensor, vector: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
     if beta == alpha == 1 and (matrix.dim(), vector.dim()) == (2, 1):
         return redux.linear.default(vector, matrix, bias)
-    return _scaled_sum(bias, _product((2, 1), matrix, vector), beta, alpha)
+    return _scaled_sum((2, 1), bias, matrix, vector, beta, alpha)
 
 
 @covers("baddbmm")
 def _baddbmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
-    return _scaled_sum(bias, _product((3, 3), left, right), beta, alpha)
+    return _scaled_sum((3, 3), bias, left, right, beta, alpha)
 
 
 @covers("addbmm")
@@ -63,36 +66,6 @@ def _addbmm(bias: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Any:
     if not (left.dim() == right.dim() == 3 and left.shape[::2] == right.shape[:2]):
         return NotImplemented
     return _addmm(bias, left.transpose(0, 1).flatten(1), right.flatten(0, 1), **factors)
-
-
-def _grouped_shape(left: Tensor, right: Tensor, offsets: Tensor) -> tuple[int, ...]:
-    return *[offsets.shape[0]] * (left.dim() == right.dim()), left.shape[-2], right.shape[-1]
-
-
-@torch.library.custom_op("redux::_grouped_matmul", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
-def _grouped_matmul(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
-    """One product for each group. The offsets end the groups of a matrix's rows, columns or shared dim."""
-    out, ends = left.new_zeros(_grouped_shape(left, right, offsets)), offsets.tolist()
-    length = (
-        left.shape[1] if left.dim() == right.dim() else left.shape[0] if left.dim() == 2 else right.shape[1]
-    )
-    if not all(begin <= end for begin, end in itertools.pairwise([0, *ends, length])):
-        raise RuntimeError(f"grouped_mm: offsets must not decrease, nor pass {length}, but are {ends}")
-    for group, part in enumerate(itertools.starmap(slice, itertools.pairwise([0, *ends]))):
-        if part.start == part.stop:
-            continue
-        if left.dim() == right.dim():
-            redux.matmul.out(left[:, part], right[part], out=out[group])
-        elif left.dim() == 2:
-            redux.matmul.out(left[part], right[group], out=out[part])
-        else:
-            redux.matmul.out(left[group], right[:, part], out=out[:, part])
-    return out
-
-
-_grouped_matmul.register_fake(
-    lambda left, right, offsets: left.new_empty(_grouped_shape(left, right, offsets))
-)
 
 
 @covers("_grouped_mm")
@@ -103,10 +76,7 @@ def _grouped_mm(
         return NotImplemented
     if offsets is None:
         return _product((3, 3), left, right)
-    batches = [each.shape[0] for each in (left, right) if each.dim() == 3]
-    if len(batches) == 2 or offsets.dim() != 1 or any(each != offsets.shape[0] for each in batches):
-        return NotImplemented
-    return _grouped_matmul(left, right, offsets) if left.shape[-1] == right.shape[-2] else NotImplemented
+    return redux._grouped_matmul.default(left, right, offsets)
 
 
 @covers("scaled_dot_product_attention", Level.AUTOGRAD)

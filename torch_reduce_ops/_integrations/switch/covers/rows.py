@@ -92,7 +92,9 @@ def _group_norm(
     result = redux.layer_norm.default(rows, [length], None, None, eps).view(input.shape)
     each_channel = channels[0], *[1] * (input.dim() - 2)
     result = result if weight is None else result * weight.view(each_channel)
-    return (result if bias is None else result + bias.view(each_channel)).to(input.dtype)
+    result = (result if bias is None else result + bias.view(each_channel)).to(input.dtype)
+    is_channels_last = input.is_cpu and input.dim() > 3 and input.movedim(1, -1).is_contiguous()
+    return result.movedim(1, -1).contiguous().movedim(-1, 1) if is_channels_last else result
 
 
 @covers("cross_entropy_loss", Level.AUTOGRAD)

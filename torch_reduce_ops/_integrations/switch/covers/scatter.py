@@ -34,7 +34,7 @@ def _combined(
         counts = index.new_zeros(size).index_add(0, index, torch.ones_like(index))
         counts = counts.view(size, *[1] * (held.dim() - 1 - dim))
         total = torch.where(counts > 0, total / (counts + keeps) if op == "mean" else total, held)
-    return total.to(held.dtype)
+    return total.to(held.dtype).contiguous()
 
 
 def _at_places(held: Tensor, places: Tensor, values: Tensor, *how: Any) -> Tensor:

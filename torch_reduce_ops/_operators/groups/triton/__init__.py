@@ -13,7 +13,7 @@ from torch_reduce_ops._backends.triton.reducers import COMBINES, FINISHES, LIFTS
 from torch_reduce_ops._core.geometry import VECTOR_BYTES, ceil_div, next_power_of_two
 from torch_reduce_ops._core.recipe import CHUNK, Lift
 
-from ..problem import GroupProblem, check_groups, with_offsets
+from ..problem import GroupProblem, with_offsets
 from .kernels import CHUNKS, GROUPS, PIECES, group_kernel
 
 
@@ -69,11 +69,7 @@ def plan(problem: GroupProblem) -> Kernel:
         for launch in launches:
             launch(input, offsets, order, *partials, out)
 
-    sort_and_reduce = with_offsets(problem, reduce)
-
-    def run(input: Tensor, given: Tensor, out: Tensor) -> None:
-        if not architecture:  # The interpreter skips a kernel's assertions.
-            check_groups(problem, given)
-        sort_and_reduce(input, given, out)
-
-    return Kernel(("across rows" if lines.wide else "along lines") + ", after a sort" * problem.by_index, run)
+    return Kernel(
+        ("across rows" if lines.wide else "along lines") + ", after a sort" * problem.by_index,
+        with_offsets(problem, reduce),
+    )

@@ -7,9 +7,9 @@ import triton.language as tl
 from torch_reduce_ops._backends.triton.dot import dot
 from torch_reduce_ops._backends.triton.reducers import narrow, widen
 
-from ..problem import RUN
+from ..problem import RUN, Ragged
 
-_RUN = tl.constexpr(RUN)
+_RUN, _RAGGED_ROWS, _RAGGED_DEPTH = map(tl.constexpr, (RUN, int(Ragged.ROWS), int(Ragged.DEPTH)))
 
 # A layout is one of these dims, whose stride is 1, plus the elements that one load along it may take.
 ALONG_ROWS, ALONG_COLUMNS, VECTOR_BITS = map(tl.constexpr, (16, 32, 15))
@@ -70,11 +70,40 @@ def _run_total(left, right, depth, zeros, DEPTH: tl.constexpr, LEFT: tl.constexp
 
 
 @triton.jit
+def offsets_kernel(ends, groups, length, WIDTH: tl.constexpr):
+    """Apart from the product, since ptxas serializes wgmma in a kernel that can assert."""
+    group = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
+    present = group < groups
+    start, end = tl.load(ends + group - 1, present & (group > 0), 0), tl.load(ends + group, present, 0)
+    tl.device_assert((start <= end) & (end <= length), "grouped_mm: offsets decrease, or leave the matrix")
+
+
+@triton.jit
+def _group(ends, group, length):
+    """Its start and size, which stay within the dim whatever the offsets hold."""
+    start, end = tl.load(ends + group - 1, group > 0, 0).to(tl.int64), tl.load(ends + group).to(tl.int64)
+    start = tl.minimum(tl.maximum(start, 0), length)
+    return start, tl.maximum(tl.minimum(end, length) - start, 0)
+
+
+@triton.jit
+def _group_of_tile(ends, groups, slot, HEIGHT: tl.constexpr):
+    """Group g's tiles take the slots from `start // HEIGHT + g` on, so no two groups share one."""
+    low, high = tl.zeros_like(slot), tl.zeros_like(slot) + groups
+    while high - low > 1:
+        middle = (low + high) // 2
+        before = tl.load(ends + middle - 1) // HEIGHT + middle <= slot
+        low, high = tl.where(before, middle, low), tl.where(before, high, middle)
+    return low
+
+
+@triton.jit
 def product_kernel(
     left,
     right,
     bias,
     out,
+    ends,
     inner,
     rows,
     columns,
@@ -104,16 +133,27 @@ def product_kernel(
     OUT: tl.constexpr,
     BIAS: tl.constexpr,
     MANY_RUNS: tl.constexpr,
+    RAGGED: tl.constexpr,
 ):
     """BIAS has the dims along which the bias varies, and is 0 if there is none."""
     # Programs go down bands of a few tiles, so that those which run together share operands in the cache.
     down, across = tl.cast(tl.cdiv(rows, HEIGHT), tl.int32), tl.cast(tl.cdiv(columns, WIDTH), tl.int32)
+    if RAGGED == _RAGGED_ROWS:
+        down += tl.cast(inner, tl.int32)
     matrix, tile = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
     top = tile // across // BAND * BAND
     band, in_band = tl.minimum(down - top, BAND), tile - top * across
     row, column = tl.cast(top + in_band % band, tl.int64) * HEIGHT, tl.cast(in_band // band, tl.int64) * WIDTH
     major = tl.cast(matrix // tl.cast(inner, tl.int32), tl.int64)
     minor = matrix - major * inner
+    if RAGGED == _RAGGED_ROWS:
+        minor = _group_of_tile(ends, inner, row // HEIGHT, HEIGHT)
+        first, size = _group(ends, minor, rows)
+        row, rows = first + row - (first // HEIGHT + minor) * HEIGHT, first + size
+        if (row < first) | (row >= rows):
+            return
+    elif RAGGED == _RAGGED_DEPTH:
+        first, depth = _group(ends, minor, depth)
     height, width = (
         tl.minimum(rows - row, HEIGHT).to(tl.int32),
         tl.minimum(columns - column, WIDTH).to(tl.int32),
@@ -127,6 +167,8 @@ def product_kernel(
     a_inside, b_inside = _below(i, height, LEFT, ALONG_ROWS), _below(j, width, RIGHT, ALONG_COLUMNS)
     a_stride = 1 if ALONG_COLUMNS & LEFT else _whole(tl.cast(left_column, tl.int64), LEFT)
     b_stride = 1 if ALONG_ROWS & RIGHT else _whole(tl.cast(right_row, tl.int64), RIGHT)
+    if RAGGED == _RAGGED_DEPTH:
+        a, b = a + first * a_stride, b + first * b_stride
 
     zeros = tl.zeros((HEIGHT, WIDTH), tl.float64 if out.dtype.element_ty == tl.float64 else tl.float32)
     length = tl.cast(tl.minimum(depth, _RUN), tl.int32)
