@@ -123,7 +123,7 @@ def pointwise_call(operator, dtype, signed):
         result = operator(
             **{name: pick(each) if torch.is_tensor(each) else each for name, each in arguments.items()}
         )
-        return tree_leaves(result)[0].double().nan_to_num(7)
+        return bits(tree_leaves(result)[0].double())
 
     return call
 

@@ -21,8 +21,9 @@ from .cover import Level, covers, tensors_in
 # A test finds these by trying every elementwise operator.
 _BY_PLACE = """
     atan2 atanh cosh div.Tensor_mode elu elu_backward exp2 floor_divide gelu gelu_backward hypot igamma
-    igammac ldexp.Tensor logaddexp logaddexp2 logit mish pow.Scalar pow.Tensor_Scalar pow.Tensor_Tensor
-    rsqrt sigmoid silu silu_backward sinh softplus softplus_backward special_i0e
+    igammac ldexp.Tensor logaddexp logaddexp2 logit mish mish_backward pow.Scalar pow.Tensor_Scalar
+    pow.Tensor_Tensor rsqrt sigmoid silu silu_backward sinh softplus softplus_backward softshrink
+    special_i0e
 """
 _WITH_ALPHA = "add.Tensor sub.Tensor"
 
@@ -30,7 +31,7 @@ APPROXIMATED = (
     _BY_PLACE
     + """
     acos acosh asin asinh atan celu cos digamma erf erfc erfinv exp expm1 lgamma log log10 log1p log2
-    log_sigmoid_backward log_sigmoid_forward mish_backward sin tan tanh
+    log_sigmoid_backward log_sigmoid_forward sin tan tanh
     """
 ).split()
 """These keep their eager kernels when they are compiled for the CPU."""
