@@ -1,4 +1,4 @@
-"""Reductions, softmax and norms with the same bits on every backend, layout and batch size.
+"""Operators with the same bits in any batch and layout, and a switch that sends torch's to them.
 
 Importing the package registers `torch.ops.redux.*`.
 """
