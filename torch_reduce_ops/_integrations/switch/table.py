@@ -91,6 +91,7 @@ _MOVING_NAMESPACES = (
     "rngprims",
     "streams",
 )
+_INSIDE_ATEN = "_native"  # Kernels of aten's operators, which have been judged by then.
 _COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional")
 _MOVING = ("inductor::_reinterpret_tensor", "inductor::accumulate_grad_", "inductor::resize_storage_bytes_")
 
@@ -107,7 +108,7 @@ def _is_pointwise(name: str) -> bool:
 def verdict_on(operator: OpOverload) -> Verdict:
     namespace, full_name = operator.namespace, operator.name().partition(".")[0]
     if namespace != "aten":
-        moves = namespace in _MOVING_NAMESPACES or full_name in _MOVING or operator.is_view
+        moves = namespace in (*_MOVING_NAMESPACES, _INSIDE_ATEN) or full_name in _MOVING or operator.is_view
         moves |= namespace in _COLLECTIVES and "reduce" not in full_name
         return Verdict.VOUCHED if moves or namespace.partition("_")[0] == "redux" else Verdict.NOT_VOUCHED
     name = full_name.removeprefix("aten::").removeprefix("_foreach_")
