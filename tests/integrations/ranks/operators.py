@@ -8,6 +8,7 @@ from support import assert_same_bits
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.parallel import loss_parallel
 
 import torch_reduce_ops as redux
 
@@ -40,7 +41,7 @@ CALLS = {
     "matmul": (redux.matmul, [X, X[:1].mT], (0, 1)),
     "attention": (
         redux.scaled_dot_product_attention,
-        [X[..., :8], X[..., 8:16], X[..., 16:20], X[0, :, :7] > -1],
+        [X[..., :8], X[..., 8:16], X[..., 16:20], X[0, :, :7]],
         (0,),
     ),
     "cumsum": (lambda x: redux.cumsum(x, 1), [X], (0, 2)),
@@ -86,4 +87,9 @@ for name in ("log_softmax", "logsumexp", "mean cross_entropy"):
     assert sum(call.args[1].nbytes for call in sends.call_args_list) < wide.nbytes / 8, name
     compiled = torch.compile(function, backend="aot_eager", fullgraph=True)(*inputs)
     assert_same_bits(compiled.full_tensor(), result.full_tensor(), name)
+
+with redux.invariant(strict=True), loss_parallel():
+    logits, target = X[0].to(device), TARGET[0].to(device)
+    found = torch.nn.functional.cross_entropy(spread(logits, Shard(1)), target)
+    assert_same_bits(found.full_tensor(), redux.cross_entropy(logits, target))
 dist.destroy_process_group()

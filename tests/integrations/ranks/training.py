@@ -62,8 +62,8 @@ def odd(device, dtype=torch.float32):
     return Odd().to(device, dtype)
 
 
-def check_sums(way, device, dtype, count):
-    plain, model = odd(device, dtype), wrapped(odd(device, dtype), way, device)
+def check_sums(way, device, dtype, count, model=None):
+    plain, model = odd(device, dtype), model or wrapped(odd(device, dtype), way, device)
     trained = [each for each in plain.parameters() if each.requires_grad]
     grads = [torch.autograd.grad(plain(index), trained, allow_unused=True) for index in range(count)]
     for parameter, each in zip(trained, zip(*grads, strict=True), strict=True):
@@ -92,6 +92,19 @@ def check_failures(way, device):
                     break
             optimizer.step()
         assert all(each.grad is None for each in model.parameters())
+    if way == "FSDP2":
+        with pytest.raises(RuntimeError, match="only through"):
+            for index in redux.distributed.accumulate(model, 12):
+                model.layers[0].weight.to_local().sum().backward()
+                model(index).backward()
+    with pytest.raises(KeyError if last else RuntimeError):
+        for index in redux.distributed.accumulate(model, 12):
+            loss = model(index)
+            if last:
+                raise KeyError
+            loss.backward()
+    if way != "FSDP2" or hasattr(model, "reset_iter_state"):  # Older torches cannot recover from that.
+        check_sums(way, device, torch.float32, 12, model)
     if dist.get_world_size() > 1:
         with pytest.raises(RuntimeError, match="number of microbatches"):
             redux.distributed.accumulate(model, 24 if last else 12)

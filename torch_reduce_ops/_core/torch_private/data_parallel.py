@@ -22,9 +22,12 @@ def ddp_silenced(wrapper: Any) -> Iterator[None]:
 
 
 def fsdp_groups(model: nn.Module) -> list[Any]:
-    """Each holds the parameters that FSDP2 gathers together."""
+    """Each holds the parameters that FSDP2 gathers together. They are left ready for a new step."""
     kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
     states = [each._get_fsdp_state() for each in model.modules() if isinstance(each, kind)]  # type: ignore[operator]
+    for state in states:  # After a step that failed, each rank stands at another point of it.
+        if state._is_root and hasattr(state, "_reset_iter_state"):
+            state._reset_iter_state()
     groups = [
         group
         for each in states
@@ -32,7 +35,7 @@ def fsdp_groups(model: nn.Module) -> list[Any]:
     ]
     found = [*dict.fromkeys(filter(None, groups))]
     for group in found:
-        group.reshard()  # A forward with no backward leaves the root's parameters whole.
+        group._to_sharded()  # A forward that failed, or had no backward, leaves parameters whole.
     return found
 
 
@@ -43,9 +46,20 @@ def fsdp_parameters(group: Any) -> list[nn.Parameter]:
     return [each.sharded_param for each in group.fsdp_params]
 
 
+def _taken_gradients(group: Any) -> dict[nn.Parameter, torch.Tensor | None]:
+    found = {}
+    for each in group.fsdp_params:
+        if each.sharded_param.requires_grad:
+            whole = getattr(each, "_unsharded_param", None)
+            found[each.sharded_param] = None if whole is None else whole.grad
+            if whole is not None:
+                whole.grad = None
+    return found
+
+
 @contextmanager
 def fsdp_intercepted(
-    groups: Sequence[Any], before_gathering: Callable[[], None], take: Callable[..., None]
+    groups: Sequence[Any], before_gathering: Callable[[int], None], take: Callable[..., None]
 ) -> Iterator[None]:
     """`take` gets a group's whole gradients by parameter, and their dtype. FSDP2 then finds none to reduce.
 
@@ -53,23 +67,17 @@ def fsdp_intercepted(
     """
 
     def unshard(group: Any, *args: Any, **kwargs: Any) -> Any:
-        before_gathering()
+        before_gathering(groups.index(group))
         return type(group).unshard(group, *args, **kwargs)
 
     @torch.compiler.disable
     @torch.no_grad()
     def post_backward(group: Any, *args: Any) -> Any:
-        found = {}
-        for each in group.fsdp_params:
-            if each.sharded_param.requires_grad:
-                whole = getattr(each, "_unsharded_param", None)
-                found[each.sharded_param] = None if whole is None else whole.grad
-                if whole is not None:
-                    whole.grad = None
-        take(found, group.mp_policy.param_dtype)
+        take(_taken_gradients(group), group.mp_policy.param_dtype)
         return type(group).post_backward(group, *args)
 
     for group in groups:
+        _taken_gradients(group)  # Those of a backward that failed.
         group.unshard, group.post_backward = partial(unshard, group), partial(post_backward, group)
     try:
         yield

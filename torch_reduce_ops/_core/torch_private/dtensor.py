@@ -68,8 +68,13 @@ def whole_along(tensor: Any, dims: Container[int]) -> torch.Tensor:
 
 def on_the_whole(function: Callable[[torch.Tensor], torch.Tensor], tensor: Any) -> torch.Tensor:
     """For a function that DTensor has no rules for. Every rank computes it."""
-    if not is_dtensor(tensor):
-        return function(tensor)
+    return (
+        replicated_beside(tensor, function(tensor.full_tensor())) if is_dtensor(tensor) else function(tensor)
+    )
+
+
+def replicated_beside(other: Any, tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor that all ranks hold, as a DTensor on the other's mesh."""
     from torch.distributed.tensor import DTensor
 
-    return DTensor.from_local(function(tensor.full_tensor()), tensor.device_mesh)
+    return DTensor.from_local(tensor, other.device_mesh)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import numbers
 import weakref
 from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -95,7 +96,7 @@ def start(model: nn.Module, microbatches: int, group: dist.ProcessGroup | None) 
     with _talking(model, group) as ranks:
         if not isinstance(model, nn.Module):
             raise TypeError(f"distributed.accumulate: model must be a torch.nn.Module, but got {model!r:.80}")
-        if isinstance(microbatches, bool) or not hasattr(microbatches, "__index__"):
+        if isinstance(microbatches, bool) or not isinstance(microbatches, numbers.Integral):
             raise TypeError(
                 f"distributed.accumulate: microbatches must be an int, but got {microbatches!r:.80}"
             )

@@ -30,7 +30,6 @@ class Sharded:
         assert ranks
         self._groups, self._microbatches, self._end = fsdp_groups(model), microbatches, 0
         self._trees: dict[Any, OpenTree] = {each: OpenTree() for each in trained_parameters(model)}
-        self._has_checked_in = False
         members = dist.get_process_group_ranks(ranks.group or dist.group.WORLD)  # type: ignore[arg-type]
         managed = {each for group in self._groups for each in fsdp_parameters(group)}
         if not all(each in managed and each.device_mesh.mesh.tolist() == members for each in self._trees):
@@ -44,11 +43,10 @@ class Sharded:
                 f"must be a multiple of the {ranks.count} ranks, but got {microbatches}"
             )
 
-    def _before_gathering(self, ranks: Ranks) -> None:
-        """A rank that has left the loop would never join the all-gather."""
-        if not self._has_checked_in:
-            self._has_checked_in = True
-            ranks.gather_numbers(0)
+    def _before_gathering(self, ranks: Ranks, group: int) -> None:
+        """A rank that has left the loop, or is elsewhere in it, would never join the all-gather."""
+        if len(set(ranks.gather_numbers(self._end * len(self._groups) + group))) > 1:
+            raise RuntimeError("distributed.accumulate: under FSDP2, all ranks must run the same layers")
 
     def _take(self, ranks: Ranks, found: dict[Any, Tensor | None], dtype: torch.dtype | None) -> None:
         """The gradients of one of FSDP2's groups, in place of its reduce-scatter."""
@@ -82,9 +80,14 @@ class Sharded:
             self._groups, partial(self._before_gathering, ranks), partial(self._take, ranks)
         ):
             for first in range(0, self._microbatches, ranks.count):
-                self._end, self._has_checked_in = first + ranks.count, False
+                self._end = first + ranks.count
                 yield first + ranks.rank
-                for tree in self._trees.values():
+                for parameter, tree in self._trees.items():
+                    if parameter.grad is not None:
+                        raise RuntimeError(
+                            "distributed.accumulate: under FSDP2, a loss may use parameters only through "
+                            "their modules' forward"
+                        )
                     while tree.end < self._end:
                         tree.push(None)
 

@@ -43,7 +43,7 @@ class _Composed:
         self.dtype, mask = widened(call.query.dtype), call.attn_mask
         self.query, self.key, self.value = map(self.spread, call[:3])
         scores = _redux.matmul(self.query, self.key.mT) * self.scale
-        visible = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device)
+        visible = torch.ones_like(scores, dtype=torch.bool)
         visible = visible.tril() if call.is_causal else visible
         if mask is not None and mask.dtype == torch.bool:
             visible = visible & mask

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_reduce_ops._core.dtypes import widened
+from torch_reduce_ops._core.torch_private.dtensor import is_dtensor, replicated_beside
 
 from .cover import Level, covers, ours, redux
 
@@ -109,6 +110,8 @@ def _cross_entropy(
     """torch composes the other cases from `log_softmax`, `nll_loss` and sums."""
     if weight is not None or smoothing or target.is_floating_point() or target.dim() != input.dim() - 1:
         return NotImplemented
+    if is_dtensor(input) and not is_dtensor(target):  # As under torch's `loss_parallel`.
+        target = replicated_beside(input, target)
     return redux.cross_entropy.default(
         input, target, ignore_index=ignore_index, reduction=_REDUCTIONS[reduction]
     )
