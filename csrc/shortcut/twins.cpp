@@ -29,6 +29,12 @@ torch::CppFunction forwarder(DispatchKey key) {
   TORCH_CHECK(false, "torch_reduce_ops cannot forward the dispatch key ", key);
 }
 
+void pass_on(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+  op.redispatchBoxed(
+      keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect),
+      stack);
+}
+
 struct IgnoreWarnings : c10::WarningHandler {
   void process(const c10::Warning&) override {}
 };
@@ -36,20 +42,32 @@ struct IgnoreWarnings : c10::WarningHandler {
 }  // namespace
 
 void forward_to_twin(const std::string& op, const std::string& dispatch_key, bool forwarded) {
+  struct Registered {
+    std::unique_ptr<torch::Library> lasting, forwarding;
+  };
   // Never destroyed, since the dispatcher may go first at exit.
-  static auto* libraries = new std::map<std::string, std::unique_ptr<torch::Library>>;
-  auto& library = (*libraries)[op + ' ' + dispatch_key];
-  library.reset();
-  if (!forwarded) return;
+  static auto* entries = new std::map<std::string, Registered>;
+  auto& [lasting, forwarding] = (*entries)[op + ' ' + dispatch_key];
+  const DispatchKey key = c10::parseDispatchKey(dispatch_key);
   IgnoreWarnings ignore;  // That a kernel is being overridden.
   const c10::WarningUtils::WarningHandlerGuard guard(&ignore);
-  library = std::make_unique<torch::Library>(torch::Library::IMPL, op.substr(0, op.find(':')),
-                                             std::nullopt, __FILE__, __LINE__);
-  library->impl(
-      op.c_str(),
+  const auto registered = [&](torch::CppFunction function) {
+    auto library = std::make_unique<torch::Library>(
+        torch::Library::IMPL, op.substr(0, op.find(':')), std::nullopt, __FILE__, __LINE__);
+    library->impl(op.c_str(), std::move(function));
+    return library;
+  };
+  // Calls skip this key until it has a kernel. One that is on its way there must still find one.
+  if (key == DispatchKey::BackendSelect && !lasting) {
+    lasting =
+        registered(torch::dispatch(key, torch::CppFunction::makeFromBoxedFunction<pass_on>()));
+  }
+  forwarding.reset();
+  if (!forwarded) return;
+  forwarding = registered(
       forwarder<DispatchKey::AutogradCPU, DispatchKey::AutogradCUDA, DispatchKey::FuncTorchBatched,
                 DispatchKey::FuncTorchVmapMode, DispatchKey::Python, DispatchKey::BackendSelect,
-                DispatchKey::CPU, DispatchKey::CUDA>(c10::parseDispatchKey(dispatch_key)));
+                DispatchKey::CPU, DispatchKey::CUDA>(key));
 }
 
 }  // namespace redux::shortcut

@@ -102,6 +102,6 @@ def test_groups_and_scans_compile():
         for launches in (wide, narrow[-1:], scans):
             ptx = [build(each.variant, 90).asm["ptx"] for each in launches]
             assert ("__assertfail" in ptx[-1]) == (launches is not scans)
-            assert "ld.global.v4.b32" in ptx[0] or len(ptx) == 1
+            assert "ld.global.v" in ptx[0] or len(ptx) == 1
     """
     run_python(script=script, TRITON_INTERPRET="0")

@@ -29,6 +29,7 @@ def settings():
 
 
 def test_nests_and_leaves_nothing_behind():
+    redux.invariant()(is_covered)()  # The first entry leaves kernels that only pass calls on.
     before = settings()
     with pytest.raises(KeyError), redux.invariant():
         with redux.invariant(), redux.override_torch():
@@ -42,6 +43,7 @@ def test_nests_and_leaves_nothing_behind():
         raise KeyError
     with redux.override_torch():
         assert not redux.is_invariant() and not is_covered()
+        assert torch.ones(1, requires_grad=True).norm(3) == 1
     assert settings() == before
 
 

@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import itertools
+import random
 
+import numpy as np
 import pytest
 import torch
 from support import assert_same_bits, bits, threads
@@ -19,13 +21,21 @@ PARTS, BATCH = 4, 67
 # Their results are random, hold memory that was never written, or come from the sample's own code.
 UNDETERMINED = ("empty", "new_empty", "resize", "as_strided", "jiterator")
 # Under vmap, torch itself computes these from other operators than it does alone.
-RECOMPOSED_BY_VMAP = {"addmm", "addbmm", "nn.functional.binary_cross_entropy_with_logits"}
+RECOMPOSED_BY_VMAP = {
+    "addmm",
+    "addbmm",
+    "linspace",
+    "logspace",
+    "nn.functional.binary_cross_entropy_with_logits",
+}
 
 
 def samples(part, dtype, device):
     pytest.importorskip("expecttest", reason="op_db needs the extra [test]")
     from torch.testing._internal.common_methods_invocations import op_db  # Slow to import.
 
+    random.seed(0)
+    np.random.seed(0)
     for info in op_db[part::PARTS]:
         if dtype in info.supported_dtypes(device) and not info.name.startswith(UNDETERMINED):
             cases = list(itertools.islice(info.sample_inputs_func(info, device, dtype, False), 40))

@@ -101,6 +101,8 @@ def _watch_others(operators: list[object]) -> None:
 def _apply() -> None:
     entries = list(_entries.values())
     wanted = [layer for layer in Layer if any(layer in each.layers for each in entries)]
+    if wanted:  # First, since code that is compiled already is tied to the state as it is now.
+        _follow_the_compiler()
     for layer in wanted:
         if layer not in _undo:
             undo = ExitStack()
@@ -113,8 +115,6 @@ def _apply() -> None:
         _replacements().switch(wanted)
     for layer in [each for each in _undo if each not in wanted]:
         _undo.pop(layer).close()
-    if wanted:
-        _follow_the_compiler()
     _set_up_the_compiler()
 
 

@@ -93,6 +93,14 @@ class Replacements:
                 if name not in self._by_name:
                     self._by_name[name] = _Replaced(operator, self._native is not None)
                 wanted = {key: run for key, run in keys.items() if torch.version.cuda or "CUDA" not in key}
+                if (
+                    self._native
+                    and BEFORE_DEVICE in wanted
+                    and BEFORE_DEVICE not in self._by_name[name].entries
+                ):
+                    self._native.forward_to_twin(
+                        name, BEFORE_DEVICE, False
+                    )  # A twin's keys must all have kernels.
                 self._by_name[name].add(layer, wanted)
                 self._update(self._by_name[name])
 
