@@ -1,6 +1,6 @@
 """A seeded differential fuzzer: random calls on every backend, against the oracle.
 
-Run it as `python tests/fuzz.py --cases 100000 --jobs 8`. A case depends only on its seed and the kinds.
+Run it as `python tests/fuzz.py --cases 100000 --jobs 8`. A case depends only on its seed and the options.
 """
 
 import argparse
@@ -122,10 +122,15 @@ def check_call(call, targets):
                     check_gradients_on(target, call, grad, expected_gradients)
 
 
+def most_elements_for(targets):
+    """Triton's interpreter takes minutes over the largest cases."""
+    return 20_000 if any(each.interpreted for each in targets) else 300_000
+
+
 def failure_of(seed, targets, kinds=KINDS):
     """None if the case passes."""
     try:
-        check_call(draw_call(random.Random(seed), kinds=kinds), targets)
+        check_call(draw_call(random.Random(seed), most_elements_for(targets), kinds), targets)
     except (Exception, pytest.fail.Exception):
         names = ",".join(target.name for target in targets)
         again = f"--first {seed} --cases 1 --targets {names} --kinds {' '.join(kinds)}"

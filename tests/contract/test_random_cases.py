@@ -18,7 +18,7 @@ def test_drawn_by_hypothesis(target, part):
     )
     @given(st.randoms(use_true_random=False))
     def check(rng):
-        fuzz.check_call(fuzz.draw_call(rng), [target])
+        fuzz.check_call(fuzz.draw_call(rng, fuzz.most_elements_for([target])), [target])
 
     check()
 
