@@ -44,7 +44,8 @@ shortcut::Launch launch_of(PyObject* fields) {
 }
 
 shortcut::Input input_of(PyObject* fields) {
-  return {integer_of(PyTuple_GetItem(fields, 0)), integer_of(PyTuple_GetItem(fields, 1))};
+  return {integer_of(PyTuple_GetItem(fields, 0)), integer_of(PyTuple_GetItem(fields, 1)),
+          integer_of(PyTuple_GetItem(fields, 2))};
 }
 
 shortcut::Result result_of(PyObject* fields) {
@@ -57,12 +58,18 @@ shortcut::Result result_of(PyObject* fields) {
 PyObject* remember(PyObject*, PyObject* args) {
   PyObject *key, *in_turn, *inputs, *results;
   long long scratch_bytes;
-  if (!PyArg_ParseTuple(args, "SOLOO", &key, &in_turn, &scratch_bytes, &inputs, &results)) {
+  const char *node_name, *call;
+  int saves_results;
+  if (!PyArg_ParseTuple(args, "SOLOO(ssp)", &key, &in_turn, &scratch_bytes, &inputs, &results,
+                        &node_name, &call, &saves_results)) {
     return nullptr;
   }
   const auto launches = std::make_shared<shortcut::Launches>(
-      shortcut::Launches{vector_of(in_turn, launch_of), scratch_bytes, vector_of(inputs, input_of),
-                         vector_of(results, result_of)});
+      shortcut::Launches{vector_of(in_turn, launch_of),
+                         scratch_bytes,
+                         vector_of(inputs, input_of),
+                         vector_of(results, result_of),
+                         {node_name, call, bool(saves_results)}});
   if (PyErr_Occurred()) return nullptr;
   auto* remembered = new Remembered{bytes_of(key), launches.get()};
   shortcut::remember(remembered->key, launches);
@@ -85,9 +92,9 @@ PyObject* register_kernels(PyObject*, PyObject* args) {
 
 PyObject* forward_to_twin(PyObject*, PyObject* args) {
   const char *op, *key;
-  int forwarded;
-  if (!PyArg_ParseTuple(args, "ssp", &op, &key, &forwarded)) return nullptr;
-  return reporting_errors([&] { shortcut::forward_to_twin(op, key, forwarded); });
+  int forwarded, is_sum = false;
+  if (!PyArg_ParseTuple(args, "ssp|p", &op, &key, &forwarded, &is_sum)) return nullptr;
+  return reporting_errors([&] { shortcut::forward_to_twin(op, key, forwarded, is_sum); });
 }
 
 PyMethodDef methods[] = {

@@ -6,30 +6,35 @@
 #include <c10/core/GradMode.h>
 #include <torch/library.h>
 
+#include "shortcut/backward.h"
 #include "shortcut/launches.h"
 
 namespace redux::shortcut {
 namespace {
 
 using c10::DispatchKey;
-using Arguments = c10::ArrayRef<c10::IValue>;
 using CurrentStream = int32_t (*)(int32_t device, void** stream);
 
-// Whether nothing (a mode, a subclass, a lazy flag, a derivative) stands before the real kernel.
-bool only_a_device_is_left(c10::DispatchKeySet keys, Arguments arguments) {
-  const DispatchKey next = (keys & c10::after_ADInplaceOrView_keyset).highestPriorityTypeId();
-  if (next != DispatchKey::CPU && next != DispatchKey::CUDA) return false;
+enum class Way { kInPython, kPlain, kWithBackward };
+
+Way way_of(c10::DispatchKeySet keys, Arguments arguments) {
+  if (!only_a_device_is_left(keys)) return Way::kInPython;
   const bool has_autograd = keys.has_any(c10::autograd_dispatch_keyset);
+  bool wants_gradient = false;
   for (const c10::IValue& each : arguments) {
     if (!each.isTensor()) continue;
     const at::Tensor& input = each.toTensor();
     // A key has room for no other kind of device.
-    if (!input.defined() || !(input.is_cpu() || input.is_cuda())) return false;
-    if (!input.has_storage() || input.storage().nbytes() == 0) return false;
-    const bool wants_gradient = input.requires_grad() && c10::GradMode::is_enabled();
-    if (has_autograd && (wants_gradient || input._fw_grad(0).defined())) return false;
+    if (!input.defined() || !(input.is_cpu() || input.is_cuda())) return Way::kInPython;
+    if (!input.has_storage() || input.storage().nbytes() == 0) return Way::kInPython;
+    if (has_autograd && input._fw_grad(0).defined()) return Way::kInPython;
+    wants_gradient |= has_autograd && input.requires_grad() && c10::GradMode::is_enabled();
   }
-  return true;
+  if (!wants_gradient) return Way::kPlain;
+  // torch.func refuses a node of C++.
+  const bool transformed =
+      c10::impl::tls_is_dispatch_key_included(DispatchKey::FuncTorchDynamicLayerFrontMode);
+  return transformed ? Way::kInPython : Way::kWithBackward;
 }
 
 class Kernel final : public c10::OperatorKernel {
@@ -39,7 +44,7 @@ class Kernel final : public c10::OperatorKernel {
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
     const size_t count = op.schema().arguments().size();
-    c10::SmallVector<at::Tensor, 4> results;
+    std::vector<at::Tensor> results;
     if (!repeat(keys, torch::jit::last(*stack, count), results)) {
       results.clear();
       return in_python_.callBoxed(op, keys, stack);
@@ -50,14 +55,15 @@ class Kernel final : public c10::OperatorKernel {
 
  private:
   bool repeat(c10::DispatchKeySet keys, Arguments arguments,
-              c10::SmallVectorImpl<at::Tensor>& results) const {
-    if (!only_a_device_is_left(keys, arguments)) return false;
+              std::vector<at::Tensor>& results) const {
+    const Way way = way_of(keys, arguments);
+    if (way == Way::kInPython) return false;
     const auto launches = recall(op_, arguments);
     if (!launches) return false;
 
     c10::SmallVector<void*, kMaxBuffers> buffers;
     c10::Device device = c10::kCPU;
-    for (const auto [argument, span_bytes] : launches->inputs) {
+    for (const auto [argument, span_bytes, _] : launches->inputs) {
       buffers.push_back(nullptr);
       if (arguments[argument].isNone()) continue;
       const at::Tensor& input = arguments[argument].toTensor();
@@ -85,6 +91,8 @@ class Kernel final : public c10::OperatorKernel {
     for (const auto& [launcher, params] : launches->in_turn) {
       if (launcher(params, buffers.data(), stream) != nullptr) return false;
     }
+    if (way == Way::kWithBackward)
+      results = with_backward(*launches, arguments, std::move(results));
     return true;
   }
 
@@ -94,6 +102,11 @@ class Kernel final : public c10::OperatorKernel {
 };
 
 }  // namespace
+
+bool only_a_device_is_left(c10::DispatchKeySet keys) {
+  const DispatchKey next = (keys & c10::after_ADInplaceOrView_keyset).highestPriorityTypeId();
+  return next == DispatchKey::CPU || next == DispatchKey::CUDA;
+}
 
 void register_kernels(const std::string& op, bool differentiable, void* current_stream) {
   const auto handle = c10::Dispatcher::singleton().findSchemaOrThrow(("redux::" + op).c_str(), "");

@@ -85,8 +85,7 @@ void forget(const std::string& key, const Launches* launches) {
   }
 }
 
-std::shared_ptr<const Launches> recall(const std::string& op,
-                                       c10::ArrayRef<c10::IValue> arguments) {
+std::shared_ptr<const Launches> recall(const std::string& op, Arguments arguments) {
   static thread_local std::string key;
   key.assign(op).push_back('\0');
   for (const c10::IValue& argument : arguments) append_argument(key, argument);

@@ -12,9 +12,13 @@
 
 namespace redux::shortcut {
 
+using Arguments = c10::ArrayRef<c10::IValue>;
+
 struct Input {
   int64_t argument;    // Its place in the schema.
   int64_t span_bytes;  // That its storage must have from its offset.
+  int64_t
+      gradient_takes;  // A bit for the place of each input to save, if this one wants a gradient.
 };
 
 struct Result {
@@ -27,11 +31,17 @@ struct Launch {
   std::string params;
 };
 
+struct Derivatives {
+  c10::IValue node_name, call;  // Strings. `call` describes the arguments to the backward.
+  bool saves_results;
+};
+
 struct Launches {
   std::vector<Launch> in_turn;
   int64_t scratch_bytes;
   std::vector<Input> inputs;
   std::vector<Result> results;
+  Derivatives derivatives;
 };
 
 void remember(const std::string& key, std::shared_ptr<const Launches> launches);
@@ -40,7 +50,10 @@ void remember(const std::string& key, std::shared_ptr<const Launches> launches);
 void forget(const std::string& key, const Launches* launches);
 
 // Null if this call has not been planned.
-std::shared_ptr<const Launches> recall(const std::string& op, c10::ArrayRef<c10::IValue> arguments);
+std::shared_ptr<const Launches> recall(const std::string& op, Arguments arguments);
+
+// Whether no mode, subclass or lazy flag stands between autograd and a device's kernel.
+bool only_a_device_is_left(c10::DispatchKeySet keys);
 
 // Puts a kernel in front of the Python ones of `redux::<op>`. `current_stream` is the address of
 // aoti_torch_get_current_cuda_stream, or null if torch has no CUDA.

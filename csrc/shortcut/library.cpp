@@ -2,6 +2,8 @@
 // than over its own code.
 #include "bindings/shortcut_module.cpp"
 // Python.h must come first.
+#include "shortcut/backward.cpp"
 #include "shortcut/kernel.cpp"
 #include "shortcut/launches.cpp"
+#include "shortcut/sums.cpp"
 #include "shortcut/twins.cpp"

@@ -5,6 +5,8 @@
 
 #include <map>
 
+#include "shortcut/sums.h"
+
 namespace redux::shortcut {
 namespace {
 
@@ -12,8 +14,9 @@ using c10::DispatchKey;
 
 // It has no functor, and torch's own kernels do not read theirs. So a thread that reads the table
 // in the middle of a swap may pair either function with either functor.
-template <DispatchKey kKey>
-void call_twin(const c10::OperatorHandle& op, c10::Stack* stack) {
+template <DispatchKey kKey, bool kIsSum>
+void call_twin(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+  if (kIsSum && call_our_sum(op, keys, stack)) return;
   const c10::OperatorName& name = op.operator_name();
   c10::Dispatcher::singleton()
       .findSchemaOrThrow(("redux_" + name.name).c_str(), name.overload_name.c_str())
@@ -21,11 +24,14 @@ void call_twin(const c10::OperatorHandle& op, c10::Stack* stack) {
 }
 
 template <DispatchKey kKey, DispatchKey... kOthers>
-torch::CppFunction forwarder(DispatchKey key) {
+torch::CppFunction forwarder(DispatchKey key, bool is_sum) {
   if (key == kKey) {
-    return torch::dispatch(key, torch::CppFunction::makeFromBoxedFunction<call_twin<kKey>>());
+    using torch::CppFunction;
+    return torch::dispatch(key, is_sum
+                                    ? CppFunction::makeFromBoxedFunction<call_twin<kKey, true>>()
+                                    : CppFunction::makeFromBoxedFunction<call_twin<kKey, false>>());
   }
-  if constexpr (sizeof...(kOthers) > 0) return forwarder<kOthers...>(key);
+  if constexpr (sizeof...(kOthers) > 0) return forwarder<kOthers...>(key, is_sum);
   TORCH_CHECK(false, "torch_reduce_ops cannot forward the dispatch key ", key);
 }
 
@@ -41,7 +47,8 @@ struct IgnoreWarnings : c10::WarningHandler {
 
 }  // namespace
 
-void forward_to_twin(const std::string& op, const std::string& dispatch_key, bool forwarded) {
+void forward_to_twin(const std::string& op, const std::string& dispatch_key, bool forwarded,
+                     bool is_sum) {
   struct Registered {
     std::unique_ptr<torch::Library> lasting, forwarding;
   };
@@ -67,7 +74,7 @@ void forward_to_twin(const std::string& op, const std::string& dispatch_key, boo
   forwarding = registered(
       forwarder<DispatchKey::AutogradCPU, DispatchKey::AutogradCUDA, DispatchKey::FuncTorchBatched,
                 DispatchKey::FuncTorchVmapMode, DispatchKey::Python, DispatchKey::BackendSelect,
-                DispatchKey::CPU, DispatchKey::CUDA>(key));
+                DispatchKey::CPU, DispatchKey::CUDA>(key, is_sum));
 }
 
 }  // namespace redux::shortcut

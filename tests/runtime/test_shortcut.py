@@ -2,12 +2,13 @@
 
 import itertools
 import math
+import sys
 
 import oracle
 import pytest
 import torch
 from samples import OPS_AND_DTYPES, sample, strided
-from support import NUMBERS, assert_same_bits, name_of, run_python
+from support import NUMBERS, assert_same_bits, name_of, replanning, run_python
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -92,6 +93,77 @@ def test_derivatives_and_modes_are_not_passed_by(device):
     with Spy():
         redux.sum(x)
     assert seen == [torch.ops.redux.sum.default]
+
+
+WITH_GRADIENTS = {
+    "sum": lambda x, w: redux.sum(x, 1, dtype=torch.float64),
+    "norm": lambda x, w: redux.vector_norm(x, math.inf, [-1], True),
+    "add": lambda x, w: redux.add(x, w),
+    "softmax": lambda x, w: redux.softmax(x, 1),
+    "rms_norm": lambda x, w: redux.rms_norm(x, [5]),
+    "layer_norm": lambda x, w: redux.layer_norm(x, [5], None, w),
+}
+
+
+@pytest.mark.parametrize("name", WITH_GRADIENTS)
+def test_a_repeated_call_has_the_first_ones_derivatives(device, name):
+    inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in ((3, 5), (5,))]
+
+    def derivatives(result):
+        first = torch.autograd.grad(result, inputs, result.sin(), create_graph=True, materialize_grads=True)
+        second = torch.autograd.grad(first[0].square().sum(), inputs, materialize_grads=True)
+        return result, *first, *second
+
+    with replanning():
+        planned = WITH_GRADIENTS[name](*inputs)
+        again = repeated(WITH_GRADIENTS[name], *inputs)
+    assert again.grad_fn.name() == planned.grad_fn.name() and type(again.grad_fn) is not type(planned.grad_fn)
+    for found, expected in zip(derivatives(again), derivatives(planned), strict=True):
+        assert_same_bits(found, expected)
+
+
+def test_a_repeated_call_saves_what_the_first_does():
+    def saved_by(call):
+        shapes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: (shapes.append(x.shape), x)[1], lambda x: x):
+            call()
+        return shapes
+
+    x, weight = torch.randn(3, 5, requires_grad=True), torch.randn(7, 5)
+    with replanning():
+        assert [saved_by(lambda: redux.linear(x, weight)) for _ in range(2)] == [[(7, 5)]] * 2
+        assert [saved_by(lambda: redux.amax(x, 1)) for _ in range(2)] == [[(3, 5), (3,)]] * 2
+    total = repeated(redux.sum, x)
+    total.backward()
+    total.backward()
+    changed = x.clone()
+    largest = repeated(redux.amax, changed)
+    changed += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        largest.backward()
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_torchs_sums_stay_out_of_python_under_the_override(device, mode):
+    x = torch.randn(3, 9000, device=device).requires_grad_()
+    calls = [
+        (lambda: x.sum(), redux.sum(x)),
+        (lambda: x.mean(-1, True), redux.mean(x, -1, True)),
+        (lambda: x.nansum((0, 1), dtype=torch.float64), redux.nansum(x, dtype=torch.float64)),
+        (lambda: x.prod(0), redux.prod(x, 0)),
+        (lambda: torch.linalg.vector_norm(x, 1, 1), redux.vector_norm(x, 1, 1)),
+    ]
+    with redux.override_torch(), mode():
+        for call, expected in calls:
+            call()
+            entered = []
+            sys.setprofile(lambda frame, event, _, to=entered: event == "call" and to.append(frame))
+            try:
+                found = call()
+            finally:
+                sys.setprofile(None)
+            assert len(entered) == 1
+            assert_same_bits(found, expected)
 
 
 def test_a_launch_is_forgotten_with_its_plan():

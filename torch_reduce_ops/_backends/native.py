@@ -7,7 +7,7 @@ import json
 import struct
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -59,19 +59,22 @@ def mirrors(header: str) -> Callable[[Struct], Struct]:
     return mark
 
 
-def _fields(values: Iterable[Any]) -> Iterator[int]:
+def _flatten(values: Iterable[Any], fields: list[int]) -> list[int]:
     for value in values:
-        if isinstance(value, tuple):
-            yield from _fields(value)
+        if isinstance(value, int):
+            fields.append(value % 2**64)
+        elif isinstance(value, tuple):
+            _flatten(value, fields)
         elif isinstance(value, float):
-            yield int.from_bytes(struct.pack("=d", value), sys.byteorder)
+            fields.append(int.from_bytes(struct.pack("=d", value), sys.byteorder))
         else:
-            yield SCALAR_CODES[value] if isinstance(value, torch.dtype) else value % 2**64
+            fields.append(SCALAR_CODES[value])
+    return fields
 
 
 def pack(*values: Any) -> bytes:
     """Numbers, dtypes and nested tuples of them, as a struct of 8-byte fields. Integers wrap."""
-    fields = list(_fields(values))
+    fields = _flatten(values, [])
     return struct.pack(f"={len(fields)}Q", *fields)
 
 

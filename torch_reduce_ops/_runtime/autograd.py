@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,15 +28,7 @@ from .._core.torch_private.autograd import (
 )
 from .._core.torch_private.lookup import KeySet
 from .plans import run
-from .rules import Call, Operator, as_returned, as_tuple
-
-
-class Described(NamedTuple):
-    """Stands in for a tensor that a derivative does not save."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
+from .rules import Call, Described, Operator, as_returned, as_tuple
 
 
 def _restored(ctx: Any, saved: Sequence[Any]) -> tuple[Call, Sequence[Any]]:
@@ -47,6 +39,17 @@ def _restored(ctx: Any, saved: Sequence[Any]) -> tuple[Call, Sequence[Any]]:
 
 def _described(tensor: Tensor | None) -> Described | None:
     return None if tensor is None else Described(tuple(tensor.shape), tensor.dtype, tensor.device)
+
+
+def gradients(
+    op: Operator, call: Call, results: Sequence[Any], grads: Sequence[Tensor | None], needed: Sequence[bool]
+) -> list[Tensor | None]:
+    if all(each is None for each in grads):
+        return [None] * len(needed)
+    found = zip(op.backward(call, results, grads, needed), op.inputs(call), needed, strict=True)
+    return [
+        converted(grad, input.dtype) if wanted and grad is not None else None for grad, input, wanted in found
+    ]
 
 
 class _Derivatives(SingleLevelFunction):
@@ -70,19 +73,8 @@ class _Derivatives(SingleLevelFunction):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         needed = ctx.needs_input_grad[3:]
-        if all(each is None for each in grads):
-            return (None,) * (3 + len(needed))
         call, results = _restored(ctx, ctx.saved_tensors if ctx.saves else ())
-        found = zip(ctx.op.backward(call, results, grads, needed), ctx.op.inputs(call), needed, strict=True)
-        return (
-            None,
-            None,
-            None,
-            *[
-                converted(grad, input.dtype) if wanted and grad is not None else None
-                for grad, input, wanted in found
-            ],
-        )
+        return None, None, None, *gradients(ctx.op, call, results, grads, needed)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
@@ -112,8 +104,7 @@ def _with_the_present_modes(compute: Callable[[], Any]) -> Callable[[], Any]:
 
 
 def kernel(op: Operator) -> Callable[..., Any]:
-    # Its name is what graphs and profiles show.
-    function: Any = type(f"Redux{op.name.title().replace('_', '')}", (_Derivatives,), {})
+    function: Any = type(op.title, (_Derivatives,), {})
 
     def differentiate(keyset: KeySet, *args: Any, **kwargs: Any) -> Any:
         if only_a_device_is_left(keyset) and not _wants_derivatives(args):

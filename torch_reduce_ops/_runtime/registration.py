@@ -12,7 +12,7 @@ from torch import Tensor
 from .._core.dtypes import check_layout
 from .._core.operand import Operand, check_out
 from .._core.torch_private.eager import FunctionalTensorMode, JaggedTensor, without_key
-from . import autograd, shortcut, tracing
+from . import autograd, description, shortcut, tracing
 from .plans import run
 from .rules import Operator, as_returned
 
@@ -133,6 +133,23 @@ def register(op: Operator) -> None:
         listener(op)
 
 
+def _backward(
+    text: str, saved: Sequence[Tensor | None], grads: Sequence[Tensor | None], needed: Sequence[bool]
+) -> list[Tensor | None]:
+    """For csrc/shortcut/backward.cpp. `saved` is empty, or has each input's place and then any results."""
+    name, arguments, results = description.read(text)
+    op = OPERATORS[name]
+    call = op.bind._make(arguments)
+    described = op.inputs(call)
+    if saved:
+        inputs = [each if tensor is None else tensor for each, tensor in zip(described, saved, strict=False)]
+        call, results = op.with_inputs(call, inputs), saved[len(inputs) :] or results  # type: ignore[assignment]
+    found = autograd.gradients(op, call, results, grads, needed)
+    return [grad for grad, each in zip(found, described, strict=True) if each]
+
+
+_LIBRARY.define("_backward(str call, Tensor?[] saved, Tensor?[] grads, bool[] needed) -> Tensor?[]")
+_LIBRARY.impl("_backward", _backward, "CPU")
 _LIBRARY.define("_from_text(Tensor[] inputs, str text) -> Tensor[]")
 _LIBRARY.impl("_from_text", partial(tracing.call_from_text, OPERATORS), "CompositeExplicitAutograd")
 torch.library.register_fake("redux::_from_text", partial(tracing.call_from_text, OPERATORS), lib=_LIBRARY)

@@ -19,6 +19,14 @@ Call = Any
 """A call's arguments, as a named tuple in the schema's order. `self` is named `input`."""
 
 
+class Described(NamedTuple):
+    """Stands in for a tensor that a derivative does not save."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+
 class Problem(Protocol):
     """What a kind hands to its kernels. It holds no tensor."""
 
@@ -78,7 +86,7 @@ class Operator:
     saves_results = False
 
     def saved_for(self, call: Call, needed: Sequence[bool]) -> Sequence[str]:
-        """Those of `saved_inputs` that the wanted gradients take."""
+        """Those of `saved_inputs` that any of the wanted gradients takes, in the schema's order."""
         return self.saved_inputs
 
     def backward(
@@ -112,6 +120,11 @@ class Operator:
         raise NotImplementedError
 
     # What follows is read from the schema.
+
+    @cached_property
+    def title(self) -> str:
+        """What autograd's graphs and profiles call it."""
+        return f"Redux{self.name.title().replace('_', '')}"
 
     @cached_property
     def overloads(self) -> Any:

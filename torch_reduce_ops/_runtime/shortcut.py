@@ -20,6 +20,7 @@ import torch
 
 from .._backends import Native
 from .._core.operand import Operand
+from .description import describe
 from .rules import Call, Operator
 
 # Those of c10::ScalarType, which saved models hold, so they never change.
@@ -86,6 +87,11 @@ def _key(argument: Any) -> bytes:
     return _integers(1, _DTYPE_CODES[argument] if isinstance(argument, torch.dtype) else argument)
 
 
+def _gradient_takes(op: Operator, call: Call, place: int) -> int:
+    names = op.saved_for(call, [each == place for each in op.input_places])
+    return sum(1 << call._fields.index(name) for name in names)
+
+
 def remember(
     op: Operator, call: Call, results: Sequence[Operand], preference: str, native: Native | None
 ) -> object:
@@ -94,6 +100,10 @@ def remember(
     if native is None or isinstance(library, str):
         return None
     key = b"".join([op.name.encode(), b"\0", *map(_key, call), os.fsencode(preference)])
-    inputs = tuple((at, call[at].span_bytes if call[at] else 0) for at in op.input_places)
+    inputs = tuple(
+        (at, call[at].span_bytes, _gradient_takes(op, call, at)) if call[at] else (at, 0, 0)
+        for at in op.input_places
+    )
     layouts = tuple((tuple(each.shape), tuple(each.strides), _DTYPE_CODES[each.dtype]) for each in results)
-    return library.remember(key, *native, inputs, layouts)
+    text = describe(op, call, results) if op.differentiable else ""
+    return library.remember(key, *native, inputs, layouts, (f"{op.title}Backward", text, op.saves_results))

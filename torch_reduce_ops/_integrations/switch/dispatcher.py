@@ -40,6 +40,7 @@ class AtenKernel(NamedTuple):
 
     operator: OpOverload
     keys: dict[str, Function]
+    is_sum: bool = False  # csrc/shortcut/sums.h then takes the plainest calls before `run` hears of them.
 
 
 class _Entry:
@@ -48,6 +49,7 @@ class _Entry:
     def __init__(self, operator: OpOverload, key: str) -> None:
         self.layers: dict[Layer, Function] = {}
         self.active: list[Function] = []  # The last to hear comes first.
+        self.is_sum = False
         is_last = key == BEFORE_DEVICE
         self._torchs = (
             past_backend_select(operator) if is_last else torch.library.get_kernel(operator, key).call_boxed
@@ -66,7 +68,7 @@ class _Replaced:
         self._library = torch.library.Library("redux_" * on_a_twin + operator.namespace, "FRAGMENT")
         self._name = define_twin(self._library, operator) if on_a_twin else operator
 
-    def add(self, layer: Layer, keys: dict[str, Function]) -> None:
+    def add(self, layer: Layer, keys: dict[str, Function], is_sum: bool) -> None:
         # All are looked up first: a device's kernel changes what its autograd key falls back to.
         new = {key: _Entry(self.operator, key) for key in keys if key not in self.entries}
         for key, entry in new.items():
@@ -74,6 +76,7 @@ class _Replaced:
         self.entries |= new
         for key, function in keys.items():
             self.entries[key].layers[layer] = function
+            self.entries[key].is_sum |= is_sum
 
 
 class Replacements:
@@ -86,7 +89,7 @@ class Replacements:
     def add(self, layer: Layer, kernels: Iterable[AtenKernel]) -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            for operator, keys in kernels:
+            for operator, keys, is_sum in kernels:
                 name = operator.name()
                 if name in self._by_name and self._by_name[name].operator is not operator:
                     self._forget(name)  # Another package has defined its operator anew.
@@ -101,7 +104,7 @@ class Replacements:
                     self._native.forward_to_twin(
                         name, BEFORE_DEVICE, False
                     )  # A twin's keys must all have kernels.
-                self._by_name[name].add(layer, wanted)
+                self._by_name[name].add(layer, wanted, is_sum)
                 self._update(self._by_name[name])
 
     def _forget(self, name: str) -> None:
@@ -119,7 +122,7 @@ class Replacements:
             before, entry.active = entry.active, active
             if bool(before) != bool(active):
                 if self._native:
-                    self._native.forward_to_twin(replaced.operator.name(), key, bool(active))
+                    self._native.forward_to_twin(replaced.operator.name(), key, bool(active), entry.is_sum)
                 forget_resolved_kernels(replaced.operator)
 
     def switch(self, active: Collection[Layer]) -> None:

@@ -118,10 +118,11 @@ def sum_kernels() -> Iterator[AtenKernel]:
     for name, overloads in _OVERLOADS.items():
         run = partial(_reduce, REDUCTIONS[name])
         # The autograd keys put our operators in traced graphs, and the devices' serve inference mode.
-        by_key: dict[str, Function] = {"CPU": run, "CUDA": run, "Python": partial(_past_autograd, run)}
+        by_key: dict[str, Function] = {"CPU": run, "CUDA": run}
         by_key |= dict.fromkeys(("AutogradCPU", "AutogradCUDA"), partial(_at_autograd, run))
         for operator in _operators(overloads):
-            yield AtenKernel(operator, by_key)
+            yield AtenKernel(operator, by_key, is_sum=not operator.name().endswith("out"))
+            yield AtenKernel(operator, {"Python": partial(_past_autograd, run)})
     # On the CPU, torch's own kernel already takes one norm after another.
     by_key = {"CUDA": _foreach_norm, "Python": partial(_past_autograd, _foreach_norm)}
     yield AtenKernel(torch.ops.aten._foreach_norm.Scalar, by_key)

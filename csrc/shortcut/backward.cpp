@@ -1,0 +1,87 @@
+#include "shortcut/backward.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+namespace redux::shortcut {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+struct Backward {
+  static constexpr bool is_traceable = true;  // By compiled autograd.
+
+  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
+    static const auto in_python =
+        c10::Dispatcher::singleton().findSchemaOrThrow("redux::_backward", "");
+    const auto as_list = [](const variable_list& tensors) {
+      c10::List<std::optional<at::Tensor>> list;
+      for (const at::Tensor& each : tensors) {
+        list.push_back(each.defined() ? std::optional(each) : std::nullopt);
+      }
+      return list;
+    };
+    // A node that saves nothing can be run again, as torch's can.
+    const auto saved =
+        ctx->saved_data["saves"].toBool() ? ctx->get_saved_variables() : variable_list();
+    c10::Stack stack{ctx->saved_data["call"], as_list(saved), as_list(grads),
+                     ctx->saved_data["needed"]};
+    // Past the dispatcher, so that autograd, vmap and modes see the operators that it calls.
+    in_python.callBoxedForDispatchKey(c10::DispatchKey::CPU, stack);
+    variable_list found;
+    for (const c10::IValue& each : stack[0].toListRef()) {
+      found.push_back(each.isNone() ? at::Tensor() : each.toTensor());
+    }
+    found.emplace_back();  // For the last argument of `forward`.
+    return found;
+  }
+};
+
+struct Repeated : torch::autograd::Function<Repeated> {
+  template <class Fill>
+  static variable_list forward(AutogradContext* ctx, at::TensorList, Fill fill) {
+    return fill(*ctx);
+  }
+};
+
+}  // namespace redux::shortcut
+
+// Graphs and profiles show the operator's name, as they do for a call through Python.
+template <>
+struct torch::autograd::CppNode<redux::shortcut::Repeated> : CppNode<redux::shortcut::Backward> {
+  std::string name() const override { return ctx_.saved_data.at("name").toStringRef(); }
+};
+
+namespace redux::shortcut {
+
+variable_list with_backward(const Launches& launches, Arguments arguments, variable_list results) {
+  const Derivatives& derivatives = launches.derivatives;
+  variable_list inputs, saved;
+  c10::List<bool> needed;
+  int64_t to_save = 0;
+  for (const Input& each : launches.inputs) {
+    const c10::IValue& input = arguments[each.argument];
+    const bool wanted = !input.isNone() && input.toTensor().requires_grad();
+    needed.push_back(wanted);
+    if (wanted) to_save |= each.gradient_takes;
+    if (!input.isNone()) inputs.push_back(input.toTensor());
+  }
+  for (const Input& each : launches.inputs) {
+    const c10::IValue& input = arguments[each.argument];
+    const bool saves = (to_save >> each.argument & 1) && !input.isNone();
+    saved.push_back(saves ? input.toTensor() : at::Tensor());
+  }
+  if (derivatives.saves_results) saved.insert(saved.end(), results.begin(), results.end());
+  return Repeated::apply(at::TensorList(inputs), [&](AutogradContext& ctx) {
+    ctx.set_materialize_grads(false);
+    ctx.saved_data["name"] = derivatives.node_name;
+    ctx.saved_data["call"] = derivatives.call;
+    ctx.saved_data["needed"] = std::move(needed);
+    const bool saves = to_save || derivatives.saves_results;
+    ctx.saved_data["saves"] = saves;
+    if (saves) ctx.save_for_backward(std::move(saved));
+    return std::move(results);
+  });
+}
+
+}  // namespace redux::shortcut
