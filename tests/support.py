@@ -1,5 +1,6 @@
 """What the tests share: the backends under test, and a check of bits."""
 
+import itertools
 import math
 import os
 import subprocess
@@ -116,6 +117,23 @@ def replanning():
         yield
     finally:
         make_plan.cache_clear()
+
+
+def peak_bytes(call, device):
+    """The most that the call has allocated at a time."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+    ) as profile:
+        call()
+    events = [each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"]
+    return max(
+        itertools.accumulate(each.nbytes() for each in sorted(events, key=lambda each: each.start_ns()))
+    )
 
 
 def problem_of(op, *args, **kwargs):

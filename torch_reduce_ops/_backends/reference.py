@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -40,10 +41,7 @@ def in_fixed_order(values: Tensor, combine: Pair = torch.add, identity: float = 
     chunks = list(tree(values[..., :whole].unflatten(-1, (-1, CHUNK)), combine).unbind(-1)) if whole else []
     if whole < values.shape[-1]:
         chunks.append(tree(values[..., whole:], combine))
-    total = torch.full_like(chunks[0], identity)
-    for chunk in chunks:
-        total = combine(total, chunk)
-    return total
+    return functools.reduce(combine, chunks, torch.full_like(chunks[0], identity))
 
 
 def square_root(value: Tensor) -> Tensor:
@@ -100,8 +98,17 @@ def reduce_rows(rows: Tensor, recipe: Recipe) -> Tensor:
         return _first_extreme(values, recipe.combine is Combine.ARGMAX)
     if not recipe.ordered:
         return tree(values, _COMBINE[recipe.combine])
-    total = in_fixed_order(values, _COMBINE[recipe.combine], recipe.identity)
+    return finished(in_fixed_order(values, _COMBINE[recipe.combine], recipe.identity), recipe, rows.shape[-1])
+
+
+def fold_chunks(chunks: Tensor, recipe: Recipe) -> Tensor:
+    """Their totals lie along the last dim."""
+    start = torch.full_like(chunks[..., 0], recipe.identity)
+    return functools.reduce(_COMBINE[recipe.combine], chunks.unbind(-1), start)
+
+
+def finished(total: Tensor, recipe: Recipe, length: int) -> Tensor:
     if recipe.finish is Finish.DIVIDE_BY_LENGTH:
         # By a tensor: torch multiplies by the reciprocal of a number.
-        return total / torch.full_like(total, rows.shape[-1])
+        return total / torch.full_like(total, length)
     return square_root(total) if recipe.finish is Finish.SQUARE_ROOT else total

@@ -61,13 +61,26 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach() if tensor.dtype in FLOATS else tensor.view(INTEGER_OF_SIZE[tensor.itemsize])
 
 
-def copy_of(tensor: torch.Tensor, strides: Sequence[int], dtype: torch.dtype, drop_nan: bool) -> torch.Tensor:
-    source = tensor.detach()
-    copy = source.new_empty_strided(source.shape, strides, dtype=dtype)
-    if dtype == source.dtype:
+def copy_into(copy: torch.Tensor, source: torch.Tensor, drop_nan: bool) -> None:
+    if copy.dtype == source.dtype:
         plain(copy).copy_(plain(source))
     elif source.dtype == torch.bool:
         copy.copy_(plain(source) != 0)
     else:
-        copy.copy_(roundable(source.masked_fill(source.isnan(), 0) if drop_nan else source, dtype))
+        copy.copy_(roundable(source.masked_fill(source.isnan(), 0) if drop_nan else source, copy.dtype))
+
+
+def copy_overhead(source: torch.dtype, target: torch.dtype, drop_nan: bool) -> int:
+    """The most bytes that `copy_into` allocates for each element."""
+    if source in (target, torch.bool):
+        return int(source != target)
+    return (1 + source.itemsize) * drop_nan + 4 * (
+        target in HALVES and source.itemsize > 2 and source != torch.float32
+    )
+
+
+def copy_of(tensor: torch.Tensor, strides: Sequence[int], dtype: torch.dtype, drop_nan: bool) -> torch.Tensor:
+    source = tensor.detach()
+    copy = source.new_empty_strided(source.shape, strides, dtype=dtype)
+    copy_into(copy, source, drop_nan)
     return copy

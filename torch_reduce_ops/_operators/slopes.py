@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_reduce_ops._core.dtypes import converted
+from torch_reduce_ops._runtime.autograd import may_be_differentiated
 
 
 class Reduced(Protocol):
@@ -76,16 +77,26 @@ def _scaled_product(call: Reduced, nonzeros: Tensor) -> tuple[Tensor, Tensor | i
     return narrow * converted(wide / scale, narrow.dtype), call.beside(scale)
 
 
+def _count_others(call: Reduced, marked: Tensor) -> Tensor:
+    """Exact up to 2. In bytes, since there is one for each element."""
+    return call.beside(call.reduce("sum", marked).clamp(max=4).byte()) - marked.byte()
+
+
 def _product(call: Reduced) -> Slope:
     input = converted(call.input, call.result.dtype)
-    is_zero = input == 0
-    nonzeros = torch.where(is_zero, 1, input)
-    product, scale = _scaled_product(call, nonzeros)
-    others, other_zeros = call.spread(product) / nonzeros, _over_others(call, is_zero.long())
+    other_zeros = _count_others(call, input == 0)
+    others = torch.where(input == 0, 1, input)  # One name, so that each step frees the last.
+    product, scale = _scaled_product(call, others)
+    others = call.spread(product) / others
     # Beside a zero, a product of finite numbers is zero even if it overflowed.
-    vanishes = (other_zeros > 0) & (_over_others(call, (~input.isfinite()).long()) == 0)
-    others = torch.where(vanishes & ~others.isfinite(), 0, others)
-    return Slope(others * _product_of_other_zeros(call, torch.where(is_zero, input, 0), other_zeros) * scale)
+    vanishes = (_count_others(call, ~input.isfinite()) == 0) & (other_zeros > 0)
+    vanishes = ~others.isfinite() & vanishes
+    others = torch.where(vanishes, 0, others)
+    if may_be_differentiated([input]):
+        others = others * _product_of_other_zeros(call, torch.where(input == 0, input, 0), other_zeros)
+    else:
+        others.mul_(other_zeros == 0)
+    return Slope(others * scale)
 
 
 def _norm(call: Reduced) -> Slope:

@@ -10,11 +10,10 @@ struct ReduceParams {
   Geometry geometry;
 };
 
-// Over [chunks][rows] of float32 or float64.
+// Over [rows][chunks] of accumulators. `length` is that of the rows that the chunks came from.
 struct FoldParams {
-  Scalar element;
-  Combine combine;
-  int64_t chunks, rows;
+  Recipe recipe;
+  int64_t rows, chunks, length;
 };
 
 }  // namespace redux::cpu

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from torch_reduce_ops._backends import Kernel
 from torch_reduce_ops._backends.cpu import cpu_kernel
 from torch_reduce_ops._backends.native import mirrors
-from torch_reduce_ops._core.recipe import Combine, Recipe
+from torch_reduce_ops._core.geometry import ceil_div
+from torch_reduce_ops._core.recipe import CHUNK, Combine, Finish, Lift, Recipe
 
 from .problem import Geometry, ReduceProblem
 
@@ -23,20 +23,27 @@ class ReduceParams(NamedTuple):
 
 @mirrors("cpu/reduce/params.h")
 class FoldParams(NamedTuple):
-    element: torch.dtype
-    combine: Combine
-    chunks: int
+    recipe: Recipe
     rows: int
+    chunks: int
+    length: int
 
 
 def plan(problem: ReduceProblem) -> Kernel:
-    return cpu_kernel("tree", "reduce", ReduceParams(problem.recipe, problem.geometry))
+    g = problem.geometry
+    if problem.folds_only:
+        return cpu_kernel(
+            "fold", "fold", FoldParams(problem.recipe, g.rows, ceil_div(g.length, CHUNK), g.length)
+        )
+    return cpu_kernel("tree", "reduce", ReduceParams(problem.recipe, g))
 
 
 def fold(chunks: Tensor, combine: Combine) -> Tensor:
     """Adds or multiplies along dim 0 from left to right, in float32 or float64."""
-    chunks, totals = chunks.contiguous(), chunks.new_empty(chunks.shape[1:])
-    cpu_kernel("fold", "fold", FoldParams(chunks.dtype, combine, len(chunks), totals.numel())).run(
-        chunks, totals
+    totals, recipe = (
+        chunks.new_empty(chunks.shape[1:]),
+        Recipe(chunks.dtype, chunks.dtype, Lift.SAME, combine, Finish.NONE),
     )
+    kernel = cpu_kernel("fold", "fold", FoldParams(recipe, totals.numel(), len(chunks), 0))
+    kernel.run(chunks.movedim(0, -1).contiguous(), totals)
     return totals

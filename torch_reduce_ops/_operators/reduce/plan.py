@@ -1,24 +1,31 @@
-"""Collapses a reduction's layout to a problem, with a copy of the input or the result where it must."""
+"""Collapses a reduction's layout to a problem. One that does not collapse is reduced in stages, or copied."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 
 import torch
 
 from torch_reduce_ops._backends import Kernel
-from torch_reduce_ops._core.dtypes import copy_of, plain
-from torch_reduce_ops._core.geometry import dense_strides
+from torch_reduce_ops._core.dtypes import INTEGERS, copy_into, copy_of, copy_overhead, plain
+from torch_reduce_ops._core.geometry import contiguous_strides, dense_strides
 from torch_reduce_ops._core.operand import Operand
-from torch_reduce_ops._core.recipe import Finish, Lift, Recipe
+from torch_reduce_ops._core.recipe import Combine, Finish, Lift, Recipe
 from torch_reduce_ops._runtime.rules import Planner
 
 from ..reductions import Options, Reduction, converts_first, recipe_for
+from .pieces import in_pieces
 from .problem import Geometry, ReduceProblem, reduce_geometry
 from .shapes import reduced_dims
+from .stages import SCRATCH_BYTES, Run, Stages
+from .subtrees import by_subtrees
 
-Run = Callable[[torch.Tensor, torch.Tensor], None]
+_SMALLEST_IN_STAGES_BYTES = 4 << 20
+"""Below this, one copy costs less than the stages' launches."""
+
+_EXACT_IN_FLOAT32 = 2**24
 
 
 def _filling(recipe: Recipe) -> Run:
@@ -38,13 +45,54 @@ def _from_a_copy(run: Run, strides: Sequence[int], dtype: torch.dtype, drop_nan:
     return copy_and_run
 
 
-def _through_a_temporary(run: Run, strides: Sequence[int], dtype: torch.dtype) -> Run:
+def _through_a_temporary(kernel: Kernel, strides: Sequence[int], dtype: torch.dtype) -> Kernel:
     def run_and_copy(input: torch.Tensor, out: torch.Tensor) -> None:
         temporary = out.new_empty_strided(out.shape, strides, dtype=dtype)
-        run(input, temporary)
+        kernel.run(input, temporary)
         plain(out).copy_(temporary)
 
-    return run_and_copy
+    return Kernel(f"{kernel.name}, through a copy of the result", run_and_copy)
+
+
+def _counts_exactly(reduction: Reduction, input: Operand, length: int, result: Operand) -> bool:
+    """Whether no sum of these bytes as floats would round, so that they may be added as integers."""
+    adds = reduction.combine is Combine.ADD and reduction.finish is Finish.NONE
+    largest = 1 if input.dtype == torch.bool else 256
+    fits = largest * length <= _EXACT_IN_FLOAT32 and 8 * math.prod(result.shape) <= SCRATCH_BYTES
+    return adds and input.dtype.itemsize == 1 and result.dtype.is_floating_point and fits
+
+
+def _in_stages(
+    stages: Stages, input: Operand, dims: Sequence[int], result: Operand, element: torch.dtype, drop_nan: bool
+) -> Kernel | None:
+    """None if the input may as well be copied whole."""
+    elements, recipe = math.prod(input.shape), stages.recipe
+    # Dims of size 1 are left out, so that it does not matter whether the result keeps them.
+    every = [*enumerate(zip(input.shape, input.strides, strict=True))]
+    kept, reduced = (
+        [dim for at, dim in every if dim[0] > 1 and (at in dims) == each] for each in (False, True)
+    )
+    out_strides = [stride for size, stride in zip(result.shape, result.strides, strict=True) if size > 1]
+    if element == input.dtype and elements * element.itemsize >= _SMALLEST_IN_STAGES_BYTES:
+        direct = result.dense_in(range(len(result.shape))[::-1]) and not _converts_out(recipe, result)
+        if kernel := by_subtrees(stages, kept, reduced, input.misalignment, result.misalignment * direct):
+            return (
+                kernel
+                if direct
+                else _through_a_temporary(kernel, contiguous_strides(result.shape), recipe.result)
+            )
+    # Besides the copy: what a conversion makes on the way, and a short row's share of its result.
+    each_bytes = element.itemsize + copy_overhead(input.dtype, element, drop_nan) + 8 / stages.length
+    if elements * each_bytes <= SCRATCH_BYTES:
+        return None
+    with_out = [(*dim, stride) for dim, stride in zip(kept, out_strides, strict=True)]
+    copy = partial(copy_into, drop_nan=drop_nan)
+    return in_pieces(stages, with_out, reduced, element, copy, int(SCRATCH_BYTES / each_bytes))
+
+
+def _converts_out(recipe: Recipe, result: Operand) -> bool:
+    counted = recipe.result in INTEGERS and result.dtype.is_floating_point
+    return counted or recipe.result.itemsize != result.dtype.itemsize
 
 
 def plan_reduction(
@@ -54,7 +102,7 @@ def plan_reduction(
     (dim, keepdim, dtype, ord), (result_shape, _, result_dtype, _, _) = options, result
     dims = reduced_dims(reduction, len(shape), dim)
     length = math.prod(shape[each] for each in dims)
-    copies_input = converts_first(source, dtype)
+    copies_input = converts_first(source, dtype) and not _counts_exactly(reduction, input, length, result)
     element = result_dtype if copies_input else source
     recipe = recipe_for(reduction.steps(ord), element, result_dtype, length)
     if 0 in shape:
@@ -81,19 +129,20 @@ def plan_reduction(
         return reduce_geometry(kept_dims, [(shape[each], read[each]) for each in dims], any_order)
 
     # A copy of the result is far cheaper than one of the input; with both, any layout collapses.
-    converts_out = recipe.result.itemsize != result_dtype.itemsize
     copies_input, copies_out, geometry = next(
         (read, written, geometry)
         for read in (copies_input, True)
-        for written in (converts_out, True)
+        for written in (_converts_out(recipe, result), True)
         if (geometry := geometry_of(read, written))
     )
+    drop_nan = reduction.lift is Lift.DROP_NAN
+    if copies_input and (
+        staged := _in_stages(Stages(device, choose, recipe, length), input, dims, result, element, drop_nan)
+    ):
+        return staged
     misalignments = 0 if copies_input else misalignment, 0 if copies_out else result.misalignment
     kernel = choose(ReduceProblem(device, recipe, geometry, *misalignments))
     if copies_input:
-        run = _from_a_copy(kernel.run, copy_strides, element, reduction.lift is Lift.DROP_NAN)
+        run = _from_a_copy(kernel.run, copy_strides, element, drop_nan)
         kernel = Kernel(f"{kernel.name}, from a copy of the input", run)
-    if copies_out:
-        run = _through_a_temporary(kernel.run, temporary_strides, recipe.result)
-        kernel = Kernel(f"{kernel.name}, through a copy of the result", run)
-    return kernel
+    return _through_a_temporary(kernel, temporary_strides, recipe.result) if copies_out else kernel

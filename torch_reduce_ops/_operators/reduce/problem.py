@@ -76,6 +76,8 @@ class ReduceProblem:
     geometry: Geometry
     input_misalignment: int
     out_misalignment: int
+    # If so, the input is a dense [row][chunk] of the chunks' totals, and may be overwritten.
+    folds_only: bool = False
 
     @property
     def element_size(self) -> int:

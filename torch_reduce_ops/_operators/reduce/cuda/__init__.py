@@ -77,7 +77,17 @@ def _read_params(problem: ReduceProblem, gpu: DeviceInfo, s: Schedule, rows_firs
     )
 
 
+def _fold_alone(problem: ReduceProblem, gpu: DeviceInfo) -> Launches:
+    params = _read_params(
+        problem, gpu, Schedule(ReduceKernel.FOLD, (WARP,), 0, CHUNK, problem.geometry.rows), False
+    )
+    config = _fold_config(problem, gpu, params.splits.count, 1)
+    return Launches("fold", [(params._replace(config=config), FoldParams(1))], 0)
+
+
 def plan_launches(problem: ReduceProblem, gpu: DeviceInfo) -> Launches:
+    if problem.folds_only:
+        return _fold_alone(problem, gpu)
     s, concurrent = schedule(problem, gpu), _folds_concurrently(problem, gpu)
     # Taking all rows' first splits first keeps no row's concurrent fold waiting.
     whole, name = _read_params(problem, gpu, s, s.rows_first or concurrent), s.kernel.name.lower()
@@ -105,4 +115,6 @@ def plan_launches(problem: ReduceProblem, gpu: DeviceInfo) -> Launches:
 
 def plan(problem: ReduceProblem) -> Kernel:
     name, params, scratch_bytes = plan_launches(problem, compiled_for(problem.device))
-    return cuda_kernel(name, problem.device, [("reduce", pack(each)) for each in params], scratch_bytes)
+    kernel = cuda_kernel(name, problem.device, [("reduce", pack(each)) for each in params], scratch_bytes)
+    # A fold reads its partials from where the scratch memory is passed.
+    return Kernel(name, lambda chunks, out: kernel.run(chunks, out, chunks)) if problem.folds_only else kernel

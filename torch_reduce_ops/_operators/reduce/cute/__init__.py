@@ -10,6 +10,7 @@ from torch_reduce_ops._backends.cute import lazily_bound, tuning
 from torch_reduce_ops._backends.cute.launch import Launch, LaunchConfig, Plan, SignedDivisor
 from torch_reduce_ops._backends.gpu import MAX_THREADS, WARP, DeviceInfo, accumulator_bytes, device_info
 from torch_reduce_ops._core.geometry import ceil_div, next_power_of_two
+from torch_reduce_ops._core.recipe import CHUNK
 from torch_reduce_ops._core.torch_private.eager import current_cuda_stream
 
 from ..problem import ReduceProblem
@@ -47,6 +48,8 @@ def _fold(fold: Fold, gpu: DeviceInfo, arguments: ReduceArguments) -> Launch:
 
 def plan_launches(problem: ReduceProblem, gpu: DeviceInfo) -> Plan:
     g, size, c = problem.geometry, problem.element_size, schedule(problem, gpu)
+    if problem.folds_only:
+        c = c._replace(split_length=CHUNK)
     splits = ceil_div(g.length, c.split_length)
     per_chunk = splits_per_chunk(problem, c.split_length)
     launches = []
@@ -73,9 +76,12 @@ def plan_launches(problem: ReduceProblem, gpu: DeviceInfo) -> Plan:
             blocks_per_split=SignedDivisor.of(c.tasks_per_split),
         )
         blocks = ceil_div(len(covered) * c.tasks_per_split, c.tasks_per_block)
-        launches.append(_launch(c.variant, LaunchConfig(blocks, *c.block, c.shared_bytes), arguments))
-        if splits > 1:
+        if not problem.folds_only:
+            launches.append(_launch(c.variant, LaunchConfig(blocks, *c.block, c.shared_bytes), arguments))
+        if splits > 1 or problem.folds_only:
             launches.append(_fold(Fold(problem.recipe), gpu, arguments))
+    if problem.folds_only:
+        return Plan("fold", launches)
     if splits == 1:
         return Plan(c.name, launches)
     return Plan(f"{c.name} + fold", launches, g.rows * splits * accumulator_bytes(problem.recipe))
@@ -89,9 +95,9 @@ def plan(problem: ReduceProblem) -> Kernel:
         launches()[0](input.data_ptr(), 0, out.data_ptr(), current_cuda_stream(index))
 
     def run_split(input: Tensor, out: Tensor) -> None:
-        scratch = input.new_empty(planned.scratch_bytes, dtype=torch.uint8)
+        scratch = input if problem.folds_only else input.new_empty(planned.scratch_bytes, dtype=torch.uint8)
         arguments = input.data_ptr(), scratch.data_ptr(), out.data_ptr(), current_cuda_stream(index)
         for launch in launches():
             launch(*arguments)
 
-    return Kernel(planned.name, run_split if planned.scratch_bytes else run_whole)
+    return Kernel(planned.name, run_split if planned.scratch_bytes or problem.folds_only else run_whole)

@@ -30,6 +30,8 @@ class ReducePlan(NamedTuple):
 
 def plan_launches(problem: ReduceProblem, architecture: int, strategy: Strategy | None = None) -> ReducePlan:
     g, recipe, s = problem.geometry, problem.recipe, strategy or choose_strategy(problem)
+    if problem.folds_only:
+        s = s._replace(split_length=CHUNK)
     splits = ceil_div(g.length, s.split_length)
     per_chunk = CHUNK // s.split_length if splits > 1 and recipe.ordered else 1
     common = (
@@ -59,7 +61,7 @@ def plan_launches(problem: ReduceProblem, architecture: int, strategy: Strategy 
     for covered in phases(problem, splits, per_chunk, architecture):
         integers = g.rows, *g[1:], s.split_length, splits, covered.start
         launches.reads.append(Launch(read, ceil_div(g.rows, s.rows) * len(covered), integers, architecture))
-        if splits > 1:
+        if splits > 1 or problem.folds_only:
             folded = (
                 g.inner,
                 g.length,
@@ -87,4 +89,10 @@ def plan(problem: ReduceProblem, strategy: Strategy | None = None) -> Kernel:
             read(input, out, partials, indices)
             fold(out, partials, indices)
 
+    def run_folds(chunks: torch.Tensor, out: torch.Tensor) -> None:
+        for fold in folds:
+            fold(out, chunks, None)
+
+    if problem.folds_only:
+        return Kernel("fold", run_folds)
     return Kernel(name, run_split if folds else run_whole)

@@ -1,0 +1,115 @@
+"""Inputs that no kernel reads whole: they are reduced by subtrees or in pieces, and never copied whole."""
+
+import math
+
+import pytest
+import torch
+from samples import OPS_AND_DTYPES, sample
+from support import Fenced, assert_same_bits, name_of, peak_bytes, replanning
+
+import torch_reduce_ops as redux
+from torch_reduce_ops._operators.reduce import plan
+
+# A shape as it lies in memory, the order of the dims in the view, the reduced dims, and the way taken.
+LAYOUTS = {
+    "channels last": ((3, 8, 24, 20), (0, 3, 1, 2), None, "subtrees of 64"),
+    "transposed": ((8192 * 2, 3), (1, 0), None, "subtrees of 8192"),
+    "two dims apart": ((37, 3, 8 * 31, 5), (0, 1, 2, 3), (0, 2), "subtrees of 8"),
+    "within a chunk": ((5, 30, 16, 9), (0, 1, 2, 3), (0, 2), "subtrees of 16"),
+    "odd and transposed": ((131, 211), (1, 0), None, "pieces of 1x"),
+    "odd columns": ((101, 7, 99, 3), (0, 1, 2, 3), (0, 2), "pieces"),
+    "short rows": ((9, 11, 3, 13, 5, 7), (0, 1, 2, 3, 4, 5), (1, 3, 5), "pieces"),
+}
+
+
+@pytest.fixture
+def little_scratch(monkeypatch):
+    monkeypatch.setattr(plan, "SCRATCH_BYTES", 20000)
+    monkeypatch.setattr(plan, "_SMALLEST_IN_STAGES_BYTES", 0)
+    with replanning():
+        yield
+
+
+def laid_out(name, op, dtype, device):
+    shape, order, dims, _ = LAYOUTS[name]
+    length = math.prod(shape[order[dim]] for dim in dims or order)
+    return sample(op, dtype, shape, length).to(device).permute(order), dims
+
+
+@pytest.mark.usefixtures("little_scratch")
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_every_operator_and_dtype(target, name):
+    input, dims = laid_out(name, "mean", torch.float32, target.device)
+    assert LAYOUTS[name][3] in redux.explain("mean", input, dims).kernel
+    few = [("mean", torch.float32), OPS_AND_DTYPES[list(LAYOUTS).index(name) * 17 % len(OPS_AND_DTYPES)]]
+    if target.interpreted and name not in ("channels last", "odd and transposed"):
+        pytest.skip("too large for Triton's interpreter")
+    for op, dtype in OPS_AND_DTYPES if target.fast else few:
+        if dims is None or not op.startswith("arg"):
+            target.check(op, laid_out(name, op, dtype, target.device)[0], dim=dims)
+
+
+@pytest.mark.usefixtures("little_scratch")
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_into_a_fenced_out(kernel_target, name):
+    for op, dtype, step in (("vector_norm", torch.bfloat16, 1), ("sum", torch.float32, 3)):
+        input, dims = laid_out(name, op, dtype, kernel_target.device)
+        options = {"dim": dims, "keepdim": True}
+        fenced = Fenced(kernel_target.check(op, input, **options), kernel_target.device, step, offset=1)
+        kernel_target.check(op, input, **options, out=fenced.out)
+        fenced.assert_intact()
+
+
+@pytest.mark.usefixtures("little_scratch")
+@pytest.mark.parametrize(
+    ("op", "source", "dtype"),
+    [
+        ("sum", torch.int32, torch.float32),
+        ("mean", torch.int8, torch.float16),
+        ("nansum", torch.float64, torch.bfloat16),
+        ("prod", torch.float64, torch.float32),
+    ],
+    ids=name_of,
+)
+def test_conversions(kernel_target, op, source, dtype):
+    for shape, dim in (((3, 20001), 1), ((20001, 3), 0), ((900, 31), 1)):
+        input = sample(op, source, shape, shape[dim]).to(kernel_target.device)
+        assert "pieces" in redux.explain(op, input, dim, dtype=dtype).kernel
+        kernel_target.check(op, input, dim=dim, dtype=dtype)
+
+
+@pytest.mark.parametrize("source", [torch.bool, torch.uint8, torch.int8], ids=name_of)
+def test_bytes_are_counted_in_place_while_no_float_would_round(kernel_target, source):
+    for length, in_place in ((65536, True), (65537 * 3, source == torch.bool)):
+        input = sample("sum", source, (3, length)).to(kernel_target.device)
+        input[0] = True if source == torch.bool else 255 if source == torch.uint8 else -127
+        for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+            assert ("copy of the input" not in redux.explain("sum", input, 1, dtype=dtype).kernel) == in_place
+            kernel_target.check("sum", input, dim=1, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda new: (redux.sum, new(6001, 1).expand(6001, 6001)),
+        lambda new: (redux.argmax, new(4001, 4001).t()),
+        lambda new: (redux.vector_norm, new(8, 56, 56, 512).permute(0, 3, 1, 2)),
+        lambda new: (lambda x: redux.nansum(x, 0, dtype=torch.float16), new(9001, 2001).double()),
+        lambda new: (lambda x: redux.sum(x, dtype=torch.float32), new(4101, 4101) > 0),
+    ],
+    ids=["broadcast", "transposed", "channels last", "narrowed", "bools"],
+)
+def test_scratch_stays_under_32_mib(device, call):
+    function, input = call(lambda *shape: torch.randn(shape, device=device))
+    assert peak_bytes(lambda: function(input), device) <= 32 << 20
+    if input.numel() < 2**25:
+        assert_same_bits(function(input), function(input.contiguous()))
+
+
+def test_the_backward_of_prod_takes_about_the_memory_of_torchs(device):
+    x = torch.rand(512, 512, device=device, requires_grad=True)
+    ours, torchs = (
+        peak_bytes(lambda each=each: torch.autograd.grad(each, x, each.detach()), device)
+        for each in (redux.prod(x, 1), x.prod(1))
+    )
+    assert ours <= 1.5 * torchs
