@@ -3,11 +3,9 @@
 Importing the package registers `torch.ops.redux.*`.
 """
 
-import importlib as _importlib
-
 from . import distributed
 from ._backends import available_backends
-from ._core.after_import import after_import as _after_import
+from ._integrations import follow_torchs_imports as _follow_torchs_imports
 from ._integrations.switch import audit, invariant, is_invariant, override_torch, set_invariant
 from ._operators.add.functions import add
 from ._operators.attention.functions import scaled_dot_product_attention
@@ -43,9 +41,7 @@ from ._operators.scan.functions import cumsum
 from ._runtime.explain import explain
 from ._runtime.preference import use_backend
 
-_after_import(
-    "torch.distributed.tensor", lambda: _importlib.import_module("._integrations.dtensor", __name__)
-)
+_follow_torchs_imports()
 
 __version__ = "0.1.0"
 

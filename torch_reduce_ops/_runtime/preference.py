@@ -18,6 +18,10 @@ def current_preference() -> str:
     return os.environ.get("REDUX_BACKEND", "") if entered is None else entered
 
 
+def names_a_backend() -> bool:
+    return current_preference().strip().lower() not in ("", "auto")
+
+
 def parse_preference(text: str) -> tuple[str, ...]:
     """The names in order, or none if the selector is to decide."""
     names = tuple(filter(None, "".join(text.lower().split()).split(",")))

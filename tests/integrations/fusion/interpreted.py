@@ -1,0 +1,44 @@
+"""Runs every check on CPU tensors, for which Inductor is made to generate Triton and interpret it.
+
+It needs TRITON_INTERPRET=1 and replaces parts of torch, so it is a program of its own.
+"""
+
+import numpy
+import torch
+import torch._inductor.compile_fx
+import triton.language as tl
+from checks import CHECKS
+from triton.runtime import interpreter
+
+from torch_reduce_ops._integrations import inductor
+
+INSTRUCTIONS = {"add": numpy.add, "mul": numpy.multiply, "div": numpy.divide, "sqrt": numpy.sqrt}
+
+
+def run_instruction(text, registers, operands, dtype, *_):
+    values = INSTRUCTIONS[text.partition(".")[0]](*(each.handle.data for each in operands))
+    return tl.tensor(interpreter.TensorHandle(values, dtype), operands[0].type)
+
+
+def reduce(self, values, original=interpreter.ReduceOps.apply):
+    """The original would call our function for one pair at a time."""
+    if "redux" not in self.combine_fn.fn.__name__:
+        return original(self, values)
+    assert (self.axis, values.shape[-1]) == (len(values.shape) - 1, 2)
+    return self.combine_fn(*tl.split(values))
+
+
+interpreter.ReduceOps.apply = reduce
+tl.inline_asm_elementwise = run_instruction
+torch._inductor.scheduler.has_triton = lambda *_, **__: True
+torch.utils._triton.triton_hash_with_backend = lambda: "interpreter"
+torch._inductor.config.cpu_backend = "triton"
+torch._inductor.config.compile_threads = 1
+inductor.DEVICE = "cpu"
+inductor.fuse()
+
+for check in CHECKS:
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    check("cpu")
+    print(check.__name__, flush=True)
