@@ -8,6 +8,7 @@ import math
 import platform
 import re
 import sys
+from collections.abc import Callable
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,18 +20,24 @@ import torch_reduce_ops
 
 from .attention import attention_times
 from .cases import FILLED_MIB, GPU_SUITES, SUITES, SWEEPS, SYNTAX, Case
+from .compare import Times
 from .contenders import PEERS
+from .everyday import everyday_times, layout_times
+from .fused import fused_times
 from .groups import group_times
 from .host import host_times, product_host_times, row_host_times
 from .measure import Measurement, measure
-from .model import accumulation_times, model_times
+from .model import accumulation_times, model_times, override_times
 from .plot import is_plotted, plot
 from .products import product_times
 from .studies import STUDIES
 from .tables import case_line, cases_table, summary_table, times_table
 
-_ON_ANY_DEVICE = {
+_ON_ANY_DEVICE: dict[str, Callable[..., Times]] = {
     "host": host_times,
+    "everyday": everyday_times,
+    "layouts": layout_times,
+    "override": override_times,
     "rows-host": row_host_times,
     "products": product_times,
     "attention": attention_times,
@@ -39,7 +46,8 @@ _ON_ANY_DEVICE = {
     "accumulate": accumulation_times,
     "products-host": product_host_times,
 }
-EXTRAS = (*_ON_ANY_DEVICE, *STUDIES)
+_ON_A_GPU = STUDIES | {"fused": fused_times}
+EXTRAS = (*_ON_ANY_DEVICE, *_ON_A_GPU)
 # These have tables of their own. Most peers compile for each shape, which is too slow for the long suites.
 _PEERS_OF_ROW_SUITES = {
     "rows": PEERS,
@@ -132,9 +140,9 @@ def main() -> None:
     for extra in args.extras:
         print(extra, file=sys.stderr, flush=True)
         report[extra] = (
-            _ON_ANY_DEVICE[extra](args.backends, device)
+            _ON_ANY_DEVICE[extra](args.backends, device, *[args.seed] * (extra == "layouts"))
             if extra in _ON_ANY_DEVICE
-            else STUDIES[extra](device)
+            else _ON_A_GPU[extra](device)
         )
         args.json.write_text(json.dumps(report, indent=1))
         _show(times_table(extra, report[extra]))

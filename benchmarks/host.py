@@ -9,6 +9,7 @@ from functools import partial
 import torch
 
 import torch_reduce_ops
+from torch_reduce_ops._runtime.plans import PLANS_KEPT
 
 from . import rows
 from .cases import ROW_OPS, Case
@@ -27,14 +28,23 @@ def host_times(backends: Sequence[str], device: torch.device) -> dict[str, dict[
         "bitwise_or_reduce": lambda: torch_reduce_ops.bitwise_or_reduce(masks, 1),
         "add": lambda: torch_reduce_ops.add(x, x),
     }
+    wanting, out = x.clone().requires_grad_(), x.new_empty(4)
+    # There are more of these than plans are kept.
+    flat = torch.randn(8 * PLANS_KEPT + 64, device=device)
+    ragged = itertools.cycle([flat[: 4 * length].view(4, -1) for length in range(8, 2 * PLANS_KEPT)])
     times = {
         "torch.sum": {"eager": host_microseconds(lambda: torch.sum(x, 1))},
+        "torch.sum, with a gradient": {"eager": host_microseconds(lambda: torch.sum(wanting, 1))},
+        "torch.sum, of a new shape": {"eager": host_microseconds(lambda: torch.sum(next(ragged), 1))},
         "torch.add": {"eager": host_microseconds(lambda: torch.add(x, x))},
     }
     with torch_reduce_ops.override_torch():
         times["torch.sum, overridden"] = {"eager": host_microseconds(lambda: torch.sum(x, 1))}
+        times["torch.sum, overridden, with a gradient"] = {
+            "eager": host_microseconds(lambda: torch.sum(wanting, 1))
+        }
     times["torch.sum, after the override"] = {"eager": host_microseconds(lambda: torch.sum(x, 1))}
-    wanting, out = x.clone().requires_grad_(), x.new_empty(4)
+    calls["sum, of a new shape"] = lambda: torch_reduce_ops.sum(next(ragged), 1)
     calls["sum, with a gradient"] = lambda: torch_reduce_ops.sum(wanting, 1)
     calls["sum, with out"] = lambda: torch_reduce_ops.sum(x, 1, out=out)
     for backend in backends:

@@ -130,6 +130,21 @@ def model_times(backends: Sequence[str], device: torch.device) -> Times:
     return changes | with_ratios(times, backends, "model")
 
 
+def override_times(backends: Sequence[str], device: torch.device) -> Times:
+    """A training step so short that the host sets its pace."""
+    model, ids = _model(device), torch.randint(1000, (1, 128 if device.type == "cuda" else 8), device=device)
+
+    def step() -> None:
+        model(ids, labels=ids, use_cache=False).loss.backward()
+        model.zero_grad()
+
+    times = {"torch": _wall(step, device)}
+    for backend in backends:
+        with torch_reduce_ops.override_torch(), torch_reduce_ops.use_backend(backend):
+            times[backend] = _wall(step, device)
+    return with_ratios({"training under override_torch, wall clock": times}, backends, "override")
+
+
 @torch_reduce_ops.invariant(strict=True)
 def accumulation_times(backends: Sequence[str], device: torch.device) -> Times:
     """A step of `distributed.accumulate` on one rank, against ordinary accumulation."""

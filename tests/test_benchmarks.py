@@ -118,7 +118,7 @@ def test_runs_the_studies_against_torch(tmp_path):
     script = """
         import transformers
         from functools import partial
-        from benchmarks import __main__, attention, compare, groups, host, model, products
+        from benchmarks import __main__, attention, compare, everyday, groups, host, model, products
 
         sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
         config = transformers.LlamaConfig(vocab_size=1000, **sizes)
@@ -128,9 +128,12 @@ def test_runs_the_studies_against_torch(tmp_path):
         products._ON_THE_CPU = ((8, 8),), (1, 4)
         attention._ON_THE_CPU = {"backward": [(1, 4, 4)]}
         groups._SMALLER_ON_THE_CPU = 400
+        everyday._CALLS = [each._replace(shape=(2, 3, 4, 5)) for each in everyday._CALLS]
+        everyday.random_calls = partial(everyday.random_calls, count=2)
         __main__.main()
     """
     studies = ["products", "attention", "products-host", "groups", "model", "accumulate"]
+    studies += ["host", "everyday", "layouts", "override"]
     run_python(
         *studies, "--device", "cpu", "--json", str(tmp_path / "times.json"), script=script, PYTHONPATH=ROOT
     )
