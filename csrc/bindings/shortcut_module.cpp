@@ -92,9 +92,9 @@ PyObject* register_kernels(PyObject*, PyObject* args) {
 
 PyObject* forward_to_twin(PyObject*, PyObject* args) {
   const char *op, *key;
-  int forwarded, is_sum = false;
-  if (!PyArg_ParseTuple(args, "ssp|p", &op, &key, &forwarded, &is_sum)) return nullptr;
-  return reporting_errors([&] { shortcut::forward_to_twin(op, key, forwarded, is_sum); });
+  int forwarded, to_namesake = false;
+  if (!PyArg_ParseTuple(args, "ssp|p", &op, &key, &forwarded, &to_namesake)) return nullptr;
+  return reporting_errors([&] { shortcut::forward_to_twin(op, key, forwarded, to_namesake); });
 }
 
 PyMethodDef methods[] = {

@@ -5,5 +5,5 @@
 #include "shortcut/backward.cpp"
 #include "shortcut/kernel.cpp"
 #include "shortcut/launches.cpp"
-#include "shortcut/sums.cpp"
+#include "shortcut/namesakes.cpp"
 #include "shortcut/twins.cpp"

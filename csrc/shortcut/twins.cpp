@@ -5,7 +5,7 @@
 
 #include <map>
 
-#include "shortcut/sums.h"
+#include "shortcut/namesakes.h"
 
 namespace redux::shortcut {
 namespace {
@@ -14,9 +14,9 @@ using c10::DispatchKey;
 
 // It has no functor, and torch's own kernels do not read theirs. So a thread that reads the table
 // in the middle of a swap may pair either function with either functor.
-template <DispatchKey kKey, bool kIsSum>
+template <DispatchKey kKey, bool kToNamesake>
 void call_twin(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
-  if (kIsSum && call_our_sum(op, keys, stack)) return;
+  if (kToNamesake && call_namesake(op, keys, stack)) return;
   const c10::OperatorName& name = op.operator_name();
   c10::Dispatcher::singleton()
       .findSchemaOrThrow(("redux_" + name.name).c_str(), name.overload_name.c_str())
@@ -24,14 +24,14 @@ void call_twin(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Sta
 }
 
 template <DispatchKey kKey, DispatchKey... kOthers>
-torch::CppFunction forwarder(DispatchKey key, bool is_sum) {
+torch::CppFunction forwarder(DispatchKey key, bool to_namesake) {
   if (key == kKey) {
     using torch::CppFunction;
-    return torch::dispatch(key, is_sum
+    return torch::dispatch(key, to_namesake
                                     ? CppFunction::makeFromBoxedFunction<call_twin<kKey, true>>()
                                     : CppFunction::makeFromBoxedFunction<call_twin<kKey, false>>());
   }
-  if constexpr (sizeof...(kOthers) > 0) return forwarder<kOthers...>(key, is_sum);
+  if constexpr (sizeof...(kOthers) > 0) return forwarder<kOthers...>(key, to_namesake);
   TORCH_CHECK(false, "torch_reduce_ops cannot forward the dispatch key ", key);
 }
 
@@ -48,7 +48,7 @@ struct IgnoreWarnings : c10::WarningHandler {
 }  // namespace
 
 void forward_to_twin(const std::string& op, const std::string& dispatch_key, bool forwarded,
-                     bool is_sum) {
+                     bool to_namesake) {
   struct Registered {
     std::unique_ptr<torch::Library> lasting, forwarding;
   };
@@ -74,7 +74,7 @@ void forward_to_twin(const std::string& op, const std::string& dispatch_key, boo
   forwarding = registered(
       forwarder<DispatchKey::AutogradCPU, DispatchKey::AutogradCUDA, DispatchKey::FuncTorchBatched,
                 DispatchKey::FuncTorchVmapMode, DispatchKey::Python, DispatchKey::BackendSelect,
-                DispatchKey::CPU, DispatchKey::CUDA>(key, is_sum));
+                DispatchKey::CPU, DispatchKey::CUDA>(key, to_namesake));
 }
 
 }  // namespace redux::shortcut

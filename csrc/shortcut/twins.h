@@ -8,8 +8,8 @@
 namespace redux::shortcut {
 
 // Forwards one entry of the dispatcher's table, or restores it. `op` is such as "aten::sum.out".
-// With `is_sum`, the calls that `call_our_sum` takes do not reach the twin.
+// With `to_namesake`, the calls that `call_namesake` takes do not reach the twin.
 void forward_to_twin(const std::string& op, const std::string& dispatch_key, bool forwarded,
-                     bool is_sum);
+                     bool to_namesake);
 
 }  // namespace redux::shortcut

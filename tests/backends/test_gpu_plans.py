@@ -1,5 +1,6 @@
 """The launches that each GPU backend plans are ones that a GPU, and its kernels, can take. Needs no GPU."""
 
+import dataclasses
 import itertools
 import random
 
@@ -62,6 +63,18 @@ def fits_a_gpu(blocks, x, y, z, shared_bytes, most_threads=256):
 
 def is_small(scratch_bytes, problem):
     return scratch_bytes <= 0.02 * problem.input_bytes + 2**20
+
+
+@pytest.mark.parametrize(("rows", "length"), [(1, 5), (7, 8193), (3000, 50000), (1, 2**31)])
+def test_a_fold_alone_takes_one_partial_for_each_chunk(rows, length):
+    problem = problem_of("mean", torch.bfloat16, (rows, length), (length, 1), 1)
+    problem, chunks = dataclasses.replace(problem, folds_only=True), -(-length // 8192)
+    ((params, family),) = cuda.plan_launches(problem, H100).params
+    assert (params.kernel.name, params.splits.count, family.splits_per_chunk) == ("FOLD", chunks, 1)
+    assert fits_a_gpu(*params.config[:5]) and params.config.blocks * params.config.block_y >= rows
+    folds = [each.arguments for each in cute.plan_launches(problem, H100).launches]
+    assert {(each.splits, each.splits_per_chunk) for each in folds} == {(chunks, 1)}
+    assert sum(each.covered_splits.value for each in folds) == chunks
 
 
 @pytest.mark.parametrize("gpu", GPUS)

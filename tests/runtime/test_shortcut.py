@@ -144,7 +144,7 @@ def test_a_repeated_call_saves_what_the_first_does():
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-def test_torchs_sums_stay_out_of_python_under_the_override(device, mode):
+def test_torchs_namesakes_stay_out_of_python_under_the_switch(device, mode):
     x = torch.randn(3, 9000, device=device).requires_grad_()
     calls = [
         (lambda: x.sum(), redux.sum(x)),
@@ -152,8 +152,13 @@ def test_torchs_sums_stay_out_of_python_under_the_override(device, mode):
         (lambda: x.nansum((0, 1), dtype=torch.float64), redux.nansum(x, dtype=torch.float64)),
         (lambda: x.prod(0), redux.prod(x, 0)),
         (lambda: torch.linalg.vector_norm(x, 1, 1), redux.vector_norm(x, 1, 1)),
+        (lambda: x.softmax(1), redux.softmax(x, 1)),
+        (lambda: x.logsumexp(1, True), redux.logsumexp(x, 1, True)),
+        (lambda: torch.rms_norm(x, [9000], None, 0.5), redux.rms_norm(x, [9000], None, 0.5)),
     ]
-    with redux.override_torch(), mode():
+    if device == "cpu":  # Triton's kernels are launched from Python.
+        calls.append((lambda: torch.nn.functional.linear(x, x), redux.linear(x, x)))
+    with redux.invariant(), mode():
         for call, expected in calls:
             call()
             entered = []
@@ -202,3 +207,13 @@ def test_another_torch_goes_through_python():
         assert [redux.sum(torch.ones(3)) for _ in range(2)] == [3, 3]
         """
     )
+
+
+def test_an_audit_alone_leaves_torchs_kernels_after_invariant():
+    x = torch.randn(40, 3000)
+    torchs = x.softmax(1)
+    with torch.inference_mode(), redux.audit():
+        with redux.invariant():
+            assert_same_bits(x.softmax(1), redux.softmax(x, 1))
+        assert_same_bits(x.softmax(1), torchs)
+    assert not torch.equal(torchs, redux.softmax(x, 1))

@@ -26,7 +26,7 @@ from torch_reduce_ops._core.torch_private.operators import all_operators, hearin
 from .covers import cover_kernels
 from .dispatcher import Layer, Replacements
 from .report import Report
-from .sums import sum_kernels
+from .sums import sum_kernels, sums_past_the_watchers
 from .watch import Watch, watchers
 
 
@@ -74,8 +74,10 @@ def _follow_the_compiler() -> None:
 def _register(layer: Layer) -> None:
     if layer is Layer.WATCHERS:
         _replacements().add(layer, watchers(_watch, all_operators(lambda namespace: namespace == "aten")))
+    elif layer is Layer.COVERS:
+        _replacements().add(layer, [*cover_kernels(), *sums_past_the_watchers()])
     else:
-        _replacements().add(layer, cover_kernels() if layer is Layer.COVERS else sum_kernels())
+        _replacements().add(layer, sum_kernels())
 
 
 @contextmanager

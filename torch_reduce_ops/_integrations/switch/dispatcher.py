@@ -40,7 +40,8 @@ class AtenKernel(NamedTuple):
 
     operator: OpOverload
     keys: dict[str, Function]
-    is_sum: bool = False  # csrc/shortcut/sums.h then takes the plainest calls before `run` hears of them.
+    # Whether `run` only passes a call on plain floats to our operator of that name, which C++ can do instead.
+    to_namesake: bool = False
 
 
 class _Entry:
@@ -49,11 +50,15 @@ class _Entry:
     def __init__(self, operator: OpOverload, key: str) -> None:
         self.layers: dict[Layer, Function] = {}
         self.active: list[Function] = []  # The last to hear comes first.
-        self.is_sum = False
+        self.to_namesake: list[Function] = []
         is_last = key == BEFORE_DEVICE
         self._torchs = (
             past_backend_select(operator) if is_last else torch.library.get_kernel(operator, key).call_boxed
         )
+
+    def forwarding(self) -> tuple[bool, bool]:
+        """Whether calls come here, and whether the plainest may go straight to our namesake."""
+        return bool(self.active), bool(self.active) and self.active[-1] in self.to_namesake
 
     def run(self, keyset: KeySet, /, *args: Any, **kwargs: Any) -> Any:
         call = partial(self._torchs, keyset)
@@ -68,7 +73,7 @@ class _Replaced:
         self._library = torch.library.Library("redux_" * on_a_twin + operator.namespace, "FRAGMENT")
         self._name = define_twin(self._library, operator) if on_a_twin else operator
 
-    def add(self, layer: Layer, keys: dict[str, Function], is_sum: bool) -> None:
+    def add(self, layer: Layer, keys: dict[str, Function], to_namesake: bool) -> None:
         # All are looked up first: a device's kernel changes what its autograd key falls back to.
         new = {key: _Entry(self.operator, key) for key in keys if key not in self.entries}
         for key, entry in new.items():
@@ -76,7 +81,7 @@ class _Replaced:
         self.entries |= new
         for key, function in keys.items():
             self.entries[key].layers[layer] = function
-            self.entries[key].is_sum |= is_sum
+            self.entries[key].to_namesake += [function] * to_namesake
 
 
 class Replacements:
@@ -89,7 +94,7 @@ class Replacements:
     def add(self, layer: Layer, kernels: Iterable[AtenKernel]) -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            for operator, keys, is_sum in kernels:
+            for operator, keys, to_namesake in kernels:
                 name = operator.name()
                 if name in self._by_name and self._by_name[name].operator is not operator:
                     self._forget(name)  # Another package has defined its operator anew.
@@ -104,7 +109,7 @@ class Replacements:
                     self._native.forward_to_twin(
                         name, BEFORE_DEVICE, False
                     )  # A twin's keys must all have kernels.
-                self._by_name[name].add(layer, wanted, is_sum)
+                self._by_name[name].add(layer, wanted, to_namesake)
                 self._update(self._by_name[name])
 
     def _forget(self, name: str) -> None:
@@ -119,10 +124,10 @@ class Replacements:
             active = [
                 entry.layers[each] for each in reversed(Layer) if each in entry.layers and each in self.active
             ]
-            before, entry.active = entry.active, active
-            if bool(before) != bool(active):
+            before, entry.active = entry.forwarding(), active
+            if entry.forwarding() != before:
                 if self._native:
-                    self._native.forward_to_twin(replaced.operator.name(), key, bool(active), entry.is_sum)
+                    self._native.forward_to_twin(replaced.operator.name(), key, *entry.forwarding())
                 forget_resolved_kernels(replaced.operator)
 
     def switch(self, active: Collection[Layer]) -> None:

@@ -18,7 +18,7 @@ from torch_reduce_ops._core.torch_private.lookup import OpOverload
 from torch_reduce_ops._operators.reductions import REDUCTIONS, Options, Reduction
 
 from .covers.cover import is_dense, is_ours_to_take
-from .dispatcher import AtenKernel, Function
+from .dispatcher import BEFORE_DEVICE, AtenKernel, Function
 from .opaque import CALLERS_OF_SUMS, LOSSES, opaque_twin
 
 _OVERLOADS = {
@@ -121,7 +121,7 @@ def sum_kernels() -> Iterator[AtenKernel]:
         by_key: dict[str, Function] = {"CPU": run, "CUDA": run}
         by_key |= dict.fromkeys(("AutogradCPU", "AutogradCUDA"), partial(_at_autograd, run))
         for operator in _operators(overloads):
-            yield AtenKernel(operator, by_key, is_sum=not operator.name().endswith("out"))
+            yield AtenKernel(operator, by_key, to_namesake=not operator.name().endswith("out"))
             yield AtenKernel(operator, {"Python": partial(_past_autograd, run)})
     # On the CPU, torch's own kernel already takes one norm after another.
     by_key = {"CUDA": _foreach_norm, "Python": partial(_past_autograd, _foreach_norm)}
@@ -129,3 +129,12 @@ def sum_kernels() -> Iterator[AtenKernel]:
     for overloads, keep in ((CALLERS_OF_SUMS, _keep_whole), (LOSSES, _keep_loss_whole)):
         for operator in _operators(overloads):
             yield AtenKernel(operator, {"Python": partial(keep, opaque_twin(operator))})
+
+
+def sums_past_the_watchers() -> Iterator[AtenKernel]:
+    """In inference mode a watcher hears of a sum first, and has nothing to say of one on plain floats."""
+    for operator in SUM_OPERATORS:
+        if not operator.name().endswith("out"):
+            yield AtenKernel(
+                operator, {BEFORE_DEVICE: lambda torchs, *a, **k: torchs(*a, **k)}, to_namesake=True
+            )

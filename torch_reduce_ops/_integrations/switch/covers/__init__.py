@@ -117,10 +117,11 @@ def cover_kernels() -> Iterator[AtenKernel]:
                     {"CPU": partial(_on_the_cpu, partial(_unless_placeless, run, cover.overload), places)},
                 )
             continue
-        keys = [BEFORE_DEVICE]
-        if cover.level is Level.AUTOGRAD:
-            keys += ["AutogradCPU", "AutogradCUDA", *vmap_decomposition_keys(operator)]
-        yield AtenKernel(operator, {**dict.fromkeys(keys, compute), "Python": partial(_in_a_mode, cover)})
+        above = cover.level is Level.AUTOGRAD
+        keys = [BEFORE_DEVICE, *["AutogradCPU", "AutogradCUDA"] * above]
+        batching = dict.fromkeys(vmap_decomposition_keys(operator) if above else (), compute)
+        yield AtenKernel(operator, dict.fromkeys(keys, compute), cover.is_namesake)
+        yield AtenKernel(operator, {**batching, "Python": partial(_in_a_mode, cover)})
         yield from (AtenKernel(each, {BEFORE_DEVICE: run}) for each, run in zip(others, writes, strict=True))
     for name in APPROXIMATED:
         if approximated := aten_operator(name):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum, auto
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -54,17 +55,13 @@ class Cover(NamedTuple):
     overload: str
     run: Callable[..., Any]
     level: Level
+    is_namesake: bool = False
 
     def takes(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         tensors = tensors_in(args, kwargs)
         # An elementwise function of integers may give floats.
         has_floats = self.level is Level.CPU or any(each.is_floating_point() for each in tensors)
         return has_floats and all(map(is_ours_to_take, tensors))
-
-
-def ours(name: str) -> Callable[..., Any]:
-    """For a namesake with the same parameters. The operator need not be defined yet."""
-    return lambda *args: getattr(redux, name).default(*args)
 
 
 COVERS: list[Cover] = []
@@ -78,3 +75,10 @@ def covers(overloads: str, level: Level = Level.KERNEL) -> Callable[[F], F]:
         return run
 
     return register
+
+
+def namesakes(overloads: str) -> None:
+    """Those whose arguments our operator of the same name takes as they are. It need not be defined yet."""
+    for each in overloads.split():
+        run = partial(lambda name, *args: getattr(redux, name).default(*args), each.partition(".")[0])
+        COVERS.append(Cover(each, run, Level.AUTOGRAD, is_namesake=True))

@@ -10,10 +10,9 @@ from torch import Tensor
 from torch_reduce_ops._core.operand import broadcasts_to
 from torch_reduce_ops._operators.attention.problem import LARGEST_HEAD_ON_A_GPU
 
-from .cover import Level, covers, ours, redux
+from .cover import Level, covers, namesakes, redux
 
-covers("matmul", Level.AUTOGRAD)(ours("matmul"))
-covers("linear", Level.AUTOGRAD)(ours("linear"))
+namesakes("matmul linear")
 
 
 def _product(ranks: tuple[int, int], left: Tensor, right: Tensor) -> Any:

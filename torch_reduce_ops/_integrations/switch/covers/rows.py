@@ -13,14 +13,11 @@ from torch import Tensor
 from torch_reduce_ops._core.dtypes import widened
 from torch_reduce_ops._core.torch_private.dtensor import is_dtensor, replicated_beside
 
-from .cover import Level, covers, ours, redux
+from .cover import Level, covers, namesakes, redux
 
 _REDUCTIONS = "none", "mean", "sum"
 
-covers("softmax.int", Level.AUTOGRAD)(ours("softmax"))
-covers("log_softmax.int", Level.AUTOGRAD)(ours("log_softmax"))
-covers("logsumexp", Level.AUTOGRAD)(ours("logsumexp"))
-covers("rms_norm", Level.AUTOGRAD)(ours("rms_norm"))
+namesakes("softmax.int log_softmax.int logsumexp rms_norm")
 covers("cumsum")(lambda input, dim, dtype=None: redux.cumsum.default(input, dim, dtype=dtype))
 
 

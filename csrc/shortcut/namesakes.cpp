@@ -1,4 +1,4 @@
-#include "shortcut/sums.h"
+#include "shortcut/namesakes.h"
 
 #include <cmath>
 
@@ -13,8 +13,9 @@ bool is_float(c10::ScalarType dtype) {
 }
 
 // Brings an argument to our schema's type. False if our operator does not take it.
-bool translate(const std::string& name, c10::IValue& value) {
-  if (name == "dim" && value.isInt()) value = c10::List<int64_t>({value.toInt()});
+bool translate(const c10::Argument& parameter, c10::IValue& value) {
+  const std::string& name = parameter.name();
+  if (parameter.N() && value.isInt()) value = c10::List<int64_t>({value.toInt()});
   if (name == "dtype") return value.isNone() || is_float(value.toScalarType());
   if (name != "ord") return true;
   if (value.isInt()) value = double(value.toInt());
@@ -24,12 +25,15 @@ bool translate(const std::string& name, c10::IValue& value) {
 
 }  // namespace
 
-bool call_our_sum(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+bool call_namesake(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
   const Arguments given = torch::jit::last(*stack, op.schema().arguments().size());
-  const at::Tensor& input = given[0].toTensor();
-  // `keys` lacks those that this operator ignores, such as that of names.
-  const auto all_keys = (keys | input.key_set()).remove(c10::DispatchKey::BackendSelect);
-  if (!only_a_device_is_left(all_keys) || !is_float(input.scalar_type())) return false;
+  for (const c10::IValue& each : given) {
+    if (!each.isTensor() || !each.toTensor().defined()) continue;
+    if (!is_float(each.toTensor().scalar_type())) return false;
+    keys =
+        keys | each.toTensor().key_set();  // With those that `op` ignores, such as that of names.
+  }
+  if (!only_a_device_is_left(keys.remove(c10::DispatchKey::BackendSelect))) return false;
 
   const std::string& theirs = op.operator_name().name;
   const std::string name =
@@ -38,9 +42,9 @@ bool call_our_sum(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::
   const auto ours = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "");
   c10::SmallVector<c10::IValue, 5> arguments;
   for (const c10::Argument& parameter : ours.schema().arguments()) {
-    const auto place = op.schema().argumentIndexWithName(parameter.name());
+    const auto place = arguments.empty() ? 0 : op.schema().argumentIndexWithName(parameter.name());
     arguments.push_back(place ? given[*place] : *parameter.default_value());
-    if (!translate(parameter.name(), arguments.back())) return false;
+    if (!translate(parameter, arguments.back())) return false;
   }
   torch::jit::drop(*stack, given.size());
   for (c10::IValue& each : arguments) stack->push_back(std::move(each));
