@@ -36,7 +36,15 @@ from torch_reduce_ops._runtime.registration import OPERATORS
 DEVICE = "cuda"
 
 _TREE = "redux_tree"
-"""Starts the type of our reductions in Inductor's graph. The combine, the finish and the length follow."""
+"""Starts the type of our reductions in Inductor's graph. The three steps and the length follow."""
+
+# Written out as text, since Inductor would fold a constant's in float64.
+_LIFTS = {
+    Lift.SAME: "{0}",
+    Lift.DROP_NAN: "tl.where({0} != {0}, 0.0, {0})",
+    Lift.ABS: "tl.abs({0})",
+    Lift.SQUARE: "{0} * {0}",
+}
 
 _LONGEST_COLUMN = 64
 """A block that holds a longer one has room for too few neighbours to read whole cache lines."""
@@ -61,22 +69,6 @@ def _fused_recipe(name: str, input: Any, options: Options) -> Recipe | None:
     return recipe if recipe.ordered else None
 
 
-def _rounded(value: Any, dtype: torch.dtype) -> Any:
-    """Inductor keeps a 16-bit value in float32 unless it is stored, as the opaque operator's are."""
-    if dtype not in HALVES:
-        return value
-    return ops.to_dtype(ops.to_dtype(value, dtype, use_compute_types=False), torch.float32)
-
-
-def _lifted(value: Any, recipe: Recipe) -> Any:
-    value = ops.to_dtype(_rounded(value, recipe.element), recipe.accumulator)
-    if recipe.lift is Lift.DROP_NAN:
-        return ops.where(ops.ne(value, value), ops.constant(0, recipe.accumulator), value)
-    if recipe.lift is Lift.SQUARE:
-        return ops.mul(value, value)
-    return ops.abs(value) if recipe.lift is Lift.ABS else value
-
-
 def _lower(name: str, opaque: Callable[..., Any], input: Any, *args: Any, **kwargs: Any) -> Any:
     options = Options.of(OPERATORS[name].bind(input, *args, **kwargs))
     recipe = _fused_recipe(name, input, options)
@@ -93,17 +85,17 @@ def _lower(name: str, opaque: Callable[..., Any], input: Any, *args: Any, **kwar
         for dim in reversed(dims):
             index[dim] = places[0] if sizes[dim] == length else ModularIndexing(places[0], step, sizes[dim])
             step *= sizes[dim]
-        return _lifted(load([index[dim] for dim in range(len(sizes))]), recipe)
+        return load([index[dim] for dim in range(len(sizes))])
 
     totals = ir.TensorBox.create(
         ir.Reduction(
             device=device,
             dtype=recipe.accumulator,
-            src_dtype=recipe.accumulator,
+            src_dtype=recipe.element,
             inner_fn=element,
             ranges=[sizes[dim] for dim in kept],
             reduction_ranges=[length],
-            reduction_type=f"{_TREE} {recipe.combine.name} {recipe.finish.name} {length}",  # type: ignore[arg-type]
+            reduction_type=f"{_TREE} {recipe.lift.name} {recipe.combine.name} {recipe.finish.name} {length}",  # type: ignore[arg-type]
             reduction_hint=ReductionHint.INNER if length > _LONGEST_COLUMN else ReductionHint.DEFAULT,
         )
     )
@@ -111,7 +103,11 @@ def _lower(name: str, opaque: Callable[..., Any], input: Any, *args: Any, **kwar
     load_total = totals.make_loader()
 
     def result(index: Sequence[Any]) -> Any:
-        return _rounded(load_total([index[dim] for dim in kept] if options.keepdim else index), recipe.result)
+        total = load_total([index[dim] for dim in kept] if options.keepdim else index)
+        if recipe.result not in HALVES:
+            return total
+        # Inductor would keep it in float32 unless it is stored, as the opaque operator's is.
+        return ops.to_dtype(ops.to_dtype(total, recipe.result, use_compute_types=False), torch.float32)
 
     shape = [size if dim in kept else length**0 for dim, size in enumerate(sizes)]
     ranges = shape if options.keepdim else totals.get_size()
@@ -127,8 +123,8 @@ def _instruction(name: str, dtype: torch.dtype, *operands: Any) -> str:
     return f'tl.inline_asm_elementwise("{text}", "={registers}", [{inputs}], tl.{dtype_name(dtype)}, True, 1)'
 
 
-def _write_tree(kernel: Any, dtype: torch.dtype, steps: str, value: Any) -> Any:
-    _, combine, finish, length = steps.split()
+def _write_tree(kernel: Any, dtype: torch.dtype, source: torch.dtype, steps: str, value: Any) -> Any:
+    _, lift, combine, finish, length = steps.split()
     instruction, identity = ("add", 0.0) if Combine[combine] is Combine.ADD else ("mul", 1.0)
     *kept, _ = kernel.dense_size_list()
     *rows, row = kernel.range_trees
@@ -149,6 +145,11 @@ def _write_tree(kernel: Any, dtype: torch.dtype, steps: str, value: Any) -> Any:
         base_name=_TREE,
     )
     width = next_power_of_two(int(length))
+    value = line(
+        f"tl.broadcast_to({value}, {sized(width)}).to(tl.{dtype_name(source)}).to(tl.{dtype_name(dtype)})",
+        width,
+    )
+    value = line(_LIFTS[Lift[lift]].format(value), width)
     value = line(f"tl.where({row.name} < {length}, {value}, {constant(identity)})", width)
     while width := width // 2:
         value = line(f"tl.reduce(tl.reshape({value}, {sized(width, 2)}), {len(kept) + 1}, {pair})", width)
@@ -175,7 +176,7 @@ def _teach_the_kernels() -> None:
 
     def reduction(self: Any, dtype: torch.dtype, source: torch.dtype, kind: str, value: Any) -> Any:
         if kind.startswith(_TREE):
-            return _write_tree(self, dtype, kind, value)
+            return _write_tree(self, dtype, source, kind, value)
         return reduce(self, dtype, source, kind, value)
 
     kernels.__init__, kernels.reduction = construct_persistent, reduction

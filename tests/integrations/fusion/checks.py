@@ -48,7 +48,7 @@ def every_reduction_has_the_opaque_bits(device):
 
     kinds = [(torch.float32, 3), (torch.float32, 8192), (torch.float64, 129)]
     kinds += [(each, 2880) for each in halves(device)]
-    inputs = [torch.randn(5, length, device=device).to(dtype) for dtype, length in kinds]
+    inputs = [torch.randn(3, length, device=device).to(dtype) for dtype, length in kinds]
     inputs[0][0], inputs[0][1], inputs[1][0] = -0.0, 1e-42, -0.0
     assert OPAQUE not in compiled_code(reductions, *inputs)
 
@@ -66,6 +66,16 @@ def rows_are_in_row_major_order_in_any_layout(device):
 
     x, y = torch.randn(5, 1, 6, 7, device=device).transpose(1, 3), torch.randn(9, 7, device=device)
     assert OPAQUE not in compiled_code(sums, x, y)
+
+
+@check
+def a_constant_is_rounded_to_its_dtype_first(device):
+    def sums(x):
+        tenths, halves = torch.full_like(x, 0.1), torch.full_like(x, 0.1, dtype=torch.float16)
+        wider = redux.sum(tenths, dtype=torch.float64), redux.sum(halves, dtype=torch.float32)
+        return redux.vector_norm(tenths), redux.sum(halves[:3]), *wider
+
+    assert OPAQUE not in compiled_code(sums, torch.randn(37, device=device))
 
 
 @check
@@ -87,9 +97,11 @@ def a_norm_is_one_kernel_with_the_same_bits_in_any_batch(device):
 def torchs_own_reductions_may_share_the_kernel(device):
     def scaled(x):
         y = x - redux.mean(x, -1, True)
-        return y.amax(-1), y.view(6, -1, 32).amax(-1), redux.sum(y, -1), y.amin(0)
+        return y.amax(-1), y.view(2, -1, 32).amax(-1), redux.sum(y, -1), y.amin(0)
 
-    assert OPAQUE not in compiled_code(scaled, torch.randn(6, 4096, device=device))
+    assert OPAQUE not in compiled_code(
+        scaled, torch.randn(2, 4096 if device == "cuda" else 1280, device=device)
+    )
 
 
 @check

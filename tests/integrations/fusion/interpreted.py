@@ -3,11 +3,14 @@
 It needs TRITON_INTERPRET=1 and replaces parts of torch, so it is a program of its own.
 """
 
+import sys
+
 import numpy
 import torch
 import torch._inductor.compile_fx
 import triton.language as tl
 from checks import CHECKS
+from torch._inductor import scheduler
 from triton.runtime import interpreter
 
 from torch_reduce_ops._integrations import inductor
@@ -30,7 +33,11 @@ def reduce(self, values, original=interpreter.ReduceOps.apply):
 
 interpreter.ReduceOps.apply = reduce
 tl.inline_asm_elementwise = run_instruction
-torch._inductor.scheduler.has_triton = lambda *_, **__: True
+scheduler.has_triton = lambda *_, **__: True
+# These turn on the passes that reorder loops and merge reductions, as on a GPU.
+scheduler._is_gpu_triton_backend = lambda *_: True
+scheduler.BaseSchedulerNode.is_cpu = lambda self: False
+scheduler.is_gpu = lambda device: sys._getframe(1).f_code.co_name == "_compute_attrs"
 torch.utils._triton.triton_hash_with_backend = lambda: "interpreter"
 torch._inductor.config.cpu_backend = "triton"
 torch._inductor.config.compile_threads = 1
