@@ -56,12 +56,12 @@ shortcut::Result result_of(PyObject* fields) {
 
 // (key, the fields of a Launches). They are remembered for as long as the result lives.
 PyObject* remember(PyObject*, PyObject* args) {
-  PyObject *key, *in_turn, *inputs, *results;
+  PyObject *key, *in_turn, *inputs, *results, *sizes;
   long long scratch_bytes;
   const char *node_name, *call;
   int saves_results;
-  if (!PyArg_ParseTuple(args, "SOLOO(ssp)", &key, &in_turn, &scratch_bytes, &inputs, &results,
-                        &node_name, &call, &saves_results)) {
+  if (!PyArg_ParseTuple(args, "SOLOO(ssOp)", &key, &in_turn, &scratch_bytes, &inputs, &results,
+                        &node_name, &call, &sizes, &saves_results)) {
     return nullptr;
   }
   const auto launches = std::make_shared<shortcut::Launches>(
@@ -69,7 +69,7 @@ PyObject* remember(PyObject*, PyObject* args) {
                          scratch_bytes,
                          vector_of(inputs, input_of),
                          vector_of(results, result_of),
-                         {node_name, call, bool(saves_results)}});
+                         {node_name, call, vector_of(sizes, integer_of), bool(saves_results)}});
   if (PyErr_Occurred()) return nullptr;
   auto* remembered = new Remembered{bytes_of(key), launches.get()};
   shortcut::remember(remembered->key, launches);

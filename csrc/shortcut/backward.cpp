@@ -8,6 +8,18 @@ namespace redux::shortcut {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
+// Compiled autograd lets a saved number vary, but not one in a list. So for it each has a key.
+std::string key_of_size(size_t index) { return "size " + std::to_string(index); }
+
+c10::IValue sizes_in(AutogradContext& ctx) {
+  if (ctx.saved_data.count("sizes")) return ctx.saved_data["sizes"];
+  std::vector<c10::SymInt> sizes;
+  while (ctx.saved_data.count(key_of_size(sizes.size()))) {
+    sizes.push_back(ctx.saved_data[key_of_size(sizes.size())].toSymInt());
+  }
+  return sizes;
+}
+
 struct Backward {
   static constexpr bool is_traceable = true;  // By compiled autograd.
 
@@ -24,7 +36,7 @@ struct Backward {
     // A node that saves nothing can be run again, as torch's can.
     const auto saved =
         ctx->saved_data["saves"].toBool() ? ctx->get_saved_variables() : variable_list();
-    c10::Stack stack{ctx->saved_data["call"], as_list(saved), as_list(grads),
+    c10::Stack stack{ctx->saved_data["call"], sizes_in(*ctx), as_list(saved), as_list(grads),
                      ctx->saved_data["needed"]};
     // Past the dispatcher, so that autograd, vmap and modes see the operators that it calls.
     in_python.callBoxedForDispatchKey(c10::DispatchKey::CPU, stack);
@@ -46,10 +58,21 @@ struct Repeated : torch::autograd::Function<Repeated> {
 
 }  // namespace redux::shortcut
 
-// Graphs and profiles show the operator's name, as they do for a call through Python.
 template <>
 struct torch::autograd::CppNode<redux::shortcut::Repeated> : CppNode<redux::shortcut::Backward> {
+  // Graphs and profiles show the operator's name, as they do for a call through Python.
   std::string name() const override { return ctx_.saved_data.at("name").toStringRef(); }
+
+  void compiled_args(CompiledNodeArgs& args) const override {
+    auto& data = const_cast<AutogradContext&>(ctx_).saved_data;
+    if (data.count("sizes")) {
+      const std::vector<int64_t> sizes = data["sizes"].toIntVector();
+      data.erase("sizes");
+      for (size_t at = 0; at < sizes.size(); ++at)
+        data[redux::shortcut::key_of_size(at)] = sizes[at];
+    }
+    CppNode<redux::shortcut::Backward>::compiled_args(args);
+  }
 };
 
 namespace redux::shortcut {
@@ -76,6 +99,7 @@ variable_list with_backward(const Launches& launches, Arguments arguments, varia
     ctx.set_materialize_grads(false);
     ctx.saved_data["name"] = derivatives.node_name;
     ctx.saved_data["call"] = derivatives.call;
+    ctx.saved_data["sizes"] = derivatives.sizes;
     ctx.saved_data["needed"] = std::move(needed);
     const bool saves = to_save || derivatives.saves_results;
     ctx.saved_data["saves"] = saves;

@@ -32,7 +32,7 @@ struct Launch {
 };
 
 struct Derivatives {
-  c10::IValue node_name, call;  // Strings. `call` describes the arguments to the backward.
+  c10::IValue node_name, call, sizes;  // The last two describe the arguments to the backward.
   bool saves_results;
 };
 

@@ -9,8 +9,10 @@ import pytest
 import torch
 from samples import OPS_AND_DTYPES, sample, strided
 from support import NUMBERS, assert_same_bits, name_of, replanning, run_python
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import torch_reduce_ops as redux
 from torch_reduce_ops._runtime.plans import make_plan
@@ -217,3 +219,22 @@ def test_an_audit_alone_leaves_torchs_kernels_after_invariant():
             assert_same_bits(x.softmax(1), redux.softmax(x, 1))
         assert_same_bits(x.softmax(1), torchs)
     assert not torch.equal(torchs, redux.softmax(x, 1))
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_compiled_autograd_takes_repeated_calls_of_many_shapes_in_few_graphs():
+    counter = CompileCounterWithBackend("aot_eager")
+    for length in range(40, 47):
+        x = torch.randn(4, length, requires_grad=True)
+        mean = repeated(redux.mean, x, 1)
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend=counter, fullgraph=True)):
+            mean.backward(torch.ones(4))
+        assert_same_bits(x.grad, torch.ones(4, length) / length)
+    assert counter.frame_count <= 3
+
+
+def test_a_checkpoint_may_plan_a_call_and_repeat_it_while_forward_mode_is_open():
+    x, weight = torch.randn(4, 6, requires_grad=True), torch.randn(3, 6)
+    with replanning(), forward_ad.dual_level():
+        checkpoint(lambda x: redux.linear(x, weight).sin(), x, use_reentrant=False).sum().backward()
+    assert_same_bits(x.grad, torch.autograd.grad(redux.linear(x, weight).sin().sum(), x)[0])

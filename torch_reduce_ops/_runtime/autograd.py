@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -52,17 +52,20 @@ def gradients(
     ]
 
 
+class _Work(NamedTuple):
+    compute: Callable[[], Any]
+    saves_all: bool  # For forward mode. A checkpoint needs each run of a call to agree on it.
+
+
 class _Derivatives(SingleLevelFunction):
     @staticmethod
-    def forward(ctx: Any, op: Operator, call: Call, compute: Callable[[], Any], *inputs: Tensor) -> Any:
-        returned = compute()
+    def forward(ctx: Any, op: Operator, call: Call, work: _Work, *inputs: Tensor) -> Any:
+        returned = work.compute()
         results = as_tuple(returned)
         ctx.set_materialize_grads(False)
         ctx.op, ctx.call = op, op.with_inputs(call, map(_described, inputs))
         ctx.results = [*map(_described, results)]
-        ctx.names = (
-            op.saved_inputs if forward_mode_may_be_on() else op.saved_for(call, ctx.needs_input_grad[3:])
-        )
+        ctx.names = op.saved_inputs if work.saves_all else op.saved_for(call, ctx.needs_input_grad[3:])
         saved = [getattr(call, name) for name in ctx.names] + list(results) * op.saves_results
         ctx.saves = bool(saved)  # A node that saves nothing can be run again, as torch's can.
         if saved:
@@ -119,7 +122,12 @@ def kernel(op: Operator) -> Callable[..., Any]:
         )
         if transforms_are_active():
             compute = _with_the_present_modes(compute)
-        return function.apply_at_one_level(op, call, compute, *inputs)
+        has_tangents = forward_mode_is_open() and any(
+            each is not None and has_tangent(each) for each in inputs
+        )
+        return function.apply_at_one_level(
+            op, call, _Work(compute, has_tangents or transforms_are_active()), *inputs
+        )
 
     return differentiate
 

@@ -1,7 +1,11 @@
-"""A call as text, which an autograd node of csrc/shortcut/ keeps for the backward."""
+"""A call as text and sizes, which an autograd node of csrc/shortcut/ keeps for the backward.
+
+The sizes stand apart, so that compiled autograd needs no new graph for each.
+"""
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -16,25 +20,38 @@ from .rules import Call, Described, Operator
 
 def _plain(argument: Any) -> Any:
     if isinstance(argument, Operand):
-        return {"dtype": dtype_name(argument.dtype), "shape": argument.shape, "device": str(argument.device)}
+        return {
+            "dtype": dtype_name(argument.dtype),
+            "rank": len(argument.shape),
+            "device": str(argument.device),
+        }
     return {"dtype": dtype_name(argument)} if isinstance(argument, torch.dtype) else argument
 
 
-def describe(op: Operator, call: Call, results: Sequence[Operand]) -> str:
-    return json.dumps([op.name, [*map(_plain, call)], [*map(_plain, results)]])
+def describe(op: Operator, call: Call, results: Sequence[Operand]) -> tuple[str, tuple[int, ...]]:
+    every = *call, *results
+    sizes = tuple(size for each in every if isinstance(each, Operand) for size in each.shape)
+    return json.dumps([op.name, *map(_plain, every)]), sizes
 
 
 def _restored(fields: Mapping[str, Any]) -> Any:
     dtype = getattr(torch, fields["dtype"])
     return (
-        Described(tuple(fields["shape"]), dtype, torch.device(fields["device"]))
-        if "shape" in fields
-        else dtype
+        Described((0,) * fields["rank"], dtype, torch.device(fields["device"])) if "rank" in fields else dtype
     )
 
 
 @lru_cache(maxsize=1024)
-def read(text: str) -> tuple[str, Sequence[Any], Sequence[Described]]:
-    """The operator's name, its arguments and its results."""
-    name, arguments, results = json.loads(text, object_hook=_restored)
-    return name, arguments, results
+def _parsed(text: str) -> Any:
+    return json.loads(text, object_hook=_restored)
+
+
+def read(text: str, sizes: Sequence[int]) -> list[Any]:
+    """The operator's name, its arguments, and then its results."""
+    left = iter(sizes)
+    return [
+        Described(tuple(itertools.islice(left, len(each.shape))), *each[1:])
+        if isinstance(each, Described)
+        else each
+        for each in _parsed(text)
+    ]

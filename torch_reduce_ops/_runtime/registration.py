@@ -134,12 +134,16 @@ def register(op: Operator) -> None:
 
 
 def _backward(
-    text: str, saved: Sequence[Tensor | None], grads: Sequence[Tensor | None], needed: Sequence[bool]
+    text: str,
+    sizes: Sequence[int],
+    saved: Sequence[Tensor | None],
+    grads: Sequence[Tensor | None],
+    needed: Sequence[bool],
 ) -> list[Tensor | None]:
     """For csrc/shortcut/backward.cpp. `saved` is empty, or has each input's place and then any results."""
-    name, arguments, results = description.read(text)
+    name, *every = description.read(text, sizes)
     op = OPERATORS[name]
-    call = op.bind._make(arguments)
+    call, results = op.bind._make(every[: -op.result_count]), every[-op.result_count :]
     described = op.inputs(call)
     if saved:
         inputs = [each if tensor is None else tensor for each, tensor in zip(described, saved, strict=False)]
@@ -148,7 +152,9 @@ def _backward(
     return [grad for grad, each in zip(found, described, strict=True) if each]
 
 
-_LIBRARY.define("_backward(str call, Tensor?[] saved, Tensor?[] grads, bool[] needed) -> Tensor?[]")
+_LIBRARY.define(
+    "_backward(str call, SymInt[] sizes, Tensor?[] saved, Tensor?[] grads, bool[] needed) -> Tensor?[]"
+)
 _LIBRARY.impl("_backward", _backward, "CPU")
 _LIBRARY.define("_from_text(Tensor[] inputs, str text) -> Tensor[]")
 _LIBRARY.impl("_from_text", partial(tracing.call_from_text, OPERATORS), "CompositeExplicitAutograd")

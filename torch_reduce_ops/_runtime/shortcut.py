@@ -105,5 +105,7 @@ def remember(
         for at in op.input_places
     )
     layouts = tuple((tuple(each.shape), tuple(each.strides), _DTYPE_CODES[each.dtype]) for each in results)
-    text = describe(op, call, results) if op.differentiable else ""
-    return library.remember(key, *native, inputs, layouts, (f"{op.title}Backward", text, op.saves_results))
+    described = describe(op, call, results) if op.differentiable else ("", ())
+    return library.remember(
+        key, *native, inputs, layouts, (f"{op.title}Backward", *described, op.saves_results)
+    )
