@@ -41,4 +41,4 @@ if [ "$(cat .venv/built 2>/dev/null)" != "$wanted" ] || [ ! -e torch_reduce_ops/
   echo "$wanted" >.venv/built
 fi
 # The package is installed by now, so this adds only what the extras need.
-[ -z "${1:-}" ] || step "Installing the extras $1..." pip install --quiet "torch_reduce_ops[$1]"
+[ -z "${1:-}" ] || step "Installing the extras $1..." pip install --quiet --no-compile "torch_reduce_ops[$1]"

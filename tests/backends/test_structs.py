@@ -82,6 +82,6 @@ def test_every_struct_of_parameters_has_a_twin():
 def test_swapped_fields_are_noticed():
     from torch_reduce_ops._operators.reduce.cpu import FoldParams
 
-    element, combine, chunks, rows = typing.get_type_hints(FoldParams).items()
-    swapped = typing.NamedTuple("FoldParams", [element, combine, rows, chunks])
+    recipe, rows, chunks, length = typing.get_type_hints(FoldParams).items()
+    swapped = typing.NamedTuple("FoldParams", [recipe, chunks, rows, length])
     assert "FoldParams.rows" in complaints(swapped, MIRRORS[FoldParams])

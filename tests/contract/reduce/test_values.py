@@ -34,6 +34,8 @@ def test_batches_keep_to_their_own_scratch(target, op):
 @pytest.mark.parametrize("length", [3, 8, 130, 1040])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int64], ids=name_of)
 def test_one_bit_at_every_position(target, dtype, length, dim):
+    if length > 1000:
+        target.skip_if_interpreted()
     bit = (1 << torch.arange(length) % (8 * dtype.itemsize)).to(dtype).to(target.device)
     assert_same_bits(target.run("bitwise_or_reduce", bit.diag(), dim), bit)
     assert_same_bits(target.run("bitwise_and_reduce", ~bit.diag(), dim), ~bit)
