@@ -97,6 +97,7 @@ variable_list with_backward(const Launches& launches, Arguments arguments, varia
   if (derivatives.saves_results) saved.insert(saved.end(), results.begin(), results.end());
   return Repeated::apply(at::TensorList(inputs), [&](AutogradContext& ctx) {
     ctx.set_materialize_grads(false);
+    ctx.saved_data.reserve(5);
     ctx.saved_data["name"] = derivatives.node_name;
     ctx.saved_data["call"] = derivatives.call;
     ctx.saved_data["sizes"] = derivatives.sizes;

@@ -23,7 +23,7 @@ class Operand(NamedTuple):
 
     @staticmethod
     def contiguous(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Operand:
-        not_empty: list[Any] = [torch.sym_max(size, 1) for size in shape]
+        not_empty: list[Any] = [size or 1 if type(size) is int else torch.sym_max(size, 1) for size in shape]
         return Operand(tuple(shape), contiguous_strides(not_empty), dtype, device)
 
     @staticmethod

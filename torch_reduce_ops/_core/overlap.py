@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from math import gcd
@@ -89,7 +90,8 @@ View = tuple[Sequence[int], Sequence[int], int]
 
 
 def byte_span(view: View) -> int:
-    return 0 if 0 in view[0] else _reach(_terms(*view)) + view[2]
+    shape, strides, size = view
+    return 0 if 0 in shape else (sum(map(operator.mul, shape, strides)) - sum(strides) + 1) * size
 
 
 @lru_cache(maxsize=256)

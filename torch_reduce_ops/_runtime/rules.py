@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from collections import namedtuple
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -48,8 +48,9 @@ Planner = Callable[[Any], Kernel]
 
 def kernels_in(package: str, backends: Iterable[str]) -> dict[str, Planner]:
     """The `plan` of each `package.<backend>`, which is imported on first use."""
+    imported = cache(importlib.import_module)
     return {
-        name: lambda problem, module=f"{package}.{name}": importlib.import_module(module).plan(problem)  # type: ignore[misc]
+        name: lambda problem, module=f"{package}.{name}": imported(module).plan(problem)  # type: ignore[misc]
         for name in backends
     }
 

@@ -113,15 +113,19 @@ def plan_reduction(
     # Kept dims, from the input's fastest; then where each is in the result.
     kept = sorted((each for each in range(len(shape)) if each not in dims), key=lambda each: strides[each])
     places = [each if keepdim else each - sum(other < each for other in dims) for each in kept]
-    temporary_strides = dense_strides(result_shape, [*places, *(dims if keepdim else ())])
-    row_first = sorted(
-        [kept[::-1], list(dims)], key=lambda group: -min((strides[d] for d in group), default=0)
-    )
-    copy_strides = dense_strides(shape, reversed(row_first[0] + row_first[1]))
+
+    def temporary_strides() -> Sequence[int]:
+        return dense_strides(result_shape, [*places, *(dims if keepdim else ())])
+
+    def copy_strides() -> Sequence[int]:
+        groups = sorted(
+            [kept[::-1], list(dims)], key=lambda group: -min((strides[d] for d in group), default=0)
+        )
+        return dense_strides(shape, reversed(groups[0] + groups[1]))
 
     def geometry_of(copies_input: bool, copies_out: bool) -> Geometry | None:
-        read = copy_strides if copies_input else strides
-        written = temporary_strides if copies_out else result.strides
+        read = copy_strides() if copies_input else strides
+        written = temporary_strides() if copies_out else result.strides
         kept_dims = [
             (shape[each], read[each], written[place]) for each, place in zip(kept, places, strict=True)
         ]
@@ -143,6 +147,6 @@ def plan_reduction(
     misalignments = 0 if copies_input else misalignment, 0 if copies_out else result.misalignment
     kernel = choose(ReduceProblem(device, recipe, geometry, *misalignments))
     if copies_input:
-        run = _from_a_copy(kernel.run, copy_strides, element, drop_nan)
+        run = _from_a_copy(kernel.run, copy_strides(), element, drop_nan)
         kernel = Kernel(f"{kernel.name}, from a copy of the input", run)
-    return _through_a_temporary(kernel, temporary_strides, recipe.result) if copies_out else kernel
+    return _through_a_temporary(kernel, temporary_strides(), recipe.result) if copies_out else kernel
