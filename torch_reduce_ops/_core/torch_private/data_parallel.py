@@ -61,7 +61,7 @@ def _taken_gradients(group: Any) -> dict[nn.Parameter, torch.Tensor | None]:
 def fsdp_intercepted(
     groups: Sequence[Any], before_gathering: Callable[[int], None], take: Callable[..., None]
 ) -> Iterator[None]:
-    """`take` gets a group's whole gradients by parameter, and their dtype. FSDP2 then finds none to reduce.
+    """`take` gets a group's whole gradients and their dtypes, by parameter. FSDP2 then has none to reduce.
 
     `set_custom_reduce_scatter` would not do: it is not told whose gradients it has, nor called on one rank.
     """
@@ -73,7 +73,7 @@ def fsdp_intercepted(
     @torch.compiler.disable
     @torch.no_grad()
     def post_backward(group: Any, *args: Any) -> Any:
-        take(_taken_gradients(group), group.mp_policy.param_dtype)
+        take(_taken_gradients(group), {each.sharded_param: each.param_dtype for each in group.fsdp_params})
         return type(group).post_backward(group, *args)
 
     for group in groups:

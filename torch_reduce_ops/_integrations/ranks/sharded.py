@@ -48,7 +48,9 @@ class Sharded:
         if len(set(ranks.gather_numbers(self._end * len(self._groups) + group))) > 1:
             raise RuntimeError("distributed.accumulate: under FSDP2, all ranks must run the same layers")
 
-    def _take(self, ranks: Ranks, found: dict[Any, Tensor | None], dtype: torch.dtype | None) -> None:
+    def _take(
+        self, ranks: Ranks, found: dict[Any, Tensor | None], dtypes: dict[Any, torch.dtype | None]
+    ) -> None:
         """The gradients of one of FSDP2's groups, in place of its reduce-scatter."""
         flags = ranks.any_of([each is not None for each in found.values()])
         used = [each for each, is_used in zip(found, flags, strict=True) if is_used]
@@ -60,9 +62,8 @@ class Sharded:
         for parameter in used:
             grad = found.pop(parameter)
             if grad is None:
-                grad = torch.zeros(
-                    parameter.shape, dtype=dtype or parameter.dtype, device=parameter.device_mesh.device_type
-                )
+                dtype = dtypes[parameter] or parameter.dtype
+                grad = torch.zeros(parameter.shape, dtype=dtype, device=parameter.device_mesh.device_type)
             slices.append(_slices(grad, parameter.placements[0].dim, ranks.count))
         by_rank = list(zip(*slices, strict=True))
         counts, lengths = [sum(map(len, each)) for each in by_rank], [*map(len, by_rank[ranks.rank])]
