@@ -17,10 +17,10 @@ def hex32(text):
 
 def fma(a, b, c):
     """In float32. The 64 digits of a long double do not always hold the sum, so ties are settled apart."""
-    product = np.float64(a) * np.float64(b)
-    total = product + np.float64(c)
-    lost = (np.longdouble(product) - total) + c
-    lost = np.where(np.abs(product) < np.abs(c), (np.longdouble(c) - total) + product, lost)
+    product = np.asarray(a, np.float64) * np.asarray(b, np.float64)
+    total = product + np.asarray(c, np.float64)
+    lost = (np.asarray(product, np.longdouble) - total) + c
+    lost = np.where(np.abs(product) < np.abs(c), (np.asarray(c, np.longdouble) - total) + product, lost)
     is_tie = (np.asarray(total).view(np.int64) & (2**29 - 1)) == 2**28
     return np.where(
         is_tie & (lost != 0), np.nextafter(total, np.sign(lost).astype(float) * np.inf), total

@@ -80,8 +80,7 @@ def fold_kernel(values, totals, chunks, width, WIDTH: tl.constexpr, PDL: tl.cons
     begin_launch(0, PDL)
     while chunk < chunks:
         for i in tl.static_range(8):  # So that the loads overlap.
-            total += tl.load(
-                values + (chunk + i) * width + column, (column < width) & (chunk + i < chunks), 0.0
-            )
+            present = column < tl.where(chunk + i < chunks, width, 0)
+            total += tl.load(values + (chunk + i) * width + column, present, 0.0)
         chunk += 8
     tl.store(totals + column, total, column < width)

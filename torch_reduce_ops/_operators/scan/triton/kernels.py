@@ -97,8 +97,12 @@ def carry_kernel(carries, chunks, lines, STEP: tl.constexpr, WIDTH: tl.constexpr
         totals = ()  # All are loaded before any is stored, so that the loads overlap.
         for more in tl.static_range(STEP):
             totals += (
-                tl.load(carries + (at + more) * lines + line, (line < lines) & (at + more < chunks), 0),
+                tl.load(
+                    carries + (at + more) * lines + line, line < tl.where(at + more < chunks, lines, 0), 0
+                ),
             )
         for more in tl.static_range(STEP):
-            tl.store(carries + (at + more) * lines + line, carry, (line < lines) & (at + more < chunks))
+            tl.store(
+                carries + (at + more) * lines + line, carry, line < tl.where(at + more < chunks, lines, 0)
+            )
             carry += totals[more]
