@@ -63,7 +63,27 @@ def whole_along(tensor: Any, dims: Container[int]) -> torch.Tensor:
     from torch.distributed.tensor import Replicate
 
     kept = [Replicate() if getattr(each, "dim", None) in dims else each for each in tensor.placements]
-    return tensor.redistribute(placements=kept)  # type: ignore[no-any-return]
+    whole = tensor.redistribute(placements=kept)
+    # torch 2.11 gathers uneven shards into a slice of a padded tensor, and still calls it contiguous.
+    if not whole._local_tensor.is_contiguous():
+        whole = whole.clone(memory_format=torch.contiguous_format)
+    return whole  # type: ignore[no-any-return]
+
+
+def flipped(tensor: Any, dim: int) -> torch.Tensor:
+    """`tensor.flip(dim)`, for which the DTensor of torch 2.11 has no rule."""
+    if not is_dtensor(tensor):
+        return tensor.flip(dim)  # type: ignore[no-any-return]
+    from torch.distributed.tensor import DTensor, Replicate
+
+    kept = [
+        each if each.is_shard() and each.dim != dim % tensor.dim() else Replicate()
+        for each in tensor.placements
+    ]
+    local = tensor.redistribute(placements=kept).to_local().flip(dim).contiguous()
+    return DTensor.from_local(
+        local, tensor.device_mesh, kept, shape=tensor.shape, stride=contiguous_strides(tensor.shape)
+    )
 
 
 def on_the_whole(function: Callable[[torch.Tensor], torch.Tensor], tensor: Any) -> torch.Tensor:

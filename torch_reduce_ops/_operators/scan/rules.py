@@ -14,6 +14,7 @@ from torch_reduce_ops._core.dims import wrap_dims
 from torch_reduce_ops._core.dtypes import FLOATS, HALVES, INTEGERS, check_dtype
 from torch_reduce_ops._core.lines import Lines
 from torch_reduce_ops._core.operand import Operand
+from torch_reduce_ops._core.torch_private.dtensor import flipped
 from torch_reduce_ops._runtime.registration import register
 from torch_reduce_ops._runtime.rules import Call, Operator, Planner, kernels_in
 
@@ -52,7 +53,7 @@ class Cumsum(Operator):
     def backward(
         self, call: Call, results: Sequence[Any], grads: Sequence[Any], needed: Sequence[bool]
     ) -> Sequence[Tensor]:
-        return [self(call._replace(input=grads[0].flip(call.dim), dtype=None)).flip(call.dim)]
+        return [flipped(self(call._replace(input=flipped(grads[0], call.dim), dtype=None)), call.dim)]
 
     def jvp(self, call: Call, results: Sequence[Any], tangents: Sequence[Any]) -> Sequence[Tensor | None]:
         return [self(call._replace(input=tangents[0])) if results[0].dtype.is_floating_point else None]
