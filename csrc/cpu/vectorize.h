@@ -5,6 +5,11 @@
 
 namespace redux::cpu {
 
+template <class T, int kBytes>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(kBytes)));
+};
+
 // A core fetches faster from several places at once, if no two are in one page.
 constexpr int kStreams = 4, kPageBytes = 4096;
 

@@ -4,14 +4,10 @@
 #include <cstring>
 
 #include "cpu/matrices/matrices.h"
+#include "cpu/vectorize.h"
 
 namespace redux::cpu {
 namespace {
-
-template <class T, int kBytes>
-struct VectorOf {
-  typedef T type __attribute__((vector_size(kBytes)));
-};
 
 template <class T, class Vector>
 inline void add_product(T factor, const Vector& vector, Vector& sum) {

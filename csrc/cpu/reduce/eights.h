@@ -8,11 +8,6 @@
 
 namespace redux::cpu {
 
-template <class T>
-struct VectorOf {
-  typedef T type __attribute__((vector_size(32)));
-};
-
 // A combiner that is one plain operator works on whole vectors too.
 template <class Combiner>
 struct Lanewise {
@@ -23,8 +18,8 @@ struct Lanewise {
 template <template <class> class Operator, class T>
 struct Lanewise<Operator<T>> {
   static constexpr bool kExists = sizeof(T) >= 4;
-  using Vector = typename VectorOf<T>::type;
-  using Quarters = VectorOf<uint64_t>::type;
+  using Vector = typename VectorOf<T, 32>::type;
+  using Quarters = VectorOf<uint64_t, 32>::type;
 
   // Combines neighbours within each 16-byte half: first those of `a`, then those of `b`.
   static REDUX_INLINE Vector pairs_in_halves(const Vector& a, const Vector& b) {

@@ -1,6 +1,8 @@
 // Prefixes of the fixed order. Within a chunk, a prefix is its last element added to the finished
 // subtrees before it, smallest first; the chunks before it come last.
+#include <cstring>
 #include <type_traits>
+#include <utility>
 
 #include "cpu/blocks.h"
 #include "cpu/reduce/loops.h"
@@ -15,14 +17,31 @@ constexpr int kLevels = 13;
 constexpr int64_t kWidestBand = 256, kBatch = 1024;
 static_assert(1 << kLevels == kChunk);
 
-// The upper half adds the lower half's total to each of its elements.
-template <int kCount, class Acc>
-REDUX_INLINE void scan_subtree(Acc* values) {
-  if constexpr (kCount > 1) {
-    scan_subtree<kCount / 2>(values), scan_subtree<kCount / 2>(values + kCount / 2);
-    const Acc lower = values[kCount / 2 - 1];
-    for (int i = kCount / 2; i < kCount; ++i) values[i] += lower;
+template <class Acc>
+using Vector = typename VectorOf<Acc, 16>::type;  // Any processor shuffles these quickly.
+template <class Acc>
+constexpr int kLanes = sizeof(Vector<Acc>) / sizeof(Acc);
+
+// In each subtree of 2 * kHalf lanes, the lower half's total in the upper half, and zeros below.
+// Adding those zeros loses only the sign of -0, as every prefix does when it is added to +0 last.
+template <int kHalf, class Acc, int... kLane>
+REDUX_INLINE Vector<Acc> lower_totals(const Vector<Acc>& v, std::integer_sequence<int, kLane...>) {
+  const Vector<Acc> totals{v[(kLane & -2 * kHalf) + kHalf - 1]...}, upper{Acc(kLane & kHalf)...};
+  return upper != 0 ? totals : 0;
+}
+
+// The upper half of each subtree adds the lower half's total to its elements, from the leaves up.
+template <class Acc, int kHalf = 1>
+REDUX_INLINE void scan_block(Vector<Acc>* block) {
+  constexpr int kWidth = kLanes<Acc>;
+  for (int i = 0; i < kBlock / kWidth; ++i) {
+    if constexpr (kHalf < kWidth) {
+      block[i] += lower_totals<kHalf, Acc>(block[i], std::make_integer_sequence<int, kWidth>());
+    } else if (i * kWidth & kHalf) {
+      block[i] += block[(i & -kHalf / kWidth) - 1][kWidth - 1];
+    }
   }
+  if constexpr (2 * kHalf < kBlock) scan_block<Acc, 2 * kHalf>(block);
 }
 
 // `held` has a place for each level of a chunk's tree, and then one for the chunks so far.
@@ -35,21 +54,24 @@ REDUX_INLINE void scan_along(Acc* values, int64_t first, int64_t count, Acc* hel
     held[kLevels] = total;
   } else {
     for (int64_t at = first; at < first + count; at += kBlock, values += kBlock) {
-      scan_subtree<kBlock>(values);
-      Acc block[kBlock];
-      for_each_in_block([&](int i) { block[i] = values[i]; });
+      constexpr int kWidth = kLanes<Acc>, kVectors = kBlock / kWidth;
+      Vector<Acc> block[kVectors];
+      for (int i = 0; i < kVectors; ++i)
+        std::memcpy(&block[i], values + i * kWidth, sizeof(*block));
+      scan_block<Acc>(block);
       const uint64_t before = at % kChunk | kChunk;
       // The lowest level that is free takes this block's subtree. If none is, the chunk is whole.
       const int free = __builtin_ctzll(~(before | (kBlock - 1)));
-      Acc subtree = values[kBlock - 1];
+      Acc subtree = block[kVectors - 1][kWidth - 1];
       for (uint64_t bits = before; bits; bits &= bits - 1) {
         const int level = __builtin_ctzll(bits);
         const Acc lower = held[level];
-        for_each_in_block([&](int i) { block[i] += lower; });
+        for (auto& vector : block) vector += lower;
         if (level < free) subtree += lower;
       }
       held[std::min(free, kLevels)] = subtree;
-      for_each_in_block([&](int i) { values[i] = block[i]; });
+      for (int i = 0; i < kVectors; ++i)
+        std::memcpy(values + i * kWidth, &block[i], sizeof(*block));
     }
   }
 }
