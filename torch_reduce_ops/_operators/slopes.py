@@ -82,6 +82,11 @@ def _count_others(call: Reduced, marked: Tensor) -> Tensor:
     return call.beside(call.reduce("sum", marked).clamp(max=4).byte()) - marked.byte()
 
 
+def _not_finite(values: Tensor) -> Tensor:
+    """Without the copy of the values that `isfinite` makes."""
+    return ~((values > -math.inf) & (values < math.inf))
+
+
 def _product(call: Reduced) -> Slope:
     input = converted(call.input, call.result.dtype)
     other_zeros = _count_others(call, input == 0)
@@ -89,13 +94,13 @@ def _product(call: Reduced) -> Slope:
     product, scale = _scaled_product(call, others)
     others = call.spread(product) / others
     # Beside a zero, a product of finite numbers is zero even if it overflowed.
-    vanishes = (_count_others(call, ~input.isfinite()) == 0) & (other_zeros > 0)
-    vanishes = ~others.isfinite() & vanishes
-    others = torch.where(vanishes, 0, others)
+    others.masked_fill_(
+        _not_finite(others) & (other_zeros > 0) & (_count_others(call, _not_finite(input)) == 0), 0
+    )
     if may_be_differentiated([input]):
         others = others * _product_of_other_zeros(call, torch.where(input == 0, input, 0), other_zeros)
     else:
-        others.mul_(other_zeros == 0)
+        others.mul_(other_zeros.logical_not_())
     return Slope(others * scale)
 
 
