@@ -1,6 +1,7 @@
 #include "bindings/python.h"
 // Python.h must come first.
 #include "shortcut/launches.h"
+#include "shortcut/triton.h"
 #include "shortcut/twins.h"
 
 namespace redux::bindings {
@@ -39,7 +40,9 @@ PyObject* reporting_errors(Work work) {
 int64_t integer_of(PyObject* number) { return PyLong_AsLongLong(number); }
 
 shortcut::Launch launch_of(PyObject* fields) {
-  return {reinterpret_cast<Launcher>(PyLong_AsVoidPtr(PyTuple_GetItem(fields, 0))),
+  PyObject* launcher = PyTuple_GetItem(fields, 0);
+  return {launcher == Py_None ? shortcut::launch_triton
+                              : reinterpret_cast<Launcher>(PyLong_AsVoidPtr(launcher)),
           bytes_of(PyTuple_GetItem(fields, 1))};
 }
 

@@ -6,4 +6,5 @@
 #include "shortcut/kernel.cpp"
 #include "shortcut/launches.cpp"
 #include "shortcut/namesakes.cpp"
+#include "shortcut/triton.cpp"
 #include "shortcut/twins.cpp"

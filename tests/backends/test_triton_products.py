@@ -17,10 +17,14 @@ def operand(*shape, dtype=torch.bfloat16):
     return shape, torch.empty(shape, device="meta").stride(), dtype, torch.device("cpu"), 0
 
 
+def product_launches(problem, gpu):
+    family, product, tile = products.choose(problem, gpu)
+    return [step.launch for step in family.plan_steps(problem, product, tile, gpu)[0]]
+
+
 def linear_launch(gpu, rows, dtype=torch.bfloat16):
     problem = problem_of("linear", operand(rows, 4096, dtype=dtype), operand(4096, 4096, dtype=dtype), None)
-    product = products.oriented(problem.product)
-    return products.plan_launch(problem, product, products.choose_tile(product, gpu), gpu)
+    return product_launches(problem, gpu)[-1]
 
 
 def attention_launches(gpu, batch, queries, keys, masked=False, backward=False, size=128):
@@ -29,6 +33,21 @@ def attention_launches(gpu, batch, queries, keys, masked=False, backward=False, 
     rest = (query, query, False, None) if backward else (False, None, True)
     problem = problem_of("_attention_backward" if backward else ATTENTION, query, key, key, mask, *rest)
     return [*filter(None, attention.plan_launches(problem, gpu))]
+
+
+def assert_the_shortcut_knows_its_arguments(launch, kernel):
+    """csrc/shortcut/triton.cpp passes these, and then zeros for up to four more."""
+    passed = []
+    for shape, _ in launch.layouts:
+        passed += ["b8", *["u32"] * len(shape), *["u64"] * len(shape)]
+    passed += ["u64"] * (len(launch.variant.pointers) - len(launch.layouts) + len(launch.integers))
+    entry = re.search(r"\.entry \w+\(([^)]*)\)", kernel.asm["ptx"])[1]
+    taken = re.findall(r"\.param (?:\.align \d+ )?\.(\w+)", entry)
+    assert taken[: len(passed)] == passed and len(taken) <= len(passed) + 4
+    assert kernel.metadata.global_scratch_size == 0 and kernel.metadata.num_ctas == 1
+    assert len(kernel.metadata.tensordesc_meta or ()) == len(launch.layouts)
+    for tiling, (shape, _) in zip(kernel.metadata.tensordesc_meta or (), launch.layouts, strict=True):
+        assert len(tiling["block_size"]) == len(shape) and {"swizzle", "elem_size"} <= set(tiling)
 
 
 def check_machine_code(architecture):
@@ -40,6 +59,7 @@ def check_machine_code(architecture):
         kernel = build_to_fit(launch.variant, architecture, gpu.shared_bytes)
         assert kernel.metadata.shared <= gpu.shared_bytes, launch.variant
         assert not re.search(r"tf32|\batom\.|\bred\.", kernel.asm["ptx"]), launch.variant
+        assert_the_shortcut_knows_its_arguments(launch, kernel)
         return kernel
 
     for launch in (
@@ -48,16 +68,16 @@ def check_machine_code(architecture):
         *attention_launches(gpu, 8, 999, 999, True, True)[1:],
     ):
         kernel = built(launch)
-        assert re.search(r"cp\.async\.cg.*0x10", kernel.asm["ptx"]), "its loads are not whole vectors"
+        loads = r"cp\.async\.bulk\.tensor" if launch.layouts else r"cp\.async\.cg.*0x10"
+        assert re.search(loads, kernel.asm["ptx"]), "its loads are not whole vectors"
         with open("kernel.cubin", "wb") as file:
             file.write(kernel.asm["cubin"])
         code = dump("--dump-sass", "kernel.cubin")
         assert "HMMA" in code or code.count("WARPGROUP.DEPBAR") < code.count("HGMMA"), "wgmma is serialized"
     for right in (operand(8, 512, 256), operand(512, 256))[: 1 + (architecture == 90)]:
         problem = problem_of("_grouped_matmul", operand(999, 512), right, operand(8, dtype=torch.int32))
-        tile = products.choose_tile(problem.product, gpu, problem.ragged)
-        built(products.plan_launch(problem, problem.product, tile, gpu))
-    assert "__assertfail" in built(products.plan_check(problem, gpu)).asm["ptx"]
+        check, _ = map(built, product_launches(problem, gpu))
+        assert "__assertfail" in check.asm["ptx"]
     for launch in attention_launches(gpu, 1, 1, 999, masked=True, size=256):
         built(launch)
     for dtype, name in ((torch.float32, "f32"), (torch.float64, "f64")):
@@ -82,7 +102,7 @@ def test_many_sizes_need_few_kernels():
     gpu, sizes = GPUS[90], [*range(1, 300), *range(300, 9000, 37)]
     assert len({linear_launch(gpu, rows).variant for rows in sizes}) <= 20
     calls = [(batch, queries, n) for n in sizes[::3] for batch in (1, 8) for queries in (1, n)]
-    assert len({each.variant for call in calls for each in attention_launches(gpu, *call, masked=True)}) <= 4
+    assert len({each.variant for call in calls for each in attention_launches(gpu, *call, masked=True)}) <= 5
 
 
 def test_groups_and_scans_compile():

@@ -23,6 +23,7 @@ def on_ranks(program, count, backend, device, folder):
     def run(rank):
         place = {"RANK": str(rank), "WORLD_SIZE": str(count), "LOCAL_RANK": "0"}
         return run_python(
+            "-Xfaulthandler",
             "-m",
             f"integrations.ranks.{program}",
             backend,

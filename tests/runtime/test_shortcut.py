@@ -42,6 +42,33 @@ def test_every_operator_and_dtype(device, mode):
             assert_same_bits(repeated(redux.add, left, right), oracle.expected("add", left, right))
 
 
+def test_products_attention_and_scans(device):
+    """On a GPU the shortcut launches their Triton kernels, some in several steps with scratch memory."""
+    x, line = torch.randn(2, 2, 70, 32, device=device), torch.randn(50000, device=device)
+    mask = torch.rand(70, 70, device=device) < 0.5
+    for op, *args in [
+        ("matmul", x, x.mT),
+        ("linear", x, x[0, 0], line[:70]),
+        ("scaled_dot_product_attention", x, x, x),
+        ("scaled_dot_product_attention", x, x, x, mask),
+        ("cumsum", line, 0),
+    ]:
+        redux.explain(op, *args)  # Plans it, with no kernel loaded.
+        assert_same_bits(repeated(getattr(redux, op), *args), oracle.expected(op, *args), op)
+    # These go through TMA, which is told each call's addresses.
+    for op, shapes in [
+        ("linear", [(3, 64), (72, 64), (72,)]),
+        ("matmul", [(2100, 520), (520, 2104)]),
+        ("matmul", [(70, 1001), (1001, 33)]),
+        ("scaled_dot_product_attention", [(2, 3, 70, 80)] * 3),
+    ]:
+        calls = [[torch.randn(each, device=device).bfloat16() for each in shapes] for _ in range(2)]
+        with replanning():
+            expected = getattr(redux, op)(*calls[0])
+        getattr(redux, op)(*calls[1])
+        assert_same_bits(repeated(getattr(redux, op), *calls[0]), expected, op)
+
+
 def test_calls_that_differ_in_one_thing(device):
     """Each is planned before any is repeated, so a key that lacked something would show."""
     inputs = [

@@ -23,9 +23,12 @@ class Backend(Protocol):
 
 
 class Native(NamedTuple):
-    """Launches that C++ can make by itself: for each, a Launcher (csrc/common/launcher.h) and its bytes."""
+    """Launches that C++ can make by itself: for each, a Launcher (csrc/common/launcher.h) and its bytes.
 
-    launches: tuple[tuple[int, bytes], ...]
+    None stands for the shortcut's own launcher of Triton kernels.
+    """
+
+    launches: tuple[tuple[int | None, bytes], ...]
     scratch_bytes: int = 0
 
 

@@ -55,6 +55,11 @@ def has_pdl(architecture: int) -> bool:
     return architecture >= 90
 
 
+def uses_tma(architecture: int) -> bool:
+    """Later GPUs have it too, but there many drivers describe a small tensor to it wrongly."""
+    return architecture == 90
+
+
 class Divisor(NamedTuple):
     """`n // value == ((n * magic >> 64) + n) >> shift` for every n below 2^63."""
 

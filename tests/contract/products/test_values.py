@@ -2,13 +2,15 @@
 
 import itertools
 import math
+from unittest import mock
 
 import oracle
 import pytest
 import torch
-from support import FLOATS, Fenced, Target, assert_same_bits, name_of, randn, threads, watching
+from support import FLOATS, Fenced, Target, assert_same_bits, name_of, randn, replanning, threads, watching
 
 import torch_reduce_ops as redux
+from torch_reduce_ops._backends.gpu import DeviceInfo
 from torch_reduce_ops._integrations.tiles import disagreeing_tiles
 
 each_dtype = pytest.mark.parametrize("dtype", FLOATS, ids=name_of)
@@ -36,10 +38,25 @@ def test_shapes(target, dtype):
 @pytest.mark.parametrize("dtype", FLOATS[:3], ids=name_of)
 def test_past_the_edges_of_tiles(kernel_target, dtype):
     kernel_target.require("linear", dtype, oracle=True)
-    for rows, columns, depth in [(410, 270, 40), (25, 65, 1100), (2, 2100, 70), (300, 3, 257)]:
+    for rows, columns, depth in [(410, 270, 40), (25, 65, 1100), (2, 2100, 70), (300, 3, 257), (70, 33, 1001)]:
         x, weight = randn(kernel_target, dtype, rows, depth), randn(kernel_target, dtype, columns, depth)
         kernel_target.check("linear", x, weight, weight[:, 0])
         kernel_target.check("matmul", x.T.contiguous().T, weight.T.contiguous())
+
+
+def test_tma_in_the_interpreter(target):
+    """Each way of storing, operands that are copied for it, and programs that take several tiles."""
+    if not target.interpreted:
+        pytest.skip("an H100 takes that kernel in every test")
+    from torch_reduce_ops._operators.products import triton
+
+    hopper = DeviceInfo(2, 90, 0, shared_bytes=227 << 10)
+    with replanning(), mock.patch.object(triton, "target_of", lambda _: hopper):
+        for rows, columns, depth in [(1, 72, 16), (3, 9, 513), (70, 9, 8), (250, 504, 8)]:
+            x, weight = randn(target, torch.float16, rows, depth), randn(target, torch.float16, columns, depth)
+            assert "by TMA" in redux.explain("linear", x, weight).kernel
+            target.check("linear", x, weight, weight[:, 0])
+            target.check("matmul", x.T.contiguous().T, weight.T.contiguous())
 
 
 def test_every_depth(kernel_target):
@@ -113,7 +130,8 @@ def layouts(matrix):
 @pytest.mark.parametrize("dtype", FLOATS[1:3], ids=name_of)
 def test_every_layout(target, dtype):
     target.require("matmul", dtype)
-    left, right = randn(target, dtype, 24, 40), randn(target, dtype, 40, 72)
+    depth = 520 if target.backend == "triton" and target.on_gpu else 40  # Then TMA gets aligned copies.
+    left, right = randn(target, dtype, 24, depth), randn(target, dtype, depth, 72)
     expected = target.run("matmul", left, right)
     for a, b in itertools.chain(
         zip(layouts(left), itertools.repeat(right)), zip(itertools.repeat(left), layouts(right))

@@ -95,7 +95,7 @@ def check_failures(way, device):
     if way == "FSDP2":
         with pytest.raises(RuntimeError, match="only through"):
             for index in redux.distributed.accumulate(model, 12):
-                model.layers[0].weight.to_local().sum().backward()
+                model.layers[0].weight.to_local().square().sum().backward()
                 model(index).backward()
     with pytest.raises(KeyError if last else RuntimeError):
         for index in redux.distributed.accumulate(model, 12):

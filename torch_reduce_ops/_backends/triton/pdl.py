@@ -25,3 +25,10 @@ def begin_fold(PDL: tl.constexpr):
     if PDL:
         gdc_launch_dependents()
         gdc_wait()
+
+
+@triton.jit
+def wait_for_previous(PDL: tl.constexpr):
+    """For a program of an early launch that does need something from the one before."""
+    if PDL:
+        gdc_wait()

@@ -50,27 +50,46 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
-    cycles: float  # Of a multiprocessor, for each element of the shared dim.
+    pace: float  # Nanoseconds of a multiprocessor, for each element of the shared dim,
+    overhead: int  # and to start and to store a tile. Both are fitted to timings.
+    persistent: bool = False
 
 
-# Matrix products, by the size of an element. The cycles are estimates: the larger of the time for the
-# arithmetic and for the loads from the L2 cache.
+# Matrix products, by the size of an element.
+TMA_TILES = {
+    2: (
+        Tile(128, 256, 64, 8, 4, 9.9, 2400, True),
+        Tile(128, 128, 64, 4, 5, 5.4, 900, True),
+        Tile(64, 128, 128, 4, 4, 3.15, 1900),
+        Tile(64, 64, 128, 4, 6, 2.2, 1450),
+        Tile(64, 32, 256, 4, 4, 1.7, 1100),
+        Tile(64, 16, 256, 4, 5, 1.4, 900),
+    ),
+}
 PRODUCT_TILES = {
     2: (
-        Tile(128, 256, 64, 8, 4, 18.7),
-        Tile(128, 128, 64, 8, 4, 10.4),
-        Tile(128, 64, 64, 4, 5, 6.6),
-        Tile(64, 64, 128, 4, 5, 4.4),
-        Tile(64, 32, 128, 4, 6, 3.3),
-        Tile(64, 16, 128, 4, 6, 2.8),
-        Tile(32, 16, 256, 2, 5, 2.2),
+        Tile(128, 256, 64, 8, 3, 10.9, 3300),
+        Tile(128, 128, 64, 4, 3, 6.1, 1350),
+        Tile(128, 64, 128, 8, 4, 4.2, 2400),
+        Tile(64, 64, 64, 4, 4, 3.6, 300),
+        Tile(64, 32, 128, 4, 6, 2.4, 400),
+        Tile(64, 16, 128, 4, 5, 1.8, 300),
+        Tile(16, 16, 256, 2, 6, 1.4, 500),
     ),
-    4: (Tile(128, 128, 16, 8, 3, 170), Tile(64, 64, 16, 4, 3, 50), Tile(32, 16, 32, 4, 4, 12)),
-    8: (Tile(64, 64, 1, 4, 1, 1),),
+    4: (
+        Tile(128, 64, 16, 4, 3, 95, 1000),
+        Tile(32, 32, 32, 4, 4, 19, 500),
+        Tile(32, 16, 64, 2, 4, 13, 500),
+    ),
+    8: (Tile(64, 64, 1, 4, 1, 1, 0),),
 }
-PRODUCT_START_STEPS = 2  # What filling the pipeline and storing a tile cost, in steps of its loop.
 PRODUCT_BAND = 8  # Tiles down a band: the programs of one wave then cover about a square.
-MANY_RUNS_TILE = 128 * 128
+MOST_SUMS_OF_A_WARP = 4096  # Half its registers.
+MOST_LOADS_OF_A_WARP = 2048  # Of single elements in a step. More spill, and take up to 20 times as long.
+LARGEST_STORE_BYTES = 1 << 15  # By TMA, which takes them from shared memory.
+MOST_ALIGNED_BYTES = 32 << 20  # Operands that TMA cannot read are copied for it, up to this size,
+SHALLOWEST_ALIGNED = 512  # if the shared dim is long enough to repay a launch.
+ALIGN_TILE_ELEMENTS = 1024
 FEW_PRODUCT_ROWS = 64  # Hopper's tensor cores take no fewer.
 
 
@@ -85,7 +104,6 @@ class AttentionTile(NamedTuple):
 # Attention, by the size of an element, tallest first.
 QUERY_TILES = {
     2: (
-        AttentionTile(128, 64, 8, 3, 128 * 128),
         AttentionTile(64, 64, 4, 3, 64 * 256),
         AttentionTile(16, 64, 4, 3, 16 * 256),
     ),
@@ -93,22 +111,23 @@ QUERY_TILES = {
 }
 KEY_TILES = {
     2: (
-        AttentionTile(128, 32, 8, 3, 128 * 128),
         AttentionTile(64, 32, 4, 3, 64 * 128),
         AttentionTile(32, 32, 8, 2, 32 * 256),
     ),
     4: (AttentionTile(32, 16, 8, 2, 32 * 256),),
 }
+WARPGROUP_TILE = 64, 4  # The rows and warps of one wgmma.
+VALUE_PART = 32  # Columns of the values, for each program that shares a tile of queries.
 SPAN_ROWS = 2  # Of a mask, for each program that finds their first and last keys.
 
 # Groups and scans
 GROUP_PIECE = 128  # A long group is read in pieces of this many rows, each by any program.
 GROUP_STEP_ROWS = 8  # Wide rows that a thread has in flight.
 GROUP_STEP_ELEMENTS = 32  # Single values that a group reads at a time: a warp's.
-GROUP_TILE_ELEMENTS = 2048  # Of single values, over all the groups of a program.
-GROUP_WARPS = 4
+GROUP_TILE_ELEMENTS = 256  # Of single values, over all the groups of a program.
+GROUP_TILE_WARPS = 2  # For several narrow rows. Otherwise one warp works alone, with no barrier: up to 5 times as fast.
 WIDEST_GROUP_TILE = 128
-SCAN_TILE_ELEMENTS = 4096
+SCAN_TILE_ELEMENTS = 2048
 SCAN_TILE_COLUMNS = 32  # At most: a cache line of float32.
-SCAN_WARPS = 8
-CARRY_STEP = 64  # Chunks' totals that are loaded at once, to be added in turn.
+SCAN_WARPS = 4
+CARRY_LOADS = 4  # Of a warp, over chunks' totals. Adding those in turn hides the latency of the next ones.

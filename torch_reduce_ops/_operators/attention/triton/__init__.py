@@ -7,17 +7,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from torch_reduce_ops._backends import Kernel
-from torch_reduce_ops._backends.gpu import DeviceInfo
+from torch_reduce_ops._backends.gpu import DeviceInfo, has_pdl, uses_tma
 from torch_reduce_ops._backends.triton import target_of, tuning
-from torch_reduce_ops._backends.triton.launch import Launch, Pointer, Variant, float_bits
+from torch_reduce_ops._backends.triton.launch import Launch, Pointer, Tiled, Variant, float_bits, tma_layout
+from torch_reduce_ops._backends.triton.steps import Scratch, Step, kernel_of_steps
 from torch_reduce_ops._backends.triton.tuning import AttentionTile
 from torch_reduce_ops._core.dtypes import HALVES
 from torch_reduce_ops._core.geometry import VECTOR_BYTES, ceil_div, next_power_of_two
 
-from ..problem import Attention, AttentionProblem, Mask
+from ..problem import BLOCK, Attention, AttentionProblem, Mask
 from .keys import key_kernel
 from .queries import query_kernel
 from .tiles import span_kernel
@@ -46,7 +46,13 @@ def _fitting(tiles: Sequence[AttentionTile], a: Attention, gpu: DeviceInfo, held
         if each.height * width <= each.most_elements
         and (held * each.height + 4 * each.step) * width * size <= gpu.shared_bytes
     ]
-    return fitting or [tiles[-1]._replace(stages=1)]
+
+    def paired(tile: AttentionTile) -> AttentionTile:
+        """Two programs on a multiprocessor gain more than a third stage."""
+        shared_bytes = (held * tile.height + 2 * tile.stages * tile.step) * width * size
+        return tile._replace(stages=2) if tile.warps <= 4 and 2 * shared_bytes > gpu.shared_bytes else tile
+
+    return [*map(paired, fitting)] or [tiles[-1]._replace(stages=1)]
 
 
 def query_tiles(a: Attention, gpu: DeviceInfo) -> list[AttentionTile]:
@@ -60,9 +66,30 @@ def key_tiles(a: Attention, gpu: DeviceInfo) -> list[AttentionTile]:
 def _choose(tiles: Sequence[AttentionTile], matrices: int, rows: int, gpu: DeviceInfo) -> AttentionTile:
     """The tallest that is not half empty and leaves few multiprocessors idle."""
     for tile in tiles:
+        # sm_90 takes a tile of this height with an instruction that is the faster even for one row.
+        if gpu.architecture == 90 and (tile.height, tile.warps) == tuning.WARPGROUP_TILE:
+            return tile
         if 2 * rows > tile.height and 2 * matrices * ceil_div(rows, tile.height) > gpu.multiprocessors:
             return tile
     return tiles[-1]
+
+
+def _value_parts(a: Attention, programs: int, gpu: DeviceInfo) -> int:
+    """Where few programs walk the keys, idle multiprocessors take some of the values' columns."""
+    parts = a.value_size // tuning.VALUE_PART
+    splits = a.value_size % tuning.VALUE_PART == 0 and not a.backward
+    return parts if splits and programs * parts <= gpu.multiprocessors else 1
+
+
+def _tma_layouts(problem: AttentionProblem, gpu: DeviceInfo) -> list[Any]:
+    """Of the keys and the values, or none."""
+    a = problem.attention
+    layouts = [
+        tma_layout((a.batch, a.heads // a.group, a.keys, size), (*strides, 1), a.element)
+        for size, strides in ((a.head_size, a.key), (a.value_size, a.value))
+    ]
+    suits = uses_tma(gpu.architecture) and problem.aligned and a.element in HALVES
+    return layouts if suits and all(layouts) else []
 
 
 def _plan_spans(a: Attention, mask: Pointer, gpu: DeviceInfo) -> Launch:
@@ -79,57 +106,62 @@ def plan_launches(problem: AttentionProblem, gpu: DeviceInfo, choose: _Choose = 
         Pointer(a.element, vector * a.element.itemsize),
         Pointer(a.mask_element, a.mask_element.itemsize),
     )
-    pointers = rows, rows, rows, mask, _SPANS, rows, rows, rows, _STATISTICS
     spans_strides = 3 * a.queries * a.masks[1] * (a.masks[0] > 1), 3 * a.queries * (a.masks[1] > 1)
     sizes = a.heads, a.group, a.queries, a.keys, a.reach, float_bits(a.scale)
     integers = *sizes, *spans_strides, *a.mask, a.mask_column, *a.query, *a.key, *a.value, *a.grad
 
-    def launch(kernel: Any, tile: AttentionTile, programs: int, own: Sequence[int], last: Any) -> Launch:
+    def variant(kernel: Any, tile: AttentionTile, value_size: int, tma: bool, /, **own: Any) -> Variant:
+        widths = _width(a.head_size), _width(value_size)
+        cache = [Tiled(a.element, (1, 1, BLOCK, width)) if tma else rows for width in widths]
         constants = (
             ("HEIGHT", tile.height),
             ("HEAD_SIZE", a.head_size),
-            ("HEAD_WIDTH", _width(a.head_size)),
-            ("VALUE_SIZE", a.value_size),
-            ("VALUE_WIDTH", _width(a.value_size)),
+            ("HEAD_WIDTH", widths[0]),
+            ("VALUE_SIZE", value_size),
+            ("VALUE_WIDTH", widths[1]),
             ("VECTOR", vector),
             ("MASKED", masked),
             ("FAST", a.element in HALVES and gpu.architecture > 0),
-            last,
+            ("PDL", has_pdl(gpu.architecture)),
+            *own.items(),
         )
-        variant = Variant(kernel, pointers, constants, tile.warps, stages=tile.stages)
-        return Launch(variant, programs, (*integers, *own), gpu.architecture)
+        pointers = *cache, rows, mask, _SPANS, rows, rows, rows, _STATISTICS
+        return Variant(kernel, pointers, constants, tile.warps, stages=tile.stages)
 
     matrices, height = a.batch * a.heads // a.packed, a.queries * a.packed
-    tile = choose(query_tiles(a, gpu), matrices, height, gpu)
-    own = *a.out, *a.query_grad, a.packed
-    queries = launch(
-        query_kernel, tile, matrices * ceil_div(height, tile.height), own, ("BACKWARD", a.backward)
-    )
+    tile, layouts = choose(query_tiles(a, gpu), matrices, height, gpu), _tma_layouts(problem, gpu)
+    programs = matrices * ceil_div(height, tile.height)
+    parts, tma = _value_parts(a, programs, gpu), bool(layouts)
+    own = {"PACKED": a.packed, "PARTS": parts, "TMA": tma, "BACKWARD": a.backward}
+    over_queries = variant(query_kernel, tile, a.value_size // parts, tma, **own)
+    queries = Launch(over_queries, programs * parts, (*integers, *a.out, *a.query_grad), gpu.architecture, layouts)
     keys = None
     if a.backward:
         matrices = a.batch * a.heads // a.group
         tile = choose(key_tiles(a, gpu), matrices, a.keys, gpu)
+        over_keys = variant(key_kernel, tile, a.value_size, False, STEP=tile.step)
         programs = matrices * ceil_div(a.keys, tile.height)
-        keys = launch(key_kernel, tile, programs, (*a.key_grad, *a.value_grad), ("STEP", tile.step))
+        keys = Launch(over_keys, programs, (*integers, *a.key_grad, *a.value_grad), gpu.architecture)
     return Launches(_plan_spans(a, mask, gpu) if masked else None, queries, keys)
 
 
 def plan(problem: AttentionProblem, choose: _Choose = _choose) -> Kernel:
     a, launches = problem.attention, plan_launches(problem, target_of(problem.device), choose)
-    spans_size, statistics_size = 3 * math.prod(a.masks) * a.queries, 3 * a.batch * a.heads * a.queries
-
-    def run(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, out: Tensor, *grads: Tensor) -> None:
-        spans = None
-        if launches.spans:
-            launches.spans(mask, spans := query.new_empty(spans_size, dtype=torch.int32))
-        if launches.keys is None:
-            return launches.queries(query, key, value, mask, spans, out, None, None, None)
-        grad, query_grad, key_grad, value_grad = grads
-        statistics = query.new_empty(statistics_size, dtype=torch.float32)
-        launches.queries(query, key, value, mask, spans, out, grad, query_grad, statistics)
-        launches.keys(query, key, value, mask, spans, grad, key_grad, value_grad, statistics)
-
-    return Kernel(f"fused, in tiles of {dict(launches.queries.variant.constants)['HEIGHT']} queries", run)
+    query, key, value, mask, out, grad, query_grad, key_grad, value_grad = range(9)
+    tensors = 9 if a.backward else 5
+    spans, statistics = tensors, tensors + 1
+    scratch = [
+        Scratch(torch.int32, 3 * math.prod(a.masks) * a.queries * (launches.spans is not None)),
+        Scratch(torch.float32, 3 * a.batch * a.heads * a.queries * a.backward),
+    ]
+    steps, inputs = [Step(launches.spans, (mask, spans))] if launches.spans else [], (key, value, query, mask)
+    if launches.keys:
+        steps.append(Step(launches.queries, (*inputs, spans, out, grad, query_grad, statistics)))
+        steps.append(Step(launches.keys, (*inputs, spans, grad, key_grad, value_grad, statistics)))
+    else:
+        steps.append(Step(launches.queries, (*inputs, spans, out, -1, -1, -1)))
+    name = f"fused, in tiles of {dict(launches.queries.variant.constants)['HEIGHT']} queries"
+    return kernel_of_steps(name, problem.device, tensors, steps, scratch)
 
 
 def every_kernel(problem: AttentionProblem) -> list[Kernel]:

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from torch_reduce_ops._backends.triton.addresses import whole
+from torch_reduce_ops._backends.triton.pdl import begin_launch
 from torch_reduce_ops._backends.triton.reducers import multiply
 
 from .tiles import (
@@ -96,9 +97,9 @@ def _take_queries(
 
 @triton.jit
 def key_kernel(
-    query,
     key,
     value,
+    query,
     mask,
     spans,
     grad,
@@ -143,6 +144,7 @@ def key_kernel(
     VECTOR: tl.constexpr,
     MASKED: tl.constexpr,
     FAST: tl.constexpr,
+    PDL: tl.constexpr,
     STEP: tl.constexpr,
 ):
     heads, group = tl.cast(heads, tl.int32), tl.cast(group, tl.int32)
@@ -152,6 +154,7 @@ def key_kernel(
     batch, shared_head = (matrix // (heads // group)).to(tl.int64), (matrix % (heads // group)).to(tl.int64)
     places = begin + tl.arange(0, HEIGHT)
     present, index = places < keys, places.to(tl.int64)
+    begin_launch(0, PDL)
     key += whole(batch * key_batch + shared_head * key_head + index * key_row, VECTOR)
     value += whole(batch * value_batch + shared_head * value_head + index * value_row, VECTOR)
     k, v = load_rows(key, present, HEAD_SIZE, HEAD_WIDTH), load_rows(value, present, VALUE_SIZE, VALUE_WIDTH)

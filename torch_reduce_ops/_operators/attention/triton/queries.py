@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from torch_reduce_ops._backends.triton.addresses import whole
+from torch_reduce_ops._backends.triton.pdl import begin_launch
 from torch_reduce_ops._backends.triton.reducers import multiply, widen
 from torch_reduce_ops._backends.triton.trees import sum_rows
 
@@ -34,56 +35,35 @@ def _block_sum(terms):
 
 
 @triton.jit
-def _take_blocks(
-    state,
-    held,
-    source,
-    masking,
-    low,
-    high,
-    HEAD_SIZE: tl.constexpr,
-    VALUE_SIZE: tl.constexpr,
-    VALUE_WIDTH: tl.constexpr,
-    AT_EDGE: tl.constexpr,
-    MASKED: tl.constexpr,
-    BACKWARD: tl.constexpr,
-    FAST: tl.constexpr,
-):
-    """Takes keys [low, high) into an online softmax. Unless AT_EDGE, every query sees them all plainly."""
-    top, total, sums = state
-    q, grad, offset, scale = held
-    key, key_row, value, value_row = source
-    first, end, plain, mask_rows, mask_column = masking
-    steps = tl.arange(0, KEY_BLOCK)
-    key_rows, value_rows = key + low * key_row + steps * key_row, value + low * value_row + steps * value_row
-    for begin in range(low, high, KEY_BLOCK):
-        present = begin + steps < high if AT_EDGE else steps >= 0
-        k = load_rows(key_rows, present, HEAD_SIZE, q.shape[1])
-        scores = multiply(products(q, k), scale[:, None])
-        if AT_EDGE:
-            places = begin + steps[None, :]
-            entries = mask_rows[:, None] + places.to(tl.int64) * mask_column
-            scores = hide(scores, places, first[:, None], end[:, None], plain[:, None], entries, MASKED, FAST)
-        before, top = top, tl.maximum(top, tl.max(scores, 1))
-        shift = tl.where(top == HIDDEN, 0.0, top)
-        fading, weights = weight_of(before - shift, FAST), weight_of(scores - shift[:, None], FAST)
-        total = multiply(total, fading) + _block_sum(weights)
-        v = load_rows(value_rows, present, VALUE_SIZE, VALUE_WIDTH)
-        if BACKWARD:
-            sums = add_weighted(
-                sums * fading[:, None], weights * (products(grad, v) - offset[:, None]), k, FAST
-            )
-        else:
-            sums = add_weighted(sums * fading[:, None], weights, v, FAST)
-        key_rows, value_rows = key_rows + KEY_BLOCK * key_row, value_rows + KEY_BLOCK * value_row
-    return top, total, sums
+def _block(source, begin, high, SIZE: tl.constexpr, WIDTH: tl.constexpr, VECTOR: tl.constexpr, TMA: tl.constexpr):
+    """Of one head's keys or values. Those from `high` on are hidden, so they may be zeros or not."""
+    tensor, batch, head, column, batch_stride, head_stride, row_stride = source
+    if TMA:
+        return tl.reshape(tensor.load([batch, head, begin, column]), (KEY_BLOCK, WIDTH))
+    else:
+        start = whole(batch.to(tl.int64) * batch_stride + head.to(tl.int64) * head_stride + column, VECTOR)
+        steps, row_stride = tl.arange(0, KEY_BLOCK), whole(row_stride, VECTOR)
+        rows = tensor + start + begin * row_stride + steps * row_stride
+        return load_rows(rows, begin + steps < high, SIZE, WIDTH)
+
+
+@triton.jit
+def _range_of_keys(spans, first, end, plain, present, queries, keys, reach):
+    """For a masked tile: blocks from `low` to `high`, and the key up to which every query sees all plainly."""
+    firsts = tl.zeros((SCAN,), tl.int32) + keys
+    for begin in range(0, queries, SCAN):
+        others = begin + tl.arange(0, SCAN)
+        firsts = tl.minimum(firsts, read_spans(spans, others, others < queries, keys, reach, True)[0])
+    low = tl.min(first)
+    low -= (low - tl.min(firsts)) % KEY_BLOCK
+    return low, tl.min(tl.where(present, tl.where(plain & (first <= low), end, 0), keys)), tl.max(end)
 
 
 @triton.jit
 def query_kernel(
-    query,
     key,
     value,
+    query,
     mask,
     spans,
     out,
@@ -120,7 +100,6 @@ def query_kernel(
     query_grad_batch,
     query_grad_head,
     query_grad_row,
-    packed,
     HEIGHT: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     HEAD_WIDTH: tl.constexpr,
@@ -129,81 +108,66 @@ def query_kernel(
     VECTOR: tl.constexpr,
     MASKED: tl.constexpr,
     FAST: tl.constexpr,
+    PDL: tl.constexpr,
+    PACKED: tl.constexpr,
+    PARTS: tl.constexpr,
+    TMA: tl.constexpr,
     BACKWARD: tl.constexpr,
 ):
-    """A tile's rows go through `packed` heads, which read the same keys, and then to the next query."""
-    heads, group, packed = tl.cast(heads, tl.int32), tl.cast(group, tl.int32), tl.cast(packed, tl.int32)
+    """A tile's rows go through PACKED heads, which read the same keys, and then to the next query.
+
+    PARTS programs may share a tile. Each then takes all the scores, and VALUE_SIZE of the values' columns.
+    """
+    heads, group = tl.cast(heads, tl.int32), tl.cast(group, tl.int32)
     queries, keys, reach = tl.cast(queries, tl.int32), tl.cast(keys, tl.int32), tl.cast(reach, tl.int32)
-    tiles = tl.cdiv(queries * packed, HEIGHT)
+    tiles, task = tl.cdiv(queries * PACKED, HEIGHT), tl.program_id(0) // PARTS
     # The last tiles of a causal head are the longest, so they come first.
-    matrix, tile = tl.program_id(0) // tiles, tiles - 1 - tl.program_id(0) % tiles
-    batch, first_head = (matrix // (heads // packed)).to(tl.int64), matrix % (heads // packed) * packed
-    rows = tile * HEIGHT + tl.arange(0, HEIGHT)
-    present, shared_head = rows // packed < queries, (first_head // group).to(tl.int64)
-    index, head = (rows // packed).to(tl.int64), (first_head + rows % packed).to(tl.int64)
+    matrix, top_row = task // tiles, (tiles - 1 - task % tiles) * HEIGHT
+    sequence, first_head = matrix // (heads // PACKED), matrix % (heads // PACKED) * PACKED
+    rows, column = top_row + tl.arange(0, HEIGHT), tl.program_id(0) % PARTS * VALUE_SIZE
+    present, batch = rows // PACKED < queries, sequence.to(tl.int64)
+    index, head = (rows // PACKED).to(tl.int64), (first_head + rows % PACKED).to(tl.int64)
+    begin_launch(0, PDL)
 
     spans += batch * spans_batch + first_head.to(tl.int64) * spans_head
-    first, end, plain = read_spans(spans, rows // packed, present, keys, reach, MASKED)
-    low, high = tl.zeros_like(keys), tl.max(end)
+    first, end, plain = read_spans(spans, rows // PACKED, present, keys, reach, MASKED)
     if MASKED:
-        firsts = tl.zeros((SCAN,), tl.int32) + keys
-        for begin in range(0, queries, SCAN):
-            others = begin + tl.arange(0, SCAN)
-            firsts = tl.minimum(firsts, read_spans(spans, others, others < queries, keys, reach, MASKED)[0])
-        low = tl.min(first)
-        low -= (low - tl.min(firsts)) % KEY_BLOCK
-    plain_end = tl.min(tl.where(present, tl.where(plain & (first <= low), end, 0), keys))
-    middle = low + tl.maximum(plain_end - low, 0) // KEY_BLOCK * KEY_BLOCK
+        low, plain_end, high = _range_of_keys(spans, first, end, plain, present, queries, keys, reach)
+    else:
+        low, plain_end = 0, tl.minimum(top_row // PACKED + reach, keys)
+        high = tl.minimum(tl.minimum((top_row + HEIGHT - 1) // PACKED, queries - 1) + reach, keys)
 
     query += whole(batch * query_batch + head * query_head + index * query_row, VECTOR)
-    out += whole(batch * out_batch + head * out_head + index * out_row, VECTOR)
     q, zeros = load_rows(query, present, HEAD_SIZE, HEAD_WIDTH), tl.zeros((HEIGHT,), tl.float32)
+    out += whole(batch * out_batch + head * out_head + index * out_row + column, VECTOR)
     scale = zeros + as_float(scale_bits)
     if BACKWARD:
         grad += whole(batch * grad_batch + head * grad_head + index * grad_row, VECTOR)
-        g, result = (
-            load_rows(grad, present, VALUE_SIZE, VALUE_WIDTH),
-            load_rows(out, present, VALUE_SIZE, VALUE_WIDTH),
-        )
+        g = load_rows(grad, present, VALUE_SIZE, VALUE_WIDTH)
+        result = load_rows(out, present, VALUE_SIZE, VALUE_WIDTH)
         offset = sum_rows(multiply(widen(g, tl.float32), widen(result, tl.float32))) + 0.0
-        held = q, g, offset, in_units(scale, FAST)
-    else:
-        held = q, zeros, zeros, in_units(scale, FAST)
-    key += whole(batch * key_batch + shared_head * key_head, VECTOR)
-    value += whole(batch * value_batch + shared_head * value_head, VECTOR)
-    source = key, whole(key_row, VECTOR), value, whole(value_row, VECTOR)
-    masking = first, end, plain, mask + batch * mask_batch + head * mask_head + index * mask_row, mask_column
-    state = zeros + HIDDEN, zeros, tl.zeros((HEIGHT, HEAD_WIDTH if BACKWARD else VALUE_WIDTH), tl.float32)
-    state = _take_blocks(
-        state,
-        held,
-        source,
-        masking,
-        low,
-        middle,
-        HEAD_SIZE,
-        VALUE_SIZE,
-        VALUE_WIDTH,
-        False,
-        MASKED,
-        BACKWARD,
-        FAST,
-    )
-    top, total, sums = _take_blocks(
-        state,
-        held,
-        source,
-        masking,
-        middle,
-        high,
-        HEAD_SIZE,
-        VALUE_SIZE,
-        VALUE_WIDTH,
-        True,
-        MASKED,
-        BACKWARD,
-        FAST,
-    )
+    own_keys = key, sequence, first_head // group, 0, key_batch, key_head, key_row
+    own_values = value, sequence, first_head // group, column, value_batch, value_head, value_row
+    mask += batch * mask_batch + head * mask_head + index * mask_row
+
+    top, total, factor = zeros + HIDDEN, zeros, in_units(scale, FAST)
+    sums = tl.zeros((HEIGHT, HEAD_WIDTH if BACKWARD else VALUE_WIDTH), tl.float32)
+    for begin in range(low, high, KEY_BLOCK):
+        k = _block(own_keys, begin, high, HEAD_SIZE, HEAD_WIDTH, VECTOR, TMA)
+        scores = multiply(products(q, k), factor[:, None])
+        if begin + KEY_BLOCK > plain_end:
+            places = begin + tl.arange(0, KEY_BLOCK)[None, :]
+            entries = mask[:, None] + places.to(tl.int64) * mask_column
+            scores = hide(scores, places, first[:, None], end[:, None], plain[:, None], entries, MASKED, FAST)
+        before, top = top, tl.maximum(top, tl.max(scores, 1))
+        shift = tl.where(top == HIDDEN, 0.0, top)
+        fading, weights = weight_of(before - shift, FAST), weight_of(scores - shift[:, None], FAST)
+        total = multiply(total, fading) + _block_sum(weights)
+        v = _block(own_values, begin, high, VALUE_SIZE, VALUE_WIDTH, VECTOR, TMA)
+        if BACKWARD:
+            sums = add_weighted(sums * fading[:, None], weights * (products(g, v) - offset[:, None]), k, FAST)
+        else:
+            sums = add_weighted(sums * fading[:, None], weights, v, FAST)
 
     share = tl.where(total == 0, 0.0, tl.div_rn(zeros + 1.0, total))
     if BACKWARD:

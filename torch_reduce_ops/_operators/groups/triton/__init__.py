@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_reduce_ops._backends import Kernel
-from torch_reduce_ops._backends.gpu import WARP
+from torch_reduce_ops._backends.gpu import WARP, has_pdl
 from torch_reduce_ops._backends.triton import architecture_of, tuning
 from torch_reduce_ops._backends.triton.launch import Launch, Pointer, Variant
 from torch_reduce_ops._backends.triton.reducers import COMBINES, FINISHES, LIFTS
@@ -19,13 +19,12 @@ from .kernels import CHUNKS, GROUPS, PIECES, group_kernel
 
 def plan_launches(problem: GroupProblem, architecture: int) -> list[Launch]:
     recipe, lines, size = problem.recipe, problem.lines, problem.recipe.element.itemsize
-    height, width, vector = tuning.GROUP_TILE_ELEMENTS // tuning.GROUP_STEP_ELEMENTS, 1, 1
+    height, width, vector, warps = tuning.GROUP_TILE_ELEMENTS // tuning.GROUP_STEP_ELEMENTS, 1, 1, 1
     if lines.wide:
-        width, vector = (
-            min(next_power_of_two(lines.inner), tuning.WIDEST_GROUP_TILE),
-            lines.vector(size, problem.misalignment),
-        )
-        height = max(tuning.GROUP_WARPS * WARP * min(vector, VECTOR_BYTES // 4) // width, 1)
+        width = min(next_power_of_two(lines.inner), tuning.WIDEST_GROUP_TILE)
+        vector = lines.vector(size, problem.misalignment)
+        warps = 1 if width == tuning.WIDEST_GROUP_TILE else tuning.GROUP_TILE_WARPS
+        height = max(warps * WARP * min(vector, VECTOR_BYTES // 4) // width, 1)
     numbers, partials = Pointer(torch.int64, 8), Pointer(recipe.accumulator, VECTOR_BYTES)
     input, out = (Pointer(each, min(vector * each.itemsize, VECTOR_BYTES)) for each in recipe[:2])
 
@@ -43,10 +42,11 @@ def plan_launches(problem: GroupProblem, architecture: int) -> list[Launch]:
             ("IDENTITY", recipe.identity),
             ("IS_NORM", recipe.lift is Lift.SQUARE),
             ("GATHERS", problem.by_index),
+            ("PDL", has_pdl(architecture)),
         )
         pointers = input, numbers, numbers, partials, partials, out
         variant = Variant(
-            group_kernel, pointers, constants, tuning.GROUP_WARPS, stage == GROUPS.value, stages=1
+            group_kernel, pointers, constants, warps, stage == GROUPS.value, stages=1
         )
         # With nothing to reduce, the groups are still checked.
         tasks = max(lines.outer * ceil_div(lines.inner, width), 1) * items

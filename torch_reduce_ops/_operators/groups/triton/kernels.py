@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from torch_reduce_ops._backends.triton.addresses import whole
+from torch_reduce_ops._backends.triton.pdl import begin_launch, wait_for_previous
 from torch_reduce_ops._backends.triton.reducers import narrow, widen
 from torch_reduce_ops._backends.triton.trees import empty_stack, onto_stack, push, reduce_tile
 from torch_reduce_ops._core.recipe import CHUNK
@@ -121,8 +122,11 @@ def group_kernel(
     IDENTITY: tl.constexpr,
     IS_NORM: tl.constexpr,
     GATHERS: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     """A program takes HEIGHT of the `items`, which are windows or groups, in WIDTH lines each."""
+    # The later stages start early, and wait only before they read the totals of an earlier one.
+    begin_launch(0 if STAGE == PIECES else length >= PIECE, PDL)
     length, groups, inner = tl.cast(length, tl.int64), tl.cast(groups, tl.int64), whole(inner, VECTOR)
     task = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     blocks = tl.maximum(tl.cdiv(inner, WIDTH), 1)
@@ -155,19 +159,20 @@ def group_kernel(
         source = lines, whole(stride, VECTOR), order, end - count, inside
         total = _tree(source, count, identity, tl.max(count), identity, PIECE, STEP, LIFT, COMBINE, GATHERS)
         count = (size % _CHUNK // PIECE).to(tl.int32)
-        if tl.max(count) > 0:
+        if tl.max(size) >= PIECE:
+            wait_for_previous(PDL)
             slots = pieces, inner, order, (end - size % _CHUNK) // PIECE, inside
             total = _tree(
                 slots, count, total, tl.max(count) + 1, identity, _CHUNK // PIECE, STEP, widen, COMBINE, False
             )
-        folded, whole_chunks = identity, size // _CHUNK
-        for at in range(0, tl.max(whole_chunks), 8):
-            for more in tl.static_range(8):
-                totals = chunks, inner, order, start // _CHUNK, inside
-                folded = COMBINE(
-                    folded, _values(totals, at + more, whole_chunks, identity, identity, widen, False)
-                )
-        total = FINISH(COMBINE(folded, total), size)
+            folded, whole_chunks = identity, size // _CHUNK
+            for at in range(0, tl.max(whole_chunks), 8):
+                for more in tl.static_range(8):
+                    totals = chunks, inner, order, start // _CHUNK, inside
+                    chunk = _values(totals, at + more, whole_chunks, identity, identity, widen, False)
+                    folded = COMBINE(folded, chunk)
+            total = COMBINE(folded, total)
+        total = FINISH(COMBINE(identity, total), size)
         if IS_NORM:  # That of one element is its size, even where its square is out of range.
             alone = _values(source, 0, (size == 1).to(tl.int32), identity, identity, widen, GATHERS)
             total = tl.where(size == 1, tl.abs(alone), total)
@@ -183,6 +188,7 @@ def group_kernel(
             )
             tl.store(pieces + item * inner, total, inside & is_whole)
         else:
+            wait_for_previous(PDL)
             slots, count = (
                 (pieces, inner, order, first // PIECE, inside),
                 tl.where(is_whole, _CHUNK // PIECE, 0),

@@ -1,10 +1,11 @@
-"""The one Triton kernel of the matrix products. A program takes a tile through the whole shared dim."""
+"""The Triton kernel for any matrix product. A program takes a tile through the whole shared dim."""
 
 # mypy: disable-error-code="no-untyped-def"
 import triton
 import triton.language as tl
 
 from torch_reduce_ops._backends.triton.dot import dot
+from torch_reduce_ops._backends.triton.pdl import begin_launch
 from torch_reduce_ops._backends.triton.reducers import narrow, widen
 
 from ..problem import RUN, Ragged
@@ -67,6 +68,26 @@ def _run_total(left, right, depth, zeros, DEPTH: tl.constexpr, LEFT: tl.constexp
         a, b = a + DEPTH * a_stride, b + DEPTH * b_stride
     # How many zeros came last depends on the tile, so the sign of a zero may not.
     return total if PADS_FRONT else total + 0.0
+
+
+@triton.jit
+def place_of(tile, down, across, BAND: tl.constexpr):
+    """Tiles are counted down bands of a few, so that those which run together share operands in the cache."""
+    top = tile // across // BAND * BAND
+    band, in_band = tl.minimum(down - top, BAND), tile - top * across
+    return top + in_band % band, in_band // band
+
+
+@triton.jit
+def with_bias(total, bias, rows, columns, row_stride, column_stride, BIAS: tl.constexpr):
+    """BIAS has the dims along which the bias varies, and is 0 if there is none."""
+    if ALONG_ROWS & BIAS:
+        bias += rows * row_stride
+    if ALONG_COLUMNS & BIAS:
+        bias += columns * column_stride
+    if BIAS:
+        total += widen(tl.load(bias), total.dtype)
+    return total
 
 
 @triton.jit
@@ -134,18 +155,17 @@ def product_kernel(
     BIAS: tl.constexpr,
     MANY_RUNS: tl.constexpr,
     RAGGED: tl.constexpr,
+    PDL: tl.constexpr,
 ):
-    """BIAS has the dims along which the bias varies, and is 0 if there is none."""
-    # Programs go down bands of a few tiles, so that those which run together share operands in the cache.
     down, across = tl.cast(tl.cdiv(rows, HEIGHT), tl.int32), tl.cast(tl.cdiv(columns, WIDTH), tl.int32)
     if RAGGED == _RAGGED_ROWS:
         down += tl.cast(inner, tl.int32)
     matrix, tile = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
-    top = tile // across // BAND * BAND
-    band, in_band = tl.minimum(down - top, BAND), tile - top * across
-    row, column = tl.cast(top + in_band % band, tl.int64) * HEIGHT, tl.cast(in_band // band, tl.int64) * WIDTH
+    row, column = place_of(tile, down, across, BAND)
+    row, column = tl.cast(row, tl.int64) * HEIGHT, tl.cast(column, tl.int64) * WIDTH
     major = tl.cast(matrix // tl.cast(inner, tl.int32), tl.int64)
     minor = matrix - major * inner
+    begin_launch(0, PDL)
     if RAGGED == _RAGGED_ROWS:
         minor = _group_of_tile(ends, inner, row // HEIGHT, HEIGHT)
         first, size = _group(ends, minor, rows)
@@ -181,13 +201,9 @@ def product_kernel(
                 (a, a_inside, a_stride), (b, b_inside, b_stride), length, zeros, DEPTH, LEFT, RIGHT
             )
 
-    if BIAS:
-        place = bias + major * bias_outer + minor * bias_inner
-        if ALONG_ROWS & BIAS:
-            place += tl.minimum(row + i, rows - 1) * bias_row
-        if ALONG_COLUMNS & BIAS:
-            place += tl.minimum(column + j, columns - 1) * bias_column
-        total += widen(tl.load(place), total.dtype)
+    bias += major * bias_outer + minor * bias_inner
+    own_rows, own_columns = tl.minimum(row + i, rows - 1), tl.minimum(column + j, columns - 1)
+    total = with_bias(total, bias, own_rows, own_columns, bias_row, bias_column, BIAS)
     c = out + _whole(major * out_outer + minor * out_inner, OUT)
     inside = _below(i, height, OUT, ALONG_ROWS) & _below(j, width, OUT, ALONG_COLUMNS)
     tl.store(

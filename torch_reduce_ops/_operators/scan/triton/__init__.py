@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from torch import Tensor
-
 from torch_reduce_ops._backends import Kernel
 from torch_reduce_ops._backends.gpu import WARP, DeviceInfo
 from torch_reduce_ops._backends.triton import target_of, tuning
 from torch_reduce_ops._backends.triton.launch import Launch, Pointer, Variant
 from torch_reduce_ops._backends.triton.reducers import LIFTS
+from torch_reduce_ops._backends.triton.steps import Scratch, Step, kernel_of_steps
 from torch_reduce_ops._core.geometry import VECTOR_BYTES, ceil_div, next_power_of_two
 from torch_reduce_ops._core.recipe import CHUNK
 
@@ -50,24 +49,15 @@ def plan_launches(problem: AlongLines, gpu: DeviceInfo) -> list[Launch]:
     if splits == 1:
         return [scan(False)]
     count = lines.outer * lines.inner
-    variant = Variant(carry_kernel, (carries,), (("STEP", tuning.CARRY_STEP), ("WIDTH", WARP)), 1, stages=1)
-    return [
-        scan(True),
-        Launch(variant, ceil_div(count, WARP), (chunks, count), gpu.architecture),
-        scan(False),
-    ]
+    variant = Variant(carry_kernel, (carries,), (("WIDTH", WARP), ("LOADS", tuning.CARRY_LOADS)), 1, stages=1)
+    return [scan(True), Launch(variant, count, (chunks, count), gpu.architecture), scan(False)]
 
 
 def plan(problem: AlongLines) -> Kernel:
-    lines, (*first, last) = problem.lines, plan_launches(problem, target_of(problem.device))
-    if not first:
-        return Kernel("one pass", lambda input, out: last(input, None, out))
-
-    def run(input: Tensor, out: Tensor) -> None:
-        size = ceil_div(lines.length, CHUNK) * lines.outer * lines.inner
-        carries = input.new_empty(size, dtype=problem.recipe.accumulator)
-        first[0](input, carries, out)
-        first[1](carries)
-        last(input, carries, out)
-
-    return Kernel("two passes", run)
+    lines, launches = problem.lines, plan_launches(problem, target_of(problem.device))
+    input, out, carries = range(3)
+    if len(launches) == 1:
+        return kernel_of_steps("one pass", problem.device, 2, [Step(launches[0], (input, -1, out))])
+    steps = [*map(Step, launches, [(input, carries, out), (carries,), (input, carries, out)])]
+    size = ceil_div(lines.length, CHUNK) * lines.outer * lines.inner
+    return kernel_of_steps("two passes", problem.device, 2, steps, [Scratch(problem.recipe.accumulator, size)])

@@ -89,20 +89,24 @@ def scan_kernel(
 
 
 @triton.jit
-def carry_kernel(carries, chunks, lines, STEP: tl.constexpr, WIDTH: tl.constexpr):
-    """Turns each chunk's total into the sum of those before it, from left to right."""
-    line = tl.program_id(0).to(tl.int64) * WIDTH + tl.arange(0, WIDTH)
-    carry = tl.zeros((WIDTH,), carries.dtype.element_ty)
-    for at in range(0, chunks, STEP):
-        totals = ()  # All are loaded before any is stored, so that the loads overlap.
-        for more in tl.static_range(STEP):
-            totals += (
-                tl.load(
-                    carries + (at + more) * lines + line, line < tl.where(at + more < chunks, lines, 0), 0
-                ),
-            )
-        for more in tl.static_range(STEP):
-            tl.store(
-                carries + (at + more) * lines + line, carry, line < tl.where(at + more < chunks, lines, 0)
-            )
-            carry += totals[more]
+def _ahead(carries, at, chunks, lines, WIDTH: tl.constexpr, LOADS: tl.constexpr):
+    totals = ()
+    for load in tl.static_range(LOADS):
+        chunk = at + load * WIDTH + tl.arange(0, WIDTH)
+        totals += (tl.load(carries + chunk * lines, chunk < chunks, 0),)
+    return totals
+
+
+@triton.jit
+def carry_kernel(carries, chunks, lines, WIDTH: tl.constexpr, LOADS: tl.constexpr):
+    """Turns each chunk's total into the sum of those before it, from left to right. A warp takes a line."""
+    carries, lanes = carries + tl.program_id(0), tl.arange(0, WIDTH)
+    carry, ahead = tl.zeros((WIDTH,), carries.dtype.element_ty), _ahead(carries, 0, chunks, lines, WIDTH, LOADS)
+    for at in range(0, chunks, LOADS * WIDTH):
+        totals, ahead = ahead, _ahead(carries, at + LOADS * WIDTH, chunks, lines, WIDTH, LOADS)
+        for load in tl.static_range(LOADS):
+            before, chunk = carry, at + load * WIDTH + lanes
+            for lane in tl.static_range(WIDTH):
+                before = tl.where(lanes == lane, carry, before)
+                carry += tl.gather(totals[load], tl.full((WIDTH,), lane, tl.int32), 0)
+            tl.store(carries + chunk * lines, before, chunk < chunks)

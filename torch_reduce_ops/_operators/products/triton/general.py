@@ -1,0 +1,88 @@
+"""Plans the kernel that takes any product: batched, grouped, in any layout, on any GPU."""
+
+from __future__ import annotations
+
+import torch
+
+from torch_reduce_ops._backends.gpu import WARP, DeviceInfo, has_pdl
+from torch_reduce_ops._backends.triton import tuning
+from torch_reduce_ops._backends.triton.launch import Launch, Pointer, Variant
+from torch_reduce_ops._backends.triton.steps import Scratch, Step
+from torch_reduce_ops._backends.triton.tuning import Tile
+from torch_reduce_ops._core.geometry import VECTOR_BYTES, ceil_div
+
+from ..problem import RUN, Matrices, Product, ProductProblem, Ragged
+from . import kernel
+from .tiles import fitting, tile_count
+
+ALONG_ROWS, ALONG_COLUMNS = int(kernel.ALONG_ROWS.value), int(kernel.ALONG_COLUMNS.value)
+_VECTOR_BITS = int(kernel.VECTOR_BITS.value)
+_OFFSETS, _OFFSETS_PLACE = Pointer(torch.int32, 4), 2
+
+
+def _layout(matrices: Matrices, rows: int, columns: int, misalignment: int, vector: int) -> int:
+    """As kernel.py spells it. A dim of one element goes with any stride."""
+    sides = (ALONG_COLUMNS, columns, matrices.column_stride), (ALONG_ROWS, rows, matrices.row_stride)
+    for (dim, size, stride), (_, other_size, other_stride) in (sides, sides[::-1]):
+        if stride == 1 and size > 1:
+            steps = size, other_stride * (other_size > 1), matrices.outer_stride, matrices.inner_stride
+            return dim | (1 if misalignment or any(each % vector for each in steps) else vector)
+    return 1
+
+
+def _layouts(problem: ProductProblem, p: Product) -> list[int]:
+    shapes = (p.left, p.rows, p.depth), (p.right, p.depth, p.columns), (p.out, p.rows, p.columns)
+    vector = 1 if p.element == torch.float64 else VECTOR_BYTES // p.element.itemsize
+    # A group may start anywhere, so no vector lies along the dim that is cut.
+    cut = {Ragged.ROWS: (ALONG_ROWS, 0, ALONG_ROWS), Ragged.DEPTH: (ALONG_COLUMNS, ALONG_ROWS, 0)}
+    layouts = (_layout(*each, problem.misalignments[each[0].place], vector) for each in shapes)
+    dims = cut.get(problem.ragged, (0, 0, 0))
+    return [dim | 1 if each & dim else each for each, dim in zip(layouts, dims, strict=True)]
+
+
+def bias_layout(bias: Matrices) -> int:
+    varies = ALONG_ROWS * (bias.row_stride != 0) | ALONG_COLUMNS * (bias.column_stride != 0)
+    return 0 if bias.place < 0 else varies or ALONG_COLUMNS
+
+
+def tiles_for(problem: ProductProblem, p: Product, gpu: DeviceInfo) -> list[Tile]:
+    """An operand that is read by element takes a register for each."""
+    left, right, _ = (each & _VECTOR_BITS == 1 for each in _layouts(problem, p))
+    return [
+        tile
+        for tile in fitting(tuning.PRODUCT_TILES[p.element.itemsize], p, gpu)
+        if (tile.height * left + tile.width * right) * tile.depth <= tuning.MOST_LOADS_OF_A_WARP * tile.warps
+    ]
+
+
+def _check_offsets(p: Product, ragged: Ragged, gpu: DeviceInfo) -> Step:
+    variant = Variant(kernel.offsets_kernel, (_OFFSETS,), (("WIDTH", WARP),), 1, True)
+    integers = p.inner, p.rows if ragged is Ragged.ROWS else p.depth
+    return Step(Launch(variant, ceil_div(p.inner, WARP), integers, gpu.architecture), (_OFFSETS_PLACE,))
+
+
+def plan_steps(
+    problem: ProductProblem, p: Product, tile: Tile, gpu: DeviceInfo
+) -> tuple[list[Step], list[Scratch]]:
+    ragged, (left, right, out) = problem.ragged, _layouts(problem, p)
+    pointers = [
+        Pointer(p.element, (each & _VECTOR_BITS) * p.element.itemsize) for each in (left, right, 1, out)
+    ]
+    constants = (
+        ("HEIGHT", tile.height),
+        ("WIDTH", tile.width),
+        ("DEPTH", tile.depth),
+        ("BAND", tuning.PRODUCT_BAND),
+        ("LEFT", left),
+        ("RIGHT", right),
+        ("OUT", out),
+        ("BIAS", bias_layout(p.bias)),
+        ("MANY_RUNS", p.depth > RUN),
+        ("RAGGED", int(ragged)),
+        ("PDL", has_pdl(gpu.architecture)),
+    )
+    variant = Variant(kernel.product_kernel, (*pointers, _OFFSETS), constants, tile.warps, stages=tile.stages)
+    integers = p.inner, p.rows, p.columns, p.depth, *p.left[1:], *p.right[1:], *p.bias[1:], *p.out[1:]
+    places = p.left.place, p.right.place, p.bias.place, p.out.place, _OFFSETS_PLACE if ragged else -1
+    step = Step(Launch(variant, tile_count(p, tile, ragged), integers, gpu.architecture), places)
+    return [_check_offsets(p, ragged, gpu), step] if ragged else [step], []

@@ -1,0 +1,44 @@
+"""Chooses a product's tile, by rule."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch_reduce_ops._backends.gpu import DeviceInfo
+from torch_reduce_ops._backends.triton import tuning
+from torch_reduce_ops._backends.triton.tuning import Tile
+from torch_reduce_ops._core.geometry import ceil_div
+
+from ..problem import RUN, Product, Ragged
+
+
+def fitting(tiles: Sequence[Tile], product: Product, gpu: DeviceInfo) -> list[Tile]:
+    """With the stages that shared memory holds. Several runs take twice the registers."""
+    found = []
+    for tile in tiles:
+        stage_bytes = (tile.height + tile.width) * tile.depth * product.element.itemsize
+        stages = min(tile.stages, gpu.shared_bytes // stage_bytes)
+        sums = tile.height * tile.width * (1 + (product.depth > RUN))
+        if stages >= min(tile.stages, 2) and sums <= tuning.MOST_SUMS_OF_A_WARP * tile.warps:
+            found.append(tile if stages == tile.stages else tile._replace(stages=stages))
+    return found
+
+
+def tile_count(product: Product, tile: Tile, ragged: Ragged = Ragged.NONE) -> int:
+    down, across = ceil_div(product.rows, tile.height), ceil_div(product.columns, tile.width)
+    return (down + product.inner if ragged is Ragged.ROWS else product.outer * product.inner * down) * across
+
+
+def fastest(tiles: Sequence[Tile], product: Product, gpu: DeviceInfo, ragged: Ragged) -> Tile:
+    """The one whose busiest multiprocessor is done first."""
+
+    def nanoseconds(tile: Tile) -> float:
+        waves = ceil_div(tile_count(product, tile, ragged), gpu.multiprocessors)
+        return waves * (ceil_div(product.depth, tile.depth) * tile.depth * tile.pace + tile.overhead)
+
+    return min(tiles, key=nanoseconds)
+
+
+def oriented(product: Product) -> Product:
+    """Tensor cores take many rows but few columns, so a short side is made the columns."""
+    return product.transposed() if product.rows < min(product.columns, tuning.FEW_PRODUCT_ROWS) else product

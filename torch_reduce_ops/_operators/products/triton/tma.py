@@ -1,0 +1,104 @@
+"""Plans the kernel whose operands TMA fetches. It takes one product, and is the faster where it can."""
+
+from __future__ import annotations
+
+from torch_reduce_ops._backends.gpu import DeviceInfo, uses_tma
+from torch_reduce_ops._backends.triton import tuning
+from torch_reduce_ops._backends.triton.launch import Launch, Layout, Pointer, Tiled, Variant, tma_layout
+from torch_reduce_ops._backends.triton.steps import Scratch, Step
+from torch_reduce_ops._backends.triton.tuning import Tile
+from torch_reduce_ops._core.geometry import VECTOR_BYTES, ceil_div
+
+from ..problem import RUN, Matrices, Product, ProductProblem
+from .general import ALONG_COLUMNS, ALONG_ROWS, bias_layout
+from .tiles import fitting, tile_count
+from .tma_kernel import align_kernel, tma_kernel
+
+_LONGEST_DIM = 1 << 30  # The kernel counts in 32 bits.
+
+
+def _operands(p: Product) -> tuple[tuple[Matrices, int, int], ...]:
+    return (p.left, p.rows, p.depth), (p.right, p.depth, p.columns)
+
+
+def _in_place(problem: ProductProblem, matrix: Matrices, rows: int, columns: int) -> tuple[int, Layout] | None:
+    """The dim that is contiguous, and the layout that has it last."""
+    shape, strides = [rows, columns], [matrix.row_stride, matrix.column_stride]
+    for dim, step in ((ALONG_COLUMNS, 1), (ALONG_ROWS, -1))[:: 1 if columns > 1 else -1]:
+        layout = tma_layout(shape[::step], strides[::step], problem.product.element)
+        if layout and not problem.misalignments[matrix.place]:
+            return dim, layout
+    return None
+
+
+def tiles_for(problem: ProductProblem, p: Product, gpu: DeviceInfo) -> list[Tile]:
+    """None if this kernel does not suit the product."""
+    size, is_one = p.element.itemsize, p.outer * p.inner == 1 and not problem.ragged
+    if not (uses_tma(gpu.architecture) and is_one and 0 < p.depth < _LONGEST_DIM > max(p.rows, p.columns)):
+        return []
+    copied = sum(each[1] * each[2] for each in _operands(p) if not _in_place(problem, *each)) * size
+    if copied and (copied > tuning.MOST_ALIGNED_BYTES or p.depth < tuning.SHALLOWEST_ALIGNED):
+        return []
+    # Zeros after a chain of multiply-adds would lose a -0.
+    return [
+        each for each in fitting(tuning.TMA_TILES.get(size, ()), p, gpu) if size == 2 or p.depth % each.depth == 0
+    ]
+
+
+def _aligned_copy(
+    p: Product, matrix: Matrices, rows: int, columns: int, place: int, gpu: DeviceInfo
+) -> tuple[int, Layout, Step]:
+    """Its rows lie along the dim that was nearest to contiguous."""
+    dim, size = ALONG_COLUMNS, p.element.itemsize
+    if columns == 1 or (rows > 1 and matrix.row_stride < matrix.column_stride):
+        dim, matrix, rows, columns = ALONG_ROWS, matrix.transposed(), columns, rows
+    pitch = ceil_div(columns * size, VECTOR_BYTES) * VECTOR_BYTES // size
+    pointers = Pointer(p.element, size), Pointer(p.element, VECTOR_BYTES)
+    variant = Variant(align_kernel, pointers, (("WIDTH", tuning.ALIGN_TILE_ELEMENTS), ("PDL", True)), 4)
+    integers = rows, columns, matrix.row_stride, matrix.column_stride, pitch
+    launch = Launch(variant, ceil_div(rows * pitch, tuning.ALIGN_TILE_ELEMENTS), integers, gpu.architecture)
+    return dim, ([rows, columns], [pitch, 1]), Step(launch, (matrix.place, place))
+
+
+def plan_steps(
+    problem: ProductProblem, p: Product, tile: Tile, gpu: DeviceInfo
+) -> tuple[list[Step], list[Scratch]]:
+    steps: list[Step] = []
+    scratch: list[Scratch] = []
+    places, found = [p.left.place, p.right.place, p.out.place, p.bias.place], []
+    for side, operand in enumerate(_operands(p)):
+        if (read := _in_place(problem, *operand)) is None:
+            places[side] = p.out.place + 1 + len(scratch)
+            dim, layout, step = _aligned_copy(p, *operand, places[side], gpu)
+            read = dim, layout
+            steps.append(step)
+            scratch.append(Scratch(p.element, layout[0][0] * layout[1][0]))
+        found.append(read)
+    # TMA would fill a row's last vector.
+    written = _in_place(problem, p.out, p.rows, p.columns)
+    if written and written[1][0][1] * p.element.itemsize % VECTOR_BYTES == 0:
+        found.append(written)
+
+    blocks = (tile.height, tile.depth), (tile.depth, tile.width), (tile.height, tile.width)
+    pointers: list[Pointer | Tiled] = [Pointer(p.element, p.element.itemsize)] * 4
+    for side, (dim, _) in enumerate(found):
+        height, width = blocks[side][:: 1 if dim == ALONG_COLUMNS else -1]
+        in_halves = side == 2 and height * width * p.element.itemsize > tuning.LARGEST_STORE_BYTES
+        pointers[side] = Tiled(p.element, (height, width // (1 + in_halves)))
+    persistent = tile.persistent and p.depth <= RUN
+    constants = (
+        ("HEIGHT", tile.height),
+        ("WIDTH", tile.width),
+        ("DEPTH", tile.depth),
+        ("BAND", tuning.PRODUCT_BAND),
+        *zip(("LEFT", "RIGHT", "OUT"), [*(dim for dim, _ in found), 0], strict=False),
+        ("BIAS", bias_layout(p.bias)),
+        ("MANY_RUNS", p.depth > RUN),
+        ("PERSISTENT", persistent),
+        ("PDL", True),
+    )
+    variant = Variant(tma_kernel, tuple(pointers), constants, tile.warps, stages=tile.stages)
+    programs = min(tile_count(p, tile), gpu.multiprocessors) if persistent else tile_count(p, tile)
+    integers = p.rows, p.columns, p.depth, *p.bias[3:], *p.out[3:]
+    launch = Launch(variant, programs, integers, gpu.architecture, [layout for _, layout in found])
+    return [*steps, Step(launch, places)], scratch
