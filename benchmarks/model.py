@@ -49,10 +49,16 @@ def _wall(step: Callable[[], object], device: torch.device) -> float:
 
 
 def _kernels(step: Callable[[], object]) -> float:
+    """The time in which some kernel runs. With PDL, one that waits for the one before overlaps it."""
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         step()
         torch.cuda.synchronize()
-    return float(sum(each.self_device_time_total for each in trace.key_averages()))
+    kernels = (each.time_range for each in trace.events() if each.device_type.name == "CUDA")
+    busy = reached = 0.0
+    for start, end in sorted((each.start, each.end) for each in kernels):
+        busy += max(end - max(start, reached), 0)
+        reached = max(reached, end)
+    return busy
 
 
 def _steps(model: Any) -> Iterator[tuple[str, Callable[[], object]]]:

@@ -38,7 +38,9 @@ for backend in sys.argv[1:] or ["cuda", "triton", "cute"]:
                     with on_a_small_gpu():  # With no options, cross-entropy also takes its mean.
                         check(target, op, args, {} if op == "cross_entropy" else options)
         if backend == "triton":
-            assert not disagreeing_tiles(torch.device("cuda"), torch.bfloat16, size=133)
+            for size in (133, 136):  # Only the second suits TMA.
+                assert not disagreeing_tiles(torch.device("cuda"), torch.bfloat16, size)
+            target.check("matmul", *(random(target, torch.float16, *each) for each in [(3, 515), (515, 9)]))
             for seed in range(48):
                 fuzz.check_call(
                     fuzz.draw_call(Random(seed), kinds=["products", "attention", "groups"]), [target]

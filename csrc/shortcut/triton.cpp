@@ -68,8 +68,8 @@ bool encode(TensorMap& map, const Tiling& tiling, int64_t address, int rank, con
     steps[dim] = 1;
   }
   static const auto encode_tiled =
-      from_driver<int(TensorMap*, int, uint32_t, int64_t, uint64_t*, uint64_t*, uint32_t*, uint32_t*,
-                      int, int, int, int)>("cuTensorMapEncodeTiled");
+      from_driver<int(TensorMap*, int, uint32_t, int64_t, uint64_t*, uint64_t*, uint32_t*,
+                      uint32_t*, int, int, int, int)>("cuTensorMapEncodeTiled");
   return encode_tiled(&map, tiling.element_bytes == 2 ? kMapOfUint16 : kMapOfUint32, rank, address,
                       sizes, stride_bytes + 1, box, steps, 0, tiling.swizzle, kFetchWholeLines,
                       0) == 0;

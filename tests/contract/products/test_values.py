@@ -38,7 +38,13 @@ def test_shapes(target, dtype):
 @pytest.mark.parametrize("dtype", FLOATS[:3], ids=name_of)
 def test_past_the_edges_of_tiles(kernel_target, dtype):
     kernel_target.require("linear", dtype, oracle=True)
-    for rows, columns, depth in [(410, 270, 40), (25, 65, 1100), (2, 2100, 70), (300, 3, 257), (70, 33, 1001)]:
+    for rows, columns, depth in [
+        (410, 270, 40),
+        (25, 65, 1100),
+        (2, 2100, 70),
+        (300, 3, 257),
+        (70, 33, 1001),
+    ]:
         x, weight = randn(kernel_target, dtype, rows, depth), randn(kernel_target, dtype, columns, depth)
         kernel_target.check("linear", x, weight, weight[:, 0])
         kernel_target.check("matmul", x.T.contiguous().T, weight.T.contiguous())
@@ -53,7 +59,10 @@ def test_tma_in_the_interpreter(target):
     hopper = DeviceInfo(2, 90, 0, shared_bytes=227 << 10)
     with replanning(), mock.patch.object(triton, "target_of", lambda _: hopper):
         for rows, columns, depth in [(1, 72, 16), (3, 9, 513), (70, 9, 8), (250, 504, 8)]:
-            x, weight = randn(target, torch.float16, rows, depth), randn(target, torch.float16, columns, depth)
+            x, weight = (
+                randn(target, torch.float16, rows, depth),
+                randn(target, torch.float16, columns, depth),
+            )
             assert "by TMA" in redux.explain("linear", x, weight).kernel
             target.check("linear", x, weight, weight[:, 0])
             target.check("matmul", x.T.contiguous().T, weight.T.contiguous())

@@ -7,7 +7,6 @@ takes three times as long to call. Here a variant is exactly what the plan names
 from __future__ import annotations
 
 import ctypes
-import itertools
 import struct
 from collections.abc import Sequence
 from functools import partial
@@ -173,8 +172,9 @@ class Launch:
         """For the shortcut. Each pointer is one of its buffers, or -1, and an offset in bytes."""
         pdl = dict(self.variant.constants).get("PDL", False)
         words = [ctypes.addressof(self._loaded(device_index).words), self.programs, pdl, len(pointers)]
-        for pointer, (shape, strides) in itertools.zip_longest(pointers, self.layouts, fillvalue=([], [])):
-            words += *pointer, len(shape), *shape, *strides  # type: ignore[arg-type]
+        for place, pointer in enumerate(pointers):
+            shape, strides = self.layouts[place] if place < len(self.layouts) else ([], [])
+            words += *pointer, len(shape), *shape, *strides
         words += self.integers
         return struct.pack(f"={len(words)}q", *words)
 

@@ -30,9 +30,10 @@ def kernel_of_steps(
     """`tensors` counts the inputs and the results."""
 
     def run(*given: Any) -> None:
-        held = *given, *[given[-1].new_empty(size, dtype=dtype) if size else None for dtype, size in scratch]
+        parts = [given[-1].new_empty(size, dtype=dtype) if size else None for dtype, size in scratch]
+        held: list[Any] = [*given, *parts, None]
         for launch, places in steps:
-            launch(*[None if place < 0 else held[place] for place in places])
+            launch(*[held[place] for place in places])
 
     if device.type != "cuda" or not steps[0].launch.architecture:
         return Kernel(name, run)

@@ -125,7 +125,9 @@ GROUP_PIECE = 128  # A long group is read in pieces of this many rows, each by a
 GROUP_STEP_ROWS = 8  # Wide rows that a thread has in flight.
 GROUP_STEP_ELEMENTS = 32  # Single values that a group reads at a time: a warp's.
 GROUP_TILE_ELEMENTS = 256  # Of single values, over all the groups of a program.
-GROUP_TILE_WARPS = 2  # For several narrow rows. Otherwise one warp works alone, with no barrier: up to 5 times as fast.
+GROUP_TILE_WARPS = (
+    2  # For several narrow rows. Otherwise one warp works alone, with no barrier: up to 5 times as fast.
+)
 WIDEST_GROUP_TILE = 128
 SCAN_TILE_ELEMENTS = 2048
 SCAN_TILE_COLUMNS = 32  # At most: a cache line of float32.

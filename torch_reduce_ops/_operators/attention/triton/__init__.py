@@ -134,7 +134,9 @@ def plan_launches(problem: AttentionProblem, gpu: DeviceInfo, choose: _Choose = 
     parts, tma = _value_parts(a, programs, gpu), bool(layouts)
     own = {"PACKED": a.packed, "PARTS": parts, "TMA": tma, "BACKWARD": a.backward}
     over_queries = variant(query_kernel, tile, a.value_size // parts, tma, **own)
-    queries = Launch(over_queries, programs * parts, (*integers, *a.out, *a.query_grad), gpu.architecture, layouts)
+    queries = Launch(
+        over_queries, programs * parts, (*integers, *a.out, *a.query_grad), gpu.architecture, layouts
+    )
     keys = None
     if a.backward:
         matrices = a.batch * a.heads // a.group

@@ -35,7 +35,9 @@ def _block_sum(terms):
 
 
 @triton.jit
-def _block(source, begin, high, SIZE: tl.constexpr, WIDTH: tl.constexpr, VECTOR: tl.constexpr, TMA: tl.constexpr):
+def _block(
+    source, begin, high, SIZE: tl.constexpr, WIDTH: tl.constexpr, VECTOR: tl.constexpr, TMA: tl.constexpr
+):
     """Of one head's keys or values. Those from `high` on are hidden, so they may be zeros or not."""
     tensor, batch, head, column, batch_stride, head_stride, row_stride = source
     if TMA:
@@ -49,7 +51,7 @@ def _block(source, begin, high, SIZE: tl.constexpr, WIDTH: tl.constexpr, VECTOR:
 
 @triton.jit
 def _range_of_keys(spans, first, end, plain, present, queries, keys, reach):
-    """For a masked tile: blocks from `low` to `high`, and the key up to which every query sees all plainly."""
+    """Under a mask: where the first block starts, up to where all queries see all plainly, and the end."""
     firsts = tl.zeros((SCAN,), tl.int32) + keys
     for begin in range(0, queries, SCAN):
         others = begin + tl.arange(0, SCAN)
@@ -152,7 +154,9 @@ def query_kernel(
 
     top, total, factor = zeros + HIDDEN, zeros, in_units(scale, FAST)
     sums = tl.zeros((HEIGHT, HEAD_WIDTH if BACKWARD else VALUE_WIDTH), tl.float32)
-    for begin in range(low, high, KEY_BLOCK):
+    # If the loop might not run, ptxas serializes wgmma.
+    for block in range(tl.maximum(tl.cdiv(high - low, KEY_BLOCK), 1)):
+        begin = low + block * KEY_BLOCK
         k = _block(own_keys, begin, high, HEAD_SIZE, HEAD_WIDTH, VECTOR, TMA)
         scores = multiply(products(q, k), factor[:, None])
         if begin + KEY_BLOCK > plain_end:

@@ -45,9 +45,7 @@ def plan_launches(problem: GroupProblem, architecture: int) -> list[Launch]:
             ("PDL", has_pdl(architecture)),
         )
         pointers = input, numbers, numbers, partials, partials, out
-        variant = Variant(
-            group_kernel, pointers, constants, warps, stage == GROUPS.value, stages=1
-        )
+        variant = Variant(group_kernel, pointers, constants, warps, stage == GROUPS.value, stages=1)
         # With nothing to reduce, the groups are still checked.
         tasks = max(lines.outer * ceil_div(lines.inner, width), 1) * items
         integers = *lines, problem.groups, items, problem.groups.bit_length()

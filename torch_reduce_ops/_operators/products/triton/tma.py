@@ -21,7 +21,9 @@ def _operands(p: Product) -> tuple[tuple[Matrices, int, int], ...]:
     return (p.left, p.rows, p.depth), (p.right, p.depth, p.columns)
 
 
-def _in_place(problem: ProductProblem, matrix: Matrices, rows: int, columns: int) -> tuple[int, Layout] | None:
+def _in_place(
+    problem: ProductProblem, matrix: Matrices, rows: int, columns: int
+) -> tuple[int, Layout] | None:
     """The dim that is contiguous, and the layout that has it last."""
     shape, strides = [rows, columns], [matrix.row_stride, matrix.column_stride]
     for dim, step in ((ALONG_COLUMNS, 1), (ALONG_ROWS, -1))[:: 1 if columns > 1 else -1]:
@@ -41,7 +43,9 @@ def tiles_for(problem: ProductProblem, p: Product, gpu: DeviceInfo) -> list[Tile
         return []
     # Zeros after a chain of multiply-adds would lose a -0.
     return [
-        each for each in fitting(tuning.TMA_TILES.get(size, ()), p, gpu) if size == 2 or p.depth % each.depth == 0
+        each
+        for each in fitting(tuning.TMA_TILES.get(size, ()), p, gpu)
+        if size == 2 or p.depth % each.depth == 0
     ]
 
 

@@ -98,7 +98,9 @@ def tma_kernel(
 
 
 @triton.jit
-def align_kernel(source, copy, rows, columns, row_stride, column_stride, pitch, WIDTH: tl.constexpr, PDL: tl.constexpr):
+def align_kernel(
+    source, copy, rows, columns, row_stride, column_stride, pitch, WIDTH: tl.constexpr, PDL: tl.constexpr
+):
     """Copies a matrix to rows that start on whole vectors, as TMA needs."""
     at = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
     row, column = (at // tl.cast(pitch, tl.int32)).to(tl.int64), (at % tl.cast(pitch, tl.int32)).to(tl.int64)

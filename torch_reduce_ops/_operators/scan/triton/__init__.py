@@ -60,4 +60,6 @@ def plan(problem: AlongLines) -> Kernel:
         return kernel_of_steps("one pass", problem.device, 2, [Step(launches[0], (input, -1, out))])
     steps = [*map(Step, launches, [(input, carries, out), (carries,), (input, carries, out)])]
     size = ceil_div(lines.length, CHUNK) * lines.outer * lines.inner
-    return kernel_of_steps("two passes", problem.device, 2, steps, [Scratch(problem.recipe.accumulator, size)])
+    return kernel_of_steps(
+        "two passes", problem.device, 2, steps, [Scratch(problem.recipe.accumulator, size)]
+    )

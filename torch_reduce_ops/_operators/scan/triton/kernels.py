@@ -101,7 +101,10 @@ def _ahead(carries, at, chunks, lines, WIDTH: tl.constexpr, LOADS: tl.constexpr)
 def carry_kernel(carries, chunks, lines, WIDTH: tl.constexpr, LOADS: tl.constexpr):
     """Turns each chunk's total into the sum of those before it, from left to right. A warp takes a line."""
     carries, lanes = carries + tl.program_id(0), tl.arange(0, WIDTH)
-    carry, ahead = tl.zeros((WIDTH,), carries.dtype.element_ty), _ahead(carries, 0, chunks, lines, WIDTH, LOADS)
+    carry, ahead = (
+        tl.zeros((WIDTH,), carries.dtype.element_ty),
+        _ahead(carries, 0, chunks, lines, WIDTH, LOADS),
+    )
     for at in range(0, chunks, LOADS * WIDTH):
         totals, ahead = ahead, _ahead(carries, at + LOADS * WIDTH, chunks, lines, WIDTH, LOADS)
         for load in tl.static_range(LOADS):
