@@ -146,6 +146,19 @@ def test_padded_on_either_side_in_a_batch(kernel_target, dtype, additive):
             assert_same_bits(got[own], wanted, span)
 
 
+@pytest.mark.parametrize("size", [96, 128])
+def test_a_decoded_query_in_a_large_batch_and_a_misaligned_cache(kernel_target, size):
+    """On an H100, few queries share out the values' columns, and only aligned keys go through TMA."""
+    query, key, value = operands(kernel_target, torch.bfloat16, 40, 130, 130, sizes=(size, size))
+    whole = attend(query, key, value, is_causal=True, enable_gqa=True)
+    for batch, offset in ((1, 0), (40, 0), (1, 1)):
+        cache = (
+            Fenced(each[:batch], each.device, 1, offset).out.copy_(each[:batch]) for each in (key, value)
+        )
+        decoded = attend(query[:batch, :, -1:], *cache, enable_gqa=True)
+        assert_same_bits(decoded, whole[:batch, :, -1:], (batch, offset))
+
+
 def test_every_layout(target):
     inputs = operands(
         target, torch.float32 if target.backend == "reference" else torch.bfloat16, 2, 5, 9, (2, 1), (8, 8)

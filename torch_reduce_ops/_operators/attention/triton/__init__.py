@@ -147,8 +147,8 @@ def plan_launches(problem: AttentionProblem, gpu: DeviceInfo, choose: _Choose = 
     return Launches(_plan_spans(a, mask, gpu) if masked else None, queries, keys)
 
 
-def plan(problem: AttentionProblem, choose: _Choose = _choose) -> Kernel:
-    a, launches = problem.attention, plan_launches(problem, target_of(problem.device), choose)
+def _kernel(problem: AttentionProblem, launches: Launches) -> Kernel:
+    a = problem.attention
     query, key, value, mask, out, grad, query_grad, key_grad, value_grad = range(9)
     tensors = 9 if a.backward else 5
     spans, statistics = tensors, tensors + 1
@@ -166,8 +166,19 @@ def plan(problem: AttentionProblem, choose: _Choose = _choose) -> Kernel:
     return kernel_of_steps(name, problem.device, tensors, steps, scratch)
 
 
+def plan(problem: AttentionProblem) -> Kernel:
+    return _kernel(problem, plan_launches(problem, target_of(problem.device)))
+
+
 def every_kernel(problem: AttentionProblem) -> list[Kernel]:
-    """With each tile. All must give the same bits."""
+    """With each tile, and the values' columns whole or in parts. All must give the same bits."""
     a, gpu = problem.attention, target_of(problem.device)
-    count = max(len(query_tiles(a, gpu)), len(key_tiles(a, gpu)))
-    return [plan(problem, lambda tiles, *_, at=at: tiles[at % len(tiles)]) for at in range(count)]  # type: ignore[misc]
+
+    def nth(at: int) -> _Choose:
+        return lambda tiles, *_: tiles[at % len(tiles)]
+
+    return [
+        _kernel(problem, plan_launches(problem, gpu._replace(multiprocessors=count), nth(at)))
+        for at in range(max(len(query_tiles(a, gpu)), len(key_tiles(a, gpu))))
+        for count in (1, 1 << 30)[: 2 - a.backward]
+    ]
