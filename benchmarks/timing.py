@@ -17,6 +17,7 @@ ROTATED_BYTES = 512 << 20
 
 _FEWEST_CALLS, _MOST_CALLS = 8, 256
 _FEWEST_REPLAYS, _MOST_SECONDS = 3, 0.25
+_SLOW_MICROSECONDS = 50_000  # Some peers take a second. One call then says enough.
 _SETTLED_BYTES_PER_SECOND = 40e9
 
 
@@ -32,11 +33,21 @@ def release_memory() -> None:
     time.sleep((held - torch.cuda.memory_reserved()) / _SETTLED_BYTES_PER_SECOND)
 
 
+def _microseconds_alone(call: Call) -> float:
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    call()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - began) * 1e6
+
+
 def gpu_microseconds(calls: Sequence[Call], replays: int = 15, between: Call = lambda: None) -> float:
     """The median over replays of a CUDA graph that makes the calls in turn."""
     calls = list(calls) * -(-_FEWEST_CALLS // len(calls))
     between()
     calls[0]()
+    if (alone := _microseconds_alone(calls[0])) > _SLOW_MICROSECONDS:
+        return alone
     graph, stream = torch.cuda.CUDAGraph(), _capture_stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):

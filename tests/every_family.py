@@ -1,8 +1,12 @@
-"""Runs each kernel family of the named GPU backends a few times. For `scripts/sanitize gpu`."""
+"""Runs each kernel family of the GPU backends a few times. For `scripts/sanitize gpu`.
+
+Arguments such as `triton-rows` choose some of PARTS.
+"""
 
 import itertools
 import sys
 from random import Random
+from unittest import mock
 
 import fuzz
 import torch
@@ -13,6 +17,7 @@ from support import Target, on_a_small_gpu
 
 import torch_reduce_ops as redux
 from torch_reduce_ops._integrations.tiles import disagreeing_tiles
+from torch_reduce_ops._operators.products.triton import tma
 
 REDUCERS = [("sum", torch.bfloat16), ("bitwise_xor_reduce", torch.uint8), ("argmax", torch.float32)]
 ONE_VERY_LONG_ROW = Layout((2**24 + 5,), 0)
@@ -20,36 +25,65 @@ ROW_OPS = ["softmax", "cross_entropy", "layer_norm"]
 ADDS = [((1001,), (1,), 0), ((1001,), (1,), 1), ((40, 64), (128, 1), 0), ((9, 7), (9, 1), 0)]
 ADDS += [((72, 136), (1, 72), 0), ((70, 33), (1, 71), 1)]
 
-for backend in sys.argv[1:] or ["cuda", "triton", "cute"]:
-    target = Target(backend, "cuda")
+
+def reductions(target):
+    for layout in LAYOUTS.values():
+        for op, dtype in REDUCERS:
+            if layout.suits(op):
+                target.check(op, layout.make(op, dtype, "cuda"), dim=layout.dim)
+    target.check("sum", ONE_VERY_LONG_ROW.make("sum", torch.float32, "cuda"))
+    for shape, strides, offset in ADDS:
+        left = strided("sum", torch.float16, "cuda", shape)
+        target.check("add", left, strided("sum", torch.float16, "cuda", shape, strides, offset))
+    if target.backend == "cuda":
+        with on_a_small_gpu():
+            for (_, op, dtype, layout), offset in itertools.product(CUDA_FAMILIES.values(), (0, 3)):
+                target.check(op, layout._replace(offset=offset).make(op, dtype, "cuda"), dim=layout.dim)
+
+
+def rows(target):
+    for op, (_, shape) in itertools.product(ROW_OPS, CUDA_ROW_KERNELS):
+        if len(shape) == 2 or (target.backend == "cuda" and op != "layer_norm"):
+            args, options = over_dim_1(op, random(target, torch.bfloat16, *shape))
+            with on_a_small_gpu():  # With no options, cross-entropy also takes its mean.
+                check(target, op, args, {} if op == "cross_entropy" else options)
+
+
+def tiles(target):
+    for size in (133, 136):  # The first is misaligned.
+        assert not disagreeing_tiles(torch.device("cuda"), torch.bfloat16, size)
+
+
+def products(target):
+    for dtype, height, depth in ((torch.float16, 3, 515), (torch.float32, 3, 128), (torch.float32, 20, 515)):
+        target.check("linear", random(target, dtype, height, depth), random(target, dtype, 67, depth))
+    # initcheck misses some of what TMA writes. The check of tiles covers that: its results start as NaN.
+    with mock.patch.object(tma, "_written", return_value=None):
+        for seed in range(24):
+            fuzz.check_call(fuzz.draw_call(Random(seed), 20_000, ["products", "attention"]), [target])
+
+
+def groups(target):
+    values, index = torch.randn(20_000, 8), (torch.rand(20_000) ** 30 * 5).long()  # A group of over a chunk.
+    for input in (values, values[:, 0]):
+        fuzz.check_call(fuzz.Call("group_reduce", ["sum", input, index, 5], {"dim": 0}, None), [target])
+        fuzz.check_call(fuzz.Call("cumsum", [input], {"dim": 0}, None), [target])
+    for seed in range(32):
+        fuzz.check_call(fuzz.draw_call(Random(seed), kinds=["groups"]), [target])
+
+
+PARTS = {
+    f"{backend}-{part.__name__}": (backend, part)
+    for backend, parts in {
+        "cuda": (reductions, rows),
+        "triton": (reductions, rows, tiles, products, groups),
+        "cute": (reductions,),
+    }.items()
+    for part in parts
+}
+
+for name in sys.argv[1:] or PARTS:
+    backend, part = PARTS[name]
     with redux.use_backend(backend):
-        for layout in LAYOUTS.values():
-            for op, dtype in REDUCERS:
-                if layout.suits(op):
-                    target.check(op, layout.make(op, dtype, "cuda"), dim=layout.dim)
-        target.check("sum", ONE_VERY_LONG_ROW.make("sum", torch.float32, "cuda"))
-        for shape, strides, offset in ADDS:
-            left = strided("sum", torch.float16, "cuda", shape)
-            target.check("add", left, strided("sum", torch.float16, "cuda", shape, strides, offset))
-        if backend != "cute":
-            for op, (_, shape) in itertools.product(ROW_OPS, CUDA_ROW_KERNELS):
-                if len(shape) == 2 or (backend == "cuda" and op != "layer_norm"):
-                    args, options = over_dim_1(op, random(target, torch.bfloat16, *shape))
-                    with on_a_small_gpu():  # With no options, cross-entropy also takes its mean.
-                        check(target, op, args, {} if op == "cross_entropy" else options)
-        if backend == "triton":
-            for size in (133, 136):  # Only the second suits TMA.
-                assert not disagreeing_tiles(torch.device("cuda"), torch.bfloat16, size)
-            target.check("matmul", *(random(target, torch.float16, *each) for each in [(3, 515), (515, 9)]))
-            for seed in range(48):
-                fuzz.check_call(
-                    fuzz.draw_call(Random(seed), kinds=["products", "attention", "groups"]), [target]
-                )
-        if backend == "cuda":
-            with on_a_small_gpu():
-                for _, op, dtype, layout in CUDA_FAMILIES.values():
-                    for offset in (0, 3):
-                        target.check(
-                            op, layout._replace(offset=offset).make(op, dtype, "cuda"), dim=layout.dim
-                        )
-    print(f"{backend}: every result is right")
+        part(Target(backend, "cuda"))
+    print(f"{name}: every result is right")

@@ -50,16 +50,39 @@ def assert_the_shortcut_knows_its_arguments(launch, kernel):
         assert len(tiling["block_size"]) == len(shape) and {"swizzle", "elem_size"} <= set(tiling)
 
 
+def unset_uniform_registers(code):
+    """Those that a listing reads before it writes them. ptxas 12 can drop the setup of wgmma's descriptor."""
+    written, unset = set(), []
+    for name, text in re.findall(r"\*/\s+(?:@\S+ )?([A-Z][\w.]*) ([^;]*);", code):
+        read, own = [int(each) for each in re.findall(r"UR(\d+)", text)], set()
+        if name.startswith("HGMMA"):
+            read = [each + word for each in read for word in (2, 3)]
+        elif re.match(r"(U?P[T\d], )?UR\d", text):
+            first = read.pop(0)
+            own = set(range(first, first + (4 if ".128" in name else 2 if re.search("64|WIDE", name) else 1)))
+        elif not name.startswith("U"):
+            continue
+        unset += [f"{name} {text}" for each in read if each not in written]
+        written |= own
+    return unset
+
+
 def check_machine_code(architecture):
     from backends.test_machine_code import dump
 
     gpu = GPUS[architecture]
+
+    def listing(kernel):
+        with open("kernel.cubin", "wb") as file:
+            file.write(kernel.asm["cubin"])
+        return dump("--dump-sass", "kernel.cubin")
 
     def built(launch):
         kernel = build_to_fit(launch.variant, architecture, gpu.shared_bytes)
         assert kernel.metadata.shared <= gpu.shared_bytes, launch.variant
         assert not re.search(r"tf32|\batom\.|\bred\.", kernel.asm["ptx"]), launch.variant
         assert_the_shortcut_knows_its_arguments(launch, kernel)
+        assert not unset_uniform_registers(listing(kernel)), launch.variant
         return kernel
 
     for launch in (
@@ -70,9 +93,7 @@ def check_machine_code(architecture):
         kernel = built(launch)
         loads = r"cp\.async\.bulk\.tensor" if launch.layouts else r"cp\.async\.cg.*0x10"
         assert re.search(loads, kernel.asm["ptx"]), "its loads are not whole vectors"
-        with open("kernel.cubin", "wb") as file:
-            file.write(kernel.asm["cubin"])
-        code = dump("--dump-sass", "kernel.cubin")
+        code = listing(kernel)
         assert "HMMA" in code or code.count("WARPGROUP.DEPBAR") < code.count("HGMMA"), "wgmma is serialized"
     for right in (operand(8, 512, 256), operand(512, 256))[: 1 + (architecture == 90)]:
         problem = problem_of("_grouped_matmul", operand(999, 512), right, operand(8, dtype=torch.int32))
@@ -80,6 +101,8 @@ def check_machine_code(architecture):
         assert "__assertfail" in check.asm["ptx"]
     for launch in attention_launches(gpu, 1, 1, 999, masked=True, size=256):
         built(launch)
+    query, misaligned = operand(1, 2, 1, 128), (*operand(1, 2, 130, 128)[:4], 2)
+    built(attention.plan_launches(problem_of(ATTENTION, query, misaligned, misaligned), gpu).queries)
     for dtype, name in ((torch.float32, "f32"), (torch.float64, "f64")):
         ptx = built(linear_launch(gpu, 64, dtype)).asm["ptx"]
         assert set(re.findall(rf"\b(fma|mul|add|mma)\b[.\w]*\.{name}\b", ptx)) == {"fma"}, name
@@ -102,7 +125,7 @@ def test_many_sizes_need_few_kernels():
     gpu, sizes = GPUS[90], [*range(1, 300), *range(300, 9000, 37)]
     assert len({linear_launch(gpu, rows).variant for rows in sizes}) <= 20
     calls = [(batch, queries, n) for n in sizes[::3] for batch in (1, 8) for queries in (1, n)]
-    assert len({each.variant for call in calls for each in attention_launches(gpu, *call, masked=True)}) <= 5
+    assert len({each.variant for call in calls for each in attention_launches(gpu, *call, masked=True)}) <= 6
 
 
 def test_groups_and_scans_compile():

@@ -3,6 +3,7 @@
 import itertools
 import math
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import oracle
 import pytest
@@ -67,6 +68,16 @@ def test_products_attention_and_scans(device):
             expected = getattr(redux, op)(*calls[0])
         getattr(redux, op)(*calls[1])
         assert_same_bits(repeated(getattr(redux, op), *calls[0]), expected, op)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", ["linear", "scaled_dot_product_attention"])
+def test_a_new_thread_has_no_cuda_context_yet(op):
+    x = torch.randn(1, 2, 64, 64, device="cuda").half()
+    args = (x, x[0, 0]) if op == "linear" else (x, x, x)
+    expected = getattr(redux, op)(*args).cpu()  # Its memory stays cached, so no allocation makes a context.
+    with ThreadPoolExecutor(1) as pool:
+        assert_same_bits(pool.submit(getattr(redux, op), *args).result(), expected)
 
 
 def test_calls_that_differ_in_one_thing(device):

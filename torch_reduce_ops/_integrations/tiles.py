@@ -19,7 +19,7 @@ def _disagreeing(kind: str, name: str, *args: Any) -> Iterator[str]:
     kernels = importlib.import_module(f"torch_reduce_ops._operators.{kind}.triton").every_kernel(plan.problem)
     first = None
     for kernel in kernels:
-        results = [allocate() for allocate in plan.allocators]
+        results = [allocate().fill_(torch.nan) for allocate in plan.allocators]
         kernel.run(*inputs, *results)
         bits = torch.cat([each.flatten().view(torch.uint8) for each in results])
         first = bits if first is None else first

@@ -148,7 +148,7 @@ def test_padded_on_either_side_in_a_batch(kernel_target, dtype, additive):
 
 @pytest.mark.parametrize("size", [96, 128])
 def test_a_decoded_query_in_a_large_batch_and_a_misaligned_cache(kernel_target, size):
-    """On an H100, few queries share out the values' columns, and only aligned keys go through TMA."""
+    """On an H100, few queries share out the values' columns, and only aligned keys go through wgmma."""
     query, key, value = operands(kernel_target, torch.bfloat16, 40, 130, 130, sizes=(size, size))
     whole = attend(query, key, value, is_causal=True, enable_gqa=True)
     for batch, offset in ((1, 0), (40, 0), (1, 1)):
@@ -157,6 +157,15 @@ def test_a_decoded_query_in_a_large_batch_and_a_misaligned_cache(kernel_target, 
         )
         decoded = attend(query[:batch, :, -1:], *cache, enable_gqa=True)
         assert_same_bits(decoded, whole[:batch, :, -1:], (batch, offset))
+
+
+@pytest.mark.parametrize("sizes", [(128, 32), (64, 16), (32, 128)], ids=name_of)
+def test_misaligned_heads_of_two_sizes(kernel_target, sizes):
+    inputs = operands(kernel_target, torch.float16, 1, 70, 130, sizes=sizes)
+    grad = randn(kernel_target, torch.float16, 1, 4, 70, sizes[1])
+    moved = [Fenced(each, each.device, 1, 1).out.copy_(each) for each in inputs]
+    for got, wanted in zip(both_ways(moved, grad), both_ways(inputs, grad), strict=True):
+        assert_same_bits(got, wanted)
 
 
 def test_every_layout(target):

@@ -44,6 +44,7 @@ def test_past_the_edges_of_tiles(kernel_target, dtype):
         (2, 2100, 70),
         (300, 3, 257),
         (70, 33, 1001),
+        (3, 70, 256),
     ]:
         x, weight = randn(kernel_target, dtype, rows, depth), randn(kernel_target, dtype, columns, depth)
         kernel_target.check("linear", x, weight, weight[:, 0])
@@ -66,6 +67,10 @@ def test_tma_in_the_interpreter(target):
             assert "by TMA" in redux.explain("linear", x, weight).kernel
             target.check("linear", x, weight, weight[:, 0])
             target.check("matmul", x.T.contiguous().T, weight.T.contiguous())
+        for rows, depth, way in ((3, 128, "by TMA"), (20, 513, "from a copy")):
+            x, weight = randn(target, torch.float32, rows, depth), randn(target, torch.float32, 33, depth)
+            assert way in redux.explain("linear", x, weight).kernel
+            target.check("linear", x, weight)
 
 
 def test_every_depth(kernel_target):
@@ -119,10 +124,13 @@ def test_a_16_bit_product_accumulates_wide(target):
     assert target.run("matmul", x, x.abs()).item() == 1
 
 
-@each_dtype
-def test_a_row_in_every_batch(kernel_target, dtype):
+@pytest.mark.parametrize(
+    ("dtype", "depth"), [*((each, 136) for each in FLOATS), (torch.float32, 512)], ids=name_of
+)
+def test_a_row_in_every_batch(kernel_target, dtype, depth):
+    """On a GPU, deep float32 rows are taken one by one if they are few, and else from a copy."""
     kernel_target.require("linear", dtype)
-    x, weight = randn(kernel_target, dtype, 8192, 136), randn(kernel_target, dtype, 200, 136)
+    x, weight = randn(kernel_target, dtype, 8192, depth), randn(kernel_target, dtype, 200, depth)
     whole = redux.linear(x, weight, weight[:, 0])
     for rows in [*range(1, 301), 5000]:
         assert_same_bits(redux.linear(x[-rows:], weight, weight[:, 0]), whole[-rows:], rows)
@@ -146,7 +154,7 @@ def test_every_layout(target, dtype):
         zip(layouts(left), itertools.repeat(right)), zip(itertools.repeat(left), layouts(right))
     ):
         assert_same_bits(redux.matmul(a, b), expected, (a.stride(), b.stride()))
-    assert "copied" not in redux.explain("matmul", right.T, left.T).kernel
+    assert "cop" not in redux.explain("matmul", right.T, left.T).kernel
     assert_same_bits(redux.matmul(right.T, left.T), expected.T)
     assert_same_bits(redux.matmul(left[:1].expand(5, 3, -1), right), expected[:1].expand(5, 3, -1))
     for step, offset, order in [(1, 1, (0, 1)), (2, 0, (1, 0))]:

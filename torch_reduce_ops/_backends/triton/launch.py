@@ -193,6 +193,7 @@ class Launch:
             self._run = kernel[self.programs, 1, 1]
         pointers = [0 if each is None else each.data_ptr() for each in tensors]
         if self.layouts:
+            torch.cuda.set_device(index)  # Descriptors need a context, which a new thread lacks.
             pointers[: len(self.layouts)] = self._descriptors(tensors)
         self._run(*pointers, *self._arguments, stream=current_cuda_stream(index))
 

@@ -60,11 +60,14 @@ TMA_TILES = {
     2: (
         Tile(128, 256, 64, 8, 4, 9.9, 2400, True),
         Tile(128, 128, 64, 4, 5, 5.4, 900, True),
+        Tile(128, 128, 64, 8, 5, 5.85, 1200),
         Tile(64, 128, 128, 4, 4, 3.15, 1900),
         Tile(64, 64, 128, 4, 6, 2.2, 1450),
         Tile(64, 32, 256, 4, 4, 1.7, 1100),
+        Tile(128, 16, 128, 4, 5, 2.6, 300),
         Tile(64, 16, 256, 4, 5, 1.4, 900),
     ),
+    4: (Tile(32, 1, 128, 1, 4, 4.4, 500),),
 }
 PRODUCT_TILES = {
     2: (
@@ -77,9 +80,9 @@ PRODUCT_TILES = {
         Tile(16, 16, 256, 2, 6, 1.4, 500),
     ),
     4: (
-        Tile(128, 64, 16, 4, 3, 95, 1000),
-        Tile(32, 32, 32, 4, 4, 19, 500),
-        Tile(32, 16, 64, 2, 4, 13, 500),
+        Tile(128, 64, 16, 4, 3, 55, 1000),
+        Tile(32, 32, 32, 4, 4, 11, 500),
+        Tile(32, 16, 64, 2, 4, 9, 500),
     ),
     8: (Tile(64, 64, 1, 4, 1, 1, 0),),
 }
@@ -87,9 +90,12 @@ PRODUCT_BAND = 8  # Tiles down a band: the programs of one wave then cover about
 MOST_SUMS_OF_A_WARP = 4096  # Half its registers.
 MOST_LOADS_OF_A_WARP = 2048  # Of single elements in a step. More spill, and take up to 20 times as long.
 LARGEST_STORE_BYTES = 1 << 15  # By TMA, which takes them from shared memory.
-MOST_ALIGNED_BYTES = 32 << 20  # Operands that TMA cannot read are copied for it, up to this size,
-SHALLOWEST_ALIGNED = 512  # if the shared dim is long enough to repay a launch.
-ALIGN_TILE_ELEMENTS = 1024
+MOST_SINGLE_STORES = 1 << 17  # A larger result that TMA cannot store is left to the general kernel,
+WIDEST_FOR_SINGLE_STORES = 32  # and a wider tile takes up to 5 times as long over them.
+MOST_WAVES_OF_VECTORS = 4  # Few rows of float32 are taken one by one, while the tiles all run at once.
+MOST_COPIED_BYTES = 32 << 20  # An operand is copied to a better layout up to this size, or the result's,
+SHALLOWEST_COPIED = 512  # if the shared dim is long enough to repay a launch.
+COPY_TILE = 16, 64
 FEW_PRODUCT_ROWS = 64  # Hopper's tensor cores take no fewer.
 
 
@@ -117,6 +123,7 @@ KEY_TILES = {
     4: (AttentionTile(32, 16, 8, 2, 32 * 256),),
 }
 WARPGROUP_TILE = 64, 4  # The rows and warps of one wgmma.
+FEWEST_TMA_QUERIES = 16  # TMA saves a prefill 4%, or 23% with heads of 256, and costs decoding 6%.
 VALUE_PART = 32  # Columns of the values, for each program that shares a tile of queries.
 SPAN_ROWS = 2  # Of a mask, for each program that finds their first and last keys.
 

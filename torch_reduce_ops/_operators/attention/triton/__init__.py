@@ -37,30 +37,41 @@ def _width(size: int) -> int:
     return max(next_power_of_two(size), _SHALLOWEST_DOT)
 
 
-def _fitting(tiles: Sequence[AttentionTile], a: Attention, gpu: DeviceInfo, held: int) -> list[AttentionTile]:
+def _fitting(
+    tiles: Sequence[AttentionTile], problem: AttentionProblem, gpu: DeviceInfo, held: int
+) -> list[AttentionTile]:
     """Those whose sums fit their registers, and whose rows fit shared memory: `held` tiles, and two steps."""
+    a = problem.attention
     width, size = _width(max(a.head_size, a.value_size)), a.element.itemsize
-    fitting = [
-        each
-        for each in tiles
-        if each.height * width <= each.most_elements
-        and (held * each.height + 4 * each.step) * width * size <= gpu.shared_bytes
-    ]
+
+    def shared_bytes(tile: AttentionTile, stages: int) -> int:
+        return (held * tile.height + 2 * stages * tile.step) * width * size
 
     def paired(tile: AttentionTile) -> AttentionTile:
         """Two programs on a multiprocessor gain more than a third stage."""
-        shared_bytes = (held * tile.height + 2 * tile.stages * tile.step) * width * size
-        return tile._replace(stages=2) if tile.warps <= 4 and 2 * shared_bytes > gpu.shared_bytes else tile
+        gains = shared_bytes(tile, 2) <= gpu.shared_bytes // 2 < shared_bytes(tile, tile.stages)
+        return tile._replace(stages=2) if gains else tile
 
-    return [*map(paired, fitting)] or [tiles[-1]._replace(stages=1)]
+    # Misaligned blocks are not pipelined, so keys and values share a place. For wgmma, ptxas 12 may then
+    # leave the second one's descriptor unset.
+    safe = problem.aligned or a.element not in HALVES
+    fitting = [
+        paired(each)
+        for each in tiles
+        if each.height * width <= each.most_elements
+        and shared_bytes(each, 2) <= gpu.shared_bytes
+        and (safe or each.height < tuning.WARPGROUP_TILE[0])
+    ]
+    return fitting or [tiles[-1]._replace(stages=1)]
 
 
-def query_tiles(a: Attention, gpu: DeviceInfo) -> list[AttentionTile]:
-    return _fitting(tuning.QUERY_TILES[a.element.itemsize], a, gpu, 1 + a.backward)
+def query_tiles(problem: AttentionProblem, gpu: DeviceInfo) -> list[AttentionTile]:
+    a = problem.attention
+    return _fitting(tuning.QUERY_TILES[a.element.itemsize], problem, gpu, 1 + a.backward)
 
 
-def key_tiles(a: Attention, gpu: DeviceInfo) -> list[AttentionTile]:
-    return _fitting(tuning.KEY_TILES[a.element.itemsize], a, gpu, 2)
+def key_tiles(problem: AttentionProblem, gpu: DeviceInfo) -> list[AttentionTile]:
+    return _fitting(tuning.KEY_TILES[problem.attention.element.itemsize], problem, gpu, 2)
 
 
 def _choose(tiles: Sequence[AttentionTile], matrices: int, rows: int, gpu: DeviceInfo) -> AttentionTile:
@@ -89,7 +100,7 @@ def _tma_layouts(problem: AttentionProblem, gpu: DeviceInfo) -> list[Any]:
         for size, strides in ((a.head_size, a.key), (a.value_size, a.value))
     ]
     suits = uses_tma(gpu.architecture) and problem.aligned and a.element in HALVES
-    return layouts if suits and all(layouts) else []
+    return layouts if suits and all(layouts) and a.queries >= tuning.FEWEST_TMA_QUERIES else []
 
 
 def _plan_spans(a: Attention, mask: Pointer, gpu: DeviceInfo) -> Launch:
@@ -129,7 +140,7 @@ def plan_launches(problem: AttentionProblem, gpu: DeviceInfo, choose: _Choose = 
         return Variant(kernel, pointers, constants, tile.warps, stages=tile.stages)
 
     matrices, height = a.batch * a.heads // a.packed, a.queries * a.packed
-    tile, layouts = choose(query_tiles(a, gpu), matrices, height, gpu), _tma_layouts(problem, gpu)
+    tile, layouts = choose(query_tiles(problem, gpu), matrices, height, gpu), _tma_layouts(problem, gpu)
     programs = matrices * ceil_div(height, tile.height)
     parts, tma = _value_parts(a, programs, gpu), bool(layouts)
     own = {"PACKED": a.packed, "PARTS": parts, "TMA": tma, "BACKWARD": a.backward}
@@ -140,7 +151,7 @@ def plan_launches(problem: AttentionProblem, gpu: DeviceInfo, choose: _Choose = 
     keys = None
     if a.backward:
         matrices = a.batch * a.heads // a.group
-        tile = choose(key_tiles(a, gpu), matrices, a.keys, gpu)
+        tile = choose(key_tiles(problem, gpu), matrices, a.keys, gpu)
         over_keys = variant(key_kernel, tile, a.value_size, False, STEP=tile.step)
         programs = matrices * ceil_div(a.keys, tile.height)
         keys = Launch(over_keys, programs, (*integers, *a.key_grad, *a.value_grad), gpu.architecture)
@@ -179,6 +190,6 @@ def every_kernel(problem: AttentionProblem) -> list[Kernel]:
 
     return [
         _kernel(problem, plan_launches(problem, gpu._replace(multiprocessors=count), nth(at)))
-        for at in range(max(len(query_tiles(a, gpu)), len(key_tiles(a, gpu))))
+        for at in range(max(len(query_tiles(problem, gpu)), len(key_tiles(problem, gpu))))
         for count in (1, 1 << 30)[: 2 - a.backward]
     ]

@@ -25,7 +25,7 @@ def choose(problem: ProductProblem, gpu: DeviceInfo) -> tuple[ModuleType, Produc
 def _kernel(problem: ProductProblem, family: ModuleType, product: Product, tile: Tile) -> Kernel:
     steps, scratch = family.plan_steps(problem, product, tile, target_of(problem.device))
     name = f"tiles of {tile.height}x{tile.width}x{tile.depth}" + ", by TMA" * (family is tma)
-    name += ", with misaligned operands copied" * bool(scratch)
+    name += ", from a copy of a small operand" * bool(scratch)
     return kernel_of_steps(name, problem.device, product.out.place + 1, steps, scratch)
 
 

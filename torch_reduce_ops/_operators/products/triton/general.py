@@ -12,7 +12,7 @@ from torch_reduce_ops._backends.triton.tuning import Tile
 from torch_reduce_ops._core.geometry import VECTOR_BYTES, ceil_div
 
 from ..problem import RUN, Matrices, Product, ProductProblem, Ragged
-from . import kernel
+from . import copies, kernel
 from .tiles import fitting, tile_count
 
 ALONG_ROWS, ALONG_COLUMNS = int(kernel.ALONG_ROWS.value), int(kernel.ALONG_COLUMNS.value)
@@ -35,7 +35,8 @@ def _layouts(problem: ProductProblem, p: Product) -> list[int]:
     vector = 1 if p.element == torch.float64 else VECTOR_BYTES // p.element.itemsize
     # A group may start anywhere, so no vector lies along the dim that is cut.
     cut = {Ragged.ROWS: (ALONG_ROWS, 0, ALONG_ROWS), Ragged.DEPTH: (ALONG_COLUMNS, ALONG_ROWS, 0)}
-    layouts = (_layout(*each, problem.misalignments[each[0].place], vector) for each in shapes)
+    misalignments = *problem.misalignments, 0  # The last is that of a copy.
+    layouts = (_layout(*each, misalignments[each[0].place], vector) for each in shapes)
     dims = cut.get(problem.ragged, (0, 0, 0))
     return [dim | 1 if each & dim else each for each, dim in zip(layouts, dims, strict=True)]
 
@@ -45,14 +46,29 @@ def bias_layout(bias: Matrices) -> int:
     return 0 if bias.place < 0 else varies or ALONG_COLUMNS
 
 
+def _with_copy(
+    problem: ProductProblem, p: Product, gpu: DeviceInfo
+) -> tuple[Product, list[Step], list[Scratch]]:
+    """With no tensor cores, lanes read the right operand from shared memory along its rows.
+
+    If those are not contiguous, all eight lanes of a read meet in one bank: 2 to 4 times the time.
+    """
+    conflicts = p.element == torch.float32 and p.right.column_stride != 1 and p.right.row_stride == 1
+    if problem.ragged or not (conflicts and p.columns > 1 and copies.pays(p, p.depth * p.columns)):
+        return p, [], []
+    right, step, scratch = copies.copied(p, p.right, p.depth, p.columns, p.out.place + 1, gpu)
+    return p._replace(right=right), [step], [scratch]
+
+
 def tiles_for(problem: ProductProblem, p: Product, gpu: DeviceInfo) -> list[Tile]:
     """An operand that is read by element takes a register for each."""
     left, right, _ = (each & _VECTOR_BITS == 1 for each in _layouts(problem, p))
-    return [
-        tile
-        for tile in fitting(tuning.PRODUCT_TILES[p.element.itemsize], p, gpu)
-        if (tile.height * left + tile.width * right) * tile.depth <= tuning.MOST_LOADS_OF_A_WARP * tile.warps
-    ]
+
+    def loads(tile: Tile) -> int:
+        return (tile.height * left + tile.width * right) * tile.depth // min(tile.warps, 4)
+
+    tiles = fitting(tuning.PRODUCT_TILES[p.element.itemsize], p, gpu)
+    return [tile for tile in tiles if loads(tile) <= tuning.MOST_LOADS_OF_A_WARP]
 
 
 def _check_offsets(p: Product, ragged: Ragged, gpu: DeviceInfo) -> Step:
@@ -64,6 +80,7 @@ def _check_offsets(p: Product, ragged: Ragged, gpu: DeviceInfo) -> Step:
 def plan_steps(
     problem: ProductProblem, p: Product, tile: Tile, gpu: DeviceInfo
 ) -> tuple[list[Step], list[Scratch]]:
+    p, steps, scratch = _with_copy(problem, p, gpu)
     ragged, (left, right, out) = problem.ragged, _layouts(problem, p)
     pointers = [
         Pointer(p.element, (each & _VECTOR_BITS) * p.element.itemsize) for each in (left, right, 1, out)
@@ -85,4 +102,4 @@ def plan_steps(
     integers = p.inner, p.rows, p.columns, p.depth, *p.left[1:], *p.right[1:], *p.bias[1:], *p.out[1:]
     places = p.left.place, p.right.place, p.bias.place, p.out.place, _OFFSETS_PLACE if ragged else -1
     step = Step(Launch(variant, tile_count(p, tile, ragged), integers, gpu.architecture), places)
-    return [_check_offsets(p, ragged, gpu), step] if ragged else [step], []
+    return [_check_offsets(p, ragged, gpu), step] if ragged else [*steps, step], scratch

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
+
 from torch_reduce_ops._backends.gpu import DeviceInfo
 from torch_reduce_ops._backends.triton import tuning
 from torch_reduce_ops._backends.triton.tuning import Tile
@@ -39,6 +41,12 @@ def fastest(tiles: Sequence[Tile], product: Product, gpu: DeviceInfo, ragged: Ra
     return min(tiles, key=nanoseconds)
 
 
-def oriented(product: Product) -> Product:
-    """Tensor cores take many rows but few columns, so a short side is made the columns."""
-    return product.transposed() if product.rows < min(product.columns, tuning.FEW_PRODUCT_ROWS) else product
+def oriented(p: Product) -> Product:
+    """Tensor cores take many rows but few columns, so a short side is made the columns.
+
+    float32 is fastest if the right operand's rows are contiguous, and else the smaller one is copied.
+    """
+    if p.element == torch.float32:
+        is_fast, would_be = p.right.column_stride == 1, p.left.row_stride == 1
+        return p.transposed() if (would_be, p.columns) > (is_fast, p.rows) else p
+    return p.transposed() if p.rows < min(p.columns, tuning.FEW_PRODUCT_ROWS) else p

@@ -7,12 +7,14 @@ from torch_reduce_ops._backends.triton import tuning
 from torch_reduce_ops._backends.triton.launch import Launch, Layout, Pointer, Tiled, Variant, tma_layout
 from torch_reduce_ops._backends.triton.steps import Scratch, Step
 from torch_reduce_ops._backends.triton.tuning import Tile
-from torch_reduce_ops._core.geometry import VECTOR_BYTES, ceil_div
+from torch_reduce_ops._core.dtypes import HALVES
+from torch_reduce_ops._core.geometry import VECTOR_BYTES
 
 from ..problem import RUN, Matrices, Product, ProductProblem
+from . import copies
 from .general import ALONG_COLUMNS, ALONG_ROWS, bias_layout
 from .tiles import fitting, tile_count
-from .tma_kernel import align_kernel, tma_kernel
+from .tma_kernel import tma_kernel
 
 _LONGEST_DIM = 1 << 30  # The kernel counts in 32 bits.
 
@@ -33,35 +35,33 @@ def _in_place(
     return None
 
 
+def _written(problem: ProductProblem, p: Product) -> tuple[int, Layout] | None:
+    """None if the result is stored by element. TMA stores only whole vectors."""
+    found = _in_place(problem, p.out, p.rows, p.columns) if p.element in HALVES else None
+    return found if found and found[1][0][1] * p.element.itemsize % VECTOR_BYTES == 0 else None
+
+
 def tiles_for(problem: ProductProblem, p: Product, gpu: DeviceInfo) -> list[Tile]:
     """None if this kernel does not suit the product."""
-    size, is_one = p.element.itemsize, p.outer * p.inner == 1 and not problem.ragged
+    is_one = p.outer * p.inner == 1 and not problem.ragged
     if not (uses_tma(gpu.architecture) and is_one and 0 < p.depth < _LONGEST_DIM > max(p.rows, p.columns)):
         return []
-    copied = sum(each[1] * each[2] for each in _operands(p) if not _in_place(problem, *each)) * size
-    if copied and (copied > tuning.MOST_ALIGNED_BYTES or p.depth < tuning.SHALLOWEST_ALIGNED):
+    tiles = fitting(tuning.TMA_TILES.get(p.element.itemsize, ()), p, gpu)
+    read = [_in_place(problem, *each) for each in _operands(p)]
+    if p.element not in HALVES:
+        along_depth = [each and each[0] for each in read] == [ALONG_COLUMNS, ALONG_ROWS]
+        most = tuning.MOST_WAVES_OF_VECTORS * gpu.multiprocessors * along_depth
+        # Zeros after a chain of multiply-adds would lose a -0.
+        return [each for each in tiles if p.depth % each.depth == 0 and tile_count(p, each) <= most]
+    elements = sum(
+        rows * columns for (_, rows, columns), each in zip(_operands(p), read, strict=True) if not each
+    )
+    if elements and not copies.pays(p, elements):
         return []
-    # Zeros after a chain of multiply-adds would lose a -0.
-    return [
-        each
-        for each in fitting(tuning.TMA_TILES.get(size, ()), p, gpu)
-        if size == 2 or p.depth % each.depth == 0
-    ]
-
-
-def _aligned_copy(
-    p: Product, matrix: Matrices, rows: int, columns: int, place: int, gpu: DeviceInfo
-) -> tuple[int, Layout, Step]:
-    """Its rows lie along the dim that was nearest to contiguous."""
-    dim, size = ALONG_COLUMNS, p.element.itemsize
-    if columns == 1 or (rows > 1 and matrix.row_stride < matrix.column_stride):
-        dim, matrix, rows, columns = ALONG_ROWS, matrix.transposed(), columns, rows
-    pitch = ceil_div(columns * size, VECTOR_BYTES) * VECTOR_BYTES // size
-    pointers = Pointer(p.element, size), Pointer(p.element, VECTOR_BYTES)
-    variant = Variant(align_kernel, pointers, (("WIDTH", tuning.ALIGN_TILE_ELEMENTS), ("PDL", True)), 4)
-    integers = rows, columns, matrix.row_stride, matrix.column_stride, pitch
-    launch = Launch(variant, ceil_div(rows * pitch, tuning.ALIGN_TILE_ELEMENTS), integers, gpu.architecture)
-    return dim, ([rows, columns], [pitch, 1]), Step(launch, (matrix.place, place))
+    if _written(problem, p):
+        return tiles
+    is_small = p.rows * p.columns <= tuning.MOST_SINGLE_STORES
+    return [each for each in tiles if is_small and each.width <= tuning.WIDEST_FOR_SINGLE_STORES]
 
 
 def plan_steps(
@@ -70,18 +70,17 @@ def plan_steps(
     steps: list[Step] = []
     scratch: list[Scratch] = []
     places, found = [p.left.place, p.right.place, p.out.place, p.bias.place], []
-    for side, operand in enumerate(_operands(p)):
-        if (read := _in_place(problem, *operand)) is None:
-            places[side] = p.out.place + 1 + len(scratch)
-            dim, layout, step = _aligned_copy(p, *operand, places[side], gpu)
-            read = dim, layout
+    for side, (matrix, rows, columns) in enumerate(_operands(p)):
+        if (read := _in_place(problem, matrix, rows, columns)) is None:
+            dim, places[side] = ALONG_COLUMNS, p.out.place + 1 + len(scratch)
+            if columns == 1 or (rows > 1 and matrix.row_stride < matrix.column_stride):
+                dim, matrix, rows, columns = ALONG_ROWS, matrix.transposed(), columns, rows
+            copy, step, memory = copies.copied(p, matrix, rows, columns, places[side], gpu)
+            read = dim, ([rows, columns], [copy.row_stride, 1])
             steps.append(step)
-            scratch.append(Scratch(p.element, layout[0][0] * layout[1][0]))
+            scratch.append(memory)
         found.append(read)
-    # TMA would fill a row's last vector.
-    written = _in_place(problem, p.out, p.rows, p.columns)
-    if written and written[1][0][1] * p.element.itemsize % VECTOR_BYTES == 0:
-        found.append(written)
+    found += filter(None, [_written(problem, p)])
 
     blocks = (tile.height, tile.depth), (tile.depth, tile.width), (tile.height, tile.width)
     pointers: list[Pointer | Tiled] = [Pointer(p.element, p.element.itemsize)] * 4

@@ -95,15 +95,3 @@ def tma_kernel(
         else:
             places = i.to(tl.int64) * out_row + j.to(tl.int64) * out_column
             tl.store(out + places, narrow(total, left.dtype), (i < rows) & (j < columns))
-
-
-@triton.jit
-def align_kernel(
-    source, copy, rows, columns, row_stride, column_stride, pitch, WIDTH: tl.constexpr, PDL: tl.constexpr
-):
-    """Copies a matrix to rows that start on whole vectors, as TMA needs."""
-    at = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
-    row, column = (at // tl.cast(pitch, tl.int32)).to(tl.int64), (at % tl.cast(pitch, tl.int32)).to(tl.int64)
-    begin_launch(0, PDL)
-    values = tl.load(source + row * row_stride + column * column_stride, (row < rows) & (column < columns), 0)
-    tl.store(copy + at, values, at < tl.cast(rows * pitch, tl.int32) // 4 * 4)
