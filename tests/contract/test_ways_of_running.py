@@ -68,6 +68,17 @@ def test_compiled_once_for_any_number_of_rows(device, op, fresh_compiler):
             call.check(call(compiled))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", ["mean", "amax", "prod", "vector_norm"])
+def test_a_compiled_gradient_divides_exactly(op, fresh_compiler):
+    values, offsets = torch.randint(1, 4, (21, 64), device="cuda") * 1.1, torch.tensor([0, 7, 10, 21]).cuda()
+    found, grad = [], torch.randn(3, 64, device="cuda")
+    for function in (torch.compile(redux.segment_reduce, fullgraph=True), redux.segment_reduce):
+        leaf = values.clone().requires_grad_()
+        found += torch.autograd.grad(function(op, leaf, offsets), leaf, grad)
+    assert_same_bits(*found)
+
+
 @each_op
 def test_eight_threads(device, op):
     call = BothWays(op, device)

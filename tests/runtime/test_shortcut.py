@@ -149,6 +149,8 @@ WITH_GRADIENTS = {
 def test_a_repeated_call_has_the_first_ones_derivatives(device, name):
     inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in ((3, 5), (5,))]
 
+    # Nodes are numbered for each thread, and their numbers order the terms of a second derivative.
+    @torch.autograd.set_multithreading_enabled(False)
     def derivatives(result):
         first = torch.autograd.grad(result, inputs, result.sin(), create_graph=True, materialize_grads=True)
         second = torch.autograd.grad(first[0].square().sum(), inputs, materialize_grads=True)

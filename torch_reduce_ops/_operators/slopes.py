@@ -44,6 +44,14 @@ class Slope(NamedTuple):
     divisor: Tensor | None = None
 
 
+def quotient(dividend: Tensor, divisor: Tensor) -> Tensor:
+    """`dividend / divisor`. On a GPU, Inductor rounds only a float64 division correctly."""
+    dtype = torch.result_type(dividend, divisor)
+    if type(dividend) is Tensor or not dividend.is_cuda or dtype == torch.float64:
+        return dividend / divisor  # What Inductor traces is never a plain tensor.
+    return (dividend.to(dtype).double() / divisor.to(dtype).double()).float().to(dtype)
+
+
 def _extreme(call: Reduced) -> Slope:
     ties = call.input == call.beside(call.result)
     return Slope(ties, call.reduce("sum", ties))
@@ -92,7 +100,7 @@ def _product(call: Reduced) -> Slope:
     other_zeros = _count_others(call, input == 0)
     others = torch.where(input == 0, 1, input)  # One name, so that each step frees the last.
     product, scale = _scaled_product(call, others)
-    others = call.spread(product) / others
+    others = quotient(call.spread(product), others)
     # Beside a zero, a product of finite numbers is zero even if it overflowed.
     others.masked_fill_(
         _not_finite(others) & (other_zeros > 0) & (_count_others(call, _not_finite(input)) == 0), 0
@@ -109,9 +117,8 @@ def _norm(call: Reduced) -> Slope:
     if call.ord == 1:
         return Slope(input.sgn())
     if call.ord == 2:
-        return Slope(
-            (input / call.spread(norm.masked_fill(norm == 0, 1))).masked_fill(call.beside(norm == 0), 0)
-        )
+        divisor = call.spread(norm.masked_fill(norm == 0, 1))
+        return Slope(quotient(input, divisor).masked_fill(call.beside(norm == 0), 0))
     ties = (input.abs() == call.beside(norm)) | input.isnan()
     return Slope(input.sgn() * ties, call.reduce("sum", ties))
 
@@ -132,9 +139,9 @@ USE_THE_INPUT = (*USE_THE_RESULT, "nansum", "prod")
 def _divided(total: Tensor, count: Tensor, unrounded: Callable[[], Tensor]) -> Tensor:
     """As torch divides, except where float16 cannot hold the total or the count."""
     if total.dtype != torch.float16:
-        return total / count
+        return quotient(total, count)
     overflows = total.isinf() | count.half().isinf()
-    return torch.where(overflows, (unrounded() / count).half(), total / count)
+    return torch.where(overflows, quotient(unrounded(), count).half(), quotient(total, count))
 
 
 def gradient(name: str, call: Reduced, grad: Tensor) -> Tensor:

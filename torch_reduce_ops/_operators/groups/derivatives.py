@@ -12,7 +12,7 @@ from torch_reduce_ops._core.torch_private.dtensor import on_the_whole
 from torch_reduce_ops._runtime.rules import Call, Operator
 
 from ..reductions import Options
-from ..slopes import USE_THE_RESULT
+from ..slopes import USE_THE_RESULT, quotient
 
 
 class _Gather(torch.autograd.Function):
@@ -82,7 +82,7 @@ class OverGroups:
     beside = spread
 
     def by_length(self, total: Tensor) -> Tensor:
-        return converted(total.to(widened(total.dtype)) / self._lengths().clamp(min=1), total.dtype)
+        return converted(quotient(total.to(widened(total.dtype)), self._lengths().clamp(min=1)), total.dtype)
 
     def inside(self, grad: Tensor) -> Tensor:
         """Zeros for the rows outside all groups."""
