@@ -164,3 +164,11 @@ def test_bad_groups(target, name, given, size, error):
         torch.cuda.synchronize()
     """
     assert "device-side assert" in run_python(script=script, check=False).stderr
+
+
+@pytest.mark.parametrize("size", [255, 256, 257, 65536, 65537])
+def test_as_many_groups_as_a_sort_key_has_values(kernel_target, size):
+    index = torch.tensor([size - 1, 0, size // 2, size - 1, size // 2 - 1], device=kernel_target.device)
+    values = torch.arange(1.0, 41, device=index.device).view(5, 8)
+    expected = values.new_zeros(size, 8).index_add_(0, index, values)
+    assert_same_bits(kernel_target.run("group_reduce", "sum", values, index, size), expected)

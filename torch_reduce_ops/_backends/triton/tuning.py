@@ -80,9 +80,9 @@ PRODUCT_TILES = {
         Tile(16, 16, 256, 2, 6, 1.4, 500),
     ),
     4: (
-        Tile(128, 64, 16, 4, 3, 55, 1000),
+        Tile(64, 64, 16, 4, 4, 29, 1000),
         Tile(32, 32, 32, 4, 4, 11, 500),
-        Tile(32, 16, 64, 2, 4, 9, 500),
+        Tile(16, 16, 64, 4, 4, 4.8, 500),
     ),
     8: (Tile(64, 64, 1, 4, 1, 1, 0),),
 }
@@ -139,4 +139,5 @@ WIDEST_GROUP_TILE = 128
 SCAN_TILE_ELEMENTS = 2048
 SCAN_TILE_COLUMNS = 32  # At most: a cache line of float32.
 SCAN_WARPS = 4
+LONG_SCAN_FACTOR = 2  # Of the tile and its warps, where one program takes a line of several chunks: 7%.
 CARRY_LOADS = 4  # Of a warp, over chunks' totals. Adding those in turn hides the latency of the next ones.

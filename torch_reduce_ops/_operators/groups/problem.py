@@ -45,25 +45,21 @@ def with_offsets(
 ) -> Callable[..., None]:
     """For `run(input, offsets, order, out)`: group g is the rows `order[offsets[g]:offsets[g + 1]]`.
 
-    Both are contiguous int64. Rows whose index is out of range lie outside the offsets.
+    Both are contiguous int64. If an index is out of range, the last offset is -1.
     """
     if not problem.by_index:
         return lambda input, offsets, out: run(input, offsets.long().contiguous(), None, out)
-    # A radix sort takes a pass for each byte.
-    groups = problem.groups
-    narrow = next(
-        each
-        for each in (torch.int8, torch.int16, torch.int32, torch.int64)
-        if groups <= torch.iinfo(each).max
-    )
+    # A radix sort takes a pass for each byte, so the keys use every value of the narrowest type.
+    groups, signed = problem.groups, (torch.int8, torch.int16, torch.int32, torch.int64)
+    narrow = next(each for each in signed if groups <= 1 << 8 * each.itemsize)
+    lowest = torch.iinfo(narrow).min
 
     def sort_and_run(input: Tensor, index: Tensor, out: Tensor) -> None:
-        keys, order = index.clamp(-1, min(groups, torch.iinfo(index.dtype).max)).to(narrow).sort(stable=True)
-        run(
-            input,
-            torch.searchsorted(keys, torch.arange(groups + 1, device=keys.device).to(narrow)),
-            order,
-            out,
-        )
+        keys, order = (index.to(narrow) ^ lowest).sort(stable=True)
+        offsets = torch.searchsorted(keys, torch.arange(groups + 1, device=keys.device).to(narrow) ^ lowest)
+        if len(index):
+            first, last = torch.aminmax(index)
+            offsets[groups:].fill_(len(index)).masked_fill_((first < 0) | (last.long() >= groups), -1)
+        run(input, offsets, order, out)
 
     return sort_and_run

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from torch_reduce_ops._backends.gpu import WARP, DeviceInfo, has_pdl
+from torch_reduce_ops._backends.gpu import WARP, DeviceInfo
 from torch_reduce_ops._backends.triton import tuning
 from torch_reduce_ops._backends.triton.launch import Launch, Pointer, Variant
 from torch_reduce_ops._backends.triton.steps import Scratch, Step
@@ -96,7 +96,6 @@ def plan_steps(
         ("BIAS", bias_layout(p.bias)),
         ("MANY_RUNS", p.depth > RUN),
         ("RAGGED", int(ragged)),
-        ("PDL", has_pdl(gpu.architecture)),
     )
     variant = Variant(kernel.product_kernel, (*pointers, _OFFSETS), constants, tile.warps, stages=tile.stages)
     integers = p.inner, p.rows, p.columns, p.depth, *p.left[1:], *p.right[1:], *p.bias[1:], *p.out[1:]

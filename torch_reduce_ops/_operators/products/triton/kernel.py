@@ -5,7 +5,6 @@ import triton
 import triton.language as tl
 
 from torch_reduce_ops._backends.triton.dot import dot
-from torch_reduce_ops._backends.triton.pdl import begin_launch
 from torch_reduce_ops._backends.triton.reducers import narrow, widen
 
 from ..problem import RUN, Ragged
@@ -155,8 +154,8 @@ def product_kernel(
     BIAS: tl.constexpr,
     MANY_RUNS: tl.constexpr,
     RAGGED: tl.constexpr,
-    PDL: tl.constexpr,
 ):
+    """It takes no PDL: programs that start early crowd onto the first free multiprocessors."""
     down, across = tl.cast(tl.cdiv(rows, HEIGHT), tl.int32), tl.cast(tl.cdiv(columns, WIDTH), tl.int32)
     if RAGGED == _RAGGED_ROWS:
         down += tl.cast(inner, tl.int32)
@@ -165,7 +164,6 @@ def product_kernel(
     row, column = tl.cast(row, tl.int64) * HEIGHT, tl.cast(column, tl.int64) * WIDTH
     major = tl.cast(matrix // tl.cast(inner, tl.int32), tl.int64)
     minor = matrix - major * inner
-    begin_launch(0, PDL)
     if RAGGED == _RAGGED_ROWS:
         minor = _group_of_tile(ends, inner, row // HEIGHT, HEIGHT)
         first, size = _group(ends, minor, rows)

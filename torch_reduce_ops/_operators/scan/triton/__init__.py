@@ -19,7 +19,9 @@ _SHORTEST_TILE = 8
 
 def plan_launches(problem: AlongLines, gpu: DeviceInfo) -> list[Launch]:
     recipe, lines = problem.recipe, problem.lines
-    elements = tuning.SCAN_TILE_ELEMENTS * 4 // recipe.accumulator.itemsize
+    is_long = lines.length > CHUNK and not lines.wide and lines.outer * lines.inner >= gpu.multiprocessors
+    factor = tuning.LONG_SCAN_FACTOR if is_long else 1
+    elements = factor * tuning.SCAN_TILE_ELEMENTS * 4 // recipe.accumulator.itemsize
     width = min(next_power_of_two(lines.inner), tuning.SCAN_TILE_COLUMNS) if lines.wide else 1
     tile = min(max(next_power_of_two(lines.length), _SHORTEST_TILE), elements // width)
     height, vector = elements // width // tile, lines.vector(recipe.element.itemsize, problem.misalignment)
@@ -43,7 +45,7 @@ def plan_launches(problem: AlongLines, gpu: DeviceInfo) -> list[Launch]:
             ("SPLIT", splits > 1),
             ("ONLY_TOTALS", only_totals),
         )
-        variant = Variant(scan_kernel, (input, carries, out), constants, tuning.SCAN_WARPS, stages=1)
+        variant = Variant(scan_kernel, (input, carries, out), constants, factor * tuning.SCAN_WARPS, stages=1)
         return Launch(variant, programs * splits, (*lines, splits), gpu.architecture)
 
     if splits == 1:
