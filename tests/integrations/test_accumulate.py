@@ -49,6 +49,38 @@ def test_no_step_is_taken_with_part_of_the_sum():
     optimizer.step()
 
 
+def test_a_gradient_may_live_in_a_reused_buffer():
+    model, buffer = torch.nn.ParameterList([torch.zeros(3)]), torch.empty(1, 3)
+    for index in accumulate(model, 3):
+        model[0].view(1, 3).backward(buffer.fill_(10.0**index))
+    assert model[0].grad.tolist() == [111] * 3
+
+
+def test_a_loop_that_never_began_leaves_no_old_gradients():
+    model = torch.nn.Linear(2, 2)
+    model(torch.ones(2)).sum().backward()
+    accumulate(model, 3)
+    with pytest.raises(RuntimeError, match="did not end"):
+        torch.optim.SGD(model.parameters()).step()
+
+
+def test_a_closure_may_run_a_new_loop_after_a_broken_one():
+    model = torch.nn.ParameterList([torch.zeros(1)])
+    next(accumulate(model, 3))
+
+    def closure():
+        for _ in accumulate(model, 3):
+            model[0].sum().backward()
+
+    torch.optim.SGD(model.parameters(), 1.0).step(closure)
+    assert model[0].item() == -3
+
+
+def test_taking_every_index_before_any_backward_warns():
+    with pytest.warns(UserWarning, match="no microbatch gave a gradient"):
+        list(accumulate(torch.nn.Linear(2, 2), 3))
+
+
 def test_bad_arguments():
     model = torch.nn.Linear(2, 2)
     for error, arguments in [

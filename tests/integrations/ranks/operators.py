@@ -74,6 +74,10 @@ for name, (function, (first, *rest), kept) in CALLS.items():
         for got, wanted in zip((result, *gradients(result, inputs)), expected, strict=True):
             assert_same_bits(got.full_tensor(), wanted, f"{name}, sharded along {dim}")
 
+for name in ("softmax", "log_softmax", "logsumexp"):
+    function, empty = CALLS[name][0], X[..., :0].to(device)
+    assert_same_bits(function(spread(empty, Shard(2))).full_tensor(), function(empty), f"empty {name}")
+
 for name in ("log_softmax", "logsumexp", "mean cross_entropy"):
     function, (first, *rest), _ = CALLS[name]
     wide = first.repeat(1, 1, 30)

@@ -7,11 +7,12 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
+import torch.utils.checkpoint
 from support import assert_same_bits
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 import torch_reduce_ops as redux
@@ -38,13 +39,13 @@ class Odd(nn.Module):
         return (x * self.rare if index % 5 == 2 else x).square().mean() * self.scale
 
 
-def wrapped(model, way, device):
+def wrapped(model, way, device, **options):
     if way == "DDP":
         return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     if way == "FSDP2":
         mesh = init_device_mesh(device, (dist.get_world_size(),))
         for each in (*getattr(model, "model", model).layers, model):
-            fully_shard(each, mesh=mesh)
+            fully_shard(each, mesh=mesh, **options)
     return model
 
 
@@ -105,6 +106,14 @@ def check_failures(way, device):
             loss.backward()
     if way != "FSDP2" or hasattr(model, "reset_iter_state"):  # Older torches cannot recover from that.
         check_sums(way, device, torch.float32, 12, model)
+    if way != "FSDP2":
+        with pytest.raises(KeyError if last else RuntimeError):
+            held = redux.distributed.accumulate(model, 12)
+            for index in held:
+                model(index).backward()
+                if last:
+                    raise KeyError
+        check_sums(way, device, torch.float32, 12, model)
     if dist.get_world_size() > 1:
         with pytest.raises(RuntimeError, match="number of microbatches"):
             redux.distributed.accumulate(model, 24 if last else 12)
@@ -112,6 +121,54 @@ def check_failures(way, device):
             (RuntimeError, ValueError), match="multiple" if way == "FSDP2" else "on the model"
         ):
             redux.distributed.accumulate(model if way == "FSDP2" or last else nn.Linear(2, 2), 13)
+
+
+def check_ddp_after_a_forward_alone(device):
+    for count in (6, 1):
+        model = wrapped(odd(device), "DDP", device)
+        model(0)
+        check_sums("DDP", device, torch.float32, count, model)
+
+
+def check_wider_gradients(device):
+    model = nn.ParameterList([torch.ones(3, dtype=torch.bfloat16, device=device)])
+    model[0].grad_dtype = torch.float32
+    for index in redux.distributed.accumulate(model, 2):
+        (model[0] * 1024**index).sum().backward()
+    assert model[0].grad.tolist() == [1025] * 3
+
+
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers, self.head = nn.ModuleList([nn.Linear(7, 7), nn.Linear(7, 7)]), nn.Linear(7, 2)
+
+    def forward(self, detach=False, twice=False):
+        x = self.layers[0](self.head.weight.new_ones(7))
+        x = x.detach() if detach else x
+        for _ in range(2 if twice else 0):
+            x = torch.utils.checkpoint.checkpoint(self.layers[1], x, use_reentrant=True)
+        return self.head(x if twice else self.layers[1](x)).sum()
+
+
+def check_fsdp_surprises(device):
+    def run(model, forward):
+        for index in redux.distributed.accumulate(model, 12):
+            model(**forward(index)).backward()
+        return torch.cat([whole(each.grad).flatten() for each in model.parameters()])
+
+    with pytest.raises(RuntimeError, match="missed a gradient"):
+        run(wrapped(Pair().to(device), "FSDP2", device), lambda _: {"twice": True})
+    if dist.get_world_size() > 1:
+        with pytest.raises(RuntimeError, match="ranks disagree"):
+            run(wrapped(Pair().to(device), "FSDP2", device), lambda index: {"detach": index % 2})
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    model = wrapped(Pair().to(device), "FSDP2", device, mp_policy=policy)
+    expected = run(model, lambda _: {})
+    model.set_requires_gradient_sync(False)
+    model().backward()
+    model.set_requires_gradient_sync(True)
+    assert_same_bits(run(model, lambda _: {}), expected)
 
 
 def train(way, device, steps, load=None, save=None):
@@ -148,6 +205,9 @@ def main():
             check_sums(way, device, dtype, microbatches * (count if way == "FSDP2" else 1))
         check_failures(way, device)
         assert_same_bits(train(way, device, range(5)), expected, way)
+    check_ddp_after_a_forward_alone(device)
+    check_wider_gradients(device)
+    check_fsdp_surprises(device)
     if count == 4:
         train("FSDP2", device, range(2), save=saved)
     elif count == 3:

@@ -15,7 +15,8 @@ from torch import nn
 @contextmanager
 def ddp_silenced(wrapper: Any) -> Iterator[None]:
     """Its forward and backward then send nothing, so ranks may run different numbers of them."""
-    wrapper.reducer._rebuild_buckets()  # Else the first forward might.
+    # An earlier step may have left it about to rebuild its buckets, or to average the next backward.
+    wrapper.reducer._reset_state()
     wrapper.require_forward_param_sync = False
     with wrapper.no_sync():
         yield
@@ -46,7 +47,8 @@ def fsdp_parameters(group: Any) -> list[nn.Parameter]:
     return [each.sharded_param for each in group.fsdp_params]
 
 
-def _taken_gradients(group: Any) -> dict[nn.Parameter, torch.Tensor | None]:
+def fsdp_taken_gradients(group: Any) -> dict[nn.Parameter, torch.Tensor | None]:
+    """The whole ones, by sharded parameter. FSDP2 no longer has them."""
     found = {}
     for each in group.fsdp_params:
         if each.sharded_param.requires_grad:
@@ -61,7 +63,7 @@ def _taken_gradients(group: Any) -> dict[nn.Parameter, torch.Tensor | None]:
 def fsdp_intercepted(
     groups: Sequence[Any], before_gathering: Callable[[int], None], take: Callable[..., None]
 ) -> Iterator[None]:
-    """`take` gets a group's whole gradients and their dtypes, by parameter. FSDP2 then has none to reduce.
+    """`take` gets a group's index, its whole gradients and their dtypes. FSDP2 then has none to reduce.
 
     `set_custom_reduce_scatter` would not do: it is not told whose gradients it has, nor called on one rank.
     """
@@ -73,11 +75,14 @@ def fsdp_intercepted(
     @torch.compiler.disable
     @torch.no_grad()
     def post_backward(group: Any, *args: Any) -> Any:
-        take(_taken_gradients(group), {each.sharded_param: each.param_dtype for each in group.fsdp_params})
+        dtypes = {each.sharded_param: each.param_dtype for each in group.fsdp_params}
+        take(groups.index(group), fsdp_taken_gradients(group), dtypes)
         return type(group).post_backward(group, *args)
 
     for group in groups:
-        _taken_gradients(group)  # Those of a backward that failed.
+        fsdp_taken_gradients(group)  # Those of a backward that failed, or was not synchronized.
+        for each in group.fsdp_params:
+            each.unsharded_accumulated_grad = None
         group.unshard, group.post_backward = partial(unshard, group), partial(post_backward, group)
     try:
         yield

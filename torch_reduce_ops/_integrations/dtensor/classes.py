@@ -118,7 +118,7 @@ def on_rows(op: Any, call: Call) -> Any:
     results, dims = results_of(op, call), row_dims(op, call)
     formula = Formula[call.formula] if backward else op.formula
     cuts = [*map(sharded_dim, getattr(input, "placements", ()))]
-    if formula not in _WITH_EXP or len(dims) != 1 or cuts.count(dims[0]) != 1:
+    if formula not in _WITH_EXP or len(dims) != 1 or cuts.count(dims[0]) != 1 or not input.shape[dims[0]]:
         return on_shards(op, call)
     mesh, (dim,), layout = mesh_of(op.name, op.inputs(call)), dims, layout_of(op, call, results)
     axis = cuts.index(dim)

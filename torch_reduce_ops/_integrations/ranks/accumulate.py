@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import numbers
+import warnings
 import weakref
 from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -17,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch_reduce_ops._core.torch_private.data_parallel import fsdp_groups
 
 from .exchange import Ranks
-from .replicated import Replicated
+from .replicated import Replicated, grad_dtype
 from .sharded import Sharded
 
 Loop = Generator[int, None, None]
@@ -36,12 +37,18 @@ class _Guard:
         self._hook = register_optimizer_step_pre_hook(self._before_step)
         self.remove = weakref.finalize(model, self._hook.remove)
 
-    def _before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    def close(self) -> None:
+        """A variable may keep an abandoned loop open, while the other ranks wait to hear from it."""
+        if self.loop and (loop := self.loop()):
+            loop.close()
+
+    def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         model, stepped = self._model(), {each for group in optimizer.param_groups for each in group["params"]}
         if model is None or stepped.isdisjoint(model.parameters()):
             return
-        if self.loop and (loop := self.loop()):
-            loop.close()
+        self.close()
+        if any(map(callable, (*args[1:], kwargs.get("closure")))):  # It will compute new gradients.
+            return
         if all(each.grad is None for each in model.parameters()):  # Else another backward has run since.
             raise RuntimeError(
                 "the loop over distributed.accumulate did not end, so there are no gradients to step with"
@@ -52,7 +59,10 @@ _guards = weakref.WeakKeyDictionary[nn.Module, _Guard]()
 
 
 def _fingerprint(model: nn.Module) -> str:
-    parameters = [(tuple(each.shape), each.dtype, each.requires_grad) for each in model.parameters()]
+    parameters = [
+        (tuple(each.shape), each.dtype, each.requires_grad and grad_dtype(each))
+        for each in model.parameters()
+    ]
     return hashlib.sha256(repr(parameters).encode()).hexdigest()[:16]
 
 
@@ -77,6 +87,7 @@ def _loop(model: nn.Module, way: Replicated | Sharded, group: Any) -> Loop:
     try:
         with _talking(model, group) as ranks:
             try:
+                yield -1  # For `start`. A generator that has not begun could not report being dropped.
                 yield from way.microbatches(ranks)
             except GeneratorExit:
                 raise _LeftEarlyError("it left the loop over distributed.accumulate early") from None
@@ -85,6 +96,12 @@ def _loop(model: nn.Module, way: Replicated | Sharded, group: Any) -> Loop:
         return
     finally:
         model.zero_grad()
+    if all(grad is None for grad in gradients.values()):
+        warnings.warn(
+            "distributed.accumulate: no microbatch gave a gradient. Run each backward before taking the "
+            "next index, so not over list(accumulate(...))",
+            stacklevel=2,
+        )
     for parameter, grad in gradients.items():
         parameter.grad = grad
     if guard := _guards.pop(model, None):
@@ -92,6 +109,8 @@ def _loop(model: nn.Module, way: Replicated | Sharded, group: Any) -> Loop:
 
 
 def start(model: nn.Module, microbatches: int, group: dist.ProcessGroup | None) -> Iterator[int]:
+    if isinstance(model, nn.Module) and model in _guards:
+        _guards[model].close()
     group = _group_of(model, group)
     with _talking(model, group) as ranks:
         if not isinstance(model, nn.Module):
@@ -109,5 +128,6 @@ def start(model: nn.Module, microbatches: int, group: dist.ProcessGroup | None) 
     if model not in _guards:
         _guards[model] = _Guard(model)
     loop = _loop(model, way, group)
+    next(loop)
     _guards[model].loop = weakref.ref(loop)
     return loop

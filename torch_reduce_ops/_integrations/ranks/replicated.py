@@ -20,18 +20,22 @@ from .open_tree import OpenTree, sizes_of_subtrees
 _BUCKET_ELEMENTS = 1 << 23
 
 
+def grad_dtype(parameter: nn.Parameter) -> torch.dtype:
+    return parameter.grad_dtype or parameter.dtype
+
+
 def trained_parameters(model: nn.Module) -> list[nn.Parameter]:
     parameters = [each for each in model.parameters() if each.requires_grad]
     for each in parameters:
-        check_dtype("distributed.accumulate", each.dtype, FLOATS, "a parameter")
+        check_dtype("distributed.accumulate", grad_dtype(each), FLOATS, "a gradient")
     return parameters
 
 
 def _buckets(parameters: Sequence[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
-    for kind in dict.fromkeys((each.dtype, each.device) for each in parameters):
+    for kind in dict.fromkeys((grad_dtype(each), each.device) for each in parameters):
         bucket: list[nn.Parameter] = []
         size = 0
-        for parameter in (each for each in parameters if (each.dtype, each.device) == kind):
+        for parameter in (each for each in parameters if (grad_dtype(each), each.device) == kind):
             if bucket and size + parameter.numel() > _BUCKET_ELEMENTS:
                 yield bucket
                 bucket, size = [], 0
@@ -69,7 +73,7 @@ class Replicated:
 
     def gradients(self, ranks: Ranks | None) -> dict[nn.Parameter, Any]:
         if ranks is None or ranks.count == 1:
-            return {each: tree.finish(each.dtype) for each, tree in self._trees.items()}
+            return {each: tree.finish(grad_dtype(each)) for each, tree in self._trees.items()}
         flags = [any(total is not None for _, total in tree.subtrees) for tree in self._trees.values()]
         used = [each for each, is_used in zip(self._trees, ranks.any_of(flags), strict=True) if is_used]
         sizes = [*map(sizes_of_subtrees, self._shares)]
@@ -77,7 +81,7 @@ class Replicated:
         for bucket in _buckets(used):
             totals = self._sum_bucket(bucket, sizes, ranks).split([each.numel() for each in bucket])
             found |= {
-                p: torch.empty_like(p).copy_(total.view(p.shape))
+                p: torch.empty_like(p, dtype=total.dtype).copy_(total.view(p.shape))
                 for p, total in zip(bucket, totals, strict=True)
             }
         return found
@@ -86,7 +90,7 @@ class Replicated:
         self, bucket: Sequence[nn.Parameter], sizes: Sequence[Sequence[int]], ranks: Ranks
     ) -> Tensor:
         """Each rank finishes the trees of one slice of the elements, and hands the results round."""
-        lengths, dtype = [each.numel() for each in bucket], bucket[0].dtype
+        lengths, dtype = [each.numel() for each in bucket], grad_dtype(bucket[0])
         width, held = ceil_div(sum(lengths), ranks.count), len(sizes[ranks.rank])
         rows = bucket[0].new_zeros(held, ranks.count * width, dtype=widened(dtype))
         for parameter, columns in zip(bucket, rows[:, : sum(lengths)].split(lengths, 1), strict=True):

@@ -10,11 +10,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from torch_reduce_ops._core.torch_private.data_parallel import fsdp_groups, fsdp_intercepted, fsdp_parameters
+from torch_reduce_ops._core.torch_private.data_parallel import (
+    fsdp_groups,
+    fsdp_intercepted,
+    fsdp_parameters,
+    fsdp_taken_gradients,
+)
 
 from .exchange import Ranks
 from .open_tree import OpenTree
-from .replicated import trained_parameters
+from .replicated import grad_dtype, trained_parameters
 
 
 def _slices(grad: Tensor, dim: int, count: int) -> list[Tensor]:
@@ -49,9 +54,10 @@ class Sharded:
             raise RuntimeError("distributed.accumulate: under FSDP2, all ranks must run the same layers")
 
     def _take(
-        self, ranks: Ranks, found: dict[Any, Tensor | None], dtypes: dict[Any, torch.dtype | None]
+        self, ranks: Ranks, group: int, found: dict[Any, Tensor | None], dtypes: dict[Any, torch.dtype | None]
     ) -> None:
         """The gradients of one of FSDP2's groups, in place of its reduce-scatter."""
+        ranks.describe({"FSDP2 group whose backward has ended": group})
         flags = ranks.any_of([each is not None for each in found.values()])
         used = [each for each, is_used in zip(found, flags, strict=True) if is_used]
         if not used:
@@ -72,8 +78,8 @@ class Sharded:
             ranks.count, sum(lengths)
         )
         for parameter, rows in zip(used, received.split(lengths, 1), strict=True):
-            for row in rows:  # A copy, since a view would keep all the ranks' rows alive.
-                self._trees[parameter].push(row.clone())
+            for row in rows:
+                self._trees[parameter].push(row)
 
     def microbatches(self, ranks: Ranks | None) -> Iterator[int]:
         assert ranks
@@ -83,6 +89,13 @@ class Sharded:
             for first in range(0, self._microbatches, ranks.count):
                 self._end = first + ranks.count
                 yield first + ranks.rank
+                if any(
+                    grad is not None for each in self._groups for grad in fsdp_taken_gradients(each).values()
+                ):
+                    raise RuntimeError(
+                        "distributed.accumulate: FSDP2 missed a gradient, as it does for a module that runs "
+                        "twice under checkpointing. Pass use_reentrant=False"
+                    )
                 for parameter, tree in self._trees.items():
                     if parameter.grad is not None:
                         raise RuntimeError(
@@ -95,7 +108,7 @@ class Sharded:
     def gradients(self, ranks: Ranks | None) -> dict[nn.Parameter, Any]:
         found = {}
         for parameter, tree in self._trees.items():
-            if (total := tree.finish(parameter.dtype)) is not None:
-                found[parameter] = grad = torch.empty_like(parameter)
+            if (total := tree.finish(grad_dtype(parameter))) is not None:
+                found[parameter] = grad = torch.empty_like(parameter, dtype=total.dtype)
                 grad.to_local().copy_(total.view(grad.to_local().shape))  # type: ignore[attr-defined]
         return found
