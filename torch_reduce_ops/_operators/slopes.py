@@ -46,9 +46,11 @@ class Slope(NamedTuple):
 
 def quotient(dividend: Tensor, divisor: Tensor) -> Tensor:
     """`dividend / divisor`. On a GPU, Inductor rounds only a float64 division correctly."""
-    dtype = torch.result_type(dividend, divisor)
-    if type(dividend) is Tensor or not dividend.is_cuda or dtype == torch.float64:
-        return dividend / divisor  # What Inductor traces is never a plain tensor.
+    plain = dividend / divisor
+    dtype = plain.dtype  # Dynamo cannot trace `torch.result_type`.
+    traced = torch.compiler.is_compiling() or type(dividend) is not Tensor
+    if not traced or not dividend.is_cuda or dtype == torch.float64:
+        return plain
     return (dividend.to(dtype).double() / divisor.to(dtype).double()).float().to(dtype)
 
 

@@ -82,7 +82,8 @@ def fsdp_intercepted(
     for group in groups:
         fsdp_taken_gradients(group)  # Those of a backward that failed, or was not synchronized.
         for each in group.fsdp_params:
-            each.unsharded_accumulated_grad = None
+            if each.unsharded_accumulated_grad is not None:  # In torch 2.16 it only mirrors those.
+                each.unsharded_accumulated_grad = None
         group.unshard, group.post_backward = partial(unshard, group), partial(post_backward, group)
     try:
         yield
