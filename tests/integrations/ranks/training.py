@@ -164,11 +164,11 @@ def check_fsdp_surprises(device):
             run(wrapped(Pair().to(device), "FSDP2", device), lambda index: {"detach": index % 2})
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     model = wrapped(Pair().to(device), "FSDP2", device, mp_policy=policy)
-    expected = run(model, lambda _: {})
+    expected = run(model, lambda _: {"twice": False})
     model.set_requires_gradient_sync(False)
-    model().backward()
+    model(False).backward()  # On CUDA, the FSDP2 of torch 2.11 fails with no argument.
     model.set_requires_gradient_sync(True)
-    assert_same_bits(run(model, lambda _: {}), expected)
+    assert_same_bits(run(model, lambda _: {"twice": False}), expected)
 
 
 def train(way, device, steps, load=None, save=None):
