@@ -144,10 +144,14 @@ def override_times(backends: Sequence[str], device: torch.device) -> Times:
         model(ids, labels=ids, use_cache=False).loss.backward()
         model.zero_grad()
 
-    times = {"torch": _wall(step, device)}
-    for backend in backends:
-        with torch_reduce_ops.override_torch(), torch_reduce_ops.use_backend(backend):
-            times[backend] = _wall(step, device)
+    # In turns, since the host's speed drifts by more than the difference.
+    rounds: dict[str, list[float]] = {name: [] for name in ("torch", *backends)}
+    for _ in range(5 if device.type == "cuda" else 1):
+        rounds["torch"].append(_wall(step, device))
+        for backend in backends:
+            with torch_reduce_ops.override_torch(), torch_reduce_ops.use_backend(backend):
+                rounds[backend].append(_wall(step, device))
+    times = {name: statistics.median(each) for name, each in rounds.items()}
     return with_ratios({"training under override_torch, wall clock": times}, backends, "override")
 
 

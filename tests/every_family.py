@@ -10,7 +10,7 @@ from unittest import mock
 
 import fuzz
 import torch
-from layouts import CUDA_FAMILIES, LAYOUTS, Layout
+from layouts import CUDA_FAMILIES, LAYOUTS, STRIDED_VIEWS, Layout
 from row_calls import CUDA_ROW_KERNELS, check, over_dim_1, random
 from samples import strided
 from support import Target, on_a_small_gpu
@@ -36,6 +36,10 @@ def reductions(target):
         left = strided("sum", torch.float16, "cuda", shape)
         target.check("add", left, strided("sum", torch.float16, "cuda", shape, strides, offset))
     if target.backend == "cuda":
+        for layout, (op, dtype) in itertools.product(STRIDED_VIEWS.values(), REDUCERS):
+            if layout.suits(op):
+                target.check(op, layout.make(op, dtype, "cuda"), dim=layout.dim)
+        target.check("sum", torch.randn(4099, 2100, device="cuda").t())  # With a concurrent fold.
         with on_a_small_gpu():
             for (_, op, dtype, layout), offset in itertools.product(CUDA_FAMILIES.values(), (0, 3)):
                 target.check(op, layout._replace(offset=offset).make(op, dtype, "cuda"), dim=layout.dim)

@@ -91,7 +91,13 @@ _SUM, _XOR = ("sum", torch.bfloat16), ("bitwise_xor_reduce", torch.uint8)
 
 # What only the `cuda` backend tells apart, and the kernel that it takes on SMALL_GPU.
 CUDA_FAMILIES = {
-    "a cluster": Family("cluster_rows", *_SUM, Layout((1, 8200), 1)),
+    "few rows": Family("few_rows", *_SUM, Layout((3, 1000), 1, (1016, 1))),
+    "a row of two chunks": Family("few_rows", *_SUM, Layout((1, 16376), 1)),
+    "rows of a few lanes": Family("long_rows", *_SUM, Layout((41, 200), 1)),
+    "rows of several warps": Family("long_rows", *_SUM, Layout((17, 9000), 1)),
+    "split columns": Family("columns + fold", *_SUM, Layout((9000, 64), 0)),
+    "split odd columns": Family("columns_scalar + fold", "sum", torch.float32, Layout((9000, 33), 0)),
+    "a cluster": Family("cluster_rows", *_SUM, Layout((1, 16392), 1)),
     "a cluster of many chunks": Family("cluster_rows", *_SUM, Layout((3, 200008), 1)),
     "a cluster with an index": Family("cluster_rows", "argmax", torch.float32, Layout((1, 33004), 1)),
     "whole rows in runs": Family("staged_runs", *_SUM, Layout((20, 35, 7, 7), (0, 2, 3))),
@@ -106,4 +112,22 @@ CUDA_FAMILIES = {
     "a tile of rows": Family("staged_columns", *_SUM, Layout((2, 13, 1301), 1)),
     "many tiles of rows": Family("staged_columns", *_XOR, Layout((101, 4001), 0)),
     "many flat tiles": Family("staged_columns + fold", *_XOR, Layout((5000, 59), 0)),
+}
+
+# Each walk of the `cuda` backend's strided kernel, in one launch and with a fold.
+STRIDED_VIEWS = {
+    "along short rows": Layout((70, 13), 1, (40, 3)),
+    "along rows of whole subtrees": Layout((9, 320), 1, (700, 2)),
+    "along a long row": Layout((20001,), 0, (2,), 1),
+    "along cropped images": Layout((3, 5, 41, 75), (1, 2, 3), (17000, 3400, 80, 1), 3),
+    "along tiny runs": Layout((99, 3, 2, 5), None, (101, 29, 7, 1)),
+    "along a broadcast": Layout((70, 301), None, (1, 0)),
+    "across short columns": Layout((3, 5, 7, 130), (0, 2)),
+    "across long columns": Layout((101, 3, 97, 11), (0, 2)),
+    "across permuted columns": Layout((4, 7, 3, 5, 6, 9), (1, 4), (9, 900, 36, 6300, 108, 1)),
+    "transposed within a chunk": Layout((2, 61, 71), (1, 2), (4400, 1, 61)),
+    "transposed and narrow": Layout((3001, 7), None, (1, 3001)),
+    "transposed in periods": Layout((33, 777), None, (1, 33)),
+    "transposed in bands": Layout((19, 1501), None, (1, 19)),
+    "channels last in bands": Layout((2, 2, 18, 32, 64), (1, 2, 3, 4), (73728, 36864, 1, 1152, 18)),
 }

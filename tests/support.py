@@ -119,6 +119,10 @@ def replanning():
         make_plan.cache_clear()
 
 
+def calls_in_python():
+    return make_plan.cache_info().hits + make_plan.cache_info().misses
+
+
 def peak_bytes(call, device):
     """The most that the call has allocated at a time."""
     if device == "cuda":

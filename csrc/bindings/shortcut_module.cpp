@@ -57,22 +57,30 @@ shortcut::Result result_of(PyObject* fields) {
           c10::ScalarType(integer_of(PyTuple_GetItem(fields, 2)))};
 }
 
+c10::IValue flags_of(PyObject* tuple) {
+  if (tuple == Py_None) return {};
+  return vector_of(tuple, [](PyObject* flag) { return flag == Py_True; });
+}
+
 // (key, the fields of a Launches). They are remembered for as long as the result lives.
 PyObject* remember(PyObject*, PyObject* args) {
-  PyObject *key, *in_turn, *inputs, *results, *sizes;
+  PyObject *key, *in_turn, *inputs, *results, *sizes, *spreads;
   long long scratch_bytes;
   const char *node_name, *call;
-  int saves_results;
-  if (!PyArg_ParseTuple(args, "SOLOO(ssOp)", &key, &in_turn, &scratch_bytes, &inputs, &results,
-                        &node_name, &call, &sizes, &saves_results)) {
+  unsigned long long measure = 0;
+  int saves_results, keepdim = false;
+  if (!PyArg_ParseTuple(args, "SOLOO(ssOpO)|(Kp)", &key, &in_turn, &scratch_bytes, &inputs,
+                        &results, &node_name, &call, &sizes, &saves_results, &spreads, &measure,
+                        &keepdim)) {
     return nullptr;
   }
-  const auto launches = std::make_shared<shortcut::Launches>(
-      shortcut::Launches{vector_of(in_turn, launch_of),
-                         scratch_bytes,
-                         vector_of(inputs, input_of),
-                         vector_of(results, result_of),
-                         {node_name, call, vector_of(sizes, integer_of), bool(saves_results)}});
+  const auto launches = std::make_shared<shortcut::Launches>(shortcut::Launches{
+      vector_of(in_turn, launch_of),
+      scratch_bytes,
+      vector_of(inputs, input_of),
+      vector_of(results, result_of),
+      {node_name, call, vector_of(sizes, integer_of), bool(saves_results), flags_of(spreads)},
+      {reinterpret_cast<Launcher>(measure), bool(keepdim)}});
   if (PyErr_Occurred()) return nullptr;
   auto* remembered = new Remembered{bytes_of(key), launches.get()};
   shortcut::remember(remembered->key, launches);

@@ -20,10 +20,30 @@ c10::IValue sizes_in(AutogradContext& ctx) {
   return sizes;
 }
 
+// As `gradient` in _operators/slopes.py computes it. Undefined where that has more to do.
+at::Tensor spread(AutogradContext& ctx, at::Tensor grad) {
+  const auto spreads = ctx.saved_data.find("spreads"), sizes = ctx.saved_data.find("sizes");
+  if (spreads == ctx.saved_data.end() || sizes == ctx.saved_data.end()) return {};
+  if (c10::GradMode::is_enabled() || !grad.defined() || !only_a_device_is_left(grad.key_set())) {
+    return {};
+  }
+  const c10::List<bool> flags = spreads->second.toBoolList();
+  std::vector<int64_t> shape = sizes->second.toIntVector();
+  shape.resize(flags.size() - 1);
+  int64_t length = 1;
+  for (size_t dim = 0; dim < shape.size(); ++dim) {
+    if (!flags[dim]) continue;
+    length *= shape[dim];
+    if (size_t(grad.dim()) < shape.size()) grad = grad.unsqueeze(dim);
+  }
+  return flags[shape.size()] ? grad.div(length).expand(shape).contiguous() : grad.expand(shape);
+}
+
 struct Backward {
   static constexpr bool is_traceable = true;  // By compiled autograd.
 
   static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
+    if (const at::Tensor grad = spread(*ctx, grads[0]); grad.defined()) return {grad, {}};
     static const auto in_python =
         c10::Dispatcher::singleton().findSchemaOrThrow("redux::_backward", "");
     const auto as_list = [](const variable_list& tensors) {
@@ -97,10 +117,11 @@ variable_list with_backward(const Launches& launches, Arguments arguments, varia
   if (derivatives.saves_results) saved.insert(saved.end(), results.begin(), results.end());
   return Repeated::apply(at::TensorList(inputs), [&](AutogradContext& ctx) {
     ctx.set_materialize_grads(false);
-    ctx.saved_data.reserve(5);
+    ctx.saved_data.reserve(6);
     ctx.saved_data["name"] = derivatives.node_name;
     ctx.saved_data["call"] = derivatives.call;
     ctx.saved_data["sizes"] = derivatives.sizes;
+    if (!derivatives.spreads.isNone()) ctx.saved_data["spreads"] = derivatives.spreads;
     ctx.saved_data["needed"] = std::move(needed);
     const bool saves = to_save || derivatives.saves_results;
     ctx.saved_data["saves"] = saves;

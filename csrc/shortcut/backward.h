@@ -1,4 +1,5 @@
-// The autograd node of a repeated call. Its backward is the operator's own, in Python.
+// The autograd node of a repeated call. Its backward is the operator's own, in Python, but for the
+// plain cases of a sum and a mean.
 #pragma once
 
 #include <torch/csrc/autograd/variable.h>

@@ -6,6 +6,7 @@
 #include <c10/core/GradMode.h>
 #include <torch/library.h>
 
+#include "shortcut/any_shape.h"
 #include "shortcut/backward.h"
 #include "shortcut/launches.h"
 
@@ -58,7 +59,8 @@ class Kernel final : public c10::OperatorKernel {
               std::vector<at::Tensor>& results) const {
     const Way way = way_of(keys, arguments);
     if (way == Way::kInPython) return false;
-    const auto launches = recall(op_, arguments);
+    auto launches = recall(op_, arguments);
+    if (!launches) launches = for_a_new_shape(op_, arguments);
     if (!launches) return false;
 
     c10::SmallVector<void*, kMaxBuffers> buffers;

@@ -6,15 +6,20 @@
 #include <cstdlib>
 #include <mutex>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "shortcut/launches.h"
 
 namespace redux::shortcut {
 namespace {
 
+// As many as plans are kept. Calls that come round more slowly would only push each other out.
+constexpr size_t kCallsNoted = 2048;
+
 struct Table {
   std::mutex mutex;
   std::unordered_map<std::string, std::shared_ptr<const Launches>> launches;
+  std::unordered_set<size_t> noted;  // Hashes of keys.
 };
 
 // Never destroyed, since other threads may still call at exit.
@@ -31,13 +36,14 @@ void append(std::string& key, int64_t number) {
   key.append(reinterpret_cast<const char*>(&number), sizeof(number));
 }
 
-void append_argument(std::string& key, const c10::IValue& argument) {
+void append_argument(std::string& key, const c10::IValue& argument, bool any_shape) {
   if (argument.isTensor()) {
     const at::Tensor& tensor = argument.toTensor();
     append(key, int64_t(tensor.scalar_type()));
     append(key, tensor.get_device());
-    append(key, reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16);
     append(key, tensor.dim());
+    if (any_shape) return;
+    append(key, reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16);
     for (const int64_t size : tensor.sizes()) append(key, size);
     for (const int64_t stride : tensor.strides()) append(key, stride);
   } else if (argument.isNone()) {
@@ -70,6 +76,19 @@ const char* preference() {
   return variable == nullptr ? "" : variable;
 }
 
+const std::string& key_of(const std::string& op, Arguments arguments, bool any_shape) {
+  static thread_local std::string key;
+  key.assign(op).push_back(any_shape);
+  for (const c10::IValue& argument : arguments) append_argument(key, argument, any_shape);
+  return key.append(preference());
+}
+
+std::shared_ptr<const Launches> find(const std::string& key) {
+  const std::lock_guard lock(table().mutex);
+  const auto found = table().launches.find(key);
+  return found == table().launches.end() ? nullptr : found->second;
+}
+
 }  // namespace
 
 void remember(const std::string& key, std::shared_ptr<const Launches> launches) {
@@ -86,13 +105,20 @@ void forget(const std::string& key, const Launches* launches) {
 }
 
 std::shared_ptr<const Launches> recall(const std::string& op, Arguments arguments) {
-  static thread_local std::string key;
-  key.assign(op).push_back('\0');
-  for (const c10::IValue& argument : arguments) append_argument(key, argument);
-  key.append(preference());
+  return find(key_of(op, arguments, false));
+}
+
+std::shared_ptr<const Launches> recall_any_shape(const std::string& op, Arguments arguments) {
+  return find(key_of(op, arguments, true));
+}
+
+bool came_lately(const std::string& op, Arguments arguments) {
+  const size_t hash = std::hash<std::string>()(key_of(op, arguments, false));
   const std::lock_guard lock(table().mutex);
-  const auto found = table().launches.find(key);
-  return found == table().launches.end() ? nullptr : found->second;
+  if (table().noted.count(hash)) return true;
+  if (table().noted.size() == kCallsNoted) table().noted.clear();
+  table().noted.insert(hash);
+  return false;
 }
 
 }  // namespace redux::shortcut

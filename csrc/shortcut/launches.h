@@ -34,6 +34,13 @@ struct Launch {
 struct Derivatives {
   c10::IValue node_name, call, sizes;  // The last two describe the arguments to the backward.
   bool saves_results;
+  c10::IValue spreads;  // None; or for a sum or a mean, a bool for each dim and one for dividing.
+};
+
+// For a reduction's launch whose parameters begin with a View (common/view.h).
+struct AnyShape {
+  Launcher measure;
+  bool keepdim;
 };
 
 struct Launches {
@@ -42,6 +49,7 @@ struct Launches {
   std::vector<Input> inputs;
   std::vector<Result> results;
   Derivatives derivatives;
+  AnyShape any_shape;
 };
 
 void remember(const std::string& key, std::shared_ptr<const Launches> launches);
@@ -51,6 +59,12 @@ void forget(const std::string& key, const Launches* launches);
 
 // Null if this call has not been planned.
 std::shared_ptr<const Launches> recall(const std::string& op, Arguments arguments);
+
+// The same by a key that leaves out the tensors' sizes, strides and addresses.
+std::shared_ptr<const Launches> recall_any_shape(const std::string& op, Arguments arguments);
+
+// Whether this very call has been asked about among the last thousands.
+bool came_lately(const std::string& op, Arguments arguments);
 
 // Whether no mode, subclass or lazy flag stands between autograd and a device's kernel.
 bool only_a_device_is_left(c10::DispatchKeySet keys);

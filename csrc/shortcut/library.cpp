@@ -2,6 +2,7 @@
 // than over its own code.
 #include "bindings/shortcut_module.cpp"
 // Python.h must come first.
+#include "shortcut/any_shape.cpp"
 #include "shortcut/backward.cpp"
 #include "shortcut/kernel.cpp"
 #include "shortcut/launches.cpp"

@@ -83,7 +83,8 @@ def test_cuda_launches(problems, gpu):
         plan = cuda.plan_launches(problem, gpu)
         for params, _ in plan.params:
             blocks, x, y, z, shared_bytes, _, cluster = params.config
-            assert fits_a_gpu(blocks, x, y, z, shared_bytes, 1024 if cluster > 1 else 256), problem
+            large = params.kernel.name in ("FEW_ROWS", "CLUSTER_ROWS")
+            assert fits_a_gpu(blocks, x, y, z, shared_bytes, 1024 if large else 256), problem
             assert x * y * z % 32 == 0 and blocks % cluster == 0, problem
             assert cluster <= gpu.cluster_blocks, problem
         if problem.recipe.ordered and plan.scratch_bytes:

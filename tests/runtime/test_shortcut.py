@@ -4,12 +4,13 @@ import itertools
 import math
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import oracle
 import pytest
 import torch
 from samples import OPS_AND_DTYPES, sample, strided
-from support import NUMBERS, assert_same_bits, name_of, replanning, run_python
+from support import FLOATS, NUMBERS, assert_same_bits, calls_in_python, name_of, replanning, run_python
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -17,14 +18,12 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_reduce_ops as redux
 from torch_reduce_ops._runtime.plans import make_plan
-
-
-def calls_in_python():
-    return make_plan.cache_info().hits + make_plan.cache_info().misses
+from torch_reduce_ops._runtime.registration import OPERATORS
 
 
 def repeated(function, *args, **kwargs):
-    function(*args, **kwargs)
+    for _ in range(2):  # A reduction may be planned only when it comes again.
+        function(*args, **kwargs)
     before = calls_in_python()
     result = function(*args, **kwargs)
     assert calls_in_python() == before
@@ -164,6 +163,23 @@ def test_a_repeated_call_has_the_first_ones_derivatives(device, name):
         assert_same_bits(found, expected)
 
 
+@pytest.mark.parametrize("op", ["sum", "mean"])
+@pytest.mark.parametrize("dtype", FLOATS, ids=name_of)
+def test_a_gradient_is_spread_in_cpp_as_in_python(device, op, dtype):
+    cases = [((), None), ((), 0), ((1,), 0), ((3, 7, 5), None), ((3, 7, 17), (0, -1)), ((3, 1, 7), (1, 2))]
+    for (shape, dim), keepdim in itertools.product(cases, (False, True)):
+        x = torch.randn(shape, dtype=dtype, device=device, requires_grad=True)
+        with replanning():
+            planned = getattr(redux, op)(x, dim, keepdim)
+            again = repeated(getattr(redux, op), x, dim, keepdim)
+        grad = torch.randn_like(planned)
+        (expected,) = torch.autograd.grad(planned, x, grad)
+        with mock.patch.object(OPERATORS[op], "backward", None):
+            (found,) = torch.autograd.grad(again, x, grad)
+        assert_same_bits(found, expected)
+        assert found.stride() == expected.stride()
+
+
 def test_a_repeated_call_saves_what_the_first_does():
     def saved_by(call):
         shapes = []
@@ -202,7 +218,7 @@ def test_torchs_namesakes_stay_out_of_python_under_the_switch(device, mode):
         calls.append((lambda: torch.nn.functional.linear(x, x), redux.linear(x, x)))
     with redux.invariant(), mode():
         for call, expected in calls:
-            call()
+            call(), call()
             entered = []
             sys.setprofile(lambda frame, event, _, to=entered: event == "call" and to.append(frame))
             try:

@@ -32,6 +32,14 @@ class Native(NamedTuple):
     scratch_bytes: int = 0
 
 
+class ViewLaunchers(NamedTuple):
+    """Two Launchers whose parameters begin with a View (csrc/common/view.h), which C++ may change."""
+
+    measure: int
+    launch: int
+    params: bytes
+
+
 class Kernel(NamedTuple):
     """`run(*inputs, *results)` fills the results. Nothing is compiled or launched before it."""
 

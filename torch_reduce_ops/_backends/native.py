@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import torch
 
 from .._core.dtypes import FLOATS, INTEGERS
-from . import Kernel, Native
+from . import Kernel, Native, ViewLaunchers
 
 Struct = TypeVar("Struct", bound=type)
 
@@ -81,6 +81,10 @@ def pack(*values: Any) -> bytes:
 @cache
 def _launchers(loaded: ModuleType) -> dict[str, int]:
     return dict(loaded.launchers())
+
+
+def view_launchers(loaded: ModuleType, params: bytes) -> ViewLaunchers:
+    return ViewLaunchers(_launchers(loaded)["measure_view"], _launchers(loaded)["reduce_view"], params)
 
 
 def native_kernel(

@@ -19,7 +19,7 @@ from . import shortcut
 from .memory import check_apart, check_storage, check_writable, is_exactly
 from .preference import current_preference
 from .rules import Operator, Problem
-from .selector import choose_kernel
+from .selector import Selector
 
 PLANS_KEPT = 2048
 
@@ -71,17 +71,14 @@ def make_plan(op: Operator, preference: str, out: tuple[Any, ...] | None, *argum
     elements = max(math.prod(each.shape) for each in operands if each)
     if results[0].device.type == "cuda" and elements > _MOST_ELEMENTS_ON_A_GPU:
         raise RuntimeError(f"a call on a GPU may cover at most 2^38 elements, but this one has {elements}")
-    chosen: list[tuple[str, Problem]] = []
-
-    def choose(problem: Problem) -> Kernel:
-        backend, kernel = choose_kernel(op, problem, preference, on_change=make_plan.cache_clear)
-        chosen.append((backend, problem))
-        return kernel
-
-    kernel = op.plan(call, results, choose)
-    remembered = shortcut.remember(op, call, results, preference, kernel.native) if out is None else None
+    selector = Selector(op, preference, on_change=make_plan.cache_clear)
+    kernel, remembered = op.plan(call, results, selector), None
+    chosen = selector.chosen[0]
+    if out is None and kernel.native is not None:
+        any_shape = op.any_shape(call, *chosen)
+        remembered = shortcut.remember(op, call, results, preference, kernel.native, any_shape)
     spans = [(at, call[at].span_bytes) for at in op.input_places if call[at]]
-    return Plan(kernel, *chosen[0], spans, results[0].span_bytes, [*map(_allocator, results)], remembered)
+    return Plan(kernel, *chosen, spans, results[0].span_bytes, [*map(_allocator, results)], remembered)
 
 
 def checked_plan(op: Operator, call: Sequence[Any], out: Tensor | None = None) -> tuple[Plan, list[Any]]:

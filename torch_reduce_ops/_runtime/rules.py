@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from .._backends import Kernel
+from .._backends import Kernel, ViewLaunchers
 from .._core.operand import Operand
 from .._core.torch_private.eager import schema_of
 
@@ -46,6 +46,22 @@ Planner = Callable[[Any], Kernel]
 """From a problem to a kernel."""
 
 
+class Chooser(Protocol):
+    """The selector, as the planner of one call."""
+
+    def __call__(self, problem: Any, /) -> Kernel: ...
+
+    def backend_for(self, problem: Any) -> str | None:
+        """The one that would take it."""
+
+
+class AnyShape(NamedTuple):
+    """How the shortcut may launch a reduction with other sizes and strides, before it is planned for them."""
+
+    launchers: ViewLaunchers
+    keepdim: bool
+
+
 def kernels_in(package: str, backends: Iterable[str]) -> dict[str, Planner]:
     """The `plan` of each `package.<backend>`, which is imported on first use."""
     imported = cache(importlib.import_module)
@@ -69,9 +85,13 @@ class Operator:
         """Checks a call whose tensors are Operands, and lays out its results. Sizes may be symbolic."""
         raise NotImplementedError
 
-    def plan(self, call: Call, results: Sequence[Operand], choose: Planner) -> Kernel:
+    def plan(self, call: Call, results: Sequence[Operand], choose: Chooser) -> Kernel:
         """Makes a problem of a checked call, has `choose` find its kernel, and adds any copies."""
         return choose(WholeCall(results[0].device, call, results))
+
+    def any_shape(self, call: Call, backend: str, problem: Any) -> AnyShape | None:
+        """For a call that has been planned as this one problem, with no copy."""
+        return None
 
     def ranking(self, problem: Any) -> Sequence[str]:
         """The backends for a GPU, fastest first. `reference` follows them."""
@@ -95,6 +115,13 @@ class Operator:
     ) -> Sequence[Tensor | None]:
         """A gradient for each input. Some of `grads` may be None, but not all."""
         raise NotImplementedError
+
+    def spreads(self, call: Call, results: Sequence[Operand]) -> tuple[bool, ...] | None:
+        """If `backward` only spreads the gradient, the shortcut does so itself.
+
+        Whether each dim of the input is reduced, and then whether to divide by their length.
+        """
+        return None
 
     def jvp(self, call: Call, results: Sequence[Any], tangents: Sequence[Any]) -> Sequence[Tensor | None]:
         """A tangent for each result. Some of `tangents` may be None, but not all."""

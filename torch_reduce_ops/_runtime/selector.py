@@ -29,15 +29,24 @@ def _reasons(op: Operator, names: Iterable[str], problem: Problem, wanted: Seque
     return "".join(f"\n  {name}: {_why_not(op, name, problem, wanted)}" for name in names)
 
 
-def _select(op: Operator, problem: Problem, preference: str) -> str:
+def _candidates(op: Operator, problem: Problem, wanted: Sequence[str]) -> Sequence[str]:
+    return wanted or (*(op.ranking(problem) if problem.device.type == "cuda" else ["cpu"]), "reference")
+
+
+def _first_able(op: Operator, problem: Problem, preference: str) -> str | None:
     """The first backend of the user's preference, or else of the ranking, that can run the problem."""
     wanted = parse_preference(preference)
-    names = wanted or (*(op.ranking(problem) if problem.device.type == "cuda" else ["cpu"]), "reference")
-    for name in names:
-        if _why_not(op, name, problem, wanted) is None:
-            return name
+    able = (name for name in _candidates(op, problem, wanted) if not _why_not(op, name, problem, wanted))
+    return next(able, None)
+
+
+def _select(op: Operator, problem: Problem, preference: str) -> str:
+    if name := _first_able(op, problem, preference):
+        return name
+    wanted = parse_preference(preference)
     among = f" in {preference!r}" if wanted else ""
-    raise RuntimeError(f"no backend{among} can run this call:{_reasons(op, names, problem, wanted)}")
+    reasons = _reasons(op, _candidates(op, problem, wanted), problem, wanted)
+    raise RuntimeError(f"no backend{among} can run this call:{reasons}")
 
 
 def rejections(op: Operator, problem: Problem, preference: str, chosen: str) -> dict[str, str]:
@@ -106,3 +115,19 @@ def choose_kernel(
                 launch(*tensors)
 
     return name, kernel._replace(run=run)
+
+
+class Selector:
+    """The `Chooser` for one call. `chosen` gains each problem's backend, with that problem."""
+
+    def __init__(self, op: Operator, preference: str, on_change: Callable[[], None]) -> None:
+        self.op, self.preference, self.on_change = op, preference, on_change
+        self.chosen: list[tuple[str, Problem]] = []
+
+    def __call__(self, problem: Problem) -> Kernel:
+        name, kernel = choose_kernel(self.op, problem, self.preference, self.on_change)
+        self.chosen.append((name, problem))
+        return kernel
+
+    def backend_for(self, problem: Problem) -> str | None:
+        return _first_able(self.op, problem, self.preference)

@@ -21,7 +21,7 @@ import torch
 from .._backends import Native
 from .._core.operand import Operand
 from .description import describe
-from .rules import Call, Operator
+from .rules import AnyShape, Call, Operator
 
 # Those of c10::ScalarType, which saved models hold, so they never change.
 _DTYPE_CODES = {
@@ -70,12 +70,13 @@ def _integers(*numbers: int) -> bytes:
     return struct.pack(f"={len(numbers)}q", *numbers)
 
 
-def _key(argument: Any) -> bytes:
+def _key(argument: Any, any_shape: bool) -> bytes:
     """As `append_argument` in csrc/shortcut/launches.cpp writes it."""
     if isinstance(argument, Operand):
         shape, strides, dtype, device, misalignment = argument
         index = device.index if device.type == "cuda" else -1
-        return _integers(_DTYPE_CODES[dtype], index, misalignment, len(shape), *shape, *strides)
+        layout = () if any_shape else (misalignment, *shape, *strides)
+        return _integers(_DTYPE_CODES[dtype], index, len(shape), *layout)
     if argument is None:
         return _integers(-1)
     if isinstance(argument, float):
@@ -93,19 +94,34 @@ def _gradient_takes(op: Operator, call: Call, place: int) -> int:
 
 
 def remember(
-    op: Operator, call: Call, results: Sequence[Operand], preference: str, native: Native | None
+    op: Operator,
+    call: Call,
+    results: Sequence[Operand],
+    preference: str,
+    native: Native,
+    any_shape: AnyShape | None,
 ) -> object:
     """The call is repeated for as long as the returned object lives."""
     library = load()
-    if native is None or isinstance(library, str):
+    if isinstance(library, str):
         return None
-    key = b"".join([op.name.encode(), b"\0", *map(_key, call), os.fsencode(preference)])
+
+    def key(any_shape: bool) -> bytes:
+        arguments = (_key(each, any_shape) for each in call)
+        return b"".join([op.name.encode(), bytes([any_shape]), *arguments, os.fsencode(preference)])
+
     inputs = tuple(
         (at, call[at].span_bytes, _gradient_takes(op, call, at)) if call[at] else (at, 0, 0)
         for at in op.input_places
     )
     layouts = tuple((tuple(each.shape), tuple(each.strides), _DTYPE_CODES[each.dtype]) for each in results)
     described = describe(op, call, results) if op.differentiable else ("", ())
-    return library.remember(
-        key, *native, inputs, layouts, (f"{op.title}Backward", *described, op.saves_results)
+    derivatives = f"{op.title}Backward", *described, op.saves_results, op.spreads(call, results)
+    exact = library.remember(key(False), *native, inputs, layouts, derivatives)
+    if any_shape is None:
+        return exact
+    (measure, *launch), keepdim = any_shape
+    blank = ((), (), _DTYPE_CODES[results[0].dtype])
+    return exact, library.remember(
+        key(True), (tuple(launch),), 0, inputs, (blank,), derivatives, (measure, keepdim)
     )

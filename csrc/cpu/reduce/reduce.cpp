@@ -5,6 +5,7 @@
 #include <cstring>
 #include <memory>
 #include <new>
+#include <optional>
 
 #include "cpu/parallel.h"
 #include "cpu/reduce/loops.h"
@@ -247,7 +248,27 @@ const char* run_reduce(const ReduceParams& params, void* const* buffers, void*) 
   return Reduction(params, loops, buffers[0], buffers[1]).run();
 }
 
+// Nothing if the dims do not merge to two kept ones and one reduced one.
+std::optional<Geometry> geometry_of(const View& view) {
+  const auto [kept, reduced] = collapse(view, false);
+  if (kept.count > 2 || reduced.count != 1) return {};
+  const Dim outer = kept[1], inner = kept[0], row = reduced[0];
+  return Geometry{outer.size, inner.size,       row.size,         outer.stride, inner.stride,
+                  row.stride, outer.out_stride, inner.out_stride, row.size,     0};
+}
+
+const char* measure_view(const ViewParams& params, void* const* buffers, void*) {
+  *static_cast<int64_t*>(buffers[0]) = geometry_of(params.view) ? 0 : kCannotTakeView;
+  return nullptr;
+}
+
+const char* run_view(const ViewParams& params, void* const* buffers, void*) {
+  return run_reduce({params.recipe, *geometry_of(params.view)}, buffers, nullptr);
+}
+
 const RegisterLauncher launcher("reduce", unpacking<ReduceParams, run_reduce>);
+const RegisterLauncher view_measurer("measure_view", unpacking<ViewParams, measure_view>);
+const RegisterLauncher view_launcher("reduce_view", unpacking<ViewParams, run_view>);
 
 }  // namespace
 }  // namespace redux::cpu

@@ -16,14 +16,14 @@ constexpr int kFruitlessPolls = 128;
 
 // A block of whole warps to a row.
 template <class A>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxConcurrentFoldThreads)
     concurrent_fold(const __grid_constant__ FamilyArgs<FoldParams> p) {
   using Acc = typename A::Acc;
   constexpr auto kMissing = ~Bits<Acc>(0);
   const int thread = threadIdx.x, threads = blockDim.x, per_chunk = p.family.splits_per_chunk;
   const int64_t count = p.splits.count;
   auto* partials = static_cast<Bits<Acc>*>(p.partials) + blockIdx.x * count;
-  __shared__ int present_for_warp[kMaxThreads / kWarp];
+  __shared__ int present_for_warp[kMaxConcurrentFoldThreads / kWarp];
 
   wait_for_previous_launch();
   for (int64_t split = thread; split < count; split += threads) {

@@ -4,6 +4,7 @@
 #include "cuda/reduce/cluster_rows.cuh"
 #include "cuda/reduce/columns.cuh"
 #include "cuda/reduce/concurrent_fold.cuh"
+#include "cuda/reduce/few_rows.cuh"
 #include "cuda/reduce/find_kernel.h"
 #include "cuda/reduce/long_rows.cuh"
 #include "cuda/reduce/narrow_columns.cuh"
@@ -12,6 +13,7 @@
 #include "cuda/reduce/short_rows.cuh"
 #include "cuda/reduce/staged_columns.cuh"
 #include "cuda/reduce/staged_runs.cuh"
+#include "cuda/reduce/strided.cuh"
 #include "cuda/reduce/tiny_rows.cuh"
 
 namespace redux::cuda {
@@ -29,6 +31,8 @@ FoundKernel kernel_for(ReduceKernel kernel) {
       return found(tiny_rows<R>);
     case ReduceKernel::kShortRows:
       return found(short_rows<R>);
+    case ReduceKernel::kFewRows:
+      return found(few_rows<R>);
     case ReduceKernel::kLongRows:
       return found(long_rows<R>);
     case ReduceKernel::kClusterRows:
@@ -61,6 +65,13 @@ FoundKernel kernel_for(ReduceKernel kernel) {
     case ReduceKernel::kStagedColumns:
       if constexpr (kNarrow) return found(staged_columns<R>);
       break;
+    case ReduceKernel::kStridedAlong:
+      return found(strided<R, Walk::kAlong>);
+    case ReduceKernel::kStridedAcross:
+      return found(strided<R, Walk::kAcross>);
+    case ReduceKernel::kStridedTransposed:
+      if constexpr (R::kOrdered) return found(strided<R, Walk::kTransposed>);
+      break;
     case ReduceKernel::kFold:
       return found(fold<typename R::Totals, false>);
     case ReduceKernel::kConcurrentFold:
@@ -74,7 +85,7 @@ FoundKernel kernel_for(ReduceKernel kernel) {
 }
 
 template <class Element>
-FoundKernel find_kernel(ReduceKernel kernel, const Recipe& recipe) {
+FoundKernel find_kernel_of(ReduceKernel kernel, const Recipe& recipe) {
   return visit_reducer<Element>(
       recipe, [kernel](auto tag) { return kernel_for<typename decltype(tag)::type>(kernel); });
 }

@@ -6,8 +6,6 @@
 
 namespace redux::cuda {
 
-constexpr int kFoldLoads = 8;
-
 // This loop is the one serial step of a long sum, so the next values are fetched meanwhile.
 template <class A>
 REDUX_DEVICE typename A::Acc fold_in_order(typename A::Acc total, const typename A::Acc* chunks,
@@ -54,7 +52,7 @@ REDUX_DEVICE typename A::Acc fold_round(typename A::Acc total, typename A::Acc (
 
 // What `concurrent_fold` has done of a row. One for each row follows the partials.
 template <class Acc>
-struct alignas(16) Progress {
+struct alignas(kProgressBytes) Progress {
   int64_t splits;
   Acc total;
 

@@ -4,6 +4,7 @@
 
 #include "common/recipe.h"
 #include "common/reduce_geometry.h"
+#include "common/view.h"
 #include "cuda/launch.h"
 
 namespace redux::cuda {
@@ -11,6 +12,7 @@ namespace redux::cuda {
 enum class ReduceKernel : int64_t {
   kTinyRows,
   kShortRows,
+  kFewRows,
   kLongRows,
   kClusterRows,
   kShiftedRows,
@@ -25,6 +27,9 @@ enum class ReduceKernel : int64_t {
   kNarrowColumns,
   kShortNarrowColumns,
   kStagedColumns,
+  kStridedAlong,
+  kStridedAcross,
+  kStridedTransposed,
   kFold,
   kConcurrentFold,
   kFoldRest,
@@ -55,6 +60,12 @@ struct ReduceParams {
 
 struct TinyRowsParams {
   int64_t rows_per_block;
+};
+
+// Copies, which lie in the same cache lines as the addresses.
+struct FewRowsParams {
+  int64_t length, stride_bytes;
+  Recipe recipe;
 };
 
 // A block's rows, each cut into slices of 32 bytes.
@@ -114,8 +125,19 @@ struct StagedColumnsParams {
   Staging staging;
 };
 
+constexpr int kFoldLoads = 8, kProgressBytes = 16, kMaxConcurrentFoldThreads = 1024;
+
 struct FoldParams {
   int64_t splits_per_chunk;  // 1 if there is no order to keep.
+};
+
+// The strided kernel's launcher takes this alone, and plans the rest.
+struct StridedParams {
+  View view;
+  Recipe recipe;
+  int64_t multiprocessors;
+  Pdl pdl;
+  int64_t concurrent_fold_rows, concurrent_fold_chunks;  // At most, and at least.
 };
 
 }  // namespace redux::cuda

@@ -3,6 +3,13 @@
 #include "cuda/reduce/find_kernel.h"
 
 namespace redux::cuda {
+
+FoundKernel find_kernel(ReduceKernel kernel, const Recipe& recipe) {
+  return visit_scalar(recipe.element, [&](auto tag) {
+    return find_kernel_of<typename decltype(tag)::type>(kernel, recipe);
+  });
+}
+
 namespace {
 
 const char* launch_reduce(std::string_view params, void* const* buffers, void* stream) {
@@ -10,9 +17,7 @@ const char* launch_reduce(std::string_view params, void* const* buffers, void* s
   if (params.size() < sizeof(ReduceParams)) return kOutOfDate;
   const std::string_view family = params.substr(sizeof(ReduceParams));
   std::memcpy(static_cast<ReduceParams*>(&args), params.data(), sizeof(ReduceParams));
-  const FoundKernel kernel = visit_scalar(args.recipe.element, [&](auto tag) {
-    return find_kernel<typename decltype(tag)::type>(args.kernel, args.recipe);
-  });
+  const FoundKernel kernel = find_kernel(args.kernel, args.recipe);
   if (size_t(kernel.argument_bytes) != sizeof(ReduceArgs) + family.size()) return kOutOfDate;
   std::memcpy(args.family, family.data(), family.size());
   args.input = static_cast<const char*>(buffers[0]);

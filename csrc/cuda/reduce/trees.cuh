@@ -46,23 +46,13 @@ REDUX_DEVICE void combine_batches(typename R::Acc (&totals)[kWidth], int batches
 
 constexpr int kSubtreesPerLane = 8;
 
-// Finishes a split of `rows` rows. Row r has `count` subtrees, at most 256, from `subtrees(r)` and
-// `step` apart. The whole block calls this once it has written them. Its size is in x alone, and a
-// multiple of a warp.
-template <class R, class Subtrees>
-REDUX_DEVICE void finish_rows(const ReduceArgs& p, int64_t first_row, int rows, int64_t split,
-                              int count, int step, Subtrees subtrees) {
+// Calls `store(row, total)` for each of `rows` rows. Row r has `count` subtrees, at most 256, from
+// `subtrees(r)` and `step` apart. The block's size is in x alone, and a multiple of a warp.
+template <class R, class Subtrees, class Store>
+REDUX_DEVICE void combine_subtrees(int rows, int count, int step, Subtrees subtrees, Store store) {
   using Acc = typename R::Acc;
   const int shift = 32 - __clz((count - 1) / kSubtreesPerLane), lanes = 1 << shift;
   const int lane = threadIdx.x & (lanes - 1), left = count - lane * kSubtreesPerLane;
-  __syncthreads();
-  if (count == 1 && int(p.stores_plainly)) {
-#pragma unroll 4
-    for (uint32_t row = threadIdx.x; row < uint32_t(rows); row += blockDim.x) {
-      p.store_plainly<R>(first_row + row, *subtrees(row));
-    }
-    return;
-  }
 #pragma unroll 1
   for (int slot = threadIdx.x; (slot & -kWarp) < rows << shift; slot += blockDim.x) {
     const int row = slot >> shift;
@@ -71,8 +61,26 @@ REDUX_DEVICE void finish_rows(const ReduceArgs& p, int64_t first_row, int rows, 
 #pragma unroll
     for (int i = 0; i < kSubtreesPerLane; ++i) accs[i] = i < left ? first[i * step] : R::identity();
     const Acc total = warp_reduce<R>(combine_tree<R>(accs), lanes);
-    if (lane == 0 && row < rows) p.store_split<R>(first_row + row, split, total);
+    if (lane == 0 && row < rows) store(row, total);
   }
+}
+
+// So finishes a split of neighbouring rows. The whole block calls this once it has written their
+// subtrees.
+template <class R, class Subtrees>
+REDUX_DEVICE void finish_rows(const ReduceArgs& p, int64_t first_row, int rows, int64_t split,
+                              int count, int step, Subtrees subtrees) {
+  __syncthreads();
+  if (count == 1 && int(p.stores_plainly)) {
+#pragma unroll 4
+    for (uint32_t row = threadIdx.x; row < uint32_t(rows); row += blockDim.x) {
+      p.store_plainly<R>(first_row + row, *subtrees(row));
+    }
+    return;
+  }
+  combine_subtrees<R>(rows, count, step, subtrees, [&](int row, typename R::Acc total) {
+    p.store_split<R>(first_row + row, split, total);
+  });
 }
 
 }  // namespace redux::cuda

@@ -9,6 +9,7 @@ from support import Fenced, assert_same_bits, name_of, peak_bytes, replanning
 
 import torch_reduce_ops as redux
 from torch_reduce_ops._operators.reduce import plan
+from torch_reduce_ops._operators.reduce.cuda import strided
 
 # A shape as it lies in memory, the order of the dims in the view, the reduced dims, and the way taken.
 LAYOUTS = {
@@ -26,6 +27,7 @@ LAYOUTS = {
 def little_scratch(monkeypatch):
     monkeypatch.setattr(plan, "SCRATCH_BYTES", 20000)
     monkeypatch.setattr(plan, "_SMALLEST_IN_STAGES_BYTES", 0)
+    monkeypatch.setattr(strided, "takes", lambda _: False)  # As it does for a huge input.
     with replanning():
         yield
 

@@ -12,6 +12,7 @@ PASSES_TRIED = 4  # Ways to share a staged range among threads, compared for the
 # Aligned rows
 SHORT_ROW_BYTES = 256  # Past this, a lane to each vector shuffles too much.
 INDEXED_SHORT_ROW_BYTES = 128  # An index makes each shuffle three: 37%.
+ONE_WAVE_THREADS = 1024  # For each multiprocessor. Up to so many, each row gets a block.
 INDEXED_ROW_THREADS = 128  # Fewer warps then take more tiles each, and shuffle once: 3%.
 WHOLE_ROW_BYTES = 1 << 17  # With rows enough, longer ones are split to even out the last wave.
 UNSPLIT_BYTES = 1 << 16  # A block reads this much in about the time that a fold would add.
@@ -48,6 +49,8 @@ ONE_WAVE_LENGTH = 128  # Longer columns may take deep blocks that all run at onc
 BYTE_THREADS_DOWN = 4  # Up to so many, one thread takes a one-byte column, and stores vectors.
 SMALL_BLOCK_THREADS_DOWN = 4  # Up to so many, a SMALL_BLOCK is wide enough.
 COLUMN_SHARED_BYTES = 44 * 1024  # For accumulators; the rest pads their rows.
+STRIDED_ALIGNED_BYTES = 128 << 10  # Up to this for each multiprocessor, the strided kernel takes those
+STRIDED_SCALAR_BYTES = 512 << 10  # that would be split, aligned or not: 15%.
 
 # Columns in shared memory
 NARROW_ROW_BYTES = 48  # Threads that walked down narrower rows would each touch another cache line: 37%.

@@ -6,19 +6,25 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from torch_reduce_ops._backends import Kernel
+from torch_reduce_ops._backends import Kernel, ViewLaunchers
 from torch_reduce_ops._backends.cpu import cpu_kernel
-from torch_reduce_ops._backends.native import mirrors
+from torch_reduce_ops._backends.native import library, mirrors, pack, view_launchers
 from torch_reduce_ops._core.geometry import ceil_div
 from torch_reduce_ops._core.recipe import CHUNK, Combine, Finish, Lift, Recipe
 
-from .problem import Geometry, ReduceProblem
+from .problem import Geometry, ReduceProblem, View, ViewProblem
 
 
 @mirrors("cpu/reduce/params.h")
 class ReduceParams(NamedTuple):
     recipe: Recipe
     geometry: Geometry
+
+
+@mirrors("cpu/reduce/params.h")
+class ViewParams(NamedTuple):
+    view: View
+    recipe: Recipe
 
 
 @mirrors("cpu/reduce/params.h")
@@ -36,6 +42,10 @@ def plan(problem: ReduceProblem) -> Kernel:
             "fold", "fold", FoldParams(problem.recipe, g.rows, ceil_div(g.length, CHUNK), g.length)
         )
     return cpu_kernel("tree", "reduce", ReduceParams(problem.recipe, g))
+
+
+def launchers(problem: ViewProblem) -> ViewLaunchers:
+    return view_launchers(library("cpu"), pack(ViewParams(problem.view, problem.recipe)))
 
 
 def fold(chunks: Tensor, combine: Combine) -> Tensor:

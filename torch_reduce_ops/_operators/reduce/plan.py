@@ -1,4 +1,4 @@
-"""Collapses a reduction's layout to a problem. One that does not collapse is reduced in stages, or copied."""
+"""Collapses a reduction's layout to a problem. Failing that, reads it as a view, in stages or copied."""
 
 from __future__ import annotations
 
@@ -13,17 +13,23 @@ from torch_reduce_ops._core.dtypes import INTEGERS, copy_into, copy_of, copy_ove
 from torch_reduce_ops._core.geometry import contiguous_strides, dense_strides
 from torch_reduce_ops._core.operand import Operand
 from torch_reduce_ops._core.recipe import Combine, Finish, Lift, Recipe
-from torch_reduce_ops._runtime.rules import Planner
+from torch_reduce_ops._runtime.rules import Chooser
 
 from ..reductions import Options, Reduction, converts_first, recipe_for
 from .pieces import in_pieces
-from .problem import Geometry, ReduceProblem, reduce_geometry
+from .problem import Geometry, ReduceProblem, ViewProblem, reduce_geometry, view_of
 from .shapes import reduced_dims
 from .stages import SCRATCH_BYTES, Run, Stages
 from .subtrees import by_subtrees
 
 _SMALLEST_IN_STAGES_BYTES = 4 << 20
 """Below this, one copy costs less than the stages' launches."""
+
+_LARGEST_TO_SAVE_A_LAUNCH_BYTES = 64 << 20
+"""Past this, wider loads gain more than a copy of the result costs."""
+
+_SHORTEST_AS_A_VIEW = 12
+"""The kernel for views gives a thread 32 elements of one row."""
 
 _EXACT_IN_FLOAT32 = 2**24
 
@@ -74,13 +80,9 @@ def _in_stages(
     )
     out_strides = [stride for size, stride in zip(result.shape, result.strides, strict=True) if size > 1]
     if element == input.dtype and elements * element.itemsize >= _SMALLEST_IN_STAGES_BYTES:
-        direct = result.dense_in(range(len(result.shape))[::-1]) and not _converts_out(recipe, result)
-        if kernel := by_subtrees(stages, kept, reduced, input.misalignment, result.misalignment * direct):
-            return (
-                kernel
-                if direct
-                else _through_a_temporary(kernel, contiguous_strides(result.shape), recipe.result)
-            )
+        out_misalignment = result.misalignment * _is_direct(recipe, result)
+        if kernel := by_subtrees(stages, kept, reduced, input.misalignment, out_misalignment):
+            return _into(kernel, recipe, result)
     # Besides the copy: what a conversion makes on the way, and a short row's share of its result.
     each_bytes = element.itemsize + copy_overhead(input.dtype, element, drop_nan) + 8 / stages.length
     if elements * each_bytes <= SCRATCH_BYTES:
@@ -95,8 +97,28 @@ def _converts_out(recipe: Recipe, result: Operand) -> bool:
     return counted or recipe.result.itemsize != result.dtype.itemsize
 
 
+def _is_direct(recipe: Recipe, result: Operand) -> bool:
+    return result.dense_in(range(len(result.shape))[::-1]) and not _converts_out(recipe, result)
+
+
+def _into(kernel: Kernel, recipe: Recipe, result: Operand) -> Kernel:
+    """For a kernel that writes a contiguous result."""
+    if _is_direct(recipe, result):
+        return kernel
+    return _through_a_temporary(kernel, contiguous_strides(result.shape), recipe.result)
+
+
+def _is_better_as_a_view(problem: ReduceProblem, only_reorders_out: bool) -> bool:
+    """Of a problem that needs no copy of the input."""
+    g = problem.geometry
+    # Memory runs along the rows, with gaps or repeats. Kernels for columns would scatter their loads.
+    stepped = g.reduce_stride != 1 and (g.inner == 1 or g.reduce_stride < g.inner_stride)
+    small = problem.input_bytes <= _LARGEST_TO_SAVE_A_LAUNCH_BYTES and problem.suits_single_loads
+    return g.length >= _SHORTEST_AS_A_VIEW and (stepped or (only_reorders_out and small))
+
+
 def plan_reduction(
-    reduction: Reduction, input: Operand, options: Options, result: Operand, choose: Planner
+    reduction: Reduction, input: Operand, options: Options, result: Operand, choose: Chooser
 ) -> Kernel:
     shape, strides, source, device, misalignment = input
     (dim, keepdim, dtype, ord), (result_shape, _, result_dtype, _, _) = options, result
@@ -139,13 +161,20 @@ def plan_reduction(
         for written in (_converts_out(recipe, result), True)
         if (geometry := geometry_of(read, written))
     )
+    misalignments = 0 if copies_input else misalignment, 0 if copies_out else result.misalignment
+    problem = ReduceProblem(device, recipe, geometry, *misalignments)
+    only_reorders_out = copies_out and _is_direct(recipe, result)
+    wants_view = element == source and (copies_input or _is_better_as_a_view(problem, only_reorders_out))
+    if wants_view and (view := view_of(shape, strides, dims)):
+        as_view = ViewProblem(device, recipe, view)
+        if choose.backend_for(as_view) == choose.backend_for(problem):
+            return _into(choose(as_view), recipe, result)
     drop_nan = reduction.lift is Lift.DROP_NAN
     if copies_input and (
         staged := _in_stages(Stages(device, choose, recipe, length), input, dims, result, element, drop_nan)
     ):
         return staged
-    misalignments = 0 if copies_input else misalignment, 0 if copies_out else result.misalignment
-    kernel = choose(ReduceProblem(device, recipe, geometry, *misalignments))
+    kernel = choose(problem)
     if copies_input:
         run = _from_a_copy(kernel.run, copy_strides(), element, drop_nan)
         kernel = Kernel(f"{kernel.name}, from a copy of the input", run)

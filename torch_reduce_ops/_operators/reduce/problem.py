@@ -14,6 +14,8 @@ from torch_reduce_ops._core.recipe import Recipe
 _SHORTEST_RUN = 16
 """Kernels assume that 32 bytes of a row of floats lie in at most two runs."""
 
+_MOST_VIEW_DIMS = 8
+
 
 class Geometry(NamedTuple):
     """One result for each (outer, inner), over a row of `length`. Strides count elements.
@@ -41,6 +43,12 @@ class Geometry(NamedTuple):
     @property
     def runs(self) -> int:
         return self.length // self.run_length
+
+    @property
+    def has_dense_results(self) -> bool:
+        """Whether row r's result goes to out[r]."""
+        inner = self.inner == 1 or self.out_inner_stride == 1
+        return inner and (self.outer == 1 or self.out_outer_stride == self.inner)
 
     @property
     def span(self) -> int:
@@ -87,6 +95,36 @@ class ReduceProblem:
     def input_bytes(self) -> int:
         return self.geometry.rows * self.geometry.length * self.element_size
 
+    @property
+    def suits_single_loads(self) -> bool:
+        """Whether a kernel that loads an element at a time can keep up with the memory."""
+        return self.element_size > 1 and not self.recipe.indexed
+
     def aligned(self, *counts: int, to: int = VECTOR_BYTES) -> bool:
         """Whether the input's address, and these counts of elements, are multiples of `to` bytes."""
         return self.input_misalignment % to == 0 and all(n * self.element_size % to == 0 for n in counts)
+
+
+class View(NamedTuple):
+    """A layout that has not been collapsed: the twin of csrc/common/view.h. The result is contiguous."""
+
+    rank: int
+    reduced: int  # A bit for each dim.
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+def view_of(sizes: Sequence[int], strides: Sequence[int], dims: Sequence[int]) -> View | None:
+    """None if it has too many dims."""
+    rank = len(sizes)
+    spare = (0,) * (_MOST_VIEW_DIMS - rank)
+    view = View(rank, sum(1 << dim for dim in dims), (*sizes, *spare), (*strides, *spare))
+    return view if rank <= _MOST_VIEW_DIMS else None
+
+
+class ViewProblem(NamedTuple):
+    """For a kernel that takes any strides. The input is not empty."""
+
+    device: torch.device
+    recipe: Recipe
+    view: View

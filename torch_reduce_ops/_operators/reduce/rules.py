@@ -12,14 +12,18 @@ from torch_reduce_ops._backends import NAMES, Kernel
 from torch_reduce_ops._core.dtypes import HALVES
 from torch_reduce_ops._core.operand import Operand
 from torch_reduce_ops._runtime.registration import register
-from torch_reduce_ops._runtime.rules import Call, Operator, Planner, kernels_in
+from torch_reduce_ops._runtime.rules import AnyShape, Call, Chooser, Operator, kernels_in
 
 from ..reductions import AUTOCAST_DEVICES, PARTS_OF_A_NORM, REDUCTIONS, Options, Reduction, Result
 from ..slopes import SLOPES, USE_THE_INPUT, USE_THE_RESULT, gradient, tangent_of_result
+from . import cpu
+from .cuda import strided
 from .derivatives import OverDims
 from .plan import plan_reduction
-from .problem import ReduceProblem
+from .problem import ReduceProblem, ViewProblem, view_of
 from .shapes import reduced_dims, reduced_shape
+
+_TAKE_VIEWS = {"cpu": cpu, "cuda": strided}
 
 
 class Reduce(Operator):
@@ -43,10 +47,26 @@ class Reduce(Operator):
         shape = reduced_shape(self.reduction, call.input.shape, dim, keepdim, ord).shape
         return [Operand.contiguous(shape, result_dtype, call.input.device)]
 
-    def plan(self, call: Call, results: Sequence[Operand], choose: Planner) -> Kernel:
+    def plan(self, call: Call, results: Sequence[Operand], choose: Chooser) -> Kernel:
         return plan_reduction(self.reduction, call.input, Options.of(call), results[0], choose)
 
-    def ranking(self, problem: ReduceProblem) -> Sequence[str]:
+    def any_shape(self, call: Call, backend: str, problem: ReduceProblem | ViewProblem) -> AnyShape | None:
+        dims = reduced_dims(self.reduction, len(call.input.shape), call.dim)
+        view = view_of(call.input.shape, call.input.strides, dims)
+        # The norm of one element has a recipe of its own.
+        if backend not in _TAKE_VIEWS or view is None or all(call.input.shape[dim] == 1 for dim in dims):
+            return None
+        launchers = _TAKE_VIEWS[backend].launchers(ViewProblem(problem.device, problem.recipe, view))
+        return AnyShape(launchers, call.keepdim)
+
+    def why_not(self, backend: str, problem: ReduceProblem | ViewProblem) -> str | None:
+        if isinstance(problem, ViewProblem) and not (backend == "cuda" and strided.takes(problem)):
+            return "cannot read this view in one pass"
+        return None
+
+    def ranking(self, problem: ReduceProblem | ViewProblem) -> Sequence[str]:
+        if isinstance(problem, ViewProblem):
+            return super().ranking(problem)
         g = problem.geometry
         shifted = not problem.aligned(g.length, g.inner_stride, to=4)
         # CuTe's shifts cost up to a quarter more than Triton's single loads there.
@@ -63,6 +83,13 @@ class Reduce(Operator):
     ) -> Sequence[Tensor]:
         reduced = self._reduced(call, results[0], True)
         return [gradient(self.name, reduced, reduced.kept(grads[0]))]
+
+    def spreads(self, call: Call, results: Sequence[Operand]) -> tuple[bool, ...] | None:
+        if self.name not in ("sum", "mean") or results[0].dtype != call.input.dtype:
+            return None
+        rank = len(call.input.shape)
+        dims = reduced_dims(self.reduction, rank, call.dim)
+        return *(dim in dims for dim in range(rank)), self.name == "mean"
 
     def jvp(self, call: Call, results: Sequence[Any], tangents: Sequence[Any]) -> Sequence[Tensor | None]:
         if not results[0].dtype.is_floating_point:

@@ -1,5 +1,5 @@
 #include "cuda/reduce/find_kernel.cuh"
 
 namespace redux::cuda {
-template FoundKernel find_kernel<double>(ReduceKernel, const Recipe&);
+template FoundKernel find_kernel_of<double>(ReduceKernel, const Recipe&);
 }

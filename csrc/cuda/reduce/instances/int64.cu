@@ -1,5 +1,5 @@
 #include "cuda/reduce/find_kernel.cuh"
 
 namespace redux::cuda {
-template FoundKernel find_kernel<int64_t>(ReduceKernel, const Recipe&);
+template FoundKernel find_kernel_of<int64_t>(ReduceKernel, const Recipe&);
 }

@@ -12,8 +12,9 @@ from torch_reduce_ops._backends.native import pack
 from torch_reduce_ops._core.geometry import ceil_div, next_power_of_two, round_up
 from torch_reduce_ops._core.recipe import CHUNK, Finish
 
-from ..problem import ReduceProblem
+from ..problem import ReduceProblem, ViewProblem
 from ..splits import splits_per_chunk
+from . import strided
 from .columns import schedule_columns
 from .params import FoldParams, ReduceKernel, ReduceParams, Splits
 from .rows import schedule_rows
@@ -42,12 +43,14 @@ def _fold_config(problem: ReduceProblem, gpu: DeviceInfo, splits: int, per_chunk
     return launch_config(gpu, ceil_div(rows, per_block), (threads, per_block), shared_bytes)
 
 
-def _folds_concurrently(problem: ReduceProblem, gpu: DeviceInfo) -> bool:
+def _folds_concurrently(problem: ReduceProblem, gpu: DeviceInfo, s: Schedule) -> bool:
     g = problem.geometry
+    # Partials that a fold loads all at once are added sooner than a third launch would start.
+    many = g.length > MAX_THREADS * _FOLD_LOADS * s.split_length
     few_long_rows = (
         g.rows <= tuning.CONCURRENT_FOLD_ROWS and g.length >= tuning.CONCURRENT_FOLD_CHUNKS * CHUNK
     )
-    return has_pdl(gpu.architecture) and problem.recipe.ordered and few_long_rows
+    return has_pdl(gpu.architecture) and problem.recipe.ordered and few_long_rows and many
 
 
 def _read_params(problem: ReduceProblem, gpu: DeviceInfo, s: Schedule, rows_first: bool) -> ReduceParams:
@@ -88,7 +91,8 @@ def _fold_alone(problem: ReduceProblem, gpu: DeviceInfo) -> Launches:
 def plan_launches(problem: ReduceProblem, gpu: DeviceInfo) -> Launches:
     if problem.folds_only:
         return _fold_alone(problem, gpu)
-    s, concurrent = schedule(problem, gpu), _folds_concurrently(problem, gpu)
+    s = schedule(problem, gpu)
+    concurrent = _folds_concurrently(problem, gpu, s)
     # Taking all rows' first splits first keeps no row's concurrent fold waiting.
     whole, name = _read_params(problem, gpu, s, s.rows_first or concurrent), s.kernel.name.lower()
     splits = whole.splits.count
@@ -113,8 +117,13 @@ def plan_launches(problem: ReduceProblem, gpu: DeviceInfo) -> Launches:
     return Launches(f"{name} + concurrent fold", [first, (read, s.params), last], scratch_bytes)
 
 
-def plan(problem: ReduceProblem) -> Kernel:
-    name, params, scratch_bytes = plan_launches(problem, compiled_for(problem.device))
+def plan(problem: ReduceProblem | ViewProblem) -> Kernel:
+    if isinstance(problem, ViewProblem):
+        return strided.plan(problem)
+    gpu = compiled_for(problem.device)
+    name, params, scratch_bytes = plan_launches(problem, gpu)
+    if scratch_bytes and (view := strided.in_place_of(params[-2][0].kernel, problem, gpu)):
+        return strided.plan(view)
     kernel = cuda_kernel(name, problem.device, [("reduce", pack(each)) for each in params], scratch_bytes)
     # A fold reads its partials from where the scratch memory is passed.
     return Kernel(name, lambda chunks, out: kernel.run(chunks, out, chunks)) if problem.folds_only else kernel

@@ -5,12 +5,12 @@ from __future__ import annotations
 from enum import IntEnum, auto
 from typing import NamedTuple
 
-from torch_reduce_ops._backends.cuda.launch import LaunchConfig, SmallDivisor, small_divisor
+from torch_reduce_ops._backends.cuda.launch import LaunchConfig, Pdl, SmallDivisor, small_divisor
 from torch_reduce_ops._backends.gpu import Divisor
 from torch_reduce_ops._backends.native import mirrors
 from torch_reduce_ops._core.recipe import Recipe
 
-from ..problem import Geometry
+from ..problem import Geometry, View
 
 _mirrored = mirrors("cuda/reduce/params.h")
 
@@ -18,6 +18,7 @@ _mirrored = mirrors("cuda/reduce/params.h")
 class ReduceKernel(IntEnum):
     TINY_ROWS = 0
     SHORT_ROWS = auto()
+    FEW_ROWS = auto()
     LONG_ROWS = auto()
     CLUSTER_ROWS = auto()
     SHIFTED_ROWS = auto()
@@ -32,6 +33,9 @@ class ReduceKernel(IntEnum):
     NARROW_COLUMNS = auto()
     SHORT_NARROW_COLUMNS = auto()
     STAGED_COLUMNS = auto()
+    STRIDED_ALONG = auto()
+    STRIDED_ACROSS = auto()
+    STRIDED_TRANSPOSED = auto()
     FOLD = auto()
     CONCURRENT_FOLD = auto()
     FOLD_REST = auto()
@@ -64,6 +68,13 @@ class ReduceParams(NamedTuple):
 @_mirrored
 class TinyRowsParams(NamedTuple):
     rows_per_block: int
+
+
+@_mirrored
+class FewRowsParams(NamedTuple):
+    length: int
+    stride_bytes: int
+    recipe: Recipe
 
 
 class Slices(NamedTuple):
@@ -128,3 +139,13 @@ class StagedColumnsParams(NamedTuple):
 @_mirrored
 class FoldParams(NamedTuple):
     splits_per_chunk: int
+
+
+@_mirrored
+class StridedParams(NamedTuple):
+    view: View
+    recipe: Recipe
+    multiprocessors: int
+    pdl: Pdl
+    concurrent_fold_rows: int
+    concurrent_fold_chunks: int

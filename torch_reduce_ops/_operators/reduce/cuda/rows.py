@@ -16,13 +16,15 @@ from torch_reduce_ops._core.recipe import CHUNK
 
 from ..problem import ReduceProblem
 from ..splits import shortest_split
-from .params import ReduceKernel, ShiftedRowsParams, Slices, TinyRowsParams
+from .params import FewRowsParams, ReduceKernel, ShiftedRowsParams, Slices, TinyRowsParams
 from .schedule import SLICE_BYTES, Schedule, enough_blocks, in_slices
 from .staged_runs import schedule_staged_runs
 
 # As the kernels are compiled.
 _VECTORS_PER_LANE = 4
 _ROWS_PER_GROUP = 4
+_FEW_ROWS_VECTORS = 2
+_MOST_FEW_ROWS_THREADS = 1024
 _MOST_BLOCK_Z = 64
 _LONGEST_TINY_ROW_BYTES = 64
 _CLUSTER_TILE_BYTES = 4096
@@ -56,6 +58,16 @@ def _short_rows(problem: ReduceProblem, vectors: int) -> Schedule:
     block = lanes, WARP // lanes, MAX_THREADS // WARP
     rows = MAX_THREADS // lanes * _ROWS_PER_GROUP
     return Schedule(ReduceKernel.SHORT_ROWS, block, 0, g.length, ceil_div(g.rows, rows))
+
+
+def _few_rows(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule | None:
+    g, size = problem.geometry, problem.element_size
+    threads = round_up(ceil_div(g.length * size, _FEW_ROWS_VECTORS * VECTOR_BYTES), WARP)
+    few = g.rows * max(threads, tuning.SMALL_BLOCK) <= tuning.ONE_WAVE_THREADS * gpu.multiprocessors
+    if not (few and g.outer == 1 and g.has_dense_results and threads <= _MOST_FEW_ROWS_THREADS):
+        return None
+    params = FewRowsParams(g.length, g.inner_stride * size, problem.recipe)
+    return Schedule(ReduceKernel.FEW_ROWS, (threads,), 0, g.length, g.rows, params)
 
 
 def _split_to_fill(problem: ReduceProblem, gpu: DeviceInfo, split: int) -> int:
@@ -166,7 +178,7 @@ def schedule_rows(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule:
             tuning.INDEXED_SHORT_ROW_BYTES if problem.recipe.indexed else tuning.SHORT_ROW_BYTES
         ):
             return _short_rows(problem, row_bytes // VECTOR_BYTES)
-        return _cluster_rows(problem, gpu) or _long_rows(problem, gpu)
+        return _few_rows(problem, gpu) or _cluster_rows(problem, gpu) or _long_rows(problem, gpu)
     # Rows a multiple of 32 bytes apart would share a few banks of shared memory.
     if g.runs == g.outer == 1 and max(row_bytes, stride) <= _LONGEST_TINY_ROW_BYTES and stride % 32:
         return _tiny_rows(problem, gpu)

@@ -60,9 +60,8 @@ def with_gaps(size: int) -> int:
 
 def writes_densely(problem: ReduceProblem) -> bool:
     """Whether row r's result goes to out[r], in the dtype that its kernel was compiled for."""
-    g, recipe = problem.geometry, problem.recipe
-    dense = g.out_inner_stride == 1 and (g.outer == 1 or g.out_outer_stride == g.inner)
-    return dense and not (recipe.ordered and recipe.result != recipe.element)
+    recipe = problem.recipe
+    return problem.geometry.has_dense_results and not (recipe.ordered and recipe.result != recipe.element)
 
 
 def enough_blocks(gpu: DeviceInfo) -> int:
