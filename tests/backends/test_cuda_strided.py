@@ -28,8 +28,8 @@ def _each_gpu(request):
 
 
 @pytest.mark.gpu
-@pytest.mark.usefixtures("_each_gpu")
 @pytest.mark.parametrize(("op", "dtype"), OPS_AND_DTYPES, ids=name_of)
+@redux.use_backend("cuda")
 def test_every_reducer(op, dtype):
     for layout in STRIDED_VIEWS.values():
         if layout.suits(op):

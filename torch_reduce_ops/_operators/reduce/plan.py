@@ -9,13 +9,14 @@ from functools import partial
 import torch
 
 from torch_reduce_ops._backends import Kernel
-from torch_reduce_ops._core.dtypes import INTEGERS, copy_into, copy_of, copy_overhead, plain
-from torch_reduce_ops._core.geometry import contiguous_strides, dense_strides
+from torch_reduce_ops._core.dtypes import copy_into, copy_overhead, plain
+from torch_reduce_ops._core.geometry import dense_strides
 from torch_reduce_ops._core.operand import Operand
 from torch_reduce_ops._core.recipe import Combine, Finish, Lift, Recipe
 from torch_reduce_ops._runtime.rules import Chooser
 
 from ..reductions import Options, Reduction, converts_first, recipe_for
+from .copies import converts_out, from_a_copy, into_any_layout, is_direct, through_a_temporary
 from .pieces import in_pieces
 from .problem import Geometry, ReduceProblem, ViewProblem, reduce_geometry, view_of
 from .shapes import reduced_dims
@@ -44,22 +45,6 @@ def _filling(recipe: Recipe) -> Run:
     return run
 
 
-def _from_a_copy(run: Run, strides: Sequence[int], dtype: torch.dtype, drop_nan: bool) -> Run:
-    def copy_and_run(input: torch.Tensor, out: torch.Tensor) -> None:
-        run(copy_of(input, strides, dtype, drop_nan), out)
-
-    return copy_and_run
-
-
-def _through_a_temporary(kernel: Kernel, strides: Sequence[int], dtype: torch.dtype) -> Kernel:
-    def run_and_copy(input: torch.Tensor, out: torch.Tensor) -> None:
-        temporary = out.new_empty_strided(out.shape, strides, dtype=dtype)
-        kernel.run(input, temporary)
-        plain(out).copy_(temporary)
-
-    return Kernel(f"{kernel.name}, through a copy of the result", run_and_copy)
-
-
 def _counts_exactly(reduction: Reduction, input: Operand, length: int, result: Operand) -> bool:
     """Whether no sum of these bytes as floats would round, so that they may be added as integers."""
     adds = reduction.combine is Combine.ADD and reduction.finish is Finish.NONE
@@ -80,9 +65,9 @@ def _in_stages(
     )
     out_strides = [stride for size, stride in zip(result.shape, result.strides, strict=True) if size > 1]
     if element == input.dtype and elements * element.itemsize >= _SMALLEST_IN_STAGES_BYTES:
-        out_misalignment = result.misalignment * _is_direct(recipe, result)
+        out_misalignment = result.misalignment * is_direct(recipe, result)
         if kernel := by_subtrees(stages, kept, reduced, input.misalignment, out_misalignment):
-            return _into(kernel, recipe, result)
+            return into_any_layout(kernel, recipe, result)
     # Besides the copy: what a conversion makes on the way, and a short row's share of its result.
     each_bytes = element.itemsize + copy_overhead(input.dtype, element, drop_nan) + 8 / stages.length
     if elements * each_bytes <= SCRATCH_BYTES:
@@ -90,22 +75,6 @@ def _in_stages(
     with_out = [(*dim, stride) for dim, stride in zip(kept, out_strides, strict=True)]
     copy = partial(copy_into, drop_nan=drop_nan)
     return in_pieces(stages, with_out, reduced, element, copy, int(SCRATCH_BYTES / each_bytes))
-
-
-def _converts_out(recipe: Recipe, result: Operand) -> bool:
-    counted = recipe.result in INTEGERS and result.dtype.is_floating_point
-    return counted or recipe.result.itemsize != result.dtype.itemsize
-
-
-def _is_direct(recipe: Recipe, result: Operand) -> bool:
-    return result.dense_in(range(len(result.shape))[::-1]) and not _converts_out(recipe, result)
-
-
-def _into(kernel: Kernel, recipe: Recipe, result: Operand) -> Kernel:
-    """For a kernel that writes a contiguous result."""
-    if _is_direct(recipe, result):
-        return kernel
-    return _through_a_temporary(kernel, contiguous_strides(result.shape), recipe.result)
 
 
 def _is_better_as_a_view(problem: ReduceProblem, only_reorders_out: bool) -> bool:
@@ -158,17 +127,17 @@ def plan_reduction(
     copies_input, copies_out, geometry = next(
         (read, written, geometry)
         for read in (copies_input, True)
-        for written in (_converts_out(recipe, result), True)
+        for written in (converts_out(recipe, result), True)
         if (geometry := geometry_of(read, written))
     )
     misalignments = 0 if copies_input else misalignment, 0 if copies_out else result.misalignment
     problem = ReduceProblem(device, recipe, geometry, *misalignments)
-    only_reorders_out = copies_out and _is_direct(recipe, result)
+    only_reorders_out = copies_out and is_direct(recipe, result)
     wants_view = element == source and (copies_input or _is_better_as_a_view(problem, only_reorders_out))
     if wants_view and (view := view_of(shape, strides, dims)):
         as_view = ViewProblem(device, recipe, view)
         if choose.backend_for(as_view) == choose.backend_for(problem):
-            return _into(choose(as_view), recipe, result)
+            return into_any_layout(choose(as_view), recipe, result)
     drop_nan = reduction.lift is Lift.DROP_NAN
     if copies_input and (
         staged := _in_stages(Stages(device, choose, recipe, length), input, dims, result, element, drop_nan)
@@ -176,6 +145,6 @@ def plan_reduction(
         return staged
     kernel = choose(problem)
     if copies_input:
-        run = _from_a_copy(kernel.run, copy_strides(), element, drop_nan)
+        run = from_a_copy(kernel.run, copy_strides(), element, drop_nan)
         kernel = Kernel(f"{kernel.name}, from a copy of the input", run)
-    return _through_a_temporary(kernel, temporary_strides(), recipe.result) if copies_out else kernel
+    return through_a_temporary(kernel, temporary_strides(), recipe.result) if copies_out else kernel
