@@ -69,7 +69,7 @@ class Reduction:
     def result_dtype(self, source: torch.dtype, dtype: torch.dtype | None) -> torch.dtype:
         """Also refuses the dtypes that this reduction does not take."""
         converts_integers = self.finish is Finish.DIVIDE_BY_LENGTH and dtype is not None
-        check_dtype(self.name, source, self.takes + INTEGERS if converts_integers else self.takes)
+        check_dtype(self.name, source, self.takes + INTEGERS + BOOL if converts_integers else self.takes)
         if dtype is not None:
             check_dtype(self.name, dtype, self.takes, "a requested result")
             if self.takes_ord and not widens(source, dtype):

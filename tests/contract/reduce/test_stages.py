@@ -68,6 +68,7 @@ def test_into_a_fenced_out(kernel_target, name):
     [
         ("sum", torch.int32, torch.float32),
         ("mean", torch.int8, torch.float16),
+        ("mean", torch.bool, torch.float32),
         ("nansum", torch.float64, torch.bfloat16),
         ("prod", torch.float64, torch.float32),
     ],
