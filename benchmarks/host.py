@@ -17,8 +17,16 @@ from .compare import Times, with_ratios
 from .timing import host_microseconds
 
 
-def host_times(backends: Sequence[str], device: torch.device) -> dict[str, dict[str, float]]:
-    """By call, then by backend."""
+def host_times(backends: Sequence[str], device: torch.device) -> Times:
+    """The best of several passes, since the host's speed drifts by a tenth within one."""
+    first, *others = (_host_times(backends, device) for _ in range(3 if device.type == "cuda" else 1))
+    return {
+        call: {name: min(each[call][name] for each in (first, *others)) for name in row}
+        for call, row in first.items()
+    }
+
+
+def _host_times(backends: Sequence[str], device: torch.device) -> Times:
     x = torch.randn(4, 8, device=device)
     masks = torch.arange(32, device=device).view(4, 8)
     calls = {

@@ -122,6 +122,7 @@ STRIDED_VIEWS = {
     "along cropped images": Layout((3, 5, 41, 75), (1, 2, 3), (17000, 3400, 80, 1), 3),
     "along tiny runs": Layout((99, 3, 2, 5), None, (101, 29, 7, 1)),
     "along a broadcast": Layout((70, 301), None, (1, 0)),
+    "across tiny columns": Layout((3, 7, 5, 9), 1, (500, 70, 13, 1)),
     "across short columns": Layout((3, 5, 7, 130), (0, 2)),
     "across long columns": Layout((101, 3, 97, 11), (0, 2)),
     "across permuted columns": Layout((4, 7, 3, 5, 6, 9), (1, 4), (9, 900, 36, 6300, 108, 1)),

@@ -75,9 +75,10 @@ template <class R, Walk kWalk>
 REDUX_DEVICE typename R::Acc reduce_subtree(const char* input, const StridedTile& t,
                                             uint32_t row_offset, uint32_t first, int rotation) {
   using Element = typename R::Element;
-  const Path path = Path::at(row_offset, first, t.length - first, t.in_row);
+  const Path path = Path::at(row_offset, first, t.in_row.count - first, t.in_row);
   Loaded<Element> loaded[kSubtreeLength];
   const auto* elements = reinterpret_cast<const Element*>(input);
+  // Most warps can do with half the instructions.
   if (__any_sync(~0u, path.wraps[1] | path.wraps[2] | ~path.present)) {
 #pragma unroll
     for (auto& each : loaded) each = as_loaded(R::padding());
@@ -170,9 +171,10 @@ __global__ void __launch_bounds__(kMaxThreads, kStridedBlocks<R>)
       subtree = (period + place) / kSubtreeLength, rotation %= kSubtreeLength;
     }
     const bool wanted = index < lines && line.exists && slot < slots;
-    const uint32_t first = wanted ? min(start + subtree * kSubtreeLength, t.length) : t.length;
+    const uint32_t first =
+        wanted ? min(start + subtree * kSubtreeLength, t.in_row.count) : t.in_row.count;
     Acc total = R::identity();
-    if (__any_sync(~0u, first < t.length)) {
+    if (__any_sync(~0u, first < t.in_row.count)) {
       total = reduce_subtree<R, kWalk>(p.input, t, offset_of(line.row, t.of_row), first, rotation);
     }
     if (wanted) subtrees[index * pitch + subtree] = total;

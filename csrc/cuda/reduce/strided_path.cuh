@@ -104,6 +104,8 @@ struct Path {
 #pragma unroll
     for (int element = 0; element < kCount; ++element) {
       const uint32_t bit = 1u << element;
+      if (kWraps > 1 && !kExtra && element > 0 && element % 8 == 0 && element >= by.count)
+        break;  // Short rows.
       load_if(kWraps == 1 || present & bit, loaded[element], input + at);
       at += by.stride;
       if constexpr (kExtra) add_if(extra, bit, at, extra_jump);

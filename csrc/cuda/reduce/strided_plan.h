@@ -21,7 +21,7 @@ inline Divisor32 divisor_of(uint64_t value) {
 }
 
 inline Offsets offsets_of(const Dims& dims, int64_t Dim::* stride) {
-  Offsets result{uint32_t(dims[0].*stride)};
+  Offsets result{uint32_t(dims.elements()), uint32_t(dims[0].*stride)};
   for (int at = 0; at + 1 < dims.count; ++at) {
     const int64_t period = dims.elements(at + 1);
     auto& wrap = result.wraps[at];
@@ -90,7 +90,7 @@ inline std::optional<StridedPlan> plan_strided(const StridedParams& params,
   t.in_row = offsets_of(view.reduced, &Dim::stride);
   t.of_row = offsets_of(view.kept, &Dim::stride);
   t.of_result = offsets_of(view.kept, &Dim::out_stride);
-  t.length = length, t.split_length = split_length, t.subtrees = tiling.subtrees;
+  t.split_length = split_length, t.subtrees = tiling.subtrees;
   t.bands = bands, t.band_length = tiling.band_length, t.bands_per_block = lines;
   t.bands_per_row = divisor_of(bands_per_row);
   t.width = divisor_of(tiling.width), t.periods_per_line = divisor_of(periods);

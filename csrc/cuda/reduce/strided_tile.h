@@ -17,7 +17,7 @@ struct Divisor32 {
 // From an index over several dims to an offset: `index * stride`, plus a jump for each time that
 // the faster dims have wrapped around. It is computed modulo 2^32.
 struct Offsets {
-  uint32_t stride;
+  uint32_t count, stride;  // Of the indices, and of the fastest dim.
   struct {
     Divisor32 period;
     uint32_t jump;
@@ -30,7 +30,7 @@ struct Offsets {
 // neighbouring bands lie side by side in memory.
 struct StridedTile {
   Offsets in_row, of_row, of_result;
-  uint32_t length, split_length;
+  uint32_t split_length;
   uint32_t bands, band_length, bands_per_block;
   Divisor32 bands_per_row;
   uint32_t bands_first;  // Whether neighbouring blocks take other bands, rather than other lines.

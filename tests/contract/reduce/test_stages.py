@@ -91,6 +91,19 @@ def test_bytes_are_counted_in_place_while_no_float_would_round(kernel_target, so
             kernel_target.check("sum", input, dim=1, dtype=dtype)
 
 
+@pytest.mark.parametrize("keepdim", [False, True])
+def test_rows_that_are_broadcast_are_reduced_once(kernel_target, keepdim, monkeypatch):
+    monkeypatch.setattr(plan, "_FEWEST_REPEATS_TO_SKIP", 1)
+    for op, dtype in OPS_AND_DTYPES[:: 1 if kernel_target.fast else 23]:
+        input = sample(op, dtype, (4, 1, 70, 1), 70).to(kernel_target.device)[1:].expand(3, 5, 70, 2)
+        with replanning():
+            assert "repeat" in redux.explain(op, input, dim=2).kernel
+            result = kernel_target.check(op, input, dim=2, keepdim=keepdim)
+            fenced = Fenced(result, kernel_target.device, 2)
+            kernel_target.check(op, input, dim=2, keepdim=keepdim, out=fenced.out)
+        fenced.assert_intact()
+
+
 @pytest.mark.parametrize(
     "call",
     [

@@ -31,6 +31,17 @@ def through_a_temporary(kernel: Kernel, strides: Sequence[int], dtype: torch.dty
     return Kernel(f"{kernel.name}, through a copy of the result", run_and_copy)
 
 
+def repeating(kernel: Kernel, shape: Sequence[int], result: Operand) -> Kernel:
+    """For an input that is broadcast from `shape` along kept dims. The kernel reduces each row once."""
+
+    def run_and_repeat(input: torch.Tensor, out: torch.Tensor) -> None:
+        once = out.new_empty(result.shape)
+        kernel.run(input.detach().as_strided(shape, input.stride()), once)
+        plain(out).copy_(plain(once))
+
+    return Kernel(f"{kernel.name}, and a copy of the result for each repeat", run_and_repeat)
+
+
 def converts_out(recipe: Recipe, result: Operand) -> bool:
     counted = recipe.result in INTEGERS and result.dtype.is_floating_point
     return counted or recipe.result.itemsize != result.dtype.itemsize

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 
 from torch_reduce_ops._backends import Kernel
+from torch_reduce_ops._core.dims import kept_shape
 from torch_reduce_ops._core.dtypes import copy_into, copy_overhead, plain
 from torch_reduce_ops._core.geometry import dense_strides
 from torch_reduce_ops._core.operand import Operand
@@ -16,7 +17,7 @@ from torch_reduce_ops._core.recipe import Combine, Finish, Lift, Recipe
 from torch_reduce_ops._runtime.rules import Chooser
 
 from ..reductions import Options, Reduction, converts_first, recipe_for
-from .copies import converts_out, from_a_copy, into_any_layout, is_direct, through_a_temporary
+from .copies import converts_out, from_a_copy, into_any_layout, is_direct, repeating, through_a_temporary
 from .pieces import in_pieces
 from .problem import Geometry, ReduceProblem, ViewProblem, reduce_geometry, view_of
 from .shapes import reduced_dims
@@ -30,7 +31,11 @@ _LARGEST_TO_SAVE_A_LAUNCH_BYTES = 64 << 20
 """Past this, wider loads gain more than a copy of the result costs."""
 
 _SHORTEST_AS_A_VIEW = 12
-"""The kernel for views gives a thread 32 elements of one row."""
+_MOST_SHORT_ROWS_AS_A_VIEW = 1 << 17
+"""The kernel for views takes as long over a short row as over 32 elements. So many cost about a launch."""
+
+_FEWEST_REPEATS_TO_SKIP = 1 << 22
+"""Elements in rows that are broadcast from another. Fewer are reduced sooner than a copy would start."""
 
 _EXACT_IN_FLOAT32 = 2**24
 
@@ -80,10 +85,12 @@ def _in_stages(
 def _is_better_as_a_view(problem: ReduceProblem, only_reorders_out: bool) -> bool:
     """Of a problem that needs no copy of the input."""
     g = problem.geometry
-    # Memory runs along the rows, with gaps or repeats. Kernels for columns would scatter their loads.
-    stepped = g.reduce_stride != 1 and (g.inner == 1 or g.reduce_stride < g.inner_stride)
+    # Memory runs along the rows, with gaps. Kernels for columns would scatter their loads.
+    stepped = g.reduce_stride != 1 and (g.inner == 1 or 1 < g.reduce_stride < g.inner_stride)
     small = problem.input_bytes <= _LARGEST_TO_SAVE_A_LAUNCH_BYTES and problem.suits_single_loads
-    return g.length >= _SHORTEST_AS_A_VIEW and (stepped or (only_reorders_out and small))
+    if g.length < _SHORTEST_AS_A_VIEW:
+        return only_reorders_out and g.rows <= _MOST_SHORT_ROWS_AS_A_VIEW
+    return stepped or (only_reorders_out and small)
 
 
 def plan_reduction(
@@ -100,6 +107,13 @@ def plan_reduction(
         # No kernel runs, but an override is checked as for any other call.
         choose(ReduceProblem(device, recipe, Geometry(1, 1, 1, 0, 0, 1, 0, 0, 1, 0), 0, 0))
         return Kernel("none (empty)", _filling(recipe))
+
+    once = tuple(size if at in dims or strides[at] else 1 for at, size in enumerate(shape))
+    if math.prod(shape) - math.prod(once) >= _FEWEST_REPEATS_TO_SKIP:
+        few = Operand.contiguous(kept_shape(once, dims, keepdim), result_dtype, device)
+        return repeating(
+            plan_reduction(reduction, input._replace(shape=once), options, few, choose), once, few
+        )
 
     # Kept dims, from the input's fastest; then where each is in the result.
     kept = sorted((each for each in range(len(shape)) if each not in dims), key=lambda each: strides[each])
