@@ -94,7 +94,7 @@ def test_calls_that_differ_in_one_thing(device):
         "dtype": [None, torch.float32],
     }
     options = [dict(zip(choices, each, strict=True)) for each in itertools.product(*choices.values())]
-    for _, x, chosen in itertools.product(range(2), inputs, options):
+    for _, x, chosen in itertools.product(range(3), inputs, options):
         assert_same_bits(redux.vector_norm(x, **chosen), oracle.expected("vector_norm", x, **chosen), chosen)
 
 
@@ -247,7 +247,7 @@ def test_a_shrunk_storage_is_refused(device, kept_bytes):
         lambda x: redux.add(whole, whole, out=x),
         lambda x: redux.sum(whole[None], 0, out=x),
     ]
-    for call in calls:
+    for call in calls * 2:  # A reduction may be planned only when it comes again.
         call(shrunk)
     shrunk.untyped_storage().resize_(kept_bytes)
     for call in calls:
