@@ -1,4 +1,4 @@
-// Between a tensor's own dtype and float32.
+// Between a tensor's own dtype and the one that arithmetic on it is done in.
 #pragma once
 
 #include "cpu/halves.h"
@@ -70,5 +70,19 @@ __attribute__((noinline)) inline void store_floats(const float* from, Scalar dty
   if (dtype == Scalar::kF16) convert(from, static_cast<Half*>(to), count);
   if (dtype == Scalar::kBF16) convert(from, static_cast<BFloat16*>(to), count);
 }
+
+// float64 is never converted. These let one template serve both types of arithmetic.
+inline void load_floats(const void* from, Scalar, int64_t count, double* to) {
+  std::memcpy(to, from, count * sizeof(double));
+}
+
+inline void store_floats(const double* from, Scalar, int64_t count, void* to) {
+  std::memcpy(to, from, count * sizeof(double));
+}
+
+template <class T>
+constexpr Scalar kDtype = std::is_same_v<T, double>     ? Scalar::kF64
+                          : std::is_same_v<T, BFloat16> ? Scalar::kBF16
+                                                        : Scalar::kF32;
 
 }  // namespace redux::cpu

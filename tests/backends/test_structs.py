@@ -1,7 +1,6 @@
 """Python packs structs for C++ by position. A compiler checks here that the two agree on every field."""
 
 import importlib
-import pkgutil
 import re
 import shutil
 import subprocess
@@ -18,10 +17,10 @@ from torch_reduce_ops._backends.native import MIRRORS, SCALAR_CODES
 CSRC = Path(__file__).parents[2] / "csrc"
 pytestmark = pytest.mark.skipif(shutil.which("c++") is None, reason="needs a C++ compiler")
 
-for kind in pkgutil.iter_modules(_operators.__path__, f"{_operators.__name__}."):
-    for backend in ("cpu", "cuda"):
-        if kind.ispkg and importlib.util.find_spec(f"{kind.name}.{backend}"):
-            importlib.import_module(f"{kind.name}.{backend}")
+for path in sorted(Path(_operators.__file__).parent.rglob("*.py")):
+    if "@mirrors" in path.read_text():
+        parts = path.relative_to(_operators.__path__[0]).with_suffix("").parts
+        importlib.import_module(".".join([_operators.__name__, *parts]).removesuffix(".__init__"))
 
 
 def scalar_name(dtype):

@@ -29,20 +29,20 @@ def fma(a, b, c):
 
 def exp(x):
     if x.dtype == np.float64:
-        x = np.maximum(x, -709)
+        x = np.maximum(x, -746)
         n = np.rint(x * float.fromhex("0x1.71547652b82fep0"))
         r = (x - n * float.fromhex("0x1.62e42feep-1")) - n * float.fromhex("0x1.a39ef35793c76p-33")
         series = np.zeros_like(r)
         for power in range(13, 1, -1):
             series = series * r + 1 / math.factorial(power)
-        return (1 + (r + r * r * series)) * np.where(n < -1022, 0, 2.0**n)
-    x = np.maximum(x, f32(-88))
+        return np.ldexp(1 + (r + r * r * series), np.nan_to_num(n).astype(int))
+    x = np.maximum(x, f32(-104.5))
     n = fma(x, hex32("0x1.715476p0"), f32(12583039)) - f32(12583039)
     r = fma(n, hex32("0x1.05c61p-29"), fma(n, hex32("-0x1.62e43p-1"), x))
     p = hex32("0x1.6a242cp-10")
     for coefficient in ("0x1.1239e8p-7", "0x1.5558f2p-5", "0x1.555492p-3", "0x1.fffffcp-2", "1", "1"):
         p = fma(p, r, hex32(coefficient))
-    return p * np.where(n < -126, 0, 2.0 ** n.astype(float)).astype(f32)
+    return (p * 2.0 ** n.astype(float)).astype(f32)
 
 
 def log(x):
@@ -64,6 +64,16 @@ def total(rows):
 
 def mean(rows):
     return total(rows) / rows.dtype.type(rows.shape[1])
+
+
+def pivot(rows):
+    ends = np.stack([rows[:, :1], rows[:, -1:], np.zeros_like(rows[:, :1])])
+    return np.sort(ends, axis=0)[1] + 0
+
+
+def centre(rows, scale=1):
+    moved = rows * scale - pivot(rows) * scale
+    return moved - mean(moved)
 
 
 class Rows:
@@ -141,20 +151,26 @@ def cross_entropy(input, target, ignore_index=-100, reduction="mean", dtype=None
 
 def var(input, dim=None, correction=1, keepdim=False, root=False):
     rows = Rows(input, dim)
-    centred, divisor = rows.x - mean(rows.x), rows.x.dtype.type(max(rows.x.shape[1] - correction, 0))
+    divisor, scale = rows.x.dtype.type(max(rows.x.shape[1] - correction, 0)), 1
+    if rows.wide == torch.float32 and rows.x.size:
+        squares = total(np.square(centre(rows.x)))
+        tiny = (squares < 2.0**-80) & (np.abs(pivot(rows.x)) < 2.0**-10)
+        scale = np.where(tiny, 2.0**90, np.where(np.isfinite(squares), 1, 2.0**-90)).astype(f32)
+    centred = centre(rows.x, scale)
     variance = total(centred * centred) / divisor
 
     def backward(grad):
         g = rows.flat(grad)[:, None]
-        scale = np.where(variance == 0, 0, g / (divisor * np.sqrt(variance))) if root else 2 * g / divisor
-        return [rows.whole(centred * scale)]
+        if not root:
+            return [rows.whole(centre(rows.x) * (2 * g / divisor))]
+        return [rows.whole(centred * np.where(variance == 0, 0, g / (divisor * np.sqrt(variance))))]
 
-    return rows.each(np.sqrt(variance) if root else variance, keepdim), backward
+    return rows.each((np.sqrt(variance) if root else variance / scale) / scale, keepdim), backward
 
 
 def layer_norm(input, normalized_shape, weight=None, bias=None, eps=1e-5, centres=True):
     rows = Rows(input, range(-len(normalized_shape), 0))
-    centred = rows.x - mean(rows.x) if centres else rows.x
+    centred = centre(rows.x) if centres else rows.x
     r = 1 / np.sqrt(
         mean(centred * centred) + rows.x.dtype.type(np.finfo(rows.x.dtype).eps if eps is None else eps)
     )
@@ -176,6 +192,29 @@ def layer_norm(input, normalized_shape, weight=None, bias=None, eps=1e-5, centre
 
 def rms_norm(input, normalized_shape, weight=None, eps=None):
     return layer_norm(input, normalized_shape, weight, None, eps, centres=False)
+
+
+def group_norm(input, groups, weight, bias, eps=1e-5):
+    """Of an input (samples, channels, positions). It is a layer norm of each group."""
+    samples, channels, positions = input.shape
+    results, backwards = [], []
+    for part in torch.arange(channels).chunk(groups):
+        w, b = (each.cpu()[part, None].expand(-1, positions) for each in (weight, bias))
+        x = input.detach().cpu()[:, part]
+        results.append(layer_norm(x, x.shape[1:], w, b, eps)[0])
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        backwards.append(
+            (part, layer_norm(x, x.shape[1:], w, b, eps)[1], layer_norm(wide, x.shape[1:], eps=eps)[0])
+        )
+
+    def backward(grad):
+        of_input = torch.cat([each(grad.cpu()[:, part])[0] for part, each, _ in backwards], 1)
+        normal = to_numpy(torch.cat([each for _, _, each in backwards], 1))
+        g = to_numpy(grad).astype(normal.dtype)
+        by_sample = (total(terms.reshape(-1, positions)).reshape(samples, -1) for terms in (g * normal, g))
+        return [of_input, *(to_torch(total(each.T)[:, 0], weight.dtype) for each in by_sample)]
+
+    return torch.cat(results, 1), backward
 
 
 FORMULAS = {

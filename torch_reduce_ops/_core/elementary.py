@@ -26,31 +26,39 @@ SHORT_LN2 = {
 }
 """The first part has so few digits that its product with an exponent is exact."""
 
-_SHIFT = 1.5 * 2**23 + 127
+LOWEST_EXP_ARGUMENT = -104.5
+"""In float32. From here down, `exp` rounds to 0."""
+
+EXP_HEADROOM = 24
+"""`exp` multiplies by a power of two that is 2^24 too large, so that it is never a denormal itself."""
+
+EXP_SHIFT = 1.5 * 2**23 + 127 + EXP_HEADROOM
+"""Adding this rounds a float32 to an integer, and leaves that power's biased exponent in the low bits."""
 
 
 def _exp_of_doubles(x: Tensor) -> Tensor:
-    x, (high, low) = x.clamp(min=-709), SHORT_LN2[torch.float64]
+    x, (high, low) = x.clamp(min=-746), SHORT_LN2[torch.float64]
     n = (x * math.log2(math.e)).round()
     r = (x - n * high) - n * low
     series = torch.full_like(r, 1 / math.factorial(13))
-    for power in range(12, 1, -1):
-        series = series * r + 1 / math.factorial(power)
-    return (1 + (r + r * r * series)) * (n.nan_to_num().long() + 1023 << 52).view(torch.float64)
+    for degree in range(12, 1, -1):
+        series = series * r + 1 / math.factorial(degree)
+    power = (n.nan_to_num().long() + (1023 + 53) << 52).view(torch.float64)
+    return (1 + (r + r * r * series)) * 2.0**-53 * power
 
 
 def exp(x: Tensor) -> Tensor:
     """For x <= 0, or NaN."""
     if x.dtype == torch.float64:
         return _exp_of_doubles(x)
-    x = x.clamp(min=-88)
-    shifted = fma32(x, LOG2_E, _SHIFT)
-    n = shifted - _SHIFT
+    x = x.clamp(min=LOWEST_EXP_ARGUMENT)
+    shifted = fma32(x, LOG2_E, EXP_SHIFT)
+    n = shifted - EXP_SHIFT
     r = fma32(n, -LN2[1], fma32(n, -LN2[0], x))
     p = torch.full_like(r, EXP_COEFFICIENTS[0])
     for coefficient in EXP_COEFFICIENTS[1:]:
         p = fma32(p, r, coefficient)
-    return p * (shifted.view(torch.int32) << 23).view(torch.float32)
+    return p * 2.0**-EXP_HEADROOM * (shifted.view(torch.int32) << 23).view(torch.float32)
 
 
 def log(x: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from torch_reduce_ops._core.dtypes import converted
+from torch_reduce_ops._core.dtypes import converted, widened
 from torch_reduce_ops._runtime.autograd import may_be_differentiated
 
 
@@ -52,6 +52,14 @@ def quotient(dividend: Tensor, divisor: Tensor) -> Tensor:
     if not traced or not dividend.is_cuda or dtype == torch.float64:
         return plain
     return (dividend.to(dtype).double() / divisor.to(dtype).double()).float().to(dtype)
+
+
+def divided_by_count(total: Tensor, count: int) -> Tensor:
+    """`total / count` with the CPU's bits. Given a number, a GPU would multiply by its reciprocal."""
+    if not total.is_cuda:
+        return total / count
+    wide = total.to(widened(total.dtype))
+    return quotient(wide, torch.full_like(wide, count)).to(total.dtype)
 
 
 def _extreme(call: Reduced) -> Slope:

@@ -14,6 +14,7 @@ enum class Formula : int64_t {
   kStd,
   kRmsNorm,
   kLayerNorm,
+  kGroupNorm,  // A layer norm whose parameters have one number for each channel of a row.
 };
 
 // Of cross-entropy's losses. With one, `out` is a single number.
@@ -23,10 +24,10 @@ enum class Reduction : int64_t { kNone, kSum, kMean };
 struct Places {
   int64_t input;
   int64_t grad;      // Of a result that has the input's shape. It has the input's dtype too.
-  int64_t row_grad;  // Of a result with one number for each row, in float32.
+  int64_t row_grad;  // Of a result with one number for each row, in the arithmetic's type.
   int64_t weight, bias, target;
   int64_t out;
-  int64_t parameter_grads;  // The weight's and then any bias's, in float32.
+  int64_t parameter_grads;  // The weight's and then any bias's, in the arithmetic's type.
 };
 
 struct Rows {
@@ -41,23 +42,29 @@ struct Rows {
                   // tensors.
   Places places;
   Reduction reduction;
+  // For a group norm: row i is group `i % groups`, and is `channels` equal runs of elements.
+  int64_t groups, channels;
 };
 
-struct Buffers {
+// `Real` is the type that arithmetic is done in.
+template <class Real>
+struct BuffersOf {
   const void *input, *grad;
-  const float* row_grad;
+  const Real* row_grad;
   const void *weight, *bias;
   const int64_t* target;
   void* out;
-  float* parameter_grads;
+  Real* parameter_grads;
 
-  Buffers(const Places& at, void* const* buffers) {
+  BuffersOf(const Places& at, void* const* buffers) {
     const auto find = [&](int64_t place) { return place < 0 ? nullptr : buffers[place]; };
     input = find(at.input), grad = find(at.grad), weight = find(at.weight), bias = find(at.bias);
-    row_grad = static_cast<float*>(find(at.row_grad));
+    row_grad = static_cast<Real*>(find(at.row_grad));
     target = static_cast<int64_t*>(find(at.target));
-    out = find(at.out), parameter_grads = static_cast<float*>(find(at.parameter_grads));
+    out = find(at.out), parameter_grads = static_cast<Real*>(find(at.parameter_grads));
   }
 };
+
+using Buffers = BuffersOf<float>;
 
 }  // namespace redux::rows

@@ -10,21 +10,6 @@ namespace redux::cpu {
 
 constexpr int64_t kKeyBlock = 64;
 
-using redux::exp_of;
-
-// The float64 exp of docs/rows.md, for x <= 0 or NaN.
-REDUX_INLINE double exp_of(double x) {
-  // Adding this rounds to an integer, and leaves its biased exponent in the low bits.
-  constexpr double kShift = 0x1.8p52 + 1023;
-  x = x < -709 ? -709 : x;
-  const double shifted = x * 0x1.71547652b82fep0 + (kShift - 1023), n = shifted - (kShift - 1023);
-  const double r = (x - n * 0x1.62e42feep-1) - n * 0x1.a39ef35793c76p-33;
-  double factorial = 6227020800, series = 1 / factorial;
-#pragma GCC unroll 16
-  for (int power = 13; power > 2; --power) series = series * r + 1 / (factorial /= power);
-  return (1 + (r + r * r * series)) * same_bits<double>(same_bits<uint64_t>(n + kShift) << 52);
-}
-
 template <class T>
 REDUX_INLINE T with_added(T score, T added) {
   return added == kHidden<T> ? added : score + added;

@@ -13,17 +13,19 @@ struct Columns {
   const rows::Rows& p;
   int64_t first, count;
 
-  void gather(const void* tensor, float* rows, int64_t stride) const {
+  template <class Real>
+  void gather(const void* tensor, Real* rows, int64_t stride) const {
     for_each_patch(static_cast<const char*>(tensor), p.element, [&](const char* from, Patch patch) {
-      float values[kPatch];
+      Real values[kPatch];
       load_floats(from, p.element, patch.lines * patch.width, values);
       patch.for_each(stride, [&](int64_t in_rows, int64_t at) { rows[in_rows] = values[at]; });
     });
   }
 
-  void scatter(const float* rows, int64_t stride, void* tensor) const {
+  template <class Real>
+  void scatter(const Real* rows, int64_t stride, void* tensor) const {
     for_each_patch(static_cast<char*>(tensor), p.result, [&](char* to, Patch patch) {
-      float values[kPatch];
+      Real values[kPatch];
       patch.for_each(stride, [&](int64_t in_rows, int64_t at) { values[at] = rows[in_rows]; });
       store_floats(values, p.result, patch.lines * patch.width, to);
     });

@@ -99,7 +99,7 @@ REDUX_INLINE void scan_across(Acc* row, int64_t at, int64_t width, Acc* held) {
 }
 
 template <class Acc>
-const char* scan(const ScanParams& p, const Loops& loops, void* const* buffers) {
+const char* scan_lines(const ScanParams& p, const Loops& loops, void* const* buffers) {
   const Lines& l = p.lines;
   const Bands bands(l, p.wide ? kWidestBand : 1);
   const int64_t held_size = (kLevels + 1) * (p.wide ? padded(bands.width) : 1);
@@ -123,6 +123,38 @@ const char* scan(const ScanParams& p, const Loops& loops, void* const* buffers) 
           }
         }
       });
+}
+
+// Lines that are shorter than a block are taken side by side, an element of each at a time.
+template <class Acc>
+const char* scan_short_lines(const ScanParams& p, const Loops& loops, void* const* buffers) {
+  const Lines& l = p.lines;
+  static const auto across = widest<scan_across<Acc>>();
+  const auto work = [&](int64_t begin, int64_t end, Acc* values) {
+    char* const accs = reinterpret_cast<char*>(values);
+    for (int64_t index = begin; index < end; ++index) {
+      const Band first{index / l.inner * kWidestBand, index % l.inner, 1};
+      const int64_t count = std::min(kWidestBand, l.outer - first.outer);
+      std::fill_n(values, kWidestBand + (kLevels + 1) * padded(count), Acc(0));
+      for (int64_t at = 0; at < l.length; ++at) {
+        const int64_t offset = first.input_offset(l) + at * l.stride;
+        loops.lift(
+            {static_cast<char*>(buffers[0]) + offset * loops.element_size, count, l.outer_stride},
+            accs);
+        across(values, at, count, values + kWidestBand);
+        loops.store(accs, count, buffers[1], first.out_offset(l, l.length) + at * l.inner,
+                    l.length * l.inner, &p.recipe, 0);
+      }
+    }
+  };
+  return with_room<Acc>(ceil_div(l.outer, kWidestBand) * l.inner, kWidestBand * l.length,
+                        (kLevels + 2) * kWidestBand, work);
+}
+
+template <class Acc>
+const char* scan(const ScanParams& p, const Loops& loops, void* const* buffers) {
+  const bool is_short = !p.wide && p.lines.length < kBlock && p.lines.outer >= p.lines.length;
+  return (is_short ? scan_short_lines<Acc> : scan_lines<Acc>)(p, loops, buffers);
 }
 
 const char* run_scan(const ScanParams& p, void* const* buffers, void*) {

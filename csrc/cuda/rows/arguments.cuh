@@ -82,7 +82,7 @@ struct Parameter {
 template <class Program, class In>
 class RowScalars {
  public:
-  REDUX_DEVICE float n() const { return float(p_.length); }
+  REDUX_DEVICE int64_t length() const { return p_.length; }
   REDUX_DEVICE float constant() const { return float(p_.constant); }
   REDUX_DEVICE float row_grad() const { return at_.row_grad[index_]; }
 
@@ -91,6 +91,9 @@ class RowScalars {
   }
 
   REDUX_DEVICE int64_t target() const { return needs_target() ? checked(at_.target[index_]) : -1; }
+
+  // The rows of a block share its barriers, so they all make the same passes.
+  REDUX_DEVICE bool any(bool condition) const { return __syncthreads_or(present_ && condition); }
 
   REDUX_DEVICE void write_one(float value) const {
     if (!leads_ || !present_) return;

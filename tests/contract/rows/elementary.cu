@@ -42,7 +42,6 @@ int main(int count, char** arguments) {
         const float x = same_bits<float>(uint32_t(first + i)), ours = apply(is_exp, first + i);
         differing += results && same_bits<uint32_t>(ours) != same_bits<uint32_t>(from_gpu[i]);
         const double exact = is_exp ? std::exp(double(std::max(x, -200.0f))) : std::log(double(x));
-        if (ours == 0 && exact < 0x1p-126) continue;
         const double error = std::ldexp(std::fabs(ours - exact), 23 - std::max(std::ilogb(exact), -126));
         worst = std::max(worst, error == error ? error : INFINITY);
       }

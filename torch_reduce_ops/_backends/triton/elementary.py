@@ -1,18 +1,41 @@
-"""The float32 `exp` and `log` of docs/rows.md, in Triton."""
+"""The `exp` and `log` of docs/rows.md, and correctly rounded quotients and roots, in Triton."""
 
 # mypy: disable-error-code="no-untyped-def"
+import math
+
 import torch
 import triton
 import triton.language as tl
 
-from torch_reduce_ops._core.elementary import EXP_COEFFICIENTS, LN2, LOG2_E, SHORT_LN2
+from torch_reduce_ops._core import elementary
 
 from .reducers import INTERPRETED, multiply
 
-_LOG2_E, _LN2_HIGH, _LN2_LOW = map(tl.constexpr, (LOG2_E, *LN2))
-_C6, _C5, _C4, _C3, _C2 = map(tl.constexpr, EXP_COEFFICIENTS[:5])
-_SHORT_LN2_HIGH, _SHORT_LN2_LOW = map(tl.constexpr, SHORT_LN2[torch.float32])
-_SHIFT = tl.constexpr(1.5 * 2**23 + 127)
+_LOG2_E, _LN2_HIGH, _LN2_LOW = map(tl.constexpr, (elementary.LOG2_E, *elementary.LN2))
+_C6, _C5, _C4, _C3, _C2, _C1, _C0 = (
+    tl.constexpr(each * 2.0**-elementary.EXP_HEADROOM) for each in elementary.EXP_COEFFICIENTS
+)
+_LOWEST, _SHIFT = map(tl.constexpr, (elementary.LOWEST_EXP_ARGUMENT, elementary.EXP_SHIFT))
+_SHORT_LN2_HIGH, _SHORT_LN2_LOW = map(tl.constexpr, elementary.SHORT_LN2[torch.float32])
+_DOUBLE_LN2_HIGH, _DOUBLE_LN2_LOW = map(tl.constexpr, elementary.SHORT_LN2[torch.float64])
+_DOUBLE_LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+@triton.jit
+def divide(a, b):
+    """Triton's own `/` is approximate in float32."""
+    if a.dtype == tl.float32:
+        return tl.div_rn(a, b)
+    else:
+        return a / b
+
+
+@triton.jit
+def square_root(x):
+    if x.dtype == tl.float32:
+        return tl.sqrt_rn(x)
+    else:
+        return tl.sqrt(x)
 
 
 @triton.jit
@@ -31,28 +54,53 @@ def _fma(a, b, c):
         return tl.fma(a, b, c)
 
 
+@triton.constexpr_function
+def _inverse_factorial(n):
+    return 1 / math.factorial(n)
+
+
+@triton.jit
+def _exp_of_doubles(x):
+    x = tl.where(x < -746.0, -746.0, x)
+    n = (x * _DOUBLE_LOG2_E + 1.5 * 2**52) - 1.5 * 2**52
+    r = (x - n * _DOUBLE_LN2_HIGH) - n * _DOUBLE_LN2_LOW
+    series = tl.zeros_like(r) + _inverse_factorial(13)
+    for power in tl.static_range(12, 1, -1):
+        series = series * r + _inverse_factorial(power)
+    biased = (n + (1.5 * 2**52 + 1023 + 53)).to(tl.int64, bitcast=True)
+    return (1.0 + (r + r * r * series)) * 2.0**-53 * (biased << 52).to(tl.float64, bitcast=True)
+
+
 @triton.jit
 def exp(x):
     """For x <= 0, or NaN."""
-    x = tl.maximum(x, -88.0, propagate_nan=tl.PropagateNan.ALL)
-    shifted = _fma(x, _LOG2_E, _SHIFT)
-    n = shifted - _SHIFT
-    r = _fma(n, -_LN2_LOW, _fma(n, -_LN2_HIGH, x))
-    p = _fma(_fma(_fma(_fma(r, _C6, _C5), r, _C4), r, _C3), r, _C2)
-    p = _fma(_fma(p, r, 1.0), r, 1.0)
-    return multiply(p, (shifted.to(tl.int32, bitcast=True) << 23).to(tl.float32, bitcast=True))
+    if x.dtype == tl.float64:
+        return _exp_of_doubles(x)
+    else:
+        x = tl.maximum(x, _LOWEST, propagate_nan=tl.PropagateNan.ALL)
+        shifted = _fma(x, _LOG2_E, _SHIFT)
+        n = shifted - _SHIFT
+        r = _fma(n, -_LN2_LOW, _fma(n, -_LN2_HIGH, x))
+        p = _fma(_fma(_fma(_fma(r, _C6, _C5), r, _C4), r, _C3), r, _C2)
+        p = _fma(_fma(p, r, _C1), r, _C0)
+        return multiply(p, (shifted.to(tl.int32, bitcast=True) << 23).to(tl.float32, bitcast=True))
 
 
 @triton.jit
 def log(x):
     """For finite x >= 1, or NaN."""
-    bits = x.to(tl.int32, bitcast=True)
-    n = (bits - 0x3F3504F3) >> 23
-    f = (bits - (n << 23)).to(tl.float32, bitcast=True) - 1.0
-    z = tl.div_rn(f, f + 2.0)
+    DOUBLE: tl.constexpr = x.dtype == tl.float64
+    DIGITS: tl.constexpr = 52 if DOUBLE else 23
+    ROOT_OF_A_HALF: tl.constexpr = 0x3FE6A09E667F3BCD if DOUBLE else 0x3F3504F3
+    HIGH: tl.constexpr = _DOUBLE_LN2_HIGH if DOUBLE else _SHORT_LN2_HIGH
+    LOW: tl.constexpr = _DOUBLE_LN2_LOW if DOUBLE else _SHORT_LN2_LOW
+    bits = x.to(tl.int64 if DOUBLE else tl.int32, bitcast=True)
+    n = (bits - ROOT_OF_A_HALF) >> DIGITS
+    f = (bits - (n << DIGITS)).to(x.dtype, bitcast=True) - 1.0
+    z = divide(f, f + 2.0)
     w, series = multiply(z, z), tl.zeros_like(z)
-    for term in tl.static_range(4, 0, -1):
+    for term in tl.static_range(11 if DOUBLE else 4, 0, -1):
         series = multiply(w, series + 2 / (2 * term + 1))
-    exponent = n.to(tl.float32)  # Its product with the high part is exact.
-    small = (f - multiply(z, f - series)) + multiply(exponent, tl.full(x.shape, _SHORT_LN2_LOW, tl.float32))
-    return tl.where(x != x, x, small + exponent * _SHORT_LN2_HIGH)
+    exponent = n.to(x.dtype)  # Its product with the high part is exact.
+    small = (f - multiply(z, f - series)) + multiply(exponent, tl.full(x.shape, LOW, x.dtype))
+    return tl.where(x != x, x, small + exponent * HIGH)

@@ -13,9 +13,8 @@ from torch_reduce_ops._runtime.rules import Planner
 
 from .formulas import Steps, evaluate
 from .plan import reducing, transposing
-from .problem import VARIANCES, Rows, RowsProblem
+from .problem import Formula, Rows, RowsProblem
 
-_LONG_ROW, _FEW_ROWS = 1 << 18, 64
 _WITH_COLUMNS, _WITH_TOTAL_LOSS = ("cuda", "cpu"), ("cuda",)
 
 
@@ -37,12 +36,16 @@ def composed(backend: str, rows: Rows) -> Kernel:
     return Kernel("composed from sums and elementwise operators", run)
 
 
+def cuda_has_a_kernel(rows: Rows) -> bool:
+    return not (
+        rows.element == torch.float64 or rows.formula is Formula.GROUP_NORM or rows.are_few_long_variances
+    )
+
+
 def or_composed(backend: str, fused: Planner) -> Planner:
     def plan(problem: RowsProblem) -> Kernel:
         rows = problem.rows
-        # A fused kernel would leave a whole tensor's variance to one block or thread.
-        few_long = rows.formula in VARIANCES and rows.length > _LONG_ROW and rows.count < _FEW_ROWS
-        is_fused = backend == "reference" or not (rows.element == torch.float64 or few_long)
+        is_fused = backend != "cuda" or cuda_has_a_kernel(rows)
         if rows.reduction and not (is_fused and backend in _WITH_TOTAL_LOSS):
             return reducing(plan, problem)
         if rows.inner > 1 and not (is_fused and backend in _WITH_COLUMNS):

@@ -4,11 +4,17 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch
+
 from torch_reduce_ops._backends import Kernel
 from torch_reduce_ops._backends.cpu import cpu_kernel
 from torch_reduce_ops._backends.native import mirrors
+from torch_reduce_ops._core.dtypes import dtype_name, widened
 
-from .problem import Rows, RowsProblem
+from .problem import NORMS, VARIANCES, Formula, Rows, RowsProblem
+from .subtrees import summing_samples
+
+_VECTOR_BLOCK = 32  # The elements of one row that the other kernel takes at a time.
 
 
 @mirrors("cpu/rows/params.h")
@@ -17,4 +23,13 @@ class RowsParams(NamedTuple):
 
 
 def plan(problem: RowsProblem) -> Kernel:
-    return cpu_kernel("fused", "rows", RowsParams(problem.rows))
+    rows, params = problem.rows, RowsParams(problem.rows)
+    if (
+        rows.element != torch.float64
+        and rows.formula not in NORMS + VARIANCES
+        and rows.length < _VECTOR_BLOCK
+    ):
+        return cpu_kernel("fused (a row to each lane)", "short_rows", params)
+    kernel = cpu_kernel("fused", f"rows_{dtype_name(widened(rows.element))}", params)
+    sums_channels = rows.parameter_grads and rows.formula is Formula.GROUP_NORM
+    return summing_samples("cpu", kernel, rows) if sums_channels else kernel

@@ -12,11 +12,11 @@ from torch import Tensor
 from torch_reduce_ops._core.dtypes import converted, widened
 from torch_reduce_ops._runtime.autograd import may_be_differentiated, with_derivatives_of
 
-from ..broadcasting import broadcast, sum_over
+from ..broadcasting import broadcast, sum_over, sum_to_shape
 from .composed import exact_root
 from .formulas import divided
 from .plan import RowCall
-from .problem import NORMS, PARAMETERS, SOFTMAXES, Formula
+from .problem import CENTRED_NORMS, NORMS, PARAMETERS, SOFTMAXES, Formula
 
 
 class Saved(NamedTuple):
@@ -44,6 +44,18 @@ class Saved(NamedTuple):
     def mean(self, values: Tensor) -> Tensor:
         return self.spread(divided(self.sum(values), self.length))
 
+    def centred(self, values: Tensor) -> Tensor:
+        """The second mean is what rounding left of the first."""
+        values = values - self.mean(values)
+        return values - self.mean(values)
+
+    @property
+    def parameter_shape(self) -> tuple[int, ...]:
+        """In which a norm's weight or bias broadcasts against the input."""
+        if self.call.formula is Formula.GROUP_NORM:
+            return *self.x.shape[-3:-1], 1
+        return tuple(self.x.shape[self.call.dims[0] :])
+
     def softmax(self, values: Tensor) -> Tensor:
         dims = self.call.dims or (0,)
         last = tuple(range(-len(dims), 0))
@@ -65,7 +77,7 @@ def _wide(saved: Saved, tensor: Tensor) -> Tensor:
 def normalized(saved: Saved) -> tuple[Tensor, Tensor]:
     """A norm's input before its weight, and the factor `r`."""
     x = _wide(saved, saved.x)
-    centred = x - saved.mean(x) if saved.call.formula is Formula.LAYER_NORM else x
+    centred = saved.centred(x) if saved.call.formula in CENTRED_NORMS else x
     r = saved.spread(
         _root(divided(saved.sum(centred * centred), saved.length) + saved.call.option).reciprocal()
     )
@@ -83,12 +95,13 @@ def row_slope(saved: Saved) -> Tensor:
         return (saved.softmax(x) - (classes == target).to(x.dtype)).masked_fill(
             target == saved.call.ignore_index, 0
         )
-    centred = x - saved.mean(x)
+    centred = saved.centred(x.double())  # The squares of float32 numbers may be out of its range.
     divisor: Any = torch.sym_max(saved.length - saved.call.option, 0.0)
     if formula is Formula.VAR:
-        return divided(2 * centred, divisor)
+        return divided(2 * centred, divisor).to(x.dtype)
     var = divided(saved.sum(centred * centred), divisor)
-    return (centred / saved.spread(_root(var.masked_fill(var == 0, 1)) * divisor)).masked_fill(var == 0, 0)
+    slope = centred / saved.spread(_root(var.masked_fill(var == 0, 1)) * divisor)
+    return slope.masked_fill(var == 0, 0).to(x.dtype)
 
 
 def along_rows(saved: Saved, vector: Tensor, transposed: bool) -> Tensor:
@@ -104,16 +117,14 @@ def along_rows(saved: Saved, vector: Tensor, transposed: bool) -> Tensor:
             else saved.spread(saved.sum(shares * vector))
         )
     normal, r = normalized(saved)
-    centred = vector - saved.mean(vector) if formula is Formula.LAYER_NORM else vector
+    centred = vector - saved.mean(vector) if formula in CENTRED_NORMS else vector
     return (centred - normal * saved.mean(vector * normal)) * r
 
 
 def weighted(saved: Saved, values: Tensor, weight: Tensor | None) -> Tensor:
-    return (
-        _wide(saved, values)
-        if weight is None
-        else _wide(saved, values) * broadcast(_wide(saved, weight), values.shape)
-    )
+    if weight is None:
+        return _wide(saved, values)
+    return _wide(saved, values) * broadcast(_wide(saved, weight).reshape(saved.parameter_shape), values.shape)
 
 
 def gradient(saved: Saved, grad: Tensor, dtype: torch.dtype, for_parameters: bool = False) -> list[Tensor]:
@@ -134,6 +145,5 @@ def gradient(saved: Saved, grad: Tensor, dtype: torch.dtype, for_parameters: boo
         twins = [along_rows(saved, weighted(saved, grad, saved.weight), transposed=True)]
     if for_parameters:
         terms = [_wide(saved, grad) * normalized(saved)[0], _wide(saved, grad)][: len(values) - 1]
-        count = math.prod(saved.x.shape[: call.dims[0]])
-        twins += [sum_over(each.reshape(count, saved.length), [0])[0] for each in terms]
+        twins += [sum_to_shape(each, saved.parameter_shape).flatten() for each in terms]
     return [with_derivatives_of(value, twin) for value, twin in zip(values, twins, strict=True)]

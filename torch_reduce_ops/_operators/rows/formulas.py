@@ -11,7 +11,17 @@ from torch import Tensor
 from torch_reduce_ops._core.dtypes import roundable, widened
 from torch_reduce_ops._core.elementary import exp, log
 
-from .problem import NORMS, SOFTMAXES, VARIANCES, Formula, Rows
+from .problem import (
+    CENTRED_NORMS,
+    NORMS,
+    SMALL_PIVOT,
+    SOFTMAXES,
+    TINY_SQUARES,
+    VARIANCE_SCALE,
+    VARIANCES,
+    Formula,
+    Rows,
+)
 
 
 class Steps(NamedTuple):
@@ -34,6 +44,9 @@ class _Call(NamedTuple):
 
     def mean(self, values: Tensor) -> Tensor:
         return divided(self.steps.sum(values), self.rows.length)
+
+    def centred(self, values: Tensor) -> Tensor:
+        return values - self.mean(values)
 
 
 def divided(tensor: Tensor, number: float) -> Tensor:
@@ -68,14 +81,31 @@ def _softmax_backward(c: _Call) -> Tensor:
     return c.grad - exp(c.x) * c.steps.sum(c.grad)
 
 
+def _pivot(x: Tensor) -> Tensor:
+    """The median of each row's first element, its last, and zero.
+
+    A row is moved by it before its mean is taken, so that a large mean rounds away none of the spread.
+    """
+    low, high = torch.minimum(x[:, :1], x[:, -1:]), torch.maximum(x[:, :1], x[:, -1:])
+    return torch.where(low > 0, low, torch.where(high < 0, high, 0))
+
+
 def _variance(c: _Call) -> Tensor:
-    centred, divisor = c.x - c.mean(c.x), c.rows.constant
+    pivot, divisor = _pivot(c.x), c.rows.constant
+    centred = c.centred(c.x - pivot)
     if c.rows.backward and c.rows.formula is Formula.VAR:
         return centred * divided(2 * c.row_grad, divisor)
-    var = divided(c.steps.sum(centred * centred), divisor)
+    squares = c.steps.sum(centred * centred)
+    scale = torch.ones_like(squares)
+    if squares.dtype == torch.float32:
+        scale.masked_fill_(~squares.isfinite(), 1 / VARIANCE_SCALE)
+        scale.masked_fill_((squares < TINY_SQUARES) & (pivot.abs() < SMALL_PIVOT), VARIANCE_SCALE)
+        centred = c.centred(c.x * scale - pivot * scale)
+        squares = c.steps.sum(centred * centred)
+    var = divided(squares, divisor)
     if c.rows.backward:
         return centred * (c.row_grad / (c.steps.sqrt(var) * divisor)).masked_fill(var == 0, 0)
-    return var if c.rows.formula is Formula.VAR else c.steps.sqrt(var)
+    return (var / scale if c.rows.formula is Formula.VAR else c.steps.sqrt(var)) / scale
 
 
 def _write(destination: Tensor, rows: Tensor) -> None:
@@ -84,8 +114,8 @@ def _write(destination: Tensor, rows: Tensor) -> None:
 
 
 def _norm(c: _Call, parameter_grads: Tensor | None) -> Tensor:
-    centres = c.rows.formula is Formula.LAYER_NORM
-    centred = c.x - c.mean(c.x) if centres else c.x
+    centres = c.rows.formula in CENTRED_NORMS
+    centred = c.centred(c.x - _pivot(c.x)) if centres else c.x
     r = c.steps.sqrt(c.mean(centred * centred) + c.rows.constant).reciprocal()
     normal = centred * r
     if not c.rows.backward:
@@ -93,6 +123,9 @@ def _norm(c: _Call, parameter_grads: Tensor | None) -> Tensor:
         return scaled if c.bias is None else scaled + c.bias
     if parameter_grads is not None:
         for total, terms in zip(parameter_grads.detach(), [c.grad * normal, c.grad], strict=False):
+            if c.rows.formula is Formula.GROUP_NORM:
+                by_channel = terms.view(c.rows.count // c.rows.groups, len(total), -1)
+                terms = c.steps.sum(by_channel).squeeze(-1)
             total.copy_(c.steps.sum(terms.T).squeeze(-1))
     scaled = c.grad if c.weight is None else c.grad * c.weight
     return ((scaled - c.mean(scaled) if centres else scaled) - normal * c.mean(scaled * normal)) * r
@@ -103,13 +136,19 @@ def evaluate(rows: Rows, steps: Steps, *tensors: Tensor | None) -> None:
     shape, wide = (rows.count, rows.length), widened(rows.element)
     *inputs, out, parameter_grads = rows.places.find(tensors)
     layouts = [(shape, (rows.input_stride, 1)), (shape, (rows.grad_stride, 1))]
-    per_row, per_column = ((rows.count, 1), (1, 0)), ((rows.length,), (1,))
+    per_row, samples = ((rows.count, 1), (1, 0)), rows.count // rows.groups
+    per_column: Any = (rows.length,), (1,)
+    if rows.formula is Formula.GROUP_NORM:
+        sizes = samples, rows.groups, rows.channels, rows.length // rows.channels
+        per_column = sizes, (0, rows.channels, 1, 0)
     views: list[Any] = [
         None
         if each is None
         else each.detach().as_strided(*layout).to(wide if each.is_floating_point() else each.dtype)
         for each, layout in zip(inputs, [*layouts, per_row, per_column, per_column, per_row], strict=True)
     ]
+    if rows.formula is Formula.GROUP_NORM:
+        views = [each.reshape(shape) if each is not None else None for each in views]
     call = _Call(rows, steps, *views)
     with torch.autocast(out.device.type, enabled=False):
         if rows.formula in NORMS:

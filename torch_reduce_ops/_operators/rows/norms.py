@@ -1,4 +1,4 @@
-"""The rules of `rms_norm` and `layer_norm`."""
+"""The rules of `rms_norm`, `layer_norm` and the group norm."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from torch_reduce_ops._runtime.rules import Call
 
 from .derivatives import Saved, along_rows, gradient, normalized, weighted
 from .plan import RowCall
-from .problem import NORMS, Formula
+from .problem import Formula
 from .rules import RowOperator, element_dtype
 
 
@@ -39,7 +39,6 @@ class Norm(RowOperator):
 
     def results(self, call: Call) -> Sequence[Operand]:
         op, input, wanted = f"redux::{self.name}", call.input, list(call.normalized_shape)
-        element = self.row_call(call).element
         if not wanted:
             raise RuntimeError(f"{op}: Expected normalized_shape to be at least 1-dimensional, but got []")
         if not same_shape(input.shape[-len(wanted) :], wanted):
@@ -48,6 +47,10 @@ class Norm(RowOperator):
                 f"{op}: Given normalized_shape={wanted}, expected input with shape [*, {str(wanted)[1:]}, "
                 f"but got input of size {list(input.shape)}"
             )
+        return self._results_if_parameters_fit(call, wanted)
+
+    def _results_if_parameters_fit(self, call: Call, wanted: Sequence[int]) -> Sequence[Operand]:
+        op, input, element = f"redux::{self.name}", call.input, self.row_call(call).element
         for name in ("weight", "bias"):
             if parameter := getattr(call, name, None):
                 if not same_shape(parameter.shape, wanted):
@@ -55,12 +58,13 @@ class Norm(RowOperator):
                         f"{op}: Expected {name} to be of same shape as normalized_shape, but got "
                         f"shape {list(parameter.shape)} and normalized_shape = {wanted}"
                     )
-                check_dtype(
-                    self.name,
-                    parameter.dtype,
-                    tuple(each for each in FLOATS if widens(each, widened(element))),
-                    name,
-                )
+                # torch's own `rms_norm` takes a weight that is wider than its arithmetic.
+                taken = [
+                    each
+                    for each in FLOATS
+                    if self.formula is Formula.RMS_NORM or widens(each, widened(element))
+                ]
+                check_dtype(self.name, parameter.dtype, tuple(taken), name)
         check_same_device(self.name, *self.inputs(call))
         return [Operand.contiguous(input.shape, input.dtype, input.device)]
 
@@ -94,12 +98,34 @@ class Norm(RowOperator):
         return [converted(sum(parts[1:], parts[0]), call.input.dtype)]
 
     def vmap(self, call: Call, batched: Sequence[bool], size: int) -> Any:
-        fits = not any(batched[1:]) and call.input.dim() > len(call.normalized_shape)
+        fits = not any(batched[1:]) and call.input.dim() > len(self.row_call(call).dims)
         return self(call) if fits else super().vmap(call, batched, size)
 
     def autocast(self, call: Call) -> Call:
         return self.map_inputs(call, lambda each: each.float() if each.dtype in HALVES else each)
 
 
-for _formula in NORMS:
-    register(Norm(_formula))
+class GroupNorm(Norm):
+    """The input is (..., groups, channels of a group, positions), and a row is its last two dims.
+
+    The weight and the bias are flat, with one number for each channel.
+    """
+
+    def __init__(self) -> None:
+        self.formula, self.name = Formula.GROUP_NORM, "_group_norm"
+        self.parameters = "Tensor self, Tensor? weight, Tensor? bias, float eps"
+
+    def row_call(self, call: Call) -> RowCall:
+        rank, element = len(call.input.shape), element_dtype(self.name, call.input.dtype, None)
+        return RowCall(self.formula, (rank - 2, rank - 1), element, call.eps)
+
+    def results(self, call: Call) -> Sequence[Operand]:
+        if len(call.input.shape) < 3:
+            raise RuntimeError(f"redux::{self.name}: the input needs dims of groups, channels and positions")
+        groups, channels = call.input.shape[-3:-1]
+        return self._results_if_parameters_fit(call, [groups * channels])
+
+
+register(Norm(Formula.RMS_NORM))
+register(Norm(Formula.LAYER_NORM))
+register(GroupNorm())

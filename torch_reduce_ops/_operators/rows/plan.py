@@ -157,6 +157,7 @@ def plan_rows(
         _inner(call, operands["input"]),
         places,
         call.reduction,
+        *(shape[-3:-1] if call.formula is Formula.GROUP_NORM else ()),
     )
 
     copies: dict[int, tuple[Sequence[int], torch.dtype]] = {}
@@ -183,7 +184,7 @@ def plan_rows(
             copied.append(name)
 
     if not count * length:  # No kernel runs, but an override is checked as for any other call.
-        choose(RowsProblem(device, rows._replace(count=1, length=1, inner=1), False))
+        choose(RowsProblem(device, rows._replace(count=1, length=1, inner=1, groups=1, channels=1), False))
         return Kernel("none (empty)", partial(_fill, rows))
     kernel = choose(RowsProblem(device, rows, aligned))
     if not copies:

@@ -18,6 +18,7 @@ class Formula(IntEnum):
     STD = auto()
     RMS_NORM = auto()
     LAYER_NORM = auto()
+    GROUP_NORM = auto()  # A layer norm whose parameters have one number for each channel of a row.
 
 
 class Reduction(IntEnum):
@@ -30,8 +31,15 @@ class Reduction(IntEnum):
 
 SOFTMAXES = Formula.SOFTMAX, Formula.LOG_SOFTMAX
 VARIANCES = Formula.VAR, Formula.STD
-NORMS = Formula.RMS_NORM, Formula.LAYER_NORM
-PARAMETERS = {Formula.RMS_NORM: 1, Formula.LAYER_NORM: 2}
+CENTRED_NORMS = Formula.LAYER_NORM, Formula.GROUP_NORM
+NORMS = Formula.RMS_NORM, *CENTRED_NORMS
+PARAMETERS = {Formula.RMS_NORM: 1, Formula.LAYER_NORM: 2, Formula.GROUP_NORM: 2}
+
+# A float32 variance whose sum of squares overflows, or is under TINY_SQUARES with a pivot under
+# SMALL_PIVOT, is computed again on the row divided, or multiplied, by VARIANCE_SCALE.
+TINY_SQUARES, SMALL_PIVOT, VARIANCE_SCALE = 2.0**-80, 2.0**-10, 2.0**90
+
+_LONG_ROW, _FEW_ROWS = 1 << 18, 64
 
 
 class Places(NamedTuple):
@@ -66,6 +74,9 @@ class Rows(NamedTuple):
     inner: int  # If over 1, the rows are the columns of dense (count // inner, length, inner) tensors.
     places: Places
     reduction: Reduction
+    # For a group norm: row i is group `i % groups`, and is `channels` equal runs of elements.
+    groups: int = 1
+    channels: int = 1
 
     @property
     def parameter_grads(self) -> int:
@@ -80,6 +91,11 @@ class Rows(NamedTuple):
     @property
     def takes_max(self) -> bool:
         return self.formula not in VARIANCES + NORMS and self.places.grad < 0
+
+    @property
+    def are_few_long_variances(self) -> bool:
+        """Such as a whole tensor's. A kernel that gives each row to one block would leave a GPU idle."""
+        return self.formula in VARIANCES and self.length > _LONG_ROW and self.count < _FEW_ROWS
 
     @property
     def one_result_each(self) -> bool:

@@ -17,9 +17,9 @@ from torch_reduce_ops._core.torch_private.compiler import known
 from torch_reduce_ops._runtime.registration import register
 from torch_reduce_ops._runtime.rules import Call, Operator, Planner, kernels_in
 
-from .composed import or_composed
+from .composed import cuda_has_a_kernel, or_composed
 from .plan import RowCall, plan_rows
-from .problem import NORMS, PARAMETERS, SOFTMAXES, Formula
+from .problem import NORMS, PARAMETERS, SOFTMAXES, Formula, RowsProblem
 
 
 class RowOperator(Operator):
@@ -39,6 +39,9 @@ class RowOperator(Operator):
     def plan(self, call: Call, results: Sequence[Operand], choose: Planner) -> Kernel:
         inputs = {call._fields[at]: call[at] for at in self.input_places}
         return plan_rows(self.row_call(call), inputs, {"out": results[0]}, choose)
+
+    def ranking(self, problem: RowsProblem) -> Sequence[str]:
+        return ("cuda", "triton") if cuda_has_a_kernel(problem.rows) else ("triton", "cuda")
 
     def autocast(self, call: Call) -> Call:
         """Asks for a float32 result, which copies nothing. An operator with no `dtype` overrides this."""
@@ -82,17 +85,20 @@ class RowBackward(RowOperator):
         # The kernels trust these sizes.
         wanted = [(call.row_grad, count) if per_row else (call.grad, count * length)]
         wanted += [(call.target, count)] * (formula is Formula.CROSS_ENTROPY)
-        wanted += [(call.weight, length)] * bool(call.weight)
+        is_group_norm = formula is Formula.GROUP_NORM
+        parameter_size = math.prod(shape[-3:-1]) if is_group_norm else length
+        wanted += [(call.weight, parameter_size)] * bool(call.weight)
         narrows = formula in SOFTMAXES and call.element == torch.float32 and widens(call.dtype, call.element)
         if (
             any(not each or known(math.prod(each.shape) != size) for each, size in wanted)
             or not (narrows or call.dtype == call.element)
             or (call.for_parameters and formula not in NORMS)
+            or (is_group_norm and (len(shape) < 3 or dims != (len(shape) - 2, len(shape) - 1)))
         ):
             raise RuntimeError(f"redux::{self.name}: the arguments do not suit {call.formula}")
         check_dtype(self.name, call.element, FLOATS)
         check_same_device(self.name, *self.inputs(call))
-        parameters = [PARAMETERS[formula], length] if call.for_parameters else [0]
+        parameters = [PARAMETERS[formula], parameter_size] if call.for_parameters else [0]
         return [
             Operand.contiguous(shape, call.dtype, device),
             Operand.contiguous(parameters, widened(call.element), device),

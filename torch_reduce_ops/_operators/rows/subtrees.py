@@ -1,5 +1,8 @@
-"""The gradients of a norm's parameters on a GPU. The kernel sums each group of rows, an aligned power
-of two of them, to a subtree of the fixed order. So the group's size changes no bit."""
+"""Finishes the gradients of a norm's parameters from the partial sums that its kernel writes.
+
+On a GPU, a kernel sums each group of rows, an aligned power of two of them, to a subtree of the fixed
+order. So the group's size changes no bit.
+"""
 
 from __future__ import annotations
 
@@ -53,3 +56,16 @@ def summing_subtrees(
         fold(partial, totals)
 
     return Kernel(f"{kernel.name}, in groups of {group}", run)
+
+
+def summing_samples(backend: str, kernel: Kernel, rows: Rows) -> Kernel:
+    """For a group norm, whose `kernel` writes the parameters' gradients of each sample."""
+
+    @use_backend(backend)
+    def run(*tensors: Tensor) -> None:
+        totals = tensors[-1].detach()
+        by_sample = totals.new_empty(rows.count // rows.groups, *totals.shape)
+        kernel.run(*tensors[:-1], by_sample)
+        torch.ops.redux.sum.out(by_sample, [0], out=totals)
+
+    return Kernel(kernel.name, run)

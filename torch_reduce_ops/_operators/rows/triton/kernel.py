@@ -1,15 +1,15 @@
-"""The one Triton kernel of the row operators. It follows csrc/common/rows/formulas.h."""
+"""The Triton kernel that takes whole rows, for every row operator. It follows csrc/common/rows/formulas.h."""
 
 # mypy: disable-error-code="no-untyped-def, assignment"
 import triton
 import triton.language as tl
 
-from torch_reduce_ops._backends.triton.elementary import log
+from torch_reduce_ops._backends.triton.elementary import divide, log
 from torch_reduce_ops._backends.triton.pdl import begin_launch
 from torch_reduce_ops._backends.triton.reducers import narrow, widen
 
-from . import elements, norms
-from .passes import HAS_PARAMETER_GRADS, LAST_PASS, locate, row_max, row_sum, write
+from . import elements, norms, variances
+from .passes import HAS_PARAMETER_GRADS, LAST_PASS, locate, row_max, row_sum, wide_type, write
 
 
 @triton.jit
@@ -29,6 +29,8 @@ def row_kernel(
     constant_bits,
     ignore_index,
     group,
+    groups,
+    channels,
     FORMULA: tl.constexpr,
     BACKWARD: tl.constexpr,
     FLAGS: tl.constexpr,
@@ -52,38 +54,34 @@ def row_kernel(
         length,
         input_stride,
         grad_stride,
+        groups,
+        channels,
         tl.arange(0, WIDTH)[None, :],
     )
-    rows, outs, present = locate(tensors, wanted)
+    rows, outs, present = locate(tensors, wanted, FLAGS)
     index = tl.minimum(wanted, count - 1)
-    zero = tl.zeros((HEIGHT, 1), tl.float32)
-    n, one = zero + length.to(tl.float32), zero + 1.0
-    constant = zero + tl.cast(constant_bits, tl.int32).to(tl.float32, bitcast=True)
+    WIDE: tl.constexpr = wide_type(input.dtype.element_ty)
+    zero = tl.zeros((HEIGHT, 1), WIDE)
+    n, one = zero + length.to(WIDE), zero + 1.0
+    constant = zero + tl.cast(constant_bits, tl.int64).to(tl.float64, bitcast=True).to(WIDE)
     begin_launch(0, PDL)
 
-    if FORMULA == "RMS_NORM" or FORMULA == "LAYER_NORM":
-        CENTRES: tl.constexpr = FORMULA == "LAYER_NORM"
-        if HAS_PARAMETER_GRADS & FLAGS:
+    if FORMULA == "RMS_NORM" or FORMULA == "LAYER_NORM" or FORMULA == "GROUP_NORM":
+        CENTRES: tl.constexpr = FORMULA != "RMS_NORM"
+        if HAS_PARAMETER_GRADS & FLAGS and FORMULA != "GROUP_NORM":
             norms.backward_in_groups(tensors, wanted, group, subtrees, n, constant, CENTRES, FLAGS)
         else:
-            mean, r = norms.scales(rows, n, constant, CENTRES, FLAGS)
+            known = norms.statistics(rows, n, constant, CENTRES, FLAGS)
+            if HAS_PARAMETER_GRADS & FLAGS:  # `norms.channel_kernel` takes them from here.
+                for which in tl.static_range(3):
+                    tl.store(subtrees + 3 * index + which, known[which], present)
             if BACKWARD:
-                norms.write_gradient(rows, outs, present, n, mean, r, CENTRES, FLAGS)
+                norms.write_gradient(rows, outs, present, n, known, CENTRES, FLAGS)
             else:
-                write(rows, outs, present, elements.affine, (mean, r), FLAGS)
+                write(rows, outs, present, elements.affine, known, FLAGS)
     elif FORMULA == "VAR" or FORMULA == "STD":
-        mean = tl.div_rn(row_sum(rows, elements.the_x, (zero,), FLAGS), n)
-        if BACKWARD and FORMULA == "VAR":
-            scale = tl.div_rn(2.0 * tl.load(row_grad + index), constant)
-        else:
-            var = tl.div_rn(row_sum(rows, elements.square, (mean,), FLAGS), constant)
-            result = var if FORMULA == "VAR" else tl.sqrt_rn(var)
-            if BACKWARD:
-                scale = tl.where(var == 0, 0.0, tl.div_rn(tl.load(row_grad + index), constant * result))
-        if BACKWARD:
-            write(rows, outs, present, elements.centred_times, (mean, scale), FLAGS)
-        else:
-            tl.store(out + index, narrow(result, out.dtype.element_ty), present)
+        per_row = (row_grad if BACKWARD else out) + index
+        variances.variance(rows, outs, present, per_row, n, constant, FORMULA, BACKWARD, FLAGS)
     elif BACKWARD and FORMULA == "SOFTMAX":
         total = row_sum(rows, elements.grad_times_x, (zero,), FLAGS)
         write(rows, outs, present, elements.softmax_gradient, (total,), FLAGS)
@@ -94,7 +92,7 @@ def row_kernel(
         m = row_max(rows, elements.the_x, (zero,), FLAGS)
         WRITES: tl.constexpr = BACKWARD or FORMULA == "SOFTMAX" or FORMULA == "LOG_SOFTMAX"
         s = row_sum(rows, elements.the_exp, (m,), FLAGS if WRITES else LAST_PASS | FLAGS)
-        share, is_infinite = tl.div_rn(one, s), tl.abs(m) == float("inf")
+        share, is_infinite = divide(one, s), tl.abs(m) == float("inf")
         if FORMULA == "SOFTMAX":
             write(rows, outs, present, elements.scaled_exp, (m, share), FLAGS)
         elif FORMULA == "LOG_SOFTMAX":
@@ -114,6 +112,6 @@ def row_kernel(
                 known = (m, share, tl.load(row_grad + index), column)
                 write(rows, outs, present, elements.cross_entropy_gradient, known, FLAGS)
             else:
-                x = widen(tl.load(rows[0] + column, column >= 0, 0.0), tl.float32)
+                x = widen(tl.load(rows[0] + column, column >= 0, 0.0), WIDE)
                 loss = tl.where(column < 0, 0.0, ((x - m) - log(s)) * -1.0)
                 tl.store(out + index, narrow(loss, out.dtype.element_ty), present)

@@ -4,48 +4,48 @@
 import triton
 import triton.language as tl
 
+from torch_reduce_ops._backends.triton.addresses import whole
+from torch_reduce_ops._backends.triton.elementary import divide, square_root
 from torch_reduce_ops._backends.triton.pdl import begin_launch
 
 from . import elements
-from .passes import STREAMED, evaluate, locate, row_sum, write
+from .passes import STREAMED, evaluate, locate, pivot_of, row_sum, write
 
 LARGEST_GROUP = tl.constexpr(16)  # Each level of its tree takes registers.
 
 
 @triton.jit
-def scales(rows, n, eps, CENTRES: tl.constexpr, FLAGS: tl.constexpr):
-    """The mean and `r`."""
-    mean = tl.zeros(n.shape, tl.float32)
+def statistics(rows, n, eps, CENTRES: tl.constexpr, FLAGS: tl.constexpr):
+    """The pivot, the mean of the row once it is moved by that, and the factor `r`."""
+    pivot = tl.zeros_like(n)
+    shift = pivot
     if CENTRES:
-        mean = tl.div_rn(row_sum(rows, elements.the_x, (mean,), FLAGS), n)
-    variance = tl.div_rn(row_sum(rows, elements.square, (mean,), FLAGS), n)
-    return mean, tl.div_rn(tl.full(n.shape, 1.0, tl.float32), tl.sqrt_rn(variance + eps))
+        pivot = pivot_of(rows)
+        shift = divide(row_sum(rows, elements.moved, (pivot,), FLAGS), n)
+    variance = divide(row_sum(rows, elements.square, (pivot, shift), FLAGS), n)
+    return pivot, shift, divide(tl.full(n.shape, 1.0, n.dtype), square_root(variance + eps))
 
 
 @triton.jit
-def write_gradient(rows, outs, present, n, mean, r, CENTRES: tl.constexpr, FLAGS: tl.constexpr):
-    along, offset = (
-        tl.div_rn(row_sum(rows, elements.along, (mean, r), FLAGS), n),
-        tl.zeros(n.shape, tl.float32),
-    )
+def write_gradient(rows, outs, present, n, known, CENTRES: tl.constexpr, FLAGS: tl.constexpr):
+    """`known` is the rows' `statistics`."""
+    along, offset = divide(row_sum(rows, elements.along, known, FLAGS), n), tl.zeros_like(n)
     if CENTRES:
-        offset = tl.div_rn(row_sum(rows, elements.scaled_grad, (offset,), FLAGS), n)
-    write(rows, outs, present, elements.norm_gradient, (mean, r, offset, along), FLAGS)
+        offset = divide(row_sum(rows, elements.scaled_grad, known, FLAGS), n)
+    write(rows, outs, present, elements.norm_gradient, (known[0], known[1], known[2], offset, along), FLAGS)
 
 
 @triton.jit
 def _subtree(tensors, first, group, n, eps, SIZE: tl.constexpr, CENTRES: tl.constexpr, FLAGS: tl.constexpr):
     """Runs up to SIZE rows from each of `first`, and sums their terms for the weight and the bias."""
     if SIZE == 1:
-        rows, outs, present = locate(tensors, first)
-        mean, r = scales(rows, n, eps, CENTRES, FLAGS)
-        of_weight = tl.where(
-            present, evaluate(rows, 0, rows[5], elements.weight_term, (mean, r), FLAGS)[0], 0.0
-        )
-        of_bias = tl.where(present, evaluate(rows, 0, rows[5], elements.the_grad, (mean,), FLAGS)[0], 0.0)
-        write_gradient(rows, outs, present, n, mean, r, CENTRES, FLAGS)
+        rows, outs, present = locate(tensors, first, FLAGS)
+        known = statistics(rows, n, eps, CENTRES, FLAGS)
+        of_weight = tl.where(present, evaluate(rows, 0, rows[5], elements.weight_term, known, FLAGS)[0], 0.0)
+        of_bias = tl.where(present, evaluate(rows, 0, rows[5], elements.the_grad, known, FLAGS)[0], 0.0)
+        write_gradient(rows, outs, present, n, known, CENTRES, FLAGS)
     else:
-        of_weight = tl.zeros((first.shape[0], tensors[-1].shape[1]), tl.float32)
+        of_weight = tl.zeros((first.shape[0], tensors[-1].shape[1]), n.dtype)
         of_bias, step = of_weight, tl.cast(0, tl.int64)
         while step < tl.minimum(group, SIZE):
             half = _subtree(tensors, first + step, group, n, eps, SIZE // 2, CENTRES, FLAGS)
@@ -56,15 +56,15 @@ def _subtree(tensors, first, group, n, eps, SIZE: tl.constexpr, CENTRES: tl.cons
 @triton.jit
 def backward_in_groups(tensors, groups, group, subtrees, n, eps, CENTRES: tl.constexpr, FLAGS: tl.constexpr):
     """Each row of the tile stands for a group. A streamed row is a group by itself."""
-    rows, outs, present = locate(tensors, groups * group)
+    rows, outs, present = locate(tensors, groups * group, FLAGS)
     length, lanes = rows[4], rows[5]
     subtrees += groups * (2 * length if CENTRES else length)
     if STREAMED & FLAGS:
-        mean, r = scales(rows, n, eps, CENTRES, FLAGS)
-        write_gradient(rows, outs, present, n, mean, r, CENTRES, FLAGS)
-        write(rows, subtrees, present, elements.weight_term, (mean, r), FLAGS)
+        known = statistics(rows, n, eps, CENTRES, FLAGS)
+        write_gradient(rows, outs, present, n, known, CENTRES, FLAGS)
+        write(rows, subtrees, present, elements.weight_term, known, FLAGS)
         if CENTRES:
-            write(rows, subtrees + length, present, elements.the_grad, (mean,), FLAGS)
+            write(rows, subtrees + length, present, elements.the_grad, known, FLAGS)
     else:
         of_weight, of_bias = _subtree(tensors, groups * group, group, n, eps, LARGEST_GROUP, CENTRES, FLAGS)
         tl.store(subtrees + lanes, of_weight, present & (lanes < length))
@@ -73,14 +73,50 @@ def backward_in_groups(tensors, groups, group, subtrees, n, eps, CENTRES: tl.con
 
 
 @triton.jit
-def fold_kernel(values, totals, chunks, width, WIDTH: tl.constexpr, PDL: tl.constexpr):
-    """Adds `chunks` rows from top to bottom."""
+def channel_kernel(
+    input,
+    grad,
+    row_statistics,
+    by_sample,
+    count,
+    length,
+    input_stride,
+    grad_stride,
+    groups,
+    channels,
+    FLAGS: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    VECTOR: tl.constexpr,
+    PDL: tl.constexpr,
+):
+    """Sums a group norm's terms for its weight and bias over each of `count` channels of `length` elements.
+
+    `row_kernel` has stored the three `statistics` of each row. The sums are (sample, parameter, channel).
+    """
+    wanted = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+    index, length = tl.minimum(wanted, count - 1), whole(length, VECTOR)
+    row, start = index // channels, index % channels * length
+    inputs = input + row * whole(input_stride, VECTOR) + start
+    grads = grad + row * whole(grad_stride, VECTOR) + start
+    rows = inputs, grads, input, input, length, tl.arange(0, WIDTH)[None, :], length
+    begin_launch(0, PDL)
+    stored = row_statistics + 3 * row
+    known = tl.load(stored), tl.load(stored + 1), tl.load(stored + 2)
+    sums = by_sample + index + row // groups * groups * channels
+    tl.store(sums, row_sum(rows, elements.weight_term, known, FLAGS), wanted < count)
+    tl.store(sums + groups * channels, row_sum(rows, elements.the_grad, known, FLAGS), wanted < count)
+
+
+@triton.jit
+def fold_kernel(values, totals, chunks, width, WIDTH: tl.constexpr, LOADS: tl.constexpr, PDL: tl.constexpr):
+    """Adds `chunks` rows from top to bottom, with LOADS of them in flight."""
     column = tl.program_id(0).to(tl.int64) * WIDTH + tl.arange(0, WIDTH)
-    total, chunk = tl.zeros((WIDTH,), tl.float32), tl.cast(0, tl.int64)
+    total, chunk = tl.zeros((WIDTH,), values.dtype.element_ty), tl.cast(0, tl.int64)
     begin_launch(0, PDL)
     while chunk < chunks:
-        for i in tl.static_range(8):  # So that the loads overlap.
+        for i in tl.static_range(LOADS):
             present = column < tl.where(chunk + i < chunks, width, 0)
             total += tl.load(values + (chunk + i) * width + column, present, 0.0)
-        chunk += 8
+        chunk += LOADS
     tl.store(totals + column, total, column < width)

@@ -13,17 +13,36 @@ from torch_reduce_ops._backends.triton.trees import reduce_tile
 from torch_reduce_ops._core.recipe import Combine
 
 STREAMED, HAS_GRAD, HAS_WEIGHT, HAS_BIAS, HAS_PARAMETER_GRADS = (tl.constexpr(1 << bit) for bit in range(5))
-TAKES_MAX, MISALIGNED, LAST_PASS = (tl.constexpr(1 << bit) for bit in range(5, 8))
+TAKES_MAX, MISALIGNED, LAST_PASS, BY_CHANNEL = (tl.constexpr(1 << bit) for bit in range(5, 9))
 _NEIGHBOURS = tl.constexpr(2 if INTERPRETED else 8)  # The interpreter is slow at each.
 _ADD, _MAX = COMBINES[Combine.ADD], COMBINES[Combine.MAX]
 
 
+@triton.constexpr_function
+def wide_type(element):
+    """The type that arithmetic on this one is done in."""
+    return tl.float64 if element == tl.float64 else tl.float32
+
+
 @triton.jit
-def locate(tensors, wanted):
+def locate(tensors, wanted, FLAGS: tl.constexpr):
     """What the passes take of those rows; their results; and which exist. The rest repeat the last."""
-    input, grad, weight, bias, out, count, length, input_stride, grad_stride, lanes = tensors
-    index = tl.minimum(wanted, count - 1)
-    rows = input + index * input_stride, grad + index * grad_stride, weight, bias, length, lanes
+    input, grad, weight, bias, out, count, length, input_stride, grad_stride, groups, channels, lanes = (
+        tensors
+    )
+    index, channel_length = tl.minimum(wanted, count - 1), length
+    if BY_CHANNEL & FLAGS:
+        weight, bias = weight + index % groups * channels, bias + index % groups * channels
+        channel_length = length // channels
+    rows = (
+        input + index * input_stride,
+        grad + index * grad_stride,
+        weight,
+        bias,
+        length,
+        lanes,
+        channel_length,
+    )
     return rows, out + index * length, wanted < count
 
 
@@ -31,23 +50,39 @@ def locate(tensors, wanted):
 def _load(pointers, inside, padding, FLAGS: tl.constexpr):
     # What no pass needs again should leave the L2 cache first.
     POLICY: tl.constexpr = "evict_first" if STREAMED & FLAGS and LAST_PASS & FLAGS else ""
-    return widen(tl.load(pointers, inside, padding, eviction_policy=POLICY), tl.float32)
+    return widen(
+        tl.load(pointers, inside, padding, eviction_policy=POLICY), wide_type(pointers.dtype.element_ty)
+    )
+
+
+@triton.jit
+def pivot_of(rows):
+    """The median of each row's first element, its last, and zero. See csrc/common/rows/formulas.h."""
+    WIDE: tl.constexpr = wide_type(rows[0].dtype.element_ty)
+    first, last = widen(tl.load(rows[0]), WIDE), widen(tl.load(rows[0] + (rows[4] - 1)), WIDE)
+    low, high = tl.where(first < last, first, last), tl.where(first < last, last, first)
+    return tl.where(low > 0, low, tl.where(high < 0, high, 0.0))
 
 
 @triton.jit
 def evaluate(rows, start, lanes, F: tl.constexpr, s, FLAGS: tl.constexpr):
-    inputs, grads, weights, biases, length, all_lanes = rows
+    inputs, grads, weights, biases, length, all_lanes, channel_length = rows
     inside = lanes < tl.minimum(length - start, all_lanes.shape[1]).to(tl.int32)
     x = _load(inputs + start + lanes, inside, float("-inf") if TAKES_MAX & FLAGS else 0.0, FLAGS)
     # A missing weight is 1, and a missing bias -0.0, which change no bit.
-    grad, weight = x, tl.full(lanes.shape, 1.0, tl.float32)
-    bias = tl.full(lanes.shape, -(2**31), tl.int32).to(tl.float32, bitcast=True)
+    grad, weight = x, tl.full(lanes.shape, 1.0, x.dtype)
+    bias = tl.full(lanes.shape, -(2**31), tl.int32).to(tl.float32, bitcast=True).to(x.dtype)
+    if BY_CHANNEL & FLAGS:
+        channel = (start + lanes).to(tl.uint32) // channel_length.to(tl.uint32)
+        weights, biases = weights + channel, biases + channel
+    else:
+        weights, biases = weights + start + lanes, biases + start + lanes
     if HAS_GRAD & FLAGS:
         grad = _load(grads + start + lanes, inside, 0.0, FLAGS)
     if HAS_WEIGHT & FLAGS:
-        weight = _load(weights + start + lanes, inside, 0.0, 0)
+        weight = _load(weights, inside, 0.0, 0)
     if HAS_BIAS & FLAGS:
-        bias = _load(biases + start + lanes, inside, 0.0, 0)
+        bias = _load(biases, inside, 0.0, 0)
     return F(x, grad, weight, bias, start + lanes, s), inside
 
 
@@ -64,7 +99,7 @@ def _neighbours(rows, start, lanes, F: tl.constexpr, s, COUNT: tl.constexpr, FLA
 
 
 @triton.jit
-def _sum_tile(rows, start, F: tl.constexpr, s, FLAGS: tl.constexpr):
+def sum_tile(rows, start, F: tl.constexpr, s, FLAGS: tl.constexpr):
     # With no vectors, neighbours would lie in different threads, and each would take shuffles.
     COUNT: tl.constexpr = _NEIGHBOURS if MISALIGNED & FLAGS else 1
     lanes = tl.arange(0, rows[5].shape[1] // COUNT)[None, :] * COUNT
@@ -76,13 +111,13 @@ def _sum_tile(rows, start, F: tl.constexpr, s, FLAGS: tl.constexpr):
 @triton.jit
 def row_sum(rows, F: tl.constexpr, s, FLAGS: tl.constexpr):
     WIDTH: tl.constexpr = rows[5].shape[1]
-    total, start = tl.zeros(rows[0].shape, tl.float32), tl.cast(0, tl.int64)
+    total, start = tl.zeros(rows[0].shape, wide_type(rows[0].dtype.element_ty)), tl.cast(0, tl.int64)
     if STREAMED & FLAGS:
         while start < rows[4]:
-            total += _sum_tile(rows, tl.multiple_of(start, WIDTH), F, s, FLAGS)
+            total += sum_tile(rows, tl.multiple_of(start, WIDTH), F, s, FLAGS)
             start += WIDTH
     else:
-        total += _sum_tile(rows, start, F, s, FLAGS)
+        total += sum_tile(rows, start, F, s, FLAGS)
     return total
 
 
@@ -106,7 +141,7 @@ def row_max(rows, F: tl.constexpr, s, FLAGS: tl.constexpr):
 
 
 @triton.jit
-def _write_tile(rows, start, outs, present, F: tl.constexpr, s, FLAGS: tl.constexpr):
+def write_tile(rows, start, outs, present, F: tl.constexpr, s, FLAGS: tl.constexpr):
     POLICY: tl.constexpr = "evict_first" if STREAMED & FLAGS else ""
     values, inside = evaluate(rows, start, rows[5], F, s, LAST_PASS | FLAGS)
     values = narrow(values, outs.dtype.element_ty)
@@ -119,7 +154,7 @@ def write(rows, outs, present, F: tl.constexpr, s, FLAGS: tl.constexpr):
     start = _last_tile(rows, FLAGS)
     if STREAMED & FLAGS:
         while start >= 0:
-            _write_tile(rows, tl.multiple_of(start, WIDTH), outs, present, F, s, FLAGS)
+            write_tile(rows, tl.multiple_of(start, WIDTH), outs, present, F, s, FLAGS)
             start -= WIDTH
     else:
-        _write_tile(rows, start, outs, present, F, s, FLAGS)
+        write_tile(rows, start, outs, present, F, s, FLAGS)
