@@ -26,9 +26,6 @@ struct View {
 };
 
 template <class T>
-constexpr Scalar kDtype = std::is_same_v<T, double> ? Scalar::kF64 : Scalar::kF32;
-
-template <class T>
 View view_of(T* data, int64_t row_stride) {
   return {data, kDtype<T>, row_stride, 1};
 }

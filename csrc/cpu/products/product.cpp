@@ -7,8 +7,6 @@
 namespace redux::cpu {
 namespace {
 
-constexpr int64_t kRun = 32768;
-
 // The sums of a tile, and a block of the right operand, both stay in the L2 cache.
 constexpr int64_t kSumsBytes = 384 << 10, kRightBytes = 256 << 10;
 constexpr int64_t kTileColumns = 256;
@@ -57,7 +55,7 @@ class Tiles {
 
   View matrix(const Matrices& all, int64_t index) const {
     const View first{buffers_[all.place], p_.element, all.row_stride, all.column_stride};
-    return first.moved(index / p_.inner * all.outer_stride + index % p_.inner * all.inner_stride);
+    return first.moved(all.offset(index, p_.inner));
   }
 
   // Each element of the left operand is broadcast, so it only has to be of T and in the cache.
@@ -73,6 +71,12 @@ class Tiles {
       if (!in_place) copy(left.from(row, 0), staged, count, depth);
       multiply<T>(in_place ? left.from(row, 0) : staged, right, sums.from(row, 0), count, columns,
                   depth, carry);
+    }
+  }
+
+  void scale(T* tile, int64_t rows, int64_t columns, T factor) const {
+    for (int64_t i = 0; i < rows && factor != 1; ++i) {
+      for (int64_t j = 0; j < columns; ++j) tile[i * pitch_ + j] *= factor;
     }
   }
 
@@ -108,9 +112,12 @@ class Tiles {
       }
       if (run > 0) add_second(pitch_);
     }
+    scale(total, rows, columns, p_.alpha);
     if (p_.bias.place >= 0) {
       const View bias = matrix(p_.bias, index).from(row, column);
-      copy(bias, view_of(second, pitch_), bias.row_stride == 0 ? 1 : rows, columns);
+      const int64_t bias_rows = bias.row_stride == 0 ? 1 : rows;
+      copy(bias, view_of(second, pitch_), bias_rows, columns);
+      scale(second, bias_rows, columns, p_.beta);
       add_second(bias.row_stride == 0 ? 0 : pitch_);
     }
     copy(view_of(total, pitch_), matrix(p_.out, index).from(row, column), rows, columns);

@@ -11,7 +11,7 @@ from support import FLOATS, Fenced, Target, assert_same_bits, name_of, randn, re
 
 import torch_reduce_ops as redux
 from torch_reduce_ops._backends.gpu import DeviceInfo
-from torch_reduce_ops._integrations.tiles import disagreeing_tiles
+from torch_reduce_ops._operators.tile_check import KINDS, disagreeing_tiles
 
 each_dtype = pytest.mark.parametrize("dtype", FLOATS, ids=name_of)
 
@@ -178,7 +178,11 @@ def test_any_number_of_threads():
 def test_every_tile_gives_the_same_bits(target, dtype):
     if target.backend != "triton" or (target.interpreted and dtype != torch.bfloat16):
         pytest.skip("only Triton has tiles, and its interpreter is slow")
-    assert disagreeing_tiles(torch.device(target.device), dtype, 24 if target.interpreted else 272) == []
+    for kind in KINDS:
+        assert (
+            disagreeing_tiles(kind, torch.device(target.device), dtype, 24 if target.interpreted else 272)
+            == []
+        )
 
 
 def test_gradients_are_products_and_ordered_sums(target):

@@ -12,11 +12,10 @@ from .reducers import INTERPRETED, widen
 
 @triton.jit
 def _compiled(left, right, total):
-    if total.dtype == tl.float64:
-        # One deep: `tl.dot` would take the tensor cores, whose order for float64 is not documented.
+    if left.shape[1] == 1:
         return tl.fma(tl.broadcast_to(left, total.shape), tl.broadcast_to(right, total.shape), total)
     else:
-        return tl.dot(left, right, total, input_precision="ieee")
+        return tl.dot(left, right, total, input_precision="ieee", out_dtype=total.dtype)
 
 
 def _interpreted(left, right, total):

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch_reduce_ops._runtime.arguments import as_optional_tensor, as_tensor
 from torch_reduce_ops._runtime.functions import call_operator, public
 
-from . import grouped, rules  # noqa: F401  (these define the operators)
+from . import grouped, rules, torch_forms  # noqa: F401  (these define the operators)
 
 
 @public

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import torch
 
+from torch_reduce_ops._core.geometry import ceil_div
+
 RUN = 32768
 """The shared dim is accumulated in runs of this length, whose totals are added from left to right."""
 
@@ -31,7 +33,10 @@ class Matrices(NamedTuple):
 
 
 class Product(NamedTuple):
-    """`out = left @ right + bias`, for each of `outer * inner` matrices. `depth` is the shared dim."""
+    """`out = (left @ right) * alpha + bias * beta`, for each of `outer * inner` matrices.
+
+    `depth` is the shared dim.
+    """
 
     element: torch.dtype
     outer: int
@@ -43,6 +48,20 @@ class Product(NamedTuple):
     right: Matrices
     bias: Matrices
     out: Matrices
+    alpha: float = 1.0
+    beta: float = 1.0
+
+    @property
+    def is_scaled(self) -> bool:
+        return (self.alpha, self.beta) != (1, 1)
+
+    @property
+    def result_count(self) -> int:
+        return self.outer * self.inner * self.rows * self.columns
+
+    @property
+    def runs(self) -> int:
+        return max(ceil_div(self.depth, RUN), 1)
 
     def transposed(self) -> Product:
         """The same sums, with the operands' roles exchanged."""

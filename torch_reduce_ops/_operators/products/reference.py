@@ -29,8 +29,9 @@ def plan(problem: ProductProblem) -> Kernel:
         terms = [
             add_products(zeros, *run) for run in zip(left.split(RUN, -1), right.split(RUN, -2), strict=True)
         ]
+        total = functools.reduce(torch.add, terms) * p.alpha
         if p.bias.place >= 0:
-            terms.append(view(p.bias, p.rows, p.columns))
-        out.copy_(functools.reduce(torch.add, terms))
+            total += view(p.bias, p.rows, p.columns).to(total.dtype) * p.beta
+        out.copy_(total)
 
     return Kernel("formula", run)

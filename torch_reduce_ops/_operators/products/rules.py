@@ -49,7 +49,7 @@ class Products(Operator):
     kernels: Mapping[str, Planner] = kernels_in(__package__, ("triton", "cpu", "reference"))
     differentiable = True
     saved_inputs: tuple[str, ...]
-    autocast_devices = ("cpu", "cuda")
+    autocast_devices: tuple[str, ...] = ("cpu", "cuda")
 
     def factors(self, call: Call) -> tuple[Operand, Operand]:
         raise NotImplementedError

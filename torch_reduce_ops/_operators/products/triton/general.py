@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import torch
 
-from torch_reduce_ops._backends.gpu import WARP, DeviceInfo
+from torch_reduce_ops._backends.gpu import WARP, DeviceInfo, has_exact_float64_tensor_cores
 from torch_reduce_ops._backends.triton import tuning
-from torch_reduce_ops._backends.triton.launch import Launch, Pointer, Variant
+from torch_reduce_ops._backends.triton.launch import Launch, Pointer, Variant, double_bits
 from torch_reduce_ops._backends.triton.steps import Scratch, Step
 from torch_reduce_ops._backends.triton.tuning import Tile
+from torch_reduce_ops._core.dtypes import widened
 from torch_reduce_ops._core.geometry import VECTOR_BYTES, ceil_div
 
 from ..problem import RUN, Matrices, Product, ProductProblem, Ragged
@@ -62,6 +63,8 @@ def _with_copy(
 
 def tiles_for(problem: ProductProblem, p: Product, gpu: DeviceInfo) -> list[Tile]:
     """An operand that is read by element takes a register for each."""
+    if p.element == torch.float64 and not has_exact_float64_tensor_cores(gpu.architecture):
+        return [tuning.ONE_DEEP_TILE]
     left, right, _ = (each & _VECTOR_BITS == 1 for each in _layouts(problem, p))
 
     def loads(tile: Tile) -> int:
@@ -78,13 +81,19 @@ def _check_offsets(p: Product, ragged: Ragged, gpu: DeviceInfo) -> Step:
 
 
 def plan_steps(
-    problem: ProductProblem, p: Product, tile: Tile, gpu: DeviceInfo
+    problem: ProductProblem, p: Product, tile: Tile, gpu: DeviceInfo, by_run: bool = False
 ) -> tuple[list[Step], list[Scratch]]:
+    """With `by_run`, the last scratch gets each run's unrounded totals, and the result is not written."""
     p, steps, scratch = _with_copy(problem, p, gpu)
     ragged, (left, right, out) = problem.ragged, _layouts(problem, p)
     pointers = [
         Pointer(p.element, (each & _VECTOR_BITS) * p.element.itemsize) for each in (left, right, 1, out)
     ]
+    if by_run:
+        totals = Matrices(p.out.place + 1 + len(scratch), 0, 0, p.columns, 1)
+        p, out = p._replace(out=totals, bias=Matrices(-1), alpha=1.0, beta=1.0), 1
+        pointers[-1] = Pointer(widened(p.element), VECTOR_BYTES)
+        scratch.append(Scratch(widened(p.element), p.result_count * p.runs))
     constants = (
         ("HEIGHT", tile.height),
         ("WIDTH", tile.width),
@@ -94,11 +103,15 @@ def plan_steps(
         ("RIGHT", right),
         ("OUT", out),
         ("BIAS", bias_layout(p.bias)),
-        ("MANY_RUNS", p.depth > RUN),
+        ("MANY_RUNS", p.depth > RUN and not by_run),
         ("RAGGED", int(ragged)),
+        ("SCALED", p.is_scaled),
+        ("ONE_RUN", by_run),
     )
     variant = Variant(kernel.product_kernel, (*pointers, _OFFSETS), constants, tile.warps, stages=tile.stages)
-    integers = p.inner, p.rows, p.columns, p.depth, *p.left[1:], *p.right[1:], *p.bias[1:], *p.out[1:]
+    strides = *p.left[1:], *p.right[1:], *p.bias[1:], *p.out[1:]
+    integers = p.inner, p.rows, p.columns, p.depth, *strides, double_bits(p.alpha), double_bits(p.beta)
+    programs = tile_count(p, tile, ragged) * (p.runs if by_run else 1)
     places = p.left.place, p.right.place, p.bias.place, p.out.place, _OFFSETS_PLACE if ragged else -1
-    step = Step(Launch(variant, tile_count(p, tile, ragged), integers, gpu.architecture), places)
+    step = Step(Launch(variant, programs, integers, gpu.architecture), places)
     return [_check_offsets(p, ragged, gpu), step] if ragged else [*steps, step], scratch

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from torch_reduce_ops._backends.triton.dot import dot
-from torch_reduce_ops._backends.triton.reducers import narrow, widen
+from torch_reduce_ops._backends.triton.reducers import multiply, narrow, widen
 
 from ..problem import RUN, Ragged
 
@@ -78,14 +78,23 @@ def place_of(tile, down, across, BAND: tl.constexpr):
 
 
 @triton.jit
-def with_bias(total, bias, rows, columns, row_stride, column_stride, BIAS: tl.constexpr):
+def scaled(values, factor_bits):
+    """The factor is a float64, as one of a kernel's integers. None stands for 1."""
+    if factor_bits is not None:
+        factor = tl.cast(factor_bits, tl.int64).to(tl.float64, bitcast=True).to(values.dtype)
+        values = multiply(values, tl.zeros_like(values) + factor)
+    return values
+
+
+@triton.jit
+def with_bias(total, bias, rows, columns, row_stride, column_stride, BIAS: tl.constexpr, beta_bits=None):
     """BIAS has the dims along which the bias varies, and is 0 if there is none."""
     if ALONG_ROWS & BIAS:
         bias += rows * row_stride
     if ALONG_COLUMNS & BIAS:
         bias += columns * column_stride
     if BIAS:
-        total += widen(tl.load(bias), total.dtype)
+        total += scaled(widen(tl.load(bias), total.dtype), beta_bits)
     return total
 
 
@@ -144,6 +153,8 @@ def product_kernel(
     out_inner,
     out_row,
     out_column,
+    alpha_bits,
+    beta_bits,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -154,14 +165,24 @@ def product_kernel(
     BIAS: tl.constexpr,
     MANY_RUNS: tl.constexpr,
     RAGGED: tl.constexpr,
+    SCALED: tl.constexpr,
+    ONE_RUN: tl.constexpr,
 ):
-    """It takes no PDL: programs that start early crowd onto the first free multiprocessors."""
+    """With ONE_RUN, a program takes only one run of the shared dim, and `out` is (matrix, run, row, column).
+
+    It takes no PDL: programs that start early crowd onto the first free multiprocessors.
+    """
     down, across = tl.cast(tl.cdiv(rows, HEIGHT), tl.int32), tl.cast(tl.cdiv(columns, WIDTH), tl.int32)
     if RAGGED == _RAGGED_ROWS:
         down += tl.cast(inner, tl.int32)
     matrix, tile = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
     row, column = place_of(tile, down, across, BAND)
     row, column = tl.cast(row, tl.int64) * HEIGHT, tl.cast(column, tl.int64) * WIDTH
+    if ONE_RUN:
+        runs = tl.cast(tl.cdiv(depth, _RUN), tl.int32)
+        first = tl.cast(matrix % runs, tl.int64) * _RUN
+        out += _whole(tl.cast(matrix, tl.int64) * rows * columns, OUT)
+        matrix, depth = matrix // runs, depth - first
     major = tl.cast(matrix // tl.cast(inner, tl.int32), tl.int64)
     minor = matrix - major * inner
     if RAGGED == _RAGGED_ROWS:
@@ -185,7 +206,7 @@ def product_kernel(
     a_inside, b_inside = _below(i, height, LEFT, ALONG_ROWS), _below(j, width, RIGHT, ALONG_COLUMNS)
     a_stride = 1 if ALONG_COLUMNS & LEFT else _whole(tl.cast(left_column, tl.int64), LEFT)
     b_stride = 1 if ALONG_ROWS & RIGHT else _whole(tl.cast(right_row, tl.int64), RIGHT)
-    if RAGGED == _RAGGED_DEPTH:
+    if RAGGED == _RAGGED_DEPTH or ONE_RUN:
         a, b = a + first * a_stride, b + first * b_stride
 
     zeros = tl.zeros((HEIGHT, WIDTH), tl.float64 if out.dtype.element_ty == tl.float64 else tl.float32)
@@ -201,7 +222,12 @@ def product_kernel(
 
     bias += major * bias_outer + minor * bias_inner
     own_rows, own_columns = tl.minimum(row + i, rows - 1), tl.minimum(column + j, columns - 1)
-    total = with_bias(total, bias, own_rows, own_columns, bias_row, bias_column, BIAS)
+    if SCALED:
+        total = with_bias(
+            scaled(total, alpha_bits), bias, own_rows, own_columns, bias_row, bias_column, BIAS, beta_bits
+        )
+    else:
+        total = with_bias(total, bias, own_rows, own_columns, bias_row, bias_column, BIAS)
     c = out + _whole(major * out_outer + minor * out_inner, OUT)
     inside = _below(i, height, OUT, ALONG_ROWS) & _below(j, width, OUT, ALONG_COLUMNS)
     tl.store(

@@ -31,14 +31,14 @@ def tile_count(product: Product, tile: Tile, ragged: Ragged = Ragged.NONE) -> in
     return (down + product.inner if ragged is Ragged.ROWS else product.outer * product.inner * down) * across
 
 
-def fastest(tiles: Sequence[Tile], product: Product, gpu: DeviceInfo, ragged: Ragged) -> Tile:
-    """The one whose busiest multiprocessor is done first."""
+def nanoseconds(tile: Tile, product: Product, gpu: DeviceInfo, ragged: Ragged = Ragged.NONE) -> float:
+    """An estimate of when the busiest multiprocessor is done."""
+    waves = ceil_div(tile_count(product, tile, ragged), gpu.multiprocessors)
+    return waves * (ceil_div(product.depth, tile.depth) * tile.depth * tile.pace + tile.overhead)
 
-    def nanoseconds(tile: Tile) -> float:
-        waves = ceil_div(tile_count(product, tile, ragged), gpu.multiprocessors)
-        return waves * (ceil_div(product.depth, tile.depth) * tile.depth * tile.pace + tile.overhead)
 
-    return min(tiles, key=nanoseconds)
+def fastest(tiles: Sequence[Tile], product: Product, gpu: DeviceInfo, ragged: Ragged = Ragged.NONE) -> Tile:
+    return min(tiles, key=lambda tile: nanoseconds(tile, product, gpu, ragged))
 
 
 def oriented(p: Product) -> Product:
