@@ -16,8 +16,8 @@ from samples import strided
 from support import Target, on_a_small_gpu
 
 import torch_reduce_ops as redux
-from torch_reduce_ops._integrations.tiles import disagreeing_tiles
 from torch_reduce_ops._operators.products.triton import tma
+from torch_reduce_ops._operators.tile_check import KINDS, disagreeing_tiles
 
 REDUCERS = [("sum", torch.bfloat16), ("bitwise_xor_reduce", torch.uint8), ("argmax", torch.float32)]
 ONE_VERY_LONG_ROW = Layout((2**24 + 5,), 0)
@@ -55,7 +55,7 @@ def rows(target):
 
 def tiles(target):
     for size in (133, 136):  # The first is misaligned.
-        assert not disagreeing_tiles(torch.device("cuda"), torch.bfloat16, size)
+        assert not any(disagreeing_tiles(kind, torch.device("cuda"), torch.bfloat16, size) for kind in KINDS)
 
 
 def products(target):

@@ -1,1 +1,1 @@
-"""`segment_reduce` and `group_reduce`."""
+"""`segment_reduce`, `group_reduce`, and the scatters, which reduce groups too."""

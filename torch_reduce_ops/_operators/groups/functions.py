@@ -11,6 +11,7 @@ from torch_reduce_ops._runtime.arguments import as_dtype, as_int, as_number, as_
 from torch_reduce_ops._runtime.functions import public
 
 from . import rules  # noqa: F401  (it defines the operators)
+from .scatter import rules as scatter_rules  # noqa: F401  (so does this)
 
 
 def _call(name: str, op: str, input: Tensor, *groups: Any, dim: int, dtype: Any, ord: Any) -> Tensor:

@@ -94,6 +94,14 @@ def _group_at(offsets, groups, places, searches):
 
 
 @triton.jit
+def store_group(out, result, destination, VECTOR: tl.constexpr, OPTIONS: tl.constexpr):
+    """The kernel's last step, unless a scatter brings its own: writes a contiguous result."""
+    total, _, group, matrix, column, inside = result
+    groups, inner = destination[1], whole(destination[2], VECTOR)
+    tl.store(out + (matrix * groups + group) * inner + column, narrow(total, out.dtype.element_ty), inside)
+
+
+@triton.jit
 def group_kernel(
     input,
     offsets,
@@ -101,6 +109,7 @@ def group_kernel(
     pieces,
     chunks,
     out,
+    keys,
     outer,
     length,
     inner,
@@ -110,6 +119,13 @@ def group_kernel(
     groups,
     items,
     searches,
+    out_size,
+    out_inner,
+    out_outer_line_stride,
+    out_inner_line_stride,
+    out_stride,
+    out_outer_stride,
+    out_inner_stride,
     STAGE: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -122,9 +138,14 @@ def group_kernel(
     IDENTITY: tl.constexpr,
     IS_NORM: tl.constexpr,
     GATHERS: tl.constexpr,
+    STORE: tl.constexpr,
+    STORE_OPTIONS: tl.constexpr,
     PDL: tl.constexpr,
 ):
-    """A program takes HEIGHT of the `items`, which are windows or groups, in WIDTH lines each."""
+    """A program takes HEIGHT of the `items`, which are windows or groups, in WIDTH lines each.
+
+    `keys` and the numbers that start with `out_` say where the results go. Only STORE reads them.
+    """
     # The later stages start early, and wait only before they read the totals of an earlier one.
     begin_launch(0 if STAGE == PIECES else length >= PIECE, PDL)
     length, groups, inner = tl.cast(length, tl.int64), tl.cast(groups, tl.int64), whole(inner, VECTOR)
@@ -176,8 +197,23 @@ def group_kernel(
         if IS_NORM:  # That of one element is its size, even where its square is out of range.
             alone = _values(source, 0, (size == 1).to(tl.int32), identity, identity, widen, GATHERS)
             total = tl.where(size == 1, tl.abs(alone), total)
-        out += (matrix * groups + group) * inner + column
-        tl.store(out, narrow(total, out.dtype.element_ty), inside & (group < groups))
+        destination = (
+            keys,
+            out_size,
+            out_inner,
+            out_outer_line_stride,
+            out_inner_line_stride,
+            out_stride,
+            out_outer_stride,
+            out_inner_stride,
+        )
+        STORE(
+            out,
+            (total, size, group, matrix, column, inside & (group < groups)),
+            destination,
+            VECTOR,
+            STORE_OPTIONS,
+        )
     else:
         first = place - (place - start) % SPAN
         is_whole = (start <= place) & (first + SPAN <= end)

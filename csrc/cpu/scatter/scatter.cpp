@@ -1,0 +1,248 @@
+// Reduces the values of each place in the fixed order, and combines that with what the place holds.
+// A counting sort brings a place's entries together, so no place is touched that no entry names.
+#include "common/combiners.h"
+#include "cpu/convert.h"
+#include "cpu/reduce/loops.h"
+#include "cpu/room.h"
+#include "cpu/scatter/params.h"
+#include "cpu/scatter/slots.h"
+
+namespace redux::cpu {
+namespace {
+
+constexpr int64_t kNarrowestRow = 8;  // So many contiguous slices are worth taking as vectors,
+constexpr int64_t kBand = 256;        // this many at a time.
+
+// Sorts the entries of one line at a time by their places.
+class Sorter {
+ public:
+  explicit Sorter(const Scatter& s) : entries_(s.entries.size), slots_(s.places, entries_) {}
+
+  int64_t room() const { return slots_.room() + 2 * slots_.count(); }
+
+  // Puts `item_of(entry)` for the entries of a place side by side in `items`, in their order. Then
+  // it calls `take(place, first item, count)`.
+  template <class Item, class ItemOf, class Take>
+  REDUX_INLINE void sort(const IndexLine& index, int64_t* room, Item* items, ItemOf item_of,
+                         Take take) {
+    struct Group {
+      int64_t size, filled_to;  // Until the group starts to be filled, its size is negated.
+    };
+    Group* const groups = reinterpret_cast<Group*>(room + slots_.room());
+    slots_.start_line(room);
+    std::fill_n(groups, slots_.count(), Group{});
+    for (int64_t entry = 0; entry < entries_; ++entry) --groups[slots_.slot_of(index[entry])].size;
+    for (int64_t entry = 0, used = 0; entry < entries_; ++entry) {
+      const int64_t place = index[entry];
+      Group& group = groups[slots_.slot_of(place)];
+      if (group.size < 0) group = {-group.size, used}, used += group.size;
+      items[group.filled_to++] = item_of(entry);
+    }
+    for (int64_t entry = 0, done = 0; done < entries_; ++entry) {
+      const int64_t place = index[entry];
+      const Group& group = groups[slots_.slot_of(place)];
+      if (group.filled_to > done) take(place, items + done, group.size), done += group.size;
+    }
+  }
+
+ private:
+  int64_t entries_;
+  Slots slots_;
+};
+
+template <class Element, class Combiner>
+class Scatterer {
+  using T = Register<Element>;
+
+ public:
+  Scatterer(const Scatter& s, void* const* buffers) : s_(s), scale_(s.scale), buffers_(buffers) {}
+
+  const char* run() const {
+    const int64_t lines = s_.outer_lines.size * s_.inner_lines.size, entries = s_.entries.size;
+    const int64_t slices = s_.outer_slices.size * s_.inner_slices.size;
+    for (int64_t line = 0; line < lines; ++line) {
+      const IndexLine index = index_of(line);
+      bool fits = true;
+      for (int64_t entry = 0; entry < entries; ++entry)
+        fits &= uint64_t(index[entry]) < uint64_t(s_.places);
+      if (!fits) return "an index is out of bounds";
+    }
+    std::atomic<const char*> failure{nullptr};
+    const auto work = [&](int64_t begin, int64_t end, int64_t* room) {
+      Sorter sorter(s_);
+      for (int64_t line = begin; line < end; ++line) {
+        if (slices == 1) {
+          scatter_values(line, sorter, room);
+        } else if (const char* error = scatter_slices(line, sorter, room)) {
+          failure = error;
+        }
+      }
+    };
+    const char* error =
+        with_room<int64_t>(lines, entries * slices, Sorter(s_).room() + 3 * entries + 1, work);
+    return error ? error : failure.load();
+  }
+
+ private:
+  // A line's places, and the entries of each: those of place i are from `starts[i]` on in `order`.
+  struct Groups {
+    int64_t *order, *places, *starts, count;
+  };
+
+  static int64_t offset(int64_t at, const Axis& outer, const Axis& inner, int64_t Axis::* stride) {
+    return at / inner.size * outer.*stride + at % inner.size * inner.*stride;
+  }
+
+  IndexLine index_of(int64_t line) const {
+    const int64_t first = offset(line, s_.outer_lines, s_.inner_lines, &Axis::index_stride);
+    return {buffers_[1], s_.index_element, first, s_.entries.index_stride,
+            s_.wraps ? s_.places : 0};
+  }
+
+  Element* target_of(int64_t line) const {
+    return static_cast<Element*>(buffers_[0]) +
+           offset(line, s_.outer_lines, s_.inner_lines, &Axis::target_stride);
+  }
+
+  const Element* values_of(int64_t line) const {
+    return static_cast<Element*>(buffers_[2]) +
+           offset(line, s_.outer_lines, s_.inner_lines, &Axis::values_stride);
+  }
+
+  // Unlike adding the total, subtracting its negative keeps a -0.0 where the total is zero.
+  REDUX_INLINE T finished(T held, T total, int64_t count) const {
+    if (s_.include_self)
+      total = std::is_same_v<Combiner, Add<T>> ? held - (0 - total) : held * total;
+    return s_.averages ? total / T(count + s_.include_self) : total;
+  }
+
+  // It overwrites the terms.
+  REDUX_INLINE void reduce_into(Element& held, T* terms, int64_t count) const {
+    T total = Combiner::identity();
+    for (T* chunk = terms; chunk < terms + count; chunk += kChunk) {
+      for (int64_t left = std::min(kChunk, terms + count - chunk); left > 1;
+           left = (left + 1) / 2) {
+        for (int64_t i = 0; i < left / 2; ++i)
+          chunk[i] = Combiner::combine(chunk[2 * i], chunk[2 * i + 1]);
+        if (left % 2) chunk[left / 2] = chunk[left - 1];
+      }
+      total = Combiner::combine(total, chunk[0]);
+    }
+    held = converted<Element>(finished(held, total, count));
+  }
+
+  // With one slice, the values themselves are sorted.
+  void scatter_values(int64_t line, Sorter& sorter, int64_t* room) const {
+    Element* const target = target_of(line);
+    const Element* const values = values_of(line);
+    sorter.sort(
+        index_of(line), room, reinterpret_cast<T*>(room + sorter.room()),
+        [&](int64_t entry) { return T(values[entry * s_.entries.values_stride]) * scale_; },
+        [&](int64_t place, T* terms, int64_t count) {
+          reduce_into(target[place * s_.entries.target_stride], terms, count);
+        });
+  }
+
+  // With several, the entries are sorted once for all. Threads share the slices and the groups.
+  const char* scatter_slices(int64_t line, Sorter& sorter, int64_t* room) const {
+    const int64_t entries = s_.entries.size;
+    int64_t* const order = room + sorter.room();
+    Groups groups{order, order + entries, order + 2 * entries, 0};
+    int64_t longest = 0;
+    groups.starts[0] = 0;
+    sorter.sort(
+        index_of(line), room, order, [](int64_t entry) { return entry; },
+        [&](int64_t place, int64_t* first, int64_t count) {
+          groups.places[groups.count++] = place,
+          groups.starts[groups.count] = first + count - order;
+          longest = std::max(longest, count);
+        });
+
+    const Axis& inner = s_.inner_slices;
+    const bool are_rows =
+        inner.size >= kNarrowestRow && inner.values_stride == 1 && inner.target_stride == 1;
+    const int64_t parts = are_rows ? s_.outer_slices.size : s_.outer_slices.size * inner.size;
+    const auto work = [&](int64_t begin, int64_t end, T* terms) {
+      for (int64_t part = begin / groups.count; part * groups.count < end; ++part) {
+        const int64_t slice = are_rows ? part * inner.size : part;
+        Element* const target =
+            target_of(line) + offset(slice, s_.outer_slices, inner, &Axis::target_stride);
+        const Element* const values =
+            values_of(line) + offset(slice, s_.outer_slices, inner, &Axis::values_stride);
+        const int64_t last = std::min(groups.count, end - part * groups.count);
+        for (int64_t group = std::max<int64_t>(begin - part * groups.count, 0); group < last;
+             ++group) {
+          Element* const held = target + groups.places[group] * s_.entries.target_stride;
+          const int64_t *members = order + groups.starts[group],
+                        count = groups.starts[group + 1] - groups.starts[group];
+          if (are_rows) {
+            reduce_rows_into(held, values, members, count, terms);
+          } else {
+            for (int64_t i = 0; i < count; ++i)
+              terms[i] = T(values[members[i] * s_.entries.values_stride]) * scale_;
+            reduce_into(*held, terms, count);
+          }
+        }
+      }
+    };
+    constexpr int64_t kLevels = 16;  // Of a chunk's tree, and the bands around it.
+    const int64_t elements_each = entries / groups.count * (are_rows ? inner.size : 1);
+    return with_room<T>(parts * groups.count, elements_each, are_rows ? kLevels * kBand : longest,
+                        work);
+  }
+
+  void reduce_rows_into(Element* held, const Element* values, const int64_t* members, int64_t count,
+                        T* room) const {
+    T *const total = room, *const next = room + kBand;
+    for (int64_t first = 0; first < s_.inner_slices.size; first += kBand) {
+      const int64_t width = std::min(kBand, s_.inner_slices.size - first);
+      std::fill_n(total, width, Combiner::identity());
+      for (int64_t chunk = 0; chunk < count; chunk += kChunk) {
+        tree_of_rows(values + first, members + chunk, std::min(kChunk, count - chunk), width, next);
+        combine_rows(next, width, total);
+      }
+      load_floats(held + first, s_.element, width, next);
+      for (int64_t i = 0; i < width; ++i) total[i] = finished(next[i], total[i], count);
+      store_floats(total, s_.element, width, held + first);
+    }
+  }
+
+  static REDUX_INLINE void combine_rows(const T* __restrict from, int64_t width, T* __restrict to) {
+    for (int64_t i = 0; i < width; ++i) to[i] = Combiner::combine(to[i], from[i]);
+  }
+
+  // Leaves the total in the first band of `room`, and overwrites the later ones.
+  void tree_of_rows(const Element* values, const int64_t* members, int64_t count, int64_t width,
+                    T* room) const {
+    if (count > 1) {
+      const int64_t left = left_subtree(count);
+      tree_of_rows(values, members, left, width, room);
+      tree_of_rows(values, members + left, count - left, width, room + kBand);
+      return combine_rows(room + kBand, width, room);
+    }
+    load_floats(values + members[0] * s_.entries.values_stride, s_.element, width, room);
+    for (int64_t i = 0; i < width && scale_ != 1; ++i) room[i] *= scale_;
+  }
+
+  const Scatter& s_;
+  const T scale_;
+  void* const* buffers_;
+};
+
+const char* run_scatter(const ScatterParams& params, void* const* buffers, void*) {
+  const Scatter& s = params.scatter;
+  return visit_scalar(s.element, [&](auto element) -> const char* {
+    using Element = typename decltype(element)::type;
+    if constexpr (kIsFloat<Element>) {
+      if (s.combine == Combine::kAdd)
+        return Scatterer<Element, Add<Register<Element>>>(s, buffers).run();
+      return Scatterer<Element, Multiply<Register<Element>>>(s, buffers).run();
+    }
+    return kOutOfDate;
+  });
+}
+
+const RegisterLauncher launcher("scatter", unpacking<ScatterParams, run_scatter>);
+
+}  // namespace
+}  // namespace redux::cpu
