@@ -9,7 +9,8 @@ import pytest
 import torch
 from support import H100, needs_dsl, run_python
 
-from torch_reduce_ops._backends.cute import compiler, disk_cache
+from torch_reduce_ops._backends import disk_cache
+from torch_reduce_ops._backends.cute import compiler
 from torch_reduce_ops._operators.add.cute import plan_launches as plan_add
 from torch_reduce_ops._operators.add.problem import AddProblem, add_geometry
 from torch_reduce_ops._operators.reduce.cute import plan_launches as plan_reduce
@@ -170,8 +171,8 @@ def test_writers_that_race_leave_a_whole_file(cache):
 
     def write_and_read(code):
         for _ in range(20):
-            disk_cache.write("key", code)
-            assert disk_cache.read("key") in versions
+            disk_cache.write("cute", "key", code)
+            assert disk_cache.read("cute", "key") in versions
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(write_and_read, versions))

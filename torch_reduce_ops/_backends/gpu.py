@@ -60,6 +60,14 @@ def uses_tma(architecture: int) -> bool:
     return architecture == 90
 
 
+def has_exact_float64_tensor_cores(architecture: int) -> bool:
+    """Whether they are known to add float64 products as a chain of fused multiply-adds, in ascending order.
+
+    NVIDIA does not document that order. The tests hold it against an oracle on sm_90.
+    """
+    return architecture == 90
+
+
 class Divisor(NamedTuple):
     """`n // value == ((n * magic >> 64) + n) >> shift` for every n below 2^63."""
 

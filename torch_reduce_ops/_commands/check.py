@@ -16,7 +16,7 @@ import torch_reduce_ops
 
 from .._backends import NAMES, backend
 from .._core.dtypes import dtype_name
-from .._integrations.tiles import disagreeing_tiles
+from .._operators.tile_check import KINDS, disagreeing_tiles
 from .._runtime import shortcut
 from .transformer import changed_log_probs
 
@@ -75,10 +75,10 @@ def _check_tiles(device: torch.device) -> bool:
     print("\nDo all tiles give the same bits on this GPU? The first check compiles for about a minute.")
     differing = []
     for dtype in (torch.bfloat16, torch.float16):
-        differing += (found := disagreeing_tiles(device, dtype))
+        differing += (found := [each for kind in KINDS for each in disagreeing_tiles(kind, device, dtype)])
         print(f"{dtype_name(dtype):<20}{'NO: ' + '; '.join(found) if found else 'yes'}", flush=True)
     if differing:
-        print("error: here, 16-bit products and attention may depend on the batch", file=sys.stderr)
+        print("error: here, 16-bit products and attention keep to one tile, which is slower", file=sys.stderr)
     return not differing
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from .._core.dtypes import check_layout, converted
 from .._core.torch_private.autograd import (
     SingleLevelFunction,
+    backward_will_reach,
     call_below_autograd,
     forward_mode,
     forward_mode_is_enabled,
@@ -52,6 +53,15 @@ def gradients(
     ]
 
 
+def _needed_now(ctx: Any) -> list[bool]:
+    """`torch.autograd.grad` may ask for the gradients of only some of the inputs that require one."""
+    needed = list(ctx.needs_input_grad[3:])
+    if sum(needed) < 2 or torch.compiler.is_compiling() or transforms_are_active():
+        return needed
+    nodes = (node for node, _ in ctx.next_functions if node is not None)
+    return [each and backward_will_reach(next(nodes)) for each in needed]
+
+
 class _Work(NamedTuple):
     compute: Callable[[], Any]
     saves_all: bool  # For forward mode. A checkpoint needs each run of a call to agree on it.
@@ -75,7 +85,7 @@ class _Derivatives(SingleLevelFunction):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        needed = ctx.needs_input_grad[3:]
+        needed = _needed_now(ctx)
         call, results = _restored(ctx, ctx.saved_tensors if ctx.saves else ())
         return None, None, None, *gradients(ctx.op, call, results, grads, needed)
 

@@ -18,7 +18,7 @@ from .._core.torch_private.eager import empty_on_cpu, empty_on_cuda
 from . import shortcut
 from .memory import check_apart, check_storage, check_writable, is_exactly
 from .preference import current_preference
-from .rules import Operator, Problem
+from .rules import Operator, Problem, as_returned
 from .selector import Selector
 
 PLANS_KEPT = 2048
@@ -67,18 +67,21 @@ def make_plan(op: Operator, preference: str, out: tuple[Any, ...] | None, *argum
     results = op.results(call)
     if out is not None:
         results = [_checked_out(op.name, Operand(*out), results[0])]
-    operands = [*op.inputs(call), *results]
-    elements = max(math.prod(each.shape) for each in operands if each)
-    if results[0].device.type == "cuda" and elements > _MOST_ELEMENTS_ON_A_GPU:
+    operands = [*filter(None, op.inputs(call)), *results]
+    elements = max(math.prod(each.shape) for each in operands)
+    if operands[-1].device.type == "cuda" and elements > _MOST_ELEMENTS_ON_A_GPU:
         raise RuntimeError(f"a call on a GPU may cover at most 2^38 elements, but this one has {elements}")
     selector = Selector(op, preference, on_change=make_plan.cache_clear)
     kernel, remembered = op.plan(call, results, selector), None
-    chosen = selector.chosen[0]
+    chosen: Any = (
+        selector.chosen[0] if selector.chosen else ("none", None)
+    )  # An empty call may need no kernel.
     if out is None and kernel.native is not None:
         any_shape = op.any_shape(call, *chosen)
         remembered = shortcut.remember(op, call, results, preference, kernel.native, any_shape)
     spans = [(at, call[at].span_bytes) for at in op.input_places if call[at]]
-    return Plan(kernel, *chosen, spans, results[0].span_bytes, [*map(_allocator, results)], remembered)
+    out_span = 0 if out is None else results[0].span_bytes
+    return Plan(kernel, chosen[0], chosen[1], spans, out_span, [*map(_allocator, results)], remembered)
 
 
 def checked_plan(op: Operator, call: Sequence[Any], out: Tensor | None = None) -> tuple[Plan, list[Any]]:
@@ -113,4 +116,4 @@ def run(op: Operator, *args: Any, out: Tensor | None = None, **kwargs: Any) -> A
     for allocate in plan.allocators:
         tensors.append(allocate())
     plan.kernel.run(*tensors)
-    return tensors[-1] if op.result_count == 1 else tuple(tensors[-op.result_count :])
+    return tensors[-1] if op.result_count == 1 else as_returned(tensors[len(op.input_places) :])

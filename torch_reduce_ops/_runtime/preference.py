@@ -3,18 +3,31 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Callable
-from functools import partial
+
+import torch
 
 from .._backends import NAMES
 from .._core.scope import Scope
-from .._core.torch_private.eager import get_thread_state, set_thread_state
+from . import shortcut
 
-_KEY = "torch_reduce_ops.backend"  # csrc/shortcut/ reads it too.
+
+class _Entered(threading.local):
+    preference: str | None = None
+
+
+_entered = _Entered()
+
+
+def _set_entered(preference: str | None) -> None:
+    _entered.preference = preference
+    if not isinstance(library := shortcut.load(), str):
+        library.set_preference(preference)
 
 
 def current_preference() -> str:
-    entered: str | None = get_thread_state(_KEY)
+    entered = _entered.preference
     return os.environ.get("REDUX_BACKEND", "") if entered is None else entered
 
 
@@ -45,8 +58,15 @@ def use_backend(backend: str) -> Scope:
         raise TypeError(f"use_backend: backend must be a string such as 'triton,cpu', but got {backend!r}")
 
     def enter() -> Callable[[], None]:
-        outer = get_thread_state(_KEY)
-        set_thread_state(_KEY, ",".join(parse_preference(backend)))
-        return partial(set_thread_state, _KEY, outer)
+        outer, was_multithreaded = _entered.preference, torch.autograd.is_multithreading_enabled()
+        _set_entered(",".join(parse_preference(backend)))
+        # A backward would otherwise run on a thread of the GPU's own, which has entered nothing.
+        torch.autograd.set_multithreading_enabled(False)
+
+        def leave() -> None:
+            torch.autograd.set_multithreading_enabled(was_multithreaded)
+            _set_entered(outer)
+
+        return leave
 
     return Scope(enter)

@@ -28,6 +28,7 @@ _OTHER_LAYOUTS = [
     ),
 ]
 _listeners: list[Callable[[Operator], None]] = []
+_trace_listeners: list[Callable[[], None]] = []
 
 
 def for_each_operator(listener: Callable[[Operator], None]) -> None:
@@ -37,7 +38,14 @@ def for_each_operator(listener: Callable[[Operator], None]) -> None:
     _listeners.append(listener)
 
 
+def before_each_trace(listener: Callable[[], None]) -> None:
+    """It hears whenever an operator is called on fake tensors, which a compiler does before anything else."""
+    _trace_listeners.append(listener)
+
+
 def _fake(op: Operator, *args: Any, out: Tensor | None = None, **kwargs: Any) -> Any:
+    for listener in _trace_listeners:
+        listener()
     results = op.results(op.map_inputs(op.bind(*args, **kwargs), Operand.of))
     if out is not None:
         return check_out(op.name, Operand.of(out), results[0])
@@ -123,8 +131,9 @@ def register(op: Operator) -> None:
     _define(op, op.name, f"({op.parameters}) -> ({', '.join(['Tensor'] * op.result_count)})", autograd.kernel)
     if op.takes_out:
         _define_out(op)
-    _LIBRARY.impl(op.name, tracing.with_storable_arguments(op), "Functionalize", with_keyset=True)
-    torch.library.register_vmap(op.overloads.default, partial(_batch, op), lib=_LIBRARY)
+    if op.result_count:
+        _LIBRARY.impl(op.name, tracing.with_storable_arguments(op), "Functionalize", with_keyset=True)
+        torch.library.register_vmap(op.overloads.default, partial(_batch, op), lib=_LIBRARY)
     for key in (f"Autocast{device.upper()}" for device in op.autocast_devices):
         _LIBRARY.impl(op.name, partial(_autocast, op, key), key)
     shortcut.register(op)

@@ -77,7 +77,7 @@ class Operator:
     name: str
     parameters: str  # As in a schema. Any positional one may be a `Tensor` or a `Tensor?`.
     kernels: Mapping[str, Planner]  # By backend. One that is left out lacks this operator.
-    result_count = 1
+    result_count = 1  # An operator with none changes its first input instead.
     takes_out = False
     elementwise = False  # Whether `out` may be exactly an input.
 
@@ -215,4 +215,4 @@ def as_tuple(returned: Any) -> tuple[Any, ...]:
 
 
 def as_returned(results: Sequence[Any]) -> Any:
-    return results[0] if len(results) == 1 else tuple(results)
+    return results[0] if len(results) == 1 else tuple(results) or None

@@ -14,15 +14,21 @@ from .._core.torch_private.eager import current_cuda_device
 from .preference import parse_preference
 from .rules import Operator, Problem
 
-_failures: dict[str, str] = {}
-"""Why the selector passes over a backend that seemed usable."""
+_failures: dict[tuple[str, str, str], str] = {}
+"""Why the selector passes over a backend that seemed able to run one problem. It still gets all others."""
+
+
+def _failure_key(op: Operator, name: str, problem: Problem) -> tuple[str, str, str]:
+    return name, op.name, repr(problem)
 
 
 def _why_not(op: Operator, name: str, problem: Problem, wanted: Sequence[str]) -> str | None:
     if name not in op.kernels:
         return f"has no kernel for {op.name}"
     reason = backend(name).why_not(problem.device) or op.why_not(name, problem)
-    return reason or (None if wanted else _failures.get(name))
+    if reason or wanted or not _failures:
+        return reason
+    return _failures.get(_failure_key(op, name, problem))
 
 
 def _reasons(op: Operator, names: Iterable[str], problem: Problem, wanted: Sequence[str] = ()) -> str:
@@ -80,14 +86,15 @@ def _or_the_next(
         except (torch.OutOfMemoryError, MemoryError):
             raise
         except Exception as error:
-            _failures[name] = reason = f"failed in this process ({type(error).__name__}: {error})"
+            key = _failure_key(op, name, problem)
+            _failures[key] = reason = f"failed in this process ({type(error).__name__}: {error})"
             try:
                 choose_kernel(op, problem, "", on_change)[1].run(*tensors)
             except BaseException:
-                _failures.pop(name, None)  # So the fault was not this backend's.
+                _failures.pop(key, None)  # So the fault was not this backend's.
                 raise
         on_change()
-        _warn(f"the {name} backend {reason}; the selector now passes over it")
+        _warn(f"the {name} backend {reason}; the next backend takes such calls of {op.name}")
 
     return kernel._replace(run=run)
 

@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from . import disk_cache
+from .. import disk_cache
 from .launch import Launch
 
 _OLDEST_DSL = (4, 7)
@@ -99,11 +99,11 @@ def _load(launch: Launch, architecture: int, key: str) -> Any:
     symbol = f"redux_{hashlib.sha256(key.encode()).hexdigest()[:16]}"
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.o")
-        if (code := disk_cache.read(key)) is not None:
+        if (code := disk_cache.read("cute", key)) is not None:
             path.write_bytes(code)
         else:
             entry.compile_launch(launch, architecture).export_to_c(str(path), symbol)
-            disk_cache.write(key, path.read_bytes())
+            disk_cache.write("cute", key, path.read_bytes())
         return entry.load(str(path), symbol)
 
 

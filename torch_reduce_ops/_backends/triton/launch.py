@@ -83,6 +83,11 @@ def float_bits(value: float) -> int:
     return ctypes.c_int32.from_buffer(ctypes.c_float(value)).value
 
 
+def double_bits(value: float) -> int:
+    """A float64, as one of a kernel's integers."""
+    return ctypes.c_int64.from_buffer(ctypes.c_double(value)).value
+
+
 def build(variant: Variant, architecture: int) -> Any:
     """Triton keeps the result on disk, keyed by the source, its own version and the architecture."""
     names, constants = variant.kernel.arg_names, dict(variant.constants)
@@ -156,6 +161,10 @@ class Launch:
         architecture: int,
         layouts: Sequence[Layout] = (),
     ) -> None:
+        if programs >= 1 << 31:
+            raise RuntimeError(
+                f"this call needs {programs} blocks, and a GPU launches fewer than 2^31: split it"
+            )
         self.variant, self.programs, self.architecture = variant, programs, architecture
         self.integers, self.layouts, constants = integers, layouts, dict(variant.constants)
         self._arguments = (

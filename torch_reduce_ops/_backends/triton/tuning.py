@@ -42,6 +42,7 @@ NARROWEST_ROW_TILE = 8  # Shorter rows share this kernel.
 LAYER_NORM_TILE_ELEMENTS = 1024  # Fewer where two parameters' gradients take registers too: 85%.
 GROUP_REGISTERS = 128  # For each parameter whose gradient a thread sums. With more, too few threads load.
 GROUP_THREADS = 1 << 16  # How many with that many registers run at once.
+ROW_FOLD_LOADS = 64  # Chunks' totals in flight, while one thread adds them in turn.
 
 
 class Tile(NamedTuple):
@@ -78,14 +79,30 @@ PRODUCT_TILES = {
         Tile(64, 32, 128, 4, 6, 2.4, 400),
         Tile(64, 16, 128, 4, 5, 1.8, 300),
         Tile(16, 16, 256, 2, 6, 1.4, 500),
+        Tile(16, 16, 16, 1, 2, 5, 80),
     ),
     4: (
         Tile(64, 64, 16, 4, 4, 29, 1000),
         Tile(32, 32, 32, 4, 4, 11, 500),
         Tile(16, 16, 64, 4, 4, 4.8, 500),
+        Tile(16, 16, 16, 1, 2, 12, 80),
     ),
-    8: (Tile(64, 64, 1, 4, 1, 1, 0),),
+    8: (
+        Tile(64, 64, 16, 4, 4, 24, 1500),
+        Tile(32, 32, 32, 4, 4, 9, 700),
+        Tile(16, 16, 32, 2, 4, 6, 300),
+    ),
 }
+FIXED_PRODUCT_TILE = Tile(64, 64, 32, 4, 3, 0, 0)  # For 16-bit floats on a GPU whose tiles disagree.
+ONE_DEEP_TILE = Tile(64, 64, 1, 4, 1, 200, 0)  # For float64 without the tensor cores.
+# A tile that takes dot products along its diagonal, by the size of an element.
+DOT_TILES = {
+    2: Tile(16, 16, 256, 2, 5, 0, 0),
+    4: Tile(4, 4, 256, 1, 4, 0, 0),
+    8: Tile(16, 16, 64, 2, 5, 0, 0),
+}
+RUN_LOADS = 32  # Totals of runs in flight, while a thread adds them in turn.
+LEAST_GAIN_OF_RUNS = 1.5  # Runs go to programs of their own only if the tiles' paces promise so much.
 PRODUCT_BAND = 8  # Tiles down a band: the programs of one wave then cover about a square.
 MOST_SUMS_OF_A_WARP = 4096  # Half its registers.
 MOST_LOADS_OF_A_WARP = 2048  # Of single elements in a step. More spill, and take up to 20 times as long.
@@ -136,6 +153,16 @@ GROUP_TILE_WARPS = (
     2  # For several narrow rows. Otherwise one warp works alone, with no barrier: up to 5 times as fast.
 )
 WIDEST_GROUP_TILE = 128
+SHORT_GROUP_STEP = 4  # In place of either step, where most groups have only one row.
+RANK_TILE = (
+    128,
+    8,
+)  # Entries of a scatter that a program ranks, and others that it compares them with at a time.
+RANK_TILE_OF_ONE_LINE = 16, 512
+LONGEST_RANKED_LINE = 128  # Comparing all pairs is quicker than a sort up to here,
+MOST_RANKED_PAIRS = 1 << 28  # and for one line up to so many pairs,
+MOST_RANKED_PAIRS_OF_LINES = 1 << 26  # or for several, which take a load for each pair.
+LAST_WRITES_BLOCK = 512
 SCAN_TILE_ELEMENTS = 2048
 SCAN_TILE_COLUMNS = 32  # At most: a cache line of float32.
 SCAN_WARPS = 4

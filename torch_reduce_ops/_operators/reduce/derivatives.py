@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..broadcasting import broadcast
+from ..slopes import divided_by_count
 
 
 @dataclass
@@ -44,4 +45,4 @@ class OverDims:
         return total
 
     def by_length(self, total: Tensor) -> Tensor:
-        return total / math.prod([self.input.shape[dim] for dim in self.dims])
+        return divided_by_count(total, math.prod([self.input.shape[dim] for dim in self.dims]))

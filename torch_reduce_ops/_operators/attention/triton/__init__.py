@@ -17,6 +17,7 @@ from torch_reduce_ops._backends.triton.tuning import AttentionTile
 from torch_reduce_ops._core.dtypes import HALVES
 from torch_reduce_ops._core.geometry import VECTOR_BYTES, ceil_div, next_power_of_two
 
+from ...tile_check import tiles_agree
 from ..problem import BLOCK, Attention, AttentionProblem, Mask
 from .keys import key_kernel
 from .queries import query_kernel
@@ -178,7 +179,13 @@ def _kernel(problem: AttentionProblem, launches: Launches) -> Kernel:
 
 
 def plan(problem: AttentionProblem) -> Kernel:
-    return _kernel(problem, plan_launches(problem, target_of(problem.device)))
+    gpu = target_of(problem.device)
+    if tiles_agree("attention", problem.device, problem.attention.element):
+        return _kernel(problem, plan_launches(problem, gpu))
+    # The smallest tile fits every call. With no multiprocessor to spare, the values stay whole.
+    return _kernel(
+        problem, plan_launches(problem, gpu._replace(multiprocessors=1), lambda tiles, *_: tiles[-1])
+    )
 
 
 def every_kernel(problem: AttentionProblem) -> list[Kernel]:
