@@ -17,6 +17,7 @@ from ._integrations.ranks.accumulate import start as _start
 from ._integrations.ranks.exchange import Ranks
 from ._integrations.ranks.reduce import describe, reduce_slices
 from ._operators.reductions import REDUCTIONS, Options, Reduction, Result
+from ._operators.slopes import divided_by_count
 from ._runtime.arguments import as_dim, as_dtype, as_flag, as_number, as_tensor
 from ._runtime.memory import check_writable
 
@@ -51,7 +52,11 @@ class _Differentiable(torch.autograd.Function):
         if grad is not None:
             if op not in ("sum", "mean"):
                 raise NotImplementedError(f"distributed.reduce has gradients for sum and mean only, not {op}")
-            grad = converted(grad / length if op == "mean" else grad, dtype).unsqueeze(dim).expand(shape)
+            grad = (
+                converted(divided_by_count(grad, length) if op == "mean" else grad, dtype)
+                .unsqueeze(dim)
+                .expand(shape)
+            )
         return grad, None, None, None, None
 
 
@@ -125,6 +130,7 @@ def accumulate(
     """Yields this rank's share of `range(microbatches)`. Run a backward for each.
 
     When the loop ends, each `.grad` has the bits of `sum` over all the microbatches' gradients, for any
-    number of ranks. `model` is a plain module, or one under DDP or FSDP2.
+    number of ranks. `model` is a plain module, or one under DDP, FSDP2 or `replicate_with_fsdp`. It must
+    hold every parameter that gets a gradient.
     """
     return _start(model, microbatches, group)

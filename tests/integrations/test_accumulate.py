@@ -29,11 +29,64 @@ def test_a_rank_holds_few_subtrees():
             )
 
 
-def test_sparse_gradients_are_summed_as_dense_ones():
-    model = torch.nn.Embedding(4, 2, sparse=True)
+def test_sparse_gradients_stay_sparse():
+    model = torch.nn.Embedding(5, 2, sparse=True)
     for index in accumulate(model, 3):
-        model(torch.tensor([index, 0])).sum().backward()
-    assert model.weight.grad[:, 0].tolist() == [4, 1, 1, 0]
+        (model(torch.tensor([index, 0, 4])).T @ torch.tensor([1.0, 1.0, 0.0])).sum().backward()
+    assert model.weight.grad.to_dense()[:, 0].tolist() == [4, 1, 1, 0, 0]
+    assert model.weight.grad.coalesce().indices().tolist() == [[0, 1, 2, 4]]
+    torch.optim.SparseAdam(model.parameters()).step()
+
+
+def test_one_dense_gradient_makes_the_sum_dense():
+    model = torch.nn.Embedding(3, 2, sparse=True)
+    for index in accumulate(model, 2):
+        (model.weight if index else model(torch.tensor([1]))).sum().backward()
+    assert model.weight.grad[:, 0].tolist() == [1, 2, 1]
+
+
+def test_a_parameter_may_be_unfrozen_inside_the_loop():
+    model = torch.nn.Linear(2, 1)
+    model.bias.requires_grad_(False)
+    for index in accumulate(model, 5):
+        model.bias.requires_grad_(index >= 2)
+        model(torch.ones(2)).sum().backward()
+    assert model.bias.grad.tolist() == [3]
+
+
+@pytest.mark.parametrize("kind", ["parameter", "plain tensor", "added inside the loop"])
+def test_a_gradient_outside_the_model_is_an_error(kind):
+    model, scale = torch.nn.Linear(2, 1), torch.ones(1, requires_grad=True)
+    scale = scale if kind == "plain tensor" else torch.nn.Parameter(scale)
+    with pytest.raises(RuntimeError, match="no parameter of `model`"):
+        for _ in accumulate(model, 3):
+            if kind == "added inside the loop":
+                model.scale = scale
+            (model(torch.ones(2)) * scale).sum().backward()
+    assert model.weight.grad is None
+
+
+def test_inputs_may_have_gradients_and_other_modules_may_be_left_out():
+    model, critic = torch.nn.Linear(2, 1), torch.nn.Linear(1, 1)
+    for _ in accumulate(model, 3):
+        x = torch.ones(2, requires_grad=True)
+        model(x).sum().backward()
+        critic(model(x)).sum().mul(0).backward(inputs=list(model.parameters()))
+    assert model.bias.grad.tolist() == [3]
+    assert critic.bias.grad is None
+
+
+def test_unknown_wrappers_are_refused_before_any_work():
+    class Engine(torch.nn.Sequential):
+        def no_sync(self):
+            pass
+
+    linear = torch.nn.Linear(2, 2)
+    linear(torch.ones(2)).sum().backward()
+    for wrapper in (torch.nn.DataParallel(linear), Engine(linear)):
+        with pytest.raises(ValueError, match=type(wrapper).__name__):
+            accumulate(torch.nn.Sequential(wrapper), 2)
+    assert linear.bias.grad.tolist() == [1, 1]
 
 
 def test_no_step_is_taken_with_part_of_the_sum():

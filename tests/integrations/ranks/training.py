@@ -10,9 +10,10 @@ import torch.distributed.checkpoint as checkpoint
 import torch.utils.checkpoint
 from support import assert_same_bits
 from torch import nn
+from torch.distributed._composable import replicate, replicate_with_fsdp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 import torch_reduce_ops as redux
@@ -42,10 +43,10 @@ class Odd(nn.Module):
 def wrapped(model, way, device, **options):
     if way == "DDP":
         return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    if way == "FSDP2":
+    if way in ("FSDP2", "replicate_with_fsdp"):
         mesh = init_device_mesh(device, (dist.get_world_size(),))
         for each in (*getattr(model, "model", model).layers, model):
-            fully_shard(each, mesh=mesh, **options)
+            (fully_shard if way == "FSDP2" else replicate_with_fsdp.replicate)(each, mesh=mesh, **options)
     return model
 
 
@@ -53,6 +54,8 @@ def whole(tensor):
     """Not by DTensor's own all-gather, which gloo lacks for CUDA tensors."""
     if not isinstance(tensor, DTensor):
         return tensor
+    if tensor.placements[0].is_replicate():
+        return tensor.to_local()
     parts = [None] * dist.get_world_size()
     dist.all_gather_object(parts, tensor.to_local().detach().cpu())
     return torch.cat(parts)
@@ -138,6 +141,64 @@ def check_wider_gradients(device):
     assert model[0].grad.tolist() == [1025] * 3
 
 
+def check_unknown_wrappers(device):
+    ddp = nn.parallel.DistributedDataParallel
+    delayed, inner = nn.Linear(2, 2).to(device), odd(device)
+    delay = {
+        "delay_all_reduce_named_params": [("bias", delayed.bias)],
+        "param_to_hook_all_reduce": delayed.weight,
+    }
+    first_version = FullyShardedDataParallel(nn.Linear(2, 2), device_id=delayed.weight.device)
+    for name, model in [
+        ("FullyShardedDataParallel", first_version),
+        ("FullyShardedDataParallel", first_version.module),
+        ("delay_all_reduce_named_params", ddp(delayed, **delay)),
+        ("static_graph", ddp(odd(device), static_graph=True)),
+        ("composable", replicate(odd(device))),
+    ]:
+        with pytest.raises(ValueError, match=name):
+            redux.distributed.accumulate(model, 12)
+    outer = ddp(inner)
+    with pytest.raises(ValueError, match="outside `model`"):
+        for index in redux.distributed.accumulate(inner, 12):
+            outer(index).backward()
+
+
+def check_unusual_parameters(device):
+    """Only the last microbatch, and so only one rank, unfreezes the one or reaches the other."""
+    model = nn.ModuleList([nn.Embedding(9, 2, sparse=True), nn.Linear(2, 1).requires_grad_(False)]).to(device)
+    for index in redux.distributed.accumulate(model, 3):
+        model[1].requires_grad_(index == 2)
+        model[1](model[0](torch.tensor([2 * index, 0], device=device))).sum().backward()
+    assert model[1].bias.grad.tolist() == [2]
+    assert model[0].weight.grad.coalesce().indices().tolist() == [[0, 2, 4]]
+    assert_same_bits(model[0].weight.grad._values()[0], 4 * model[1].weight.detach()[0])
+    model, outside = odd(device), nn.Parameter(torch.ones((), device=device))
+    with pytest.raises(RuntimeError, match="no parameter of `model`"):
+        for index in redux.distributed.accumulate(model, 12):
+            (model(index) * (outside if index == 11 else 1)).backward()
+
+
+def check_a_failure_beside_the_loops_own_collective(device):
+    """The others wait in their all-reduce. The last rank can only end that if its error has reached it."""
+    last, model, total = (
+        dist.get_rank() == dist.get_world_size() - 1,
+        odd(device),
+        torch.ones(1, device=device),
+    )
+    with pytest.raises(KeyError if last else RuntimeError, match="on purpose" if last else "left the loop"):
+        try:
+            for index in redux.distributed.accumulate(model, dist.get_world_size()):
+                model(index).backward()
+                if last:
+                    raise KeyError("on purpose")
+                dist.all_reduce(total)
+        except KeyError:
+            dist.all_reduce(total)
+            raise
+    assert total.item() == dist.get_world_size()
+
+
 class Pair(nn.Module):
     def __init__(self):
         super().__init__()
@@ -207,6 +268,10 @@ def main():
         assert_same_bits(train(way, device, range(5)), expected, way)
     check_ddp_after_a_forward_alone(device)
     check_wider_gradients(device)
+    check_sums("replicate_with_fsdp", device, torch.float32, 3 * count)
+    check_unknown_wrappers(device)
+    check_unusual_parameters(device)
+    check_a_failure_beside_the_loops_own_collective(device)
     check_fsdp_surprises(device)
     if count == 4:
         train("FSDP2", device, range(2), save=saved)

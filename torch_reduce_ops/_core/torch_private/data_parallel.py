@@ -1,4 +1,4 @@
-"""The internals of DDP and FSDP2."""
+"""The internals of DDP, FSDP2 and the other wrappers for data parallelism."""
 
 from __future__ import annotations
 
@@ -10,6 +10,46 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from torch_reduce_ops._core.swap import Swap, wrapped_attribute
+
+# With one of these options, DDP sends gradients even under `no_sync`. The values name its attributes.
+_DDP_OPTIONS_THAT_SEND = {
+    "static_graph": "static_graph",
+    "delay_all_reduce_named_params": "_delay_all_reduce_params",
+    "mixed_precision": "mixed_precision",
+}
+
+
+def unknown_wrappers(model: nn.Module) -> Iterator[str]:
+    """Names whatever in `model` handles gradients by itself, in a way that we cannot take over."""
+    composable = getattr(sys.modules.get("torch.distributed._composable.replicate"), "DDP", ())
+    for module in model.modules():
+        if isinstance(module, DistributedDataParallel):
+            options = _DDP_OPTIONS_THAT_SEND.items()
+            yield from (f"DDP with {name}" for name, attribute in options if getattr(module, attribute))
+        elif isinstance(module, composable):
+            yield "the composable `replicate`"
+        elif isinstance(module, nn.DataParallel) or hasattr(type(module), "no_sync"):
+            yield type(module).__name__
+    for parameter in model.parameters():
+        if hasattr(parameter, "_is_flat_param") or hasattr(parameter, "_fsdp_flattened"):
+            yield "FullyShardedDataParallel"
+        if hasattr(parameter, "_in_backward_optimizers"):
+            yield "an optimizer that steps in the backward"
+
+
+def before_each_ddp_forward(check: Callable[[DistributedDataParallel], None]) -> Swap:
+    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+        @torch._disable_dynamo  # type: ignore[attr-defined]
+        def pre_forward(wrapper: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
+            check(wrapper)
+            return original(wrapper, *args, **kwargs)
+
+        return pre_forward
+
+    return wrapped_attribute(DistributedDataParallel, "_pre_forward", wrap)
 
 
 @contextmanager
@@ -40,6 +80,17 @@ def fsdp_groups(model: nn.Module) -> list[Any]:
     return found
 
 
+def fsdp_process_group(group: Any) -> Any:
+    """`replicate_with_fsdp` uses FSDP2's machinery, but shards nothing."""
+    mesh = group.mesh_info
+    return mesh.replicate_process_group if mesh.shard_mesh_dim is None else mesh.shard_process_group
+
+
+def fsdp_gathered_parameters(group: Any) -> list[nn.Parameter]:
+    """The whole ones, which the forward uses. Each is made when it is first gathered."""
+    return [each._unsharded_param for each in group.fsdp_params if hasattr(each, "_unsharded_param")]
+
+
 def fsdp_parameters(group: Any) -> list[nn.Parameter]:
     """The sharded ones, which the optimizer holds."""
     for each in group.fsdp_params if group.is_sharded else ():
@@ -51,11 +102,10 @@ def fsdp_taken_gradients(group: Any) -> dict[nn.Parameter, torch.Tensor | None]:
     """The whole ones, by sharded parameter. FSDP2 no longer has them."""
     found = {}
     for each in group.fsdp_params:
-        if each.sharded_param.requires_grad:
-            whole = getattr(each, "_unsharded_param", None)
-            found[each.sharded_param] = None if whole is None else whole.grad
-            if whole is not None:
-                whole.grad = None
+        whole = getattr(each, "_unsharded_param", None)
+        found[each.sharded_param] = None if whole is None else whole.grad
+        if whole is not None:
+            whole.grad = None
     return found
 
 

@@ -7,7 +7,7 @@ import numbers
 import warnings
 import weakref
 from collections.abc import Generator, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any
 
 import torch
@@ -15,11 +15,17 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from torch_reduce_ops._core.torch_private.data_parallel import fsdp_groups
+from torch_reduce_ops._core.torch_private.data_parallel import (
+    fsdp_gathered_parameters,
+    fsdp_groups,
+    fsdp_process_group,
+    unknown_wrappers,
+)
 
 from .exchange import Ranks
 from .replicated import Replicated, grad_dtype
 from .sharded import Sharded
+from .strays import Strays
 
 Loop = Generator[int, None, None]
 
@@ -70,25 +76,30 @@ def _group_of(model: Any, group: dist.ProcessGroup | None) -> Any:
     if group is not None or not isinstance(model, nn.Module):
         return group
     if sharded := fsdp_groups(model):
-        return sharded[0].mesh_info.shard_process_group
+        return fsdp_process_group(sharded[0])
     wrappers = [each for each in model.modules() if isinstance(each, nn.parallel.DistributedDataParallel)]
     return wrappers[0].process_group if wrappers else None
 
 
-def _talking(model: Any, group: Any) -> AbstractContextManager[Ranks | None]:
+def _talking(model: Any, group: Any, gate: str | None = None) -> AbstractContextManager[Ranks | None]:
     if group is None and not (dist.is_available() and dist.is_initialized()):
         return nullcontext()
     first = next(model.parameters(), None) if isinstance(model, nn.Module) else None
-    return Ranks(group, first)
+    return Ranks(group, first, gate)
 
 
-def _loop(model: nn.Module, way: Replicated | Sharded, group: Any) -> Loop:
+def _loop(model: nn.Module, way: Replicated | Sharded, group: Any, gate: str | None) -> Loop:
     model.zero_grad()
+    groups = fsdp_groups(model)
+    strays = Strays(model, lambda: (each for group in groups for each in fsdp_gathered_parameters(group)))
     try:
-        with _talking(model, group) as ranks:
+        with _talking(model, group, gate) as ranks:
             try:
                 yield -1  # For `start`. A generator that has not begun could not report being dropped.
-                yield from way.microbatches(ranks)
+                with strays.watching(), closing(way.microbatches(ranks)) as indices:
+                    for index in indices:
+                        yield index
+                        strays.check_microbatch()
             except GeneratorExit:
                 raise _LeftEarlyError("it left the loop over distributed.accumulate early") from None
             gradients = way.gradients(ranks)
@@ -111,7 +122,12 @@ def _loop(model: nn.Module, way: Replicated | Sharded, group: Any) -> Loop:
 def start(model: nn.Module, microbatches: int, group: dist.ProcessGroup | None) -> Iterator[int]:
     if isinstance(model, nn.Module) and model in _guards:
         _guards[model].close()
-    group = _group_of(model, group)
+    if isinstance(model, nn.Module) and (wrapper := next(unknown_wrappers(model), None)):
+        raise ValueError(
+            f"distributed.accumulate cannot sum the gradients of a model under {wrapper}. It takes a plain "
+            "module, DDP, FSDP2 (fully_shard) and replicate_with_fsdp"
+        )
+    group, gate = _group_of(model, group), None
     with _talking(model, group) as ranks:
         if not isinstance(model, nn.Module):
             raise TypeError(f"distributed.accumulate: model must be a torch.nn.Module, but got {model!r:.80}")
@@ -125,9 +141,10 @@ def start(model: nn.Module, microbatches: int, group: dist.ProcessGroup | None) 
         if ranks:
             count, shapes = int(microbatches), _fingerprint(model)
             ranks.describe({"function": "accumulate", "number of microbatches": count, "model": shapes})
+            gate = ranks.new_gate()
     if model not in _guards:
         _guards[model] = _Guard(model)
-    loop = _loop(model, way, group)
+    loop = _loop(model, way, group, gate)
     next(loop)
     _guards[model].loop = weakref.ref(loop)
     return loop

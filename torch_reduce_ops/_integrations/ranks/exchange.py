@@ -2,11 +2,17 @@
 
 The ranks exchange notices before each transfer of data, and at the end of the call. A rank that fails sends
 its error in place of its next notice. So none waits for data that will not come, or takes a later call's.
+
+Where the user's code runs between notices, the others may be waiting in a collective of that code, and a
+rank that failed must not wait for them. There the ranks first pass a gate, which is a key in the group's
+store. The first to reach it writes either the notice's number, and then all exchange, or its error, and
+then none does.
 """
 
 from __future__ import annotations
 
 import json
+import secrets
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,7 +27,7 @@ _LONGEST_MESSAGE = 200
 class Ranks:
     """One collective call, as a context manager. `tensor` is what the user passed, and may be anything."""
 
-    def __init__(self, group: dist.ProcessGroup | None, tensor: object) -> None:
+    def __init__(self, group: dist.ProcessGroup | None, tensor: object, gate: str | None = None) -> None:
         if not isinstance(group, dist.ProcessGroup | None) and group != dist.GroupMember.NON_GROUP_MEMBER:
             raise TypeError(f"group must be a ProcessGroup or None, but got {group!r}")
         self.group, self.rank, self.count = group, dist.get_rank(group), dist.get_world_size(group)
@@ -30,6 +36,7 @@ class Ranks:
         self._notice_wire, self._data_wire = wires(dist.get_backend_config(group), tensor)
         self._description: dict[str, Any] = {}
         self._step, self._in_step = 0, True
+        self._gate = gate if self.count > 1 else None
 
     def __enter__(self) -> Ranks:
         return self
@@ -37,8 +44,29 @@ class Ranks:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None:
             self._check_in("end")
+            if self._gate and self.rank == 0:
+                self._store().delete_key(self._gate)
         elif self._in_step and isinstance(error, Exception):
-            self._exchange(self._encoded(ascii(error)[:_LONGEST_MESSAGE]))
+            self._step += 1
+            message = ascii(error)[:_LONGEST_MESSAGE]
+            if not self._failure_at_gate(f"rank {self.rank} failed: {message}"):
+                self._exchange(self._encoded(message))
+
+    def new_gate(self) -> str:
+        """A name for the gate of a later call, the same on every rank."""
+        return f"torch_reduce_ops/{self.gather_numbers(secrets.randbits(62))[0]}"
+
+    def _store(self) -> Any:
+        group: Any = self.group or dist.group.WORLD
+        return group.get_group_store()
+
+    def _failure_at_gate(self, failure: str | None = None) -> str | None:
+        """The failure that reached this step's gate before any notice did. It may be this rank's own."""
+        if self._gate is None:
+            return None
+        before, notice = str(self._step - 1) if self._step > 1 else "", str(self._step)
+        first = self._store().compare_set(self._gate, before, failure or notice).decode()
+        return None if first == notice else first
 
     def describe(self, description: dict[str, Any]) -> None:
         """What every rank must be doing. The next notices compare it."""
@@ -106,6 +134,9 @@ class Ranks:
     def _check_in(self, purpose: str, number: int = 0) -> list[int]:
         """Raises on every rank unless all are at the same step of the same call."""
         self._step += 1
+        if failure := self._failure_at_gate():
+            self._in_step = False
+            raise RuntimeError(failure)
         mine = {**self._description, "step of the call": f"{self._step} ({purpose})"}
         try:
             notices = [json.loads(each) for each in self._exchange(self._encoded([mine, number]))]

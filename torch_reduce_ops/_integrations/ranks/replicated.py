@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch_reduce_ops._core.torch_private.dtensor import is_dtensor
 
 from .exchange import Ranks
 from .open_tree import OpenTree, sizes_of_subtrees
+from .sparse import SparseRows
 
 _BUCKET_ELEMENTS = 1 << 23
 
@@ -24,11 +25,14 @@ def grad_dtype(parameter: nn.Parameter) -> torch.dtype:
     return parameter.grad_dtype or parameter.dtype
 
 
-def trained_parameters(model: nn.Module) -> list[nn.Parameter]:
-    parameters = [each for each in model.parameters() if each.requires_grad]
-    for each in parameters:
-        check_dtype("distributed.accumulate", grad_dtype(each), FLOATS, "a gradient")
-    return parameters
+def check_grad_dtype(parameter: nn.Parameter) -> None:
+    check_dtype("distributed.accumulate", grad_dtype(parameter), FLOATS, "a gradient")
+
+
+def _check_trained(parameter: nn.Parameter) -> None:
+    check_grad_dtype(parameter)
+    if is_dtensor(parameter):
+        raise ValueError("distributed.accumulate trains DTensors only under FSDP2")
 
 
 def _buckets(parameters: Sequence[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
@@ -52,27 +56,39 @@ class Replicated:
         cuts = [ceil_div(microbatches * each, count) for each in range(count + 1)]
         self._shares = [*map(range, cuts, cuts[1:])]
         self._mine = self._shares[rank]
-        self._trees = {each: OpenTree(cuts[rank]) for each in trained_parameters(model)}
+        # A frozen parameter has a tree too, since the loop may unfreeze it.
+        self._trees = {each: OpenTree(cuts[rank]) for each in model.parameters()}
+        self._sparse = SparseRows()
         self._wrappers = [
             each for each in model.modules() if isinstance(each, nn.parallel.DistributedDataParallel)
         ]
-        if any(map(is_dtensor, self._trees)) or any(each.static_graph for each in self._wrappers):
-            raise ValueError(
-                "distributed.accumulate takes no DDP with static_graph, and DTensors only under FSDP2"
-            )
+        for each in self._trees:
+            if each.requires_grad:
+                _check_trained(each)
 
-    def microbatches(self, ranks: Ranks | None) -> Iterator[int]:
+    def microbatches(self, ranks: Ranks | None) -> Generator[int, None, None]:
         with ExitStack() as stack:
             for each in self._wrappers:
                 stack.enter_context(ddp_silenced(each))
             for index in self._mine:
                 yield index
                 for parameter, tree in self._trees.items():
-                    tree.push(None if parameter.grad is None else parameter.grad.detach().to_dense())
-                    parameter.grad = None
+                    tree.push(self._taken_gradient(parameter))
+
+    def _taken_gradient(self, parameter: nn.Parameter) -> Tensor | None:
+        grad, parameter.grad = parameter.grad, None
+        if grad is None:
+            return None
+        _check_trained(parameter)
+        return self._sparse.dense(parameter, grad.detach())
 
     def gradients(self, ranks: Ranks | None) -> dict[nn.Parameter, Any]:
-        if ranks is None or ranks.count == 1:
+        ranks = ranks if ranks and ranks.count > 1 else None
+        sums = {each: total for each, total in self._dense_sums(ranks).items() if total is not None}
+        return self._sparse.restored(sums, ranks)
+
+    def _dense_sums(self, ranks: Ranks | None) -> dict[nn.Parameter, Any]:
+        if ranks is None:
             return {each: tree.finish(grad_dtype(each)) for each, tree in self._trees.items()}
         flags = [any(total is not None for _, total in tree.subtrees) for tree in self._trees.values()]
         used = [each for each, is_used in zip(self._trees, ranks.any_of(flags), strict=True) if is_used]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from functools import partial
 from typing import Any
 
@@ -19,12 +19,16 @@ from torch_reduce_ops._core.torch_private.data_parallel import (
 
 from .exchange import Ranks
 from .open_tree import OpenTree
-from .replicated import grad_dtype, trained_parameters
+from .replicated import check_grad_dtype, grad_dtype
 
 
-def _slices(grad: Tensor, dim: int, count: int) -> list[Tensor]:
-    """As FSDP2 cuts a parameter, flat. The last ranks may get nothing."""
-    slices = [each.flatten() for each in grad.chunk(count, dim)]
+def _slices(grad: Tensor, placement: Any, count: int) -> list[Tensor]:
+    """As FSDP2 cuts a parameter, flat. The last ranks may get nothing.
+
+    `replicate_with_fsdp` cuts none, but the ranks still share the work of summing its gradient.
+    """
+    chunks = grad.flatten().chunk(count) if placement.is_replicate() else grad.chunk(count, placement.dim)
+    slices = [each.flatten() for each in chunks]
     return slices + [grad.new_empty(0)] * (count - len(slices))
 
 
@@ -34,18 +38,26 @@ class Sharded:
     def __init__(self, model: nn.Module, microbatches: int, ranks: Ranks | None) -> None:
         assert ranks
         self._groups, self._microbatches, self._end = fsdp_groups(model), microbatches, 0
-        self._trees: dict[Any, OpenTree] = {each: OpenTree() for each in trained_parameters(model)}
+        # A frozen parameter has a tree too, since the loop may unfreeze it.
+        self._trees: dict[Any, OpenTree] = {each: OpenTree() for each in model.parameters()}
         members = dist.get_process_group_ranks(ranks.group or dist.group.WORLD)  # type: ignore[arg-type]
-        managed = {each for group in self._groups for each in fsdp_parameters(group)}
-        if not all(each in managed and each.device_mesh.mesh.tolist() == members for each in self._trees):
-            raise ValueError(
-                "distributed.accumulate: under FSDP2, every trained parameter must be sharded over "
-                "the group's ranks and no others"
-            )
+        managed: list[Any] = [each for group in self._groups for each in fsdp_parameters(group)]
+        self._trainable = {each for each in managed if each.device_mesh.mesh.tolist() == members}
+        for each in self._trees:
+            if each.requires_grad:
+                self._check_trained(each)
         if microbatches % ranks.count:
             raise ValueError(
                 f"distributed.accumulate: under FSDP2 all ranks run each forward together, so microbatches "
                 f"must be a multiple of the {ranks.count} ranks, but got {microbatches}"
+            )
+
+    def _check_trained(self, parameter: nn.Parameter) -> None:
+        check_grad_dtype(parameter)
+        if parameter not in self._trainable:
+            raise ValueError(
+                "distributed.accumulate: under FSDP2, every trained parameter must be sharded over "
+                "the group's ranks and no others"
             )
 
     def _before_gathering(self, ranks: Ranks, group: int) -> None:
@@ -66,11 +78,12 @@ class Sharded:
             raise RuntimeError("distributed.accumulate: under FSDP2, a microbatch may run only one backward")
         slices = []
         for parameter in used:
+            self._check_trained(parameter)
             grad = found.pop(parameter)
             if grad is None:
                 dtype = dtypes[parameter] or parameter.dtype
                 grad = torch.zeros(parameter.shape, dtype=dtype, device=parameter.device_mesh.device_type)
-            slices.append(_slices(grad, parameter.placements[0].dim, ranks.count))
+            slices.append(_slices(grad, parameter.placements[0], ranks.count))
         by_rank = list(zip(*slices, strict=True))
         counts, lengths = [sum(map(len, each)) for each in by_rank], [*map(len, by_rank[ranks.rank])]
         sent = torch.cat([piece for each in by_rank for piece in each])
@@ -81,7 +94,7 @@ class Sharded:
             for row in rows:
                 self._trees[parameter].push(row)
 
-    def microbatches(self, ranks: Ranks | None) -> Iterator[int]:
+    def microbatches(self, ranks: Ranks | None) -> Generator[int, None, None]:
         assert ranks
         with fsdp_intercepted(
             self._groups, partial(self._before_gathering, ranks), partial(self._take, ranks)
@@ -106,9 +119,12 @@ class Sharded:
                         tree.push(None)
 
     def gradients(self, ranks: Ranks | None) -> dict[nn.Parameter, Any]:
+        assert ranks
         found = {}
         for parameter, tree in self._trees.items():
             if (total := tree.finish(grad_dtype(parameter))) is not None:
+                if parameter.placements[0].is_replicate():
+                    total = ranks.gather(total, ranks.gather_numbers(len(total)))
                 found[parameter] = grad = torch.empty_like(parameter, dtype=total.dtype)
                 grad.to_local().copy_(total.view(grad.to_local().shape))  # type: ignore[attr-defined]
         return found
