@@ -101,15 +101,41 @@ PyObject* register_kernels(PyObject*, PyObject* args) {
   });
 }
 
-PyObject* forward_to_twin(PyObject*, PyObject* args) {
-  const char *op, *key;
-  int forwarded, to_namesake = false;
-  if (!PyArg_ParseTuple(args, "ssp|p", &op, &key, &forwarded, &to_namesake)) return nullptr;
-  return reporting_errors([&] { shortcut::forward_to_twin(op, key, forwarded, to_namesake); });
+// The fields of a RouteOptions.
+PyObject* set_route(PyObject*, PyObject* args) {
+  const char *op, *key, *namesake, *out_overload;
+  int layers, only_floats, native_layers;
+  if (!PyArg_ParseTuple(args, "ssipiss", &op, &key, &layers, &only_floats, &native_layers,
+                        &namesake, &out_overload)) {
+    return nullptr;
+  }
+  return reporting_errors([&] {
+    shortcut::set_route(
+        {op, key, layers, bool(only_floats), native_layers, namesake, out_overload});
+  });
+}
+
+PyObject* switch_layers(PyObject*, PyObject* args) {
+  int layers;
+  if (!PyArg_ParseTuple(args, "i", &layers)) return nullptr;
+  return reporting_errors([&] { shortcut::switch_layers(layers); });
+}
+
+PyObject* count_definitions(PyObject*, PyObject*) {
+  return PyLong_FromLongLong(shortcut::count_definitions());
+}
+
+PyObject* set_preference(PyObject*, PyObject* args) {
+  const char* entered;
+  if (!PyArg_ParseTuple(args, "z", &entered)) return nullptr;
+  return reporting_errors([&] { shortcut::set_preference(entered); });
 }
 
 PyMethodDef methods[] = {
-    {"forward_to_twin", forward_to_twin, METH_VARARGS, nullptr},
+    {"set_route", set_route, METH_VARARGS, nullptr},
+    {"switch_layers", switch_layers, METH_VARARGS, nullptr},
+    {"count_definitions", count_definitions, METH_NOARGS, nullptr},
+    {"set_preference", set_preference, METH_VARARGS, nullptr},
     {"remember", remember, METH_VARARGS, nullptr},
     {"register_kernels", register_kernels, METH_VARARGS, nullptr},
     {},

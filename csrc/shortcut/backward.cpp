@@ -1,6 +1,8 @@
 #include "shortcut/backward.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 namespace redux::shortcut {
@@ -36,7 +38,27 @@ at::Tensor spread(AutogradContext& ctx, at::Tensor grad) {
     length *= shape[dim];
     if (size_t(grad.dim()) < shape.size()) grad = grad.unsqueeze(dim);
   }
-  return flags[shape.size()] ? grad.div(length).expand(shape).contiguous() : grad.expand(shape);
+  if (!flags[shape.size()]) return grad.expand(shape);
+  // Given a number, a GPU would multiply by its reciprocal. The divisor's dim lets it widen a
+  // 16-bit gradient.
+  const auto wide = grad.options().dtype(c10::promoteTypes(grad.scalar_type(), at::kFloat));
+  const at::Tensor share =
+      grad.is_cpu() ? grad.div(length)
+                    : grad.div(at::full(std::vector<int64_t>(grad.dim(), 1), length, wide));
+  return at::empty(shape, grad.options()).copy_(share);
+}
+
+// For each input, whether this backward wants its gradient. `torch.autograd.grad` may ask for only
+// some of those that require one. Compiled autograd calls a copy of the node, and wants them all.
+c10::List<bool> needed_now(AutogradContext& ctx) {
+  c10::List<bool> needed = ctx.saved_data["needed"].toBoolList().copy();
+  if (!ctx.saved_data.count("sizes")) return needed;
+  // An input that is absent has no edge in the graph.
+  const int64_t present = ctx.saved_data["present"].toInt();
+  for (size_t input = 0, edge = 0; input < needed.size(); edge += present >> input++ & 1) {
+    if (needed[input]) needed[input] = ctx.needs_input_grad(edge);
+  }
+  return needed;
 }
 
 struct Backward {
@@ -57,7 +79,7 @@ struct Backward {
     const auto saved =
         ctx->saved_data["saves"].toBool() ? ctx->get_saved_variables() : variable_list();
     c10::Stack stack{ctx->saved_data["call"], sizes_in(*ctx), as_list(saved), as_list(grads),
-                     ctx->saved_data["needed"]};
+                     needed_now(*ctx)};
     // Past the dispatcher, so that autograd, vmap and modes see the operators that it calls.
     in_python.callBoxedForDispatchKey(c10::DispatchKey::CPU, stack);
     variable_list found;
@@ -101,10 +123,11 @@ variable_list with_backward(const Launches& launches, Arguments arguments, varia
   const Derivatives& derivatives = launches.derivatives;
   variable_list inputs, saved;
   c10::List<bool> needed;
-  int64_t to_save = 0;
+  int64_t to_save = 0, present = 0;
   for (const Input& each : launches.inputs) {
     const c10::IValue& input = arguments[each.argument];
     const bool wanted = !input.isNone() && input.toTensor().requires_grad();
+    present |= int64_t(!input.isNone()) << needed.size();
     needed.push_back(wanted);
     if (wanted) to_save |= each.gradient_takes;
     if (!input.isNone()) inputs.push_back(input.toTensor());
@@ -117,12 +140,13 @@ variable_list with_backward(const Launches& launches, Arguments arguments, varia
   if (derivatives.saves_results) saved.insert(saved.end(), results.begin(), results.end());
   return Repeated::apply(at::TensorList(inputs), [&](AutogradContext& ctx) {
     ctx.set_materialize_grads(false);
-    ctx.saved_data.reserve(6);
+    ctx.saved_data.reserve(7);
     ctx.saved_data["name"] = derivatives.node_name;
     ctx.saved_data["call"] = derivatives.call;
     ctx.saved_data["sizes"] = derivatives.sizes;
     if (!derivatives.spreads.isNone()) ctx.saved_data["spreads"] = derivatives.spreads;
     ctx.saved_data["needed"] = std::move(needed);
+    ctx.saved_data["present"] = present;
     const bool saves = to_save || derivatives.saves_results;
     ctx.saved_data["saves"] = saves;
     if (saves) ctx.save_for_backward(std::move(saved));

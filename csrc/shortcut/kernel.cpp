@@ -71,7 +71,10 @@ class Kernel final : public c10::OperatorKernel {
       const at::Tensor& input = arguments[argument].toTensor();
       const int64_t end = input.storage_offset() * input.element_size() + span_bytes;
       if (end > int64_t(input.storage().nbytes())) return false;
-      buffers.back() = const_cast<void*>(input.const_data_ptr());
+      // An operator with no results writes to its first input.
+      const bool is_written = launches->results.empty() && buffers.size() == 1;
+      buffers.back() =
+          is_written ? input.mutable_data_ptr() : const_cast<void*>(input.const_data_ptr());
       device = input.device();
     }
     c10::OptionalDeviceGuard guard;

@@ -1,14 +1,11 @@
-#include "bindings/python.h"
-// Python.h must come first.
-#include <ATen/ThreadLocalPythonObjects.h>
+#include "shortcut/launches.h"
+
 #include <pthread.h>
 
 #include <cstdlib>
 #include <mutex>
 #include <unordered_map>
 #include <unordered_set>
-
-#include "shortcut/launches.h"
 
 namespace redux::shortcut {
 namespace {
@@ -63,15 +60,10 @@ void append_argument(std::string& key, const c10::IValue& argument, bool any_sha
   }
 }
 
+thread_local std::optional<std::string> entered_preference;
+
 const char* preference() {
-  using Objects = at::impl::ThreadLocalPythonObjects;
-  static const std::string kName = "torch_reduce_ops.backend";
-  if (Objects::contains(kName)) {
-    c10::SafePyObject& held = *Objects::get(kName);
-    PyObject* entered = held.ptr(&held.pyinterpreter());
-    // It is an ASCII string that this thread keeps alive, so reading it needs no GIL.
-    if (entered != Py_None) return PyUnicode_AsUTF8AndSize(entered, nullptr);
-  }
+  if (entered_preference) return entered_preference->c_str();
   const char* variable = std::getenv("REDUX_BACKEND");
   return variable == nullptr ? "" : variable;
 }
@@ -90,6 +82,10 @@ std::shared_ptr<const Launches> find(const std::string& key) {
 }
 
 }  // namespace
+
+void set_preference(const char* entered) {
+  entered_preference = entered ? std::optional<std::string>(entered) : std::nullopt;
+}
 
 void remember(const std::string& key, std::shared_ptr<const Launches> launches) {
   const std::lock_guard lock(table().mutex);

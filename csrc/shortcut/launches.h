@@ -52,6 +52,9 @@ struct Launches {
   AnyShape any_shape;
 };
 
+// What this thread has entered with `use_backend`, or null.
+void set_preference(const char* entered);
+
 void remember(const std::string& key, std::shared_ptr<const Launches> launches);
 
 // Unless the key has other launches by now.

@@ -9,3 +9,4 @@
 #include "shortcut/namesakes.cpp"
 #include "shortcut/triton.cpp"
 #include "shortcut/twins.cpp"
+#include "shortcut/whole_vectors.cpp"

@@ -3,13 +3,29 @@
 // registered directly.
 #pragma once
 
+#include <cstdint>
 #include <string>
 
 namespace redux::shortcut {
 
-// Forwards one entry of the dispatcher's table, or restores it. `op` is such as "aten::sum.out".
-// With `to_namesake`, the calls that `call_namesake` takes do not reach the twin.
-void forward_to_twin(const std::string& op, const std::string& dispatch_key, bool forwarded,
-                     bool to_namesake);
+// One entry of the dispatcher's table, and when its calls go to the twin.
+struct RouteOptions {
+  std::string op, dispatch_key;  // Such as "aten::sum.out" and "CPU".
+  int layers;                    // A bit for each layer of the switch that has a kernel here.
+  bool only_floats;              // Whether those kernels all pass on a call that has no floats.
+  // If the first active layer is among `native_layers`, C++ takes the common calls itself: as a
+  // `Namesake` of our operator `namesake`, or in `WholeVectors` with torch's `out_overload`.
+  int native_layers;
+  std::string namesake, out_overload;
+};
+
+// Adds a route or replaces it. With no layers, the entry's calls go to torch's kernel again.
+void set_route(const RouteOptions& options);
+
+// Puts these layers in effect, and no others.
+void switch_layers(int layers);
+
+// How many operators have been defined in this process. It tells Python when to look for new ones.
+int64_t count_definitions();
 
 }  // namespace redux::shortcut

@@ -25,14 +25,13 @@ SCRIPT = """
     with pytest.raises(RuntimeError, match=f"needs torch.* for {lost}.* lacks it"):
         globals()[lost]()
     assert [redux.sum(redux.add(x, x)) for _ in range(2)] == [6, 6] and x.sum() == 3
-    assert use_backend() if lost != "use_backend" else override_torch()
+    assert use_backend() and override_torch()
 """
 
 
 @pytest.mark.parametrize(
     "lacking",
     [
-        "torch._C._stash_obj_in_tls torch._C._is_key_in_tls use_backend",
         "torch._C._after_autograd_keyset torch.nested._internal.nested_tensor.NestedTensor derivatives",
         "torch._C._is_fwd_grad_enabled torch._C._dynamo.guards._empty_strided_cpu derivatives",
     ],

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch._inductor import config, ir
 from torch._inductor.codegen.common import custom_backend_passes
-from torch._inductor.codegen.triton import TritonKernel
+from torch._inductor.codegen.triton import TritonKernel, TritonOverrides
 from torch._inductor.custom_graph_pass import CustomGraphModulePass
 from torch._inductor.lowering import fallback_handler, lowerings
 from torch._inductor.runtime.hints import ReductionHint
@@ -43,7 +43,6 @@ _LIFTS = {
     Lift.SAME: "{0}",
     Lift.DROP_NAN: "tl.where({0} != {0}, 0.0, {0})",
     Lift.ABS: "tl.abs({0})",
-    Lift.SQUARE: "{0} * {0}",
 }
 
 _LONGEST_COLUMN = 64
@@ -149,7 +148,10 @@ def _write_tree(kernel: Any, dtype: torch.dtype, source: torch.dtype, steps: str
         f"tl.broadcast_to({value}, {sized(width)}).to(tl.{dtype_name(source)}).to(tl.{dtype_name(dtype)})",
         width,
     )
-    value = line(_LIFTS[Lift[lift]].format(value), width)
+    is_square = Lift[lift] is Lift.SQUARE
+    value = line(
+        _instruction("mul", dtype, value, value) if is_square else _LIFTS[Lift[lift]].format(value), width
+    )
     value = line(f"tl.where({row.name} < {length}, {value}, {constant(identity)})", width)
     while width := width // 2:
         value = line(f"tl.reduce(tl.reshape({value}, {sized(width, 2)}), {len(kept) + 1}, {pair})", width)
@@ -182,6 +184,33 @@ def _teach_the_kernels() -> None:
     kernels.__init__, kernels.reduction = construct_persistent, reduction
 
 
+def multiplies_in_pairs() -> bool:
+    """Whether the GPU has float32 instructions that take two elements, as from sm_100 on."""
+    return torch.cuda.get_device_capability(V.graph.get_current_device_or_throw())[0] >= 10
+
+
+def _keep_products_apart() -> None:
+    """The ptxas of Triton 3.6 fuses a paired product with a paired sum, even where it is told not to.
+
+    Which elements are paired depends on the kernel's shape. So where Inductor is to round as eager code
+    does, as under `invariant`, each product is an instruction that cannot be paired.
+    """
+    overrides: Any = TritonOverrides
+    multiply = overrides.mul
+
+    def multiply_singly(a: Any, b: Any) -> Any:
+        are_floats = all(getattr(each, "dtype", None) == torch.float32 for each in (a, b))
+        if (
+            are_floats
+            and config.emulate_precision_casts
+            and V.graph.get_current_device_or_throw().type == DEVICE
+        ):
+            return _instruction("mul", torch.float32, a, b) if multiplies_in_pairs() else multiply(a, b)
+        return multiply(a, b)
+
+    overrides.mul = staticmethod(multiply_singly)
+
+
 def _register_lowerings() -> None:
     for name, reduction in REDUCTIONS.items():
         if reduction.combine in (Combine.ADD, Combine.MULTIPLY):
@@ -206,5 +235,6 @@ def _keep_apart_on_disk() -> None:
 def fuse() -> None:
     _keep_apart_on_disk()
     _teach_the_kernels()
+    _keep_products_apart()
     _register_lowerings()
     guard_compiled_code(names_a_backend, "a backend of torch_reduce_ops was named, or no longer is")

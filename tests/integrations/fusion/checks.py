@@ -30,6 +30,17 @@ def halves(device):
     return (torch.float16, torch.bfloat16) if device == "cuda" else (torch.float16,)
 
 
+def products_under_sums(device):
+    """A compiler could fuse their products with the additions after them."""
+
+    def with_a_residual(x, y):
+        residual = x.float() * y.float() + x.float()
+        return residual.to(x.dtype), redux.sum(residual, -1)
+
+    inputs = torch.randn(2, 8, 512, device=device).half()
+    return [(lambda x, y: [redux.vector_norm(x, 2, -1)], inputs), (with_a_residual, inputs)]
+
+
 @check
 def every_reduction_has_the_opaque_bits(device):
     def reductions(*inputs):

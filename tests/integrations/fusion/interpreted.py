@@ -1,15 +1,17 @@
 """Runs every check on CPU tensors, for which Inductor is made to generate Triton and interpret it.
 
-It needs TRITON_INTERPRET=1 and replaces parts of torch, so it is a program of its own.
+It needs TRITON_INTERPRET=1 and replaces parts of torch, so it is a program of its own. Given a folder, it
+only writes there the code that Inductor generates for some products under sums.
 """
 
 import sys
+from pathlib import Path
 
 import numpy
 import torch
 import torch._inductor.compile_fx
 import triton.language as tl
-from checks import CHECKS
+from checks import CHECKS, compiled_code, products_under_sums
 from torch._inductor import scheduler
 from triton.runtime import interpreter
 
@@ -42,7 +44,15 @@ torch.utils._triton.triton_hash_with_backend = lambda: "interpreter"
 torch._inductor.config.cpu_backend = "triton"
 torch._inductor.config.compile_threads = 1
 inductor.DEVICE = "cpu"
+inductor.multiplies_in_pairs = lambda: True
 inductor.fuse()
+
+if folders := sys.argv[1:]:
+    torch._inductor.config.emulate_precision_casts = True  # As under `invariant`.
+    for number, (function, inputs) in enumerate(products_under_sums("cpu")):
+        torch.compiler.reset()
+        Path(folders[0], f"{number}.txt").write_text(compiled_code(function, *inputs))
+    sys.exit()
 
 for check in CHECKS:
     torch.compiler.reset()

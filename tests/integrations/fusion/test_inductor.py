@@ -17,15 +17,49 @@ def test_on_a_gpu(check):
     check("cuda")
 
 
-def test_in_the_interpreter(tmp_path):
-    done = run_python(
-        str(HERE / "interpreted.py"),
-        TRITON_INTERPRET="1",
-        TORCHINDUCTOR_CACHE_DIR=str(tmp_path),
+def run_program(name, *args, interpreted, cache):
+    return run_python(
+        str(HERE / name),
+        *args,
+        TRITON_INTERPRET=str(int(interpreted)),
+        TORCHINDUCTOR_CACHE_DIR=str(cache),
         CUDA_VISIBLE_DEVICES="",
         PYTHONPATH=os.pathsep.join([str(HERE.parents[1]), os.environ.get("PYTHONPATH", "")]),
+    ).stdout.split()
+
+
+def test_in_the_interpreter(tmp_path):
+    assert run_program("interpreted.py", interpreted=True, cache=tmp_path) == [
+        each.__name__ for each in CHECKS
+    ]
+
+
+def test_no_product_is_paired_or_fused_for_sm_100(tmp_path):
+    run_program("interpreted.py", str(tmp_path), interpreted=True, cache=tmp_path)
+    assert run_program("for_sm_100.py", str(tmp_path), interpreted=False, cache=tmp_path) == ["FMUL", "FMUL"]
+
+
+def test_importing_changes_nothing_in_the_compiler_until_an_operator_is_traced():
+    run_python(
+        script="""
+        import torch
+        torch.cuda.device_count = lambda: 1
+        from torch._dynamo.guards import CheckFunctionManager
+        from torch._inductor.codegen.triton import TritonKernel
+
+        def methods():
+            return CheckFunctionManager.__init__, TritonKernel.__init__, TritonKernel.reduction
+
+        before = methods()
+        import torch_reduce_ops as redux
+        from torch._inductor import compile_fx, lowering
+
+        redux.sum(torch.ones(3))
+        assert methods() == before and torch.ops.redux.sum.default not in lowering.lowerings
+        redux.sum(torch.ones(3, device="meta"))
+        assert (torch.ops.redux.sum.default in lowering.lowerings) == bool(torch.version.cuda)
+        """
     )
-    assert done.stdout.split() == [each.__name__ for each in CHECKS]
 
 
 def test_a_torch_that_we_do_not_know_is_left_alone():

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import DispatchKey
+from torch import DispatchKey, Tensor
 from torch.autograd import forward_ad
+from torch.autograd.graph import get_gradient_edge
+
+from torch_reduce_ops._core.swap import Swap, wrapped_attribute
 
 from .lookup import KeySet, OpOverload, optional, required
 
@@ -68,6 +72,14 @@ class SingleLevelFunction(optional("torch.autograd.function:_SingleLevelFunction
         return (ctx._autograd_function_id,)
 
 
+def backward_will_reach(node: Any) -> bool:
+    """Inside a backward: whether it wants the gradient that flows to this node of the graph."""
+    try:
+        return bool(required(_DERIVATIVES, "torch._C:_will_engine_execute_node")(node))
+    except RuntimeError:  # It refuses a leaf whose gradient `torch.autograd.grad` will return.
+        return True
+
+
 def forward_mode_is_enabled() -> bool:
     return bool(required(_DERIVATIVES, "torch._C:_is_fwd_grad_enabled")())
 
@@ -84,3 +96,36 @@ def function_may_return_a_view(tensor: torch.Tensor) -> bool:
         return all(each.key() != functorch.TransformType.Functionalize for each in transforms)
     tangent = forward_ad.unpack_dual(tensor).tangent
     return tangent is None or not functorch.is_legacy_batchedtensor(tangent)
+
+
+def before_each_backward(notify: Callable[[Iterator[Tensor]], None]) -> Swap:
+    """While it is held, `notify` gets the leaves to whose `.grad` a backward is about to add."""
+
+    @torch._disable_dynamo  # type: ignore[attr-defined]
+    def look(roots: Any, grads: Any, retain: bool, create: bool, inputs: Any, **options: Any) -> None:
+        notify((each for each in inputs if isinstance(each, Tensor)) if inputs else _leaves(roots))
+
+    def wrap(run: Callable[..., Any]) -> Callable[..., Any]:
+        def run_backward(*args: Any, **options: Any) -> Any:
+            if options.get("accumulate_grad"):
+                look(*args, **options)
+            return run(*args, **options)
+
+        return run_backward
+
+    return wrapped_attribute(torch.autograd, "_engine_run_backward", wrap)
+
+
+def _leaves(roots: Sequence[Any]) -> Iterator[Tensor]:
+    edges = [each for each in roots if not isinstance(each, Tensor)]
+    edges += [get_gradient_edge(each) for each in roots if isinstance(each, Tensor) and each.requires_grad]
+    waiting = [each.node for each in edges]
+    seen = set(waiting)
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, torch._C._functions.AccumulateGrad):
+            yield node.variable
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen:
+                seen.add(following)
+                waiting.append(following)

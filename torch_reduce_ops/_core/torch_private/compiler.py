@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
-from .lookup import OpOverload, required
+from ..swap import Swap
+from .lookup import OpOverload, TorchLacksError, required, required_attribute
 
 _OVERRIDE = "override_torch and invariant"
 INDUCTOR_CONFIG = "torch._inductor.config"
@@ -33,9 +34,9 @@ def has_own_dispatch(tensor: torch.Tensor) -> bool:
     return not any(isinstance(tensor, required(_OVERRIDE, f"torch._subclasses.{n}")) for n in compilers_own)
 
 
-def forget_resolved_kernels(operator: OpOverload) -> None:
-    """The dispatcher that tracing uses remembers which key has an operator's kernel."""
-    getattr(operator, "_dispatch_cache", {}).clear()
+def resolved_kernels(operator: OpOverload) -> dict[Any, Any]:
+    """Where the dispatcher that tracing uses remembers which key has an operator's kernel."""
+    return required_attribute(_OVERRIDE, operator, "_dispatch_cache")  # type: ignore[no-any-return]
 
 
 def compile_lock() -> AbstractContextManager[Any]:
@@ -46,21 +47,55 @@ def compile_lock() -> AbstractContextManager[Any]:
 
 
 def is_compiling_here() -> bool:
-    return bool(getattr(compile_lock(), "_is_owned", bool)())
+    return "torch._dynamo" in sys.modules and bool(
+        required_attribute(_OVERRIDE, compile_lock(), "_is_owned")()
+    )
+
+
+def free_compile_lock_after_fork() -> None:
+    """In the child, where the thread that held it no longer exists."""
+    if "torch._dynamo.convert_frame" in sys.modules and not is_compiling_here():
+        required_attribute(_OVERRIDE, compile_lock(), "_at_fork_reinit")()
 
 
 def compiler_records_this_call() -> bool:
     """Whether torch.compile is about to put the program's own call in a graph, not a decomposition's."""
-    mode = required(_OVERRIDE, "torch.utils._python_dispatch:_get_current_dispatch_mode")()
-    if getattr(mode, "decomp_layers", None) != 0 or torch.compiler.is_exporting():
+    if not is_compiling_here() or torch.compiler.is_exporting():
         return False
-    return is_compiling_here()
+    mode = required(_OVERRIDE, "torch.utils._python_dispatch:_get_current_dispatch_mode")()
+    return isinstance(mode, tracing_mode()) and required_attribute(_OVERRIDE, mode, "decomp_layers") == 0
+
+
+def tracing_mode() -> Any:
+    """The type of the dispatch mode that records a graph."""
+    return required(_OVERRIDE, "torch.fx.experimental.proxy_tensor:ProxyTorchDispatchMode")
+
+
+def before_tracing(operator: Any, listener: Callable[[], None]) -> None:
+    """`listener` hears whenever a higher-order operator, such as `flex_attention`, is put in a graph."""
+    rules = required_attribute(_OVERRIDE, operator, "python_key_table")
+    record = rules[tracing_mode()]
+
+    def tell_and_record(*args: Any, **kwargs: Any) -> Any:
+        listener()
+        return record(*args, **kwargs)
+
+    rules[tracing_mode()] = tell_and_record
+    resolved_kernels(operator).clear()
+
+
+def is_freshly_compiled(function: Any) -> bool:
+    """Of an AOTCompiledFunction that is being set up: whether it was compiled just now, and not loaded."""
+    artifacts = required_attribute(_OVERRIDE, function, "_artifacts")
+    return required_attribute(_OVERRIDE, artifacts, "guard_manager") is not None
 
 
 def compiling_a_package() -> bool:
     """Whether AOTInductor is tracing."""
-    state = getattr(sys.modules.get("torch._inductor.virtualized"), "V", None)
-    return getattr(state, "aot_compilation", False) is True
+    if "torch._inductor.virtualized" not in sys.modules:
+        return False
+    state = required("AOTInductor", "torch._inductor.virtualized:V")
+    return required_attribute("AOTInductor", state, "aot_compilation") is True
 
 
 def guard_compiled_code(state: Callable[[], object], reason: str) -> None:
@@ -88,33 +123,32 @@ def guard_compiled_code(state: Callable[[], object], reason: str) -> None:
             add_guard(entry.guard_manager)
 
 
-@contextmanager
-def _changed_setting(module: str, name: str, change: Callable[[Any], Any]) -> Iterator[None]:
+def _setting(module: str, name: str, change: Callable[[Any], Any]) -> Swap:
     # In newer versions, assigning to a setting reaches only the current thread; its default reaches all.
-    entry, config = required(_OVERRIDE, f"{module}:_config")[name], sys.modules[module]
-    default, current = entry.default, getattr(config, name)
-    entry.default = change(default)
-    assigned = getattr(config, name) != change(current)
-    if assigned:
-        setattr(config, name, change(current))
-    try:
-        yield
-    finally:
-        entry.default = default
-        if assigned:
-            setattr(config, name, current)
+    entries, config = required(_OVERRIDE, f"{module}:_config"), sys.modules[module]
+    if name not in entries:
+        raise TorchLacksError(_OVERRIDE, f"{module}.{name}")
+
+    def write(values: tuple[Any, Any]) -> None:
+        entries[name].default = values[0]
+        if getattr(config, name) != values[1]:
+            setattr(config, name, values[1])
+
+    return Swap(
+        lambda: (entries[name].default, getattr(config, name)), write, lambda old: (*map(change, old),)
+    )
 
 
-def compiler_cache_tag(tag: str) -> AbstractContextManager[None]:
-    """Keeps what is compiled meanwhile apart on disk."""
-    return _changed_setting("torch.compiler.config", "cache_key_tag", lambda old: old + tag)
+def compiler_cache_tag(tag: Callable[[], str]) -> Swap:
+    """While it is held, what is compiled is kept apart on disk."""
+    return _setting("torch.compiler.config", "cache_key_tag", lambda old: old + tag())
 
 
-@contextmanager
-def inductor_rounding_as_eager() -> Iterator[None]:
+def tracing_every_graph() -> Swap:
+    """While it is held, the compiler takes no graph from the disk without tracing it first."""
+    return _setting("torch._functorch.config", "enable_autograd_cache", lambda _: False)
+
+
+def inductor_rounding_as_eager() -> list[Swap]:
     """It then keeps each cast, contracts no multiply-add, and divides and treats denormals as eager code."""
-    with ExitStack() as undo:
-        for name in _AS_EAGER:
-            if name in getattr(sys.modules.get(INDUCTOR_CONFIG), "_config", ()):
-                undo.enter_context(_changed_setting(INDUCTOR_CONFIG, name, lambda _: True))
-        yield
+    return [_setting(INDUCTOR_CONFIG, name, lambda _: True) for name in _AS_EAGER]

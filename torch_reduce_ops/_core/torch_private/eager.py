@@ -1,13 +1,8 @@
-"""Shortcuts of eager code, thread-local state, and the dispatcher."""
+"""Shortcuts of eager code, and of the dispatcher."""
 
 from __future__ import annotations
 
-import atexit
-import ctypes
-import sys
-import time
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
@@ -15,7 +10,7 @@ from torch import DispatchKey
 
 from .lookup import KeySet, OpOverload, optional, required
 
-# These four are only quicker than the public functions.
+# These five are only quicker than the public functions.
 current_cuda_device: Callable[[], int] = optional("torch._C:_cuda_getDevice", torch.cuda.current_device)
 current_cuda_stream: Callable[[int], int] = optional(
     "torch._C:_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
@@ -28,41 +23,13 @@ empty_on_cpu, empty_on_cuda = (
     for device in ("cpu", "cuda")
 )
 
+share_storage: Callable[[torch.Tensor, torch.Tensor], bool] = optional(
+    "torch._C:_is_alias_of", lambda first, second: first.untyped_storage() is second.untyped_storage()
+)
+
 JaggedTensor = optional("torch.nested._internal.nested_tensor:NestedTensor")
 
 FunctionalTensorMode = optional("torch._subclasses.functional_tensor:FunctionalTensorMode")
-
-_has_in_thread = optional("torch._C:_is_key_in_tls", lambda key: False)
-
-
-def get_thread_state(key: str) -> Any:
-    """Unlike Python's thread-local state, torch's follows a backward onto the device's thread."""
-    return torch._C._get_obj_in_tls(key) if _has_in_thread(key) else None
-
-
-@cache
-def _stash() -> Callable[[str, Any], None]:
-    stash, _, _ = (
-        required("use_backend", f"torch._C:{name}")
-        for name in ("_stash_obj_in_tls", "_get_obj_in_tls", "_is_key_in_tls")
-    )
-
-    def with_a_reference(key: str, value: Any) -> None:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
-        stash(key, value)
-
-    # A thread takes the GIL to drop its state just after it is joined, and aborts if Python is exiting.
-    atexit.register(time.sleep, 0.05)
-
-    # torch 2.11 takes no reference to the value, and still releases one later.
-    probe = object()
-    before = sys.getrefcount(probe)
-    with_a_reference("torch_reduce_ops.probe", probe)
-    return with_a_reference if sys.getrefcount(probe) == before + 1 else stash
-
-
-def set_thread_state(key: str, value: Any) -> None:
-    _stash()(key, value)
 
 
 def without_key(key: DispatchKey, feature: str) -> Any:
@@ -91,6 +58,20 @@ def past_backend_select(operator: OpOverload) -> Callable[..., Any]:
 
 def without_autocast() -> Any:
     return required("invariant", "torch._C:_DisableAutocast")()
+
+
+def attention_kernel_of_torch(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, is_causal: bool, enable_gqa: bool
+) -> Any:
+    """The SDPBackend that torch would choose, or None if it would refuse the call."""
+    choose, kernels = (
+        required("invariant", "torch:_fused_sdp_choice"),
+        required("invariant", "torch._C:_SDPBackend"),
+    )
+    try:
+        return kernels(choose(query, key, value, mask, 0.0, is_causal, enable_gqa=enable_gqa))
+    except (RuntimeError, IndexError):
+        return None
 
 
 def schema_of(operator: OpOverload) -> Any:

@@ -37,3 +37,10 @@ def required(feature: str, name: str) -> Any:
     if found is None:
         raise TorchLacksError(feature, name.replace(":", "."))
     return found
+
+
+def required_attribute(feature: str, owner: Any, name: str) -> Any:
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        raise TorchLacksError(feature, f"{type(owner).__module__}.{type(owner).__name__}.{name}") from None

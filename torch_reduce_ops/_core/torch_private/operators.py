@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 
+from ..swap import Swap, wrapped_attribute
 from .eager import schema_of
 from .lookup import OpOverload, required
 
@@ -26,7 +27,7 @@ def aten_operator(name: str) -> OpOverload | None:
 
 
 def all_operators(in_namespace: Callable[[str], bool]) -> list[Any]:
-    """But for this package's own."""
+    """Every registered operator in those namespaces, except those of this package."""
     names = required(_INVARIANT, "torch._C:_dispatch_get_all_op_names")()
     wanted = [
         each for each in names if in_namespace(each.partition("::")[0]) and not each.startswith("redux")
@@ -36,6 +37,10 @@ def all_operators(in_namespace: Callable[[str], bool]) -> list[Any]:
 
 def _has_kernel(operator: OpOverload, key: str) -> bool:
     return bool(required(_INVARIANT, "torch._C:_dispatch_has_kernel_for_dispatch_key")(operator.name(), key))
+
+
+def has_cpu_kernel(operator: OpOverload) -> bool:
+    return _has_kernel(operator, "CPU")
 
 
 def is_composite(operator: OpOverload) -> bool:
@@ -50,6 +55,7 @@ def vmap_decomposition_keys(operator: OpOverload) -> list[str]:
     return keys if is_composite(operator) else []
 
 
+@cache
 def tensor_parameters(operator: OpOverload) -> list[int]:
     return [at for at, each in enumerate(schema_of(operator).arguments) if str(each.type) == "Tensor"]
 
@@ -65,6 +71,7 @@ def reaches_a_device(operator: OpOverload) -> bool:
     )
 
 
+@cache
 def out_names(operator: OpOverload) -> list[str]:
     return [each.name for each in schema_of(operator).arguments if each.is_out]
 
@@ -85,24 +92,26 @@ def writing_forms(operator: OpOverload) -> list[OpOverload]:
     return [
         each
         for each in forms
-        if schema_of(each).is_mutable and parameters(each) == parameters(operator) and reaches_a_device(each)
+        if each is not operator
+        and schema_of(each).is_mutable
+        and parameters(each) == parameters(operator)
+        and reaches_a_device(each)
     ]
 
 
-@contextmanager
-def hearing_of_new_operators(listener: Callable[[list[Any]], None]) -> Iterator[None]:
-    """Python finds another package's operator through `torch.ops` before it can call it, and only once."""
-    namespaces = required(_INVARIANT, "torch._ops:_OpNamespace")
-    find = namespaces.__getattr__
+def hearing_of_new_operators(listener: Callable[[list[Any]], None]) -> Swap:
+    """While it is held, `listener` hears of other packages' operators before Python first calls them.
 
-    def find_and_tell(namespace: Any, name: str) -> Any:
-        packet = find(namespace, name)
-        if namespace.name != "aten" and not namespace.name.startswith("redux"):
-            listener([getattr(packet, each) for each in packet.overloads()])
-        return packet
+    Python must find an operator through `torch.ops` before it can call it, and does so only once.
+    """
 
-    namespaces.__getattr__ = find_and_tell
-    try:
-        yield
-    finally:
-        namespaces.__getattr__ = find
+    def telling(find: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
+        def find_and_tell(namespace: Any, name: str) -> Any:
+            packet = find(namespace, name)
+            if namespace.name != "aten" and not namespace.name.startswith("redux"):
+                listener([getattr(packet, each) for each in packet.overloads()])
+            return packet
+
+        return find_and_tell
+
+    return wrapped_attribute(required(_INVARIANT, "torch._ops:_OpNamespace"), "__getattr__", telling)

@@ -23,6 +23,8 @@ Labels = Sequence[Hashable]
 
 
 def row_dims(op: Any, call: Call) -> tuple[int, ...]:
+    if op.name == "_group_norm" or getattr(call, "formula", None) == "GROUP_NORM":
+        return wrap_dims(op.name, call.input.dim(), [-3, -2, -1])  # Its parameters span all the groups.
     if isinstance(op, RowOperator) and not isinstance(op, RowBackward):
         return op.row_call(call).dims
     return wrap_dims(op.name, call.input.dim(), call.dims if isinstance(op, RowBackward) else [call.dim])

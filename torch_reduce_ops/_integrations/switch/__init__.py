@@ -2,49 +2,64 @@
 
 from __future__ import annotations
 
+import atexit
 import inspect
+import os
 import threading
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from contextlib import contextmanager
+from functools import cache, partial, reduce
+from operator import or_
 from typing import NamedTuple
-
-import torch
 
 from torch_reduce_ops._core.after_import import after_import
 from torch_reduce_ops._core.scope import Scope
+from torch_reduce_ops._core.swap import Swap
 from torch_reduce_ops._core.torch_private.compiler import (
     INDUCTOR_CONFIG,
     compile_lock,
     compiler_cache_tag,
+    free_compile_lock_after_fork,
     guard_compiled_code,
     inductor_rounding_as_eager,
+    tracing_every_graph,
 )
-from torch_reduce_ops._core.torch_private.operators import all_operators, hearing_of_new_operators
+from torch_reduce_ops._core.torch_private.lookup import OpOverload
+from torch_reduce_ops._core.torch_private.operators import (
+    all_operators,
+    hearing_of_new_operators,
+    reaches_a_device,
+)
 
+from .. import prepare_inductor
 from .covers import cover_kernels
-from .dispatcher import Layer, Replacements
+from .covers.fast_path import transformer_layers_on_their_ordinary_path
+from .dispatcher import LAYERS, Layer, Replacements
 from .report import Report
-from .sums import sum_kernels, sums_past_the_watchers
+from .sums import sum_kernels, sums_before_the_watchers
+from .unseen import watch_code_past_the_dispatcher
 from .watch import Watch, watchers
+
+_ALL_LAYERS = Layer.COVERS | Layer.WATCHERS | Layer.SUMS
 
 
 class _Entry(NamedTuple):
-    layers: tuple[Layer, ...]
+    layers: Layer
     strict: bool = False
     report: Report | None = None
 
 
 _lock = threading.RLock()
 _entries: dict[object, _Entry] = {}  # In the order in which they were entered.
-_undo: dict[Layer, ExitStack] = {}
 _watch = Watch()
-_compiler_settings = ExitStack()
+_settings: list[tuple[Swap, Callable[[], bool]]] = []  # Each is held while its condition is true.
+_other_operators: set[OpOverload] = set()  # Of other namespaces than aten, once they have been judged.
+_definitions_seen: int | None = None
 
 
 def _state() -> tuple[object, ...]:
-    return tuple(_replacements().active), _watch.strict, bool(_watch.reports)
+    return _replacements().active, _watch.strict, bool(_watch.reports)
 
 
 @cache
@@ -52,14 +67,22 @@ def _replacements() -> Replacements:
     return Replacements()
 
 
-def _set_up_the_compiler() -> None:
+def _hold_settings() -> None:
+    for setting, is_wanted in _settings:
+        setting.hold(is_wanted())
+
+
+def _add_compiler_settings() -> None:
+    def tag() -> str:  # An audit must see code being traced, so it finds none on disk.
+        return f"torch_reduce_ops{_state()}{uuid.uuid4() if _watch.reports else ''}"
+
+    added = [(each, is_invariant) for each in inductor_rounding_as_eager()]
+    added.append((compiler_cache_tag(tag), lambda: bool(_replacements().active)))
+    # A warning comes while a graph is traced. Under `strict`, a graph that would warn never reaches the disk.
+    added.append((tracing_every_graph(), lambda: _watch.covering and not _watch.strict))
     with _lock:
-        _compiler_settings.close()
-        if _entries:  # An audit must see code being traced, so it finds none on disk.
-            tag = f"torch_reduce_ops{_state()}{uuid.uuid4() if _watch.reports else ''}"
-            _compiler_settings.enter_context(compiler_cache_tag(tag))
-        if _watch.covering:
-            _compiler_settings.enter_context(inductor_rounding_as_eager())
+        _settings.extend(added)
+        _hold_settings()
 
 
 @cache
@@ -67,71 +90,94 @@ def _follow_the_compiler() -> None:
     """Importing it takes seconds, so that is left to the program."""
     reason = "invariant, audit or override_torch was entered or left"
     after_import("torch._dynamo", lambda: guard_compiled_code(_state, reason))
-    after_import(INDUCTOR_CONFIG, _set_up_the_compiler)
+    after_import(INDUCTOR_CONFIG, _add_compiler_settings)
+    prepare_inductor()
 
 
 @cache
 def _register(layer: Layer) -> None:
     if layer is Layer.WATCHERS:
         _replacements().add(layer, watchers(_watch, all_operators(lambda namespace: namespace == "aten")))
+        watch_code_past_the_dispatcher(_watch)
+        _settings.append((hearing_of_new_operators(_watch_others), lambda: _watch.is_on))
     elif layer is Layer.COVERS:
-        _replacements().add(layer, [*cover_kernels(), *sums_past_the_watchers()])
+        _replacements().add(layer, [*cover_kernels(), *sums_before_the_watchers()])
+        _settings.extend((each, is_invariant) for each in transformer_layers_on_their_ordinary_path())
     else:
         _replacements().add(layer, sum_kernels())
 
 
-@contextmanager
-def _in_effect(layer: Layer) -> Iterator[None]:
-    _register(layer)
-    with ExitStack() as undo:
-        if layer is Layer.COVERS:
-            _watch.warned.clear()
-            # The fused path of nn.MultiheadAttention calls none of the operators that are covered.
-            undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
-            torch.backends.mha.set_fastpath_enabled(False)
-        elif layer is Layer.WATCHERS:
-            _watch_others(all_operators(lambda namespace: namespace != "aten"))
-            undo.enter_context(hearing_of_new_operators(_watch_others))
-        yield
-
-
-def _watch_others(operators: list[object]) -> None:
+def _watch_others(operators: list[OpOverload]) -> None:
     with _lock:
-        _replacements().add(Layer.WATCHERS, watchers(_watch, operators))
+        new = [each for each in operators if each not in _other_operators]
+        _replacements().add(Layer.WATCHERS, watchers(_watch, new))
+        _other_operators.update(filter(reaches_a_device, new))
+
+
+def _watch_operators_defined_meanwhile() -> None:
+    global _definitions_seen
+    if _definitions_seen is None or _definitions_seen != _replacements().count_definitions():
+        _watch_others(all_operators(lambda namespace: namespace != "aten"))
+        _definitions_seen = _replacements().count_definitions()
 
 
 def _apply() -> None:
+    """Puts in effect what the entries ask for. If it is interrupted, calling it again finishes the job."""
     entries = list(_entries.values())
-    wanted = [layer for layer in Layer if any(layer in each.layers for each in entries)]
+    wanted = reduce(or_, (each.layers for each in entries), Layer(0))
     if wanted:  # First, since code that is compiled already is tied to the state as it is now.
         _follow_the_compiler()
-    for layer in wanted:
-        if layer not in _undo:
-            undo = ExitStack()
-            undo.enter_context(_in_effect(layer))
-            _undo[layer] = undo
+    for layer in LAYERS:
+        if layer in wanted:
+            _register(layer)
+    if Layer.WATCHERS in wanted and not _watch.is_on:
+        _watch_operators_defined_meanwhile()
     covering = [each for each in entries if Layer.COVERS in each.layers]
+    if not covering:
+        _watch.warned.clear()
     _watch.covering, _watch.strict = bool(covering), bool(covering) and covering[-1].strict
     _watch.reports = [each.report for each in entries if each.report is not None]
-    if wanted != list(_replacements().active):
-        _replacements().switch(wanted)
-    for layer in [each for each in _undo if each not in wanted]:
-        _undo.pop(layer).close()
-    _set_up_the_compiler()
+    _replacements().switch(wanted.value)
+    _hold_settings()
 
 
 def _set(key: object, entry: _Entry | None) -> None:
-    # Code that was being compiled meanwhile would hold some operators of each kind.
-    with compile_lock(), _lock:
-        _entries.pop(key, None)
-        if entry:
-            _entries[key] = entry
-        try:
-            _apply()
-        except BaseException:
+    """Adds, replaces or removes an entry. If that fails or is interrupted, the entry ends up removed."""
+
+    def change(entry: _Entry | None) -> None:
+        # Code that was being compiled meanwhile would hold some operators of each kind.
+        with compile_lock(), _lock:
             _entries.pop(key, None)
+            if entry:
+                _entries[key] = entry
             _apply()
-            raise
+
+    try:
+        change(entry)
+    except BaseException:
+        change(None)
+        raise
+
+
+@atexit.register
+def _switch_off() -> None:
+    """torch's own exit handler comes later, and removes our operators. A `__del__` after it needs torch's."""
+    if _entries:
+        _entries.clear()
+        _watch.covering = _watch.strict = False
+        _replacements().switch(0)
+
+
+def _after_fork_in_the_child() -> None:
+    _lock.release()
+    if _replacements.cache_info().currsize:  # Another thread may have been about to enter or leave.
+        free_compile_lock_after_fork()
+
+
+# A fork waits for an entry or an exit on another thread, which the child would otherwise inherit half done.
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_after_fork_in_the_child
+)
 
 
 def _enter(entry: _Entry) -> Callable[[], None]:
@@ -152,12 +198,12 @@ def invariant(strict: bool = False) -> Scope:
     It holds for the whole process, and nests. An operator that it cannot vouch for warns once, or with
     `strict` raises.
     """
-    return Scope(partial(_enter, _Entry(tuple(Layer), _flag("invariant", "strict", strict))))
+    return Scope(partial(_enter, _Entry(_ALL_LAYERS, _flag("invariant", "strict", strict))))
 
 
 def set_invariant(enabled: bool, strict: bool = False) -> None:
     """Turns `invariant` on until it is turned off again. A `with invariant()` that is open stays so."""
-    entry = _Entry(tuple(Layer), _flag("set_invariant", "strict", strict))
+    entry = _Entry(_ALL_LAYERS, _flag("set_invariant", "strict", strict))
     _set(set_invariant, entry if _flag("set_invariant", "enabled", enabled) else None)
 
 
@@ -169,7 +215,7 @@ def is_invariant() -> bool:
 def audit() -> Iterator[Report]:
     """Changes no result, and reports the operators that ran and that `invariant` does not vouch for."""
     report = Report()
-    with Scope(partial(_enter, _Entry((Layer.WATCHERS,), report=report))):
+    with Scope(partial(_enter, _Entry(Layer.WATCHERS, report=report))):
         yield report
 
 
@@ -184,7 +230,7 @@ def override_torch(*mistaken: None) -> Scope:
             f"override_torch takes no arguments, but got {mistaken[0]!r}. "
             "As a decorator it needs parentheses: @override_torch()"
         )
-    return Scope(partial(_enter, _Entry((Layer.SUMS,))))
+    return Scope(partial(_enter, _Entry(Layer.SUMS)))
 
 
 override_torch.__signature__ = inspect.Signature()  # type: ignore[attr-defined]

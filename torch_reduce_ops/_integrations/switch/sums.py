@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,10 +12,11 @@ from torch import Tensor
 
 from torch_reduce_ops._core.dtypes import FLOATS
 from torch_reduce_ops._core.torch_private.autograd import forward_mode_may_be_on, has_tangent
-from torch_reduce_ops._core.torch_private.compiler import compiler_records_this_call
+from torch_reduce_ops._core.torch_private.compiler import compiler_records_this_call, is_compiling_here
 from torch_reduce_ops._core.torch_private.dtensor import is_dtensor
 from torch_reduce_ops._core.torch_private.lookup import OpOverload
 from torch_reduce_ops._operators.reductions import REDUCTIONS, Options, Reduction
+from torch_reduce_ops._operators.slopes import quotient
 
 from .covers.cover import is_dense, is_ours_to_take
 from .dispatcher import BEFORE_DEVICE, AtenKernel, Function
@@ -43,13 +44,30 @@ def _takes_out(input: Tensor, out: Tensor) -> bool:
     return _is_taken(out) and out.device == input.device and is_dtensor(out) == is_dtensor(input)
 
 
-def _reduce(reduction: Reduction, torchs: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _converts_integers(input: Tensor, kwargs: Mapping[str, Any]) -> bool:
+    """Whether a call asks for a float result of integers or bools, which makes its order matter."""
+    dtype = kwargs.get("dtype") or getattr(kwargs.get("out"), "dtype", None)
+    return not input.is_floating_point() and dtype in FLOATS and is_dense(input)
+
+
+def _reduce(
+    reduction: Reduction,
+    torchs: Function,
+    input: Tensor,
+    *args: Any,
+    takes_integers: bool = False,
+    **kwargs: Any,
+) -> Any:
     out, dtype = kwargs.get("out"), kwargs.get("dtype")
     if dtype is None and out is not None and not reduction.takes_ord:
         dtype = out.dtype
     positional = ("ord", "dim", "keepdim") if reduction.takes_ord else ("dim", "keepdim")
     options = Options(dtype=dtype, **dict(zip(positional, args, strict=False)))
-    taken = _is_taken(input) and dtype in (None, *FLOATS) and options.ord in _ORDS
+    taken = (
+        (_is_taken(input) or (takes_integers and is_ours_to_take(input)))
+        and dtype in (None, *FLOATS)
+        and options.ord in _ORDS
+    )
     if not taken or isinstance(options.ord, complex) or (out is not None and not _takes_out(input, out)):
         return torchs(input, *args, **kwargs)
     if isinstance(options.dim, (int, torch.SymInt)):
@@ -66,6 +84,13 @@ def _foreach_norm(torchs: Function, inputs: Sequence[Tensor], ord: Any = 2, dtyp
     if ord not in _ORDS or not any(map(_is_taken, inputs)):
         return torchs(inputs, ord, dtype)
     return [torch.linalg.vector_norm(each, ord, dtype=dtype) for each in inputs]
+
+
+def _nanmean(torchs: Function, input: Tensor, dim: Any = None, keepdim: bool = False, **kwargs: Any) -> Any:
+    """As torch composes it, but for the division, which a compiler for a GPU would only approximate."""
+    if not (is_compiling_here() and _is_taken(input) and input.is_cuda):
+        return torchs(input, dim, keepdim, **kwargs)
+    return quotient(input.nansum(dim, keepdim, **kwargs), (~input.isnan()).sum(dim, keepdim))
 
 
 def _at_autograd(run: Function, torchs: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -108,10 +133,15 @@ def _operators(overloads: str) -> Iterator[OpOverload]:
 SUM_OPERATORS = frozenset(_operators(" ".join(_OVERLOADS.values())))
 
 
-def vouches_for_sum(operator: OpOverload, args: Sequence[Any]) -> bool:
-    """Norms that only count or compare have no order."""
+def vouches_for_sum(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Norms that only count or compare have no order, and nor has a sum in integers."""
     ords = args[1:2] if "norm" in operator.name() else ()
-    return _is_dense_float(args[0]) and all(each in (*_ORDS, 0, -math.inf) for each in ords)
+    dtype = kwargs.get("dtype") or kwargs.get("out", args[0]).dtype
+    return is_dense(args[0]) and not dtype.is_complex and all(each in (*_ORDS, 0, -math.inf) for each in ords)
+
+
+def _namesake(name: str, operator: OpOverload) -> str:
+    return "" if operator.name().endswith("out") else f"redux::{name}"
 
 
 def sum_kernels() -> Iterator[AtenKernel]:
@@ -121,8 +151,9 @@ def sum_kernels() -> Iterator[AtenKernel]:
         by_key: dict[str, Function] = {"CPU": run, "CUDA": run}
         by_key |= dict.fromkeys(("AutogradCPU", "AutogradCUDA"), partial(_at_autograd, run))
         for operator in _operators(overloads):
-            yield AtenKernel(operator, by_key, to_namesake=not operator.name().endswith("out"))
+            yield AtenKernel(operator, by_key, only_floats=True, namesake=_namesake(name, operator))
             yield AtenKernel(operator, {"Python": partial(_past_autograd, run)})
+    yield AtenKernel(torch.ops.aten.nanmean.default, dict.fromkeys(("AutogradCUDA", "Python"), _nanmean))
     # On the CPU, torch's own kernel already takes one norm after another.
     by_key = {"CUDA": _foreach_norm, "Python": partial(_past_autograd, _foreach_norm)}
     yield AtenKernel(torch.ops.aten._foreach_norm.Scalar, by_key)
@@ -131,10 +162,21 @@ def sum_kernels() -> Iterator[AtenKernel]:
             yield AtenKernel(operator, {"Python": partial(keep, opaque_twin(operator))})
 
 
-def sums_past_the_watchers() -> Iterator[AtenKernel]:
-    """In inference mode a watcher hears of a sum first, and has nothing to say of one on plain floats."""
-    for operator in SUM_OPERATORS:
-        if not operator.name().endswith("out"):
+def _of_integers(reduction: Reduction, torchs: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if reduction.takes_ord or not _converts_integers(input, kwargs):
+        return torchs(input, *args, **kwargs)
+    return _reduce(reduction, torchs, input, *args, takes_integers=True, **kwargs)
+
+
+def sums_before_the_watchers() -> Iterator[AtenKernel]:
+    """What `invariant` adds to `override_torch`: the float sums of integers and bools.
+
+    In inference mode a sum of plain floats comes here too, and goes straight to our operator.
+    """
+    for name, overloads in _OVERLOADS.items():
+        run = partial(_of_integers, REDUCTIONS[name])
+        for operator in _operators(overloads):
             yield AtenKernel(
-                operator, {BEFORE_DEVICE: lambda torchs, *a, **k: torchs(*a, **k)}, to_namesake=True
+                operator, {BEFORE_DEVICE: run}, only_floats=True, namesake=_namesake(name, operator)
             )
+            yield AtenKernel(operator, {"Python": partial(_past_autograd, run)})

@@ -22,17 +22,20 @@ from .sums import SUM_OPERATORS, vouches_for_sum
 class Verdict(Enum):
     VOUCHED = auto()
     COVERED = auto()  # For the calls that its cover takes.
+    COVERED_WHEN_TRACED = auto()  # In eager code it only calls an operator that is covered.
     REPLACED = auto()  # torch reaches it only from a covered operator. A direct call is not vouched for.
     NOT_VOUCHED = auto()
 
 
-# So are views, and what torch tags as pointwise. covers/elementwise.py has the exceptions on the CPU.
+# Views have no order either, nor has what torch tags as pointwise. Some of these keep their bits only with
+# the help of a cover: see covers/elementwise.py, covers/selections.py and covers/writes.py.
 _NO_ORDER = """
     _add_relu _aminmax _amp_foreach_non_finite_check_and_unscale _amp_update_scale _assert_async
     _assert_tensor_metadata _chunk_cat _copy_from _copy_from_and_resize _cummax_helper _cummin_helper
     _efficientzerotensor _fake_quantize_per_tensor_affine_cachemask_tensor_qparams _functional_assert_async
     _fused_adagrad _fused_adam _fused_adamw _fused_sdp_choice _fused_sgd _has_same_storage_numel _lazy_clone
-    _linalg_check_errors _local_scalar_dense _masked_scale _new_zeros_with_same_feature_meta
+    _linalg_check_errors _local_scalar_dense _masked_scale _nested_tensor_from_tensor_list _nested_tensor_size
+    _nested_tensor_storage_offsets _nested_tensor_strides _new_zeros_with_same_feature_meta
     _pack_padded_sequence _pin_memory _prelu_kernel _prelu_kernel_backward _reshape_copy _resize_output
     _stack _to_copy _unique _unique2 _unsafe_index _unsafe_masked_index _unsafe_view
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d adaptive_max_pool2d
@@ -49,11 +52,11 @@ _NO_ORDER = """
     nanmedian new_empty new_empty_strided new_full new_ones new_zeros nll_loss2d_backward nll_loss_backward
     nonzero nonzero_static ones ones_like pixel_shuffle pixel_unshuffle record_stream reflection_pad1d
     reflection_pad2d reflection_pad3d repeat repeat_interleave replication_pad1d replication_pad2d
-    replication_pad3d resize resize_as roll rot90 rrelu_with_noise_backward scalar_tensor searchsorted
+    replication_pad3d resize resize_as roll rot90 rrelu_with_noise_backward scalar_tensor scatter searchsorted
     select_backward select_scatter set shallow_copy_data slice_backward slice_scatter
-    soft_margin_loss_backward softshrink softshrink_backward sort sparse_dim stack take threshold topk tril
-    triu unique_consecutive unique_dim unique_dim_consecutive unsafe_split unsafe_split_with_sizes
-    upsample_nearest1d upsample_nearest2d upsample_nearest3d zero zeros zeros_like
+    soft_margin_loss_backward softshrink softshrink_backward sort sparse_dim stack take threshold
+    to_padded_tensor topk tril triu unique_consecutive unique_dim unique_dim_consecutive unsafe_split
+    unsafe_split_with_sizes upsample_nearest1d upsample_nearest2d upsample_nearest3d zero zeros zeros_like
 """
 
 # Which numbers an element draws depends on its place in the batch, as it should.
@@ -66,8 +69,8 @@ _RANDOM = """
 
 # Their kernels leave all summing to operators that are covered, or watched.
 _THROUGH_OTHERS = """
-    _euclidean_dist _trilinear binary_cross_entropy binary_cross_entropy_with_logits dist huber_loss
-    linalg__powsum mse_loss norm powsum renorm smooth_l1_loss soft_margin_loss
+    _euclidean_dist _index_put_impl _trilinear binary_cross_entropy binary_cross_entropy_with_logits dist
+    huber_loss mse_loss norm renorm smooth_l1_loss soft_margin_loss
 """
 
 _REPLACED = """
@@ -77,7 +80,7 @@ _REPLACED = """
     _scaled_dot_product_efficient_attention_backward _scaled_dot_product_flash_attention
     _scaled_dot_product_flash_attention_backward _scaled_dot_product_flash_attention_for_cpu
     _scaled_dot_product_flash_attention_for_cpu_backward _transformer_encoder_layer_fwd native_group_norm
-    native_group_norm_backward native_layer_norm_backward to_padded_tensor
+    native_group_norm_backward native_layer_norm_backward
 """
 
 # Of other namespaces: those that only move data, and the collectives that sum.
@@ -91,8 +94,8 @@ _MOVING_NAMESPACES = (
     "rngprims",
     "streams",
 )
-_INSIDE_ATEN = "_native"  # Kernels of aten's operators, which have been judged by then.
-_COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional")
+_DSL_KERNELS = "_native"  # torch chooses these for some calls of aten's operators, by their shapes.
+COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional")
 _MOVING = ("inductor::_reinterpret_tensor", "inductor::accumulate_grad_", "inductor::resize_storage_bytes_")
 
 _VOUCHED = frozenset((_NO_ORDER + _RANDOM + _THROUGH_OTHERS).split())
@@ -108,13 +111,16 @@ def _is_pointwise(name: str) -> bool:
 def verdict_on(operator: OpOverload) -> Verdict:
     namespace, full_name = operator.namespace, operator.name().partition(".")[0]
     if namespace != "aten":
-        moves = namespace in (*_MOVING_NAMESPACES, _INSIDE_ATEN) or full_name in _MOVING or operator.is_view
-        moves |= namespace in _COLLECTIVES and "reduce" not in full_name
+        if namespace == _DSL_KERNELS:
+            return Verdict.REPLACED
+        moves = namespace in _MOVING_NAMESPACES or full_name in _MOVING or operator.is_view
+        moves |= namespace in COLLECTIVES and "reduce" not in full_name
         return Verdict.VOUCHED if moves or namespace.partition("_")[0] == "redux" else Verdict.NOT_VOUCHED
     name = full_name.removeprefix("aten::").removeprefix("_foreach_")
     name = name if name.endswith("__") else name.removesuffix("_")
-    if cover := covers_by_operator().get(operator):
-        return Verdict.VOUCHED if cover.level is Level.CPU else Verdict.COVERED
+    cover = covers_by_operator().get(operator)
+    if cover and cover.run and cover.level not in (Level.CPU, Level.EAGER):
+        return Verdict.COVERED_WHEN_TRACED if cover.level is Level.TRACED else Verdict.COVERED
     if operator in SUM_OPERATORS:
         return Verdict.COVERED
     if name in _VOUCHED or operator.is_view or _TAGS & set(operator.tags) or _is_pointwise(name):
@@ -124,4 +130,4 @@ def verdict_on(operator: OpOverload) -> Verdict:
 
 def is_covered_call(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     cover = covers_by_operator().get(operator)
-    return cover.takes(args, kwargs) if cover else vouches_for_sum(operator, args)
+    return cover.takes(args, kwargs) if cover else vouches_for_sum(operator, args, kwargs)

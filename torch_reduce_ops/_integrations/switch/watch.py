@@ -11,10 +11,16 @@ from typing import Any
 from torch_reduce_ops._core.torch_private.compiler import compiler_records_this_call
 from torch_reduce_ops._core.torch_private.operators import is_composite, reaches_a_device
 
-from .covers.cover import tensors_in
+from .covers.cover import has_floats, tensors_in
 from .dispatcher import BEFORE_DEVICE, AtenKernel, Function
 from .report import Report, callers_line
-from .table import Verdict, is_covered_call, verdict_on
+from .table import COLLECTIVES, Verdict, is_covered_call, verdict_on
+
+_IN_A_BATCH = "its bits may depend on the batch"
+_ACROSS_RANKS = (
+    "its bits may depend on the number of ranks. Sum gradients with torch_reduce_ops.distributed.accumulate, "
+    "and other tensors with torch_reduce_ops.distributed.all_reduce"
+)
 
 
 class Watch:
@@ -24,10 +30,14 @@ class Watch:
         self.warned: set[str] = set()
         self._thread = threading.local()
 
-    def _notice(self, name: str) -> None:
+    @property
+    def is_on(self) -> bool:
+        return self.covering or bool(self.reports)
+
+    def notice(self, name: str, risk: str = _IN_A_BATCH) -> None:
         for report in self.reports:
             report._add(name)
-        message = f"torch_reduce_ops.invariant does not vouch for {name}: its bits may depend on the batch"
+        message = f"torch_reduce_ops.invariant does not vouch for {name}: {risk}"
         if self.strict:
             raise RuntimeError(f"{message}. Without strict, this is a warning.")
         if self.covering and name not in self.warned:
@@ -38,15 +48,18 @@ class Watch:
         tensors = tensors_in(args, kwargs)
         if (
             getattr(self._thread, "inside", False)
-            or not any(
-                (each.is_floating_point() or each.is_complex()) and not each.is_meta for each in tensors
+            or not has_floats(tensors, kwargs)
+            or all(each.is_meta for each in tensors)
+            or (
+                verdict in (Verdict.COVERED, Verdict.COVERED_WHEN_TRACED)
+                and is_covered_call(operator, args, kwargs)
             )
-            or (verdict is Verdict.COVERED and is_covered_call(operator, args, kwargs))
             or is_composite(operator)
         ):
             return torchs(*args, **kwargs)
         if self.covering or verdict is not Verdict.REPLACED:
-            self._notice(operator.name().partition(".")[0])
+            name = operator.name().partition(".")[0]
+            self.notice(name, _ACROSS_RANKS if operator.namespace in COLLECTIVES else _IN_A_BATCH)
         self._thread.inside = True  # What it calls in turn is its own affair.
         try:
             return torchs(*args, **kwargs)
@@ -63,4 +76,7 @@ def watchers(watch: Watch, operators: Iterable[Any]) -> Iterator[AtenKernel]:
     for operator in filter(reaches_a_device, operators):
         if (verdict := verdict_on(operator)) is not Verdict.VOUCHED:
             call = partial(watch.call, operator, verdict)
-            yield AtenKernel(operator, {BEFORE_DEVICE: call, "Python": partial(_when_compiling, call)})
+            keys: dict[str, Function] = {"Python": partial(_when_compiling, call)}
+            if verdict is not Verdict.COVERED_WHEN_TRACED:
+                keys[BEFORE_DEVICE] = call
+            yield AtenKernel(operator, keys, only_floats=True)

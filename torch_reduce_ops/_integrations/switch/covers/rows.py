@@ -1,4 +1,4 @@
-"""torch's softmaxes, variances, norms and losses, from ours."""
+"""torch's softmaxes, variances and norms, from ours."""
 
 from __future__ import annotations
 
@@ -10,15 +10,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_reduce_ops._core.dtypes import widened
-from torch_reduce_ops._core.torch_private.dtensor import is_dtensor, replicated_beside
+from torch_reduce_ops._core.dtypes import HALVES, widened
 
-from .cover import Level, covers, namesakes, redux
+from .cover import Level, covers, namesakes, redux, will_be_saved
 
-_REDUCTIONS = "none", "mean", "sum"
+namesakes("softmax.int log_softmax.int")
 
-namesakes("softmax.int log_softmax.int logsumexp rms_norm")
-covers("cumsum")(lambda input, dim, dtype=None: redux.cumsum.default(input, dim, dtype=dtype))
+
+@covers("logsumexp", Level.AUTOGRAD, namesake="redux::logsumexp", takes_integers=True)
+def _logsumexp(input: Tensor, dim: Sequence[int], keepdim: bool = False) -> Any:
+    return redux.logsumexp.default(
+        input if input.is_floating_point() else input.to(torch.get_default_dtype()), dim, keepdim
+    )
+
+
+@covers("rms_norm", Level.AUTOGRAD, namesake="redux::rms_norm")
+def _rms_norm(
+    input: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Any:
+    has_fused_kernel = input.is_cuda and (weight is None or weight.dtype == input.dtype)
+    torch_copies = not input.is_contiguous() if has_fused_kernel else input.dtype in HALVES
+    if torch_copies and will_be_saved(input, weight):
+        input = input.clone(memory_format=torch.contiguous_format)
+    return redux.rms_norm.default(input, shape, weight, eps)
 
 
 def _softmax(name: str, input: Tensor, dim: int, half_to_float: bool) -> Any:
@@ -52,7 +66,11 @@ def _spread(
 ) -> Any:
     correction = 1.0 if correction is None else correction
     spread = getattr(redux, name).default(input, dim, correction=correction, keepdim=keepdim)
-    return (spread, redux.mean.default(input, dim, keepdim)) if with_mean else spread
+    if not with_mean:
+        return spread
+    # A float32 sum of a long row would lose the digits of a large mean that the spread is measured against.
+    dtype = torch.float64 if input.dtype == torch.float32 else None
+    return spread, redux.mean.default(input, dim, keepdim, dtype=dtype).to(input.dtype)
 
 
 for _name in ("var", "std"):
@@ -85,53 +103,12 @@ def _group_norm(
         or any(x is not None and x.shape != channels for x in (weight, bias))
     ):
         return NotImplemented
-    length = channels[0] // groups * math.prod(input.shape[2:])
-    rows = input.to(widened(input.dtype)).reshape(input.shape[0], groups, length)
-    result = redux.layer_norm.default(rows, [length], None, None, eps).view(input.shape)
-    each_channel = channels[0], *[1] * (input.dim() - 2)
-    result = result if weight is None else result * weight.view(each_channel)
-    result = (result if bias is None else result + bias.view(each_channel)).to(input.dtype)
-    is_channels_last = input.is_cpu and input.dim() > 3 and input.movedim(1, -1).is_contiguous()
-    return result.movedim(1, -1).contiguous().movedim(-1, 1) if is_channels_last else result
-
-
-@covers("cross_entropy_loss", Level.AUTOGRAD)
-def _cross_entropy(
-    input: Tensor,
-    target: Tensor,
-    weight: Any = None,
-    reduction: int = 1,
-    ignore_index: int = -100,
-    smoothing: float = 0.0,
-) -> Any:
-    """torch composes the other cases from `log_softmax`, `nll_loss` and sums."""
-    if weight is not None or smoothing or target.is_floating_point() or target.dim() != input.dim() - 1:
-        return NotImplemented
-    if is_dtensor(input) and not is_dtensor(target):  # As under torch's `loss_parallel`.
-        target = replicated_beside(input, target)
-    return redux.cross_entropy.default(
-        input, target, ignore_index=ignore_index, reduction=_REDUCTIONS[reduction]
+    by_group = input.contiguous().view(
+        input.shape[0], groups, channels[0] // groups, math.prod(input.shape[2:])
     )
-
-
-@covers("nll_loss_forward nll_loss2d_forward")
-def _nll_loss(input: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int) -> Any:
-    dim, wide = min(input.dim() - 1, 1), widened(input.dtype)
-    target = target.squeeze() if input.dim() == 1 else target
-    fits = input.dim() in (1, 2, 4) and target.shape == (*input.shape[:dim], *input.shape[dim + 1 :])
-    fits = fits and (
-        weight is None or (weight.shape, weight.dtype) == (input.shape[dim : dim + 1], input.dtype)
-    )
-    if (
-        not fits
-        or target.dtype not in (torch.int64, torch.uint8)
-        or not input.numel()
-        or (reduction == 0 and dim)
-    ):
-        return NotImplemented
-    ignored = target.long() == ignore_index
-    classes = target.long().masked_fill(ignored, 0)
-    losses = -input.gather(dim, classes.unsqueeze(dim)).squeeze(dim).to(wide)
-    weights = torch.ones_like(losses) if weight is None else weight.to(wide).take(classes)
-    total, count = (redux.sum.default(each.masked_fill(ignored, 0)) for each in (losses * weights, weights))
-    return (total / count if reduction == 1 else total).to(input.dtype), count.to(input.dtype)
+    # Unlike `view`, this gives a tensor of its own, which a program may detach in place.
+    result = torch.ops.aten._unsafe_view(redux._group_norm.default(by_group, weight, bias, eps), input.shape)
+    channels_last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(input.dim())
+    if input.is_cpu and channels_last and not input.is_contiguous() and input.stride(1) < input.stride(-1):
+        return result.contiguous(memory_format=channels_last)
+    return result

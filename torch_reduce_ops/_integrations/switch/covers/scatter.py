@@ -1,4 +1,4 @@
-"""torch's accumulating scatters, from `group_reduce`.
+"""torch's accumulating scatters, from ours.
 
 The values for one place are reduced in the order in which they are given. What the place held is combined
 with their total, and the result is rounded once.
@@ -6,143 +6,206 @@ with their total, and the result is rounded once.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_reduce_ops._core.dtypes import widened
-from torch_reduce_ops._core.torch_private.compiler import known
+from torch_reduce_ops._core.dtypes import FLOATS
+from torch_reduce_ops._core.torch_private.compiler import is_compiling_here
+from torch_reduce_ops._core.torch_private.eager import share_storage
 
-from .cover import covers, redux
+from ..dispatcher import Function
+from .cover import F, Level, covers, redux, steers
+from .subscripts import INDEX_DTYPES, Subscripts, are_masks
+from .writes import index_put_last, put_last
 
 _ORDERED = {"sum": "sum", "add": "sum", "mean": "mean", "prod": "prod", "multiply": "prod"}
-_INDICES = torch.int32, torch.int64
+
+Into = Callable[..., Tensor]
+"""`_in_place` or `_on_a_copy`."""
 
 
-def _combined(
-    held: Tensor, dim: int, index: Tensor, values: Tensor, op: str = "sum", keeps: bool = True
+def _in_place(
+    target: Tensor,
+    index: Tensor,
+    values: Tensor,
+    dim: int,
+    like: str,
+    op: str = "sum",
+    include_self: bool = True,
+    scale: float = 1.0,
 ) -> Tensor:
-    size = held.shape[dim]
-    total: Tensor = redux.group_reduce.default(
-        "prod" if op == "prod" else "sum", values, index, size, dim, dtype=widened(held.dtype)
-    )
-    if keeps:  # Unlike adding 0, subtracting it keeps a -0 that no value reaches.
-        total = held * total if op == "prod" else held - (0 - total)
-    if op == "mean" or not keeps:
-        counts = index.new_zeros(size).index_add(0, index, torch.ones_like(index))
-        counts = counts.view(size, *[1] * (held.dim() - 1 - dim))
-        total = torch.where(counts > 0, total / (counts + keeps) if op == "mean" else total, held)
-    return total.to(held.dtype).contiguous()
+    values = values.clone() if share_storage(values, target) else values
+    index = index.clone() if share_storage(index, target) else index
+    redux._scatter_.default(target, index, values, dim, like, op, include_self, scale)
+    return target
 
 
-def _at_places(held: Tensor, places: Tensor, values: Tensor, *how: Any) -> Tensor:
-    """`places` count through `held` as if it were contiguous."""
-    return _combined(held.flatten(), 0, places.flatten(), values.flatten(), *how).view(held.shape)
+def _on_a_copy(
+    held: Tensor,
+    index: Tensor,
+    values: Tensor,
+    dim: int,
+    like: str,
+    op: str = "sum",
+    include_self: bool = True,
+    scale: float = 1.0,
+) -> Tensor:
+    arguments = index, values, dim, like, op, include_self, scale
+    if is_compiling_here():
+        return redux._scatter.default(held, *arguments)  # type: ignore[no-any-return]
+    return _in_place(held.clone(memory_format=torch.contiguous_format), *arguments)
 
 
-def _places(held: Tensor) -> Tensor:
-    return torch.arange(held.numel(), device=held.device).view(held.shape)
+def _scatters(
+    functional: str, in_place: str, level: Level = Level.KERNEL, **options: Any
+) -> Callable[[F], F]:
+    """Registers a function that takes an `Into`, and then the operator's parameters."""
+
+    def register(run: F) -> F:
+        covers(functional, level, **options)(partial(run, _on_a_copy))
+        covers(in_place, **options)(partial(run, _in_place))
+        return run
+
+    return register
 
 
-def _along(held: Tensor, dim: int, index: Tensor, values: Tensor, *how: Any) -> Any:
-    whole, rank = torch.atleast_1d(held), max(held.dim(), 1)
-    if (
-        not -rank <= dim < rank
-        or index.dim() > 1
-        or index.dtype not in _INDICES
-        or values.dtype != held.dtype
-    ):
+def _suit(held: Tensor, index: Tensor, values: Tensor) -> bool:
+    """Whether the dtypes are ours to take. torch takes integers itself, and refuses the rest."""
+    return held.dtype == values.dtype and held.dtype in FLOATS and index.dtype in INDEX_DTYPES
+
+
+@_scatters("index_add", "index_add_")
+def _index_add(into: Into, held: Tensor, dim: int, index: Tensor, values: Tensor, *, alpha: Any = 1) -> Any:
+    if not _suit(held, index, values) or isinstance(alpha, complex):
         return NotImplemented
-    dim, values = dim % rank, torch.atleast_1d(values)
-    if values.shape != (*whole.shape[:dim], index.numel(), *whole.shape[dim + 1 :]):
-        return NotImplemented
-    return _combined(whole, dim, index.flatten(), values, *how).view(held.shape)
+    return into(held, index, values, dim, "index_add", scale=float(alpha))
 
 
-@covers("index_add")
-def _index_add(held: Tensor, dim: int, index: Tensor, values: Tensor, *, alpha: Any = 1) -> Any:
-    return _along(held, dim, index, values if alpha == 1 else values * alpha)
-
-
-@covers("index_reduce")
-def _index_reduce(
-    held: Tensor, dim: int, index: Tensor, values: Tensor, reduce: str, *, include_self: bool = True
+def _with_positive_zeros(
+    torchs: Function, held: Tensor, dim: int, index: Tensor, values: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
-    return (
-        _along(held, dim, index, values, reduce, include_self)
-        if reduce in ("prod", "mean")
-        else NotImplemented
+    """For a maximum or a minimum. Of +0.0 and -0.0, a GPU's atomics would keep whichever comes first."""
+    return torchs(
+        held,
+        dim,
+        index,
+        values + 0.0 if values.is_cuda and values.dtype in FLOATS else values,
+        *args,
+        **kwargs,
     )
 
 
-@covers("scatter_add scatter_reduce.two")
-def _scatter_reduce(
-    held: Tensor, dim: int, index: Tensor, values: Tensor, reduce: str = "sum", *, include_self: bool = True
+def _reduce(
+    like: str,
+    into: Into,
+    held: Tensor,
+    dim: int,
+    index: Tensor,
+    values: Tensor,
+    reduce: str = "sum",
+    *,
+    include_self: bool = True,
 ) -> Any:
-    whole, index, values = torch.atleast_1d(held, index, values)
-    rank = whole.dim()
-    if reduce not in _ORDERED or not (index.dim() == values.dim() == rank and -rank <= dim < rank):
+    is_known = reduce in (("prod", "mean") if like == "index_add" else _ORDERED)
+    if not (is_known and _suit(held, index, values)) or (like == "scatter" and not index.numel()):
         return NotImplemented
-    dim, how = dim % rank, (_ORDERED[reduce], include_self)
-    others = [each for each in range(rank) if each != dim]
-    fits = all(index.shape[each] <= whole.shape[each] for each in others) and index.dtype in _INDICES
+    return into(held, index, values, dim, like, _ORDERED[reduce], include_self)
+
+
+_scatters("index_reduce", "index_reduce_", around=_with_positive_zeros)(partial(_reduce, "index_add"))
+_scatters("scatter_reduce.two", "scatter_reduce_.two", around=_with_positive_zeros)(
+    partial(_reduce, "scatter")
+)
+_scatters("scatter_add scatter.reduce", "scatter_add_ scatter_.reduce")(partial(_reduce, "scatter"))
+
+
+@steers("scatter_reduce.two index_reduce", Level.AUTOGRAD)
+def _with_a_wide_count(
+    torchs: Function, held: Tensor, dim: int, index: Tensor, values: Tensor, reduce: str, **kwargs: Any
+) -> Any:
+    """The gradient of torch's mean counts the values in their own dtype, and float16 cannot count far."""
+    wants_gradient = torch.is_grad_enabled() and (held.requires_grad or values.requires_grad)
     if (
-        not fits
-        or values.dtype != held.dtype
-        or any(a > b for a, b in zip(index.shape, values.shape, strict=True))
+        not (wants_gradient and reduce == "mean" and held.dtype == values.dtype == torch.float16)
+        or "out" in kwargs
     ):
-        return NotImplemented
-    values = values[tuple(map(slice, index.shape))]
-    if all(
-        known(index.stride(each) == 0) and known(index.shape[each] == whole.shape[each] > 0)
-        for each in others
-    ):
-        line = index[tuple(slice(None) if each == dim else 0 for each in range(rank))]
-        return _combined(whole, dim, line, values, *how).view(held.shape)
-    return _at_places(held, _places(whole).gather(dim, index), values, *how)
+        return torchs(held, dim, index, values, reduce, **kwargs)
+    wide = held.float()
+    result = torchs(wide, dim, index, values.float(), reduce, **kwargs)
+    return held.copy_(result) if result is wide else result.half()
 
 
-@covers("scatter.src scatter.value scatter.reduce scatter.value_reduce")
-def _scatter(held: Tensor, dim: int, index: Tensor, values: Any, *, reduce: str | None = None) -> Any:
-    """Applying one number again and again has no order."""
-    ordered = reduce in ("add", "multiply") and isinstance(values, Tensor)
-    return _scatter_reduce(held, dim, index, values, str(reduce)) if ordered else NotImplemented
+def _through_a_view(into: Into, held: Tensor, moved: Tensor, flat: Tensor, *arguments: Any) -> Tensor:
+    """Scatters into `flat`, which is `moved` with some dims merged. The result has the shape of `moved`."""
+    result = into(flat, *arguments).view(moved.shape)
+    return moved.copy_(result) if into is _in_place and not share_storage(flat, held) else result
 
 
-@covers("index_put _unsafe_index_put _index_put_impl")
+def _add_at_masks(into: Into, held: Tensor, masks: Sequence[Any], values: Tensor) -> Tensor:
+    found = torch.ops.aten.index.Tensor(held, masks)
+    put = torch.ops.aten.index_put_ if into is _in_place else torch.ops.aten.index_put
+    return put.default(held, masks, found - (0 - values.expand(found.shape)))  # type: ignore[no-any-return]
+
+
+@_scatters(
+    "index_put _unsafe_index_put",
+    "_index_put_impl_",
+    Level.TRACED,
+    around=index_put_last,
+    takes_integers=True,
+)
 def _index_put(
-    held: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False, *_: Any
+    into: Into, held: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False, *_: Any
 ) -> Any:
-    if not accumulate or values.dtype != held.dtype or not held.numel() or not held.dim():
+    if not accumulate or values.dtype != held.dtype or held.dtype not in FLOATS or not held.numel():
         return NotImplemented
-    values, (first, *rest) = values.to(held.device), indices
-    if first is not None and first.dtype in _INDICES and all(each is None for each in rest):
-        first = first.to(held.device)
-        rows = values.expand(*first.shape, *held.shape[1:]).reshape(first.numel(), *held.shape[1:])
-        return _combined(held, 0, torch.where(first < 0, first + held.shape[0], first).flatten(), rows)
-    places = torch.ops.aten.index.Tensor(_places(held), indices)
-    return _at_places(held, places, values.expand(places.shape))
+    if values.device != held.device and values.dim() == 0:
+        values = values.to(held.device)
+    if are_masks(indices):
+        return _add_at_masks(into, held, indices, values)
+    if not (found := Subscripts.of(held, indices)):
+        return NotImplemented
+    arguments = found.flat_index(), found.flat_values(values), found.dim, "index_put"
+    if len(found.by_dim) == 1:
+        return into(held, *arguments)
+    # The flat index hides an index that is out of range. This raises for one, and reads nothing of `held`.
+    dims = list(found.by_dim)
+    torch.ops.aten.index.Tensor(
+        held.new_empty(()).expand([held.shape[dim] for dim in dims]), list(found.by_dim.values())
+    )
+    together = list(range(found.dim, found.dim + len(dims)))
+    moved = held.movedim(dims, together)
+    result = _through_a_view(into, held, moved, moved.flatten(together[0], together[-1]), *arguments)
+    return held if into is _in_place else result.movedim(together, dims)
 
 
-@covers("put")
-def _put(held: Tensor, index: Tensor, values: Tensor, accumulate: bool = False) -> Any:
-    if (
-        not accumulate
-        or values.dtype != held.dtype
-        or index.numel() != values.numel()
-        or index.dtype != torch.int64
+@_scatters("put", "put_", Level.TRACED, around=put_last, takes_integers=True)
+def _put(into: Into, held: Tensor, index: Tensor, values: Tensor, accumulate: bool = False) -> Any:
+    if not (
+        accumulate
+        and _suit(held, index, values)
+        and index.dtype == torch.int64
+        and index.numel() == values.numel()
     ):
         return NotImplemented
-    return _at_places(held, torch.where(index < 0, index + held.numel(), index), values)
+    result = _through_a_view(
+        into, held, held, held.flatten(), index.flatten(), values.flatten(), 0, "index_put"
+    )
+    return held if into is _in_place else result
 
 
 @covers("embedding_dense_backward")
 def _embedding_backward(grad: Tensor, index: Tensor, size: int, padding: int, by_frequency: bool) -> Any:
-    index = index.flatten()
-    rows = grad.reshape(index.shape[0], grad.shape[-1])
-    rows = rows if padding < 0 else rows.masked_fill((index == padding)[:, None], 0)
-    if not by_frequency:
-        return redux.group_reduce.default("sum", rows, index, size, 0)
-    return _combined(rows.new_zeros(size, rows.shape[1]), 0, index, rows, "mean", False)
+    rows, op = grad.reshape(index.numel(), grad.shape[-1]), "mean" if by_frequency else "sum"
+    if is_compiling_here():  # The zeros need not exist before they are copied.
+        zeros = rows.new_zeros(()).expand(size, rows.shape[1])
+        result = _on_a_copy(zeros, index.flatten(), rows, 0, "index_add", op, False)
+        return result if padding < 0 else result.select_scatter(zeros[0], 0, padding)
+    result = _in_place(rows.new_zeros(size, rows.shape[1]), index.flatten(), rows, 0, "index_add", op, False)
+    if padding >= 0:
+        result[padding] = 0
+    return result
