@@ -6,7 +6,7 @@ import argparse
 import sys
 
 from ._commands.check import check
-from ._commands.scripts import audit_script, run_script
+from ._commands.scripts import launch
 
 _COMMANDS = {
     "run": "runs an unchanged script under invariant",
@@ -28,11 +28,7 @@ def main() -> int:
         return check()
     if not args.argv:
         parser.error(f"{args.command} needs a script, or -m and a module")
-    if args.command == "run":
-        run_script(args.argv, args.is_module, args.strict)
-    else:
-        audit_script(args.argv, args.is_module)
-    return 0
+    launch("strict" if getattr(args, "strict", False) else args.command, args.argv, args.is_module)
 
 
 if __name__ == "__main__":
