@@ -20,6 +20,7 @@ import torch_reduce_ops
 
 from .attention import attention_times
 from .cases import FILLED_MIB, GPU_SUITES, SUITES, SWEEPS, SYNTAX, Case
+from .cliffs import cliff_times
 from .compare import Times
 from .contenders import PEERS
 from .everyday import everyday_times, layout_times
@@ -47,7 +48,7 @@ _ON_ANY_DEVICE: dict[str, Callable[..., Times]] = {
     "products-host": product_host_times,
 }
 _ON_A_GPU = STUDIES | {"fused": fused_times}
-EXTRAS = (*_ON_ANY_DEVICE, *_ON_A_GPU)
+EXTRAS = (*_ON_ANY_DEVICE, "cliffs", *_ON_A_GPU)
 # These have tables of their own. Most peers compile for each shape, which is too slow for the long suites.
 _PEERS_OF_ROW_SUITES = {
     "rows": PEERS,
@@ -110,7 +111,7 @@ def _arguments() -> argparse.Namespace:
             parser.error(f"there is no folder {path.parent}")
     wanted = args.cases or ([*GPU_SUITES, "host"] if args.device == "cuda" else ["cpu"])
     args.extras = [each for each in wanted if each in EXTRAS]
-    if args.device == "cpu" and set(args.extras) - set(_ON_ANY_DEVICE):
+    if args.device == "cpu" and set(args.extras) & set(_ON_A_GPU):
         parser.error("that study needs a GPU")
     try:
         args.sections = _sections([each for each in wanted if each not in EXTRAS], args)
@@ -121,6 +122,14 @@ def _arguments() -> argparse.Namespace:
     if args.plot and not (any(map(is_plotted, args.sections.get("cases", ()))) and find_spec("matplotlib")):
         parser.error("--plot needs matplotlib, and a case such as 'sum f32 Mx[128]'")
     return args
+
+
+def _study(name: str, args: argparse.Namespace, device: torch.device) -> Times:
+    if name == "cliffs":
+        return cliff_times(args.filter, device)
+    if name in _ON_A_GPU:
+        return _ON_A_GPU[name](device)
+    return _ON_ANY_DEVICE[name](args.backends, device, *[args.seed] * (name == "layouts"))
 
 
 def _show(*blocks: str) -> None:
@@ -139,11 +148,7 @@ def main() -> None:
     # Each result is printed and saved at once, so that a run that is killed keeps what it has measured.
     for extra in args.extras:
         print(extra, file=sys.stderr, flush=True)
-        report[extra] = (
-            _ON_ANY_DEVICE[extra](args.backends, device, *[args.seed] * (extra == "layouts"))
-            if extra in _ON_ANY_DEVICE
-            else _ON_A_GPU[extra](device)
-        )
+        report[extra] = _study(extra, args, device)
         args.json.write_text(json.dumps(report, indent=1))
         _show(times_table(extra, report[extra]))
     for title, cases in args.sections.items():
