@@ -27,7 +27,9 @@ class Inputs(NamedTuple):
     device: torch.device
 
     def size(self, size: int) -> int:
-        return size if size >= 0 else max(1, -size // (SMALLER_ON_THE_CPU if self.device.type == "cpu" else 1))
+        return (
+            size if size >= 0 else max(1, -size // (SMALLER_ON_THE_CPU if self.device.type == "cpu" else 1))
+        )
 
     def __call__(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.randn([*map(self.size, shape)], dtype=dtype, device=self.device)
@@ -149,7 +151,9 @@ _INDEXING = [
         lambda t: (t.narrow(-256000, 2048), t.index(-256000, -4096)),
         _BACKWARD,
     ),
-    Call("embedding, tiny", lambda w, tokens: F.embedding(tokens, w), lambda t: (t(100, 16), t.index(100, 8))),
+    Call(
+        "embedding, tiny", lambda w, tokens: F.embedding(tokens, w), lambda t: (t(100, 16), t.index(100, 8))
+    ),
 ]
 
 _PRODUCTS = [

@@ -256,7 +256,7 @@ def on_a_small_gpu():
         yield
 
 
-def run_python(*args, script=None, check=True, **environment):
+def run_python(*args, script=None, check=True, cwd=None, **environment):
     """In a new process. A variable that is None is unset."""
     if script is not None:
         args = ("-c", textwrap.dedent(script), *args)
@@ -266,7 +266,7 @@ def run_python(*args, script=None, check=True, **environment):
         capture_output=True,
         text=True,
         env=merged,
-        cwd=os.path.dirname(__file__),
+        cwd=cwd or os.path.dirname(__file__),
         timeout=600,
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr

@@ -73,16 +73,30 @@ def on_tensor_cores(tensor):
     return tensor.is_cuda and tensor.itemsize == 2
 
 
-def matmul(input, other, bias=None):
+@np.errstate(all="ignore")
+def accumulated(input, other):
+    """The wide total, before the bias and the rounding."""
     left, right = np.atleast_2d(wide(input)), wide(other)[:, None] if other.dim() == 1 else wide(other)
     total = None
-    with np.errstate(all="ignore"):
-        for start in range(0, max(left.shape[-1], 1), RUN):
-            run = left[..., start : start + RUN], right[..., start : start + RUN, :]
-            run = hopper(*run, input.dtype) if on_tensor_cores(input) else chain(*run)
-            total = run if total is None else total + run
-        total = total.squeeze((-2,) * (input.dim() == 1) + (-1,) * (other.dim() == 1))
-        return to_torch(total if bias is None else total + wide(bias), input.dtype)
+    for start in range(0, max(left.shape[-1], 1), RUN):
+        run = left[..., start : start + RUN], right[..., start : start + RUN, :]
+        run = hopper(*run, input.dtype) if on_tensor_cores(input) else chain(*run)
+        total = run if total is None else total + run
+    return total.squeeze((-2,) * (input.dim() == 1) + (-1,) * (other.dim() == 1))
+
+
+@np.errstate(all="ignore")
+def matmul(input, other, bias=None):
+    total = accumulated(input, other)
+    return to_torch(total if bias is None else total + wide(bias), input.dtype)
+
+
+@np.errstate(all="ignore")
+def scaled_product(bias, input, other, beta, alpha):
+    """What torch's `addmm`, `addmv` and `baddbmm` give under `invariant`."""
+    total = accumulated(input, other)
+    number = total.dtype.type
+    return to_torch(total * number(alpha) + wide(bias) * number(beta), input.dtype)
 
 
 EXPECTED = {"matmul": matmul, "linear": lambda input, weight, bias=None: matmul(input, weight.t(), bias)}

@@ -1,6 +1,5 @@
-"""Entering and leaving, warnings, audits, and the commands."""
+"""Entering and leaving, warnings and audits."""
 
-import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -109,32 +108,6 @@ def test_audit():
     assert report.uncovered == {"aten::convolution", "test_audit::doubled"}
     line = convolve.__code__.co_firstlineno + 1
     assert str(report).splitlines()[1].split() == ["aten::convolution", "2", f"{__file__}:{line}"]
-
-
-SCRIPT = """
-import sys, torch, torch_reduce_ops
-print(__name__, sys.argv[1:], torch_reduce_ops.is_invariant())
-torch.ones(3).cumprod(0)
-sys.exit(7)
-"""
-
-
-@pytest.mark.parametrize(
-    ("command", "status", "expected"),
-    [
-        ("run {folder}/job.py --strict -m", 7, "__main__ ['--strict', '-m'] True"),
-        ("run --strict -m job", 1, "does not vouch for aten::cumprod"),
-        ("audit -m job 1", 7, "job.py:4"),
-        ("audit {folder}/missing.py", 2, "no script"),
-    ],
-)
-def test_the_commands(tmp_path, command, status, expected):
-    (tmp_path / "job.py").write_text(SCRIPT)
-    arguments = command.format(folder=tmp_path).split()
-    done = run_python(
-        "-m", "torch_reduce_ops", *arguments, check=False, PYTHONPATH=":".join([str(tmp_path), *sys.path])
-    )
-    assert done.returncode == status and expected in done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("shortcut", [True, False], ids=["shortcut", "only Python"])

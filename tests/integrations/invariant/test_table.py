@@ -1,9 +1,10 @@
 """Holds the table of what `invariant` vouches for against PyTorch's own samples."""
 
 import contextlib
-import functools
+import copy
 import itertools
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -16,10 +17,57 @@ from torch_reduce_ops._integrations.switch.covers import covers_by_operator
 from torch_reduce_ops._integrations.switch.table import Verdict, verdict_on
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-PARTS, BATCH = 4, 67
+PARTS, BATCH, LARGE = 4, 67, 100_000
 
 # Their results are random, hold memory that was never written, or come from the sample's own code.
 UNDETERMINED = ("empty", "new_empty", "resize", "as_strided", "jiterator")
+# LAPACK may hang on a NaN, and an index made of one may lie anywhere.
+NEED_FINITE_INPUTS = (
+    "linalg",
+    "svd",
+    "pca",
+    "cholesky",
+    "lu",
+    "pinverse",
+    "qr",
+    "geqrf",
+    "ormqr",
+    "logdet",
+    "matrix_exp",
+    "nn.functional.max_unpool",
+    "nn.functional.binary_cross_entropy",
+    "multinomial",
+    "bernoulli",
+    "normal",
+)
+# Their cost grows with the square of the length or faster, or their arguments must suit the input's size.
+NEED_SMALL_INPUTS = (
+    *NEED_FINITE_INPUTS,
+    "outer",
+    "kron",
+    "diag",
+    "block_diag",
+    "cartesian_prod",
+    "combinations",
+    "cdist",
+    "cov",
+    "corrcoef",
+    "meshgrid",
+    "addr",
+    "inner",
+    "isin",
+    "tensordot",
+    "einsum",
+    "nn.functional.pdist",
+    "split",
+    "unbind",
+    "hsplit",
+    "vsplit",
+    "tensor_split",
+    "unsafe_split",
+    "gradient",
+    "repeat_interleave",
+)
 # Under vmap, torch itself computes these from other operators than it does alone.
 RECOMPOSED_BY_VMAP = {
     "addmm",
@@ -65,44 +113,129 @@ def with_gradient(info, case):
     return [*found, *torch.autograd.grad(found[0], input, grad, allow_unused=True)]
 
 
+def taken_by_torch(calls):
+    """Those of the (name, call) pairs that plain torch runs, each with its results."""
+    for name, call in calls:
+        with contextlib.suppress(RuntimeError, ValueError, IndexError, AssertionError):
+            yield name, call, call()
+
+
+def if_vouched_for(call):
+    """None if `strict` refuses the call. Any other error is a fault, since plain torch runs it."""
+    try:
+        return call()
+    except RuntimeError as error:
+        if "does not vouch for" not in str(error):
+            raise
+        return None
+
+
+def are_same(found, expected):
+    def comparable(tensor):
+        return bits(
+            torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor.resolve_neg()
+        )
+
+    return all(
+        (comparable(one) == comparable(other)).all() for one, other in zip(found, expected, strict=True)
+    )
+
+
+def with_extremes(case):
+    """The sample with huge, tiny and special values in its input."""
+    extremes = case.input.new_tensor([1e30, -0.0, 1e-40, -1e4, torch.inf, 1e4, torch.nan, -torch.inf])
+    places = torch.arange(case.input.numel(), device=extremes.device).view(case.input.shape)
+    case = copy.copy(case)
+    case.input = torch.where(places % 11 == 3, extremes[places // 11 % 8], case.input)
+    return case
+
+
 @pytest.mark.parametrize("part", range(PARTS))
 def test_every_operator_keeps_its_meaning(device, part):
-    expected = []
-    for info, case in samples(part, torch.float64, device):
-        with contextlib.suppress(RuntimeError):  # Some need a library that this torch lacks.
-            if not case.kwargs.get("dropout_p"):
-                expected.append((info, case, with_gradient(info, case)))
-    assert len(expected) > 500
-    wrong = []
+    cases = [each for each in samples(part, torch.float64, device) if not each[1].kwargs.get("dropout_p")]
+    cases += [
+        (info, with_extremes(case))
+        for info, case in cases[::2]
+        if case.input.is_floating_point() and not info.name.startswith(NEED_FINITE_INPUTS)
+    ]
+    calls = [(f"{info.name} {case.summary()}", partial(with_gradient, info, case)) for info, case in cases]
+    expected, wrong = list(taken_by_torch(calls)), []
+    assert len(expected) > 0.95 * len(calls) > 500
     with redux.invariant():
-        for info, case, wanted in expected:
+        for name, call, wanted in expected:
             try:
-                torch.testing.assert_close(
-                    with_gradient(info, case), wanted, equal_nan=True, rtol=1e-5, atol=1e-5
-                )
-            except (AssertionError, RuntimeError, TypeError, IndexError, ValueError) as error:
-                wrong.append(f"{info.name} {case.summary()}: {str(error)[:200]}")
+                torch.testing.assert_close(call(), wanted, equal_nan=True, rtol=1e-5, atol=1e-5)
+            except AssertionError as error:
+                wrong.append(f"{name}: {str(error)[:200]}")
     assert not wrong, "\n".join(wrong)
 
 
 @pytest.mark.parametrize("part", range(PARTS))
 def test_what_is_vouched_for_has_the_same_bits_in_a_batch(device, part):
+    def alone_and_batched(info, case, input):
+        call = partial(results, info, case)
+        return call(input), torch.vmap(call)(torch.stack([input] * BATCH))
+
+    calls = [
+        (info.name, partial(alone_and_batched, info, case, input))
+        for number, (info, case) in enumerate(samples(part, torch.float32, device))
+        for input in [with_ties(case.input) if number % 3 == 0 else case.input]
+    ]
     compared, differing = set(), set()
-    cases = list(samples(part, torch.float32, device))
-    with redux.invariant(strict=True):
-        for info, case in cases:
-            try:
-                alone = results(info, case, case.input)
-                batched = torch.vmap(functools.partial(results, info, case))(
-                    torch.stack([case.input] * BATCH)
-                )
-            except (RuntimeError, ValueError):
-                continue  # It is not vouched for, is random, or cannot be batched.
-            compared.add(info.name)
-            for one, many in zip(alone, batched, strict=True):
-                if not one.is_complex() and not (bits(many) == bits(one)).all():
-                    differing.add(info.name)
+    for name, call, _ in taken_by_torch(calls):
+        with redux.invariant(strict=True):
+            found = if_vouched_for(call)
+        if found:
+            compared.add(name)
+            if not are_same(*([each for each in side if not each.is_complex()] for side in found)):
+                differing.add(name)
     assert len(compared) > 80 and differing <= RECOMPOSED_BY_VMAP
+
+
+def with_ties(tensor):
+    return (tensor / 4).round() * 0.3 + 0.1 if tensor.is_floating_point() else tensor
+
+
+def enlarged(case, dim):
+    """The sample with its tensors repeated along a dim, until threads share it. Indices repeat too."""
+    size, times = case.input.shape[dim], LARGE // case.input.numel() + 1
+
+    def repeated(tensor):
+        if tensor.layout != torch.strided or not tensor.dim() or tensor.shape[dim] > size:
+            return tensor
+        tensor = tensor.repeat([times if at == dim % tensor.dim() else 1 for at in range(tensor.dim())])
+        return tensor * torch.randint_like(tensor, 1, 50) / 49 if tensor.is_floating_point() else tensor
+
+    case = copy.copy(case)
+    case.input, case.args, case.kwargs = tree_map_only(
+        torch.Tensor, repeated, (case.input, case.args, case.kwargs)
+    )
+    return case
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_what_is_vouched_for_has_the_same_bits_on_every_run_and_any_threads(device, part):
+    largest = {}
+    for info, case in sorted(samples(part, torch.float32, device), key=lambda each: each[1].input.numel()):
+        if case.input.dim() and case.input.numel() and not info.name.startswith(NEED_SMALL_INPUTS):
+            largest[info.full_name] = info, case
+    compared, differing = set(), set()
+    for (name, (info, case)), dim in itertools.product(largest.items(), (0, -1)):
+        with redux.invariant(strict=True):
+            if not any(found for *_, found in taken_by_torch([(name, partial(with_gradient, info, case))])):
+                continue  # It is not vouched for. The test above checks that this is the only reason.
+        for _, call, _ in taken_by_torch([(name, partial(with_gradient, info, enlarged(case, dim)))]):
+            runs = []
+            for count in (1, 3, 7, 7):
+                with redux.invariant(strict=True), threads(count):
+                    runs.append(if_vouched_for(call))
+            if runs[0]:
+                compared.add(name)
+                if not all(
+                    are_same(filter(torch.is_tensor, each), filter(torch.is_tensor, runs[0])) for each in runs
+                ):
+                    differing.add(name)
+    assert len(compared) > 70 and not differing
 
 
 def pointwise_operators():

@@ -1,0 +1,157 @@
+"""Calls whose result torch leaves to a race, a tie, or a thread's share of a loop."""
+
+import numpy as np
+import pytest
+import torch
+from support import assert_same_bits, name_of, threads
+
+import torch_reduce_ops as redux
+
+ENTRIES, PLACES = 100_000, 7
+
+
+def assigned(target, index, values):
+    target[index] = values
+    return target
+
+
+WRITES = {
+    "subscript": assigned,
+    "negative subscript": lambda target, index, values: assigned(target, index - PLACES, values),
+    "two subscripts": lambda target, index, values: assigned(target[None], (index * 0, index), values)[0],
+    "subscript of two dims": lambda target, index, values: assigned(
+        target, index.view(100, -1), values.view(100, -1)
+    ),
+    "index_put": lambda target, index, values: target.index_put((index,), values),
+    "scatter": lambda target, index, values: target.scatter(0, index, values),
+    "scatter_": lambda target, index, values: target.scatter_(0, index, values),
+    "index_copy": lambda target, index, values: target.index_copy(0, index, values),
+    "index_copy, out": lambda target, index, values: torch.index_copy(
+        target, 0, index, values, out=target.clone()
+    ),
+    "put_": lambda target, index, values: target.put_(index, values),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32, torch.complex64], ids=name_of)
+@pytest.mark.parametrize("name", WRITES)
+def test_the_last_write_to_a_repeated_index_wins(device, name, dtype):
+    index, values = torch.randint(PLACES - 1, (ENTRIES,)), torch.arange(ENTRIES).to(dtype)
+    expected = np.zeros(PLACES, values.numpy().dtype)
+    expected[index.numpy()] = values.numpy()  # NumPy promises that the last one wins.
+    with redux.invariant(strict=True), threads(4):
+        for _ in range(5):
+            found = WRITES[name](
+                torch.zeros(PLACES, dtype=dtype, device=device), index.to(device), values.to(device)
+            )
+            assert found.tolist() == expected.tolist()
+
+
+def test_the_last_write_wins_in_compiled_code(device, fresh_compiler):
+    def writes(*inputs):
+        return [
+            WRITES[name](inputs[0].clone(), *inputs[1:]) for name in ("subscript", "scatter", "index_copy")
+        ]
+
+    with torch.device(device):
+        inputs = torch.zeros(PLACES), torch.randint(PLACES, (ENTRIES,)), torch.randn(ENTRIES)
+    with redux.invariant(strict=True):
+        for found, expected in zip(
+            torch.compile(writes, fullgraph=True)(*inputs), writes(*inputs), strict=True
+        ):
+            assert_same_bits(found, expected)
+
+
+SUMS_AND_TAILS = {
+    "integers summed as floats": lambda x: (x * 1e7).long().sum(0, dtype=torch.float32),
+    "mean of a mask": lambda x: (x > 0).mean(0, dtype=torch.bfloat16),
+    "_powsum": lambda x: torch.ops.aten.linalg__powsum(x, 2, [0]),
+    "_powsum of cubes": lambda x: torch.ops.aten.linalg__powsum(x, 3, [0]),
+    "_foreach_powsum": lambda x: torch.ops.aten._foreach_powsum([x], 2)[0],
+}
+
+
+@pytest.mark.parametrize("name", SUMS_AND_TAILS)
+def test_a_hidden_sum_is_the_same_on_any_threads_and_in_a_batch(device, name):
+    call, x = SUMS_AND_TAILS[name], torch.randn(300_001, 5, device=device)
+    with redux.invariant(strict=True):
+        with threads(1):
+            expected = call(x[:, 0].clone())
+        with threads(7):
+            assert_same_bits(call(x[:, 0].clone()), expected)
+            assert_same_bits(call(x[:, 0]), expected)
+        if "foreach" not in name:
+            assert_same_bits(call(x)[0], expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=name_of)
+def test_ranges_on_any_number_of_threads(dtype):
+    def ranges():
+        return torch.arange(0, 30000, 0.1, dtype=dtype), torch.linspace(0, 30000, 300_001, dtype=dtype)
+
+    with redux.invariant(strict=True):
+        with threads(1):
+            expected = ranges()
+        with threads(7):
+            for found, wanted in zip(ranges(), expected, strict=True):
+                assert_same_bits(found, wanted)
+    torch.testing.assert_close(expected[0], (torch.arange(300_000).double() * 0.1).to(dtype))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("AdamW", {}),
+        ("Adam", {"amsgrad": True, "weight_decay": 0.1}),
+        ("SGD", {"momentum": 0.9, "weight_decay": 0.1}),
+    ],
+)
+def test_a_fused_optimizer_updates_shards_as_it_does_the_whole(device, kind, options):
+    weights, grads = torch.randn(3000, device=device), torch.randn(3, 3000, device=device)
+
+    def trained(size, **fused):
+        shards = [each.clone() for each in weights.split(size)]
+        optimizer = getattr(torch.optim, kind)(shards, lr=0.1, **options, **fused)
+        for grad in grads:
+            for shard, part in zip(shards, grad.split(size), strict=True):
+                shard.grad = part.clone()
+            optimizer.step()
+        return torch.cat(shards)
+
+    with redux.invariant(strict=True):
+        whole = trained(3000, fused=True)
+        for size in (7, 101):
+            assert_same_bits(trained(size, fused=True), whole)
+    torch.testing.assert_close(whole, trained(3000))
+
+
+SELECTIONS = {
+    "median": lambda x: x.median(-1),
+    "nanmedian": lambda x: x.nanmedian(-1),
+    "kthvalue": lambda x: x.kthvalue(40),
+    "mode": lambda x: x.mode(),
+    "topk": lambda x: x.topk(16),
+    "topk, unsorted": lambda x: x.topk(64, sorted=False),
+    "sort": lambda x: x.sort(),
+    "max": lambda x: x.max(-1),
+    "cummax": lambda x: x.cummax(-1),
+}
+
+
+@pytest.mark.parametrize("length", [100, 1024, 50_000])
+@pytest.mark.parametrize("name", SELECTIONS)
+def test_ties_are_broken_alike_alone_in_a_batch_and_on_every_run(device, name, length):
+    rows = 600 if length < 2000 else 50 if device == "cuda" else 3
+    x = torch.randint(5, (rows, length), device=device).float()
+    with redux.invariant(strict=True):
+        alone = SELECTIONS[name](x[0])
+        assert x[0][alone.indices].equal(alone.values)
+        for count in (2, 2, 17, rows):
+            assert_same_bits(SELECTIONS[name](x[:count]).indices[0], alone.indices, f"in a batch of {count}")
+
+
+def test_the_sign_of_an_extreme_zero_does_not_depend_on_the_layout(device):
+    x = torch.zeros(300, 1000, device=device).copysign(torch.randn(300, 1000, device=device))
+    with redux.invariant(strict=True):
+        for extreme in (torch.amax, torch.amin):
+            assert_same_bits(extreme(x, 1), extreme(x.T.contiguous(), 0))
