@@ -89,7 +89,7 @@ def shortcut_extension() -> Extension:
         files("csrc/shortcut/library.cpp"),
         depends=files("csrc/common/launcher.h", "csrc/shortcut/*", "csrc/bindings/*"),
         include_dirs=[str(ROOT / "csrc")],
-        extra_compile_args={"cxx": ["-O2", "-g0", "-fvisibility=hidden"]},
+        extra_compile_args={"cxx": ["-O2", "-g0", "-ffp-contract=off", "-fvisibility=hidden"]},
         py_limited_api=True,
         optional=True,
     )

@@ -105,7 +105,7 @@ def _enter_and_leave() -> None:
 def cliff_times(wanted: str, device: torch.device) -> Times:
     """Of the cases that the regular expression finds. The last rows give the worst of each ratio."""
     times: Times = {}
-    for call, which in ((call, which) for call in CALLS for which in call.passes):
+    for call, which in ((each, which) for each in CALLS for which in each.passes):
         if re.search(wanted, case := f"{call.name}{which.value}"):
             times[case] = row = _measure(call, which, device)
             print(f"  {case}:", *(f"{each:.2f}" for each in row.values()), file=sys.stderr, flush=True)

@@ -14,6 +14,7 @@ from layouts import CUDA_FAMILIES, LAYOUTS, STRIDED_VIEWS, Layout
 from row_calls import CUDA_ROW_KERNELS, check, over_dim_1, random
 from samples import strided
 from support import Target, on_a_small_gpu
+from torch.utils._pytree import tree_map_only
 
 import torch_reduce_ops as redux
 from torch_reduce_ops._operators.products.triton import tma
@@ -76,11 +77,43 @@ def groups(target):
         fuzz.check_call(fuzz.draw_call(Random(seed), kinds=["groups"]), [target])
 
 
+def covers(target):
+    """The kernels that only `invariant` calls, and those for lopsided shapes. Values are held to torch's."""
+    table, few, many = torch.randn(300, 40), torch.randint(300, (9,)), torch.randint(300, (40_000,))
+    images, weight, long = torch.randn(3, 8, 5, 7), torch.randn(8), torch.randn(2, 300_001)
+    calls = [
+        *((torch.index_add, table, 0, index, torch.randn(len(index), 40)) for index in (few, many)),
+        (torch.index_add, torch.zeros(1 << 20), 0, many, torch.randn(len(many))),
+        (torch.scatter_add, table, 1, torch.randint(40, (300, 8)), table),
+        *((torch.index_copy, table, 0, index, table[index]) for index in (few, many)),
+        (torch.index_copy, torch.zeros(1 << 20), 0, many, many.float()),
+        (torch.group_norm, images, 2, weight, weight),
+        (torch.std, long, 1),
+        (torch.dot, *long),
+        (torch.mm, long, long.T),
+    ]
+
+    def with_gradient(function, input, *rest):
+        result = function(input := input.detach().requires_grad_(), *rest)
+        return result, *torch.autograd.grad(result, input, result)
+
+    for function, *args in calls:
+        expected = with_gradient(function, *tree_map_only(torch.Tensor, _widened, args))
+        with redux.invariant(strict=True):
+            found = with_gradient(function, *tree_map_only(torch.Tensor, torch.Tensor.cuda, args))
+        for one, other in zip(found, expected, strict=True):
+            assert (one.cpu() - other).abs().max() <= 1e-4 * other.abs().max(), function
+
+
+def _widened(tensor):
+    return tensor.double() if tensor.is_floating_point() else tensor
+
+
 PARTS = {
     f"{backend}-{part.__name__}": (backend, part)
     for backend, parts in {
         "cuda": (reductions, rows),
-        "triton": (reductions, rows, tiles, products, groups),
+        "triton": (reductions, rows, tiles, products, groups, covers),
         "cute": (reductions,),
     }.items()
     for part in parts

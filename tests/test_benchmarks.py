@@ -142,3 +142,21 @@ def test_runs_the_studies_against_torch(tmp_path):
         all(saved[each] for each in studies)
         and saved["model"]["of the last 8, by decoding them"]["auto"] == 0
     )
+
+
+def test_runs_the_cliffs(tmp_path):
+    script = """
+        from benchmarks import __main__, cliff_calls, cliffs
+
+        cliff_calls.SMALLER_ON_THE_CPU = 4096
+        cliffs._ROUNDS = cliffs._MOST_CALLS_A_ROUND = 1
+        __main__.main()
+    """
+    run_python(
+        "cliffs", "--device", "cpu", "--json", str(tmp_path / "times.json"), script=script, PYTHONPATH=ROOT
+    )
+    saved = json.loads((tmp_path / "times.json").read_text())["cliffs"]
+    assert (
+        sum(row.get("peak / torch's", 0) > 0 for row in saved.values()) >= 40
+        and "entering and leaving" in saved
+    )

@@ -43,7 +43,7 @@ from ._runtime.preference import use_backend
 
 _follow_torchs_imports()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "add",

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "shortcut/namesakes.h"
+#include "shortcut/ranges.h"
 #include "shortcut/whole_vectors.h"
 
 namespace redux::shortcut {
@@ -24,6 +25,7 @@ struct Route {
   std::optional<c10::SafeKernelFunction> original;  // None at BackendSelect, which calls skip.
   std::optional<Namesake> namesake;
   std::optional<WholeVectors> whole_vectors;
+  bool is_range = false;
 
   void pass_on(c10::DispatchKeySet keys, c10::Stack* stack) const {
     if (original) return original->callBoxed(op, keys, stack);
@@ -83,6 +85,7 @@ void follow_route(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::
   if (!active || (route.only_floats && !has_floats(op, *stack))) return route.pass_on(keys, stack);
   if (active & -active & route.native_layers) {
     if (route.namesake && route.namesake->call(keys, stack)) return;
+    if (route.is_range && fill_range(stack, [&] { route.pass_on(keys, stack); })) return;
     if (route.whole_vectors) {
       if (route.whole_vectors->has_one_formula(*stack)) return route.pass_on(keys, stack);
       if (route.whole_vectors->call(keys, stack)) return;
@@ -171,7 +174,8 @@ void set_route(const RouteOptions& options) {
     route->original = op.getComputedKernelForDispatchKey(key);
   }
   if (!options.namesake.empty()) route->namesake.emplace(op, find_operator(options.namesake));
-  if (!options.out_overload.empty())
+  route->is_range = options.out_overload == "aten::arange.start_out";
+  if (!options.out_overload.empty() && !route->is_range)
     route->whole_vectors.emplace(op, find_operator(options.out_overload));
   slot.store(route.release(), std::memory_order_release);
 

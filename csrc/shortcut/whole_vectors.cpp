@@ -4,6 +4,7 @@
 #include <ATen/TensorIterator.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
+#include <ATen/ops/from_blob.h>
 
 #include <cstring>
 #include <numeric>
@@ -143,20 +144,19 @@ void WholeVectors::run_flat(c10::DispatchKeySet keys, c10::Stack& arguments,
   }
   if (in_place == count) return;
   const int64_t padded = even_count_above(count - in_place), bytes = (count - in_place) * size;
+  constexpr int64_t kStackBytes = 1 << 14;
+  c10::SmallVector<double, kStackBytes / sizeof(double)> room(  // It starts as zeros.
+      (operands.size() + 1) * padded * size / sizeof(double));
+  char* next = reinterpret_cast<char*>(room.data());
   for (const size_t at : operands) {
-    const at::Tensor copy = at::empty({padded}, result.options());
-    char* const to = static_cast<char*>(copy.mutable_data_ptr());
-    std::memcpy(
-        to, static_cast<const char*>(arguments[at].toTensor().const_data_ptr()) + in_place * size,
-        bytes);
-    std::memset(to + bytes, 0, padded * size - bytes);
-    arguments[at] = copy;
+    const char* const from = static_cast<const char*>(arguments[at].toTensor().const_data_ptr());
+    std::memcpy(next, from + in_place * size, bytes);
+    arguments[at] = at::from_blob(next, {padded}, result.options());
+    next += padded * size;
   }
-  const at::Tensor last = at::empty({padded}, result.options());
-  arguments.back() = last;
+  arguments.back() = at::from_blob(next, {padded}, result.options());
   kernel_.callBoxed(with_out_, keys, &arguments);
-  std::memcpy(static_cast<char*>(result.mutable_data_ptr()) + in_place * size,
-              last.const_data_ptr(), bytes);
+  std::memcpy(static_cast<char*>(result.mutable_data_ptr()) + in_place * size, next, bytes);
 }
 
 }  // namespace redux::shortcut

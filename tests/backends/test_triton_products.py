@@ -69,6 +69,7 @@ def unset_uniform_registers(code):
 
 def check_machine_code(architecture):
     from backends.test_machine_code import dump
+    from backends.triton_compiles import assert_additions_keep_their_order
 
     gpu = GPUS[architecture]
 
@@ -81,6 +82,7 @@ def check_machine_code(architecture):
         kernel = build_to_fit(launch.variant, architecture, gpu.shared_bytes)
         assert kernel.metadata.shared <= gpu.shared_bytes, launch.variant
         assert not re.search(r"tf32|\batom\.|\bred\.", kernel.asm["ptx"]), launch.variant
+        assert_additions_keep_their_order(kernel)
         assert_the_shortcut_knows_its_arguments(launch, kernel)
         assert not unset_uniform_registers(listing(kernel)), launch.variant
         return kernel
@@ -105,7 +107,13 @@ def check_machine_code(architecture):
     built(attention.plan_launches(problem_of(ATTENTION, query, misaligned, misaligned), gpu).queries)
     for dtype, name in ((torch.float32, "f32"), (torch.float64, "f64")):
         ptx = built(linear_launch(gpu, 64, dtype)).asm["ptx"]
-        assert set(re.findall(rf"\b(fma|mul|add|mma)\b[.\w]*\.{name}\b", ptx)) == {"fma"}, name
+        wanted = "mma" if (dtype, architecture) == (torch.float64, 90) else "fma"
+        assert set(re.findall(rf"\b(fma|mul|add|mma)\b[.\w]*\.{name}\b", ptx)) == {wanted}, name
+    for dtype, size in ((torch.bfloat16, 1), (torch.float32, 1), (torch.float64, 1), (torch.float32, 16)):
+        left, right = operand(size, 1 << 22, dtype=dtype), operand(1 << 22, size, dtype=dtype)
+        assert (
+            len([*map(built, product_launches(problem_of("matmul", left, right), gpu))]) == 2
+        )  # And a fold.
 
 
 @pytest.mark.parametrize("architecture", GPUS)
@@ -113,7 +121,7 @@ def test_machine_code(architecture, tmp_path):
     script = f"""
         import os
         from backends.test_triton_products import check_machine_code
-        import backends.test_machine_code
+        import backends.test_machine_code, backends.triton_compiles
 
         os.chdir({str(tmp_path)!r})
         check_machine_code({architecture})
@@ -132,9 +140,10 @@ def test_groups_and_scans_compile():
     script = """
         import torch
         from backends.test_triton_products import GPUS, operand
+        from backends.triton_compiles import built_ptx
         from support import problem_of
-        from torch_reduce_ops._backends.triton.launch import build
         from torch_reduce_ops._operators.groups import triton as groups
+        from torch_reduce_ops._operators.groups.scatter import triton as scatter
         from torch_reduce_ops._operators.scan import triton as scan
 
         index = operand(9000, dtype=torch.int64)
@@ -143,8 +152,18 @@ def test_groups_and_scans_compile():
         narrow = groups.plan_launches(problem_of("segment_reduce", "amin", index, index), 90)
         scans = scan.plan_launches(problem_of("cumsum", operand(1 << 20), 0), GPUS[90])
         for launches in (wide, narrow[-1:], scans):
-            ptx = [build(each.variant, 90).asm["ptx"] for each in launches]
+            ptx = [built_ptx(each) for each in launches]
             assert ("__assertfail" in ptx[-1]) == (launches is not scans)
             assert "ld.global.v" in ptx[0] or len(ptx) == 1
+
+        added = problem_of("_scatter_", rows, index, rows, 0, "index_add", "mean", True, 1.0)
+        for sorts in (False, True):
+            assert "__assertfail" in built_ptx(scatter.plan_order(added, sorts, 90))
+            last = scatter.plan_groups(added, torch.bfloat16, 64, sorts, 90)[1][-1]
+            assert "st.global.v" in built_ptx(last)
+        for entries, places in ((9, 1 << 30), (9000, 9)):
+            problem = problem_of("_last_writes", operand(entries, dtype=torch.int64), 0, places)
+            for step in scatter.plan_last_writes(problem, 90)[0]:
+                built_ptx(step.launch)
     """
     run_python(script=script, TRITON_INTERPRET="0")

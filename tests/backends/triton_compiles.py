@@ -16,6 +16,7 @@ from torch_reduce_ops._operators.add.triton import plan_launch
 from torch_reduce_ops._operators.reduce.triton import plan_launches
 from torch_reduce_ops._operators.rows import triton as row_operators
 from torch_reduce_ops._operators.rows.problem import NORMS, SOFTMAXES, Formula
+from torch_reduce_ops._operators.rows.subtrees import chunks_of
 
 
 def reduction_launches(op, input, dim):
@@ -32,9 +33,21 @@ def cached_add_binary():
     return despite_the_cache(lambda: launch.build(variant, 90), lambda kernel: kernel.asm["cubin"])
 
 
+def assert_additions_keep_their_order(kernel):
+    """Newer versions of LLVM can turn a chain of float additions into one in any order."""
+    found = re.findall(r".*(?:llvm\.vector\.reduce\.f(?:add|mul)|\bf(?:add|sub|mul) (?:reassoc|fast)).*", kernel.asm["llir"])
+    assert not found, found
+
+
+def built_ptx(each):
+    kernel = launch.build(each.variant, 90)
+    assert_additions_keep_their_order(kernel)
+    return kernel.asm["ptx"]
+
+
 def ptx_of(each):
     start = time.perf_counter()
-    ptx = launch.build(each.variant, 90).asm["ptx"]
+    ptx = built_ptx(each)
     print(f"{time.perf_counter() - start:.1f} s", each.variant.kernel.__name__, file=sys.stderr)
     assert not re.search(r"\bfma\.|\.ftz|\.approx|div\.full", ptx), each.variant
     return ptx
@@ -71,10 +84,11 @@ def main():
     assert all(has_wide_loads(add_launch(square, right)) for right in (square, square.t(), square[0]))
     assert not has_wide_loads(add_launch(square[0, 1:], square[1, 1:]))
     compile_row_operators()
+    compile_other_rows()
 
 
 def compile_row_operators():
-    for formula, backward in itertools.product(Formula, [False, True]):
+    for formula, backward in itertools.product(sorted(set(Formula) - {Formula.GROUP_NORM}), [False, True]):
         length = 20000 if (formula + backward) % 3 == 0 else 1024
         x, row = torch.empty(5, length, dtype=torch.bfloat16), torch.empty(5)
         weight = x[0] if formula in NORMS else None
@@ -86,13 +100,29 @@ def compile_row_operators():
         else:
             rest = [(length,), weight] if formula in NORMS else [1 if formula in SOFTMAXES else (1,)]
             problem = problem_of(formula.name.lower(), x, *(rest if target is None else [target]))
-        ptx = launch.build(row_operators.plan_launch(problem, 90)[0].variant, 90).asm["ptx"]
+        ptx = built_ptx(row_operators.plan_launch(problem, 90)[0])
         if problem.rows.parameter_grads:
-            launch.build(row_operators.plan_fold(problem.rows, 90).variant, 90)
+            built_ptx(row_operators.plan_fold(torch.float32, *chunks_of(problem.rows), 90))
         assert "ld.global.v4.b32" in ptx and not re.search(r"\.ftz|\.approx|div\.full", ptx), formula
         assert ("__assertfail" in ptx) == (target is not None)
         # Only exp has fused multiply-adds.
         assert ("fma." in ptx) == (formula <= Formula.CROSS_ENTROPY and (formula, backward) != (0, True))
+
+
+def compile_other_rows():
+    """Group norm, float64, and variances of a few long rows."""
+    x, weight, long = torch.empty(2, 4, 3, 64), torch.empty(12), torch.empty(2, 1 << 20)
+    options = "GROUP_NORM", (2, 3), x.dtype, 1e-5, 0, x.dtype, True
+    backward = problem_of("_row_backward", x, x, None, weight, None, *options)
+    problems = [backward, problem_of("_group_norm", x, weight, weight, 1e-5)]
+    problems += [problem_of("log_softmax", x.double(), 3), problem_of("std", x.double(), (3,))]
+    launches = [row_operators.plan_launch(each, 90)[0] for each in problems]
+    launches.append(row_operators.plan_channel_sums(backward, 90))
+    launches += [
+        step.launch for step in row_operators.plan_long_variances(problem_of("std", long, (1,)), 90)[0]
+    ]
+    for each in launches:
+        assert not re.search(r"\.ftz|\.approx|div\.full", built_ptx(each)), each.variant
 
 
 if __name__ == "__main__":

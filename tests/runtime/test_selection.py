@@ -114,6 +114,20 @@ def test_the_selector_passes_over_a_backend_that_fails_when_it_runs():
     )
 
 
+def test_a_failure_costs_the_backend_no_other_call():
+    run_python(
+        script=BROKEN_CPU
+        + """
+    with pytest.warns(RuntimeWarning, match="cpu backend failed"):
+        redux.add(x, x)
+    cpu.plan = real
+    assert redux.explain("add", x, x).backend == "reference"
+    assert redux.explain("add", x.half(), x.half()).backend == "cpu"
+    assert redux.explain("linear", x, x).backend == redux.explain("sum", x).backend == "cpu"
+    """
+    )
+
+
 @pytest.mark.gpu
 def test_a_transposed_add_when_triton_cannot_build_its_launcher(tmp_path):
     run_python(

@@ -89,7 +89,7 @@ def _key(argument: Any, any_shape: bool) -> bytes:
 
 
 def _gradient_takes(op: Operator, call: Call, place: int) -> int:
-    names = op.saved_for(call, [each == place for each in op.input_places])
+    names = op.saved_for(call, [each == place for each in op.input_places]) if op.differentiable else ()
     return sum(1 << call._fields.index(name) for name in names)
 
 

@@ -1,6 +1,7 @@
 // Reduces single values by an index, with no sort: it reads them in order, and keeps each group's
 // tree open.
 #include "common/catalog.h"
+#include "cpu/groups/open_trees.h"
 #include "cpu/groups/params.h"
 #include "cpu/reduce/loops.h"
 #include "cpu/room.h"
@@ -9,49 +10,6 @@ namespace redux::cpu {
 namespace {
 
 constexpr int64_t kBatch = 1024;
-
-// Leaves are gathered in bunches, since a tree's branches cannot be predicted.
-template <class Combiner>
-struct OpenTrees {
-  using Acc = typename Combiner::Acc;
-  static constexpr int kBunch = 16, kLevels = 9;
-  static_assert(kBunch << kLevels == kChunk);
-  static constexpr int64_t kBytesEach = (kBunch + kLevels) * sizeof(Acc) + sizeof(int64_t);
-
-  OpenTrees(char* room, int64_t groups)
-      : bunches(reinterpret_cast<Acc (*)[kBunch]>(room)),
-        counts(reinterpret_cast<int64_t*>(bunches + groups)),
-        stacks(reinterpret_cast<Acc (*)[kLevels]>(counts + groups)) {
-    std::fill_n(counts, groups, 0);
-  }
-
-  void push(int64_t group, Acc value, Acc& chunks) const {
-    const uint64_t count = counts[group]++;
-    bunches[group][count % kBunch] = value;
-    if (count % kBunch < kBunch - 1) return;
-    value = combine_tree<Combiner>(bunches[group]);
-    int level = 0;
-    for (; level < kLevels && (count / kBunch >> level & 1); ++level) {
-      value = Combiner::combine(stacks[group][level], value);
-    }
-    (level < kLevels ? stacks[group][level] : chunks) =
-        level < kLevels ? value : Combiner::combine(chunks, value);
-  }
-
-  Acc total(int64_t group, Acc chunks) const {
-    const int64_t count = counts[group];
-    std::fill(bunches[group] + count % kBunch, bunches[group] + kBunch, Combiner::identity());
-    Acc value = combine_tree<Combiner>(bunches[group]);
-    for (int level = 0; level < kLevels; ++level) {
-      if (count / kBunch >> level & 1) value = Combiner::combine(stacks[group][level], value);
-    }
-    return Combiner::combine(chunks, value);
-  }
-
-  Acc (*bunches)[kBunch];
-  int64_t* counts;
-  Acc (*stacks)[kLevels];
-};
 
 template <class Combiner>
 const char* run_lines(const GroupParams& p, const Loops& loops, void* const* buffers) {

@@ -62,26 +62,29 @@ const char* run_tiny(const Product& p, void* const* buffers) {
                       [&](int64_t begin, int64_t end) { loop(&p, buffers, begin, end); });
 }
 
-// A chain is one run of one dot product. So many hide the latency of a multiply-add.
-constexpr int kChains = 8;
+// A chain is one run of one dot product. So many hide the latency of a multiply-add. Runs start in
+// the same set of the cache, so more would evict each other.
+constexpr int kChains = 4;
 // Elements of a chain that are converted at a time. Rows this far apart use different cache sets.
-constexpr int kPiece = 512, kPitch = kPiece + 16;
+constexpr int kPiece = 1024, kPitch = kPiece + 16;
 
+// The next elements of each chain's left and right factor: where they lie, or else in `staged`.
 template <class T>
 struct Pieces {
-  T left[kChains][kPitch], right[kChains][kPitch];
+  const T* factors[2][kChains];
+  T staged[2][kChains][kPitch];
 };
 
 template <class T>
 REDUX_INLINE void advance_chains(const Pieces<T>* pieces, int length, T* totals) {
-  T sums[kChains];
-  std::copy_n(totals, kChains, sums);
+  static_assert(kChains == 4);  // In an array, the compiler would pack the sums into integers.
+  T a = totals[0], b = totals[1], c = totals[2], d = totals[3];
+  const auto &left = pieces->factors[0], &right = pieces->factors[1];
   for (int k = 0; k < length; ++k) {
-#pragma GCC unroll 8
-    for (int c = 0; c < kChains; ++c)
-      sums[c] = std::fma(pieces->left[c][k], pieces->right[c][k], sums[c]);
+    a = std::fma(left[0][k], right[0][k], a), b = std::fma(left[1][k], right[1][k], b);
+    c = std::fma(left[2][k], right[2][k], c), d = std::fma(left[3][k], right[3][k], d);
   }
-  std::copy_n(sums, kChains, totals);
+  totals[0] = a, totals[1] = b, totals[2] = c, totals[3] = d;
 }
 
 template <class Element>
@@ -102,16 +105,20 @@ const char* run_dots(const Product& p, void* const* buffers) {
       for (int c = 0; c < kChains; ++c) {
         const int64_t chain = task * kChains + c, start = chain % runs * kRun + at;
         const int count = chain < chains ? std::clamp<int64_t>(p.depth - start, 0, length) : 0;
-        const auto stage = [&](const Matrices& all, int64_t stride, T* to, T padding) {
-          const View from{buffers[all.place], p.element, 0, stride};
-          if (count)
-            copy(from.moved(all.offset(chain / runs, p.inner) + start * stride),
-                 view_of(to, kPitch), 1, count);
+        const auto stage = [&](const Matrices& all, int64_t stride, T* to, T padding) -> const T* {
+          if (count) {
+            Element* const first = operands.matrix(all, chain / runs) + start * stride;
+            if constexpr (std::is_same_v<Element, T>) {
+              if (stride == 1 && count == length) return first;
+            }
+            copy({first, p.element, 0, stride}, view_of(to, kPitch), 1, count);
+          }
           std::fill(to + count, to + length, padding);
+          return to;
         };
         // The padding's product is -0.0, and adding that changes no bit.
-        stage(p.left, p.left.column_stride, pieces->left[c], -0.0);
-        stage(p.right, p.right.row_stride, pieces->right[c], 0.0);
+        pieces->factors[0][c] = stage(p.left, p.left.column_stride, pieces->staged[0][c], -0.0);
+        pieces->factors[1][c] = stage(p.right, p.right.row_stride, pieces->staged[1][c], 0.0);
       }
       advance(pieces, length, own);
     }

@@ -74,9 +74,10 @@ REDUX_INLINE void store(const char* buffer, int64_t count, void* out, int64_t of
                         int64_t stride, const Recipe* wanted, int64_t length) {
   const auto* __restrict accs = reinterpret_cast<const typename A::Acc*>(buffer);
   const Recipe recipe = *wanted;
-  if (stride == 1 && recipe.finish == Finish::kNone && !A::stores_acc(recipe)) {
+  if (recipe.finish == Finish::kNone && !A::stores_acc(recipe)) {
     auto* __restrict results = static_cast<typename A::Result*>(out) + offset;
-    for (int64_t i = 0; i < count; ++i) results[i] = A::finish(accs[i], Finish::kNone, length);
+    for (int64_t i = 0; i < count; ++i)
+      results[i * stride] = A::finish(accs[i], Finish::kNone, length);
   } else {
     for (int64_t i = 0; i < count; ++i) A::store(out, offset + i * stride, accs[i], recipe, length);
   }

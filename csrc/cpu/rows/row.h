@@ -61,7 +61,7 @@ class Row {
   REDUX_INLINE Real row_grad() const { return at_.row_grad[index_]; }
   REDUX_INLINE Real at_column(int64_t column) const { return x_[column]; }
 
-  // Python has checked the range; this keeps a target that changed since from being an address.
+  // The range has been checked; this keeps a target that changed since from being an address.
   REDUX_INLINE int64_t target() const {
     const int64_t target = at_.target[index_];
     return target == p_.ignore_index || target >= p_.length ? -1 : target;

@@ -5,6 +5,7 @@
 #include "cpu/blocks.h"
 #include "cpu/convert.h"
 #include "cpu/parallel.h"
+#include "cpu/rows/losses.h"
 #include "cpu/rows/params.h"
 
 namespace redux::cpu {
@@ -157,9 +158,7 @@ const char* run_batches(const rows::Rows& p, const rows::Buffers& at) {
       });
 }
 
-const char* run_short_rows(const RowsParams& params, void* const* buffers, void*) {
-  const rows::Rows& p = params.rows;
-  const rows::Buffers at(p.places, buffers);
+const char* run_by_length(const rows::Rows& p, const rows::Buffers& at) {
   return visit_program(p, [&](auto program) -> const char* {
     using Program = decltype(program);
     if constexpr (!Program::kNorm && !Program::kVariance) {
@@ -169,6 +168,10 @@ const char* run_short_rows(const RowsParams& params, void* const* buffers, void*
     }
     return kOutOfDate;
   });
+}
+
+const char* run_short_rows(const RowsParams& params, void* const* buffers, void*) {
+  return with_losses_summed<float>(params.rows, {params.rows.places, buffers}, run_by_length);
 }
 
 const RegisterLauncher launcher("short_rows", unpacking<RowsParams, run_short_rows>);

@@ -4,12 +4,24 @@
 #include "common/combiners.h"
 #include "cpu/blocks.h"
 #include "cpu/parallel.h"
+#include "cpu/reduce/eights.h"
 
 namespace redux::cpu {
 
-// The tree over `count` values. It overwrites them, and the rest of their last block.
+constexpr int kTreeStep = 2 * kBlock;
+
+// The tree over `count` values. It overwrites them, and more up to a multiple of kTreeStep.
 template <class Real>
 REDUX_INLINE Real tree(Real* values, int count) {
+  if constexpr (Lanewise<Add<Real>>::kExists) {
+    while (count > kBlock) {
+      const int whole = (count + kTreeStep - 1) & -kTreeStep;
+      std::fill(values + count, values + whole, Real(0));
+      count = whole / 8;
+      combine_eights<Add<Real>>(reinterpret_cast<char*>(values), count,
+                                reinterpret_cast<char*>(values));
+    }
+  }
   constexpr int kHalf = kBlock / 2;
   Real* const last = values + (count & -kBlock);
   if (const int rest = count % kBlock) {

@@ -3,6 +3,7 @@
 
 #include "cpu/room.h"
 #include "cpu/rows/columns.h"
+#include "cpu/rows/losses.h"
 #include "cpu/rows/row.h"
 
 namespace redux::cpu {
@@ -106,9 +107,10 @@ const char* run_all(const rows::Rows& p, const rows::BuffersOf<Real>& at) {
 
 template <class Real>
 const char* run_rows_in(const rows::Rows& p, void* const* buffers) {
-  const rows::BuffersOf<Real> at(p.places, buffers);
-  return rows::visit_program<Real>(p,
-                                   [&](auto program) { return run_all<decltype(program)>(p, at); });
+  return with_losses_summed<Real>(p, {p.places, buffers}, [](const auto& each, const auto& at) {
+    return rows::visit_program<Real>(
+        each, [&](auto program) { return run_all<decltype(program)>(each, at); });
+  });
 }
 
 }  // namespace redux::cpu

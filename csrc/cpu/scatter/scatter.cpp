@@ -2,6 +2,7 @@
 // A counting sort brings a place's entries together, so no place is touched that no entry names.
 #include "common/combiners.h"
 #include "cpu/convert.h"
+#include "cpu/groups/open_trees.h"
 #include "cpu/reduce/loops.h"
 #include "cpu/room.h"
 #include "cpu/scatter/params.h"
@@ -12,6 +13,12 @@ namespace {
 
 constexpr int64_t kNarrowestRow = 8;  // So many contiguous slices are worth taking as vectors,
 constexpr int64_t kBand = 256;        // this many at a time.
+
+// With so many entries for each place, a sort is not worth its time.
+constexpr int64_t kEntriesOfABin = 64;
+
+// A line this short, such as a token's experts, is first searched for a repeated place.
+constexpr int64_t kShortLine = 16;
 
 // Sorts the entries of one line at a time by their places.
 class Sorter {
@@ -31,13 +38,14 @@ class Sorter {
     Group* const groups = reinterpret_cast<Group*>(room + slots_.room());
     slots_.start_line(room);
     std::fill_n(groups, slots_.count(), Group{});
-    for (int64_t entry = 0; entry < entries_; ++entry) --groups[slots_.slot_of(index[entry])].size;
-    for (int64_t entry = 0, used = 0; entry < entries_; ++entry) {
-      const int64_t place = index[entry];
-      Group& group = groups[slots_.slot_of(place)];
+    const Slots slots = slots_;
+    index.for_each(entries_, [&](int64_t, int64_t place) { --groups[slots.slot_of(place)].size; });
+    int64_t used = 0;
+    index.for_each(entries_, [&](int64_t entry, int64_t place) {
+      Group& group = groups[slots.slot_of(place)];
       if (group.size < 0) group = {-group.size, used}, used += group.size;
       items[group.filled_to++] = item_of(entry);
-    }
+    });
     for (int64_t entry = 0, done = 0; done < entries_; ++entry) {
       const int64_t place = index[entry];
       const Group& group = groups[slots_.slot_of(place)];
@@ -53,6 +61,7 @@ class Sorter {
 template <class Element, class Combiner>
 class Scatterer {
   using T = Register<Element>;
+  using Bins = OpenTrees<Combiner, kEntriesOfABin>;
 
  public:
   Scatterer(const Scatter& s, void* const* buffers) : s_(s), scale_(s.scale), buffers_(buffers) {}
@@ -60,12 +69,17 @@ class Scatterer {
   const char* run() const {
     const int64_t lines = s_.outer_lines.size * s_.inner_lines.size, entries = s_.entries.size;
     const int64_t slices = s_.outer_slices.size * s_.inner_slices.size;
+    uint64_t signs = 0;  // Its top bit is set by a place that is negative, or beyond the last.
+    const uint64_t last = s_.places - 1;
     for (int64_t line = 0; line < lines; ++line) {
-      const IndexLine index = index_of(line);
-      bool fits = true;
-      for (int64_t entry = 0; entry < entries; ++entry)
-        fits &= uint64_t(index[entry]) < uint64_t(s_.places);
-      if (!fits) return "an index is out of bounds";
+      index_of(line).for_each(entries,
+                              [&](int64_t, uint64_t place) { signs |= place | (last - place); });
+    }
+    if (signs >> 63) return "an index is out of bounds";
+    if (slices == 1 && entries >= kEntriesOfABin * s_.places) {
+      const int64_t bytes = totals_bytes() + s_.places * Bins::kBytesEach;
+      return for_each_task<char>(lines, entries, bytes,
+                                 [&](int64_t line, char* room) { scatter_to_bins(line, room); });
     }
     std::atomic<const char*> failure{nullptr};
     const auto work = [&](int64_t begin, int64_t end, int64_t* room) {
@@ -131,12 +145,52 @@ class Scatterer {
     held = converted<Element>(finished(held, total, count));
   }
 
+  int64_t totals_bytes() const { return round_up(s_.places * sizeof(T), 64); }
+
+  // With one slice and few places, each place keeps its tree open.
+  void scatter_to_bins(int64_t line, char* room) const {
+    T* const totals = reinterpret_cast<T*>(room);
+    std::fill_n(totals, s_.places, Combiner::identity());
+    const Bins trees(room + totals_bytes(), s_.places);
+    const Element* const values = values_of(line);
+    const int64_t stride = s_.entries.values_stride;
+    const uint64_t last = s_.places - 1;
+    const T scale = scale_;
+    index_of(line).for_each(s_.entries.size, [=](int64_t entry, uint64_t place) {
+      place = std::min(place, last);  // Another thread may have changed it since the check.
+      trees.push(place, T(values[entry * stride]) * scale, totals[place]);
+    });
+    for (int64_t place = 0; place < s_.places; ++place) {
+      Element& held = target_of(line)[place * s_.entries.target_stride];
+      if (const int64_t count = trees.counts[place])
+        held = converted<Element>(finished(held, trees.total(place, totals[place]), count));
+    }
+  }
+
+  // Also copies the line to `places`.
+  REDUX_INLINE bool are_distinct(const IndexLine& index, int64_t* places) const {
+    bool repeats = false;
+    index.for_each(s_.entries.size, [&](int64_t entry, int64_t place) {
+      places[entry] = place;
+      for (int64_t earlier = 0; earlier < entry; ++earlier) repeats |= places[earlier] == place;
+    });
+    return !repeats;
+  }
+
   // With one slice, the values themselves are sorted.
   void scatter_values(int64_t line, Sorter& sorter, int64_t* room) const {
     Element* const target = target_of(line);
     const Element* const values = values_of(line);
+    const IndexLine index = index_of(line);
+    if (int64_t places[kShortLine]; s_.entries.size <= kShortLine && are_distinct(index, places)) {
+      for (int64_t entry = 0; entry < s_.entries.size; ++entry) {
+        T term = T(values[entry * s_.entries.values_stride]) * scale_;
+        reduce_into(target[places[entry] * s_.entries.target_stride], &term, 1);
+      }
+      return;
+    }
     sorter.sort(
-        index_of(line), room, reinterpret_cast<T*>(room + sorter.room()),
+        index, room, reinterpret_cast<T*>(room + sorter.room()),
         [&](int64_t entry) { return T(values[entry * s_.entries.values_stride]) * scale_; },
         [&](int64_t place, T* terms, int64_t count) {
           reduce_into(target[place * s_.entries.target_stride], terms, count);
@@ -176,6 +230,8 @@ class Scatterer {
           const int64_t *members = order + groups.starts[group],
                         count = groups.starts[group + 1] - groups.starts[group];
           if (are_rows) {
+            prefetch_rows(values, members + count,
+                          std::min(count, order + entries - members - count));
             reduce_rows_into(held, values, members, count, terms);
           } else {
             for (int64_t i = 0; i < count; ++i)
@@ -185,44 +241,71 @@ class Scatterer {
         }
       }
     };
-    constexpr int64_t kLevels = 16;  // Of a chunk's tree, and the bands around it.
+    constexpr int64_t kLevels = 17;  // Of a chunk's tree, and the bands around it.
     const int64_t elements_each = entries / groups.count * (are_rows ? inner.size : 1);
     return with_room<T>(parts * groups.count, elements_each, are_rows ? kLevels * kBand : longest,
                         work);
   }
 
+  // Rows lie anywhere in the values, so the processor cannot guess the next ones.
+  void prefetch_rows(const Element* values, const int64_t* members, int64_t count) const {
+    constexpr int64_t kMostRows = 16, kMostBytes = 512, kLineBytes = 64;
+    const int64_t bytes = std::min<int64_t>(s_.inner_slices.size * sizeof(Element), kMostBytes);
+    for (int64_t i = 0; i < std::min(count, kMostRows); ++i) {
+      const Element* const row = values + members[i] * s_.entries.values_stride;
+      for (int64_t at = 0; at < bytes; at += kLineBytes)
+        __builtin_prefetch(reinterpret_cast<const char*>(row) + at);
+    }
+  }
+
   void reduce_rows_into(Element* held, const Element* values, const int64_t* members, int64_t count,
                         T* room) const {
-    T *const total = room, *const next = room + kBand;
+    T *const earlier_chunks = room, *const spare = room + kBand,
+             *const tree_room = room + 2 * kBand;
+    const int64_t last_chunk = (count - 1) / kChunk * kChunk;
     for (int64_t first = 0; first < s_.inner_slices.size; first += kBand) {
       const int64_t width = std::min(kBand, s_.inner_slices.size - first);
-      std::fill_n(total, width, Combiner::identity());
-      for (int64_t chunk = 0; chunk < count; chunk += kChunk) {
-        tree_of_rows(values + first, members + chunk, std::min(kChunk, count - chunk), width, next);
-        combine_rows(next, width, total);
-      }
-      load_floats(held + first, s_.element, width, next);
-      for (int64_t i = 0; i < width; ++i) total[i] = finished(next[i], total[i], count);
-      store_floats(total, s_.element, width, held + first);
+      const auto tree_from = [&](int64_t entry) {
+        return tree_of_rows(values + first, members + entry, std::min(kChunk, count - entry), width,
+                            tree_room);
+      };
+      std::fill_n(earlier_chunks, width, Combiner::identity());
+      for (int64_t chunk = 0; chunk < last_chunk; chunk += kChunk)
+        combine_rows(earlier_chunks, tree_from(chunk), width, earlier_chunks);
+      const T* const last = tree_from(last_chunk);
+      T* const result = kIsWide ? reinterpret_cast<T*>(held + first) : spare;
+      if constexpr (!kIsWide) load_floats(held + first, s_.element, width, spare);
+      for (int64_t i = 0; i < width; ++i)
+        result[i] = finished(result[i], Combiner::combine(earlier_chunks[i], last[i]), count);
+      if constexpr (!kIsWide) store_floats(spare, s_.element, width, held + first);
     }
   }
 
-  static REDUX_INLINE void combine_rows(const T* __restrict from, int64_t width, T* __restrict to) {
-    for (int64_t i = 0; i < width; ++i) to[i] = Combiner::combine(to[i], from[i]);
+  // `to` may be `a`.
+  static REDUX_INLINE void combine_rows(const T* a, const T* b, int64_t width, T* to) {
+#pragma GCC ivdep
+    for (int64_t i = 0; i < width; ++i) to[i] = Combiner::combine(a[i], b[i]);
   }
 
-  // Leaves the total in the first band of `room`, and overwrites the later ones.
-  void tree_of_rows(const Element* values, const int64_t* members, int64_t count, int64_t width,
-                    T* room) const {
+  // The total is one of the values' own rows, or else the first band of `room`. It overwrites the
+  // later ones.
+  const T* tree_of_rows(const Element* values, const int64_t* members, int64_t count, int64_t width,
+                        T* room) const {
     if (count > 1) {
       const int64_t left = left_subtree(count);
-      tree_of_rows(values, members, left, width, room);
-      tree_of_rows(values, members + left, count - left, width, room + kBand);
-      return combine_rows(room + kBand, width, room);
+      const T* const first = tree_of_rows(values, members, left, width, room);
+      combine_rows(first, tree_of_rows(values, members + left, count - left, width, room + kBand),
+                   width, room);
+      return room;
     }
-    load_floats(values + members[0] * s_.entries.values_stride, s_.element, width, room);
+    const Element* const row = values + members[0] * s_.entries.values_stride;
+    if (kIsWide && scale_ == 1) return reinterpret_cast<const T*>(row);
+    load_floats(row, s_.element, width, room);
     for (int64_t i = 0; i < width && scale_ != 1; ++i) room[i] *= scale_;
+    return room;
   }
+
+  static constexpr bool kIsWide = std::is_same_v<Element, T>;  // Then it needs no converted copy.
 
   const Scatter& s_;
   const T scale_;

@@ -19,6 +19,19 @@ struct IndexLine {
                                                 : static_cast<const int32_t*>(data)[at];
     return index < 0 ? index + wrap : index;
   }
+
+  // Calls `visit(entry, place)` for the first `count` entries.
+  template <class Visit>
+  REDUX_INLINE void for_each(int64_t count, Visit visit) const {
+    const auto loop = [&, step = stride, size = wrap](const auto* index) {
+      for (int64_t entry = 0; entry < count; ++entry) {
+        const int64_t place = index[entry * step];
+        visit(entry, place + (place >> 63 & size));
+      }
+    };
+    if (dtype == Scalar::kI64) return loop(static_cast<const int64_t*>(data) + first);
+    loop(static_cast<const int32_t*>(data) + first);
+  }
 };
 
 // Gives each place a slot. Where there are few places that is the place itself, and otherwise a

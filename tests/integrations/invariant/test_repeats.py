@@ -47,6 +47,21 @@ def test_the_last_write_to_a_repeated_index_wins(device, name, dtype):
             assert found.tolist() == expected.tolist()
 
 
+@pytest.mark.parametrize("name", ["index_put", "index_put_", "put", "put_"])
+def test_complex_values_are_added_in_order(device, name):
+    index = torch.randint(PLACES, (ENTRIES,), device=device)
+    held, values = (torch.randn(size, dtype=torch.complex64, device=device) for size in (PLACES, ENTRIES))
+
+    def added(held, values):
+        return getattr(held.clone(), name)((index,) if "index" in name else index, values, accumulate=True)
+
+    with redux.invariant(strict=True):
+        found = added(held, values)
+        assert_same_bits(found.real, added(held.real, values.real))
+        assert_same_bits(found.imag, added(held.imag, values.imag))
+    torch.testing.assert_close(found.cdouble(), added(held.cdouble(), values.cdouble()), rtol=0, atol=1e-3)
+
+
 def test_the_last_write_wins_in_compiled_code(device, fresh_compiler):
     def writes(*inputs):
         return [

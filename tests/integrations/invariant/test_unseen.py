@@ -26,7 +26,7 @@ def test_compiled_flex_attention_is_reported(device):
     )
     with (
         redux.invariant(strict=True),
-        pytest.raises(RuntimeError, match="does not vouch for .*flex_attention"),
+        pytest.raises(RuntimeError, match=r"does not vouch for .*flex_attention"),
     ):
         compiled(x, x, x)
     with redux.audit() as report:

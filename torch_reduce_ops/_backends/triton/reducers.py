@@ -67,7 +67,13 @@ def _nonzero(x, ACC: tl.constexpr):
 
 @triton.jit
 def _add(a, b):
-    return a + b
+    """The vectorizer of Triton 3.8 can reorder a chain of float additions, but not of these instructions."""
+    if INTERPRETED or not a.dtype.is_floating():
+        return a + b
+    elif a.dtype == tl.float64:
+        return tl.inline_asm_elementwise("add.rn.f64 $0, $1, $2;", "=d,d,d", [a, b], tl.float64, True, 1)
+    else:
+        return tl.inline_asm_elementwise("add.rn.f32 $0, $1, $2;", "=f,f,f", [a, b], tl.float32, True, 1)
 
 
 @triton.jit

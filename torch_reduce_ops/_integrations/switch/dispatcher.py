@@ -48,7 +48,7 @@ class AtenKernel(NamedTuple):
     keys: dict[str, Function]
     only_floats: bool = False  # Whether `run` passes on every call that has no floats.
     namesake: str = ""  # Our operator, if `run` only hands it the calls on plain floats.
-    out_overload: str = ""  # The `out=` form, if `run` only gives torch's CPU kernel whole vectors.
+    out_overload: str = ""  # The `out=` form, if `run` only mends the ends of torch's CPU loop.
 
 
 class _Entry:

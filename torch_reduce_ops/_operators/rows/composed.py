@@ -15,7 +15,7 @@ from .formulas import Steps, evaluate
 from .plan import reducing, transposing
 from .problem import Formula, Rows, RowsProblem
 
-_WITH_COLUMNS, _WITH_TOTAL_LOSS = ("cuda", "cpu"), ("cuda",)
+_NATIVE = "cuda", "cpu"  # Only their kernels read columns in place, and sum the losses.
 
 
 def exact_root(values: Tensor) -> Tensor:
@@ -46,9 +46,9 @@ def or_composed(backend: str, fused: Planner) -> Planner:
     def plan(problem: RowsProblem) -> Kernel:
         rows = problem.rows
         is_fused = backend != "cuda" or cuda_has_a_kernel(rows)
-        if rows.reduction and not (is_fused and backend in _WITH_TOTAL_LOSS):
+        if rows.reduction and not (is_fused and backend in _NATIVE):
             return reducing(plan, problem)
-        if rows.inner > 1 and not (is_fused and backend in _WITH_COLUMNS):
+        if rows.inner > 1 and not (is_fused and backend in _NATIVE):
             return transposing(plan, problem)
         return fused(problem) if is_fused else composed(backend, rows)
 

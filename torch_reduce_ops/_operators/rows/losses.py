@@ -82,11 +82,12 @@ class CrossEntropy(RowOperator):
         if call.input.device.type != "cpu":
             return kernel
 
+        # A native kernel refuses such a target too. The shortcut then leaves the call to this, for the error.
         def run(input: Tensor, target: Tensor, out: Tensor) -> None:
             _check_targets(target, classes, call.ignore_index)
             kernel.run(input, target, out)
 
-        return Kernel(kernel.name, run)
+        return kernel._replace(run=run)
 
     def _saved(self, call: Call) -> Saved:
         asked = self.row_call(call)
@@ -97,7 +98,7 @@ class CrossEntropy(RowOperator):
     ) -> Sequence[Tensor | None]:
         saved = self._saved(call)
         each_row = broadcast(_counted(call, grads[0].to(widened(saved.x.dtype))), self._rows_shape(call))
-        return gradient(saved, each_row, saved.x.dtype)[0], None
+        return gradient(saved, each_row.contiguous(), saved.x.dtype)[0], None
 
     def jvp(self, call: Call, results: Sequence[Any], tangents: Sequence[Any]) -> Sequence[Tensor]:
         saved = self._saved(call)

@@ -151,20 +151,42 @@ def _add_at_masks(into: Into, held: Tensor, masks: Sequence[Any], values: Tensor
     return put.default(held, masks, found - (0 - values.expand(found.shape)))  # type: ignore[no-any-return]
 
 
+def _dims_taken(index: Tensor | None) -> int:
+    return index.dim() if index is not None and index.dtype in (torch.bool, torch.uint8) else 1
+
+
+def _as_complex(into: Into, held: Tensor, pairs: Any) -> Any:
+    """The result of a scatter into `held`, from that of one into its real and imaginary parts."""
+    if pairs is NotImplemented:
+        return pairs
+    return held if into is _in_place else torch.view_as_complex(pairs.contiguous())
+
+
 @_scatters(
     "index_put _unsafe_index_put",
     "_index_put_impl_",
     Level.TRACED,
     around=index_put_last,
     takes_integers=True,
+    takes_complex=True,
 )
 def _index_put(
     into: Into, held: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False, *_: Any
 ) -> Any:
-    if not accumulate or values.dtype != held.dtype or held.dtype not in FLOATS or not held.numel():
+    if not accumulate or values.dtype != held.dtype or not held.numel():
+        return NotImplemented
+    if held.is_complex() and sum(map(_dims_taken, indices)) <= held.dim():
+        return _as_complex(
+            into, held, _index_put(into, torch.view_as_real(held), indices, torch.view_as_real(values), True)
+        )
+    if held.dtype not in FLOATS:
         return NotImplemented
     if values.device != held.device and values.dim() == 0:
         values = values.to(held.device)
+    if len(indices) == 1 and (index := indices[0]) is not None and index.dtype in INDEX_DTYPES:
+        is_plain = index.dim() == 1 and index.device == held.device and held.dim() > 0
+        if is_plain and values.shape == index.shape + held.shape[1:]:  # The general way takes the host longer.
+            return into(held, index, values, 0, "index_put")
     if are_masks(indices):
         return _add_at_masks(into, held, indices, values)
     if not (found := Subscripts.of(held, indices)):
@@ -183,8 +205,16 @@ def _index_put(
     return held if into is _in_place else result.movedim(together, dims)
 
 
-@_scatters("put", "put_", Level.TRACED, around=put_last, takes_integers=True)
+@_scatters("put", "put_", Level.TRACED, around=put_last, takes_integers=True, takes_complex=True)
 def _put(into: Into, held: Tensor, index: Tensor, values: Tensor, accumulate: bool = False) -> Any:
+    if accumulate and held.is_complex() and values.dtype == held.dtype:
+        parts = (
+            _put(into, held.real, index, values.real, True),
+            _put(into, held.imag, index, values.imag, True),
+        )
+        return _as_complex(
+            into, held, NotImplemented if parts[0] is NotImplemented else torch.stack(parts, -1)
+        )
     if not (
         accumulate
         and _suit(held, index, values)

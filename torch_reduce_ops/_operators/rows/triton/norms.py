@@ -7,6 +7,7 @@ import triton.language as tl
 from torch_reduce_ops._backends.triton.addresses import whole
 from torch_reduce_ops._backends.triton.elementary import divide, square_root
 from torch_reduce_ops._backends.triton.pdl import begin_launch
+from torch_reduce_ops._backends.triton.reducers import _add
 
 from . import elements
 from .passes import STREAMED, evaluate, locate, pivot_of, row_sum, write
@@ -117,6 +118,6 @@ def fold_kernel(values, totals, chunks, width, WIDTH: tl.constexpr, LOADS: tl.co
     while chunk < chunks:
         for i in tl.static_range(LOADS):
             present = column < tl.where(chunk + i < chunks, width, 0)
-            total += tl.load(values + (chunk + i) * width + column, present, 0.0)
+            total = _add(total, tl.load(values + (chunk + i) * width + column, present, 0.0))
         chunk += LOADS
     tl.store(totals + column, total, column < width)

@@ -111,5 +111,5 @@ def carry_kernel(carries, chunks, lines, WIDTH: tl.constexpr, LOADS: tl.constexp
             before, chunk = carry, at + load * WIDTH + lanes
             for lane in tl.static_range(WIDTH):
                 before = tl.where(lanes == lane, carry, before)
-                carry += tl.gather(totals[load], tl.full((WIDTH,), lane, tl.int32), 0)
+                carry = _add(carry, tl.gather(totals[load], tl.full((WIDTH,), lane, tl.int32), 0))
             tl.store(carries + chunk * lines, before, chunk < chunks)
