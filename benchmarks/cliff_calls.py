@@ -134,6 +134,15 @@ _INDEXING = [
         _FORWARD,
     ),
     Call(
+        "x[index] = rows, tiny", Tensor.__setitem__, lambda t: (t(32, 16), t.index(32, 4), t(4, 16)), _FORWARD
+    ),
+    Call(
+        "x[mask] = 0, tiny",
+        lambda x, mask: x.__setitem__(mask, 0),
+        lambda t: (t(32, 16), t(32, 16) > 0),
+        _FORWARD,
+    ),
+    Call(
         "index_copy_ of one token into a cache",
         lambda x, i, v: x.index_copy_(2, i, v),
         lambda t: (t.narrow(4, 8, 1024, 128), t.index(1024, 1), t.narrow(4, 8, 1, 128)),
@@ -219,6 +228,7 @@ _ROWS = [
     Call("sum over dim 0", lambda x: x.sum(0), _on(-65536, 768)),
     Call("normalize", F.normalize, _on(-65536, 384)),
     Call("mse_loss", F.mse_loss, _on(-4000000, count=2)),
+    Call("mse_loss, tiny", F.mse_loss, _on(32, count=2)),
     Call("topk of logits", lambda x: x.topk(50).values, _on(-64, 50257), _FORWARD),
     Call("median", lambda x: x.median(1).values, _on(-4096, 513), _FORWARD),
 ]

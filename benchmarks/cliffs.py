@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import re
 import statistics
 import sys
@@ -24,7 +25,7 @@ from .timing import host_microseconds
 MOST_TIME, SPARE_MICROSECONDS, MOST_MEMORY = 3, 20, 2
 """The targets: a multiple of plain torch's time plus an allowance, and a multiple of its peak memory."""
 
-_ROUNDS, _SECONDS_A_ROUND, _MOST_CALLS_A_ROUND = 5, 0.01, 200
+_TURNS, _ROUNDS, _SECONDS_A_ROUND, _MOST_CALLS_A_ROUND = 3, 3, 0.01, 200
 
 
 def _tensors(values: Sequence[Any]) -> list[Tensor]:
@@ -84,9 +85,10 @@ def _measure(call: Call, which: Pass, device: torch.device) -> dict[str, float]:
         run = _runner(call, which, arguments)
         return _wall_microseconds(run, device), held + _allocated_bytes(run, device)
 
-    plain, plain_peak = cost()
-    with torch_reduce_ops.invariant(strict=True):
-        ours, our_peak = cost()
+    under_invariant = torch_reduce_ops.invariant(strict=True)(cost)
+    # They take turns, since a shared machine can stall for longer than one turn takes.
+    turns = [(cost(), under_invariant()) for _ in range(_TURNS)]
+    (plain, plain_peak), (ours, our_peak) = map(min, zip(*turns, strict=True))
     return {
         "torch": plain,
         "invariant": ours,
@@ -104,6 +106,7 @@ def _enter_and_leave() -> None:
 
 def cliff_times(wanted: str, device: torch.device) -> Times:
     """Of the cases that the regular expression finds. The last rows give the worst of each ratio."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler reports each start and stop.
     times: Times = {}
     for call, which in ((each, which) for each in CALLS for which in each.passes):
         if re.search(wanted, case := f"{call.name}{which.value}"):

@@ -149,7 +149,7 @@ def test_runs_the_cliffs(tmp_path):
         from benchmarks import __main__, cliff_calls, cliffs
 
         cliff_calls.SMALLER_ON_THE_CPU = 4096
-        cliffs._ROUNDS = cliffs._MOST_CALLS_A_ROUND = 1
+        cliffs._TURNS = cliffs._ROUNDS = cliffs._MOST_CALLS_A_ROUND = 1
         __main__.main()
     """
     run_python(

@@ -7,6 +7,7 @@
 #include "shortcut/kernel.cpp"
 #include "shortcut/launches.cpp"
 #include "shortcut/namesakes.cpp"
+#include "shortcut/quick_covers.cpp"
 #include "shortcut/triton.cpp"
 #include "shortcut/twins.cpp"
 #include "shortcut/whole_vectors.cpp"

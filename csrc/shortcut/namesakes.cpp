@@ -5,12 +5,13 @@
 #include <cmath>
 
 namespace redux::shortcut {
-namespace {
 
 bool is_float(c10::ScalarType dtype) {
   return dtype == at::kHalf || dtype == at::kBFloat16 || dtype == at::kFloat ||
          dtype == at::kDouble;
 }
+
+namespace {
 
 // Brings an argument to our schema's type. False if our operator does not take it.
 bool translate(const c10::Argument& parameter, c10::IValue& value) {

@@ -9,6 +9,9 @@
 
 namespace redux::shortcut {
 
+// Whether it is one of the four that our operators take.
+bool is_float(c10::ScalarType dtype);
+
 class Namesake {
  public:
   // Ours has each parameter that torch's has, by the same name but perhaps for the first.

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "shortcut/namesakes.h"
-#include "shortcut/ranges.h"
+#include "shortcut/quick_covers.h"
 #include "shortcut/whole_vectors.h"
 
 namespace redux::shortcut {
@@ -25,7 +25,7 @@ struct Route {
   std::optional<c10::SafeKernelFunction> original;  // None at BackendSelect, which calls skip.
   std::optional<Namesake> namesake;
   std::optional<WholeVectors> whole_vectors;
-  bool is_range = false;
+  QuickCover quick_cover = nullptr;
 
   void pass_on(c10::DispatchKeySet keys, c10::Stack* stack) const {
     if (original) return original->callBoxed(op, keys, stack);
@@ -85,7 +85,10 @@ void follow_route(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::
   if (!active || (route.only_floats && !has_floats(op, *stack))) return route.pass_on(keys, stack);
   if (active & -active & route.native_layers) {
     if (route.namesake && route.namesake->call(keys, stack)) return;
-    if (route.is_range && fill_range(stack, [&] { route.pass_on(keys, stack); })) return;
+    if (route.quick_cover &&
+        is_plain_call(keys, torch::jit::last(*stack, op.schema().arguments().size())) &&
+        route.quick_cover(*stack, [&] { route.pass_on(keys, stack); }))
+      return;
     if (route.whole_vectors) {
       if (route.whole_vectors->has_one_formula(*stack)) return route.pass_on(keys, stack);
       if (route.whole_vectors->call(keys, stack)) return;
@@ -174,8 +177,8 @@ void set_route(const RouteOptions& options) {
     route->original = op.getComputedKernelForDispatchKey(key);
   }
   if (!options.namesake.empty()) route->namesake.emplace(op, find_operator(options.namesake));
-  route->is_range = options.out_overload == "aten::arange.start_out";
-  if (!options.out_overload.empty() && !route->is_range)
+  if (key != DispatchKey::Python) route->quick_cover = find_quick_cover(options.op);
+  if (!options.out_overload.empty())
     route->whole_vectors.emplace(op, find_operator(options.out_overload));
   slot.store(route.release(), std::memory_order_release);
 

@@ -14,8 +14,8 @@ struct RouteOptions {
   int layers;                    // A bit for each layer of the switch that has a kernel here.
   bool only_floats;              // Whether those kernels all pass on a call that has no floats.
   // If the first active layer is among `native_layers`, C++ takes the common calls itself: as a
-  // `Namesake` of our operator `namesake`, or in `WholeVectors` with torch's `out_overload`. If
-  // that is `arange`'s, it is `fill_range`.
+  // `Namesake` of our operator `namesake`, in `WholeVectors` with torch's `out_overload`, or by the
+  // operator's `QuickCover`.
   int native_layers;
   std::string namesake, out_overload;
 };

@@ -35,7 +35,9 @@ def cached_add_binary():
 
 def assert_additions_keep_their_order(kernel):
     """Newer versions of LLVM can turn a chain of float additions into one in any order."""
-    found = re.findall(r".*(?:llvm\.vector\.reduce\.f(?:add|mul)|\bf(?:add|sub|mul) (?:reassoc|fast)).*", kernel.asm["llir"])
+    found = re.findall(
+        r".*(?:llvm\.vector\.reduce\.f(?:add|mul)|\bf(?:add|sub|mul) (?:reassoc|fast)).*", kernel.asm["llir"]
+    )
     assert not found, found
 
 

@@ -170,3 +170,19 @@ def test_the_sign_of_an_extreme_zero_does_not_depend_on_the_layout(device):
     with redux.invariant(strict=True):
         for extreme in (torch.amax, torch.amin):
             assert_same_bits(extreme(x, 1), extreme(x.T.contiguous(), 0))
+
+
+@pytest.mark.parametrize("kind", [torch.nn.GRUCell, torch.nn.LSTMCell, torch.nn.ELU, torch.nn.Softplus])
+def test_a_small_module_and_its_gradient_are_the_same_in_a_batch(device, kind):
+    module = (kind(33, 33) if "Cell" in kind.__name__ else kind()).to(device)
+    x = torch.randn(301, 33, device=device, requires_grad=True)
+
+    def first_row(count):
+        result = module(x[:count])
+        result = result[0] if isinstance(result, tuple) else result
+        return torch.cat([result[0], torch.autograd.grad(result, x, result.detach())[0][0]])
+
+    expected = first_row(1)
+    with redux.invariant(strict=True):
+        assert_same_bits(first_row(301), first_row(1))
+        torch.testing.assert_close(first_row(1), expected)

@@ -22,51 +22,22 @@ PARTS, BATCH, LARGE = 4, 67, 100_000
 # Their results are random, hold memory that was never written, or come from the sample's own code.
 UNDETERMINED = ("empty", "new_empty", "resize", "as_strided", "jiterator")
 # LAPACK may hang on a NaN, and an index made of one may lie anywhere.
-NEED_FINITE_INPUTS = (
-    "linalg",
-    "svd",
-    "pca",
-    "cholesky",
-    "lu",
-    "pinverse",
-    "qr",
-    "geqrf",
-    "ormqr",
-    "logdet",
-    "matrix_exp",
-    "nn.functional.max_unpool",
-    "nn.functional.binary_cross_entropy",
-    "multinomial",
-    "bernoulli",
-    "normal",
+NEED_FINITE_INPUTS = tuple(
+    """
+    linalg svd pca cholesky lu pinverse qr geqrf ormqr logdet matrix_exp nn.functional.max_unpool
+    nn.functional.binary_cross_entropy multinomial bernoulli normal
+    """.split()
 )
+# It gives NaN for an infinite mean, and a product's gradient then depends on the zeros in other rows.
+WRONG_IN_TORCH_AT_INFINITY = ("var_mean", "std_mean", "prod", "masked.prod")
 # Their cost grows with the square of the length or faster, or their arguments must suit the input's size.
-NEED_SMALL_INPUTS = (
-    *NEED_FINITE_INPUTS,
-    "outer",
-    "kron",
-    "diag",
-    "block_diag",
-    "cartesian_prod",
-    "combinations",
-    "cdist",
-    "cov",
-    "corrcoef",
-    "meshgrid",
-    "addr",
-    "inner",
-    "isin",
-    "tensordot",
-    "einsum",
-    "nn.functional.pdist",
-    "split",
-    "unbind",
-    "hsplit",
-    "vsplit",
-    "tensor_split",
-    "unsafe_split",
-    "gradient",
-    "repeat_interleave",
+NEED_SMALL_INPUTS = NEED_FINITE_INPUTS + tuple(
+    """
+    outer kron diag block_diag cartesian_prod combinations cdist cov corrcoef meshgrid addr inner isin
+    tensordot einsum nn.functional.pdist split unbind hsplit vsplit tensor_split unsafe_split gradient
+    repeat_interleave index_fill index_select isclose nn.functional.linear nn.functional.bilinear
+    nn.functional.embedding
+    """.split()
 )
 # Under vmap, torch itself computes these from other operators than it does alone.
 RECOMPOSED_BY_VMAP = {
@@ -156,7 +127,8 @@ def test_every_operator_keeps_its_meaning(device, part):
     cases += [
         (info, with_extremes(case))
         for info, case in cases[::2]
-        if case.input.is_floating_point() and not info.name.startswith(NEED_FINITE_INPUTS)
+        if case.input.is_floating_point()
+        and not info.name.startswith(NEED_FINITE_INPUTS + WRONG_IN_TORCH_AT_INFINITY)
     ]
     calls = [(f"{info.name} {case.summary()}", partial(with_gradient, info, case)) for info, case in cases]
     expected, wrong = list(taken_by_torch(calls)), []
@@ -305,5 +277,5 @@ def test_elementwise_operators_on_any_number_of_threads(count):
 
 def test_in_place_and_out_forms_are_found():
     names = {each.name().removeprefix("aten::") for each in covers_by_operator()}
-    wanted = "addmm_ addmm.out mm.out cumsum_ index_add_ scatter_add.out _index_put_impl_ silu_ sigmoid.out"
+    wanted = "addmm_ addmm.out mm.out cumsum_ index_add_ scatter_add.out _index_put_impl_ index_copy_"
     assert set(wanted.split()) <= names

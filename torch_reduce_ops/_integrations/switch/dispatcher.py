@@ -48,7 +48,7 @@ class AtenKernel(NamedTuple):
     keys: dict[str, Function]
     only_floats: bool = False  # Whether `run` passes on every call that has no floats.
     namesake: str = ""  # Our operator, if `run` only hands it the calls on plain floats.
-    out_overload: str = ""  # The `out=` form, if `run` only mends the ends of torch's CPU loop.
+    out_overload: str = ""  # The `out=` form, if `run` only gives torch's CPU kernel whole vectors.
 
 
 class _Entry:
@@ -86,7 +86,7 @@ class _Entry:
             self.key,
             sum(self._kernels),
             only_floats,
-            sum(native),
+            sum({*native, Layer.COVERS}),  # C++ knows which operators have a quick cover.
             namesake,
             out_overload,
         )

@@ -104,8 +104,7 @@ def _kernels_of(cover: Cover, operator: OpOverload, others: list[OpOverload]) ->
     traced: dict[str, Function] = {"Python": partial(_in_a_mode, cover)}
     autograd_keys = ["AutogradCPU", "AutogradCUDA"]
     if cover.level is Level.CPU:
-        yield kernel(operator, {"CPU": compute}, out_overload=cover.out_overload)
-        yield from (kernel(each, {"CPU": run}) for each, run in writes.items())
+        yield from (kernel(each, {"CPU": run}) for each, run in {operator: compute, **writes}.items())
     elif cover.level is Level.TRACED:
         yield AtenKernel(operator, traced)
     elif cover.level is Level.AUTOGRAD and not cover.run:  # It only steers the derivatives.

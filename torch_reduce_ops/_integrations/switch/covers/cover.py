@@ -68,7 +68,6 @@ class Cover(NamedTuple):
     run: Callable[..., Any] | None = None
     around: Callable[..., Any] | None = None
     namesake: str = ""  # Our operator, if `run` only hands it the calls on plain floats.
-    out_overload: str = ""  # The `out=` form, if the shortcut has a way of its own to steer torch's CPU kernel.
     takes_integers: bool = False  # Whether it also has work to do in a call without floats.
     takes_complex: bool = False
 

@@ -135,7 +135,8 @@ def _run(
     if form is operator:
         return _in_whole_vectors(call_torch, *args, **kwargs)
     outs = out_names(form)
-    result = operator(*args, **{name: each for name, each in kwargs.items() if name not in outs})
+    options = {name: each for name, each in kwargs.items() if name not in outs}
+    result = _with_tensors(operator, tensor_parameters(operator), *args, **options)
     return write_results(result, [kwargs[outs[0]] if outs else args[0]], partial(call_torch, *args, **kwargs))
 
 

@@ -183,10 +183,6 @@ def _index_put(
         return NotImplemented
     if values.device != held.device and values.dim() == 0:
         values = values.to(held.device)
-    if len(indices) == 1 and (index := indices[0]) is not None and index.dtype in INDEX_DTYPES:
-        is_plain = index.dim() == 1 and index.device == held.device and held.dim() > 0
-        if is_plain and values.shape == index.shape + held.shape[1:]:  # The general way takes the host longer.
-            return into(held, index, values, 0, "index_put")
     if are_masks(indices):
         return _add_at_masks(into, held, indices, values)
     if not (found := Subscripts.of(held, indices)):

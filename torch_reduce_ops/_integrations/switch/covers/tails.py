@@ -34,7 +34,7 @@ def _glu_backward(grad: Tensor, input: Tensor, dim: int) -> Any:
     return torch.cat([share * grad, (1 - share) * share * value * grad], dim).to(input.dtype)
 
 
-@steers("arange.start_out", Level.CPU, out_overload="aten::arange.start_out")
+@steers("arange.start_out", Level.CPU)
 def _arange(torchs: Function, start: Any, end: Any, step: Any = 1, *, out: Tensor) -> Any:
     """Element i is `start + i * step` in float64, rounded. torch starts each vector from a rounded one."""
     torchs(start, end, step, out=out)
