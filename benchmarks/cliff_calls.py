@@ -38,7 +38,7 @@ class Inputs(NamedTuple):
         """In the dtype that models use on the device."""
         return self(*shape, dtype=bf16 if self.device.type == "cuda" else torch.float32)
 
-    def index(self, high: int, *shape: int) -> Tensor:
+    def indices(self, high: int, *shape: int) -> Tensor:
         return torch.randint(self.size(high), [*map(self.size, shape)], device=self.device)
 
     def module(self, module: nn.Module) -> nn.Module:
@@ -77,64 +77,67 @@ _INDEXING = [
     Call(
         "gather of log-probs, 50257 wide",
         lambda x, tokens: x.gather(1, tokens),
-        lambda t: (t(-4096, 50257), t.index(50257, -4096, 1)),
+        lambda t: (t(-4096, 50257), t.indices(50257, -4096, 1)),
         [Pass.FORWARD, Pass.BACKWARD],
     ),
     Call(
         "gather of 8 of 64 experts",
         lambda x, top: x.gather(1, top),
-        lambda t: (t(-16384, 64), t.index(64, -16384, 8)),
+        lambda t: (t(-16384, 64), t.indices(64, -16384, 8)),
     ),
     Call(
         "x[rows, tokens]",
         lambda x, rows, tokens: x[rows, tokens],
-        lambda t: (t(-2048, 32000), t.index(-2048, -2048), t.index(32000, -2048)),
+        lambda t: (t(-2048, 32000), t.indices(-2048, -2048), t.indices(32000, -2048)),
         _BACKWARD,
     ),
     Call("x[mask]", lambda x, mask: x[mask], lambda t: (t(-8192, 1024), t(-8192) > 0), _BACKWARD),
-    Call("x[:, index]", lambda x, i: x[:, i], lambda t: (t(-4096, 4096), t.index(4096, 64)), _BACKWARD),
+    Call("x[:, index]", lambda x, i: x[:, i], lambda t: (t(-4096, 4096), t.indices(4096, 64)), _BACKWARD),
     Call(
         "index_select of tokens",
         lambda x, i: x.index_select(0, i),
-        lambda t: (t.narrow(-8192, 2048), t.index(-8192, -16384)),
+        lambda t: (t.narrow(-8192, 2048), t.indices(-8192, -16384)),
     ),
     Call(
         "index_add_ of 8 rows into a large target",
         lambda x, i, v: x.index_add_(0, i, v),
-        lambda t: (t(-1000000, 64), t.index(-1000000, 8), t(8, 64)),
+        lambda t: (t(-1000000, 64), t.indices(-1000000, 8), t(8, 64)),
         _FORWARD,
     ),
     Call(
         "scatter_add_ of 8 values into a large target",
         lambda x, i, v: x.scatter_add_(0, i, v),
-        lambda t: (t(-50000000), t.index(-50000000, 8), t(8)),
+        lambda t: (t(-50000000), t.indices(-50000000, 8), t(8)),
         _FORWARD,
     ),
     Call(
         "index_put_, adding 8 values to a large target",
         lambda x, i, v: x.index_put_((i,), v, accumulate=True),
-        lambda t: (t(-50000000), t.index(-50000000, 8), t(8)),
+        lambda t: (t(-50000000), t.indices(-50000000, 8), t(8)),
         _FORWARD,
     ),
     Call(
         "index_add of a graph's edges",
         lambda x, i, v: x.index_add(0, i, v),
-        lambda t: (t(-100000, 64), t.index(-100000, -1000000), t(-1000000, 64)),
+        lambda t: (t(-100000, 64), t.indices(-100000, -1000000), t(-1000000, 64)),
     ),
     Call(
         "scatter_add into 100 bins",
         lambda x, i, v: x.scatter_add(0, i, v),
-        lambda t: (t(100), t.index(100, -1000000), t(-1000000)),
+        lambda t: (t(100), t.indices(100, -1000000), t(-1000000)),
         _FORWARD,
     ),
     Call(
         "cache[index] = rows",
         lambda x, i, v: x.__setitem__(i, v),
-        lambda t: (t.narrow(-65536, 1024), t.index(-65536, 256), t.narrow(256, 1024)),
+        lambda t: (t.narrow(-65536, 1024), t.indices(-65536, 256), t.narrow(256, 1024)),
         _FORWARD,
     ),
     Call(
-        "x[index] = rows, tiny", Tensor.__setitem__, lambda t: (t(32, 16), t.index(32, 4), t(4, 16)), _FORWARD
+        "x[index] = rows, tiny",
+        Tensor.__setitem__,
+        lambda t: (t(32, 16), t.indices(32, 4), t(4, 16)),
+        _FORWARD,
     ),
     Call(
         "x[mask] = 0, tiny",
@@ -145,7 +148,7 @@ _INDEXING = [
     Call(
         "index_copy_ of one token into a cache",
         lambda x, i, v: x.index_copy_(2, i, v),
-        lambda t: (t.narrow(4, 8, 1024, 128), t.index(1024, 1), t.narrow(4, 8, 1, 128)),
+        lambda t: (t.narrow(4, 8, 1024, 128), t.indices(1024, 1), t.narrow(4, 8, 1, 128)),
         _FORWARD,
     ),
     Call(
@@ -157,11 +160,11 @@ _INDEXING = [
     Call(
         "embedding of 256000 rows",
         lambda weight, tokens: F.embedding(tokens, weight),
-        lambda t: (t.narrow(-256000, 2048), t.index(-256000, -4096)),
+        lambda t: (t.narrow(-256000, 2048), t.indices(-256000, -4096)),
         _BACKWARD,
     ),
     Call(
-        "embedding, tiny", lambda w, tokens: F.embedding(tokens, w), lambda t: (t(100, 16), t.index(100, 8))
+        "embedding, tiny", lambda w, tokens: F.embedding(tokens, w), lambda t: (t(100, 16), t.indices(100, 8))
     ),
 ]
 
@@ -189,21 +192,23 @@ _PRODUCTS = [
     Call("linear, tiny", F.linear, lambda t: (t(4, 16), t(16, 16), t(16))),
     Call(
         "causal attention",
-        lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True),
+        lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True),
         lambda t: [t.narrow(-16, 12, 512, 64) for _ in range(3)],
     ),
 ]
 
 _ROWS = [
-    Call("cross_entropy", F.cross_entropy, lambda t: (t(-2048, 50257), t.index(50257, -2048))),
-    Call("cross_entropy, tiny", F.cross_entropy, lambda t: (t(32, 10), t.index(10, 32))),
+    Call("cross_entropy", F.cross_entropy, lambda t: (t(-2048, 50257), t.indices(50257, -2048))),
+    Call("cross_entropy, tiny", F.cross_entropy, lambda t: (t(32, 10), t.indices(10, 32))),
     Call(
-        "cross_entropy, float64", F.cross_entropy, lambda t: (t(-4096, 8192, dtype=f64), t.index(8192, -4096))
+        "cross_entropy, float64",
+        F.cross_entropy,
+        lambda t: (t(-4096, 8192, dtype=f64), t.indices(8192, -4096)),
     ),
     Call(
         "cross_entropy with label smoothing",
         lambda x, y: F.cross_entropy(x, y, label_smoothing=0.1),
-        lambda t: (t(-4096, 1000), t.index(1000, -4096)),
+        lambda t: (t(-4096, 1000), t.indices(1000, -4096)),
     ),
     Call("softmax, float64", lambda x: x.softmax(1), _on(-8192, 2048, dtype=f64)),
     Call("softmax over rows of 2", lambda x: x.softmax(1), _on(-4000000, 2)),

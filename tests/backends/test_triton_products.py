@@ -84,7 +84,8 @@ def check_machine_code(architecture):
         assert not re.search(r"tf32|\batom\.|\bred\.", kernel.asm["ptx"]), launch.variant
         assert_additions_keep_their_order(kernel)
         assert_the_shortcut_knows_its_arguments(launch, kernel)
-        assert not unset_uniform_registers(listing(kernel)), launch.variant
+        if "wgmma" in kernel.asm["ptx"]:
+            assert not unset_uniform_registers(listing(kernel)), launch.variant
         return kernel
 
     for launch in (

@@ -213,10 +213,10 @@ DIGESTS = {
     "log_softmax": "1a300b4fb8acc304",
     "logsumexp": "cb928ec81251b0dd",
     "cross_entropy": "acbf973cdf9b1b7f",
-    "var": "c8596c96fd336ab8",
-    "std": "02f1dc3de7839362",
+    "var": "6aadbd7ea4edbf95",
+    "std": "9e8b6355bc6df28f",
     "rms_norm": "85aaf7cfc7b72c93",
-    "layer_norm": "5e00c621973fa8d4",
+    "layer_norm": "42bbb690bb7d0008",
 }
 
 

@@ -20,25 +20,21 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 PARTS, BATCH, LARGE = 4, 67, 100_000
 
 # Their results are random, hold memory that was never written, or come from the sample's own code.
-UNDETERMINED = ("empty", "new_empty", "resize", "as_strided", "jiterator")
+UNDETERMINED = "empty new_empty resize as_strided jiterator"
 # LAPACK may hang on a NaN, and an index made of one may lie anywhere.
-NEED_FINITE_INPUTS = tuple(
-    """
+NEED_FINITE_INPUTS = """
     linalg svd pca cholesky lu pinverse qr geqrf ormqr logdet matrix_exp nn.functional.max_unpool
     nn.functional.binary_cross_entropy multinomial bernoulli normal
-    """.split()
-)
+"""
 # It gives NaN for an infinite mean, and a product's gradient then depends on the zeros in other rows.
-WRONG_IN_TORCH_AT_INFINITY = ("var_mean", "std_mean", "prod", "masked.prod")
+WRONG_IN_TORCH_AT_INFINITY = "var_mean std_mean prod masked.prod"
 # Their cost grows with the square of the length or faster, or their arguments must suit the input's size.
-NEED_SMALL_INPUTS = NEED_FINITE_INPUTS + tuple(
-    """
+NEED_SMALL_INPUTS = """
     outer kron diag block_diag cartesian_prod combinations cdist cov corrcoef meshgrid addr inner isin
     tensordot einsum nn.functional.pdist split unbind hsplit vsplit tensor_split unsafe_split gradient
     repeat_interleave index_fill index_select isclose nn.functional.linear nn.functional.bilinear
     nn.functional.embedding
-    """.split()
-)
+"""
 # Under vmap, torch itself computes these from other operators than it does alone.
 RECOMPOSED_BY_VMAP = {
     "addmm",
@@ -49,6 +45,11 @@ RECOMPOSED_BY_VMAP = {
 }
 
 
+def is_among(info, *lists):
+    """Each list has the beginnings of operators' names."""
+    return info.name.startswith(tuple(" ".join(lists).split()))
+
+
 def samples(part, dtype, device):
     pytest.importorskip("expecttest", reason="op_db needs the extra [test]")
     from torch.testing._internal.common_methods_invocations import op_db  # Slow to import.
@@ -56,7 +57,7 @@ def samples(part, dtype, device):
     random.seed(0)
     np.random.seed(0)
     for info in op_db[part::PARTS]:
-        if dtype in info.supported_dtypes(device) and not info.name.startswith(UNDETERMINED):
+        if dtype in info.supported_dtypes(device) and not is_among(info, UNDETERMINED):
             cases = list(itertools.islice(info.sample_inputs_func(info, device, dtype, False), 40))
             for case in cases[:: len(cases) // 8 + 1]:
                 if (
@@ -128,7 +129,7 @@ def test_every_operator_keeps_its_meaning(device, part):
         (info, with_extremes(case))
         for info, case in cases[::2]
         if case.input.is_floating_point()
-        and not info.name.startswith(NEED_FINITE_INPUTS + WRONG_IN_TORCH_AT_INFINITY)
+        and not is_among(info, NEED_FINITE_INPUTS, WRONG_IN_TORCH_AT_INFINITY)
     ]
     calls = [(f"{info.name} {case.summary()}", partial(with_gradient, info, case)) for info, case in cases]
     expected, wrong = list(taken_by_torch(calls)), []
@@ -189,7 +190,11 @@ def enlarged(case, dim):
 def test_what_is_vouched_for_has_the_same_bits_on_every_run_and_any_threads(device, part):
     largest = {}
     for info, case in sorted(samples(part, torch.float32, device), key=lambda each: each[1].input.numel()):
-        if case.input.dim() and case.input.numel() and not info.name.startswith(NEED_SMALL_INPUTS):
+        if (
+            case.input.dim()
+            and case.input.numel()
+            and not is_among(info, NEED_FINITE_INPUTS, NEED_SMALL_INPUTS)
+        ):
             largest[info.full_name] = info, case
     compared, differing = set(), set()
     for (name, (info, case)), dim in itertools.product(largest.items(), (0, -1)):

@@ -42,7 +42,7 @@ NARROWEST_ROW_TILE = 8  # Shorter rows share this kernel.
 LAYER_NORM_TILE_ELEMENTS = 1024  # Fewer where two parameters' gradients take registers too: 85%.
 GROUP_REGISTERS = 128  # For each parameter whose gradient a thread sums. With more, too few threads load.
 GROUP_THREADS = 1 << 16  # How many with that many registers run at once.
-ROW_FOLD_LOADS = 64  # Chunks' totals in flight, while one thread adds them in turn.
+ROW_FOLD_LOADS = 128  # Chunks' totals in flight, while one thread adds them in turn.
 
 
 class Tile(NamedTuple):

@@ -45,7 +45,7 @@ def summing_subtrees(
         subtrees = totals.new_empty(count, width)
         kernel.run(*tensors[:-1], subtrees)
         if chunks == 1 or group == 1:
-            torch.ops.redux.sum.out(subtrees, [0], out=totals)
+            totals.copy_(torch.ops.redux.sum.default(subtrees, [0]))  # `out=` takes the host longer.
             return
         partial = totals.new_empty(chunks, width)
         torch.ops.redux.sum.out(
@@ -66,6 +66,6 @@ def summing_samples(backend: str, kernel: Kernel, rows: Rows) -> Kernel:
         totals = tensors[-1].detach()
         by_sample = totals.new_empty(rows.count // rows.groups, *totals.shape)
         kernel.run(*tensors[:-1], by_sample)
-        torch.ops.redux.sum.out(by_sample, [0], out=totals)
+        totals.copy_(torch.ops.redux.sum.default(by_sample, [0]))
 
     return Kernel(kernel.name, run)
