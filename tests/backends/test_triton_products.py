@@ -137,6 +137,13 @@ def test_many_sizes_need_few_kernels():
     assert len({each.variant for call in calls for each in attention_launches(gpu, *call, masked=True)}) <= 6
 
 
+def test_a_float32_value_head_takes_kernels_that_read_whole_vectors():
+    x, weight, grad = (operand(*shape, dtype=torch.float32) for shape in [(65536, 768), (1, 768), (65536, 1)])
+    assert products.choose(problem_of("linear", x, weight, None), GPUS[90])[0] is products.tma
+    transposed = (1, 65536), (1, 1), *grad[2:]
+    assert products.choose(problem_of("matmul", transposed, x), GPUS[90])[1].columns == 768
+
+
 def test_groups_and_scans_compile():
     script = """
         import torch

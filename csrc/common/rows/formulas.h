@@ -169,15 +169,23 @@ struct Program {
     }
   }
 
+  template <bool kKeep, class Row, class F>
+  static REDUX_INLINE auto keep_if(Row& row, F f) {
+    if constexpr (kKeep) {
+      return row.keep(f);
+    } else {
+      return f;
+    }
+  }
+
   template <class Row>
   static REDUX_INLINE void norm(Row& row) {
     constexpr bool kCentres = kFormula == Formula::kLayerNorm;
     Real pivot = 0, shift = 0;  // Subtracting +0.0 changes no bit, so the compiler drops it.
-    if constexpr (kCentres) {
-      pivot = pivot_of(row);
-      shift = mean(row, REDUX_EACH(e.x - pivot));
-    }
-    const auto centred = REDUX_EACH((e.x - pivot) - shift);
+    if constexpr (kCentres) pivot = pivot_of(row);
+    const auto moved = keep_if < kCentres && kBackward > (row, REDUX_EACH(e.x - pivot));
+    if constexpr (kCentres) shift = mean(row, moved);
+    const auto centred = REDUX_EACH(moved(e) - shift);
     const Real r = 1 / std::sqrt(mean(row, REDUX_EACH(centred(e) * centred(e))) + row.constant());
     const auto normalized = REDUX_EACH(centred(e) * r);
     if constexpr (kBackward) {

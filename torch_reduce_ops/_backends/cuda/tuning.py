@@ -103,6 +103,7 @@ EXP_BYTES_PER_WARP = 14336  # `exp` leaves few instructions for a warp's own ove
 FEWEST_PIECE_TILES = 4  # Few rows are spread over blocks of no fewer.
 
 # Short misaligned rows, and columns, in shared memory
+LONGEST_ROW_OF_A_THREAD = 7  # Misaligned rows up to this length are quicker without shared memory: 30%.
 LONGEST_STRIP_ROW = 2048  # Longer ones fill a LongRow's tiles,
 LONGEST_WRITTEN_STRIP_ROW = 700  # which pay sooner where they also write in vectors: 30%.
 STRIP_TILE_BYTES = 36864  # Of whole columns, so that six blocks share a multiprocessor.

@@ -42,7 +42,8 @@ NARROWEST_ROW_TILE = 8  # Shorter rows share this kernel.
 LAYER_NORM_TILE_ELEMENTS = 1024  # Fewer where two parameters' gradients take registers too: 85%.
 GROUP_REGISTERS = 128  # For each parameter whose gradient a thread sums. With more, too few threads load.
 GROUP_THREADS = 1 << 16  # How many with that many registers run at once.
-ROW_FOLD_LOADS = 128  # Chunks' totals in flight, while one thread adds them in turn.
+ROW_FOLD_LOADS = 64  # Chunks' totals in flight, while one thread adds them in turn,
+VARIANCE_FOLD_LOADS = 8  # or a warp's loads of them, where it adds those of one long row.
 
 
 class Tile(NamedTuple):
@@ -109,7 +110,8 @@ MOST_LOADS_OF_A_WARP = 2048  # Of single elements in a step. More spill, and tak
 LARGEST_STORE_BYTES = 1 << 15  # By TMA, which takes them from shared memory.
 MOST_SINGLE_STORES = 1 << 17  # A larger result that TMA cannot store is left to the general kernel,
 WIDEST_FOR_SINGLE_STORES = 32  # and a wider tile takes up to 5 times as long over them.
-MOST_WAVES_OF_VECTORS = 4  # Few rows of float32 are taken one by one, while the tiles all run at once.
+MOST_WAVES_OF_VECTORS = 4  # Few rows of float32 are taken one by one, while the tiles all run at once,
+FEWEST_FOR_A_WIDE_TILE = 5  # or with fewer rows than this, which would leave most of a wider tile idle.
 MOST_COPIED_BYTES = 32 << 20  # An operand is copied to a better layout up to this size, or the result's,
 SHALLOWEST_COPIED = 512  # if the shared dim is long enough to repay a launch.
 COPY_TILE = 16, 64

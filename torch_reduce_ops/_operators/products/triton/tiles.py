@@ -44,9 +44,11 @@ def fastest(tiles: Sequence[Tile], product: Product, gpu: DeviceInfo, ragged: Ra
 def oriented(p: Product) -> Product:
     """Tensor cores take many rows but few columns, so a short side is made the columns.
 
-    float32 is fastest if the right operand's rows are contiguous, and else the smaller one is copied.
+    float32 is fastest if the right operand's rows are contiguous and whole vectors, and else the smaller
+    one is copied.
     """
     if p.element == torch.float32:
         is_fast, would_be = p.right.column_stride == 1, p.left.row_stride == 1
-        return p.transposed() if (would_be, p.columns) > (is_fast, p.rows) else p
+        as_given = is_fast, is_fast and p.columns % 4 == 0, p.rows
+        return p.transposed() if (would_be, would_be and p.rows % 4 == 0, p.columns) > as_given else p
     return p.transposed() if p.rows < min(p.columns, tuning.FEW_PRODUCT_ROWS) else p

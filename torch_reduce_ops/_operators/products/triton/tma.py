@@ -50,9 +50,11 @@ def tiles_for(problem: ProductProblem, p: Product, gpu: DeviceInfo) -> list[Tile
     read = [_in_place(problem, *each) for each in _operands(p)]
     if p.element not in HALVES:
         along_depth = [each and each[0] for each in read] == [ALONG_COLUMNS, ALONG_ROWS]
-        most = tuning.MOST_WAVES_OF_VECTORS * gpu.multiprocessors * along_depth
+        if p.columns >= tuning.FEWEST_FOR_A_WIDE_TILE:
+            most = tuning.MOST_WAVES_OF_VECTORS * gpu.multiprocessors
+            tiles = [each for each in tiles if tile_count(p, each) <= most]
         # Zeros after a chain of multiply-adds would lose a -0.
-        return [each for each in tiles if p.depth % each.depth == 0 and tile_count(p, each) <= most]
+        return [each for each in tiles if along_depth and p.depth % each.depth == 0]
     elements = sum(
         rows * columns for (_, rows, columns), each in zip(_operands(p), read, strict=True) if not each
     )

@@ -15,7 +15,7 @@ from torch_reduce_ops._core.geometry import ceil_div
 
 from ..composed import composed
 from ..plan import reducing, transposing
-from ..problem import Reduction, Rows, RowsProblem
+from ..problem import NORMS, Reduction, Rows, RowsProblem
 from ..subtrees import chunks_of, summing_subtrees
 from .columns import plan_columns
 from .launch import MOST_THREADS, Launch, most_shared_bytes
@@ -42,6 +42,10 @@ def plan_launch(problem: RowsProblem, gpu: DeviceInfo) -> Launch:
     if rows.inner > 1:
         return plan_columns(rows, gpu) or plan_strip(rows, gpu)
     if problem.aligned and (launch := plan_row(rows, gpu)):
+        return launch
+    is_dense = rows.input_stride == rows.length and (rows.places.grad < 0 or rows.grad_stride == rows.length)
+    is_tiny = rows.length <= tuning.LONGEST_ROW_OF_A_THREAD and rows.formula not in NORMS
+    if is_tiny and is_dense and (launch := plan_columns(rows, gpu)):  # Each is a column of its own.
         return launch
     writes_row = not (rows.one_result_each or rows.parameter_grads)
     longest = tuning.LONGEST_WRITTEN_STRIP_ROW if writes_row else tuning.LONGEST_STRIP_ROW

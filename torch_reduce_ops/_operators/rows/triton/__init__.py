@@ -129,7 +129,9 @@ def plan_long_variances(problem: RowsProblem, architecture: int) -> tuple[list[S
         integers = rows.count, rows.length, rows.input_stride, double_bits(rows.constant)
         return Step(Launch(variant, programs, integers, architecture), places)
 
-    fold = plan_fold(wide, chunks, width, architecture)
+    constants = ("LANES", WARP), ("LOADS", tuning.VARIANCE_FOLD_LOADS), ("PDL", has_pdl(architecture))
+    folding = Variant(variances.fold_chunks_kernel, _pointers([wide, wide], False), constants, 1, stages=1)
+    fold = Launch(folding, width, (chunks, width), architecture)
     steps = [stage(variances.MEANS.value, rows.count * chunks), Step(fold, (partials, sums))]
     if not (rows.backward and rows.formula is Formula.VAR):
         steps += stage(variances.SQUARES.value, rows.count * chunks), Step(fold, (partials, sums_of_squares))

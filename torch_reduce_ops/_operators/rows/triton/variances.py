@@ -1,13 +1,13 @@
 """`var` and `std` in Triton. They follow `variance` in csrc/common/rows/formulas.h."""
 
-# mypy: disable-error-code="no-untyped-def"
+# mypy: disable-error-code="no-untyped-def, assignment"
 import triton
 import triton.language as tl
 
 from torch_reduce_ops._backends.triton.addresses import whole
 from torch_reduce_ops._backends.triton.elementary import divide, square_root
 from torch_reduce_ops._backends.triton.pdl import begin_launch
-from torch_reduce_ops._backends.triton.reducers import multiply, narrow
+from torch_reduce_ops._backends.triton.reducers import _add, multiply, narrow
 from torch_reduce_ops._core.recipe import CHUNK
 
 from ..problem import SMALL_PIVOT, TINY_SQUARES, VARIANCE_SCALE
@@ -145,3 +145,22 @@ def chunk_kernel(
             )
         else:
             tl.store(out + row, narrow(_result(squares, divisor, scale, FORMULA), out.dtype.element_ty))
+
+
+@triton.jit
+def fold_chunks_kernel(
+    partials, sums, chunks, width, LANES: tl.constexpr, LOADS: tl.constexpr, PDL: tl.constexpr
+):
+    """Adds one column of `partials` from top to bottom. The lanes of a warp load many chunks at a time."""
+    column, lanes = tl.program_id(0), tl.arange(0, LANES)
+    total = tl.zeros((LANES,), partials.dtype.element_ty)
+    begin_launch(0, PDL)
+    for first in range(0, chunks, LOADS * LANES):
+        loaded = ()
+        for load in tl.static_range(LOADS):
+            chunk = first + load * LANES + lanes
+            loaded += (tl.load(partials + chunk * width + column, chunk < chunks, 0.0),)
+        for load in tl.static_range(LOADS):
+            for lane in tl.static_range(LANES):
+                total = _add(total, tl.gather(loaded[load], tl.full((LANES,), lane, tl.int32), 0))
+    tl.store(sums + column + lanes, total, lanes == 0)
