@@ -181,11 +181,8 @@ def check_unusual_parameters(device):
 
 def check_a_failure_beside_the_loops_own_collective(device):
     """The others wait in their all-reduce. The last rank can only end that if its error has reached it."""
-    last, model, total = (
-        dist.get_rank() == dist.get_world_size() - 1,
-        odd(device),
-        torch.ones(1, device=device),
-    )
+    last, model = dist.get_rank() == dist.get_world_size() - 1, odd(device)
+    total = torch.ones(1, dtype=torch.int64, device=device)  # `strict` would refuse torch's sum of floats.
     with pytest.raises(KeyError if last else RuntimeError, match="on purpose" if last else "left the loop"):
         try:
             for index in redux.distributed.accumulate(model, dist.get_world_size()):

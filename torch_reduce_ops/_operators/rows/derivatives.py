@@ -145,5 +145,5 @@ def gradient(saved: Saved, grad: Tensor, dtype: torch.dtype, for_parameters: boo
         twins = [along_rows(saved, weighted(saved, grad, saved.weight), transposed=True)]
     if for_parameters:
         terms = [_wide(saved, grad) * normalized(saved)[0], _wide(saved, grad)][: len(values) - 1]
-        twins += [sum_to_shape(each, saved.parameter_shape).flatten() for each in terms]
+        twins += [sum_to_shape(each, saved.parameter_shape).reshape(-1) for each in terms]
     return [with_derivatives_of(value, twin) for value, twin in zip(values, twins, strict=True)]
