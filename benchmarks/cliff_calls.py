@@ -128,6 +128,12 @@ _INDEXING = [
         _FORWARD,
     ),
     Call(
+        "scatter_add_ of token counts",
+        lambda x, i, v: x.scatter_add_(0, i, v),
+        lambda t: (t(50257), t.indices(50257, -65536), t(-65536)),
+        _FORWARD,
+    ),
+    Call(
         "cache[index] = rows",
         lambda x, i, v: x.__setitem__(i, v),
         lambda t: (t.narrow(-65536, 1024), t.indices(-65536, 256), t.narrow(256, 1024)),

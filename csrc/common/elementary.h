@@ -40,7 +40,12 @@ REDUX_INLINE float exp_of(float x) {
   x = x < -104.5f ? -104.5f : x;
 #endif
   const auto [fraction, power] = exp_in_units<1>(x);
+#ifndef __CUDA_ARCH__
+  // The product would round to 0 too, but some processors take long over an underflow.
+  return fraction * (x == -104.5f ? 0.0f : power);
+#else
   return fraction * power;
+#endif
 }
 
 // For x <= 0, or NaN. Its power of two is 2^53 too large, as the float32 one's is 2^24.

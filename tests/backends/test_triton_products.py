@@ -164,11 +164,11 @@ def test_groups_and_scans_compile():
             assert ("__assertfail" in ptx[-1]) == (launches is not scans)
             assert "ld.global.v" in ptx[0] or len(ptx) == 1
 
-        added = problem_of("_scatter_", rows, index, rows, 0, "index_add", "mean", True, 1.0)
-        for sorts in (False, True):
-            assert "__assertfail" in built_ptx(scatter.plan_order(added, sorts, 90))
-            last = scatter.plan_groups(added, torch.bfloat16, 64, sorts, 90)[1][-1]
-            assert "st.global.v" in built_ptx(last)
+        for count in (9, 90_000):
+            given = operand(count, dtype=torch.int64), operand(count, 64)
+            added = problem_of("_scatter_", rows, *given, 0, "index_add", "mean", True, 1.0)
+            ptx = [built_ptx(step.launch) for step in scatter.plan_steps(added, torch.bfloat16, 90)[0]]
+            assert "__assertfail" in ptx[0] and "st.global.v" in ptx[-1]
         for entries, places in ((9, 1 << 30), (9000, 9)):
             problem = problem_of("_last_writes", operand(entries, dtype=torch.int64), 0, places)
             for step in scatter.plan_last_writes(problem, 90)[0]:

@@ -38,6 +38,17 @@ def test_sparse_gradients_stay_sparse():
     torch.optim.SparseAdam(model.parameters()).step()
 
 
+@pytest.mark.parametrize("kind", ["SGD", "SparseAdam", "Adagrad"])
+def test_strict_lets_a_sparse_embedding_train(kind):
+    model = torch.nn.Embedding(5, 2, sparse=True)
+    optimizer, before = getattr(torch.optim, kind)(model.parameters(), lr=0.1), model.weight.clone()
+    with redux.invariant(strict=True):
+        for index in accumulate(model, 3):
+            (model(torch.tensor([index, 1, 1])).sum() + model(torch.tensor([0])).sum()).backward()
+        optimizer.step()
+    assert (model.weight < before).all(1).tolist() == [True, True, True, False, False]
+
+
 def test_one_dense_gradient_makes_the_sum_dense():
     model = torch.nn.Embedding(3, 2, sparse=True)
     for index in accumulate(model, 2):

@@ -67,8 +67,9 @@ def mean(rows):
 
 
 def pivot(rows):
-    ends = np.stack([rows[:, :1], rows[:, -1:], np.zeros_like(rows[:, :1])])
-    return np.sort(ends, axis=0)[1] + 0
+    middle = rows.shape[1] // 2
+    three = [rows[:, :1], rows[:, middle : middle + 1], rows[:, -1:]]
+    return np.clip(0, np.min(three, 0), np.max(three, 0)).astype(rows.dtype) + 0
 
 
 def centre(rows, scale=1):

@@ -68,7 +68,7 @@ struct Program {
   template <class Row>
   static REDUX_INLINE void exponentials(Row& row) {
     // These loads come first, so that they overlap the row's.
-    int64_t target = -1;
+    decltype(row.target()) target = -1;
     Real g = 0, at_target = 0;
     if constexpr (kFormula == Formula::kCrossEntropy) target = row.target();
     if constexpr (kBackward) g = row.row_grad();
@@ -125,12 +125,15 @@ struct Program {
   }
 
   // A mean that is large beside the spread would lose the spread's digits to its own rounding. So a
-  // row is first moved by this number: the median of its first element, its last, and zero. That is
-  // close to a large mean, equal to a constant row, and not led astray by one outlier.
+  // row is first moved by this number: of its first, middle and last elements the one nearest to
+  // zero, or zero if their signs differ. That is close to a large mean, equal to a constant row,
+  // and not led astray by two outliers.
   template <class Row>
   static REDUX_INLINE Real pivot_of(const Row& row) {
-    const Real first = row.at_column(0), last = row.at_column(row.length() - 1);
-    const Real low = first < last ? first : last, high = first < last ? last : first;
+    const Real first = row.at_column(0), middle = row.at_column(row.length() / 2),
+               last = row.at_column(row.length() - 1);
+    const Real low = smaller(first, smaller(middle, last)),
+               high = -smaller(-first, smaller(-middle, -last));
     return low > 0 ? low : high < 0 ? high : 0;
   }
 

@@ -16,6 +16,7 @@ template <int kLength>
 struct Batch {
   float x[kLength][kBlock], grad[kLength][kBlock], out[kLength][kBlock], row_grad[kBlock];
   int32_t target[kBlock];
+  float at_target[kBlock];
 };
 
 // One row of a batch. Its loops are unrolled, so that the compiler can vectorize the one over rows.
@@ -25,14 +26,11 @@ struct Lane {
   int lane;
 
   REDUX_INLINE float row_grad() const { return batch.row_grad[lane]; }
-  REDUX_INLINE int64_t target() const { return batch.target[lane]; }
+  REDUX_INLINE int32_t target() const { return batch.target[lane]; }
   REDUX_INLINE void write_one(float value) const { batch.out[0][lane] = value; }
 
-  REDUX_INLINE float at_column(int64_t column) const {
-    float found = 0;
-    for_each([&](int i) { found = i == int(column) ? values_[i] : found; });
-    return found;
-  }
+  // These formulas ask only for the target's.
+  REDUX_INLINE float at_column(int64_t) const { return at_target_; }
 
   REDUX_INLINE float max() const { return combine_subtree<Extreme<float, true>, kLength>(values_); }
 
@@ -40,23 +38,24 @@ struct Lane {
   template <class F>
   REDUX_INLINE float sum(F f) const {
     float terms[kLength];
-    for_each([&](int i) { terms[i] = f(element(i)); });
+    for_each([&](int i) __attribute__((always_inline)) { terms[i] = f(element(i)); });
     return 0.0f + combine_tree<Add<float>>(terms);
   }
 
   template <class F>
   REDUX_INLINE auto keep(F f) {
-    for_each([&](int i) { values_[i] = f(element(i)); });
+    for_each([&](int i) __attribute__((always_inline)) { values_[i] = f(element(i)); });
     return [](const rows::Element& e) __attribute__((always_inline)) { return e.x; };
   }
 
   template <class F>
   REDUX_INLINE void write(F f) const {
-    for_each([&](int i) { batch.out[i][lane] = f(element(i)); });
+    for_each([&](int i) __attribute__((always_inline)) { batch.out[i][lane] = f(element(i)); });
   }
 
-  REDUX_INLINE Lane(Batch<kLength>& batch, int lane) : batch(batch), lane(lane) {
-    for_each([&](int i) { values_[i] = batch.x[i][lane]; });
+  REDUX_INLINE Lane(Batch<kLength>& batch, int lane)
+      : batch(batch), lane(lane), at_target_(batch.at_target[lane]) {
+    for_each([&](int i) __attribute__((always_inline)) { values_[i] = batch.x[i][lane]; });
   }
 
  private:
@@ -70,12 +69,13 @@ struct Lane {
     return {values_[i], batch.grad[i][lane], 1, 0, 0, i};
   }
 
-  float values_[kLength];
+  float at_target_, values_[kLength];
 };
 
 template <class Program, int kLength>
 REDUX_INLINE void run_batch(Batch<kLength>* batch) {
-  for_each_in_block([&](int lane) {
+  // A lambda that is not inlined is compiled without the vector instructions.
+  for_each_in_block([&](int lane) __attribute__((always_inline)) {
     Lane<kLength> row(*batch, lane);
     Program::run(row);
   });
@@ -150,6 +150,7 @@ const char* run_batches(const rows::Rows& p, const rows::Buffers& at) {
             const int64_t target = at.target[row + i];
             batch.target[i] =
                 target == p.ignore_index || target < 0 || target >= p.length ? -1 : target;
+            batch.at_target[i] = batch.x[std::max(batch.target[i], 0)][i];
           }
           run(&batch);
           const Place result = Program::kWritesRow ? place(p.length) : Place{row, count, 1, 1, 0};

@@ -1,12 +1,14 @@
 // Reduces the values of each place in the fixed order, and combines that with what the place holds.
 // A counting sort brings a place's entries together, so no place is touched that no entry names.
+#include <numeric>
+
 #include "common/combiners.h"
 #include "cpu/convert.h"
 #include "cpu/groups/open_trees.h"
 #include "cpu/reduce/loops.h"
 #include "cpu/room.h"
 #include "cpu/scatter/params.h"
-#include "cpu/scatter/slots.h"
+#include "cpu/scatter/sorter.h"
 
 namespace redux::cpu {
 namespace {
@@ -17,46 +19,12 @@ constexpr int64_t kBand = 256;        // this many at a time.
 // With so many entries for each place, a sort is not worth its time.
 constexpr int64_t kEntriesOfABin = 64;
 
+// With up to so many places for each entry, it is quicker to visit them all than to look them up.
+constexpr int64_t kPlacesOfAnEntry = 2;
+
 // A line this short, such as a token's experts, is first searched for a repeated place.
 constexpr int64_t kShortLine = 16;
-
-// Sorts the entries of one line at a time by their places.
-class Sorter {
- public:
-  explicit Sorter(const Scatter& s) : entries_(s.entries.size), slots_(s.places, entries_) {}
-
-  int64_t room() const { return slots_.room() + 2 * slots_.count(); }
-
-  // Puts `item_of(entry)` for the entries of a place side by side in `items`, in their order. Then
-  // it calls `take(place, first item, count)`.
-  template <class Item, class ItemOf, class Take>
-  REDUX_INLINE void sort(const IndexLine& index, int64_t* room, Item* items, ItemOf item_of,
-                         Take take) {
-    struct Group {
-      int64_t size, filled_to;  // Until the group starts to be filled, its size is negated.
-    };
-    Group* const groups = reinterpret_cast<Group*>(room + slots_.room());
-    slots_.start_line(room);
-    std::fill_n(groups, slots_.count(), Group{});
-    const Slots slots = slots_;
-    index.for_each(entries_, [&](int64_t, int64_t place) { --groups[slots.slot_of(place)].size; });
-    int64_t used = 0;
-    index.for_each(entries_, [&](int64_t entry, int64_t place) {
-      Group& group = groups[slots.slot_of(place)];
-      if (group.size < 0) group = {-group.size, used}, used += group.size;
-      items[group.filled_to++] = item_of(entry);
-    });
-    for (int64_t entry = 0, done = 0; done < entries_; ++entry) {
-      const int64_t place = index[entry];
-      const Group& group = groups[slots_.slot_of(place)];
-      if (group.filled_to > done) take(place, items + done, group.size), done += group.size;
-    }
-  }
-
- private:
-  int64_t entries_;
-  Slots slots_;
-};
+constexpr int64_t kLongLine = 2048;  // From here on, a radix sort is quicker than a hash table.
 
 template <class Element, class Combiner>
 class Scatterer {
@@ -93,7 +61,7 @@ class Scatterer {
       }
     };
     const char* error =
-        with_room<int64_t>(lines, entries * slices, Sorter(s_).room() + 3 * entries + 1, work);
+        with_room<int64_t>(lines, entries * slices, Sorter(s_).room() + 4 * entries + 4, work);
     return error ? error : failure.load();
   }
 
@@ -104,6 +72,7 @@ class Scatterer {
   };
 
   static int64_t offset(int64_t at, const Axis& outer, const Axis& inner, int64_t Axis::* stride) {
+    if (at < inner.size) return at * inner.*stride;
     return at / inner.size * outer.*stride + at % inner.size * inner.*stride;
   }
 
@@ -167,6 +136,61 @@ class Scatterer {
     }
   }
 
+  // The tables are small, and most steps have no branch that a random index would mispredict.
+  void scatter_densely(const IndexLine& index, const Element* values, Element* target,
+                       int64_t* room) const {
+    constexpr uint32_t kFew = 4;
+    const int64_t entries = s_.entries.size, stride = s_.entries.values_stride;
+    const uint64_t last = s_.places - 1;
+    T* const terms = reinterpret_cast<T*>(room);
+    uint32_t* const ends = reinterpret_cast<uint32_t*>(room + entries + kFew);
+    std::fill_n(terms + entries, kFew, T(0));
+    std::fill_n(ends, s_.places, 0);
+    index.for_each(entries, [=](int64_t, uint64_t place) { ++ends[std::min(place, last)]; });
+    std::exclusive_scan(ends, ends + s_.places, ends, 0u);
+    index.for_each(entries, [=, scale = scale_](int64_t entry, uint64_t place) {
+      terms[ends[std::min(place, last)]++] = T(values[entry * stride]) * scale;
+    });
+    uint32_t start = 0;
+    for (int64_t place = 0; place < s_.places; start = ends[place++]) {
+      Element& held = target[place * s_.entries.target_stride];
+      const uint32_t count = ends[place] - start;
+      if (count > kFew) {
+        reduce_into(held, terms + start, count);
+        continue;
+      }
+      T few[kFew];
+      for (uint32_t i = 0; i < kFew; ++i)
+        few[i] = either(i < count, terms[start + i], Combiner::identity());
+      const T total = Combiner::combine(Combiner::identity(), combine_tree<Combiner>(few));
+      Element unused, *const targets[] = {&unused, &held};
+      *targets[count > 0] = converted<Element>(finished(held, total, count));
+    }
+  }
+
+  void scatter_long_line(const IndexLine& index, const Element* values, Element* target,
+                         int64_t* room) const {
+    const int64_t count = s_.entries.size, stride = s_.entries.target_stride;
+    const uint64_t last = s_.places - 1;
+    Entry<T>*const first = reinterpret_cast<Entry<T>*>(room), *const second = first + count;
+    index.for_each(count, [&](int64_t entry, uint64_t place) {
+      first[entry] = {std::min(place, last), T(values[entry * s_.entries.values_stride]) * scale_};
+    });
+    const Entry<T>* const sorted = radix_sort(first, second, count, last);
+    T* const terms = reinterpret_cast<T*>(sorted == first ? second : first);
+    for (int64_t start = 0, end = 0; start < count; start = end) {
+      for (; end < count && sorted[end].place == sorted[start].place; ++end)
+        terms[end - start] = sorted[end].value;
+      __builtin_prefetch(target + sorted[std::min(end + 16, count - 1)].place * stride);
+      reduce_into(target[sorted[start].place * stride], terms, end - start);
+    }
+  }
+
+  static REDUX_INLINE T either(bool condition, T a, T b) {
+    const Bits<T> mask = -Bits<T>(condition);
+    return same_bits<T>((same_bits<Bits<T>>(a) & mask) | (same_bits<Bits<T>>(b) & ~mask));
+  }
+
   // Also copies the line to `places`.
   REDUX_INLINE bool are_distinct(const IndexLine& index, int64_t* places) const {
     bool repeats = false;
@@ -182,6 +206,9 @@ class Scatterer {
     Element* const target = target_of(line);
     const Element* const values = values_of(line);
     const IndexLine index = index_of(line);
+    if (s_.places <= kPlacesOfAnEntry * s_.entries.size && s_.entries.size <= UINT32_MAX)
+      return scatter_densely(index, values, target, room);
+    if (s_.entries.size >= kLongLine) return scatter_long_line(index, values, target, room);
     if (int64_t places[kShortLine]; s_.entries.size <= kShortLine && are_distinct(index, places)) {
       for (int64_t entry = 0; entry < s_.entries.size; ++entry) {
         T term = T(values[entry * s_.entries.values_stride]) * scale_;

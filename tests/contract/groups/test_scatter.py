@@ -53,6 +53,8 @@ def test_each_reduction_of_values_and_of_rows(target, op, include_self, dtype):
         (20_000, 3, 1),
         (20_000, 50_000, 1),
         (9000, 40, 2),
+        (17 * 1024, 256, 1),
+        (1_100_000, 300, 1),
     ],
 )
 def test_groups_of_any_length(target, entries, size, lines):
@@ -64,13 +66,13 @@ def test_groups_of_any_length(target, entries, size, lines):
     assert_same_bits(scatter(target, held, index, values, 1), expected)
 
 
-@pytest.mark.parametrize("size", [3, 90])
+@pytest.mark.parametrize("size", [1, 3, 90, 256, 70_000])
 def test_the_way_of_long_lines(target, size):
     """A short line takes it here, so that Triton's interpreter reaches it too."""
     held, values = randn(target, torch.float32, 2, size), randn(target, torch.float32, 2, 40)
     index = places(target, size, 2, 40)
     limits = dict.fromkeys(["LONGEST_RANKED_LINE", "MOST_RANKED_PAIRS", "MOST_RANKED_PAIRS_OF_LINES"], 0)
-    with replanning(), mock.patch.multiple(tuning, **limits):
+    with replanning(), mock.patch.multiple(tuning, SORT_BLOCK=32, **limits):
         for lines in (slice(1), slice(2)):
             expected = oracle.scatter_reduce(held[lines], 1, index[lines], values[lines])
             assert_same_bits(scatter(target, held[lines].clone(), index[lines], values[lines], 1), expected)

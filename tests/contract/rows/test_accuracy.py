@@ -36,10 +36,10 @@ def test_a_large_mean(target, shape, mean):
         assert_near_float64(lambda x: redux.var(x, 0), lambda x: x.var(0), x.T.contiguous(), 1e-5)
 
 
-def test_an_outlier_at_either_end_costs_no_digits(target):
+def test_outliers_at_the_ends_cost_no_digits(target):
     target.require("std")
-    x = randn(target, torch.float32, 2, 700)
-    x[0, 0], x[1, -1] = 1e5, -1e5
+    x = randn(target, torch.float32, 3, 700)
+    x[0, 0], x[1, -1], x[2, [0, -1]] = 1e5, -1e5, 1e5
     found, wanted = redux.layer_norm(x, [700])[:, 1:-1], F.layer_norm(x.double(), [700])[:, 1:-1]
     assert ((found - wanted).abs() <= 1e-6 * wanted.abs()).all()
 

@@ -212,6 +212,44 @@ def test_what_torch_lets_a_program_edit_before_the_backward(device, name, dtype)
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("base_wants_gradient", [False, True])
+@pytest.mark.parametrize("reduce", ["amax", "mean", "prod"])
+@pytest.mark.parametrize("method", ["scatter_reduce_", "index_reduce_"])
+@pytest.mark.filterwarnings("ignore:index_reduce")
+def test_a_write_to_a_view_has_torchs_gradients(device, method, reduce, base_wants_gradient):
+    def gradients():
+        base = torch.ones(2, 3, device=device, requires_grad=base_wants_gradient)
+        values, view = torch.tensor([2.0, 3, 4], device=device, requires_grad=True), base.clone()[0]
+        getattr(view, method)(0, torch.tensor([0, 0, 1], device=device), values, reduce).sum().backward()
+        return base.grad, values.grad
+
+    expected = gradients()
+    with redux.invariant():
+        torch.testing.assert_close(gradients(), expected)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x, index: x.scatter_reduce_(0, index, x[:2].clone(), "amax"),
+        lambda x, index: x.index_add_(0, index, x[:2].clone()),
+        lambda x, index: x.index_put_((index,), x[:2].clone(), accumulate=True),
+        lambda x, index: torch.sum(x.repeat(2, 1), 0, out=x),
+        lambda x, index: torch.linalg.vector_norm(x.repeat(2, 1), 3, 0, out=x),
+        lambda x, index: torch.sum(index.repeat(2, 2), 0, out=x),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*does not vouch")
+def test_a_write_to_a_saved_tensor_is_noticed(device, write):
+    x, weight = torch.ones(4, device=device), torch.ones(4, device=device, requires_grad=True)
+    with redux.invariant():
+        for _ in range(2):
+            loss = (x * weight).sum()
+            write(x, torch.tensor([0, 0], device=device))
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                loss.backward()
+
+
 @torch.no_grad()
 def test_nested_tensors_in_a_transformer(device):
     with torch.device(device):

@@ -46,6 +46,16 @@ def destroy(library: torch.library.Library) -> None:
     library._destroy()
 
 
+def with_version_counting(operator: OpOverload, key: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Mends the key set that torch's `kernel` gets from a twin, which has no kernel at ADInplaceOrView.
+
+    Without that key, a write would not bump its tensor's version, and a view would keep its old derivative.
+    """
+    if not (key.startswith("Autograd") and schema_of(operator).is_mutable):
+        return kernel
+    return lambda keyset, /, *args, **kwargs: kernel(keyset.add(DispatchKey.ADInplaceOrView), *args, **kwargs)
+
+
 def past_backend_select(operator: OpOverload) -> Callable[..., Any]:
     """Takes a key set and the arguments, and calls the device's kernel."""
     below = required("invariant and audit", "torch._C:_dispatch_keyset_full_after")(DispatchKey.BackendSelect)

@@ -17,7 +17,12 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_reduce_ops._core.torch_private.compiler import resolved_kernels
-from torch_reduce_ops._core.torch_private.eager import define_twin, destroy, past_backend_select
+from torch_reduce_ops._core.torch_private.eager import (
+    define_twin,
+    destroy,
+    past_backend_select,
+    with_version_counting,
+)
 from torch_reduce_ops._core.torch_private.lookup import KeySet, OpOverload
 from torch_reduce_ops._runtime import shortcut
 
@@ -58,10 +63,12 @@ class _Entry:
         self.operator, self.key, self._owner = operator, key, owner
         self._kernels: dict[Layer, AtenKernel] = {}
         self._chains: dict[int, list[Function]] = {}  # By the active layers. The last to run comes first.
-        is_last = key == BEFORE_DEVICE
-        self._original = (
-            past_backend_select(operator) if is_last else torch.library.get_kernel(operator, key).call_boxed
-        )
+        if key == BEFORE_DEVICE:
+            self._original = past_backend_select(operator)
+        else:
+            self._original = with_version_counting(
+                operator, key, torch.library.get_kernel(operator, key).call_boxed
+            )
 
     def set_kernels(self, kernels: dict[Layer, AtenKernel]) -> None:
         in_order = sorted(kernels.items(), reverse=True)

@@ -31,23 +31,23 @@ class Verdict(Enum):
 # the help of a cover: see covers/elementwise.py, covers/selections.py and covers/writes.py.
 _NO_ORDER = """
     _add_relu _aminmax _amp_foreach_non_finite_check_and_unscale _amp_update_scale _assert_async
-    _assert_tensor_metadata _chunk_cat _copy_from _copy_from_and_resize _cummax_helper _cummin_helper
-    _efficientzerotensor _fake_quantize_per_tensor_affine_cachemask_tensor_qparams _functional_assert_async
-    _fused_adagrad _fused_adam _fused_adamw _fused_sdp_choice _fused_sgd _has_same_storage_numel _lazy_clone
-    _linalg_check_errors _local_scalar_dense _masked_scale _nested_tensor_from_tensor_list _nested_tensor_size
-    _nested_tensor_storage_offsets _nested_tensor_strides _new_zeros_with_same_feature_meta
-    _pack_padded_sequence _pin_memory _prelu_kernel _prelu_kernel_backward _reshape_copy _resize_output _stack
-    _thnn_fused_gru_cell _thnn_fused_lstm_cell _to_copy _unique _unique2 _unsafe_index _unsafe_masked_index
-    _unsafe_view _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
-    adaptive_max_pool2d adaptive_max_pool3d all allclose amax amin aminmax any arange argmax argmin
-    as_strided_scatter binary_cross_entropy_backward block_diag bucketize cat channel_shuffle complex
-    constant_pad_nd copy count_nonzero cummax cummin dense_dim detach diag_embed diagonal_backward
-    diagonal_scatter elu_backward embedding empty empty_like empty_permuted empty_strided eye
-    fake_quantize_per_channel_affine_cachemask fake_quantize_per_tensor_affine_cachemask fill flip
-    floor_divide full full_like gather glu_backward_jvp glu_jvp hardshrink hardshrink_backward hardsigmoid
-    hardsigmoid_backward hardswish hardswish_backward hardtanh hardtanh_backward histc im2col index index_copy
-    index_fill index_select is_coalesced is_pinned is_same_size is_set_to isin kthvalue leaky_relu
-    leaky_relu_backward lift linspace log_sigmoid_backward log_sigmoid_forward logspace masked_fill
+    _assert_tensor_metadata _chunk_cat _coalesced _copy_from _copy_from_and_resize _cummax_helper
+    _cummin_helper _dimI _dimV _efficientzerotensor _fake_quantize_per_tensor_affine_cachemask_tensor_qparams
+    _functional_assert_async _fused_adagrad _fused_adam _fused_adamw _fused_sdp_choice _fused_sgd
+    _has_same_storage_numel _lazy_clone _linalg_check_errors _local_scalar_dense _masked_scale
+    _nested_tensor_from_tensor_list _nested_tensor_size _nested_tensor_storage_offsets _nested_tensor_strides
+    _new_zeros_with_same_feature_meta _nnz _pack_padded_sequence _pin_memory _prelu_kernel
+    _prelu_kernel_backward _reshape_copy _resize_output _stack _thnn_fused_gru_cell _thnn_fused_lstm_cell
+    _to_copy _unique _unique2 _unsafe_index _unsafe_masked_index _unsafe_view _upsample_nearest_exact1d
+    _upsample_nearest_exact2d _upsample_nearest_exact3d adaptive_max_pool2d adaptive_max_pool3d all allclose
+    amax amin aminmax any arange argmax argmin as_strided_scatter binary_cross_entropy_backward block_diag
+    bucketize cat channel_shuffle complex constant_pad_nd copy count_nonzero cummax cummin dense_dim detach
+    diag_embed diagonal_backward diagonal_scatter elu_backward embedding empty empty_like empty_permuted
+    empty_strided eye fake_quantize_per_channel_affine_cachemask fake_quantize_per_tensor_affine_cachemask
+    fill flip floor_divide full full_like gather glu_backward_jvp glu_jvp hardshrink hardshrink_backward
+    hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh hardtanh_backward histc im2col
+    index index_copy index_fill index_select is_coalesced is_pinned is_same_size is_set_to isin kthvalue
+    leaky_relu leaky_relu_backward lift linspace log_sigmoid_backward log_sigmoid_forward logspace masked_fill
     masked_scatter masked_scatter_backward masked_select max max_pool2d_with_indices max_pool3d_with_indices
     median min mish_backward mode mse_loss_backward nanmedian new_empty new_empty_strided new_full new_ones
     new_zeros nll_loss2d_backward nll_loss_backward nonzero nonzero_static ones ones_like pixel_shuffle
@@ -55,9 +55,9 @@ _NO_ORDER = """
     replication_pad1d replication_pad2d replication_pad3d resize resize_as roll rot90
     rrelu_with_noise_backward scalar_tensor scatter searchsorted select_backward select_scatter set
     shallow_copy_data slice_backward slice_scatter soft_margin_loss_backward softplus_backward softshrink
-    softshrink_backward sort sparse_dim stack take threshold to_padded_tensor topk tril tril_indices triu
-    triu_indices unique_consecutive unique_dim unique_dim_consecutive unsafe_split unsafe_split_with_sizes
-    upsample_nearest1d upsample_nearest2d upsample_nearest3d zero zeros zeros_like
+    softshrink_backward sort sparse_dim sparse_mask stack take threshold to_padded_tensor topk tril
+    tril_indices triu triu_indices unique_consecutive unique_dim unique_dim_consecutive unsafe_split
+    unsafe_split_with_sizes upsample_nearest1d upsample_nearest2d upsample_nearest3d zero zeros zeros_like
 """
 
 # Which numbers an element draws depends on its place in the batch, as it should.

@@ -82,11 +82,12 @@ def _softmax_backward(c: _Call) -> Tensor:
 
 
 def _pivot(x: Tensor) -> Tensor:
-    """The median of each row's first element, its last, and zero.
+    """Of each row's first, middle and last elements the one nearest to zero, or zero if their signs differ.
 
     A row is moved by it before its mean is taken, so that a large mean rounds away none of the spread.
     """
-    low, high = torch.minimum(x[:, :1], x[:, -1:]), torch.maximum(x[:, :1], x[:, -1:])
+    first, middle, last = x[:, :1], x[:, x.shape[1] // 2 :][:, :1], x[:, -1:]
+    low, high = first.minimum(middle).minimum(last), first.maximum(middle).maximum(last)
     return torch.where(low > 0, low, torch.where(high < 0, high, 0))
 
 

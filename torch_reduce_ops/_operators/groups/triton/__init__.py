@@ -29,6 +29,7 @@ class Destination(NamedTuple):
     integers: tuple[int, ...]
     allows_wide_rows: bool = True  # Whether the results of neighbouring lines are neighbours too.
     has_short_groups: bool = False
+    order: torch.dtype = torch.int64
 
 
 def partial_sizes(lines: Lines) -> list[int]:
@@ -71,7 +72,8 @@ def plan_launches(problem: GroupProblem, architecture: int, to: Destination | No
             ("STORE_OPTIONS", to.options),
             ("PDL", has_pdl(architecture)),
         )
-        pointers = input, numbers, numbers, partials, partials, out, Pointer(to.keys, to.keys.itemsize)
+        order, keys = (Pointer(each, each.itemsize) for each in (to.order, to.keys))
+        pointers = input, numbers, order, partials, partials, out, keys
         variant = Variant(group_kernel, pointers, constants, warps, stage == GROUPS.value, stages=1)
         # With nothing to reduce, the groups are still checked.
         tasks = max(lines.outer * ceil_div(lines.inner, width), 1) * items

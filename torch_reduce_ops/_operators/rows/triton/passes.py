@@ -57,10 +57,11 @@ def _load(pointers, inside, padding, FLAGS: tl.constexpr):
 
 @triton.jit
 def pivot_of(rows):
-    """The median of each row's first element, its last, and zero. See csrc/common/rows/formulas.h."""
+    """The number that each row is moved by before its mean is taken. See csrc/common/rows/formulas.h."""
     WIDE: tl.constexpr = wide_type(rows[0].dtype.element_ty)
     first, last = widen(tl.load(rows[0]), WIDE), widen(tl.load(rows[0] + (rows[4] - 1)), WIDE)
-    low, high = tl.where(first < last, first, last), tl.where(first < last, last, first)
+    middle = widen(tl.load(rows[0] + rows[4] // 2), WIDE)
+    low, high = tl.minimum(first, tl.minimum(middle, last)), tl.maximum(first, tl.maximum(middle, last))
     return tl.where(low > 0, low, tl.where(high < 0, high, 0.0))
 
 

@@ -14,10 +14,11 @@ from torch_reduce_ops._core.geometry import VECTOR_BYTES, ceil_div, contiguous_s
 from torch_reduce_ops._core.lines import Lines
 from torch_reduce_ops._core.recipe import Combine, Finish, Lift, Recipe
 
-from ...problem import GroupProblem, with_offsets
+from ...problem import GroupProblem
 from ...triton import Destination, partial_sizes, plan_launches
 from ..problem import LastWritesProblem, Scatter, ScatterProblem
 from . import kernels
+from .radix_sort import plan_offsets, plan_sort
 
 _NUMBERS = Pointer(torch.int64, 8)
 _TARGET, _INDEX, _VALUES = range(3)
@@ -33,18 +34,23 @@ def _vector(problem: ScatterProblem) -> int:
 
 
 def _key_dtype(s: Scatter) -> torch.dtype:
-    return torch.int32 if s.line_count * s.places < 1 << 31 else torch.int64
+    """The narrowest that numbers every place of every line."""
+    dtypes = torch.uint8, torch.int16, torch.int32, torch.int64
+    return next(each for each in dtypes if s.line_count * s.places - 1 <= torch.iinfo(each).max)
+
+
+def _source_dtype(s: Scatter) -> torch.dtype:
+    """For the offsets of the entries' values."""
+    last = sum((each.size - 1) * each.values_stride for each in (s.outer_lines, s.inner_lines, s.entries))
+    return torch.int32 if last < 1 << 31 else torch.int64
 
 
 def plan_order(problem: ScatterProblem, sorts: bool, architecture: int) -> Launch:
     s, vector, one_line = problem.scatter, _vector(problem), problem.scatter.line_count == 1
     block, step = tuning.RANK_TILE_OF_ONE_LINE if one_line and sorts else tuning.RANK_TILE
     constants = ("BLOCK", block), ("STEP", step), ("WRAPS", s.wraps), ("ONE_LINE", one_line), ("SORTS", sorts)
-    pointers = (
-        *(Pointer(each, each.itemsize) for each in (s.index_element, _key_dtype(s))),
-        _NUMBERS,
-        _NUMBERS,
-    )
+    dtypes = s.index_element, _key_dtype(s), _source_dtype(s), torch.int64
+    pointers = tuple(Pointer(each, each.itemsize) for each in dtypes)
     count, axes = s.line_count * s.entries.size, (s.outer_lines, s.inner_lines, s.entries)
     strides = *(each.index_stride for each in axes), *(each.values_stride // vector for each in axes)
     integers = count, s.entries.size, s.places, s.inner_lines.size, *strides
@@ -53,15 +59,15 @@ def plan_order(problem: ScatterProblem, sorts: bool, architecture: int) -> Launc
 
 
 def plan_groups(
-    problem: ScatterProblem, values_dtype: torch.dtype, stride: int, by_place: bool, architecture: int
+    problem: ScatterProblem, values_dtype: torch.dtype, by_place: bool, architecture: int
 ) -> tuple[GroupProblem, list[Launch]]:
     """The launches take the values, offsets, sources, two partial sums, the target and the keys.
 
-    A value lies `stride` elements from the first for each unit of its source.
+    A group is a place if `by_place`. Otherwise it is a sorted entry, and all but each place's last are empty.
     """
     s, outer, inner = problem.scatter, problem.scatter.outer_slices, problem.scatter.inner_slices
     count = s.line_count * s.entries.size
-    lines = Lines(outer.size, count, inner.size, outer.values_stride, stride, inner.values_stride)
+    lines = Lines(outer.size, count, inner.size, outer.values_stride, _vector(problem), inner.values_stride)
     recipe = Recipe(values_dtype, s.element, Lift.SAME, s.combine, Finish.NONE)
     size = s.line_count * s.places if by_place else count
     groups = GroupProblem(problem.device, recipe, lines, int(_vector(problem) == 1), size, True)
@@ -79,62 +85,44 @@ def plan_groups(
         (s.places, s.inner_lines.size, *strides),
         allows_wide_rows=inner.target_stride == 1,
         has_short_groups=not by_place,
+        order=_source_dtype(s),
     )
     return groups, plan_launches(groups, architecture, destination)
 
 
-def _ranked(problem: ScatterProblem, values_dtype: torch.dtype, architecture: int) -> Kernel:
-    """For short lines. It is a few launches, which the shortcut can repeat."""
-    groups, launches = plan_groups(problem, values_dtype, _vector(problem), False, architecture)
-    count, (keys, sources, offsets, pieces, chunks) = groups.lines.length, range(3, 8)
-    scratch = [
-        Scratch(_key_dtype(problem.scatter), count),
-        Scratch(torch.int64, count),
-        Scratch(torch.int64, count + 1),
-    ]
-    scratch += [Scratch(groups.recipe.accumulator, size) for size in partial_sizes(groups.lines)]
-    steps = [Step(plan_order(problem, True, architecture), (_INDEX, keys, sources, offsets))]
+def _is_ranked(s: Scatter) -> bool:
+    """Whether the lines are so short that comparing all their entries is quicker than a radix sort."""
+    most_pairs = tuning.MOST_RANKED_PAIRS if s.line_count == 1 else tuning.MOST_RANKED_PAIRS_OF_LINES
+    is_short = s.entries.size <= tuning.LONGEST_RANKED_LINE or s.line_count * s.entries.size**2 <= most_pairs
+    return is_short and s.places < 1 << 31
+
+
+def plan_steps(
+    problem: ScatterProblem, values_dtype: torch.dtype, architecture: int
+) -> tuple[list[Step], list[Scratch]]:
+    s, is_ranked = problem.scatter, _is_ranked(problem.scatter)
+    by_place = not is_ranked and s.places <= s.entries.size
+    groups, launches = plan_groups(problem, values_dtype, by_place, architecture)
+    entries = [Scratch(dtype, groups.lines.length) for dtype in (_key_dtype(s), _source_dtype(s))]
+    scratch = [Scratch(groups.recipe.accumulator, size) for size in partial_sizes(groups.lines)]
+    scratch += [Scratch(torch.int64, groups.groups + 1), *entries]
+    pieces, chunks, offsets, keys, sources = range(3, 8)
+    steps = [Step(plan_order(problem, is_ranked, architecture), (_INDEX, keys, sources, offsets))]
+    if not is_ranked:
+        passes, more, (keys, sources) = plan_sort(entries, s.line_count * s.places, keys, architecture)
+        steps += (
+            *passes,
+            Step(plan_offsets(entries[0], groups.groups, by_place, architecture), (keys, offsets)),
+        )
+        scratch += more
     steps += [Step(each, (_VALUES, offsets, sources, pieces, chunks, _TARGET, keys)) for each in launches]
-    return kernel_of_steps("ranked by comparing", problem.device, 3, steps, scratch)
-
-
-def _sorted(problem: ScatterProblem, values_dtype: torch.dtype, architecture: int) -> Kernel:
-    """For long lines. Where there are fewer places than entries, each place gets a group."""
-    s, one_line = problem.scatter, problem.scatter.line_count == 1
-    stride = s.entries.values_stride if one_line else _vector(problem)
-    groups, launches = plan_groups(problem, values_dtype, stride, s.places <= s.entries.size, architecture)
-    find_keys, count = plan_order(problem, False, architecture), groups.lines.length
-
-    def run(target: Tensor, index: Tensor, values: Tensor) -> None:
-        keys = index.new_empty(count, dtype=_key_dtype(s))
-        sources = None if one_line else index.new_empty(count, dtype=torch.int64)
-        find_keys(index, keys, sources, None)
-
-        def reduce(values: Tensor, offsets: Tensor, order: Tensor | None, target: Tensor) -> None:
-            order = order if sources is None or order is None else sources.index_select(0, order)
-            partials = [
-                values.new_empty(size, dtype=groups.recipe.accumulator)
-                for size in partial_sizes(groups.lines)
-            ]
-            for launch in launches:
-                launch(values, offsets, order, *partials, target, keys)
-
-        if s.places <= s.entries.size:
-            with_offsets(groups, reduce)(values, keys, target)
-            return
-        keys, order = keys.sort(stable=True)
-        offsets = order.new_full((count + 1,), count)
-        torch.searchsorted(keys, keys, out=offsets[:count])
-        reduce(values, offsets, order, target)
-
-    return Kernel("after a sort", run)
+    return steps, scratch
 
 
 def _plan_scatter(problem: ScatterProblem, values_dtype: torch.dtype) -> Kernel:
-    s, architecture = problem.scatter, architecture_of(problem.device)
-    most_pairs = tuning.MOST_RANKED_PAIRS if s.line_count == 1 else tuning.MOST_RANKED_PAIRS_OF_LINES
-    is_short = s.entries.size <= tuning.LONGEST_RANKED_LINE or s.line_count * s.entries.size**2 <= most_pairs
-    return (_ranked if is_short and s.places < 1 << 31 else _sorted)(problem, values_dtype, architecture)
+    name = "ranked by comparing" if _is_ranked(problem.scatter) else "after a radix sort"
+    steps, scratch = plan_steps(problem, values_dtype, architecture_of(problem.device))
+    return kernel_of_steps(name, problem.device, 3, steps, scratch)
 
 
 def _plan_scaled(problem: ScatterProblem) -> Kernel:

@@ -68,10 +68,8 @@ def order_kernel(
         tl.store(offsets + wanted + 1, wanted + 1, wanted + 1 == count)
     key = line * places + tl.minimum(tl.maximum(place, 0), places - 1)
     tl.store(keys + entry, key.to(keys.dtype.element_ty), present)
-    if SORTS or not ONE_LINE:
-        tl.store(
-            sources + entry, outer * values_outer + inner * values_inner + position * values_stride, present
-        )
+    source = outer * values_outer + inner * values_inner + position * values_stride
+    tl.store(sources + entry, source.to(sources.dtype.element_ty), present)
 
 
 @triton.jit
