@@ -216,6 +216,11 @@ _ROWS = [
         lambda x, y: F.cross_entropy(x, y, label_smoothing=0.1),
         lambda t: (t(-4096, 1000), t.indices(1000, -4096)),
     ),
+    Call(
+        "cross_entropy of images, 21 classes",
+        F.cross_entropy,
+        lambda t: (t(-16, 21, 128, 128), t.indices(21, -16, 128, 128)),
+    ),
     Call("softmax, float64", lambda x: x.softmax(1), _on(-8192, 2048, dtype=f64)),
     Call("softmax over rows of 2", lambda x: x.softmax(1), _on(-4000000, 2)),
     Call("log_softmax over dim 0", lambda x: x.log_softmax(0), _on(1000, -16384)),
