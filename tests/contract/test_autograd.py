@@ -24,12 +24,12 @@ def awkward(device):
 
 @pytest.mark.parametrize("op", ["sum", "amax", "amin", "nansum", "mean"])
 @pytest.mark.parametrize("dtype", FLOATS, ids=name_of)
-def test_gradients_have_the_bits_of_torch(device, op, dtype):
+def test_gradients_have_the_bits_of_torch_on_the_cpu(device, op, dtype):
     x = torch.randint(3, (4, 5, 6), device=device).to(dtype).requires_grad_()
     for dim, keepdim in ((1, False), ([0, 2], True), ([], False)):
-        ours, theirs = (function(x, dim, keepdim) for function in (getattr(redux, op), namesake(op)))
+        ours, theirs = getattr(redux, op)(x, dim, keepdim), namesake(op)(x.cpu(), dim, keepdim)
         grad = torch.randn_like(ours)
-        assert_same_bits(*(torch.autograd.grad(each, x, grad)[0] for each in (ours, theirs)))
+        assert_same_bits(*(torch.autograd.grad(each, x, grad.to(each))[0] for each in (ours, theirs)))
 
 
 @each_variant

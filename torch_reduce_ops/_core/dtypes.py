@@ -38,7 +38,7 @@ def roundable(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def converted(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return roundable(tensor, dtype).to(dtype)
+    return tensor if tensor.dtype == dtype else roundable(tensor, dtype).to(dtype)
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:

@@ -134,7 +134,8 @@ struct Program {
                last = row.at_column(row.length() - 1);
     const Real low = smaller(first, smaller(middle, last)),
                high = -smaller(-first, smaller(-middle, -last));
-    return low > 0 ? low : high < 0 ? high : 0;
+    // As a sum it is never -0.0, even where a compiler turns a choice into a minimum.
+    return (low > 0 ? low : 0) + (high < 0 ? high : 0);
   }
 
   // The power of two that brings a row's squares into float32's range: 1 if they are there already.

@@ -54,6 +54,13 @@ def test_a_constant_row_gives_exact_zeros(target, dtype):
         assert all(each.eq(0).all() for each in (*found, redux.layer_norm(x, [length])))
 
 
+@pytest.mark.parametrize("length", [1, 42, 128])
+def test_a_row_of_negative_zeros_is_moved_by_a_positive_one(target, length):
+    target.require("var")
+    x = torch.full((3, length), -0.0, device=target.device, requires_grad=True)
+    assert torch.autograd.grad(redux.var(x, 1, correction=0).sum(), x)[0].signbit().all()
+
+
 @pytest.mark.parametrize("size", [1e20, 1e37, 1e-25, 1e-36])
 @pytest.mark.parametrize("shape", [(3, 100), (2, 300_000)], ids=str)
 def test_squares_out_of_range(target, size, shape):

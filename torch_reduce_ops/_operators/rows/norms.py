@@ -76,7 +76,8 @@ class Norm(RowOperator):
 
         def own(flat: Tensor, parameter: Any) -> Tensor:
             """A copy, since the two lie in one tensor, and users change gradients in place."""
-            return roundable(flat, parameter.dtype).view(parameter.shape).to(parameter.dtype, copy=True)
+            copy = roundable(flat, parameter.dtype).to(parameter.dtype, copy=True)
+            return copy if len(parameter.shape) == 1 else copy.view(parameter.shape)
 
         wanted = zip(self.inputs(call)[1:], needed[1:], strict=True)
         return [

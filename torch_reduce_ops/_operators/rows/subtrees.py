@@ -47,13 +47,12 @@ def summing_subtrees(
         if chunks == 1 or group == 1:
             totals.copy_(torch.ops.redux.sum.default(subtrees, [0]))  # `out=` takes the host longer.
             return
-        partial = totals.new_empty(chunks, width)
-        torch.ops.redux.sum.out(
-            subtrees[: whole * per_chunk].view(whole, per_chunk, width), [1], out=partial[:whole]
-        )
+        parts = [
+            torch.ops.redux.sum.default(subtrees[: whole * per_chunk].view(whole, per_chunk, width), [1])
+        ]
         if whole < chunks:
-            torch.ops.redux.sum.out(subtrees[whole * per_chunk :], [0], out=partial[whole])
-        fold(partial, totals)
+            parts.append(torch.ops.redux.sum.default(subtrees[whole * per_chunk :], [0], True))
+        fold(torch.cat(parts) if whole < chunks else parts[0], totals)
 
     return Kernel(f"{kernel.name}, in groups of {group}", run)
 

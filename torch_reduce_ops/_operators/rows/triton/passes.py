@@ -62,7 +62,7 @@ def pivot_of(rows):
     first, last = widen(tl.load(rows[0]), WIDE), widen(tl.load(rows[0] + (rows[4] - 1)), WIDE)
     middle = widen(tl.load(rows[0] + rows[4] // 2), WIDE)
     low, high = tl.minimum(first, tl.minimum(middle, last)), tl.maximum(first, tl.maximum(middle, last))
-    return tl.where(low > 0, low, tl.where(high < 0, high, 0.0))
+    return tl.where(low > 0, low, 0.0) + tl.where(high < 0, high, 0.0)
 
 
 @triton.jit
