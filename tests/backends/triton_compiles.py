@@ -44,6 +44,8 @@ def assert_additions_keep_their_order(kernel):
 def built_ptx(each):
     kernel = launch.build(each.variant, 90)
     assert_additions_keep_their_order(kernel)
+    # Far more lines mean a layout in which every thread holds a whole row.
+    assert kernel.asm["ptx"].count("\n") < 40_000, each.variant
     return kernel.asm["ptx"]
 
 
@@ -112,12 +114,16 @@ def compile_row_operators():
 
 
 def compile_other_rows():
-    """Group norm, float64, and variances of a few long rows."""
+    """Group norm, float64, misaligned rows, and variances of a few long rows."""
     x, weight, long = torch.empty(2, 4, 3, 64), torch.empty(12), torch.empty(2, 1 << 20)
     options = "GROUP_NORM", (2, 3), x.dtype, 1e-5, 0, x.dtype, True
     backward = problem_of("_row_backward", x, x, None, weight, None, *options)
     problems = [backward, problem_of("_group_norm", x, weight, weight, 1e-5)]
     problems += [problem_of("log_softmax", x.double(), 3), problem_of("std", x.double(), (3,))]
+    problems += [
+        problem_of("var", long[:, :2047].bfloat16(), (1,)),
+        problem_of("layer_norm", long[:, :2047], (2047,)),
+    ]
     launches = [row_operators.plan_launch(each, 90)[0] for each in problems]
     launches.append(row_operators.plan_channel_sums(backward, 90))
     launches += [

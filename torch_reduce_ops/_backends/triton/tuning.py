@@ -165,6 +165,7 @@ LONGEST_RANKED_LINE = 128  # Comparing all pairs is quicker than a sort up to he
 MOST_RANKED_PAIRS = 1 << 28  # and for one line up to so many pairs,
 MOST_RANKED_PAIRS_OF_LINES = 1 << 26  # or for several, which take a load for each pair.
 SORT_BLOCK = 1024  # Entries that a program of the radix sort puts in order by itself.
+SORT_WARPS = 8
 SEARCH_BLOCK = 256  # Binary searches that a program makes side by side.
 LAST_WRITES_BLOCK = 512
 SCAN_TILE_ELEMENTS = 2048

@@ -119,6 +119,10 @@ def row_sum(rows, F: tl.constexpr, s, FLAGS: tl.constexpr):
             start += WIDTH
     else:
         total += sum_tile(rows, start, F, s, FLAGS)
+    if MISALIGNED & FLAGS:
+        # This changes no value, but hides the total's layout. Triton 3.9 would give that to the next pass's
+        # tile, so that every thread held a whole row, and the kernel would take minutes to compile.
+        total = tl.gather(total, tl.zeros(total.shape, tl.int32), 1)
     return total
 
 

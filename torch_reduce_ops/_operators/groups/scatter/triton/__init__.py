@@ -84,7 +84,7 @@ def plan_groups(
         _key_dtype(s),
         (s.places, s.inner_lines.size, *strides),
         allows_wide_rows=inner.target_stride == 1,
-        has_short_groups=not by_place,
+        has_short_groups=count <= tuning.SHORT_GROUP_STEP * size,
         order=_source_dtype(s),
     )
     return groups, plan_launches(groups, architecture, destination)

@@ -95,7 +95,9 @@ def plan_sort(
     def step(
         kernel: object, dtypes: Sequence[torch.dtype], places: Sequence[int], programs: int, *integers: int
     ) -> Step:
-        variant = Variant(kernel, _pointers(*dtypes), (("BLOCK", tuning.SORT_BLOCK),), 4, stages=1)
+        variant = Variant(
+            kernel, _pointers(*dtypes), (("BLOCK", tuning.SORT_BLOCK),), tuning.SORT_WARPS, stages=1
+        )
         return Step(Launch(variant, programs, integers, architecture), places)
 
     steps = []
