@@ -1,5 +1,6 @@
-"""Tells `FlopCounterMode` what our products and attention cost. Imported when that is.
+"""Tells `FlopCounterMode` what our products and attention cost.
 
+This module is imported when torch's own FLOP counter is.
 The counts are those that torch gives the same calls: two for each multiply-add, and nothing for a softmax.
 """
 

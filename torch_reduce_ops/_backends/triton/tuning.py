@@ -156,10 +156,8 @@ GROUP_TILE_WARPS = (
 )
 WIDEST_GROUP_TILE = 128
 SHORT_GROUP_STEP = 4  # In place of either step, where most groups have only one row.
-RANK_TILE = (
-    128,
-    8,
-)  # Entries of a scatter that a program ranks, and others that it compares them with at a time.
+# How many entries of a scatter one program ranks, and how many others it compares them with at a time.
+RANK_TILE = 128, 8
 RANK_TILE_OF_ONE_LINE = 16, 512
 LONGEST_RANKED_LINE = 128  # Comparing all pairs is quicker than a sort up to here,
 MOST_RANKED_PAIRS = 1 << 28  # and for one line up to so many pairs,

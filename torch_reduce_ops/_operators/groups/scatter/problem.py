@@ -55,7 +55,7 @@ class Scatter(NamedTuple):
 
 
 class ScatterProblem(NamedTuple):
-    """A kernel takes the target, the index and the values. None is empty."""
+    """A kernel takes the target, the index and the values, which all have at least one element."""
 
     device: torch.device
     scatter: Scatter

@@ -21,7 +21,7 @@ _SHALLOW_DEPTH = 32  # A step for short dot products, which a deep tile would mo
 
 
 def tiles_for(problem: ProductProblem, p: Product, gpu: DeviceInfo) -> list[Tile]:
-    """None unless each matrix of the result is one number."""
+    """The list is empty unless each matrix of the result is one number."""
     if problem.ragged or (p.rows, p.columns) != (1, 1) or p.result_count * p.runs == 1:
         return []
     tile = tuning.DOT_TILES[p.element.itemsize]

@@ -24,7 +24,7 @@ def as_batch(p: Product) -> Product:
 
 
 def tiles_for(problem: ProductProblem, p: Product, gpu: DeviceInfo) -> list[Tile]:
-    """None if there is only one run, or if the totals would take more memory than the operands."""
+    """The list is empty if there is only one run, or if the totals would outgrow the operands."""
     totals_bytes = p.rows * p.columns * p.runs * widened(p.element).itemsize
     if problem.ragged or p.runs == 1 or totals_bytes > (p.rows + p.columns) * p.depth * p.element.itemsize:
         return []

@@ -42,7 +42,7 @@ def _written(problem: ProductProblem, p: Product) -> tuple[int, Layout] | None:
 
 
 def tiles_for(problem: ProductProblem, p: Product, gpu: DeviceInfo) -> list[Tile]:
-    """None if this kernel does not suit the product."""
+    """The tiles that suit the product. The list is empty if this kernel does not suit it."""
     is_one = p.outer * p.inner == 1 and not problem.ragged and not p.is_scaled
     if not (uses_tma(gpu.architecture) and is_one and 0 < p.depth < _LONGEST_DIM > max(p.rows, p.columns)):
         return []
