@@ -82,12 +82,12 @@ def cpu_extension() -> Extension:
     return extension
 
 
-def shortcut_extension() -> Extension:
-    """The one library on torch's C++ ABI. The package works without it."""
+def runtime_extension() -> Extension:
+    """The C++ runtime, which is the only library on torch's C++ ABI. The package works without it."""
     extension: Extension = cpp_extension.CppExtension(
-        f"{PACKAGE}._shortcut_" + re.sub(r"\W", "_", torch.__version__),
-        files("csrc/shortcut/library.cpp"),
-        depends=files("csrc/common/launcher.h", "csrc/shortcut/*", "csrc/bindings/*"),
+        f"{PACKAGE}._runtime_" + re.sub(r"\W", "_", torch.__version__),
+        files("csrc/bindings/runtime_module.cpp"),
+        depends=files("csrc/common/*.h", "csrc/runtime/*", "csrc/switch/*", "csrc/bindings/*"),
         include_dirs=[str(ROOT / "csrc")],
         extra_compile_args={"cxx": ["-O2", "-g0", "-ffp-contract=off", "-fvisibility=hidden"]},
         py_limited_api=True,
@@ -159,7 +159,7 @@ class BuildKernels(cpp_extension.BuildExtension):
 
 CUDA_HOME = find_cuda_home()
 LEFT_OUT = reasons_to_leave_out()
-EXTENSIONS = [("cuda", cuda_extension), ("cpu", cpu_extension), ("cpu", shortcut_extension)]
+EXTENSIONS = [("cuda", cuda_extension), ("cpu", cpu_extension), ("cpu", runtime_extension)]
 
 setup(
     license="MIT",

@@ -15,7 +15,7 @@ from torch_reduce_ops._integrations.ranks.ordered import subtree_totals
 from torch_reduce_ops._integrations.ranks.subtrees import split
 from torch_reduce_ops._operators.reduce.problem import ReduceProblem
 from torch_reduce_ops._operators.reductions import REDUCTIONS, Options
-from torch_reduce_ops._runtime.plans import checked_plan
+from torch_reduce_ops._runtime.plans import find_plan
 from torch_reduce_ops._runtime.registration import OPERATORS
 
 from . import contenders
@@ -67,10 +67,7 @@ def triton_strategy_study(device: torch.device) -> Times:
         inputs, length = _rotation(case, device), case.shape[1]
         expected = contenders.ours(case, "auto")(inputs[0])
         op = OPERATORS["sum"]
-        problem = checked_plan(
-            op,
-            op.bind(inputs[0], [1]),
-        )[0].problem
+        problem = find_plan(op, op.arguments(op.bind(inputs[0], [1]))).selector.choices[0].problem
         assert isinstance(problem, ReduceProblem)
         span, vector = next_power_of_two(length), 1 if length % 8 else 8
         rows = max(1, (2048 if length % 8 else 4096) // span)

@@ -20,8 +20,10 @@ from torch_reduce_ops._backends import cuda
 from torch_reduce_ops._backends.gpu import DeviceInfo
 from torch_reduce_ops._backends.triton import tuning as triton_tuning
 from torch_reduce_ops._core.operand import Operand
-from torch_reduce_ops._runtime.plans import make_plan
-from torch_reduce_ops._runtime.registration import OPERATORS
+from torch_reduce_ops._core.program import Step
+from torch_reduce_ops._runtime import run as python_kernel
+from torch_reduce_ops._runtime.plans import find_plan, make_plan
+from torch_reduce_ops._runtime.rules import OPERATORS
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
@@ -93,15 +95,18 @@ class Fenced:
 
 @contextmanager
 def watching(op):
-    """Yields a list that gains a backend's name whenever a kernel of its runs this operator."""
+    """Yields a list that gains a backend's name whenever a kernel of its runs this operator.
+
+    The watching step is in Python, so no call is repeated in C++ meanwhile.
+    """
     ran = []
 
     def watched(backend, plan):
         def plan_watched(problem):
-            kernel = plan(problem)
-            return kernel._replace(
-                run=lambda *tensors: (kernel.run(*tensors), ran.append(backend))[0], native=None
-            )
+            program = plan(problem)
+            if hasattr(program, "run"):  # LEGACY
+                return program._replace(run=lambda *t: (program.run(*t), ran.append(backend))[0])
+            return program._replace(steps=[*program.steps, Step(lambda: ran.append(backend), ())])
 
         return plan_watched
 
@@ -140,14 +145,21 @@ def peak_bytes(call, device):
     )
 
 
-def problem_of(op, *args, **kwargs):
-    """What a backend would be handed. The tensors may be Operands."""
+def plan_of(op, *args, backend="reference", **kwargs):
+    """The call's plan on one backend. The tensors may be Operands."""
+
+    def key(argument):
+        if torch.is_tensor(argument):
+            return *Operand.of(argument)[:4], argument.data_ptr() % 16
+        return argument
+
     rules = OPERATORS[op]
-    call = rules.bind(*args, **kwargs)
-    for_plan = (
-        (*Operand.of(each)[:4], each.data_ptr() % 16) if torch.is_tensor(each) else each for each in call
-    )
-    return make_plan(rules, "reference", None, *for_plan).problem
+    return make_plan(rules, backend, None, *map(key, rules.complete_arguments(args, kwargs)))
+
+
+def problem_of(op, *args, **kwargs):
+    """What a backend would be handed."""
+    return plan_of(op, *args, **kwargs).selector.choices[0].problem
 
 
 @dataclass(frozen=True)
@@ -198,16 +210,40 @@ class Target:
         return pytest.param(self, id=self.name, marks=marks)
 
     def run(self, op, *args, **kwargs):
-        """Calls the operator, and asserts that a kernel of this backend ran."""
+        """Calls the operator on this backend, and returns the result of the path that repeated calls take.
+
+        The first call runs its program in Python. Where C++ can repeat it, a second call must stay out of
+        Python and give the same bits.
+        """
         if self.backend not in OPERATORS[op].kernels:
             pytest.skip(f"{self.backend} has no kernel for {op}")
-        with watching(op) as ran:
-            why = redux.explain(op, *args, **kwargs)
-            result = getattr(redux, op)(*args, **kwargs)
-        assert why.backend == self.backend and set(ran) == (
-            set() if "empty" in why.kernel else {self.backend}
-        )
-        return result
+        function, out, plans = getattr(redux, op), kwargs.get("out"), []
+        out_before = None if out is None else out.detach().clone()
+
+        def find_and_keep(rules, *call):
+            plans.append(find_plan(rules, *call))
+            return plans[-1]
+
+        with replanning():
+            assert redux.explain(op, *args, **kwargs).backend == self.backend
+            with mock.patch.object(python_kernel, "find_plan", find_and_keep):
+                first = function(*args, **kwargs)
+            assert {choice.backend for plan in plans for choice in plan.selector.choices} == {self.backend}
+            if not self.repeats_in_cpp(plans[0]):
+                return first
+            if out is not None:
+                first = out.clone()
+                if not out.is_neg():
+                    out, out_before = (x.view(INTEGER_OF_SIZE[x.itemsize]) for x in (out, out_before))
+                out.copy_(out_before)  # It may be an input too.
+            before = calls_in_python()
+            second = function(*args, **kwargs)
+            assert calls_in_python() == before, f"{op} by {plans[0].program.name} entered Python again"
+        assert_same_bits(second, first, f"{op} in C++ against Python")
+        return second
+
+    def repeats_in_cpp(self, plan):
+        return bool(plan.cpp_handles[0])  # LEGACY
 
     def check(self, op, *inputs, out=None, **options):
         expected = oracle.expected(op, *inputs, **options)

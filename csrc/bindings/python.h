@@ -1,14 +1,28 @@
-// The libraries of kernels are Python modules on the limited API, and take parameters as bytes and
+// What the package's Python modules in C++ share.
+//
+// The libraries of kernels are modules on the limited API, and take parameters as bytes and
 // tensors as addresses. So neither depends on the version of Python, or on torch's C++ ABI.
 #pragma once
 
+#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 #include "common/launcher.h"
 
 namespace redux::bindings {
 
-// {name: address}
+// Runs `work` and returns None, or raises the C++ exception that it throws as a RuntimeError.
+template <class Work>
+PyObject* reporting_errors(Work work) {
+  try {
+    work();
+  } catch (const std::exception& error) {
+    return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+  }
+  return Py_NewRef(Py_None);
+}
+
+// Returns a dict from the name of each of this library's launchers to its address.
 inline PyObject* list_launchers(PyObject*, PyObject* const*, Py_ssize_t) {
   PyObject* by_name = PyDict_New();
   for (const auto& [name, launcher] : launchers()) {
@@ -21,7 +35,8 @@ inline PyObject* list_launchers(PyObject*, PyObject* const*, Py_ssize_t) {
   return by_name;
 }
 
-// (params, launcher, stream, buffer, ...)
+// Calls a launcher. Takes the parameters as bytes, and then the addresses of the launcher, of the
+// stream, and of each buffer.
 inline PyObject* launch(PyObject*, PyObject* const* args, Py_ssize_t count) {
   char* params = nullptr;
   Py_ssize_t size = 0;

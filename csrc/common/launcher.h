@@ -1,5 +1,5 @@
-// How Python and the shortcut call into a library of kernels. Each kind of operator registers its
-// launchers by name, and the library's module hands Python their addresses.
+// How Python and the C++ runtime call into a library of kernels. Each kind of operator registers
+// its launchers by name, and the library's module hands Python their addresses.
 #pragma once
 
 #include <cstring>
@@ -9,8 +9,8 @@
 
 namespace redux {
 
-// `params` is a struct that Python has packed. `buffers` has the inputs (null for one that is
-// absent), then the results, then scratch memory. Returns null, or what went wrong.
+// `params` is a struct that Python has packed. `buffers` has the address of each of the step's
+// tensors, or null for one that is absent. Returns null, or what went wrong.
 using Launcher = const char* (*)(std::string_view params, void* const* buffers, void* stream);
 
 constexpr int kMaxBuffers = 16;
@@ -27,7 +27,7 @@ struct RegisterLauncher {
   RegisterLauncher(const char* name, Launcher launcher) { launchers()[name] = launcher; }
 };
 
-// A launcher whose parameters are one struct.
+// Makes a Launcher of a function whose parameters are one struct.
 template <class Params, const char* (*kRun)(const Params&, void* const*, void*)>
 const char* unpacking(std::string_view bytes, void* const* buffers, void* stream) {
   Params params;

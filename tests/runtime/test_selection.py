@@ -89,13 +89,13 @@ def test_explain_runs_no_kernel():
 
 BROKEN_CPU = """
     import pytest, torch, torch_reduce_ops as redux
+    from torch_reduce_ops._core.program import Program
     from torch_reduce_ops._operators.add import cpu
 
     def fail(*tensors):
         raise OSError("no Python.h")
 
-    real = cpu.plan
-    cpu.plan = lambda problem: real(problem)._replace(run=fail, native=None)
+    cpu.plan = lambda problem: Program.of_one_step("broken", fail)
     x = torch.ones(3)
 """
 

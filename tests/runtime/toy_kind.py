@@ -3,6 +3,8 @@
 A program, so that its operator does not stay registered for other tests.
 """
 
+from typing import NamedTuple
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,22 +12,30 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import torch_reduce_ops as redux
-from torch_reduce_ops._backends import Kernel
 from torch_reduce_ops._core.operand import Operand
+from torch_reduce_ops._core.program import Program
 from torch_reduce_ops._runtime.registration import register
 from torch_reduce_ops._runtime.rules import Operator
 
 runs = []
 
 
-def plan(problem):
-    def run(x, y, product, difference):
-        runs.append(problem)
+class ToyCall(NamedTuple):
+    input: torch.Tensor
+    scale: float
+    other: torch.Tensor | None
+
+
+def plan_on_reference(scale):
+    """This kind's problem is only its scale."""
+
+    def compute(x, y, product, difference):
+        runs.append(scale)
         y = torch.ones_like(x) if y is None else y.detach()
-        product.copy_(x.detach() * y * problem.call.scale)
+        product.copy_(x.detach() * y * scale)
         difference.copy_(x.detach() - y)
 
-    return Kernel("two steps", run)
+    return Program.of_one_step("two steps", compute, "x", "y", "product", "difference")
 
 
 def or_else(tensor, number):
@@ -35,8 +45,9 @@ def or_else(tensor, number):
 class Toy(Operator):
     name = "toy"
     parameters = "Tensor self, float scale=2.0, Tensor? other=None"
-    kernels = {"reference": plan}  # noqa: RUF012
-    result_count = 2
+    call_type = ToyCall
+    kernels = {"reference": plan_on_reference}  # noqa: RUF012
+    result_names = ("product", "difference")
     differentiable = True
     saved_inputs = ("input", "other")
 
@@ -45,13 +56,20 @@ class Toy(Operator):
             raise RuntimeError("toy: the shapes differ")
         return [Operand.contiguous(call.input.shape, call.input.dtype, call.input.device)] * 2
 
+    def plan(self, call, results, planner):
+        product, difference = results
+        planner.solve(call.scale, x=call.input, y=call.other, product=product, difference=difference)
+
     def backward(self, call, results, grads, needed):
-        of_product, of_difference = (or_else(each, 0 * call.input) for each in grads)
+        of_product, of_difference = (or_else(grad, 0 * call.input) for grad in grads)
         scaled = of_product * call.scale
-        return scaled * or_else(call.other, 1) + of_difference, scaled * call.input - of_difference
+        return {
+            "input": scaled * or_else(call.other, 1) + of_difference,
+            "other": scaled * call.input - of_difference,
+        }
 
     def jvp(self, call, results, tangents):
-        dx, dy = (or_else(each, 0 * call.input) for each in tangents)
+        dx, dy = (tangents.get(name, 0 * call.input) for name in ("input", "other"))
         return (dx * or_else(call.other, 1) + dy * call.input) * call.scale, dx - dy
 
 

@@ -22,16 +22,6 @@ class Backend(Protocol):
         """Why it cannot run on this device, being unavailable included."""
 
 
-class Native(NamedTuple):
-    """Launches that C++ can make by itself: for each, a Launcher (csrc/common/launcher.h) and its bytes.
-
-    None stands for the shortcut's own launcher of Triton kernels.
-    """
-
-    launches: tuple[tuple[int | None, bytes], ...]
-    scratch_bytes: int = 0
-
-
 class ViewLaunchers(NamedTuple):
     """Two Launchers whose parameters begin with a View (csrc/common/view.h), which C++ may change."""
 
@@ -40,12 +30,10 @@ class ViewLaunchers(NamedTuple):
     params: bytes
 
 
-class Kernel(NamedTuple):
-    """`run(*inputs, *results)` fills the results. Nothing is compiled or launched before it."""
-
+class Kernel(NamedTuple):  # LEGACY
     name: str
     run: Callable[..., None]
-    native: Native | None = None
+    native: None = None
 
 
 @cache

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from . import Kernel
-from .native import library, load_library, native_kernel, pack
+from .native import NativeLaunch, library, load_library, native_kernel, pack
 
 
 def why_unavailable() -> str | None:
@@ -19,5 +19,10 @@ def why_not(device: torch.device) -> str | None:
     return why_unavailable() if device.type == "cpu" else "takes only CPU tensors"
 
 
-def cpu_kernel(name: str, launcher: str, params: tuple[Any, ...]) -> Kernel:
-    return native_kernel(name, library("cpu"), [(launcher, pack(params))], 0, lambda: 0)
+def cpu_launch(launcher: str, params: tuple[Any, ...]) -> NativeLaunch:
+    """Returns a step's action, which calls the launcher of this name in csrc/cpu/ with these parameters."""
+    return NativeLaunch(library("cpu"), launcher, pack(params))
+
+
+def cpu_kernel(name: str, launcher: str, params: tuple[Any, ...]) -> Kernel:  # LEGACY
+    return native_kernel(name, [cpu_launch(launcher, params)], 0)

@@ -8,6 +8,7 @@ import struct
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -16,7 +17,8 @@ from typing import Any, TypeVar
 import torch
 
 from .._core.dtypes import FLOATS, INTEGERS
-from . import Kernel, Native, ViewLaunchers
+from .._core.torch_private.eager import current_cuda_stream
+from . import Kernel, ViewLaunchers
 
 Struct = TypeVar("Struct", bound=type)
 
@@ -87,21 +89,29 @@ def view_launchers(loaded: ModuleType, params: bytes) -> ViewLaunchers:
     return ViewLaunchers(_launchers(loaded)["measure_view"], _launchers(loaded)["reduce_view"], params)
 
 
-def native_kernel(
-    name: str,
-    loaded: ModuleType,
-    launches: Sequence[tuple[str, bytes]],
-    scratch_bytes: int,
-    stream: Callable[[], int],
-) -> Kernel:
-    """Each launch is a launcher's name, and its parameters."""
-    launch, addressed = loaded.launch, tuple((_launchers(loaded)[each], params) for each, params in launches)
+@dataclass(frozen=True)
+class NativeLaunch:
+    """A KernelLaunch (`_core/program.py`) of a kernel in the `cpu` or the `cuda` library."""
 
+    library: ModuleType
+    launcher: str  # The name under which the library has registered it.
+    params: bytes
+    cuda_device: int | None = None
+
+    def __call__(self, *tensors: torch.Tensor | None) -> None:
+        stream = 0 if self.cuda_device is None else current_cuda_stream(self.cuda_device)
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        self.library.launch(self.params, _launchers(self.library)[self.launcher], stream, *addresses)
+
+    def packed(self) -> tuple[int, bytes]:
+        return _launchers(self.library)[self.launcher], self.params
+
+
+def native_kernel(name: str, launches: Sequence[NativeLaunch], scratch_bytes: int) -> Kernel:  # LEGACY
     def run(*tensors: Any) -> None:
         if scratch_bytes:
             tensors = *tensors, tensors[-1].new_empty(scratch_bytes, dtype=torch.uint8)
-        buffers = [0 if each is None else each.data_ptr() for each in tensors]
-        for address, params in addressed:
-            launch(params, address, stream(), *buffers)
+        for launch in launches:
+            launch(*tensors)
 
-    return Kernel(name, run, Native(addressed, scratch_bytes))
+    return Kernel(name, run)

@@ -17,7 +17,7 @@ import torch_reduce_ops
 from .._backends import NAMES, backend
 from .._core.dtypes import dtype_name
 from .._operators.tile_check import KINDS, disagreeing_tiles
-from .._runtime import shortcut
+from .._runtime import cpp_runtime
 from .transformer import changed_log_probs
 
 
@@ -37,8 +37,8 @@ def _report(device: torch.device) -> None:
     for name in NAMES:
         reason = backend(name).why_unavailable()
         print(f"{name:<20}{'usable' if reason is None else 'not usable: ' + reason}")
-    loaded = shortcut.load()
-    print(f"{'(shortcut)':<20}{'not usable: ' + loaded if isinstance(loaded, str) else 'usable'}")
+    loaded = cpp_runtime.load()
+    print(f"{'(C++ runtime)':<20}{'not usable: ' + loaded if isinstance(loaded, str) else 'usable'}")
 
 
 def _microseconds(function: Callable[[], Any], device: torch.device) -> float:

@@ -29,12 +29,17 @@ def check_layout(op: str, tensor: torch.Tensor) -> None:
         raise TypeError(f"redux::{op}: got a {kind} tensor, but takes only dense (strided) tensors")
 
 
-def roundable(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """The tensor from which to convert to `dtype`.
+def rounds_through_float32(source: torch.dtype, target: torch.dtype) -> bool:
+    """Whether our conversion to a 16-bit float goes through float32 first.
 
-    16-bit floats are reached through float32. Left to itself, torch rounds once or twice, by its version.
+    We always take that way. Left to itself, torch rounds once or twice, depending on its version.
     """
-    return tensor.float() if dtype in HALVES and tensor.itemsize > 2 else tensor
+    return target in HALVES and source.itemsize > 2 and source != torch.float32
+
+
+def roundable(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Returns the tensor from which to convert to `dtype`: this one, or its copy in float32."""
+    return tensor.float() if rounds_through_float32(tensor.dtype, dtype) else tensor
 
 
 def converted(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

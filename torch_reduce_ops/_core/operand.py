@@ -1,4 +1,4 @@
-"""All that a plan knows of a tensor."""
+"""`Operand`, which is all that planning knows of a tensor, and the checks of shapes that operators share."""
 
 from __future__ import annotations
 
@@ -7,19 +7,24 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .geometry import contiguous_strides, dense_strides
+from .geometry import VECTOR_BYTES, contiguous_strides, dense_strides
 from .overlap import byte_span
 from .torch_private.compiler import known
 
 
 class Operand(NamedTuple):
-    """Its sizes are symbolic while a compiler traces."""
+    """A tensor's layout, without its data. Its sizes are symbolic while a compiler traces.
+
+    In a program (program.py) it also says where the tensor lies: in which buffer, and from which byte on.
+    """
 
     shape: Sequence[int]
     strides: Sequence[int]
     dtype: torch.dtype
     device: torch.device
     misalignment: int = 0  # The address modulo VECTOR_BYTES.
+    buffer: str = ""
+    offset_bytes: int = 0  # From the buffer's first element.
 
     @staticmethod
     def contiguous(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Operand:
@@ -33,6 +38,36 @@ class Operand(NamedTuple):
     @property
     def span_bytes(self) -> int:
         return byte_span((self.shape, self.strides, self.dtype.itemsize))
+
+    @property
+    def dense_strides(self) -> tuple[int, ...]:
+        """The strides of a copy without gaps, whose dims lie in memory in the same order as this tensor's."""
+        return dense_strides(self.shape, sorted(range(len(self.shape)), key=lambda dim: self.strides[dim]))
+
+    def as_strided(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Operand:
+        """Returns another view of the same memory, which starts `offset` elements after this one."""
+        offset_bytes = offset * self.dtype.itemsize
+        return self._replace(
+            shape=tuple(shape),
+            strides=tuple(strides),
+            misalignment=(self.misalignment + offset_bytes) % VECTOR_BYTES,
+            offset_bytes=self.offset_bytes + offset_bytes,
+        )
+
+    def view(self, *shape: int) -> Operand:
+        """Returns a contiguous view of this shape. The operand must be contiguous itself."""
+        return self.as_strided(shape, contiguous_strides(shape))
+
+    def permute(self, dims: Sequence[int]) -> Operand:
+        return self.as_strided([self.shape[dim] for dim in dims], [self.strides[dim] for dim in dims])
+
+    def narrow(self, dim: int, start: int, length: int) -> Operand:
+        shape = list(self.shape)
+        shape[dim] = length
+        return self.as_strided(shape, self.strides, start * self.strides[dim])
+
+    def expand(self, shape: Sequence[int]) -> Operand:
+        return self.as_strided(shape, self.strides_as(shape))
 
     def strides_as(self, shape: Sequence[int]) -> list[int]:
         """Its strides when broadcast to `shape`."""
@@ -84,7 +119,7 @@ def check_same_device(op: str, *operands: Operand | None) -> None:
 
 
 def check_out(op: str, out: Operand, result: Operand) -> None:
-    shape, _, dtype, device, _ = result
+    shape, dtype, device = result.shape, result.dtype, result.device
     if not same_shape(out.shape, shape):
         raise RuntimeError(
             f"redux::{op}: out has shape {list(out.shape)}, but the result has {list(shape)}; "

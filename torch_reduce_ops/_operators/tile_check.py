@@ -18,9 +18,10 @@ from torch import Tensor
 from torch_reduce_ops._backends import disk_cache
 from torch_reduce_ops._backends.triton import target_of
 from torch_reduce_ops._core.dtypes import HALVES, dtype_name
-from torch_reduce_ops._runtime.plans import checked_plan
+from torch_reduce_ops._runtime.plans import find_plan
 from torch_reduce_ops._runtime.preference import use_backend
-from torch_reduce_ops._runtime.registration import OPERATORS
+from torch_reduce_ops._runtime.rules import OPERATORS
+from torch_reduce_ops._runtime.run import allocate
 
 TESTED_ARCHITECTURES = (0, 90)  # 0 is Triton's interpreter.
 KINDS = "products", "attention"
@@ -31,11 +32,13 @@ _answers: dict[str, bool] = {}
 
 def _disagreeing(kind: str, name: str, *args: Any) -> Iterator[str]:
     op = OPERATORS[name]
-    plan, inputs = checked_plan(op, op.bind(*args))
-    kernels = importlib.import_module(f"torch_reduce_ops._operators.{kind}.triton").every_kernel(plan.problem)
+    plan, inputs = find_plan(op, op.complete_arguments(args, {})), op.inputs(op.bind(*args))
+    kernels = importlib.import_module(f"torch_reduce_ops._operators.{kind}.triton").every_kernel(
+        plan.selector.choices[0].problem
+    )
     first = None
     for kernel in kernels:
-        results = [allocate().fill_(torch.nan) for allocate in plan.allocators]
+        results = [allocate(result).fill_(torch.nan) for result in plan.results]
         kernel.run(*inputs, *results)
         bits = torch.cat([each.flatten().view(torch.uint8) for each in results])
         first = bits if first is None else first

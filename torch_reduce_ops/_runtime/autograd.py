@@ -6,8 +6,9 @@ apply a function of one level, as torch's own generated kernels do.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -28,56 +29,74 @@ from .._core.torch_private.autograd import (
     transforms_are_active,
 )
 from .._core.torch_private.lookup import KeySet
-from .plans import run
-from .rules import Call, Described, Operator, as_returned, as_tuple
+from .rules import Operator, TensorInfo, as_returned, as_tuple
+from .run import run
+
+_OTHER_ARGUMENTS = 3  # Of `_Derivatives.forward`, before the inputs.
 
 
-def _restored(ctx: Any, saved: Sequence[Any]) -> tuple[Call, Sequence[Any]]:
-    names = ctx.names
-    call = ctx.call._replace(**dict(zip(names, saved, strict=False))) if names else ctx.call
-    return call, saved[len(names) :] if ctx.op.saves_results else ctx.results
+def _restore(ctx: Any, saved: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
+    """Returns the node's call and results, with the saved tensors back in their places."""
+    call = ctx.call._replace(**dict(zip(ctx.saved_names, saved, strict=False)))
+    return call, saved[len(ctx.saved_names) :] if ctx.op.saves_results else ctx.results
 
 
-def _described(tensor: Tensor | None) -> Described | None:
-    return None if tensor is None else Described(tuple(tensor.shape), tensor.dtype, tensor.device)
+def _info(tensor: Tensor) -> TensorInfo:
+    return TensorInfo(tuple(tensor.shape), tensor.dtype, tensor.device)
 
 
 def gradients(
-    op: Operator, call: Call, results: Sequence[Any], grads: Sequence[Tensor | None], needed: Sequence[bool]
-) -> list[Tensor | None]:
-    if all(each is None for each in grads):
-        return [None] * len(needed)
-    found = zip(op.backward(call, results, grads, needed), op.inputs(call), needed, strict=True)
-    return [
-        converted(grad, input.dtype) if wanted and grad is not None else None for grad, input, wanted in found
-    ]
+    op: Operator[Any],
+    call: Any,
+    results: Sequence[Any],
+    grads: Sequence[Tensor | None],
+    needed: Collection[str],
+) -> dict[str, Tensor]:
+    """Returns the gradients of the `needed` inputs in their own dtypes. One that is zero may be missing."""
+    if all(grad is None for grad in grads):
+        return {}
+    return {
+        name: converted(grad, getattr(call, name).dtype)
+        for name, grad in op.backward(call, results, grads, needed).items()
+        if name in needed and grad is not None
+    }
 
 
-def _needed_now(ctx: Any) -> list[bool]:
-    """`torch.autograd.grad` may ask for the gradients of only some of the inputs that require one."""
-    needed = list(ctx.needs_input_grad[3:])
-    if sum(needed) < 2 or torch.compiler.is_compiling() or transforms_are_active():
-        return needed
-    nodes = (node for node, _ in ctx.next_functions if node is not None)
-    return [each and backward_will_reach(next(nodes)) for each in needed]
+def _inputs_requiring_grad(ctx: Any) -> list[str]:
+    return list(compress(ctx.op.input_positions, ctx.needs_input_grad[_OTHER_ARGUMENTS:]))
 
 
-class _Work(NamedTuple):
+def _inputs_needed_now(ctx: Any) -> list[str]:
+    """Returns the inputs whose gradients this backward wants. `torch.autograd.grad` may ask for only some."""
+    names = _inputs_requiring_grad(ctx)
+    if len(names) < 2 or torch.compiler.is_compiling() or transforms_are_active():
+        return names
+    nodes = [node for node, _ in ctx.next_functions if node is not None]
+    return [name for name, node in zip(names, nodes, strict=False) if backward_will_reach(node)]
+
+
+class _Forward(NamedTuple):
     compute: Callable[[], Any]
-    saves_all: bool  # For forward mode. A checkpoint needs each run of a call to agree on it.
+    # Whether to save all that forward mode may need. A checkpoint needs each run of a call to agree on it.
+    saves_all: bool
 
 
 class _Derivatives(SingleLevelFunction):
+    """The autograd node of a call through Python. It saves tensors, and calls the operator's rules."""
+
     @staticmethod
-    def forward(ctx: Any, op: Operator, call: Call, work: _Work, *inputs: Tensor) -> Any:
-        returned = work.compute()
+    def forward(ctx: Any, op: Operator[Any], call: Any, forward: _Forward, *inputs: Tensor) -> Any:
+        returned = forward.compute()
         results = as_tuple(returned)
         ctx.set_materialize_grads(False)
-        ctx.op, ctx.call = op, op.with_inputs(call, map(_described, inputs))
-        ctx.results = [*map(_described, results)]
-        ctx.names = op.saved_inputs if work.saves_all else op.saved_for(call, ctx.needs_input_grad[3:])
-        saved = [getattr(call, name) for name in ctx.names] + list(results) * op.saves_results
-        ctx.saves = bool(saved)  # A node that saves nothing can be run again, as torch's can.
+        ctx.op, ctx.call, ctx.results = op, op.map_tensors(call, _info), list(map(_info, results))
+        ctx.saved_names = (
+            op.saved_inputs if forward.saves_all else op.saved_for(call, _inputs_requiring_grad(ctx))
+        )
+        saved = [getattr(call, name) for name in ctx.saved_names]
+        if op.saves_results:
+            saved += results
+        ctx.has_saved = bool(saved)  # A node that saves nothing can be run again, as torch's can.
         if saved:
             ctx.save_for_backward(*saved)
             ctx.save_for_forward(*saved)
@@ -85,15 +104,19 @@ class _Derivatives(SingleLevelFunction):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        needed = _needed_now(ctx)
-        call, results = _restored(ctx, ctx.saved_tensors if ctx.saves else ())
-        return None, None, None, *gradients(ctx.op, call, results, grads, needed)
+        needed = _inputs_needed_now(ctx)
+        call, results = _restore(ctx, ctx.saved_tensors if ctx.has_saved else ())
+        found = gradients(ctx.op, call, results, grads, needed)
+        return *[None] * _OTHER_ARGUMENTS, *map(found.get, ctx.op.input_positions)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
+        named = zip(ctx.op.input_positions, tangents[_OTHER_ARGUMENTS:], strict=True)
+        present = {name: tangent for name, tangent in named if tangent is not None}
         with forward_mode(True):
-            saved = [primal_of(each) for each in (ctx.saved_tensors if ctx.saves else ())]
-            return as_returned(ctx.op.jvp(*_restored(ctx, saved), tangents[3:]))
+            saved = [primal_of(tensor) for tensor in (ctx.saved_tensors if ctx.has_saved else ())]
+            call, results = _restore(ctx, saved)
+            return as_returned(ctx.op.jvp(call, results, present))
 
 
 def _wants_derivatives(arguments: Iterable[Any]) -> bool:
@@ -116,14 +139,14 @@ def _with_the_present_modes(compute: Callable[[], Any]) -> Callable[[], Any]:
     return with_modes
 
 
-def kernel(op: Operator) -> Callable[..., Any]:
+def kernel(op: Operator[Any]) -> Callable[..., Any]:
     function: Any = type(op.title, (_Derivatives,), {})
 
     def differentiate(keyset: KeySet, *args: Any, **kwargs: Any) -> Any:
         if only_a_device_is_left(keyset) and not _wants_derivatives(args):
             return run(op, *args, **kwargs)  # Saves a second trip through the dispatcher.
         call = op.bind(*args, **kwargs)
-        inputs = op.inputs(call)
+        inputs = [getattr(call, name) for name in op.input_positions]
         for input in inputs:
             if input is not None:
                 check_layout(op.name, input)
@@ -136,7 +159,7 @@ def kernel(op: Operator) -> Callable[..., Any]:
             each is not None and has_tangent(each) for each in inputs
         )
         return function.apply_at_one_level(
-            op, call, _Work(compute, has_tangents or transforms_are_active()), *inputs
+            op, call, _Forward(compute, has_tangents or transforms_are_active()), *inputs
         )
 
     return differentiate
@@ -173,7 +196,7 @@ def refuse_derivatives(name: str, tensors: Sequence[Tensor], plain: bool = True)
             )
 
 
-def out_kernel(op: Operator) -> Callable[..., Any]:
+def out_kernel(op: Operator[Any]) -> Callable[..., Any]:
     def check(keyset: KeySet, *args: Any, **kwargs: Any) -> Any:
         direct = only_a_device_is_left(keyset)
         refuse_derivatives(

@@ -11,10 +11,9 @@ from torch.overrides import TorchFunctionMode
 from .._core.dtypes import check_layout
 from .autograd import refuse_derivatives
 from .functions import FUNCTIONS
-from .plans import checked_plan
-from .preference import current_preference
-from .registration import OPERATORS
-from .selector import rejections
+from .memory import check_memory
+from .plans import find_plan
+from .rules import OPERATORS
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,15 +53,14 @@ def explain(
     rules = OPERATORS[op]
     with _Recorder() as recorded:
         FUNCTIONS.get(op, rules.overloads)(input, *args, **kwargs, **({} if out is None else {"out": out}))
-    call = rules.bind(
-        *recorded.args, **{name: each for name, each in recorded.kwargs.items() if name != "out"}
-    )
-    tensors = [each for each in (*rules.inputs(call), out) if each is not None]
-    for each in tensors:
-        check_layout(op, each)
+    keywords = {name: value for name, value in recorded.kwargs.items() if name != "out"}
+    call = rules.bind(*recorded.args, **keywords)
+    inputs = rules.tensors(call)
+    tensors = list(inputs.values()) if out is None else [*inputs.values(), out]
+    for tensor in tensors:
+        check_layout(op, tensor)
     if out is not None and rules.differentiable:
         refuse_derivatives(op, tensors)
-    plan, _ = checked_plan(rules, call, out)
-    return Explanation(
-        plan.backend, plan.kernel.name, rejections(rules, plan.problem, current_preference(), plan.backend)
-    )
+    plan = find_plan(rules, rules.arguments(call), out)
+    check_memory(rules, plan, inputs, out)
+    return Explanation(plan.selector.choices[0].backend, plan.program.name, plan.selector.rejections())

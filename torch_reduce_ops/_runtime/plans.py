@@ -1,24 +1,26 @@
-"""Runs a call on real tensors: plans each kind of call once, and from then on only allocates and launches."""
+"""Turns a call into a plan: its program, and all else that can be worked out before the call's data is known.
+
+A plan depends only on the call's options, the user's preference of backends, and the layouts of its tensors.
+So the latest plans are cached, and a call like an earlier one only allocates its results and runs.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from .._backends import Kernel
 from .._core.geometry import VECTOR_BYTES
 from .._core.operand import Operand, check_out
 from .._core.overlap import overlaps_itself
-from .._core.torch_private.eager import empty_on_cpu, empty_on_cuda
-from . import shortcut
-from .memory import check_apart, check_storage, check_writable, is_exactly
+from .._core.program import Program, ProgramBuilder
+from .planner import Planner
 from .preference import current_preference
-from .rules import Operator, Problem, as_returned
+from .rules import OPERATORS, Operator
 from .selector import Selector
 
 PLANS_KEPT = 2048
@@ -27,93 +29,90 @@ PLANS_KEPT = 2048
 _MOST_ELEMENTS_ON_A_GPU = 1 << 38
 
 
-class Plan(NamedTuple):
-    kernel: Kernel
-    backend: str
-    problem: Problem
-    input_spans: Sequence[tuple[int, int]]  # Each tensor's place in the call, and its bytes.
-    out_span: int
-    allocators: Sequence[Callable[[], Tensor]]
-    remembered: object  # The shortcut repeats the call for as long as this lives.
+@dataclass
+class Plan:
+    call: Any  # The operator's call, with an Operand for each tensor.
+    results: Sequence[Operand]
+    takes_out: bool  # Whether the one result is the caller's `out`, and need not be allocated.
+    program: Program
+    selector: Selector
+    span_bytes: dict[str, int]  # For each of the caller's tensors, how much of its storage the program uses.
+    # Empty until the plan has run. The C++ runtime repeats the call for as long as these objects live.
+    cpp_handles: list[object] = field(default_factory=list)
 
 
-def _signature(tensor: Tensor) -> tuple[Any, ...]:
-    """The fields of an Operand."""
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    """Returns the first fields of the tensor's Operand, as a plain tuple, which is quicker to make."""
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % VECTOR_BYTES
 
 
-def _allocator(result: Operand) -> Callable[[], Tensor]:
-    shape, strides, dtype, device, _ = result
-    if device.type == "cpu":
-        return partial(empty_on_cpu, tuple(shape), tuple(strides), dtype)
-    if device.type == "cuda" and torch.cuda.device_count() == 1:
-        return partial(empty_on_cuda, tuple(shape), tuple(strides), dtype)
-    return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
-
-
-def _checked_out(op: str, out: Operand, result: Operand) -> Operand:
+def _check_out_layout(op: str, out: Operand, result: Operand) -> None:
     check_out(op, out, result)
     if overlaps_itself(out.shape, out.strides):
         raise RuntimeError(
             f"redux::{op}: out overlaps itself: more than one element of the written-to tensor "
             "refers to a single memory location"
         )
-    return out
 
 
 @lru_cache(maxsize=PLANS_KEPT)
-def make_plan(op: Operator, preference: str, out: tuple[Any, ...] | None, *arguments: Any) -> Plan:
-    call = op.map_inputs(op.bind(*arguments), lambda signature: Operand(*signature))
+def make_plan(
+    op: Operator[Any], preference: str, out_layout: tuple[Any, ...] | None, *arguments: Any
+) -> Plan:
+    """Checks and plans a call. `arguments` are in the schema's order, with a `_layout` for each tensor."""
+    call = op.bind(*arguments)
+    given = {name: Operand(*layout)._replace(buffer=name) for name, layout in op.tensors(call).items()}
+    call = call._replace(**given)
     results = op.results(call)
-    if out is not None:
-        results = [_checked_out(op.name, Operand(*out), results[0])]
-    operands = [*filter(None, op.inputs(call)), *results]
-    elements = max(math.prod(each.shape) for each in operands)
-    if operands[-1].device.type == "cuda" and elements > _MOST_ELEMENTS_ON_A_GPU:
+    if out_layout is not None:
+        out = given["out"] = Operand(*out_layout)
+        _check_out_layout(op.name, out, results[0])
+        results = [out]
+    results = [result._replace(buffer=name) for name, result in zip(op.result_names, results, strict=True)]
+
+    operands = [*given.values(), *results]
+    device, elements = operands[-1].device, max(math.prod(operand.shape) for operand in operands)
+    if device.type == "cuda" and elements > _MOST_ELEMENTS_ON_A_GPU:
         raise RuntimeError(f"a call on a GPU may cover at most 2^38 elements, but this one has {elements}")
-    selector = Selector(op, preference, on_change=make_plan.cache_clear)
-    kernel, remembered = op.plan(call, results, selector), None
-    chosen: Any = (
-        selector.chosen[0] if selector.chosen else ("none", None)
-    )  # An empty call may need no kernel.
-    if out is None and kernel.native is not None:
-        any_shape = op.any_shape(call, *chosen)
-        remembered = shortcut.remember(op, call, results, preference, kernel.native, any_shape)
-    spans = [(at, call[at].span_bytes) for at in op.input_places if call[at]]
-    out_span = 0 if out is None else results[0].span_bytes
-    return Plan(kernel, chosen[0], chosen[1], spans, out_span, [*map(_allocator, results)], remembered)
+
+    selector = Selector(op, device, preference)
+    planner = Planner(selector)
+    op.plan(call, results, planner)
+    if not selector.choices:
+        selector.choose(None)  # No kernel will run, but the user's preference is checked as for any call.
+    span_bytes = {name: operand.span_bytes for name, operand in given.items()}
+    return Plan(call, results, out_layout is not None, planner.finish(), selector, span_bytes)
 
 
-def checked_plan(op: Operator, call: Sequence[Any], out: Tensor | None = None) -> tuple[Plan, list[Any]]:
-    """With the call's inputs. Every call through Python comes here, so it is written for speed."""
-    key, inputs = [*call], []
-    for at in op.list_places:
-        if type(call[at]) is list:
-            key[at] = tuple(call[at])
-    for at in op.input_places:
-        inputs.append(input := call[at])
-        key[at] = None if input is None else _signature(input)
-    plan = make_plan(op, current_preference(), None if out is None else _signature(out), *key)
-    for at, span in plan.input_spans:
-        check_storage(op.name, call[at], span)
-    if out is not None:
-        check_storage(op.name, out, plan.out_span)
-        for input in inputs:
-            if input is not None and not (op.elementwise and is_exactly(input, out)):
-                check_apart(op.name, input, out)
-        check_writable(op.name, out)
-    return plan, inputs
+def find_plan(op: Operator[Any], arguments: Sequence[Any], out: Tensor | None = None) -> Plan:
+    """Returns the plan for real tensors. `arguments` has all of the schema's arguments, in order."""
+    key = [
+        _layout(argument)
+        if isinstance(argument, Tensor)
+        else tuple(argument)
+        if type(argument) is list
+        else argument
+        for argument in arguments
+    ]
+    return make_plan(op, current_preference(), None if out is None else _layout(out), *key)
 
 
-def run(op: Operator, *args: Any, out: Tensor | None = None, **kwargs: Any) -> Any:
-    """The operator's kernel for every device."""
-    call = op.bind(*args, **kwargs) if kwargs else args + op.defaults[len(args) :]
-    plan, tensors = checked_plan(op, call, out)
-    if out is not None:
-        if not out.is_inference():
-            torch.autograd.graph.increment_version(out)
-        return plan.kernel.run(*tensors, out)
-    for allocate in plan.allocators:
-        tensors.append(allocate())
-    plan.kernel.run(*tensors)
-    return tensors[-1] if op.result_count == 1 else as_returned(tensors[len(op.input_places) :])
+def include_call(builder: ProgramBuilder, backend: str, name: str, *arguments: Any, out: Operand) -> None:
+    """Adds the steps of `redux.<name>(*arguments, out=out)` on one backend to another operator's program.
+
+    The tensors are Operands of that program, and a list of ints is given as a tuple.
+    """
+
+    def layout(operand: Operand) -> tuple[Any, ...]:
+        return (
+            tuple(operand.shape),
+            tuple(operand.strides),
+            operand.dtype,
+            operand.device,
+            operand.misalignment,
+        )
+
+    op = OPERATORS[name]
+    key = [layout(argument) if isinstance(argument, Operand) else argument for argument in arguments]
+    plan = make_plan(op, backend, layout(out), *key)
+    builder.include(plan.program, **op.tensors(op.bind(*arguments)), out=out)

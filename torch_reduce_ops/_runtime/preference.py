@@ -10,7 +10,7 @@ import torch
 
 from .._backends import NAMES
 from .._core.scope import Scope
-from . import shortcut
+from . import cpp_runtime
 
 
 class _Entered(threading.local):
@@ -22,7 +22,7 @@ _entered = _Entered()
 
 def _set_entered(preference: str | None) -> None:
     _entered.preference = preference
-    if not isinstance(library := shortcut.load(), str):
+    if not isinstance(library := cpp_runtime.load(), str):
         library.set_preference(preference)
 
 

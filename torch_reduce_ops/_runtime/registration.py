@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -12,11 +13,10 @@ from torch import Tensor
 from .._core.dtypes import check_layout
 from .._core.operand import Operand, check_out
 from .._core.torch_private.eager import FunctionalTensorMode, JaggedTensor, without_key
-from . import autograd, description, shortcut, tracing
-from .plans import run
+from . import autograd, call_text, cpp_runtime, tracing
+from .rules import OPERATORS as OPERATORS  # LEGACY
 from .rules import Operator, as_returned
-
-OPERATORS: dict[str, Operator] = {}
+from .run import run
 
 _LIBRARY = torch.library.Library("redux", "DEF")
 _OTHER_LAYOUTS = [
@@ -27,11 +27,11 @@ _OTHER_LAYOUTS = [
         for device in ("CPU", "CUDA", "Meta")
     ),
 ]
-_listeners: list[Callable[[Operator], None]] = []
+_listeners: list[Callable[[Operator[Any]], None]] = []
 _trace_listeners: list[Callable[[], None]] = []
 
 
-def for_each_operator(listener: Callable[[Operator], None]) -> None:
+def for_each_operator(listener: Callable[[Operator[Any]], None]) -> None:
     """For those that are registered already, and for later ones."""
     for op in OPERATORS.values():
         listener(op)
@@ -43,10 +43,10 @@ def before_each_trace(listener: Callable[[], None]) -> None:
     _trace_listeners.append(listener)
 
 
-def _fake(op: Operator, *args: Any, out: Tensor | None = None, **kwargs: Any) -> Any:
+def _fake(op: Operator[Any], *args: Any, out: Tensor | None = None, **kwargs: Any) -> Any:
     for listener in _trace_listeners:
         listener()
-    results = op.results(op.map_inputs(op.bind(*args, **kwargs), Operand.of))
+    results = op.results(op.map_tensors(op.bind(*args, **kwargs), Operand.of))
     if out is not None:
         return check_out(op.name, Operand.of(out), results[0])
     return as_returned(
@@ -54,35 +54,42 @@ def _fake(op: Operator, *args: Any, out: Tensor | None = None, **kwargs: Any) ->
     )
 
 
-def _refuse_layout(op: Operator, *args: Any, **kwargs: Any) -> None:
+def _refuse_layout(op: Operator[Any], *args: Any, **kwargs: Any) -> None:
     for each in (*args, *kwargs.values()):
         if isinstance(each, Tensor):
             check_layout(op.name, each)
 
 
-def _resolve_negation(op: Operator, *args: Any, out: Tensor, **kwargs: Any) -> None:
+def _resolve_negation(op: Operator[Any], *args: Any, out: Tensor, **kwargs: Any) -> None:
     """torch's own fallback for the lazy negative bit fails on an operator that returns nothing."""
-    written = op(op.map_inputs(op.bind(*args, **kwargs), Tensor.resolve_neg), out.resolve_neg())
+    written = op(op.map_tensors(op.bind(*args, **kwargs), Tensor.resolve_neg), out.resolve_neg())
     if written is not out:
         out.copy_(written)
 
 
-def _batch(op: Operator, info: Any, in_dims: Sequence[Any], *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+def _batch(
+    op: Operator[Any], info: Any, in_dims: Sequence[Any], *args: Any, **kwargs: Any
+) -> tuple[Any, Any]:
+    """The vmap rule. It moves each batch dim to the front, which is where `Operator.vmap` expects it."""
     call = op.bind(*args, **kwargs)
-    dims = [in_dims[at] if at < len(in_dims) else None for at in op.input_places]
-    inputs = [
-        each if dim is None else each.movedim(dim, 0) for each, dim in zip(op.inputs(call), dims, strict=True)
-    ]
-    results = op.vmap(op.with_inputs(call, inputs), [dim is not None for dim in dims], info.batch_size)
-    return results, as_returned([0] * op.result_count)
+    batch_dims = dict(zip(op.argument_names, in_dims, strict=False))
+    batched = {
+        name: tensor.movedim(batch_dims[name], 0)
+        for name, tensor in op.tensors(call).items()
+        if batch_dims.get(name) is not None
+    }
+    results = op.vmap(call._replace(**batched), batched.keys(), info.batch_size)
+    return results, as_returned([0] * len(op.result_names))
 
 
-def _autocast(op: Operator, key: str, *args: Any, **kwargs: Any) -> Any:
+def _autocast(op: Operator[Any], key: str, *args: Any, **kwargs: Any) -> Any:
     with without_key(getattr(torch.DispatchKey, key), "autocast"):
         return op(op.autocast(op.bind(*args, **kwargs)))
 
 
-def _define(op: Operator, overload: str, schema: str, autograd_kernel: Callable[[Operator], Any]) -> None:
+def _define(
+    op: Operator[Any], overload: str, schema: str, autograd_kernel: Callable[[Operator[Any]], Any]
+) -> None:
     _LIBRARY.define(overload + schema, tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(overload, partial(run, op), "CompositeExplicitAutograd")
     torch.library.register_fake(f"redux::{overload}", partial(_fake, op), lib=_LIBRARY)
@@ -99,7 +106,7 @@ def _define(op: Operator, overload: str, schema: str, autograd_kernel: Callable[
         _LIBRARY.impl(overload, torch.library.fallthrough_kernel, "Autograd")
 
 
-def _define_out(op: Operator) -> None:
+def _define_out(op: Operator[Any]) -> None:
     name, out = f"{op.name}.out", "Tensor(a!) out"
     _define(
         op,
@@ -122,21 +129,28 @@ def _define_out(op: Operator) -> None:
     _LIBRARY.impl(f"_{op.name}_into", into, "CompositeImplicitAutograd")
 
 
-def register(op: Operator) -> None:
-    if op.takes_out and op.result_count > 1:
+def register(op: Operator[Any]) -> None:
+    """Defines `torch.ops.redux.<op.name>`, with its kernels for devices, autograd, tracing and transforms."""
+    if type(op).result_count is not Operator.result_count:  # LEGACY
+        op.result_names = ("out", "second", "third")[: op.result_count]  # LEGACY
+    if op.takes_out and len(op.result_names) > 1:
         raise ValueError(f"{op.name}: only an operator with one result can take out=")
     keywords = op.parameters.partition("*,")[2]
     if "Tensor" in keywords or keywords.count("=") < len(keywords.split(",")) * bool(keywords):
         raise ValueError(f"{op.name}: a keyword-only parameter needs a default, and cannot be a tensor")
-    _define(op, op.name, f"({op.parameters}) -> ({', '.join(['Tensor'] * op.result_count)})", autograd.kernel)
+    _define(
+        op, op.name, f"({op.parameters}) -> ({', '.join(['Tensor'] * len(op.result_names))})", autograd.kernel
+    )
+    if not hasattr(op, "call_type"):  # LEGACY
+        op.adapt_legacy()  # LEGACY
     if op.takes_out:
         _define_out(op)
-    if op.result_count:
+    if op.result_names:
         _LIBRARY.impl(op.name, tracing.with_storable_arguments(op), "Functionalize", with_keyset=True)
         torch.library.register_vmap(op.overloads.default, partial(_batch, op), lib=_LIBRARY)
     for key in (f"Autocast{device.upper()}" for device in op.autocast_devices):
         _LIBRARY.impl(op.name, partial(_autocast, op, key), key)
-    shortcut.register(op)
+    cpp_runtime.register(op)
     OPERATORS[op.name] = op
     for listener in _listeners:
         listener(op)
@@ -149,16 +163,20 @@ def _backward(
     grads: Sequence[Tensor | None],
     needed: Sequence[bool],
 ) -> list[Tensor | None]:
-    """For csrc/shortcut/backward.cpp. `saved` is empty, or has each input's place and then any results."""
-    name, *every = description.read(text, sizes)
+    """The kernel of `redux::_backward`, through which csrc/runtime/backward.cpp calls `Operator.backward`.
+
+    `needed` has a flag for each input. `saved` is empty, or has a slot for each input and then any results.
+    Returns a gradient or None for each input that is present.
+    """
+    name, *values = call_text.read(text, sizes=sizes)
     op = OPERATORS[name]
-    call, results = op.bind._make(every[: -op.result_count]), every[-op.result_count :]
-    described = op.inputs(call)
-    if saved:
-        inputs = [each if tensor is None else tensor for each, tensor in zip(described, saved, strict=False)]
-        call, results = op.with_inputs(call, inputs), saved[len(inputs) :] or results  # type: ignore[assignment]
-    found = autograd.gradients(op, call, results, grads, needed)
-    return [grad for grad, each in zip(found, described, strict=True) if each]
+    call, results = op.bind(*values[: len(op.argument_names)]), values[len(op.argument_names) :]
+    saved_inputs = zip(op.input_positions, saved, strict=False)
+    call = call._replace(**{name: tensor for name, tensor in saved_inputs if tensor is not None})
+    if op.saves_results:
+        results = list(saved[len(op.input_positions) :])
+    found = autograd.gradients(op, call, results, grads, list(compress(op.input_positions, needed)))
+    return [found.get(name) for name in op.tensors(call)]
 
 
 _LIBRARY.define(
@@ -166,5 +184,5 @@ _LIBRARY.define(
 )
 _LIBRARY.impl("_backward", _backward, "CPU")
 _LIBRARY.define("_from_text(Tensor[] inputs, str text) -> Tensor[]")
-_LIBRARY.impl("_from_text", partial(tracing.call_from_text, OPERATORS), "CompositeExplicitAutograd")
-torch.library.register_fake("redux::_from_text", partial(tracing.call_from_text, OPERATORS), lib=_LIBRARY)
+_LIBRARY.impl("_from_text", tracing.call_from_text, "CompositeExplicitAutograd")
+torch.library.register_fake("redux::_from_text", tracing.call_from_text, lib=_LIBRARY)

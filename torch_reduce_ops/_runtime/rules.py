@@ -1,157 +1,163 @@
-"""What a kind of operator tells the runtime. All else follows from it."""
+"""`Operator`, the base class in which an operator states its rules. The runtime derives all else."""
 
 from __future__ import annotations
 
 import importlib
 from collections import namedtuple
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache, cached_property
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from .._backends import Kernel, ViewLaunchers
+from .._backends import ViewLaunchers
 from .._core.operand import Operand
+from .._core.program import Program
 from .._core.torch_private.eager import schema_of
+from .planner import Planner as ProgramPlanner
 
-Call = Any
-"""A call's arguments, as a named tuple in the schema's order. `self` is named `input`."""
+Call = Any  # LEGACY
+Planner = Any  # LEGACY
+Chooser = Any  # LEGACY
+
+CallT = TypeVar("CallT", bound=NamedTuple)
+
+TensorT = TypeVar("TensorT")
+"""The type of a call's tensors: Operand when it is checked or planned, and Tensor when it is transformed."""
+
+PlanProblem = Callable[[Any], Program]
+"""A backend's `plan` function. It takes a problem: a description of the work that holds no tensor."""
+
+DEFAULT_RANKING = "cuda", "cute", "triton"
+
+OPERATORS: dict[str, Operator[Any]] = {}
+"""Every registered operator, by name."""
 
 
-class Described(NamedTuple):
-    """Stands in for a tensor that a derivative does not save."""
+class TensorInfo(NamedTuple):
+    """Stands in for a tensor that was not saved for a derivative."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
 
 
-class Problem(Protocol):
-    """What a kind hands to its kernels. It holds no tensor."""
-
-    @property
-    def device(self) -> torch.device: ...
-
-
-class WholeCall(NamedTuple):
-    """The problem of a kind that needs no other."""
-
-    device: torch.device
-    call: Call
-    results: Sequence[Operand]
-
-
-Planner = Callable[[Any], Kernel]
-"""From a problem to a kernel."""
-
-
-class Chooser(Protocol):
-    """The selector, as the planner of one call."""
-
-    def __call__(self, problem: Any, /) -> Kernel: ...
-
-    def backend_for(self, problem: Any) -> str | None:
-        """The one that would take it."""
+Described = TensorInfo  # LEGACY
 
 
 class AnyShape(NamedTuple):
-    """How the shortcut may launch a reduction with other sizes and strides, before it is planned for them."""
+    """A general kernel with which C++ can run a reduction in a shape that Python has not planned yet."""
 
     launchers: ViewLaunchers
     keepdim: bool
 
 
-def kernels_in(package: str, backends: Iterable[str]) -> dict[str, Planner]:
-    """The `plan` of each `package.<backend>`, which is imported on first use."""
-    imported = cache(importlib.import_module)
-    return {
-        name: lambda problem, module=f"{package}.{name}": imported(module).plan(problem)  # type: ignore[misc]
-        for name in backends
-    }
+def kernels_in(package: str, backends: Iterable[str]) -> dict[str, PlanProblem]:
+    """Returns the `plan` function of each module `<package>.<backend>`, which is imported on first use."""
+
+    def plan(module: str, problem: Any) -> Program:
+        program: Program = importlib.import_module(module).plan(problem)
+        return program
+
+    return {name: partial(plan, f"{package}.{name}") for name in backends}
 
 
-class Operator:
-    """The rules of one operator. Only `name`, `parameters`, `kernels` and `results` are required."""
+class Operator(Generic[CallT]):
+    """The rules of one operator in `torch.ops.redux`.
+
+    A subclass sets `name`, `parameters`, `call_type` and `kernels`, and defines `results` and `plan`. The
+    rest is optional. `registration.register` then makes it an operator.
+    """
 
     name: str
-    parameters: str  # As in a schema. Any positional one may be a `Tensor` or a `Tensor?`.
-    kernels: Mapping[str, Planner]  # By backend. One that is left out lacks this operator.
-    result_count = 1  # An operator with none changes its first input instead.
+    parameters: str  # As in a schema. Any positional parameter may be a `Tensor` or a `Tensor?`.
+    # A NamedTuple with a field for each parameter, in which `self` is named `input`. Operators may share one,
+    # if the fields that some of them lack have defaults.
+    call_type: Callable[..., CallT]
+    kernels: Mapping[str, PlanProblem]  # By backend. A backend that is left out lacks this operator.
+    result_names: Sequence[str] = ("out",)  # An operator with no results changes its first input instead.
     takes_out = False
-    elementwise = False  # Whether `out` may be exactly an input.
+    elementwise = False  # Whether `out` may be exactly one of the inputs.
 
-    def results(self, call: Call) -> Sequence[Operand]:
-        """Checks a call whose tensors are Operands, and lays out its results. Sizes may be symbolic."""
+    def results(self, call: CallT) -> Sequence[Operand]:
+        """Checks a call on Operands, and returns the layouts of its results. Sizes may be symbolic."""
         raise NotImplementedError
 
-    def plan(self, call: Call, results: Sequence[Operand], choose: Chooser) -> Kernel:
-        """Makes a problem of a checked call, has `choose` find its kernel, and adds any copies."""
-        return choose(WholeCall(results[0].device, call, results))
+    def plan(self, call: CallT, results: Sequence[Operand], planner: ProgramPlanner) -> None:
+        """Adds a checked call's steps to `planner`: the problems for a backend, and any copies or fills."""
+        raise NotImplementedError
 
-    def any_shape(self, call: Call, backend: str, problem: Any) -> AnyShape | None:
-        """For a call that has been planned as this one problem, with no copy."""
+    def any_shape(self, call: CallT, backend: str, problem: Any) -> AnyShape | None:
+        """Returns a kernel for the same call in other shapes, given that this one needed no copy."""
         return None
 
     def ranking(self, problem: Any) -> Sequence[str]:
-        """The backends for a GPU, fastest first. `reference` follows them."""
-        return "cuda", "cute", "triton"
+        """Returns the backends for a problem on a GPU, fastest first. `reference` follows them."""
+        return DEFAULT_RANKING
 
     def why_not(self, backend: str, problem: Any) -> str | None:
-        """Why a backend that has this operator cannot take this problem."""
+        """Returns why a backend that has this operator cannot take this problem, or None if it can."""
         return None
 
-    # In derivatives, a tensor that is not saved is a Described.
+    # Derivatives. In their `call` and `results`, a tensor that was not saved is a TensorInfo.
+
     differentiable = False
-    saved_inputs: tuple[str, ...] = ()
+    saved_inputs: Sequence[str] = ()
     saves_results = False
 
-    def saved_for(self, call: Call, needed: Sequence[bool]) -> Sequence[str]:
-        """Those of `saved_inputs` that any of the wanted gradients takes, in the schema's order."""
+    def saved_for(self, call: CallT, needed: Collection[str]) -> Sequence[str]:
+        """Returns those of `saved_inputs` that the gradients of the `needed` inputs are computed from."""
         return self.saved_inputs
 
     def backward(
-        self, call: Call, results: Sequence[Any], grads: Sequence[Any], needed: Sequence[bool]
-    ) -> Sequence[Tensor | None]:
-        """A gradient for each input. Some of `grads` may be None, but not all."""
+        self, call: CallT, results: Sequence[Any], grads: Sequence[Any], needed: Collection[str]
+    ) -> Mapping[str, Tensor | None]:
+        """Returns the gradients of the `needed` inputs, by name. Some of `grads` may be None, but not all."""
         raise NotImplementedError
 
-    def spreads(self, call: Call, results: Sequence[Operand]) -> tuple[bool, ...] | None:
-        """If `backward` only spreads the gradient, the shortcut does so itself.
+    def broadcast_gradient(self, call: CallT, results: Sequence[Operand]) -> tuple[bool, ...] | None:
+        """Describes a backward that only broadcasts the result's gradient, so that C++ can do that itself.
 
-        Whether each dim of the input is reduced, and then whether to divide by their length.
+        Returns whether each dim of the input is reduced, and then whether to divide by the reduced length.
         """
         return None
 
-    def jvp(self, call: Call, results: Sequence[Any], tangents: Sequence[Any]) -> Sequence[Tensor | None]:
-        """A tangent for each result. Some of `tangents` may be None, but not all."""
+    def jvp(
+        self, call: CallT, results: Sequence[Any], tangents: Mapping[str, Tensor]
+    ) -> Sequence[Tensor | None]:
+        """Returns a tangent for each result. `tangents` has those of the inputs that have one, by name."""
         raise NotImplementedError
 
-    def vmap(self, call: Call, batched: Sequence[bool], size: int) -> Any:
-        """The batch is dim 0 of the inputs that have one, and of the results. By default this is a loop."""
+    def vmap(self, call: CallT, batched: Collection[str], size: int) -> Any:
+        """Makes a batch of `size` calls. The batch is dim 0 of the `batched` inputs, and of the results.
 
-        def sample(index: int) -> Call:
-            inputs = zip(self.inputs(call), batched, strict=True)
-            return self.with_inputs(call, [pick(each, index) if has else each for each, has in inputs])
+        By default this is a loop over the batch.
+        """
+        if isinstance(batched, list):  # LEGACY
+            batched = [name for name, has in zip(self.input_positions, batched, strict=True) if has]  # LEGACY
 
-        def pick(batch: Tensor, index: int) -> Tensor:
+        def sample(batch: Tensor, index: int) -> Tensor:
             # An empty batch learns its results' shapes from a sample of zeros, which autograd can follow.
             return batch[index] if size else batch.sum(0, dtype=batch.dtype)
 
-        samples = [as_tuple(self(sample(index))) for index in range(max(size, 1))]
-        return as_returned([torch.stack(each)[:size] for each in zip(*samples, strict=True)])
+        samples = [
+            as_tuple(self(call._replace(**{name: sample(getattr(call, name), index) for name in batched})))
+            for index in range(max(size, 1))
+        ]
+        return as_returned([torch.stack(results)[:size] for results in zip(*samples, strict=True)])
 
-    autocast_devices: tuple[str, ...] = ()
+    autocast_devices: Sequence[str] = ()
 
-    def autocast(self, call: Call) -> Call:
-        """The call to make instead, where autocast is on for one of those devices."""
+    def autocast(self, call: CallT) -> CallT:
+        """Returns the call to make instead, when autocast is on for one of `autocast_devices`."""
         raise NotImplementedError
 
-    # What follows is read from the schema.
+    # What follows is read from the schema, and is not for subclasses to change.
 
     @cached_property
     def title(self) -> str:
-        """What autograd's graphs and profiles call it."""
+        """The operator's name in autograd's graphs and in profiles."""
         return f"Redux{self.name.title().replace('_', '')}"
 
     @cached_property
@@ -159,60 +165,108 @@ class Operator:
         return getattr(torch.ops.redux, self.name)
 
     @cached_property
-    def _arguments(self) -> Sequence[Any]:
-        return list(schema_of(self.overloads.default).arguments)
+    def _parameters(self) -> dict[str, Any]:
+        parameters = schema_of(self.overloads.default).arguments
+        return {
+            "input" if parameter.name == "self" else parameter.name: parameter for parameter in parameters
+        }
 
     @cached_property
-    def bind(self) -> Any:
-        """From the arguments as torch passes them to a Call."""
-        names = ["input" if each.name == "self" else each.name for each in self._arguments]
-        defaults = [each.default_value for each in self._arguments if each.has_default_value()]
-        return namedtuple("Call", names, defaults=defaults)
+    def argument_names(self) -> Sequence[str]:
+        return list(self._parameters)
 
     @cached_property
-    def input_places(self) -> tuple[int, ...]:
-        return tuple(at for at, each in enumerate(self._arguments) if "Tensor" in str(each.type))
+    def input_positions(self) -> dict[str, int]:
+        """The position of each tensor among the schema's arguments, by name."""
+        numbered = enumerate(self._parameters.items())
+        return {name: position for position, (name, parameter) in numbered if "Tensor" in str(parameter.type)}
 
     @cached_property
-    def list_places(self) -> tuple[int, ...]:
-        return tuple(at for at, each in enumerate(self._arguments) if "List" in str(each.type))
+    def _defaults(self) -> list[tuple[str, Any]]:
+        return [(name, parameter.default_value) for name, parameter in self._parameters.items()]
 
-    @cached_property
-    def defaults(self) -> tuple[Any, ...]:
-        """For each argument. torch leaves the last ones out where they have these values."""
-        return tuple(each.default_value for each in self._arguments)
+    def complete_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """Returns all arguments in the schema's order. torch leaves out trailing ones that are defaults."""
+        return [*args, *[kwargs.get(name, default) for name, default in self._defaults[len(args) :]]]
 
-    @cached_property
-    def _keywords(self) -> Sequence[str]:
-        return [each.name for each in self._arguments if each.kwarg_only]
+    def bind(self, *args: Any, **kwargs: Any) -> CallT:
+        """Makes a call from arguments as torch passes them."""
+        arguments = self.complete_arguments(args, kwargs)
+        return self.call_type(**dict(zip(self.argument_names, arguments, strict=True)))
 
-    def inputs(self, call: Call) -> list[Any]:
-        return [call[at] for at in self.input_places]
+    def arguments(self, call: CallT) -> list[Any]:
+        """Returns a call's arguments in the schema's order."""
+        return [getattr(call, name) for name in self.argument_names]
 
-    def with_inputs(self, call: Call, inputs: Iterable[Any]) -> Call:
-        arguments = list(call)
-        for index, input in enumerate(inputs):
-            arguments[self.input_places[index]] = input
-        return self.bind._make(arguments)
+    def tensors(self, call: CallT) -> dict[str, Any]:
+        """Returns a call's tensors by name, without the optional ones that are absent."""
+        return {name: tensor for name in self.input_positions if (tensor := getattr(call, name)) is not None}
 
-    def map_inputs(self, call: Call, function: Callable[[Any], Any]) -> Call:
-        return self.with_inputs(
-            call, [None if each is None else function(each) for each in self.inputs(call)]
-        )
+    def map_tensors(self, call: CallT, function: Callable[[Any], Any]) -> CallT:
+        return call._replace(**{name: function(tensor) for name, tensor in self.tensors(call).items()})
 
-    def __call__(self, call: Call, out: Tensor | None = None) -> Any:
-        """Makes the call, through torch's dispatcher."""
-        count = len(call) - len(self._keywords)
-        args, keywords = call[:count], dict(zip(self._keywords, call[count:], strict=True))
+    def __call__(self, call: CallT, out: Tensor | None = None) -> Any:
+        """Makes the call through torch's dispatcher."""
+        call = self.bind(*call) if type(call) is list else call  # LEGACY
+        args, kwargs = [], {}
+        for name, parameter in self._parameters.items():
+            if parameter.kwarg_only:
+                kwargs[name] = getattr(call, name)
+            else:
+                args.append(getattr(call, name))
         if out is None:
-            return self.overloads.default(*args, **keywords)
-        self.overloads.out(*args, **keywords, out=out)
+            return self.overloads.default(*args, **kwargs)
+        self.overloads.out(*args, **kwargs, out=out)
         return out
+
+    # LEGACY from here to the end of the class.
+    map_inputs = map_tensors
+
+    @property
+    def result_count(self) -> int:
+        return len(self.result_names)
+
+    @property
+    def input_places(self) -> tuple[int, ...]:
+        return tuple(self.input_positions.values())
+
+    def inputs(self, call: Any) -> list[Any]:
+        return [getattr(call, name) for name in self.input_positions]
+
+    def with_inputs(self, call: Any, inputs: Iterable[Any]) -> Any:
+        return call._replace(**dict(zip(self.input_positions, inputs, strict=False)))
+
+    def adapt_legacy(self) -> None:
+        self.call_type = namedtuple("Call", self.argument_names)  # type: ignore
+        names, me = list(self.input_positions), self  # type: Any, Any
+        plan, saved_for, backward, jvp, vmap = me.plan, me.saved_for, me.backward, me.jvp, me.vmap
+
+        def flags(chosen: Any) -> Any:
+            return [name in chosen for name in names] if all(isinstance(x, str) for x in chosen) else chosen
+
+        def new_plan(call: Any, results: Any, planner: Any) -> Any:
+            if not isinstance(planner, ProgramPlanner):
+                return plan(call, results, planner)
+            choose: Any = partial(planner.selector.program_for)
+            choose.backend_for = planner.selector.backend_for
+            kernel = plan(call, results, choose)
+            planner._kernel_names.append(kernel.name)
+            planner.add_step(kernel.run, *self.inputs(call), *results)
+
+        me.plan = new_plan
+        me.saved_for = lambda call, needed: saved_for(call, flags(needed))
+        me.backward = lambda c, r, g, n: dict(zip(names, backward(c, r, g, flags(n)), strict=False))
+        me.jvp = lambda c, r, t: jvp(c, r, [t.get(name) for name in names] if isinstance(t, dict) else t)
+        me.vmap = lambda call, batched, size: vmap(call, flags(batched), size)
+        if hasattr(me, "spreads"):
+            me.broadcast_gradient = me.spreads
 
 
 def as_tuple(returned: Any) -> tuple[Any, ...]:
+    """Returns an operator's results as a tuple, even if there is only one."""
     return tuple(returned) if isinstance(returned, (tuple, list)) else (returned,)
 
 
 def as_returned(results: Sequence[Any]) -> Any:
+    """Returns results as an operator does: one by itself, several as a tuple, and none as None."""
     return results[0] if len(results) == 1 else tuple(results) or None

@@ -1,140 +1,121 @@
-"""Chooses the backend for a problem."""
+"""Chooses the backend for each problem of a call."""
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Iterable, Sequence
-from functools import cache
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 
-from .._backends import NAMES, Kernel, backend
-from .._core.torch_private.eager import current_cuda_device
+from .._backends import NAMES, backend
+from .._core.program import Program
 from .preference import parse_preference
-from .rules import Operator, Problem
+from .rules import DEFAULT_RANKING, Operator
 
 _failures: dict[tuple[str, str, str], str] = {}
-"""Why the selector passes over a backend that seemed able to run one problem. It still gets all others."""
+"""Why a backend failed on a problem that it had accepted, by the backend, the operator and the problem."""
 
 
-def _failure_key(op: Operator, name: str, problem: Problem) -> tuple[str, str, str]:
-    return name, op.name, repr(problem)
-
-
-def _why_not(op: Operator, name: str, problem: Problem, wanted: Sequence[str]) -> str | None:
-    if name not in op.kernels:
-        return f"has no kernel for {op.name}"
-    reason = backend(name).why_not(problem.device) or op.why_not(name, problem)
-    if reason or wanted or not _failures:
-        return reason
-    return _failures.get(_failure_key(op, name, problem))
-
-
-def _reasons(op: Operator, names: Iterable[str], problem: Problem, wanted: Sequence[str] = ()) -> str:
-    return "".join(f"\n  {name}: {_why_not(op, name, problem, wanted)}" for name in names)
-
-
-def _candidates(op: Operator, problem: Problem, wanted: Sequence[str]) -> Sequence[str]:
-    return wanted or (*(op.ranking(problem) if problem.device.type == "cuda" else ["cpu"]), "reference")
-
-
-def _first_able(op: Operator, problem: Problem, preference: str) -> str | None:
-    """The first backend of the user's preference, or else of the ranking, that can run the problem."""
-    wanted = parse_preference(preference)
-    able = (name for name in _candidates(op, problem, wanted) if not _why_not(op, name, problem, wanted))
-    return next(able, None)
-
-
-def _select(op: Operator, problem: Problem, preference: str) -> str:
-    if name := _first_able(op, problem, preference):
-        return name
-    wanted = parse_preference(preference)
-    among = f" in {preference!r}" if wanted else ""
-    reasons = _reasons(op, _candidates(op, problem, wanted), problem, wanted)
-    raise RuntimeError(f"no backend{among} can run this call:{reasons}")
-
-
-def rejections(op: Operator, problem: Problem, preference: str, chosen: str) -> dict[str, str]:
-    """Why each other backend was passed over."""
-    wanted = parse_preference(preference)
-
-    def passed_over(name: str) -> str:
-        if not wanted:
-            return f"can run it, but the selector ranks {chosen} higher"
-        return f"comes after {chosen} in the override" if name in wanted else "is not in the override"
-
-    return {
-        name: _why_not(op, name, problem, wanted) or passed_over(name) for name in NAMES if name != chosen
-    }
-
-
-@cache
-def _warn(message: str) -> None:
-    warnings.warn(f"torch_reduce_ops: {message}", RuntimeWarning, stacklevel=2)
-
-
-def _or_the_next(
-    op: Operator, name: str, problem: Problem, kernel: Kernel, on_change: Callable[[], None]
-) -> Kernel:
-    """A JIT backend can turn out not to work only when it first runs, and by then it has written nothing."""
-    launch = kernel.run
-
-    def run(*tensors: Any) -> None:
-        try:
-            return launch(*tensors)
-        except (torch.OutOfMemoryError, MemoryError):
-            raise
-        except Exception as error:
-            key = _failure_key(op, name, problem)
-            _failures[key] = reason = f"failed in this process ({type(error).__name__}: {error})"
-            try:
-                choose_kernel(op, problem, "", on_change)[1].run(*tensors)
-            except BaseException:
-                _failures.pop(key, None)  # So the fault was not this backend's.
-                raise
-        on_change()
-        _warn(f"the {name} backend {reason}; the next backend takes such calls of {op.name}")
-
-    return kernel._replace(run=run)
-
-
-def choose_kernel(
-    op: Operator, problem: Problem, preference: str, on_change: Callable[[], None]
-) -> tuple[str, Kernel]:
-    """A backend and its kernel, made to run on the problem's device. `on_change` hears if one is given up."""
-    name, automatic = _select(op, problem, preference), not parse_preference(preference)
-    kernel, last_resort = op.kernels[name](problem), automatic and name == "reference"
-    if automatic and not last_resort:
-        kernel = _or_the_next(op, name, problem, kernel, on_change)
-    if problem.device.type != "cuda" or (torch.cuda.device_count() == 1 and not last_resort):
-        return name, kernel
-    index, launch = problem.device.index, kernel.run
-    faster = sorted(set(op.ranking(problem)) & set(op.kernels)) if last_resort else []
-
-    def run(*tensors: Any) -> None:
-        if faster:
-            _warn(f"CUDA tensors run on the slow `reference` backend, since:{_reasons(op, faster, problem)}")
-        if current_cuda_device() == index:
-            launch(*tensors)
-        else:
-            with torch.cuda.device(index):
-                launch(*tensors)
-
-    return name, kernel._replace(run=run)
+class Choice(NamedTuple):
+    backend: str
+    problem: Any  # None for a call that needs no kernel, such as one on empty tensors.
 
 
 class Selector:
-    """The `Chooser` for one call. `chosen` gains each problem's backend, with that problem."""
+    """Chooses the backends for one call, and records its choices.
 
-    def __init__(self, op: Operator, preference: str, on_change: Callable[[], None]) -> None:
-        self.op, self.preference, self.on_change = op, preference, on_change
-        self.chosen: list[tuple[str, Problem]] = []
+    A problem goes to the first backend that can run it: of the user's preference if there is one, and
+    otherwise of the operator's ranking followed by `reference`.
+    """
 
-    def __call__(self, problem: Problem) -> Kernel:
-        name, kernel = choose_kernel(self.op, problem, self.preference, self.on_change)
-        self.chosen.append((name, problem))
-        return kernel
+    def __init__(self, op: Operator[Any], device: torch.device, preference: str) -> None:
+        self.op, self.device, self.preference = op, device, preference
+        self.preferred = parse_preference(preference)
+        self.choices: list[Choice] = []
 
-    def backend_for(self, problem: Problem) -> str | None:
-        return _first_able(self.op, problem, self.preference)
+    def backend_for(self, problem: Any) -> str | None:
+        """Returns the backend that would be chosen, or None if none can run the problem."""
+        return next((name for name in self._candidates(problem) if not self._why_not(name, problem)), None)
+
+    def choose(self, problem: Any) -> str:
+        """Records and returns the problem's backend. If there is none, the error gives each one's reason."""
+        name = self.backend_for(problem)
+        if name is None:
+            among = f" in {self.preference!r}" if self.preferred else ""
+            reasons = self._reasons(self._candidates(problem), problem)
+            raise RuntimeError(f"no backend{among} can run this call:{reasons}")
+        self.choices.append(Choice(name, problem))
+        return name
+
+    def program_for(self, problem: Any) -> Program:
+        return self.op.kernels[self.choose(problem)](problem)
+
+    def rejections(self) -> dict[str, str]:
+        """Returns why each other backend was passed over for the call's first problem."""
+        chosen, problem = self.choices[0]
+
+        def why_ranked_lower(name: str) -> str:
+            if not self.preferred:
+                return f"can run it, but the selector ranks {chosen} higher"
+            if name in self.preferred:
+                return f"comes after {chosen} in the override"
+            return "is not in the override"
+
+        return {
+            name: self._why_not(name, problem) or why_ranked_lower(name) for name in NAMES if name != chosen
+        }
+
+    def slow_backend_warning(self) -> str | None:
+        """Returns a warning if a GPU call was left to `reference`, although the operator has GPU kernels."""
+        name, problem = self.choices[0]
+        if name != "reference" or self.preferred or self.device.type != "cuda" or problem is None:
+            return None
+        faster = sorted(set(self.op.ranking(problem)) & set(self.op.kernels))
+        if not faster:
+            return None
+        return f"CUDA tensors run on the slow `reference` backend, since:{self._reasons(faster, problem)}"
+
+    def replaceable_choices(self) -> list[Choice]:
+        """Returns the choices that the next backend may take over: those that the user did not ask for."""
+        if self.preferred:
+            return []
+        return [
+            choice for choice in self.choices if choice.backend != "reference" and choice.problem is not None
+        ]
+
+    @contextmanager
+    def passing_over_choices(self, reason: str) -> Iterator[None]:
+        """Rules out the replaceable choices from now on, unless the block raises."""
+        keys = [self._failure_key(*choice) for choice in self.replaceable_choices()]
+        _failures.update(dict.fromkeys(keys, reason))
+        try:
+            yield
+        except BaseException:
+            # The next backend failed too, so the fault was not with the first.
+            for key in keys:
+                _failures.pop(key, None)
+            raise
+
+    def _candidates(self, problem: Any) -> Sequence[str]:
+        if self.preferred:
+            return self.preferred
+        if self.device.type != "cuda":
+            return "cpu", "reference"
+        return *(DEFAULT_RANKING if problem is None else self.op.ranking(problem)), "reference"
+
+    def _failure_key(self, name: str, problem: Any) -> tuple[str, str, str]:
+        return name, self.op.name, repr(problem)
+
+    def _why_not(self, name: str, problem: Any) -> str | None:
+        if name not in self.op.kernels:
+            return f"has no kernel for {self.op.name}"
+        reason = backend(name).why_not(self.device)
+        if not reason and problem is not None:
+            reason = self.op.why_not(name, problem)
+        if not reason and _failures and not self.preferred:
+            reason = _failures.get(self._failure_key(name, problem))
+        return reason
+
+    def _reasons(self, names: Iterable[str], problem: Any) -> str:
+        return "".join(f"\n  {name}: {self._why_not(name, problem)}" for name in names)

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache
+from typing import Any
 
 import torch
 
-from torch_reduce_ops._core.torch_private.eager import current_cuda_stream
-
 from .. import Kernel
 from ..gpu import DeviceInfo, device_info, why_no_gpu
-from ..native import library, load_library, native_kernel
+from ..native import NativeLaunch, library, load_library, native_kernel, pack
 
 
 def why_unavailable() -> str | None:
@@ -46,8 +45,13 @@ def compiled_for(device: torch.device) -> DeviceInfo:
     return found
 
 
-def cuda_kernel(
+def cuda_launch(launcher: str, params: tuple[Any, ...], device: torch.device) -> NativeLaunch:
+    """Returns a step's action, which calls the launcher of this name in csrc/cuda/ with these parameters."""
+    return NativeLaunch(library("cuda"), launcher, pack(params), device.index)
+
+
+def cuda_kernel(  # LEGACY
     name: str, device: torch.device, launches: Sequence[tuple[str, bytes]], scratch_bytes: int = 0
 ) -> Kernel:
-    stream = partial(current_cuda_stream, device.index)
-    return native_kernel(name, library("cuda"), launches, scratch_bytes, stream)
+    steps = [NativeLaunch(library("cuda"), *launch, device.index) for launch in launches]
+    return native_kernel(name, steps, scratch_bytes)

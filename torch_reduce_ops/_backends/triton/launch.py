@@ -36,7 +36,6 @@ _TYPES = {
     torch.float32: "fp32",
     torch.float64: "fp64",
 }
-_MOST_TILED, _HIGHEST_RANK = 3, 4
 # A later Triton might lay out a kernel's arguments otherwise, so it launches its kernels itself.
 _ARGUMENTS_ARE_KNOWN = [*map(int, triton.__version__.split(".")[:2])] <= [3, 9]
 
@@ -123,35 +122,27 @@ def _on_current_device(kernel: Any) -> Any:
     return kernel
 
 
-class _Loaded:
-    """A variant on one device. `words` tell the shortcut of it: `Loaded` in csrc/shortcut/triton.cpp."""
-
-    def __init__(self) -> None:
-        self.words = (ctypes.c_int64 * (3 + _MOST_TILED * (2 + _HIGHEST_RANK)))()
-        self._kernels: list[Any] = []  # Threads may race to load one. The first counts.
-
-    def kernel(self, variant: Variant, architecture: int, device_index: int) -> Any:
-        if not self._kernels:
-            shared_bytes = device_info(torch.device("cuda", device_index)).shared_bytes
-            build = partial(build_to_fit, variant, architecture, shared_bytes)
-            self._kernels.append(despite_the_cache(build, _on_current_device))
-            if _ARGUMENTS_ARE_KNOWN:
-                self._publish(self._kernels[0])
-        return self._kernels[0]
-
-    def _publish(self, kernel: Any) -> None:
-        words = [kernel.metadata.num_warps * WARP, kernel.metadata.shared]
-        for each in kernel.metadata.tensordesc_meta or ():
-            words += each["swizzle"], each["elem_size"], *[*each["block_size"][::-1], 0, 0][:_HIGHEST_RANK]
-        self.words[1 : 1 + len(words)] = words
-        self.words[0] = kernel.function
+_loaded_kernels: dict[tuple[Variant, int], Any] = {}  # By the variant and the device's index.
 
 
-_LOADED: dict[tuple[Variant, int], _Loaded] = {}
+def _load(variant: Variant, architecture: int, device_index: int) -> Any:
+    """Returns the variant's kernel, compiled and loaded on the current device."""
+    key = variant, device_index
+    if key not in _loaded_kernels:
+        shared_bytes = device_info(torch.device("cuda", device_index)).shared_bytes
+        kernel = despite_the_cache(
+            partial(build_to_fit, variant, architecture, shared_bytes), _on_current_device
+        )
+        _loaded_kernels.setdefault(key, kernel)  # Threads may race to load it, and the first one counts.
+    return _loaded_kernels[key]
 
 
 class Launch:
-    """`layouts` has one for each Tiled tensor. Those come first among the pointers."""
+    """A KernelLaunch (`_core/program.py`) of a Triton kernel, on a grid of `programs`.
+
+    It is called with a tensor for each of the variant's pointers. The Tiled ones come first, and `layouts`
+    has one entry for each of those. The kernel is compiled at the first call.
+    """
 
     def __init__(
         self,
@@ -166,26 +157,33 @@ class Launch:
                 f"this call needs {programs} blocks, and a GPU launches fewer than 2^31: split it"
             )
         self.variant, self.programs, self.architecture = variant, programs, architecture
-        self.integers, self.layouts, constants = integers, layouts, dict(variant.constants)
+        self.integers, self.layouts = integers, layouts
+        constants = dict(variant.constants)
         self._arguments = (
             *integers,
             *(constants[name] for name in variant.kernel.arg_names if name in constants),
         )
+        self._kernel: Any = None
         self._run: Any = None
 
-    def _loaded(self, device_index: int) -> _Loaded:
-        key = self.variant, device_index
-        return _LOADED.get(key) or _LOADED.setdefault(key, _Loaded())
-
-    def packed(self, device_index: int, pointers: Sequence[tuple[int, int]]) -> bytes:
-        """For the shortcut. Each pointer is one of its buffers, or -1, and an offset in bytes."""
-        pdl = dict(self.variant.constants).get("PDL", False)
-        words = [ctypes.addressof(self._loaded(device_index).words), self.programs, pdl, len(pointers)]
-        for place, pointer in enumerate(pointers):
-            shape, strides = self.layouts[place] if place < len(self.layouts) else ([], [])
-            words += *pointer, len(shape), *shape, *strides
+    def packed(self) -> tuple[int, bytes] | None:
+        """Returns the words that csrc/runtime/triton.cpp reads. The address 0 stands for that launcher."""
+        if INTERPRETED or not _ARGUMENTS_ARE_KNOWN:
+            return None
+        metadata, uses_pdl = self._kernel.metadata, dict(self.variant.constants).get("PDL", False)
+        words = [self._kernel.function, self.programs, metadata.num_warps * WARP, metadata.shared, uses_pdl]
+        words += len(self.variant.pointers), len(self.layouts)
+        for (shape, strides), tiling in zip(self.layouts, metadata.tensordesc_meta or (), strict=True):
+            words += (
+                tiling["swizzle"],
+                tiling["elem_size"],
+                len(shape),
+                *tiling["block_size"],
+                *shape,
+                *strides,
+            )
         words += self.integers
-        return struct.pack(f"={len(words)}q", *words)
+        return 0, struct.pack(f"={len(words)}q", *words)
 
     def _descriptors(self, tensors: Sequence[Any]) -> list[Any]:
         tiled: Any = zip(tensors, self.layouts, self.variant.pointers, strict=False)
@@ -198,8 +196,8 @@ class Launch:
             return
         index = first.get_device()
         if self._run is None:
-            kernel = self._loaded(index).kernel(self.variant, self.architecture, index)
-            self._run = kernel[self.programs, 1, 1]
+            self._kernel = _load(self.variant, self.architecture, index)
+            self._run = self._kernel[self.programs, 1, 1]
         pointers = [0 if each is None else each.data_ptr() for each in tensors]
         if self.layouts:
             torch.cuda.set_device(index)  # Descriptors need a context, which a new thread lacks.

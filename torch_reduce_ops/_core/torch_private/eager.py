@@ -10,19 +10,11 @@ from torch import DispatchKey
 
 from .lookup import KeySet, OpOverload, optional, required
 
-# These five are only quicker than the public functions.
+# These three are only quicker than the public functions.
 current_cuda_device: Callable[[], int] = optional("torch._C:_cuda_getDevice", torch.cuda.current_device)
 current_cuda_stream: Callable[[int], int] = optional(
     "torch._C:_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
-empty_on_cpu, empty_on_cuda = (
-    optional(
-        f"torch._C:_dynamo.guards._empty_strided_{device}",
-        lambda shape, strides, dtype, on=device: torch.empty_strided(shape, strides, dtype=dtype, device=on),
-    )
-    for device in ("cpu", "cuda")
-)
-
 share_storage: Callable[[torch.Tensor, torch.Tensor], bool] = optional(
     "torch._C:_is_alias_of", lambda first, second: first.untyped_storage() is second.untyped_storage()
 )

@@ -24,7 +24,7 @@ from torch_reduce_ops._core.torch_private.eager import (
     with_version_counting,
 )
 from torch_reduce_ops._core.torch_private.lookup import KeySet, OpOverload
-from torch_reduce_ops._runtime import shortcut
+from torch_reduce_ops._runtime import cpp_runtime
 
 Function = Callable[..., Any]
 
@@ -46,7 +46,7 @@ LAYERS = Layer.COVERS, Layer.WATCHERS, Layer.SUMS
 class AtenKernel(NamedTuple):
     """For each dispatch key, `run(original, *args, **kwargs)` takes the call or passes it on to `original`.
 
-    The other fields let C++ handle the common calls without entering Python (csrc/shortcut/twins.h).
+    The other fields let C++ handle the common calls without entering Python (csrc/switch/twins.h).
     """
 
     operator: OpOverload
@@ -82,7 +82,7 @@ class _Entry:
         self.set_kernels({**self._kernels, layer: kernel})
 
     def route(self) -> tuple[Any, ...]:
-        """The fields of a RouteOptions in csrc/shortcut/twins.h."""
+        """The fields of a RouteOptions in csrc/switch/twins.h."""
         native = {layer: each for layer, each in self._kernels.items() if each.namesake or each.out_overload}
         namesake, out_overload = next(
             ((each.namesake, each.out_overload) for each in native.values()), ("", "")
@@ -118,7 +118,7 @@ class Replacements:
     """Every method may be interrupted, as by Ctrl-C, and called again."""
 
     def __init__(self) -> None:
-        loaded = shortcut.load()
+        loaded = cpp_runtime.load()
         self._native = None if isinstance(loaded, str) else loaded
         self._by_name: dict[str, _Replaced] = {}
         self._resolved_kernels: dict[str, dict[Any, Any]] = {}

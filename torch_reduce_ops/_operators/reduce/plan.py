@@ -96,8 +96,8 @@ def _is_better_as_a_view(problem: ReduceProblem, only_reorders_out: bool) -> boo
 def plan_reduction(
     reduction: Reduction, input: Operand, options: Options, result: Operand, choose: Chooser
 ) -> Kernel:
-    shape, strides, source, device, misalignment = input
-    (dim, keepdim, dtype, ord), (result_shape, _, result_dtype, _, _) = options, result
+    shape, strides, source, device, misalignment = input[:5]
+    (dim, keepdim, dtype, ord), (result_shape, _, result_dtype, _, _) = options, result[:5]
     dims = reduced_dims(reduction, len(shape), dim)
     length = math.prod(shape[each] for each in dims)
     copies_input = converts_first(source, dtype) and not _counts_exactly(reduction, input, length, result)

@@ -33,7 +33,7 @@ class Cumsum(Operator):
         return (*wrap_dims(self.name, rank, [dim]), 0)[0]
 
     def results(self, call: Call) -> Sequence[Operand]:
-        shape, _, source, device, _ = call.input
+        shape, _, source, device, _ = call.input[:5]
         check_dtype(self.name, source, REDUCTIONS["sum"].takes)
         dtype = REDUCTIONS["sum"].result_dtype(source, None) if call.dtype is None else call.dtype
         check_dtype(self.name, dtype, INTEGERS + FLOATS, "a requested result")

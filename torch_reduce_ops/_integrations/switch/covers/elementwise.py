@@ -2,7 +2,7 @@
 
 torch's loops take whole vectors by one formula, and the last few elements of each thread's share, or any
 that are not contiguous, by another. The cover hands the same kernel nothing but whole vectors.
-csrc/shortcut/whole_vectors.h does so for the common calls, in less time and with fewer copies.
+csrc/switch/whole_vectors.h does so for the common calls, in less time and with fewer copies.
 """
 
 from __future__ import annotations

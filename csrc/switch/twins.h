@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <string>
 
-namespace redux::shortcut {
+namespace redux::runtime {
 
 // One entry of the dispatcher's table, and when its calls go to the twin.
 struct RouteOptions {
@@ -29,4 +29,4 @@ void switch_layers(int layers);
 // How many operators have been defined in this process. It tells Python when to look for new ones.
 int64_t count_definitions();
 
-}  // namespace redux::shortcut
+}  // namespace redux::runtime

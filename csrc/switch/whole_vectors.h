@@ -6,9 +6,9 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include "shortcut/launches.h"
+#include "runtime/kernel.h"
 
-namespace redux::shortcut {
+namespace redux::runtime {
 
 class WholeVectors {
  public:
@@ -34,4 +34,4 @@ class WholeVectors {
   bool is_division_, is_power_;
 };
 
-}  // namespace redux::shortcut
+}  // namespace redux::runtime

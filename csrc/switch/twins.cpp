@@ -1,4 +1,4 @@
-#include "shortcut/twins.h"
+#include "switch/twins.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
@@ -6,11 +6,11 @@
 #include <atomic>
 #include <vector>
 
-#include "shortcut/namesakes.h"
-#include "shortcut/quick_covers.h"
-#include "shortcut/whole_vectors.h"
+#include "switch/namesakes.h"
+#include "switch/quick_covers.h"
+#include "switch/whole_vectors.h"
 
-namespace redux::shortcut {
+namespace redux::runtime {
 namespace {
 
 using c10::DispatchKey;
@@ -210,4 +210,4 @@ int64_t count_definitions() {
   return counter->count;
 }
 
-}  // namespace redux::shortcut
+}  // namespace redux::runtime

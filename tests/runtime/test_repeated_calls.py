@@ -261,7 +261,7 @@ def test_another_torch_goes_through_python():
         import torch
         torch.__version__ = "2.12.9"
         import torch_reduce_ops as redux
-        assert "not built for torch 2.12.9" in redux._runtime.shortcut.load()
+        assert "not built for torch 2.12.9" in redux._runtime.cpp_runtime.load()
         assert [redux.sum(torch.ones(3)) for _ in range(2)] == [3, 3]
         """
     )

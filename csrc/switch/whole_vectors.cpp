@@ -1,4 +1,4 @@
-#include "shortcut/whole_vectors.h"
+#include "switch/whole_vectors.h"
 
 #include <ATen/Parallel.h>
 #include <ATen/TensorIterator.h>
@@ -9,7 +9,7 @@
 #include <cstring>
 #include <numeric>
 
-namespace redux::shortcut {
+namespace redux::runtime {
 namespace {
 
 constexpr int64_t kLoopStep = 64;  // Two vectors of AVX-512, in 16-bit floats.
@@ -159,4 +159,4 @@ void WholeVectors::run_flat(c10::DispatchKeySet keys, c10::Stack& arguments,
   std::memcpy(static_cast<char*>(result.mutable_data_ptr()) + in_place * size, next, bytes);
 }
 
-}  // namespace redux::shortcut
+}  // namespace redux::runtime

@@ -1,13 +1,13 @@
-#include "shortcut/quick_covers.h"
+#include "switch/quick_covers.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/GradMode.h>
 
 #include <unordered_map>
 
-#include "shortcut/namesakes.h"
+#include "switch/namesakes.h"
 
-namespace redux::shortcut {
+namespace redux::runtime {
 namespace {
 
 using at::Tensor;
@@ -228,4 +228,4 @@ bool is_plain_call(c10::DispatchKeySet keys, Arguments arguments) {
   return only_a_device_is_left(keys.remove(c10::DispatchKey::BackendSelect));
 }
 
-}  // namespace redux::shortcut
+}  // namespace redux::runtime

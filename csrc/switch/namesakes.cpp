@@ -1,10 +1,10 @@
-#include "shortcut/namesakes.h"
+#include "switch/namesakes.h"
 
 #include <c10/core/GradMode.h>
 
 #include <cmath>
 
-namespace redux::shortcut {
+namespace redux::runtime {
 
 bool is_float(c10::ScalarType dtype) {
   return dtype == at::kHalf || dtype == at::kBFloat16 || dtype == at::kFloat ||
@@ -86,4 +86,4 @@ bool Namesake::call(c10::DispatchKeySet keys, c10::Stack* stack) const {
   return true;
 }
 
-}  // namespace redux::shortcut
+}  // namespace redux::runtime

@@ -1,16 +1,19 @@
-#include "shortcut/backward.h"
+#include "runtime/backward.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
 #include <torch/csrc/autograd/custom_function.h>
 
-namespace redux::shortcut {
+#include "runtime/kernel.h"
+
+namespace redux::runtime {
 
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-// Compiled autograd lets a saved number vary, but not one in a list. So for it each has a key.
+// Compiled autograd lets a saved number vary between runs of a graph, but not a number in a list.
+// So when it takes a node over, each size moves from the list "sizes" to a key of its own.
 std::string key_of_size(size_t index) { return "size " + std::to_string(index); }
 
 c10::IValue sizes_in(AutogradContext& ctx) {
@@ -22,14 +25,17 @@ c10::IValue sizes_in(AutogradContext& ctx) {
   return sizes;
 }
 
-// As `gradient` in _operators/slopes.py computes it. Undefined where that has more to do.
-at::Tensor spread(AutogradContext& ctx, at::Tensor grad) {
-  const auto spreads = ctx.saved_data.find("spreads"), sizes = ctx.saved_data.find("sizes");
-  if (spreads == ctx.saved_data.end() || sizes == ctx.saved_data.end()) return {};
+// Computes the gradient of a plain sum or mean, with the bits that the operator's Python backward
+// gives. Returns an undefined tensor for any other call, and if the gradient needs a graph itself.
+at::Tensor broadcast_gradient(AutogradContext& ctx, at::Tensor grad) {
+  const auto rule = ctx.saved_data.find("broadcast_gradient");
+  const auto sizes = ctx.saved_data.find("sizes");
+  if (rule == ctx.saved_data.end() || sizes == ctx.saved_data.end()) return {};
   if (c10::GradMode::is_enabled() || !grad.defined() || !only_a_device_is_left(grad.key_set())) {
     return {};
   }
-  const c10::List<bool> flags = spreads->second.toBoolList();
+  // There is a flag for each dim of the input, and a last one that says whether to divide.
+  const c10::List<bool> flags = rule->second.toBoolList();
   std::vector<int64_t> shape = sizes->second.toIntVector();
   shape.resize(flags.size() - 1);
   int64_t length = 1;
@@ -39,39 +45,44 @@ at::Tensor spread(AutogradContext& ctx, at::Tensor grad) {
     if (size_t(grad.dim()) < shape.size()) grad = grad.unsqueeze(dim);
   }
   if (!flags[shape.size()]) return grad.expand(shape);
-  // Given a number, a GPU would multiply by its reciprocal. The divisor's dim lets it widen a
-  // 16-bit gradient.
+  // Given a plain number, a GPU would multiply by its reciprocal, so there the divisor is a tensor.
+  // It has dims, so that its dtype counts and widens a 16-bit gradient.
   const auto wide = grad.options().dtype(c10::promoteTypes(grad.scalar_type(), at::kFloat));
-  const at::Tensor share =
+  const at::Tensor quotient =
       grad.is_cpu() ? grad.div(length)
                     : grad.div(at::full(std::vector<int64_t>(grad.dim(), 1), length, wide));
-  return at::empty(shape, grad.options()).copy_(share);
+  return at::empty(shape, grad.options()).copy_(quotient);
 }
 
-// For each input, whether this backward wants its gradient. `torch.autograd.grad` may ask for only
-// some of those that require one. Compiled autograd calls a copy of the node, and wants them all.
+// Returns for each input whether this backward wants its gradient. `torch.autograd.grad` may ask
+// for only some of those that require one. Compiled autograd calls a copy of the node, and wants
+// them all.
 c10::List<bool> needed_now(AutogradContext& ctx) {
   c10::List<bool> needed = ctx.saved_data["needed"].toBoolList().copy();
   if (!ctx.saved_data.count("sizes")) return needed;
   // An input that is absent has no edge in the graph.
   const int64_t present = ctx.saved_data["present"].toInt();
-  for (size_t input = 0, edge = 0; input < needed.size(); edge += present >> input++ & 1) {
+  size_t edge = 0;
+  for (size_t input = 0; input < needed.size(); ++input) {
     if (needed[input]) needed[input] = ctx.needs_input_grad(edge);
+    edge += present >> input & 1;
   }
   return needed;
 }
 
+// The node's backward. It calls the operator's own through `redux::_backward`.
 struct Backward {
   static constexpr bool is_traceable = true;  // By compiled autograd.
 
   static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-    if (const at::Tensor grad = spread(*ctx, grads[0]); grad.defined()) return {grad, {}};
+    if (const at::Tensor grad = broadcast_gradient(*ctx, grads[0]); grad.defined())
+      return {grad, {}};
     static const auto in_python =
         c10::Dispatcher::singleton().findSchemaOrThrow("redux::_backward", "");
     const auto as_list = [](const variable_list& tensors) {
       c10::List<std::optional<at::Tensor>> list;
-      for (const at::Tensor& each : tensors) {
-        list.push_back(each.defined() ? std::optional(each) : std::nullopt);
+      for (const at::Tensor& tensor : tensors) {
+        list.push_back(tensor.defined() ? std::optional(tensor) : std::nullopt);
       }
       return list;
     };
@@ -80,17 +91,20 @@ struct Backward {
         ctx->saved_data["saves"].toBool() ? ctx->get_saved_variables() : variable_list();
     c10::Stack stack{ctx->saved_data["call"], sizes_in(*ctx), as_list(saved), as_list(grads),
                      needed_now(*ctx)};
-    // Past the dispatcher, so that autograd, vmap and modes see the operators that it calls.
+    // This skips the dispatcher's other keys, so that autograd, vmap and modes see the operators
+    // that the backward calls, and not `_backward` itself.
     in_python.callBoxedForDispatchKey(c10::DispatchKey::CPU, stack);
     variable_list found;
-    for (const c10::IValue& each : stack[0].toListRef()) {
-      found.push_back(each.isNone() ? at::Tensor() : each.toTensor());
+    for (const c10::IValue& grad : stack[0].toListRef()) {
+      found.push_back(grad.isNone() ? at::Tensor() : grad.toTensor());
     }
     found.emplace_back();  // For the last argument of `forward`.
     return found;
   }
 };
 
+// Attaches the node to results that are already computed: `fill` saves the context and returns
+// them.
 struct Repeated : torch::autograd::Function<Repeated> {
   template <class Fill>
   static variable_list forward(AutogradContext* ctx, at::TensorList, Fill fill) {
@@ -98,10 +112,10 @@ struct Repeated : torch::autograd::Function<Repeated> {
   }
 };
 
-}  // namespace redux::shortcut
+}  // namespace redux::runtime
 
 template <>
-struct torch::autograd::CppNode<redux::shortcut::Repeated> : CppNode<redux::shortcut::Backward> {
+struct torch::autograd::CppNode<redux::runtime::Repeated> : CppNode<redux::runtime::Backward> {
   // Graphs and profiles show the operator's name, as they do for a call through Python.
   std::string name() const override { return ctx_.saved_data.at("name").toStringRef(); }
 
@@ -110,41 +124,44 @@ struct torch::autograd::CppNode<redux::shortcut::Repeated> : CppNode<redux::shor
     if (data.count("sizes")) {
       const std::vector<int64_t> sizes = data["sizes"].toIntVector();
       data.erase("sizes");
-      for (size_t at = 0; at < sizes.size(); ++at)
-        data[redux::shortcut::key_of_size(at)] = sizes[at];
+      for (size_t index = 0; index < sizes.size(); ++index) {
+        data[redux::runtime::key_of_size(index)] = sizes[index];
+      }
     }
-    CppNode<redux::shortcut::Backward>::compiled_args(args);
+    CppNode<redux::runtime::Backward>::compiled_args(args);
   }
 };
 
-namespace redux::shortcut {
+namespace redux::runtime {
 
-variable_list with_backward(const Launches& launches, Arguments arguments, variable_list results) {
-  const Derivatives& derivatives = launches.derivatives;
+variable_list with_backward(const Plan& plan, Arguments arguments, variable_list results) {
+  const Derivatives& derivatives = plan.derivatives;
   variable_list inputs, saved;
   c10::List<bool> needed;
-  int64_t to_save = 0, present = 0;
-  for (const Input& each : launches.inputs) {
-    const c10::IValue& input = arguments[each.argument];
-    const bool wanted = !input.isNone() && input.toTensor().requires_grad();
-    present |= int64_t(!input.isNone()) << needed.size();
+  int64_t to_save = 0;  // A bit for each position in the schema.
+  int64_t present = 0;  // A bit for each input.
+  for (const Input& input : plan.inputs) {
+    const c10::IValue& tensor = arguments[input.position];
+    const bool wanted = !tensor.isNone() && tensor.toTensor().requires_grad();
+    present |= int64_t(!tensor.isNone()) << needed.size();
     needed.push_back(wanted);
-    if (wanted) to_save |= each.gradient_takes;
-    if (!input.isNone()) inputs.push_back(input.toTensor());
+    if (wanted) to_save |= input.saved_bits;
+    if (!tensor.isNone()) inputs.push_back(tensor.toTensor());
   }
-  for (const Input& each : launches.inputs) {
-    const c10::IValue& input = arguments[each.argument];
-    const bool saves = (to_save >> each.argument & 1) && !input.isNone();
-    saved.push_back(saves ? input.toTensor() : at::Tensor());
+  for (const Input& input : plan.inputs) {
+    const c10::IValue& tensor = arguments[input.position];
+    const bool saves = (to_save >> input.position & 1) && !tensor.isNone();
+    saved.push_back(saves ? tensor.toTensor() : at::Tensor());
   }
   if (derivatives.saves_results) saved.insert(saved.end(), results.begin(), results.end());
   return Repeated::apply(at::TensorList(inputs), [&](AutogradContext& ctx) {
     ctx.set_materialize_grads(false);
     ctx.saved_data.reserve(7);
     ctx.saved_data["name"] = derivatives.node_name;
-    ctx.saved_data["call"] = derivatives.call;
+    ctx.saved_data["call"] = derivatives.call_text;
     ctx.saved_data["sizes"] = derivatives.sizes;
-    if (!derivatives.spreads.isNone()) ctx.saved_data["spreads"] = derivatives.spreads;
+    if (!derivatives.broadcast_gradient.isNone())
+      ctx.saved_data["broadcast_gradient"] = derivatives.broadcast_gradient;
     ctx.saved_data["needed"] = std::move(needed);
     ctx.saved_data["present"] = present;
     const bool saves = to_save || derivatives.saves_results;
@@ -154,4 +171,4 @@ variable_list with_backward(const Launches& launches, Arguments arguments, varia
   });
 }
 
-}  // namespace redux::shortcut
+}  // namespace redux::runtime

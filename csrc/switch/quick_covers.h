@@ -5,9 +5,9 @@
 
 #include <c10/util/FunctionRef.h>
 
-#include "shortcut/launches.h"
+#include "runtime/kernel.h"
 
-namespace redux::shortcut {
+namespace redux::runtime {
 
 // Runs torch's own kernel on the stack, which leaves its result there.
 using CallTorch = c10::function_ref<void()>;
@@ -21,4 +21,4 @@ QuickCover find_quick_cover(const std::string& op);
 // A quick cover may be given only such calls: on dense tensors, and with no mode or subclass.
 bool is_plain_call(c10::DispatchKeySet keys, Arguments arguments);
 
-}  // namespace redux::shortcut
+}  // namespace redux::runtime

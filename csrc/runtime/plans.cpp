@@ -1,4 +1,4 @@
-#include "shortcut/launches.h"
+#include "runtime/plans.h"
 
 #include <pthread.h>
 
@@ -7,19 +7,21 @@
 #include <unordered_map>
 #include <unordered_set>
 
-namespace redux::shortcut {
+namespace redux::runtime {
 namespace {
 
-// As many as plans are kept. Calls that come round more slowly would only push each other out.
+// This is as many as Python keeps plans. Calls that come round more slowly than that would only
+// push each other's plans out.
 constexpr size_t kCallsNoted = 2048;
 
 struct Table {
   std::mutex mutex;
-  std::unordered_map<std::string, std::shared_ptr<const Launches>> launches;
+  std::unordered_map<std::string, std::shared_ptr<const Plan>> plans;
   std::unordered_set<size_t> noted;  // Hashes of keys.
 };
 
-// Never destroyed, since other threads may still call at exit.
+// The table is never destroyed, since other threads may still call at exit. A fork waits for its
+// lock, so that the child does not inherit a lock that nobody will release.
 Table& table() {
   static Table* const instance = [] {
     const auto unlock = [] { table().mutex.unlock(); };
@@ -33,6 +35,7 @@ void append(std::string& key, int64_t number) {
   key.append(reinterpret_cast<const char*>(&number), sizeof(number));
 }
 
+// Writes the same bytes as `_key_of_argument` in torch_reduce_ops/_runtime/cpp_runtime.py.
 void append_argument(std::string& key, const c10::IValue& argument, bool any_shape) {
   if (argument.isTensor()) {
     const at::Tensor& tensor = argument.toTensor();
@@ -47,7 +50,7 @@ void append_argument(std::string& key, const c10::IValue& argument, bool any_sha
     append(key, -1);
   } else if (argument.isList()) {
     append(key, argument.toListRef().size());
-    for (const c10::IValue& each : argument.toListRef()) append(key, each.toInt());
+    for (const c10::IValue& element : argument.toListRef()) append(key, element.toInt());
   } else if (argument.isString()) {
     append(key, argument.toStringRef().size());
     key.append(argument.toStringRef());
@@ -75,40 +78,33 @@ const std::string& key_of(const std::string& op, Arguments arguments, bool any_s
   return key.append(preference());
 }
 
-std::shared_ptr<const Launches> find(const std::string& key) {
-  const std::lock_guard lock(table().mutex);
-  const auto found = table().launches.find(key);
-  return found == table().launches.end() ? nullptr : found->second;
-}
-
 }  // namespace
 
 void set_preference(const char* entered) {
   entered_preference = entered ? std::optional<std::string>(entered) : std::nullopt;
 }
 
-void remember(const std::string& key, std::shared_ptr<const Launches> launches) {
+void remember(const std::string& key, std::shared_ptr<const Plan> plan) {
   const std::lock_guard lock(table().mutex);
-  table().launches[key] = std::move(launches);
+  table().plans[key] = std::move(plan);
 }
 
-void forget(const std::string& key, const Launches* launches) {
+void forget(const std::string& key, const Plan* plan) {
   const std::lock_guard lock(table().mutex);
-  const auto found = table().launches.find(key);
-  if (found != table().launches.end() && found->second.get() == launches) {
-    table().launches.erase(found);
+  const auto found = table().plans.find(key);
+  if (found != table().plans.end() && found->second.get() == plan) {
+    table().plans.erase(found);
   }
 }
 
-std::shared_ptr<const Launches> recall(const std::string& op, Arguments arguments) {
-  return find(key_of(op, arguments, false));
+std::shared_ptr<const Plan> find_plan(const std::string& op, Arguments arguments, bool any_shape) {
+  const std::string& key = key_of(op, arguments, any_shape);
+  const std::lock_guard lock(table().mutex);
+  const auto found = table().plans.find(key);
+  return found == table().plans.end() ? nullptr : found->second;
 }
 
-std::shared_ptr<const Launches> recall_any_shape(const std::string& op, Arguments arguments) {
-  return find(key_of(op, arguments, true));
-}
-
-bool came_lately(const std::string& op, Arguments arguments) {
+bool seen_recently(const std::string& op, Arguments arguments) {
   const size_t hash = std::hash<std::string>()(key_of(op, arguments, false));
   const std::lock_guard lock(table().mutex);
   if (table().noted.count(hash)) return true;
@@ -117,4 +113,4 @@ bool came_lately(const std::string& op, Arguments arguments) {
   return false;
 }
 
-}  // namespace redux::shortcut
+}  // namespace redux::runtime

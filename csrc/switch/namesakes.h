@@ -5,9 +5,9 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include "shortcut/launches.h"
+#include "runtime/kernel.h"
 
-namespace redux::shortcut {
+namespace redux::runtime {
 
 // Whether it is one of the four that our operators take.
 bool is_float(c10::ScalarType dtype);
@@ -29,4 +29,4 @@ class Namesake {
   bool is_product_, is_rms_norm_;
 };
 
-}  // namespace redux::shortcut
+}  // namespace redux::runtime
