@@ -22,7 +22,7 @@ from oracle.products import on_tensor_cores
 from support import TARGETS, Fenced, assert_same_bits, on_a_small_gpu
 
 import torch_reduce_ops as redux
-from torch_reduce_ops._runtime.registration import OPERATORS
+from torch_reduce_ops._runtime.rules import OPERATORS
 
 KINDS = {
     each.name: importlib.import_module(f"draws.{each.name}") for each in pkgutil.iter_modules(draws.__path__)
@@ -64,16 +64,16 @@ def check_on(target, call, expected):
             expected, target.device, step, offset, draws.draw_order(random.Random(seed), expected.dim())
         )
     placed = [moved(input, target.device) for input in inputs]
-    with redux.use_backend(target.backend):
-        given = {name: moved(each, target.device) for name, each in options.items()}
-        actual = target.run(op, *placed, **given, **({"out": fenced.out} if fenced else {}))
-    if op in ("matmul", "linear") and on_tensor_cores(actual):
-        expected = oracle.expected(op, *placed, **given)
+    given = {name: moved(option, target.device) for name, option in options.items()}
     layouts = [
-        (each.dtype, tuple(each.shape), each.stride(), each.storage_offset())
-        for each in filter(torch.is_tensor, placed)
+        (tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
+        for tensor in filter(torch.is_tensor, placed)
     ]
-    assert_same_bits(actual, expected, f"{op} {options} on {target.name}; inputs: {layouts}")
+    if op in ("matmul", "linear") and on_tensor_cores(placed[0]):
+        expected = oracle.expected(op, *placed, **given)
+    with redux.use_backend(target.backend):
+        for actual in target.run_each_way(op, *placed, **given, **({"out": fenced.out} if fenced else {})):
+            assert_same_bits(actual, expected, f"{op} {options} on {target.name}; inputs: {layouts}")
     if fenced:
         fenced.assert_intact()
     elif OPERATORS[op].elementwise and len({each.dtype for each in inputs}) == 1:

@@ -209,16 +209,14 @@ class Target:
         marks = [pytest.mark.gpu] * self.on_gpu + [needs_dsl] * (self.backend == "cute")
         return pytest.param(self, id=self.name, marks=marks)
 
-    def run(self, op, *args, **kwargs):
-        """Calls the operator on this backend, and returns the result of the path that repeated calls take.
+    def run_each_way(self, op, *args, **kwargs):
+        """Yields the result of a first call on this backend, which runs in Python, and then that of a repeat.
 
-        The first call runs its program in Python. Where C++ can repeat it, a second call must stay out of
-        Python and give the same bits.
+        The repeat must stay in C++. A backend whose programs only Python can run is called once.
         """
         if self.backend not in OPERATORS[op].kernels:
             pytest.skip(f"{self.backend} has no kernel for {op}")
-        function, out, plans = getattr(redux, op), kwargs.get("out"), []
-        out_before = None if out is None else out.detach().clone()
+        function, plans = getattr(redux, op), []
 
         def find_and_keep(rules, *call):
             plans.append(find_plan(rules, *call))
@@ -226,21 +224,25 @@ class Target:
 
         with replanning():
             assert redux.explain(op, *args, **kwargs).backend == self.backend
-            with mock.patch.object(python_kernel, "find_plan", find_and_keep):
-                first = function(*args, **kwargs)
-            assert {choice.backend for plan in plans for choice in plan.selector.choices} == {self.backend}
-            if not self.repeats_in_cpp(plans[0]):
-                return first
+            out = kwargs.get("out")
             if out is not None:
-                first = out.clone()
-                if not out.is_neg():
-                    out, out_before = (x.view(INTEGER_OF_SIZE[x.itemsize]) for x in (out, out_before))
-                out.copy_(out_before)  # It may be an input too.
-            before = calls_in_python()
-            second = function(*args, **kwargs)
-            assert calls_in_python() == before, f"{op} by {plans[0].program.name} entered Python again"
-        assert_same_bits(second, first, f"{op} in C++ against Python")
-        return second
+                out_bits = out.detach() if out.is_neg() else out.view(INTEGER_OF_SIZE[out.itemsize])
+                bits_before = out_bits.clone()
+            with mock.patch.object(python_kernel, "find_plan", find_and_keep):
+                result = function(*args, **kwargs)
+            assert {choice.backend for plan in plans for choice in plan.selector.choices} == {self.backend}
+            yield result
+            if self.repeats_in_cpp(plans[0]):
+                if out is not None:
+                    out_bits.copy_(bits_before)  # The repeat must write it anew, and may also read it.
+                calls_before = calls_in_python()
+                result = function(*args, **kwargs)
+                assert calls_in_python() == calls_before, f"{op} by {plans[0].program.name} entered Python"
+                yield result
+
+    def run(self, op, *args, **kwargs):
+        """Returns the result of the path that repeated calls take."""
+        return list(self.run_each_way(op, *args, **kwargs))[-1]
 
     def repeats_in_cpp(self, plan):
         return bool(plan.cpp_handles[0])  # LEGACY
@@ -248,13 +250,16 @@ class Target:
     def check(self, op, *inputs, out=None, **options):
         expected = oracle.expected(op, *inputs, **options)
         options = options if out is None else {**options, "out": out}
-        actual = self.run(op, *inputs, **options)
-        layouts = [
-            (name_of(x.dtype), tuple(x.shape), x.stride(), x.storage_offset())
-            for x in filter(torch.is_tensor, (*inputs, actual))
-        ]
-        kernel = redux.explain(op, *inputs, **options).kernel
-        assert_same_bits(actual, expected, f"{op} {options} by {kernel}; inputs and result: {layouts}")
+        kernel = (
+            redux.explain(op, *inputs, **options).kernel if self.backend in OPERATORS[op].kernels else None
+        )
+        for call, actual in enumerate(self.run_each_way(op, *inputs, **options), 1):
+            layouts = [
+                (name_of(x.dtype), tuple(x.shape), x.stride(), x.storage_offset())
+                for x in filter(torch.is_tensor, (*inputs, actual))
+            ]
+            context = f"call {call} of {op} {options} by {kernel}; inputs and result: {layouts}"
+            assert_same_bits(actual, expected, context)
         return actual
 
 

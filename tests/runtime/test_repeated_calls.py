@@ -2,8 +2,10 @@
 
 import itertools
 import math
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import oracle
@@ -294,3 +296,10 @@ def test_a_checkpoint_may_plan_a_call_and_repeat_it_while_forward_mode_is_open()
     with replanning(), forward_ad.dual_level():
         checkpoint(lambda x: redux.linear(x, weight).sin(), x, use_reentrant=False).sum().backward()
     assert_same_bits(x.grad, torch.autograd.grad(redux.linear(x, weight).sin().sum(), x)[0])
+
+
+@pytest.mark.skipif(torch.cuda.device_count() > 0, reason="the real driver would be loaded")
+def test_a_triton_kernel_gets_the_arguments_that_it_was_compiled_for(tmp_path):
+    driver, source = tmp_path / "libcuda.so.1", Path(__file__).with_name("fake_driver.c")
+    subprocess.run(["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", source, "-o", driver], check=True)
+    run_python("runtime/triton_launcher.py", str(driver), TRITON_INTERPRET="0")

@@ -1,4 +1,8 @@
-"""What the kernels of every kind share on each backend. Each is imported on first use."""
+"""The backends: the five ways in which a kernel can be written and run.
+
+Each has a module here that says whether it can be used, and that compiles and launches its kernels. The
+kernels themselves lie with their operators. A backend's module is imported on first use.
+"""
 
 from __future__ import annotations
 
@@ -16,17 +20,17 @@ class Backend(Protocol):
     """The functions of a backend's module."""
 
     def why_unavailable(self) -> str | None:
-        """Why it can run nothing in this process."""
+        """Returns why it can run nothing in this process, or None if it is available."""
 
     def why_not(self, device: torch.device) -> str | None:
-        """Why it cannot run on this device, being unavailable included."""
+        """Returns why it cannot run on this device, which may be that it is unavailable, or None."""
 
 
 class ViewLaunchers(NamedTuple):
-    """Two Launchers whose parameters begin with a View (csrc/common/view.h), which C++ may change."""
+    """A reduction kernel for any strides. Its `params` begin with a View (csrc/common/view.h)."""
 
-    measure: int
-    launch: int
+    measure: int  # The address of the launcher that says how much scratch memory the view needs.
+    launch: int  # The address of the launcher that reduces it.
     params: bytes
 
 
@@ -42,5 +46,13 @@ def backend(name: str) -> Backend:
 
 
 def available_backends() -> list[str]:
-    """The names of the backends that work in this process."""
+    """Lists the backends that work in this process.
+
+    Returns:
+        Those of `"cuda"`, `"triton"`, `"cute"`, `"cpu"` and `"reference"` that can run a call here.
+
+    Example:
+        >>> "reference" in redux.available_backends()
+        True
+    """
     return [name for name in NAMES if backend(name).why_unavailable() is None]

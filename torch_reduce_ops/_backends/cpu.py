@@ -1,4 +1,4 @@
-"""C++ kernels on torch's threads."""
+"""The `cpu` backend: the C++ kernels of csrc/cpu/, which run on torch's own threads."""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Loads the compiled libraries, packs their parameters, and calls their launchers."""
+"""What the two compiled backends, `cpu` and `cuda`, share: loading a library, and calling its launchers.
+
+A launcher is a C++ function that takes a struct of parameters and the addresses of some tensors
+(csrc/common/launcher.h). Python packs the struct into bytes, in which every field takes 8 bytes.
+"""
 
 from __future__ import annotations
 
@@ -23,12 +27,14 @@ from . import Kernel, ViewLaunchers
 Struct = TypeVar("Struct", bound=type)
 
 MIRRORS: dict[type, str] = {}
+"""Each NamedTuple that mirrors a C++ struct, with the header of that struct."""
+
 SCALAR_CODES = {dtype: code for code, dtype in enumerate(INTEGERS + FLOATS)}
 
 
 @cache
 def load_library(backend: str) -> ModuleType | str:
-    """The library, or why there is none."""
+    """Returns the backend's library, or the reason why there is none."""
     name = f"{__package__}._{backend}_kernels"
     record = Path(__file__).with_name("left_out.json")
     if record.exists() and (reason := json.loads(record.read_text()).get(backend)):
@@ -52,7 +58,7 @@ def library(backend: str) -> ModuleType:
 
 
 def mirrors(header: str) -> Callable[[Struct], Struct]:
-    """Marks a NamedTuple as the twin of the C++ struct of its name. A test compares their fields."""
+    """Marks a NamedTuple as the mirror of the C++ struct of the same name. A test compares their fields."""
 
     def mark(fields: Struct) -> Struct:
         MIRRORS[fields] = header
@@ -75,7 +81,7 @@ def _flatten(values: Iterable[Any], fields: list[int]) -> list[int]:
 
 
 def pack(*values: Any) -> bytes:
-    """Numbers, dtypes and nested tuples of them, as a struct of 8-byte fields. Integers wrap."""
+    """Packs numbers, dtypes and nested tuples of them into a struct. Integers wrap around at 2^64."""
     fields = _flatten(values, [])
     return struct.pack(f"={len(fields)}Q", *fields)
 

@@ -47,7 +47,7 @@ def converted(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:
-    """The dtype that arithmetic on this float is done in."""
+    """Returns the dtype in which arithmetic on this float is done."""
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
@@ -57,7 +57,7 @@ def widens(source: torch.dtype, target: torch.dtype) -> bool:
 
 
 def autocast_to_narrow(tensor: torch.Tensor) -> torch.Tensor:
-    """As autocast converts the operands of a matrix product."""
+    """Converts an operand of a matrix product as autocast does, which leaves float64 alone."""
     return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if tensor.dtype in FLOATS[:3] else tensor
 
 

@@ -37,6 +37,7 @@ class Operand(NamedTuple):
 
     @property
     def span_bytes(self) -> int:
+        """The distance from its first byte to just past its last."""
         return byte_span((self.shape, self.strides, self.dtype.itemsize))
 
     @property
@@ -70,12 +71,13 @@ class Operand(NamedTuple):
         return self.as_strided(shape, self.strides_as(shape))
 
     def strides_as(self, shape: Sequence[int]) -> list[int]:
-        """Its strides when broadcast to `shape`."""
+        """Returns its strides when it is broadcast to `shape`."""
         extra = len(shape) - len(self.shape)
         own = zip(self.shape, self.strides, shape[extra:], strict=True)
         return [0] * extra + [0 if known(n == 1) and not known(to == 1) else stride for n, stride, to in own]
 
     def dense_in(self, fastest_first: Sequence[int]) -> bool:
+        """Whether its elements fill their memory without gaps, with the dims in this order."""
         expected = dense_strides(self.shape, fastest_first)
         return all(
             known(size == 1) or known(stride == wanted)
@@ -84,14 +86,15 @@ class Operand(NamedTuple):
 
 
 def same_shape(a: Sequence[int], b: Sequence[int]) -> bool:
-    """Sizes that depend on data are taken to agree, and are checked when the call runs."""
+    """Whether the shapes agree. Sizes that depend on data count as equal, and are checked at run time."""
     return len(a) == len(b) and not any(known(x != y) for x, y in zip(a, b, strict=True))
 
 
 def broadcast_shapes(op: str, left: Sequence[int], right: Sequence[int]) -> tuple[int, ...]:
+    """Returns the shape that both broadcast to, or raises torch's error. Sizes may be symbolic."""
     rank = max(len(left), len(right))
     shape = []
-    padded = ([1] * (rank - len(each)) + list(each) for each in (left, right))
+    padded = ([1] * (rank - len(sizes)) + list(sizes) for sizes in (left, right))
     for dim, (a, b) in enumerate(zip(*padded, strict=True)):
         if known(a == 1) or known(b == 1):
             shape.append(b if known(a == 1) else a)
@@ -113,12 +116,13 @@ def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
 
 
 def check_same_device(op: str, *operands: Operand | None) -> None:
-    devices = [each.device for each in operands if each]
+    devices = [operand.device for operand in operands if operand]
     if len(set(devices)) > 1:
         raise RuntimeError(f"redux::{op}: Expected all tensors to be on the same device, but found {devices}")
 
 
 def check_out(op: str, out: Operand, result: Operand) -> None:
+    """Raises unless the caller's `out` has the result's shape, dtype and device."""
     shape, dtype, device = result.shape, result.dtype, result.device
     if not same_shape(out.shape, shape):
         raise RuntimeError(

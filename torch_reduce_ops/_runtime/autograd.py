@@ -1,7 +1,7 @@
-"""The operators' Autograd kernels.
+"""The operators' Autograd kernels in Python, which connect each one's `backward` and `jvp` to torch.
 
-`torch.library.register_autograd` has no forward mode and does not work under torch.func, so these
-apply a function of one level, as torch's own generated kernels do.
+`torch.library.register_autograd` has no forward mode and does not work under torch.func. So these kernels
+apply an autograd Function that sees one level of torch.func at a time, as torch's own generated kernels do.
 """
 
 from __future__ import annotations
@@ -106,8 +106,8 @@ class _Derivatives(SingleLevelFunction):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         needed = _inputs_needed_now(ctx)
         call, results = _restore(ctx, ctx.saved_tensors if ctx.has_saved else ())
-        found = gradients(ctx.op, call, results, grads, needed)
-        return *[None] * _OTHER_ARGUMENTS, *map(found.get, ctx.op.input_positions)
+        by_name = gradients(ctx.op, call, results, grads, needed)
+        return *[None] * _OTHER_ARGUMENTS, *map(by_name.get, ctx.op.input_positions)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
@@ -120,16 +120,19 @@ class _Derivatives(SingleLevelFunction):
 
 
 def _wants_derivatives(arguments: Iterable[Any]) -> bool:
-    for each in arguments:
-        if isinstance(each, Tensor) and (
-            (each.requires_grad and torch.is_grad_enabled()) or has_tangent(each)
+    for argument in arguments:
+        if isinstance(argument, Tensor) and (
+            (argument.requires_grad and torch.is_grad_enabled()) or has_tangent(argument)
         ):
             return True
     return False
 
 
-def _with_the_present_modes(compute: Callable[[], Any]) -> Callable[[], Any]:
-    """A Function's forward runs with both modes of autograd off, but an outer transform needs them."""
+def _in_the_current_modes(compute: Callable[[], Any]) -> Callable[[], Any]:
+    """Wraps `compute` to run with autograd's two modes as they are now.
+
+    A Function's forward runs with both turned off, but an outer torch.func transform needs them.
+    """
     backward, forward = torch.is_grad_enabled(), forward_mode_is_enabled()
 
     def with_modes() -> Any:
@@ -140,56 +143,57 @@ def _with_the_present_modes(compute: Callable[[], Any]) -> Callable[[], Any]:
 
 
 def kernel(op: Operator[Any]) -> Callable[..., Any]:
-    function: Any = type(op.title, (_Derivatives,), {})
+    """Returns the operator's Autograd kernel, which records a node if any derivative is wanted."""
+    function: Any = type(op.title, (_Derivatives,), {})  # The class's name is what graphs show.
 
     def differentiate(keyset: KeySet, *args: Any, **kwargs: Any) -> Any:
         if only_a_device_is_left(keyset) and not _wants_derivatives(args):
-            return run(op, *args, **kwargs)  # Saves a second trip through the dispatcher.
+            return run(op, *args, **kwargs)  # This saves a second trip through the dispatcher.
         call = op.bind(*args, **kwargs)
-        inputs = [getattr(call, name) for name in op.input_positions]
-        for input in inputs:
-            if input is not None:
-                check_layout(op.name, input)
+        tensors = op.tensors(call).values()
+        for tensor in tensors:
+            check_layout(op.name, tensor)
         compute: Callable[[], Any] = partial(
             call_below_autograd, op.overloads.default, keyset, *args, **kwargs
         )
         if transforms_are_active():
-            compute = _with_the_present_modes(compute)
-        has_tangents = forward_mode_is_open() and any(
-            each is not None and has_tangent(each) for each in inputs
-        )
-        return function.apply_at_one_level(
-            op, call, _Forward(compute, has_tangents or transforms_are_active()), *inputs
-        )
+            compute = _in_the_current_modes(compute)
+        saves_all = transforms_are_active() or (forward_mode_is_open() and any(map(has_tangent, tensors)))
+        inputs = [getattr(call, name) for name in op.input_positions]
+        return function.apply_at_one_level(op, call, _Forward(compute, saves_all), *inputs)
 
     return differentiate
 
 
 def may_be_differentiated(tensors: Iterable[Tensor | None]) -> bool:
-    """Inside a backward: whether what it makes of these tensors needs derivatives of its own."""
-    again = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
-    return again or forward_mode_is_open()
+    """Inside a backward, returns whether gradients made from these tensors need derivatives of their own."""
+    requires_grad = any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    return (requires_grad and torch.is_grad_enabled()) or forward_mode_is_open()
 
 
-def with_derivatives_of(value: Tensor, twin: Tensor) -> Tensor:
-    """A fused kernel's `value` plus -0.0, which changes no bit. `twin` is the same, composed."""
-    twin = torch.where(twin.isfinite(), twin, 0)
-    with torch.no_grad():  # The batches of `vectorize=True` cannot be detached.
-        constant = twin.detach() if forward_mode_may_be_on() else twin.clone()
-    return value - converted(constant - twin, value.dtype)
+def with_derivatives_of(value: Tensor, composed: Tensor) -> Tensor:
+    """Returns a tensor with the bits of `value` and the derivatives of `composed`.
+
+    `value` comes from a fused kernel that has no derivatives, and `composed` is the same quantity computed
+    from differentiable operators. Subtracting `composed - composed`, which is +0.0, changes no bit.
+    """
+    composed = torch.where(composed.isfinite(), composed, 0)
+    with torch.no_grad():  # The batches of `vectorize=True` cannot be detached, so those are cloned.
+        constant = composed.detach() if forward_mode_may_be_on() else composed.clone()
+    return value - converted(constant - composed, value.dtype)
 
 
-def refuse_derivatives(name: str, tensors: Sequence[Tensor], plain: bool = True) -> None:
-    """For a call with `out=`."""
-    if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
+def refuse_derivatives(name: str, tensors: Sequence[Tensor], are_plain: bool = True) -> None:
+    """Raises torch's error if a call with `out=` wants a derivative. Traced tensors are not `plain`."""
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         raise RuntimeError(
             f"redux::{name}(): functions with out=... arguments don't support automatic differentiation, "
             "but one of the arguments requires grad."
         )
     for tensor in tensors:
         check_layout(name, tensor)
-        # Asking for a tangent leaves a node in a graph that is being traced.
-        if (plain or forward_mode_may_be_on()) and has_tangent(tensor):
+        # Asking for a tangent would leave a node in a graph that is being traced.
+        if (are_plain or forward_mode_may_be_on()) and has_tangent(tensor):
             raise NotImplementedError(
                 f"Trying to use forward AD with redux::{name}.out that does not support it "
                 "because it is an out= function"
@@ -197,15 +201,14 @@ def refuse_derivatives(name: str, tensors: Sequence[Tensor], plain: bool = True)
 
 
 def out_kernel(op: Operator[Any]) -> Callable[..., Any]:
+    """Returns the Autograd kernel of the operator's `.out` overload, which refuses all derivatives."""
+
     def check(keyset: KeySet, *args: Any, **kwargs: Any) -> Any:
-        direct = only_a_device_is_left(keyset)
-        refuse_derivatives(
-            op.name, [each for each in (*args, kwargs["out"]) if isinstance(each, Tensor)], direct
-        )
-        return (
-            run(op, *args, **kwargs)
-            if direct
-            else call_below_autograd(op.overloads.out, keyset, *args, **kwargs)
-        )
+        tensors = [argument for argument in (*args, kwargs["out"]) if isinstance(argument, Tensor)]
+        are_plain = only_a_device_is_left(keyset)
+        refuse_derivatives(op.name, tensors, are_plain)
+        if are_plain:
+            return run(op, *args, **kwargs)
+        return call_below_autograd(op.overloads.out, keyset, *args, **kwargs)
 
     return check

@@ -18,6 +18,8 @@ from .rules import OPERATORS
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
+    """The backend and kernel that a call would get, and why each other backend was rejected."""
+
     backend: str
     kernel: str
     rejected: dict[str, str]
@@ -31,7 +33,7 @@ class Explanation:
 
 
 class _Recorder(TorchFunctionMode):
-    """Takes down the call that a Python function makes of its operator, in place of making it."""
+    """Records the arguments with which a public function calls its operator, and skips that call."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not str(func).startswith("redux."):
@@ -43,16 +45,34 @@ class _Recorder(TorchFunctionMode):
 def explain(
     op: str, input: torch.Tensor | str, *args: Any, out: torch.Tensor | None = None, **kwargs: Any
 ) -> Explanation:
-    """Says what `torch_reduce_ops.<op>(input, ...)` would run on, without running a kernel.
+    """Says which backend and kernel a call would get, without running it.
 
-    It raises if that call would.
+    Args:
+        op: The operator's name, such as `"sum"`.
+        input: The call's first argument.
+        *args: Its other arguments, as `torch_reduce_ops.<op>` takes them.
+        out: The tensor that the call would write into, if any.
+        **kwargs: Its keyword arguments.
+
+    Returns:
+        An object that prints as a table. `backend` and `kernel` name the choice, and `rejected` maps every
+        other backend to the reason why it was passed over.
+
+    Raises:
+        Exception: Whatever the call itself would raise for these shapes, dtypes and options.
+
+    Example:
+        >>> redux.explain("sum", torch.ones(4, 8), dim=1).backend
+        'cpu'
     """
     known = [name for name in OPERATORS if not name.startswith("_")]
     if op not in known:
         raise ValueError(f"explain: unknown op {op!r}: the operators are {', '.join(known)}")
     rules = OPERATORS[op]
+    if out is not None:
+        kwargs["out"] = out
     with _Recorder() as recorded:
-        FUNCTIONS.get(op, rules.overloads)(input, *args, **kwargs, **({} if out is None else {"out": out}))
+        FUNCTIONS.get(op, rules.overloads)(input, *args, **kwargs)
     keywords = {name: value for name, value in recorded.kwargs.items() if name != "out"}
     call = rules.bind(*recorded.args, **keywords)
     inputs = rules.tensors(call)

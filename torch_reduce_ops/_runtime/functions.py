@@ -1,4 +1,4 @@
-"""What the operators' Python functions share."""
+"""What the public functions, such as `torch_reduce_ops.sum`, share. Each one calls its `torch.ops.redux`."""
 
 from __future__ import annotations
 
@@ -13,12 +13,14 @@ from torch.compiler import is_dynamo_compiling
 from .arguments import as_tensor
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
+"""Every public function of an operator, by name."""
 
 _redux = torch.ops.redux
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_OTHER_NAMES = {
+# The NumPy-style keywords that torch's functions also take.
+_ALIASES = {
     "axis": "dim",
     "keepdims": "keepdim",
     "x": "input",
@@ -32,23 +34,24 @@ def public(function: Callable[P, R]) -> Callable[P, R]:
     """Marks an operator's function. It then takes `axis=`, `keepdims=` and the like, as torch's do."""
     code = function.__code__
     parameters = code.co_varnames[: code.co_argcount]
-    renames = {other: name for other, name in _OTHER_NAMES.items() if name in parameters}
+    renames = {alias: name for alias, name in _ALIASES.items() if name in parameters}
 
     def rename(*args: P.args, **kwargs: P.kwargs) -> R:
-        for other in tuple(kwargs):
-            if other in renames:
-                if renames[other] in kwargs:
-                    raise TypeError(f"{code.co_name}() got both {renames[other]} and {other}; pass one")
-                kwargs[renames[other]] = kwargs.pop(other)
+        for alias in tuple(kwargs):
+            if alias in renames:
+                if renames[alias] in kwargs:
+                    raise TypeError(f"{code.co_name}() got both {renames[alias]} and {alias}; pass one")
+                kwargs[renames[alias]] = kwargs.pop(alias)
         return function(*args, **kwargs)
 
-    # torch.compile limits the compiles of each code object, so the functions must not share one.
+    # torch.compile limits how often it compiles each code object, so the functions must not share one.
     rename.__code__ = rename.__code__.replace(co_name=code.co_name)
     FUNCTIONS[code.co_name] = rename
     return functools.wraps(function)(rename)
 
 
 def call_operator(name: str, out: Tensor | None, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Calls `torch.ops.redux.<name>`, or its `.out` overload if `out` is given, and returns the result."""
     as_tensor(name, "input", input)
     if out is None:
         return getattr(_redux, name).default(input, *args, **kwargs)  # type: ignore[no-any-return]

@@ -1,4 +1,8 @@
-"""The user's choice of backends: `REDUX_BACKEND` and `use_backend`."""
+"""The user's preference of backends, from the variable `REDUX_BACKEND` or from `use_backend`.
+
+A preference is a string of backends' names, in order and separated by commas. An empty one, or "auto", leaves
+the choice to the selector.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +18,8 @@ from . import cpp_runtime
 
 
 class _Entered(threading.local):
+    """What this thread has entered with `use_backend`, if anything."""
+
     preference: str | None = None
 
 
@@ -32,11 +38,12 @@ def current_preference() -> str:
 
 
 def names_a_backend() -> bool:
+    """Whether the user has asked for particular backends."""
     return current_preference().strip().lower() not in ("", "auto")
 
 
 def parse_preference(text: str) -> tuple[str, ...]:
-    """The names in order, or none if the selector is to decide."""
+    """Returns the names in order, or none if the selector is to decide."""
     names = tuple(filter(None, "".join(text.lower().split()).split(",")))
     if names == ("auto",):
         return ()
@@ -49,10 +56,21 @@ def parse_preference(text: str) -> tuple[str, ...]:
 
 
 def use_backend(backend: str) -> Scope:
-    """Runs this thread's calls, and any backward started inside, on the named backend.
+    """Runs this thread's calls on the named backend, and also any backward that is started inside.
 
-    `backend` is a name, a comma-separated order of preference, or "auto". It wins over
-    `REDUX_BACKEND`. A call that no listed backend can run raises; it never falls back.
+    It wins over the variable `REDUX_BACKEND`. A call that no listed backend can run raises an error, and
+    never falls back to another.
+
+    Args:
+        backend: A backend's name, several names in order of preference such as `"triton,cpu"`, or `"auto"`.
+
+    Returns:
+        A context manager, which also works as a decorator.
+
+    Example:
+        >>> with redux.use_backend("reference"):
+        ...     redux.sum(torch.ones(3))
+        tensor(3.)
     """
     if not isinstance(backend, str):
         raise TypeError(f"use_backend: backend must be a string such as 'triton,cpu', but got {backend!r}")

@@ -16,7 +16,7 @@ from .._core.torch_private.eager import FunctionalTensorMode, JaggedTensor, with
 from . import autograd, call_text, cpp_runtime, tracing
 from .rules import OPERATORS as OPERATORS  # LEGACY
 from .rules import Operator, as_returned
-from .run import run
+from .run import allocate, run
 
 _LIBRARY = torch.library.Library("redux", "DEF")
 _OTHER_LAYOUTS = [
@@ -32,36 +32,36 @@ _trace_listeners: list[Callable[[], None]] = []
 
 
 def for_each_operator(listener: Callable[[Operator[Any]], None]) -> None:
-    """For those that are registered already, and for later ones."""
+    """Calls `listener` with each operator that is registered already, and with each later one."""
     for op in OPERATORS.values():
         listener(op)
     _listeners.append(listener)
 
 
 def before_each_trace(listener: Callable[[], None]) -> None:
-    """It hears whenever an operator is called on fake tensors, which a compiler does before anything else."""
+    """Calls `listener` whenever an operator meets fake tensors, which is the first thing a compiler does."""
     _trace_listeners.append(listener)
 
 
 def _fake(op: Operator[Any], *args: Any, out: Tensor | None = None, **kwargs: Any) -> Any:
+    """The fake kernel. It checks the call, and returns tensors with the results' layouts and no data."""
     for listener in _trace_listeners:
         listener()
     results = op.results(op.map_tensors(op.bind(*args, **kwargs), Operand.of))
     if out is not None:
         return check_out(op.name, Operand.of(out), results[0])
-    return as_returned(
-        [torch.empty_strided(r.shape, r.strides, dtype=r.dtype, device=r.device) for r in results]
-    )
+    return as_returned([allocate(result) for result in results])
 
 
 def _refuse_layout(op: Operator[Any], *args: Any, **kwargs: Any) -> None:
-    for each in (*args, *kwargs.values()):
-        if isinstance(each, Tensor):
-            check_layout(op.name, each)
+    """The kernel for sparse, nested and oneDNN tensors, which raises an error that says what is wrong."""
+    for argument in (*args, *kwargs.values()):
+        if isinstance(argument, Tensor):
+            check_layout(op.name, argument)
 
 
 def _resolve_negation(op: Operator[Any], *args: Any, out: Tensor, **kwargs: Any) -> None:
-    """torch's own fallback for the lazy negative bit fails on an operator that returns nothing."""
+    """The `.out` kernel for lazily negated tensors. torch's own fails on an operator that returns nothing."""
     written = op(op.map_tensors(op.bind(*args, **kwargs), Tensor.resolve_neg), out.resolve_neg())
     if written is not out:
         out.copy_(written)
@@ -90,6 +90,7 @@ def _autocast(op: Operator[Any], key: str, *args: Any, **kwargs: Any) -> Any:
 def _define(
     op: Operator[Any], overload: str, schema: str, autograd_kernel: Callable[[Operator[Any]], Any]
 ) -> None:
+    """Defines one overload, with the kernels that every overload has."""
     _LIBRARY.define(overload + schema, tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(overload, partial(run, op), "CompositeExplicitAutograd")
     torch.library.register_fake(f"redux::{overload}", partial(_fake, op), lib=_LIBRARY)
@@ -98,7 +99,10 @@ def _define(
         _LIBRARY.impl(overload, refuse, key)
     if JaggedTensor is not None:
         torch.library.register_torch_dispatch(
-            f"redux::{overload}", JaggedTensor, lambda *call: refuse(*call[-2], **call[-1]), lib=_LIBRARY
+            f"redux::{overload}",
+            JaggedTensor,
+            lambda cls, func, types, args, kwargs: refuse(*args, **kwargs),
+            lib=_LIBRARY,
         )
     if op.differentiable:
         _LIBRARY.impl(overload, autograd_kernel(op), "Autograd", with_keyset=True)
@@ -107,21 +111,19 @@ def _define(
 
 
 def _define_out(op: Operator[Any]) -> None:
+    """Defines the `.out` overload, and the form of it that torch.compile can trace."""
     name, out = f"{op.name}.out", "Tensor(a!) out"
-    _define(
-        op,
-        name,
-        f"({op.parameters}, {'' if '*,' in op.parameters else '*, '}{out}) -> ()",
-        autograd.out_kernel,
-    )
+    keyword_marker = "" if "*," in op.parameters else "*, "
+    _define(op, name, f"({op.parameters}, {keyword_marker}{out}) -> ()", autograd.out_kernel)
     _LIBRARY.impl(name, partial(_resolve_negation, op), "Negative")
-    # Not a Functionalize kernel: with one, torch refuses stored programs that hold `.out` functionalized.
+    # This is not a Functionalize kernel, because torch would then refuse to load the stored programs that
+    # hold `.out` in its functionalized form.
     if FunctionalTensorMode is not None:
         torch.library.register_torch_dispatch(
             f"redux::{name}", FunctionalTensorMode, partial(tracing.write_a_copy, op), lib=_LIBRARY
         )
 
-    # Dynamo refuses a strided `out=`. This twin takes it by position, and decomposes to `.out`.
+    # Dynamo refuses a strided `out=`. This operator takes it by position, and decomposes to `.out`.
     def into(out: Tensor, *args: Any, **kwargs: Any) -> None:
         op.overloads.out(*args, **kwargs, out=out)
 
@@ -135,12 +137,11 @@ def register(op: Operator[Any]) -> None:
         op.result_names = ("out", "second", "third")[: op.result_count]  # LEGACY
     if op.takes_out and len(op.result_names) > 1:
         raise ValueError(f"{op.name}: only an operator with one result can take out=")
-    keywords = op.parameters.partition("*,")[2]
-    if "Tensor" in keywords or keywords.count("=") < len(keywords.split(",")) * bool(keywords):
+    keyword_only = filter(None, op.parameters.partition("*,")[2].split(","))
+    if any("Tensor" in parameter or "=" not in parameter for parameter in keyword_only):
         raise ValueError(f"{op.name}: a keyword-only parameter needs a default, and cannot be a tensor")
-    _define(
-        op, op.name, f"({op.parameters}) -> ({', '.join(['Tensor'] * len(op.result_names))})", autograd.kernel
-    )
+    returns = ", ".join("Tensor" for _ in op.result_names)
+    _define(op, op.name, f"({op.parameters}) -> ({returns})", autograd.kernel)
     if not hasattr(op, "call_type"):  # LEGACY
         op.adapt_legacy()  # LEGACY
     if op.takes_out:
@@ -175,8 +176,8 @@ def _backward(
     call = call._replace(**{name: tensor for name, tensor in saved_inputs if tensor is not None})
     if op.saves_results:
         results = list(saved[len(op.input_positions) :])
-    found = autograd.gradients(op, call, results, grads, list(compress(op.input_positions, needed)))
-    return [found.get(name) for name in op.tensors(call)]
+    by_name = autograd.gradients(op, call, results, grads, list(compress(op.input_positions, needed)))
+    return [by_name.get(name) for name in op.tensors(call)]
 
 
 _LIBRARY.define(

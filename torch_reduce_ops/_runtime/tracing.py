@@ -1,4 +1,4 @@
-"""The form in which a call enters a functional graph, for torch.compile and AOTInductor."""
+"""How a call enters the functional graph that torch.compile and AOTInductor trace."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def write_a_copy(op: Operator[Any], mode: Any, _: Any, types: Sequence[type], ar
 
 
 def _is_storable(argument: Any) -> bool:
-    """AOTInductor cannot store an infinity, and reads a dtype or an empty list back as something else."""
+    """Whether AOTInductor can store it. It has no infinity, and misreads a dtype or an empty list."""
     if isinstance(argument, list):
         return bool(argument)
     return math.isfinite(argument) if isinstance(argument, float) else not isinstance(argument, torch.dtype)

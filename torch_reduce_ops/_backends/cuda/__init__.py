@@ -1,4 +1,4 @@
-"""CUDA C++ kernels. Their launches are planned in Python, and passed to csrc/cuda/ as bytes."""
+"""The `cuda` backend: the CUDA C++ kernels of csrc/cuda/, whose launches are planned in Python."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def why_unavailable() -> str | None:
 
 @cache
 def _query(device: torch.device) -> DeviceInfo | str:
-    """The GPU, with the architecture that its code was compiled for; or why it has no code."""
+    """Returns the GPU's facts as the compiled kernels see them, or why the library has no code for it."""
     try:
         with torch.cuda.device(device):
             architecture, cluster_blocks = library("cuda").query_device()
@@ -35,14 +35,15 @@ def _query(device: torch.device) -> DeviceInfo | str:
 def why_not(device: torch.device) -> str | None:
     if device.type != "cuda":
         return "takes only CUDA tensors"
-    found = why_unavailable() or _query(device)
-    return found if isinstance(found, str) else None
+    answer = why_unavailable() or _query(device)
+    return answer if isinstance(answer, str) else None
 
 
 def compiled_for(device: torch.device) -> DeviceInfo:
-    found = _query(device)
-    assert isinstance(found, DeviceInfo)
-    return found
+    """Returns the GPU's facts, with the architecture that its kernels were compiled for."""
+    info = _query(device)
+    assert isinstance(info, DeviceInfo)
+    return info
 
 
 def cuda_launch(launcher: str, params: tuple[Any, ...], device: torch.device) -> NativeLaunch:

@@ -1,4 +1,8 @@
-"""Triton kernels, imported and compiled on first use."""
+"""The `triton` backend. Triton is imported, and each kernel compiled, on first use.
+
+With `TRITON_INTERPRET=1` the kernels run on CPU tensors in Triton's interpreter, which is how they are tested
+without a GPU.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ from ..gpu import DeviceInfo, device_info, why_no_gpu, why_too_old
 
 @cache
 def _import() -> bool | str:
-    """Whether the kernels are interpreted, or why they cannot be imported."""
+    """Imports Triton. Returns whether kernels are interpreted, or why it cannot be imported."""
     try:
         from . import launch, pdl, trees  # noqa: F401
         from .reducers import INTERPRETED
@@ -42,10 +46,10 @@ def why_not(device: torch.device) -> str | None:
 
 
 def target_of(device: torch.device) -> DeviceInfo:
-    """For the interpreter, a small GPU of architecture 0."""
+    """Returns the GPU to plan for. The interpreter counts as a small one of architecture 0."""
     return DeviceInfo(2, 0, 0) if _import() is True else device_info(device)
 
 
 def architecture_of(device: torch.device) -> int:
-    """0 for the interpreter."""
+    """Returns 90 for sm_90, and 0 for the interpreter."""
     return target_of(device).architecture

@@ -1,7 +1,7 @@
-"""Compiles and launches a kernel.
+"""Compiles and launches Triton kernels.
 
-Triton's own launcher would compile anew for sizes and strides that are 1 or a multiple of 16, and
-takes three times as long to call. Here a variant is exactly what the plan names.
+This replaces Triton's own `kernel[grid](...)`, which compiles anew whenever a size or a stride becomes 1 or a
+multiple of 16, and takes three times as long to call. Here a plan names exactly the Variant to compile.
 """
 
 from __future__ import annotations
@@ -41,8 +41,10 @@ _ARGUMENTS_ARE_KNOWN = [*map(int, triton.__version__.split(".")[:2])] <= [3, 9]
 
 
 class Pointer(NamedTuple):
+    """A kernel's tensor argument."""
+
     dtype: torch.dtype
-    alignment: int
+    alignment: int  # The compiler may assume that the address is a multiple of this many bytes.
 
 
 class Tiled(NamedTuple):
@@ -57,16 +59,17 @@ Layout = tuple[list[int], list[int]]
 
 
 def tma_layout(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Layout | None:
-    """None if TMA cannot walk these strides. A dim of one element goes with any."""
+    """Returns the layout to tell TMA, or None if it cannot follow these strides."""
     vector, limit = VECTOR_BYTES // dtype.itemsize, (1 << 40) // dtype.itemsize
-    *outer, last = (stride if size > 1 else None for size, stride in zip(shape, strides, strict=True))
-    steps = [vector if each is None else each for each in outer]
-    fits = last in (1, None) and all(0 < each < limit and each % vector == 0 for each in steps)
-    return ([*shape], [*steps, 1]) if fits else None
+    # A dim of one element may have any stride, so it is given one that TMA takes.
+    outer = [stride if size > 1 else vector for size, stride in zip(shape[:-1], strides[:-1], strict=True)]
+    rows_are_dense = shape[-1] <= 1 or strides[-1] == 1
+    fits = rows_are_dense and all(0 < stride < limit and stride % vector == 0 for stride in outer)
+    return ([*shape], [*outer, 1]) if fits else None
 
 
 class Variant(NamedTuple):
-    """A kernel's arguments are its pointers, then 64-bit integers, then the constants."""
+    """What is compiled into a kernel, whose parameters are pointers, 64-bit integers and then constants."""
 
     kernel: Any
     pointers: tuple[Pointer | Tiled, ...]
@@ -74,31 +77,31 @@ class Variant(NamedTuple):
     warps: int
     asserts: bool = False  # Whether `tl.device_assert` is compiled in.
     most_registers: int | None = None
-    stages: int = 3  # Of a loop's loads, in flight through shared memory.
+    stages: int = 3  # How many of a loop's loads are in flight through shared memory.
 
 
 def float_bits(value: float) -> int:
-    """A float32, as one of a kernel's integers."""
+    """Returns the bits of a float32, to pass as one of a kernel's integers."""
     return ctypes.c_int32.from_buffer(ctypes.c_float(value)).value
 
 
 def double_bits(value: float) -> int:
-    """A float64, as one of a kernel's integers."""
+    """Returns the bits of a float64, to pass as one of a kernel's integers."""
     return ctypes.c_int64.from_buffer(ctypes.c_double(value)).value
 
 
 def build(variant: Variant, architecture: int) -> Any:
-    """Triton keeps the result on disk, keyed by the source, its own version and the architecture."""
+    """Compiles a variant. Triton caches it on disk, by the source, its own version and the architecture."""
     names, constants = variant.kernel.arg_names, dict(variant.constants)
     signature = {name: "constexpr" if name in constants else "i64" for name in names}
     hints = {}
-    for place, each in enumerate(variant.pointers):
-        if isinstance(each, Tiled):
-            signature[names[place]] = f"tensordesc<{_TYPES[each.dtype]}{list(each.block)}>"
+    for position, pointer in enumerate(variant.pointers):
+        if isinstance(pointer, Tiled):
+            signature[names[position]] = f"tensordesc<{_TYPES[pointer.dtype]}{list(pointer.block)}>"
         else:
-            signature[names[place]] = f"*{_TYPES[each.dtype]}"
-            hints[place,] = [["tt.divisibility", each.alignment]]
-    # A fused multiply-add would change the bits of a norm.
+            signature[names[position]] = f"*{_TYPES[pointer.dtype]}"
+            hints[position,] = [["tt.divisibility", pointer.alignment]]
+    # Fusion is off, since a fused multiply-add would change the bits of a norm.
     options = {"num_warps": variant.warps, "enable_fp_fusion": False, "num_stages": variant.stages}
     options["launch_pdl"] = constants.get("PDL", False)
     if variant.most_registers:
@@ -110,7 +113,7 @@ def build(variant: Variant, architecture: int) -> Any:
 
 
 def build_to_fit(variant: Variant, architecture: int, shared_bytes: int) -> Any:
-    """With fewer stages if need be. Only the compiler knows how much shared memory a kernel takes."""
+    """Compiles a variant with as many stages as fit in shared memory, which only the compiler knows."""
     kernel = build(variant, architecture)
     if kernel.metadata.shared <= shared_bytes or variant.stages == 1:
         return kernel
@@ -187,7 +190,7 @@ class Launch:
 
     def _descriptors(self, tensors: Sequence[Any]) -> list[Any]:
         tiled: Any = zip(tensors, self.layouts, self.variant.pointers, strict=False)
-        return [TensorDescriptor(tensor, *layout, list(each.block)) for tensor, layout, each in tiled]
+        return [TensorDescriptor(tensor, *layout, list(pointer.block)) for tensor, layout, pointer in tiled]
 
     def __call__(self, first: torch.Tensor, *others: torch.Tensor | None) -> None:
         tensors = first, *others
@@ -198,7 +201,7 @@ class Launch:
         if self._run is None:
             self._kernel = _load(self.variant, self.architecture, index)
             self._run = self._kernel[self.programs, 1, 1]
-        pointers = [0 if each is None else each.data_ptr() for each in tensors]
+        pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         if self.layouts:
             torch.cuda.set_device(index)  # Descriptors need a context, which a new thread lacks.
             pointers[: len(self.layouts)] = self._descriptors(tensors)
@@ -208,8 +211,8 @@ class Launch:
         import numpy  # The interpreter runs on it.
 
         views = [
-            torch.empty(1, dtype=pointer.dtype) if each is None else each.detach().view(pointer.dtype)
-            for each, pointer in zip(tensors, self.variant.pointers, strict=True)
+            torch.empty(1, dtype=pointer.dtype) if tensor is None else tensor.detach().view(pointer.dtype)
+            for tensor, pointer in zip(tensors, self.variant.pointers, strict=True)
         ]
         views[: len(self.layouts)] = self._descriptors(views)
         constants = {name: name != "PDL" and value for name, value in self.variant.constants}
