@@ -26,7 +26,7 @@ from .contenders import PEERS
 from .everyday import everyday_times, layout_times
 from .fused import fused_times
 from .groups import group_times
-from .host import host_times, product_host_times, row_host_times
+from .host import host_times, kind_host_times, row_host_times
 from .measure import Measurement, measure
 from .model import accumulation_times, model_times, override_times
 from .plot import is_plotted, plot
@@ -45,7 +45,7 @@ _ON_ANY_DEVICE: dict[str, Callable[..., Times]] = {
     "groups": group_times,
     "model": model_times,
     "accumulate": accumulation_times,
-    "products-host": product_host_times,
+    "kinds-host": kind_host_times,
 }
 _ON_A_GPU = STUDIES | {"fused": fused_times}
 EXTRAS = (*_ON_ANY_DEVICE, "cliffs", *_ON_A_GPU)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -13,7 +14,7 @@ from torch_reduce_ops._runtime.plans import PLANS_KEPT
 
 from . import rows
 from .cases import ROW_OPS, Case
-from .compare import Times, with_ratios
+from .compare import Function, Times, with_ratios
 from .timing import host_microseconds
 
 
@@ -82,14 +83,45 @@ def row_host_times(backends: Sequence[str], device: torch.device) -> dict[str, d
     return times
 
 
-def product_host_times(backends: Sequence[str], device: torch.device) -> Times:
-    x = torch.randn(1, 2, 4, 16, device=device, dtype=torch.bfloat16 if device.type == "cuda" else None)
-    mask, times = torch.ones(4, 4, dtype=torch.bool, device=device), {}
-    calls = {"linear": (x, x[0, 0]), "attention": (x, x, x), "attention, masked": (x, x, x, mask)}
-    for name, inputs in calls.items():
-        op = "linear" if name == "linear" else "scaled_dot_product_attention"
-        times[name] = {"torch": host_microseconds(partial(getattr(torch.nn.functional, op), *inputs))}
+def kind_host_times(backends: Sequence[str], device: torch.device) -> Times:
+    """Times repeated calls of each kind of operator, with `out=` too, beside the same call of torch's."""
+    redux, functional = torch_reduce_ops, torch.nn.functional
+    x, row = torch.randn(4, 8, device=device), torch.empty(4, device=device)
+    like_x, square = torch.empty_like(x), x.new_empty(4, 4)
+    heads = torch.randn(1, 2, 4, 16, device=device, dtype=torch.bfloat16 if device.type == "cuda" else None)
+    mask = torch.ones(4, 4, dtype=torch.bool, device=device)
+    offsets, index = torch.tensor([0, 1, 4], device=device), torch.tensor([1, 0, 1, 1], device=device)
+
+    def both(name: str, *args: Any, **kwargs: Any) -> tuple[Function, Function]:
+        namesake = getattr(torch, name, None) or getattr(functional, name)
+        return partial(getattr(redux, name), *args, **kwargs), partial(namesake, *args, **kwargs)
+
+    calls = {
+        "add": both("add", x, x),
+        "add, with out": both("add", x, x, out=like_x),
+        "sum": both("sum", x, 1),
+        "sum, with out": both("sum", x, 1, out=row),
+        "softmax": both("softmax", x, 1),
+        "softmax, with out": both("softmax", x, 1, out=like_x),
+        "cumsum": both("cumsum", x, 1),
+        "cumsum, with out": both("cumsum", x, 1, out=like_x),
+        "matmul, with out": both("matmul", x, x.T, out=square),
+        "linear": both("linear", heads, heads[0, 0]),
+        "attention": both("scaled_dot_product_attention", heads, heads, heads),
+        "attention, masked": both("scaled_dot_product_attention", heads, heads, heads, mask),
+        "segment_reduce": (
+            partial(redux.segment_reduce, "sum", x, offsets),
+            partial(torch.segment_reduce, x, "sum", offsets=offsets, unsafe=True),
+        ),
+        "group_reduce": (
+            partial(redux.group_reduce, "sum", x, index, 2),
+            lambda: x.new_zeros(2, 8).index_add_(0, index, x),
+        ),
+    }
+    times = {}
+    for name, (ours, theirs) in calls.items():
+        times[name] = {"torch": host_microseconds(theirs)}
         for backend in backends:
-            with torch_reduce_ops.use_backend(backend):
-                times[name][backend] = host_microseconds(partial(getattr(torch_reduce_ops, op), *inputs))
+            with redux.use_backend(backend):
+                times[name][backend] = host_microseconds(ours)
     return with_ratios(times, backends, "host")

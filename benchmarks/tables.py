@@ -9,7 +9,7 @@ from statistics import geometric_mean
 from .measure import Measurement
 
 
-def _markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [header, *rows]
     widths = [max(len(line[column]) for line in lines) for column in range(len(header))]
     lines.insert(1, ["-" * width for width in widths])
@@ -22,7 +22,7 @@ def _cells(times: Mapping[str, float], names: Iterable[str]) -> list[str]:
 
 def times_table(title: str, rows: Mapping[str, Mapping[str, float]]) -> str:
     names = list(dict.fromkeys(name for times in rows.values() for name in times))
-    return _markdown([title, *names], ([row, *_cells(times, names)] for row, times in rows.items()))
+    return markdown([title, *names], ([row, *_cells(times, names)] for row, times in rows.items()))
 
 
 def _case_cell(each: Measurement, name: str) -> str:
@@ -48,7 +48,7 @@ def cases_table(measurements: Sequence[Measurement]) -> str:
         ]
         for each in measurements
     )
-    table = _markdown(["case", "floor", *names, f"{names[0]} / floor", "selected"], rows)
+    table = markdown(["case", "floor", *names, f"{names[0]} / floor", "selected"], rows)
     return table + "\nIn brackets: after a kernel of torch." * any(each.after_torch for each in measurements)
 
 
@@ -76,4 +76,4 @@ def summary_table(measurements: Sequence[Measurement], backends: Sequence[str]) 
         return [label, str(len(by_case)), f"{mean:.2f}", f"{by_case[worst]:.2f}", worst]
 
     header = ["ratio", "cases", "geometric mean", "worst", "worst case"]
-    return _markdown(header, itertools.starmap(row, ratios.items()))
+    return markdown(header, itertools.starmap(row, ratios.items()))

@@ -20,6 +20,22 @@ def test_prints_a_table_and_writes_json(tmp_path):
     assert cases[1] in done.stdout and "[2/2]" in done.stderr
 
 
+def test_compares_two_reports(tmp_path):
+    for name, (small, large, host) in {"old": (1, 10, 4), "new": (2, 80, 3)}.items():
+        cases = [
+            {"case": "sum f32 [3]", "microseconds": {"auto": small, "eager": 1}},
+            {"case": "sum f32 [9]", "microseconds": {"auto": large, "eager": 1}},
+        ]
+        report = {"seed": 7, "cases": cases, "host": {"add": {"cpu": host, "torch": 1}}}
+        (tmp_path / name).write_text(json.dumps(report))
+    done = run_python("-m", "benchmarks.against", tmp_path / "old", tmp_path / "new", PYTHONPATH=ROOT)
+    lines = [" ".join(line.split()) for line in done.stdout.splitlines()]
+    assert lines[2:] == [
+        "| host | 1 | 0.750 | 0.75 | add (cpu) |",
+        "| sum | 2 | 4.000 | 8.00 | sum f32 [9] (auto) |",
+    ]
+
+
 def test_draws_a_plot(tmp_path):
     pytest.importorskip("matplotlib")
     options = ["--device", "cpu", "--peers", "eager", "--json", str(tmp_path / "times.json")]
@@ -132,7 +148,7 @@ def test_runs_the_studies_against_torch(tmp_path):
         everyday.random_calls = partial(everyday.random_calls, count=2)
         __main__.main()
     """
-    studies = ["products", "attention", "products-host", "groups", "model", "accumulate"]
+    studies = ["products", "attention", "kinds-host", "groups", "model", "accumulate"]
     studies += ["host", "everyday", "layouts", "override"]
     run_python(
         *studies, "--device", "cpu", "--json", str(tmp_path / "times.json"), script=script, PYTHONPATH=ROOT
