@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from torch_reduce_ops._backends import Kernel
-from torch_reduce_ops._backends.cuda import compiled_for, cuda_kernel, tuning
+from torch_reduce_ops._backends.cuda import compiled_for, cuda_launch, tuning
 from torch_reduce_ops._backends.cuda.launch import LaunchConfig, Pdl, launch_config
 from torch_reduce_ops._backends.gpu import MAX_THREADS, WARP, DeviceInfo, accumulator_bytes, divisor, has_pdl
-from torch_reduce_ops._backends.native import pack
 from torch_reduce_ops._core.geometry import ceil_div, next_power_of_two, round_up
+from torch_reduce_ops._core.program import SCRATCH, Program, Step
 from torch_reduce_ops._core.recipe import CHUNK, Finish
 
 from ..problem import ReduceProblem, ViewProblem
@@ -117,13 +116,13 @@ def plan_launches(problem: ReduceProblem, gpu: DeviceInfo) -> Launches:
     return Launches(f"{name} + concurrent fold", [first, (read, s.params), last], scratch_bytes)
 
 
-def plan(problem: ReduceProblem | ViewProblem) -> Kernel:
+def plan(problem: ReduceProblem | ViewProblem) -> Program:
     if isinstance(problem, ViewProblem):
         return strided.plan(problem)
     gpu = compiled_for(problem.device)
     name, params, scratch_bytes = plan_launches(problem, gpu)
     if scratch_bytes and (view := strided.in_place_of(params[-2][0].kernel, problem, gpu)):
         return strided.plan(view)
-    kernel = cuda_kernel(name, problem.device, [("reduce", pack(each)) for each in params], scratch_bytes)
-    # A fold reads its partials from where the scratch memory is passed.
-    return Kernel(name, lambda chunks, out: kernel.run(chunks, out, chunks)) if problem.folds_only else kernel
+    partials = "input" if problem.folds_only else SCRATCH if scratch_bytes else None
+    steps = [Step(cuda_launch("reduce", each, problem.device), ("input", "out", partials)) for each in params]
+    return Program(name, steps, scratch_bytes)

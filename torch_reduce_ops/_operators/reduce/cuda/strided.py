@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import ctypes
 
-from torch_reduce_ops._backends import Kernel, ViewLaunchers
-from torch_reduce_ops._backends.cuda import compiled_for, cuda_kernel, tuning
+from torch_reduce_ops._backends import ViewLaunchers
+from torch_reduce_ops._backends.cuda import compiled_for, tuning
 from torch_reduce_ops._backends.cuda.launch import Pdl
 from torch_reduce_ops._backends.gpu import DeviceInfo, has_pdl
-from torch_reduce_ops._backends.native import library, pack, view_launchers
+from torch_reduce_ops._backends.native import NativeLaunch, library, pack, view_launchers
+from torch_reduce_ops._core.program import SCRATCH, Program, Step
 
 from ..problem import ReduceProblem, ViewProblem, view_of
 from ..stages import SCRATCH_BYTES
@@ -54,8 +55,9 @@ def in_place_of(family: ReduceKernel, problem: ReduceProblem, gpu: DeviceInfo) -
     return found if found and takes(found) else None
 
 
-def plan(problem: ViewProblem) -> Kernel:
+def plan(problem: ViewProblem) -> Program:
     found = launchers(problem)
     scratch = scratch_bytes(found)
     name = "strided + fold" if scratch else "strided"
-    return cuda_kernel(name, problem.device, [("reduce_view", found.params)], scratch)
+    launch = NativeLaunch(library("cuda"), "reduce_view", found.params, problem.device.index)
+    return Program(name, [Step(launch, ("input", "out", SCRATCH if scratch else None))], scratch)
