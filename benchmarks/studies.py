@@ -10,13 +10,15 @@ from functools import partial
 import torch
 
 from torch_reduce_ops._core.geometry import next_power_of_two
+from torch_reduce_ops._core.program import Program
 from torch_reduce_ops._core.recipe import CHUNK
 from torch_reduce_ops._integrations.ranks.ordered import subtree_totals
 from torch_reduce_ops._integrations.ranks.subtrees import split
 from torch_reduce_ops._operators.reduce.problem import ReduceProblem
 from torch_reduce_ops._operators.reductions import REDUCTIONS, Options
+from torch_reduce_ops._runtime.execute import execute
 from torch_reduce_ops._runtime.plans import find_plan
-from torch_reduce_ops._runtime.registration import OPERATORS
+from torch_reduce_ops._runtime.rules import OPERATORS
 
 from . import contenders
 from .cases import Case
@@ -56,6 +58,10 @@ def naive_or_study(device: torch.device) -> Times:
     return times
 
 
+def _run(program: Program, input: torch.Tensor, out: torch.Tensor) -> None:
+    execute(program, input.device, {"input": input, "out": out})
+
+
 def triton_strategy_study(device: torch.device) -> Times:
     """Each strategy of the Triton backend for rows, forced where it can run."""
     from torch_reduce_ops._operators.reduce.triton import plan
@@ -84,10 +90,7 @@ def triton_strategy_study(device: torch.device) -> Times:
             strategies.append(Strategy("split", CHUNK, 1, 1, 2048, 1, True, along=vector))
         row = times[case.name] = {"floor": floor_microseconds(case.input_bytes + expected.nbytes, device)}
         for strategy in strategies:
-            run, out = (
-                plan(problem, strategy).run,
-                torch.empty_like(expected),
-            )
+            run, out = partial(_run, plan(problem, strategy)), torch.empty_like(expected)
             run(inputs[0], out)
             if not same_bits(out, expected):
                 raise RuntimeError(f"{strategy.name} gave a wrong result on {case.name}")

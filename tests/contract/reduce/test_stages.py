@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from samples import OPS_AND_DTYPES, sample
-from support import Fenced, assert_same_bits, name_of, peak_bytes, replanning
+from support import Fenced, assert_same_bits, calls_in_python, name_of, peak_bytes, plan_of, replanning
 
 import torch_reduce_ops as redux
 from torch_reduce_ops._operators.reduce import plan
@@ -17,7 +17,7 @@ LAYOUTS = {
     "transposed": ((8192 * 2, 3), (1, 0), None, "subtrees of 8192"),
     "two dims apart": ((37, 3, 8 * 31, 5), (0, 1, 2, 3), (0, 2), "subtrees of 8"),
     "within a chunk": ((5, 30, 16, 9), (0, 1, 2, 3), (0, 2), "subtrees of 16"),
-    "odd and transposed": ((131, 211), (1, 0), None, "pieces of 1x"),
+    "odd and transposed": ((131, 211), (1, 0), None, "pieces"),
     "odd columns": ((101, 7, 99, 3), (0, 1, 2, 3), (0, 2), "pieces"),
     "short rows": ((9, 11, 3, 13, 5, 7), (0, 1, 2, 3, 4, 5), (1, 3, 5), "pieces"),
 }
@@ -32,6 +32,15 @@ def little_scratch(monkeypatch):
         yield
 
 
+def way_taken(op, input, dims, **options):
+    """Returns how the input is read, judging by the problems that the backend is given."""
+    planned = plan_of(op, input, tuple(dims) if dims else None, **options)
+    problems = [choice.problem for choice in planned.selector.choices]
+    if "copy of input" in planned.program.name:
+        return "pieces" if len(problems) > 1 else "one copy"
+    return f"subtrees of {problems[0].geometry.length}"
+
+
 def laid_out(name, op, dtype, device):
     shape, order, dims, _ = LAYOUTS[name]
     length = math.prod(shape[order[dim]] for dim in dims or order)
@@ -42,7 +51,7 @@ def laid_out(name, op, dtype, device):
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_every_operator_and_dtype(target, name):
     input, dims = laid_out(name, "mean", torch.float32, target.device)
-    assert LAYOUTS[name][3] in redux.explain("mean", input, dims).kernel
+    assert way_taken("mean", input, dims) == LAYOUTS[name][3]
     few = [("mean", torch.float32), OPS_AND_DTYPES[list(LAYOUTS).index(name) * 17 % len(OPS_AND_DTYPES)]]
     if target.interpreted and name not in ("channels last", "odd and transposed"):
         pytest.skip("too large for Triton's interpreter")
@@ -77,8 +86,52 @@ def test_into_a_fenced_out(kernel_target, name):
 def test_conversions(kernel_target, op, source, dtype):
     for shape, dim in (((3, 20001), 1), ((20001, 3), 0), ((900, 31), 1)):
         input = sample(op, source, shape, shape[dim]).to(kernel_target.device)
-        assert "pieces" in redux.explain(op, input, dim, dtype=dtype).kernel
+        assert way_taken(op, input, [dim], dtype=dtype) == "pieces"
         kernel_target.check(op, input, dim=dim, dtype=dtype)
+
+
+@pytest.mark.usefixtures("little_scratch")
+@pytest.mark.parametrize("op", ["argmax", "argmin"])
+def test_indices_of_several_long_rows_in_pieces(kernel_target, op):
+    kernel_target.skip_if_interpreted()
+    for dtype in (torch.int8, torch.float16):
+        input = sample(op, dtype, (3, 3, 3, 20001), 20001).to(kernel_target.device)[:2, :2, :2]
+        for layout in (input, input.movedim(3, 0).contiguous().movedim(0, 3)[..., ::2, :]):
+            kernel_target.check(op, layout, dim=3)
+
+
+def test_a_call_in_stages_does_not_lend_its_first_recipe_to_other_shapes(monkeypatch):
+    monkeypatch.setattr(plan, "_SMALLEST_IN_STAGES_BYTES", 0)
+    input = torch.randn(3, 8200)
+    with replanning():
+        assert "copy" not in redux.explain("mean", input[:, :16:2]).kernel
+        redux.mean(input[:, :16:2])
+        before = calls_in_python()
+        result = redux.mean(input[:2])
+        assert calls_in_python() == before
+    assert_same_bits(result, redux.mean(input[:2].flatten()))
+
+
+@pytest.mark.usefixtures("little_scratch")
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: redux.sum(x[:0], 0),
+        lambda x: redux.sum(x[:0], 1),
+        lambda x: redux.sum(x[:9], 1, dtype=torch.float16),
+        lambda x: redux.nansum(x, 1, dtype=torch.float16),
+        lambda x: redux.argmax(x.t()),
+        lambda x: redux.mean(x[:128].t()),
+        lambda x: redux.add(x, x[0].long()),
+        lambda x: redux.add(x[:0], x[0]),
+    ],
+    ids=["fill", "empty", "copy", "pieces", "indexed pieces", "subtrees", "add with a copy", "empty add"],
+)
+def test_repeated_calls_stay_in_cpp(device, call):
+    input = torch.randn(131, 211, device=device)
+    first, before = call(input), calls_in_python()
+    assert_same_bits(call(input), first)
+    assert calls_in_python() == before
 
 
 @pytest.mark.parametrize("source", [torch.bool, torch.uint8, torch.int8], ids=name_of)
@@ -87,7 +140,7 @@ def test_bytes_are_counted_in_place_while_no_float_would_round(kernel_target, so
         input = sample("sum", source, (3, length)).to(kernel_target.device)
         input[0] = True if source == torch.bool else 255 if source == torch.uint8 else -127
         for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
-            assert ("copy of the input" not in redux.explain("sum", input, 1, dtype=dtype).kernel) == in_place
+            assert ("copy of input" not in redux.explain("sum", input, 1, dtype=dtype).kernel) == in_place
             kernel_target.check("sum", input, dim=1, dtype=dtype)
 
 
@@ -97,7 +150,7 @@ def test_rows_that_are_broadcast_are_reduced_once(kernel_target, keepdim, monkey
     for op, dtype in OPS_AND_DTYPES[:: 1 if kernel_target.fast else 23]:
         input = sample(op, dtype, (4, 1, 70, 1), 70).to(kernel_target.device)[1:].expand(3, 5, 70, 2)
         with replanning():
-            assert "repeat" in redux.explain(op, input, dim=2).kernel
+            assert "copy of out" in redux.explain(op, input, dim=2).kernel
             result = kernel_target.check(op, input, dim=2, keepdim=keepdim)
             fenced = Fenced(result, kernel_target.device, 2)
             kernel_target.check(op, input, dim=2, keepdim=keepdim, out=fenced.out)

@@ -45,7 +45,7 @@ class Launch(NamedTuple):
         return _flatten((self.config, self.arguments))
 
 
-class Plan(NamedTuple):
+class Launches(NamedTuple):
     name: str
     launches: list[Launch]
     scratch_bytes: int = 0

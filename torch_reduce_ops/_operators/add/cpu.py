@@ -1,4 +1,4 @@
-"""`add` on the CPU, by csrc/cpu/add/."""
+"""`add` on the CPU. The kernel is in csrc/cpu/add/, and this packs its parameters."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from torch_reduce_ops._backends import Kernel
-from torch_reduce_ops._backends.cpu import cpu_kernel
+from torch_reduce_ops._backends.cpu import cpu_launch
 from torch_reduce_ops._backends.native import mirrors
+from torch_reduce_ops._core.program import Program
 
 from .problem import AddGeometry, AddProblem
 
@@ -19,5 +19,6 @@ class AddParams(NamedTuple):
     geometry: AddGeometry
 
 
-def plan(problem: AddProblem) -> Kernel:
-    return cpu_kernel("strided", "add", AddParams(problem.dtype, problem.geometry))
+def plan(problem: AddProblem) -> Program:
+    launch = cpu_launch("add", AddParams(problem.dtype, problem.geometry))
+    return Program.of_one_step("strided", launch, "left", "right", "out")

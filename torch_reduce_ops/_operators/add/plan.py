@@ -1,71 +1,63 @@
-"""Collapses an add's layout to a problem, with copies of its operands where it must."""
+"""Plans an add: collapses its layout to a problem, and copies the operands that a kernel cannot take."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-
 import torch
 
-from torch_reduce_ops._backends import Kernel
-from torch_reduce_ops._core.dtypes import converted, roundable
-from torch_reduce_ops._core.geometry import dense_strides
 from torch_reduce_ops._core.operand import Operand
-from torch_reduce_ops._runtime.rules import Planner
+from torch_reduce_ops._runtime.planner import Planner
 
-from .problem import AddProblem, add_geometry
-
-Run = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]
+from .problem import AddGeometry, AddProblem, add_geometry
 
 
-def _copy_as(tensor: torch.Tensor, like: Operand) -> torch.Tensor:
-    copy = torch.empty_strided(like.shape, like.strides, dtype=like.dtype, device=like.device)
-    if tensor.device == like.device:
-        return copy.copy_(roundable(tensor.detach(), like.dtype))
-    # A 0-d CPU tensor travels as a kernel argument, which needs no synchronization.
-    return copy.fill_(converted(tensor.detach(), like.dtype).item())
+def _on_the_device(planner: Planner, input: Operand) -> Operand:
+    """Returns the input, or a temporary on the call's device if it is a 0-d tensor on the CPU.
+
+    `fill_` passes the value as a kernel argument, so it need not wait for the GPU. The dtype stays the same,
+    because `fill_` would refuse a value that overflows where a conversion wraps it or gives infinity.
+    """
+    if input.device == planner.device:
+        return input
+    scalar = planner.temporary((), input.dtype)
+    planner.add_torch_op(torch.ops.aten.fill_.Tensor, scalar, input)
+    return scalar
 
 
-def _with_copies(run: Run, copies: Sequence[Operand | None]) -> Run:
-    def copy_and_run(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor) -> None:
-        left = left if copies[0] is None else _copy_as(left, copies[0])
-        right = right if copies[1] is None else _copy_as(right, copies[1])
-        if copies[2] is None:
-            run(left, right, out)
-        else:
-            temporary = out.new_empty_strided(out.shape, copies[2].strides)
-            run(left, right, temporary)
-            out.detach().copy_(temporary)
-
-    return copy_and_run
+def _converted_layout(input: Operand, dtype: torch.dtype) -> Operand:
+    """Returns the layout in which a kernel would read the input: its own, or that of a converted copy."""
+    return input if input.dtype == dtype else Operand(input.shape, input.dense_strides, dtype, input.device)
 
 
-def _swapping(run: Run) -> Run:
-    return lambda left, right, out: run(right, left, out)
+def _collapse(left: Operand, right: Operand, out: Operand) -> tuple[AddGeometry, bool] | None:
+    strides = left.strides_as(out.shape), right.strides_as(out.shape), out.strides
+    return add_geometry(list(zip(out.shape, *strides, strict=True)))
 
 
-def _dense_like(operand: Operand, result: Operand) -> Operand:
-    """In the result's dtype and on its device, with the dims in the order that they have now."""
-    order = sorted(range(len(operand.shape)), key=lambda dim: operand.strides[dim])
-    return Operand(operand.shape, dense_strides(operand.shape, order), result.dtype, result.device)
+def plan_add(planner: Planner, left: Operand, right: Operand, out: Operand) -> None:
+    """Adds the steps of a call that has been checked."""
+    if 0 in out.shape:
+        return
+    inputs, result = [_on_the_device(planner, input) for input in (left, right)], out
+    left, right = (_converted_layout(input, out.dtype) for input in inputs)
+    collapsed = _collapse(left, right, out)
+    if collapsed is None:
+        # There are too many dims. Dense copies that are all laid out alike collapse to one.
+        left = right = Operand(out.shape, out.dense_strides, out.dtype, out.device)
+        collapsed = _collapse(left, right, left)
+        if tuple(out.strides) != out.dense_strides:
+            result = planner.temporary(out.shape, out.dtype, out.dense_strides)
+    assert collapsed is not None
+    geometry, swaps_inputs = collapsed
 
-
-def plan_add(left: Operand, right: Operand, result: Operand, choose: Planner) -> Kernel:
-    conversions = [None if each[2:4] == result[2:4] else _dense_like(each, result) for each in (left, right)]
-    # If the layout has too many dims, operands that all lie alike collapse to one.
-    dense = _dense_like(result, result)
-    for copies in ([*conversions, None], [dense, dense, None if dense[:4] == result[:4] else dense]):
-        operands = [copy or each for copy, each in zip(copies, (left, right, result), strict=True)]
-        dims = list(zip(result.shape, *(each.strides_as(result.shape) for each in operands), strict=True))
-        if found := add_geometry([] if 0 in result.shape else dims):
-            geometry, swapped = found
-            break
-
-    a, b, c = (each.misalignment for each in operands)
-    kernel = choose(AddProblem(result.device, result.dtype, geometry, (b, a, c) if swapped else (a, b, c)))
-    if 0 in result.shape:
-        return Kernel("none (empty)", lambda *tensors: None)
-    if swapped:
-        kernel = Kernel(kernel.name, _swapping(kernel.run))
-    if any(copies):
-        kernel = Kernel(f"{kernel.name}, with copied operands", _with_copies(kernel.run, copies))
-    return kernel
+    left, right = (
+        input if layout is input else planner.copy_of(input.expand(layout.shape), out.dtype, layout.strides)
+        for input, layout in zip(inputs, (left, right), strict=True)
+    )
+    if swaps_inputs:
+        left, right = right, left
+    misalignments = left.misalignment, right.misalignment, result.misalignment
+    planner.solve(
+        AddProblem(out.device, out.dtype, geometry, misalignments), left=left, right=right, out=result
+    )
+    if result is not out:
+        planner.copy(out, result)

@@ -1,17 +1,19 @@
-"""The rules of `add`."""
+"""Defines the operator `add`. `_runtime/rules.py` says what each rule is for."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Generic
 
 from torch import Tensor
+from typing_extensions import NamedTuple
 
-from torch_reduce_ops._backends import NAMES, Kernel
+from torch_reduce_ops._backends import NAMES
 from torch_reduce_ops._core.dtypes import converted
 from torch_reduce_ops._core.operand import Operand
+from torch_reduce_ops._runtime.planner import Planner
 from torch_reduce_ops._runtime.registration import register
-from torch_reduce_ops._runtime.rules import Call, Operator, Planner, kernels_in
+from torch_reduce_ops._runtime.rules import DEFAULT_RANKING, Operator, TensorT, kernels_in
 
 from ..broadcasting import sum_to_shape
 from .plan import plan_add
@@ -21,47 +23,55 @@ from .shapes import add_dtype, add_result
 _WORTH_A_COMPILE_BYTES = 8 << 20
 
 
-class Add(Operator):
+class AddCall(NamedTuple, Generic[TensorT]):
+    input: TensorT
+    other: TensorT
+
+
+class Add(Operator[AddCall[Any]]):
     name = "add"
     parameters = "Tensor self, Tensor other"
+    call_type = AddCall
     kernels = kernels_in(__package__, NAMES)
     takes_out = elementwise = differentiable = True
 
-    def results(self, call: Call) -> Sequence[Operand]:
-        return [add_result(*call)]
+    def results(self, call: AddCall[Operand]) -> Sequence[Operand]:
+        return [add_result(call.input, call.other)]
 
-    def plan(self, call: Call, results: Sequence[Operand], choose: Planner) -> Kernel:
-        return plan_add(call.input, call.other, results[0], choose)
+    def plan(self, call: AddCall[Operand], results: Sequence[Operand], planner: Planner) -> None:
+        plan_add(planner, call.input, call.other, results[0])
 
     def ranking(self, problem: AddProblem) -> Sequence[str]:
-        g = problem.geometry
-        # The JIT kernels transpose whole vectors, which is a tenth faster.
-        if g.transposed and g.count * problem.dtype.itemsize >= _WORTH_A_COMPILE_BYTES:
-            return "cute", "triton", "cuda"
-        return super().ranking(problem)
+        # The kernels that are compiled on first use transpose whole vectors, which is a tenth faster.
+        is_large = problem.geometry.count * problem.dtype.itemsize >= _WORTH_A_COMPILE_BYTES
+        return ("cute", "triton", "cuda") if is_large and problem.geometry.transposed else DEFAULT_RANKING
 
     def backward(
-        self, call: Call, results: Sequence[Any], grads: Sequence[Any], needed: Sequence[bool]
-    ) -> Sequence[Tensor | None]:
-        return [
-            sum_to_shape(grads[0], each.shape) if wanted else None
-            for each, wanted in zip(call, needed, strict=True)
-        ]
+        self, call: AddCall[Tensor], results: Sequence[Any], grads: Sequence[Any], needed: Collection[str]
+    ) -> Mapping[str, Tensor]:
+        return {name: sum_to_shape(grads[0], getattr(call, name).shape) for name in needed}
 
-    def jvp(self, call: Call, results: Sequence[Any], tangents: Sequence[Any]) -> Sequence[Tensor]:
-        shape, dtype, device = results[0]
-        given = [converted(each, dtype).to(device) for each in tangents if each is not None]
-        return [(self(given) if len(given) == 2 else given[0]).expand(shape).clone()]
+    def jvp(
+        self, call: AddCall[Tensor], results: Sequence[Any], tangents: Mapping[str, Tensor]
+    ) -> Sequence[Tensor]:
+        (result,) = results
+        terms = [converted(tangent, result.dtype).to(result.device) for tangent in tangents.values()]
+        total = self(AddCall(*terms)) if len(terms) == 2 else terms[0]
+        return [total.expand(result.shape).clone()]
 
-    def vmap(self, call: Call, batched: Sequence[bool], size: int) -> Any:
-        inputs = list(zip(call, batched, strict=True))
-        samples = [Operand(each.shape[has:], (), each.dtype, each.device) for each, has in inputs]
-        # A batch of 0-d tensors must promote as each of them would.
-        dtype, rank = add_dtype(*samples), max(len(each.shape) for each in samples)
-        lined_up = [
-            each[(slice(None), *[None] * (rank + 1 - each.dim()))] if has else each for each, has in inputs
+    def vmap(self, call: AddCall[Tensor], batched: Collection[str], size: int) -> Any:
+        """Makes one call, with the batch dims lined up in front of all others."""
+        tensors = self.tensors(call)
+        samples = [
+            Operand(tensor.shape[1:] if name in batched else tensor.shape, (), tensor.dtype, tensor.device)
+            for name, tensor in tensors.items()
         ]
-        return self([converted(each, dtype) for each in lined_up])
+        # The dtype comes from the samples, since a batch of 0-d tensors must promote as each of them would.
+        dtype, rank = add_dtype(*samples), max(len(sample.shape) for sample in samples)
+        for name in batched:
+            while tensors[name].dim() <= rank:
+                tensors[name] = tensors[name].unsqueeze(1)
+        return self(AddCall(**{name: converted(tensor, dtype) for name, tensor in tensors.items()}))
 
 
 register(Add())

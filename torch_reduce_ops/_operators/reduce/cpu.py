@@ -1,4 +1,4 @@
-"""Reductions on the CPU, by csrc/cpu/reduce/."""
+"""Reductions on the CPU. The kernels are in csrc/cpu/reduce/, and this packs their parameters."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from torch_reduce_ops._backends import Kernel, ViewLaunchers
-from torch_reduce_ops._backends.cpu import cpu_kernel
+from torch_reduce_ops._backends import ViewLaunchers
+from torch_reduce_ops._backends.cpu import cpu_launch
 from torch_reduce_ops._backends.native import library, mirrors, pack, view_launchers
 from torch_reduce_ops._core.geometry import ceil_div
+from torch_reduce_ops._core.program import Program
 from torch_reduce_ops._core.recipe import CHUNK, Combine, Finish, Lift, Recipe
 
 from .problem import Geometry, ReduceProblem, View, ViewProblem
@@ -32,28 +33,27 @@ class FoldParams(NamedTuple):
     recipe: Recipe
     rows: int
     chunks: int
-    length: int
+    length: int  # Of a row, in elements. A mean divides by it.
 
 
-def plan(problem: ReduceProblem) -> Kernel:
-    g = problem.geometry
+def plan(problem: ReduceProblem) -> Program:
+    geometry = problem.geometry
     if problem.folds_only:
-        return cpu_kernel(
-            "fold", "fold", FoldParams(problem.recipe, g.rows, ceil_div(g.length, CHUNK), g.length)
-        )
-    return cpu_kernel("tree", "reduce", ReduceParams(problem.recipe, g))
+        params = FoldParams(problem.recipe, geometry.rows, ceil_div(geometry.length, CHUNK), geometry.length)
+        return Program.of_one_step("fold", cpu_launch("fold", params), "input", "out")
+    launch = cpu_launch("reduce", ReduceParams(problem.recipe, geometry))
+    return Program.of_one_step("tree", launch, "input", "out")
 
 
 def launchers(problem: ViewProblem) -> ViewLaunchers:
+    """Returns the general kernel with which the C++ runtime takes a shape that has not been planned."""
     return view_launchers(library("cpu"), pack(ViewParams(problem.view, problem.recipe)))
 
 
 def fold(chunks: Tensor, combine: Combine) -> Tensor:
-    """Adds or multiplies along dim 0 from left to right, in float32 or float64."""
-    totals, recipe = (
-        chunks.new_empty(chunks.shape[1:]),
-        Recipe(chunks.dtype, chunks.dtype, Lift.SAME, combine, Finish.NONE),
-    )
-    kernel = cpu_kernel("fold", "fold", FoldParams(recipe, totals.numel(), len(chunks), 0))
-    kernel.run(chunks.movedim(0, -1).contiguous(), totals)
+    """Adds or multiplies a float32 or float64 CPU tensor along dim 0, strictly from left to right."""
+    totals = chunks.new_empty(chunks.shape[1:])
+    recipe = Recipe(chunks.dtype, chunks.dtype, Lift.SAME, combine, Finish.NONE)
+    launch = cpu_launch("fold", FoldParams(recipe, totals.numel(), len(chunks), length=0))
+    launch(chunks.movedim(0, -1).contiguous(), totals)
     return totals

@@ -1,4 +1,4 @@
-"""A reduction over dims, as its derivatives see it."""
+"""Adapts a reduction over dims to the derivative formulas in `_operators/slopes.py`."""
 
 from __future__ import annotations
 
@@ -15,21 +15,21 @@ from ..slopes import divided_by_count
 
 @dataclass
 class OverDims:
-    """A `slopes.Reduced`."""
+    """One call of a reduction. It implements `slopes.Reduced`, which says what each method is for."""
 
     dims: tuple[int, ...]
     keepdim: bool
-    in_backward: bool
     ord: float
     input: Tensor
-    result: Any
+    result: Any  # A TensorInfo, unless the derivative needs the result's values.
+    in_backward: bool  # False in forward mode.
 
     def __post_init__(self) -> None:
         if isinstance(self.result, Tensor):
-            self.result = self.kept(self.result)
+            self.result = self.with_kept_dims(self.result)
 
-    def kept(self, tensor: Tensor) -> Tensor:
-        """A tensor shaped like the result, with the reduced dims back as size 1."""
+    def with_kept_dims(self, tensor: Tensor) -> Tensor:
+        """Returns a tensor of the result's shape with the reduced dims put back, with size 1."""
         for dim in () if self.keepdim else self.dims:
             tensor = tensor.unsqueeze(dim)
         return tensor

@@ -1,4 +1,8 @@
-"""A reduction as its kernels see it: a recipe, and a layout collapsed to a few dims."""
+"""A reduction as a backend sees it: a recipe (`_core/recipe.py`), and a layout without any tensor.
+
+A row is the sequence of elements that are reduced to one result. Most layouts collapse to two kept dims and
+two reduced ones, which makes a ReduceProblem. Any other layout is a ViewProblem, which only `cuda` takes.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +13,7 @@ from typing import NamedTuple
 import torch
 
 from torch_reduce_ops._core.geometry import VECTOR_BYTES, Dim, collapse
+from torch_reduce_ops._core.operand import Operand
 from torch_reduce_ops._core.recipe import Recipe
 
 _SHORTEST_RUN = 16
@@ -18,11 +23,11 @@ _MOST_VIEW_DIMS = 8
 
 
 class Geometry(NamedTuple):
-    """One result for each (outer, inner), over a row of `length`. Strides count elements.
+    """A collapsed layout, with one row of `length` elements for each index (outer, inner).
 
-    A row is `length / run_length` runs, `run_stride` apart; there are several only where
-    `reduce_stride` is 1. If only one kept dim is left, it is `inner`. A kept dim of size 1 has
-    strides of 0.
+    A row is made of runs of `run_length` elements, which start `run_stride` apart. It has several runs only
+    if `reduce_stride` is 1. If there is only one kept dim, it is `inner`. Strides count elements, and those
+    of a kept dim of size 1 are 0.
     """
 
     outer: int
@@ -46,46 +51,74 @@ class Geometry(NamedTuple):
 
     @property
     def has_dense_results(self) -> bool:
-        """Whether row r's result goes to out[r]."""
-        inner = self.inner == 1 or self.out_inner_stride == 1
-        return inner and (self.outer == 1 or self.out_outer_stride == self.inner)
+        """Whether the result of row r goes to out[r]."""
+        inner_is_dense = self.inner == 1 or self.out_inner_stride == 1
+        return inner_is_dense and (self.outer == 1 or self.out_outer_stride == self.inner)
 
     @property
     def span(self) -> int:
-        """Elements from the input's first to just past its last."""
-        kept = (self.outer - 1) * self.outer_stride + (self.inner - 1) * self.inner_stride
-        return kept + (self.runs - 1) * self.run_stride + (self.run_length - 1) * self.reduce_stride + 1
+        """The number of elements from the input's first to just past its last."""
+        last_row = (self.outer - 1) * self.outer_stride + (self.inner - 1) * self.inner_stride
+        return last_row + (self.runs - 1) * self.run_stride + (self.run_length - 1) * self.reduce_stride + 1
 
 
 def reduce_geometry(kept: Sequence[Dim], reduced: Sequence[Dim], any_order: bool) -> Geometry | None:
-    """None if the layout has too many dims. `kept` has input and out strides, `reduced` the input's."""
+    """Collapses a layout, or returns None if too many dims are left.
+
+    A kept dim is (size, input stride, out stride), and a reduced one is (size, input stride). With
+    `any_order`, the order of a row's elements does not matter, so the reduced dims may be permuted.
+    """
     kept = collapse(sorted(kept, key=lambda dim: dim[1:], reverse=True))
     reduced = collapse(sorted(reduced, key=lambda dim: dim[1], reverse=True) if any_order else reduced)
     if len(kept) > 2 or len(reduced) > 2:
         return None
-    outer, inner = [(1, 0, 0), (1, 0, 0), *kept][-2:]
-    (runs, run_stride), (run_length, stride) = [(1, 0), (1, 1), *reduced][-2:]
-    if runs == 1:
-        run_stride = 0
-    elif stride != 1 or run_length < _SHORTEST_RUN:
+    outer, outer_stride, out_outer_stride = kept[0] if len(kept) == 2 else (1, 0, 0)
+    inner, inner_stride, out_inner_stride = kept[-1] if kept else (1, 0, 0)
+    runs, run_stride = reduced[0] if len(reduced) == 2 else (1, 0)
+    run_length, reduce_stride = reduced[-1] if reduced else (1, 1)
+    if runs > 1 and (reduce_stride != 1 or run_length < _SHORTEST_RUN):
         return None
-    length = runs * run_length
-    return Geometry(
-        outer[0], inner[0], length, outer[1], inner[1], stride, outer[2], inner[2], run_length, run_stride
-    )
+    strides = outer_stride, inner_stride, reduce_stride, out_outer_stride, out_inner_stride
+    return Geometry(outer, inner, runs * run_length, *strides, run_length, run_stride)
+
+
+def kept_and_reduced(input: Operand, dims: Sequence[int], out: Operand) -> tuple[list[Dim], list[Dim]]:
+    """Returns the kept and the reduced dims, as `reduce_geometry` takes them.
+
+    Dims of size 1 are left out, so it does not matter whether `out` keeps the reduced dims.
+    """
+    kept: list[Dim] = []
+    reduced: list[Dim] = []
+    out_strides = (stride for size, stride in zip(out.shape, out.strides, strict=True) if size > 1)
+    for dim, (size, stride) in enumerate(zip(input.shape, input.strides, strict=True)):
+        if size > 1 and dim in dims:
+            reduced.append((size, stride))
+        elif size > 1:
+            kept.append((size, stride, next(out_strides)))
+    return kept, reduced
 
 
 @dataclass(frozen=True)
 class ReduceProblem:
-    """At least one result, each over at least one element."""
+    """A reduction with at least one row, of at least one element. Its buffers are "input" and "out"."""
 
     device: torch.device
     recipe: Recipe
     geometry: Geometry
     input_misalignment: int
     out_misalignment: int
-    # If so, the input is a dense [row][chunk] of the chunks' totals, and may be overwritten.
+    # Whether each chunk has been reduced already, so that only the fold of the chunks is left. "input" is
+    # then a contiguous [row][chunk] of accumulators, which the kernel may overwrite.
     folds_only: bool = False
+
+    @staticmethod
+    def of(recipe: Recipe, input: Operand, dims: Sequence[int], out: Operand) -> ReduceProblem | None:
+        """Returns the problem of reducing `input` over `dims` into `out`, if that layout collapses."""
+        any_order = not recipe.ordered and not recipe.indexed
+        geometry = reduce_geometry(*kept_and_reduced(input, dims, out), any_order)
+        if geometry is None:
+            return None
+        return ReduceProblem(input.device, recipe, geometry, input.misalignment, out.misalignment)
 
     @property
     def element_size(self) -> int:
@@ -97,33 +130,33 @@ class ReduceProblem:
 
     @property
     def suits_single_loads(self) -> bool:
-        """Whether a kernel that loads an element at a time can keep up with the memory."""
+        """Whether a kernel that loads one element at a time can keep up with the memory."""
         return self.element_size > 1 and not self.recipe.indexed
 
     def aligned(self, *counts: int, to: int = VECTOR_BYTES) -> bool:
-        """Whether the input's address, and these counts of elements, are multiples of `to` bytes."""
+        """Returns whether the input's address, and these counts of elements, are multiples of `to` bytes."""
         return self.input_misalignment % to == 0 and all(n * self.element_size % to == 0 for n in counts)
 
 
 class View(NamedTuple):
-    """A layout that has not been collapsed: the twin of csrc/common/view.h. The result is contiguous."""
+    """An input's layout as it is, not collapsed. It mirrors the struct in csrc/common/view.h."""
 
     rank: int
-    reduced: int  # A bit for each dim.
+    reduced: int  # Bit d is set if dim d is reduced.
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
 
 
 def view_of(sizes: Sequence[int], strides: Sequence[int], dims: Sequence[int]) -> View | None:
-    """None if it has too many dims."""
-    rank = len(sizes)
-    spare = (0,) * (_MOST_VIEW_DIMS - rank)
-    view = View(rank, sum(1 << dim for dim in dims), (*sizes, *spare), (*strides, *spare))
-    return view if rank <= _MOST_VIEW_DIMS else None
+    """Returns the View of a reduction over `dims`, or None if the input has too many dims."""
+    if len(sizes) > _MOST_VIEW_DIMS:
+        return None
+    padding = (0,) * (_MOST_VIEW_DIMS - len(sizes))
+    return View(len(sizes), sum(1 << dim for dim in dims), (*sizes, *padding), (*strides, *padding))
 
 
 class ViewProblem(NamedTuple):
-    """For a kernel that takes any strides. The input is not empty."""
+    """A reduction for a kernel that takes any strides. "input" is not empty, and "out" is contiguous."""
 
     device: torch.device
     recipe: Recipe

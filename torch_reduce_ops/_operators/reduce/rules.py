@@ -1,20 +1,23 @@
-"""The rules of the reductions, which all follow from their rows in the table."""
+"""Defines an operator for each row of the table in `_operators/reductions.py`."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Generic
 
 import torch
 from torch import Tensor
+from typing_extensions import NamedTuple
 
-from torch_reduce_ops._backends import NAMES, Kernel
+from torch_reduce_ops._backends import NAMES
 from torch_reduce_ops._core.dtypes import HALVES
 from torch_reduce_ops._core.operand import Operand
+from torch_reduce_ops._runtime.planner import Planner
 from torch_reduce_ops._runtime.registration import register
-from torch_reduce_ops._runtime.rules import AnyShape, Call, Chooser, Operator, kernels_in
+from torch_reduce_ops._runtime.rules import DEFAULT_RANKING, AnyShape, Operator, TensorT, kernels_in
 
-from ..reductions import AUTOCAST_DEVICES, PARTS_OF_A_NORM, REDUCTIONS, Options, Reduction, Result
+from ..reductions import AUTOCAST_DEVICES, PARTS_OF_A_NORM, REDUCTIONS, Options, Reduction, Result, recipe_for
 from ..slopes import SLOPES, USE_THE_INPUT, USE_THE_RESULT, gradient, tangent_of_result
 from . import cpu
 from .cuda import strided
@@ -23,40 +26,56 @@ from .plan import plan_reduction
 from .problem import ReduceProblem, ViewProblem, view_of
 from .shapes import reduced_dims, reduced_shape
 
-_TAKE_VIEWS = {"cpu": cpu, "cuda": strided}
+_KERNELS_FOR_ANY_SHAPE = {"cpu": cpu, "cuda": strided}
 
 
-class Reduce(Operator):
+class ReduceCall(NamedTuple, Generic[TensorT]):
+    input: TensorT
+    dim: Any  # None, or an int for argmax and argmin, or else a list of ints.
+    keepdim: bool
+    dtype: torch.dtype | None = None
+    ord: float = 2
+
+
+class Reduce(Operator[ReduceCall[Any]]):
+    """The rules of one reduction over dims. `_runtime/rules.py` says what each method is for."""
+
+    call_type = ReduceCall
     kernels = kernels_in(__package__, NAMES)
     takes_out = True
 
     def __init__(self, reduction: Reduction) -> None:
         self.reduction, self.name = reduction, reduction.name
-        ord = "float ord=2, " * reduction.takes_ord
+        ord = "float ord=2, " if reduction.takes_ord else ""
         dim = "int?" if reduction.result is Result.INDEX else "int[1]?"
-        dtype = ", *, ScalarType? dtype=None" * reduction.takes_dtype
+        dtype = ", *, ScalarType? dtype=None" if reduction.takes_dtype else ""
         self.parameters = f"Tensor self, {ord}{dim} dim=None, bool keepdim=False{dtype}"
         self.differentiable = self.name in SLOPES
         self.saved_inputs = ("input",) if self.name in USE_THE_INPUT else ()
         self.saves_results = self.name in USE_THE_RESULT
         self.autocast_devices = AUTOCAST_DEVICES.get(self.name, ())
 
-    def results(self, call: Call) -> Sequence[Operand]:
-        dim, keepdim, dtype, ord = Options.of(call)
-        result_dtype = self.reduction.result_dtype(call.input.dtype, dtype)
-        shape = reduced_shape(self.reduction, call.input.shape, dim, keepdim, ord).shape
-        return [Operand.contiguous(shape, result_dtype, call.input.device)]
+    def _dims(self, call: ReduceCall[Any]) -> tuple[int, ...]:
+        return reduced_dims(self.reduction, len(call.input.shape), call.dim)
 
-    def plan(self, call: Call, results: Sequence[Operand], choose: Chooser) -> Kernel:
-        return plan_reduction(self.reduction, call.input, Options.of(call), results[0], choose)
+    def results(self, call: ReduceCall[Operand]) -> Sequence[Operand]:
+        dtype = self.reduction.result_dtype(call.input.dtype, call.dtype)
+        shape = reduced_shape(self.reduction, call.input.shape, call.dim, call.keepdim, call.ord).shape
+        return [Operand.contiguous(shape, dtype, call.input.device)]
 
-    def any_shape(self, call: Call, backend: str, problem: ReduceProblem | ViewProblem) -> AnyShape | None:
-        dims = reduced_dims(self.reduction, len(call.input.shape), call.dim)
-        view = view_of(call.input.shape, call.input.strides, dims)
-        # The norm of one element has a recipe of its own.
-        if backend not in _TAKE_VIEWS or view is None or all(call.input.shape[dim] == 1 for dim in dims):
+    def plan(self, call: ReduceCall[Operand], results: Sequence[Operand], planner: Planner) -> None:
+        plan_reduction(planner, self.reduction, call.input, Options.of(call), results[0])
+
+    def any_shape(self, call: ReduceCall[Operand], backend: str, problem: Any) -> AnyShape | None:
+        input, dims = call.input, self._dims(call)
+        view, length = view_of(input.shape, input.strides, dims), math.prod(input.shape[dim] for dim in dims)
+        # The norm of one element has a recipe of its own, which suits no other shape.
+        if backend not in _KERNELS_FOR_ANY_SHAPE or view is None or length == 1:
             return None
-        launchers = _TAKE_VIEWS[backend].launchers(ViewProblem(problem.device, problem.recipe, view))
+        # The problem's own recipe will not do, since the problem may be only the first of several stages.
+        dtype = self.reduction.result_dtype(input.dtype, call.dtype)
+        recipe = recipe_for(self.reduction.steps(call.ord), input.dtype, dtype, length)
+        launchers = _KERNELS_FOR_ANY_SHAPE[backend].launchers(ViewProblem(input.device, recipe, view))
         return AnyShape(launchers, call.keepdim)
 
     def why_not(self, backend: str, problem: ReduceProblem | ViewProblem) -> str | None:
@@ -65,55 +84,56 @@ class Reduce(Operator):
         return None
 
     def ranking(self, problem: ReduceProblem | ViewProblem) -> Sequence[str]:
-        if isinstance(problem, ViewProblem):
-            return super().ranking(problem)
-        g = problem.geometry
-        shifted = not problem.aligned(g.length, g.inner_stride, to=4)
-        # CuTe's shifts cost up to a quarter more than Triton's single loads there.
-        if g.reduce_stride == 1 and g.length > 512 and problem.element_size == 2 and shifted:
-            return "cuda", "triton", "cute"
-        return super().ranking(problem)
-
-    def _reduced(self, call: Call, result: Any, in_backward: bool) -> OverDims:
-        dims = reduced_dims(self.reduction, len(call.input.shape), call.dim)
-        return OverDims(dims, call.keepdim, in_backward, Options.of(call).ord, call.input, result)
+        if isinstance(problem, ReduceProblem) and problem.element_size == 2:
+            geometry = problem.geometry
+            misaligned = not problem.aligned(geometry.length, geometry.inner_stride, to=4)
+            # On such rows, CuTe's shifted vectors cost up to a quarter more than Triton's single loads.
+            if misaligned and geometry.reduce_stride == 1 and geometry.length > 512:
+                return "cuda", "triton", "cute"
+        return DEFAULT_RANKING
 
     def backward(
-        self, call: Call, results: Sequence[Any], grads: Sequence[Any], needed: Sequence[bool]
-    ) -> Sequence[Tensor]:
-        reduced = self._reduced(call, results[0], True)
-        return [gradient(self.name, reduced, reduced.kept(grads[0]))]
+        self, call: ReduceCall[Tensor], results: Sequence[Any], grads: Sequence[Any], needed: Collection[str]
+    ) -> Mapping[str, Tensor]:
+        reduced = OverDims(self._dims(call), call.keepdim, call.ord, call.input, results[0], in_backward=True)
+        return {"input": gradient(self.name, reduced, reduced.with_kept_dims(grads[0]))}
 
-    def spreads(self, call: Call, results: Sequence[Operand]) -> tuple[bool, ...] | None:
+    def broadcast_gradient(
+        self, call: ReduceCall[Operand], results: Sequence[Operand]
+    ) -> tuple[bool, ...] | None:
         if self.name not in ("sum", "mean") or results[0].dtype != call.input.dtype:
             return None
-        rank = len(call.input.shape)
-        dims = reduced_dims(self.reduction, rank, call.dim)
-        return *(dim in dims for dim in range(rank)), self.name == "mean"
+        dims = self._dims(call)
+        return *(dim in dims for dim in range(len(call.input.shape))), self.name == "mean"
 
-    def jvp(self, call: Call, results: Sequence[Any], tangents: Sequence[Any]) -> Sequence[Tensor | None]:
+    def jvp(
+        self, call: ReduceCall[Tensor], results: Sequence[Any], tangents: Mapping[str, Tensor]
+    ) -> Sequence[Tensor | None]:
         if not results[0].dtype.is_floating_point:
             return [None]
-        reduced = self._reduced(call, results[0], False)
-        total = tangent_of_result(self.name, reduced, tangents[0])
-        return [total if call.keepdim else total.squeeze(reduced.dims)]
-
-    def vmap(self, call: Call, batched: Sequence[bool], size: int) -> Any:
-        """A batch is one more kept dim, so it takes one call and has the bits of the loop."""
-        batch = call.input
-        dims, shape = reduced_shape(
-            self.reduction, batch.shape[1:], call.dim, call.keepdim, Options.of(call).ord
+        reduced = OverDims(
+            self._dims(call), call.keepdim, call.ord, call.input, results[0], in_backward=False
         )
-        if not dims:
-            batch, dims = batch.unsqueeze(-1), (batch.dim() - 1,)
-        dim: Any = [each + 1 for each in dims]
-        if self.reduction.result is Result.INDEX:
-            batch, dim = batch.flatten(dim[0], dim[-1]), dim[0]
-        return self(call._replace(input=batch, dim=dim)).view(batch.shape[0], *shape)
+        tangent = tangent_of_result(self.name, reduced, tangents["input"])
+        return [tangent if call.keepdim else tangent.squeeze(reduced.dims)]
 
-    def autocast(self, call: Call) -> Call:
-        narrow = call.dtype is None and call.input.dtype in HALVES
-        return call._replace(dtype=torch.float32) if narrow else call
+    def vmap(self, call: ReduceCall[Tensor], batched: Collection[str], size: int) -> Any:
+        """The batch is one more kept dim, so it takes one call, which has the same bits as a loop."""
+        batch = call.input
+        dims, shape = reduced_shape(self.reduction, batch.shape[1:], call.dim, call.keepdim, call.ord)
+        if not dims:  # An empty list of dims would mean all of them, so a new dim of size 1 is reduced.
+            batch, dims = batch.unsqueeze(-1), (batch.dim() - 1,)
+        batch_dims = [dim + 1 for dim in dims]
+        if self.reduction.result is Result.INDEX:
+            call = call._replace(input=batch.flatten(batch_dims[0], batch_dims[-1]), dim=batch_dims[0])
+        else:
+            call = call._replace(input=batch, dim=batch_dims)
+        return self(call).view(batch.shape[0], *shape)
+
+    def autocast(self, call: ReduceCall[Tensor]) -> ReduceCall[Tensor]:
+        if call.dtype is None and call.input.dtype in HALVES:
+            return call._replace(dtype=torch.float32)
+        return call
 
 
 for _reduction in (*REDUCTIONS.values(), *PARTS_OF_A_NORM.values()):

@@ -1,8 +1,14 @@
-"""How the GPU backends split long rows. Each split is reduced to a partial, and a fold combines those."""
+"""How the GPU backends cut long rows into splits.
+
+A first kernel reduces each split of a row to a partial. A second one, the fold, combines the row's partials.
+For an ordered recipe a split is a subtree of the fixed order, so the fold first makes the tree over the
+splits of each chunk, and then combines the chunks from left to right.
+"""
 
 from __future__ import annotations
 
 from itertools import pairwise
+from typing import NamedTuple
 
 from torch_reduce_ops._backends.gpu import WARP, accumulator_bytes, has_pdl
 from torch_reduce_ops._core.geometry import ceil_div, next_power_of_two
@@ -10,43 +16,65 @@ from torch_reduce_ops._core.recipe import CHUNK
 
 from .problem import ReduceProblem
 
-_INPUT_PER_PARTIAL = 128
-"""In bytes to a byte. A row just over one split has two partials, and scratch is promised to be under 2%."""
+_INPUT_BYTES_PER_PARTIAL_BYTE = 128
+"""A row that is just longer than a split has two partials, and scratch is promised to stay under 2%."""
+
+# With fewer chunks or more rows than this, the fold is too small a part of the time to need phases.
+_FEWEST_CHUNKS_IN_PHASES = 2048
+_WIDEST_IN_PHASES_BYTES = 32
+
+_PHASE_STARTS = (0, 1 / 8, 3 / 8, 3 / 4)
+"""As fractions of the row. The first phase is short, so that folding starts early."""
 
 
 def shortest_split(problem: ReduceProblem) -> int:
-    """A fold takes a chunk's splits in one warp."""
-    return max(CHUNK // WARP, _INPUT_PER_PARTIAL * accumulator_bytes(problem.recipe) // problem.element_size)
+    """Returns the fewest elements of a split: its partial must be small, and a chunk's must fit one warp."""
+    split_bytes = _INPUT_BYTES_PER_PARTIAL_BYTE * accumulator_bytes(problem.recipe)
+    return max(CHUNK // WARP, split_bytes // problem.element_size)
 
 
 def splits_per_chunk(problem: ReduceProblem, split_length: int) -> int:
-    """The width of the trees in a fold."""
+    """Returns the number of leaves of each tree in the fold, which is a power of two."""
     splits = ceil_div(problem.geometry.length, split_length)
-    return (
-        min(CHUNK // split_length, next_power_of_two(splits)) if splits > 1 and problem.recipe.ordered else 1
-    )
+    if splits == 1 or not problem.recipe.ordered:
+        return 1
+    return min(CHUNK // split_length, next_power_of_two(splits))
 
 
-_FEWEST_CHUNKS_IN_PHASES = 2048
-_WIDEST_IN_PHASES_BYTES = 32
-"""With shorter or more rows, the fold is a small part of the time."""
+class Splits(NamedTuple):
+    """How `triton` and `cute` work through a row. Each phase launches a reading kernel, then a fold."""
 
-_PHASE_STARTS = (0, 1 / 8, 3 / 8, 3 / 4)
-"""The first phase is short, so that folding starts early."""
+    name: str  # What `explain` shows.
+    length: int
+    count: int  # type: ignore[assignment]
+    phases: list[range]  # The splits that each phase covers.
+    has_reads: bool
+    has_folds: bool
 
 
-def phases(problem: ReduceProblem, splits: int, per_chunk: int, architecture: int) -> list[range]:
-    """Cuts a row's splits into ranges that are each read by one launch and folded by the next.
+def plan_splits(problem: ReduceProblem, reader_name: str, split_length: int, architecture: int) -> Splits:
+    """Returns the splits and phases for a reading kernel that takes splits of this length.
 
-    Adding the chunks from left to right is serial, and can take as long as reading them. Where
-    launches can overlap, each range is folded while the next is read.
+    Combining the chunks from left to right is serial, and can take as long as reading them. So where launches
+    can overlap, a very long row is read in four phases, and each is folded while the next is read.
     """
-    chunks, few_rows = (
-        splits // per_chunk,
-        problem.geometry.rows * problem.element_size <= _WIDEST_IN_PHASES_BYTES,
+    if problem.folds_only:
+        split_length = CHUNK
+    count, per_chunk = (
+        ceil_div(problem.geometry.length, split_length),
+        splits_per_chunk(problem, split_length),
     )
-    long_fold = problem.recipe.ordered and few_rows and chunks >= _FEWEST_CHUNKS_IN_PHASES
-    if not (long_fold and has_pdl(architecture)):
-        return [range(splits)]
-    starts = [int(chunks * share) * per_chunk for share in _PHASE_STARTS]
-    return [range(start, stop) for start, stop in pairwise([*starts, splits])]
+    chunks, starts = count // per_chunk, [0]
+    has_few_rows = problem.geometry.rows * problem.element_size <= _WIDEST_IN_PHASES_BYTES
+    if (
+        problem.recipe.ordered
+        and has_few_rows
+        and chunks >= _FEWEST_CHUNKS_IN_PHASES
+        and has_pdl(architecture)
+    ):
+        starts = [int(chunks * fraction) * per_chunk for fraction in _PHASE_STARTS]
+    phases = [range(start, stop) for start, stop in pairwise([*starts, count])]
+    if problem.folds_only:
+        return Splits("fold", split_length, count, phases, has_reads=False, has_folds=True)
+    name = f"{reader_name} + fold" if count > 1 else reader_name
+    return Splits(name, split_length, count, phases, has_reads=True, has_folds=count > 1)

@@ -1,6 +1,8 @@
-"""Reads in place a row whose dims do not merge, as in a whole sum of a channels-last tensor.
+"""Reads rows in place although their dims do not merge, as in the whole sum of a channels-last tensor.
 
-If a power of two divides the last of those dims, each subtree of that size lies along that dim alone.
+Any aligned power of two of a chunk's elements is a subtree of the fixed order (docs/order.md). If that power
+of two divides the last reduced dim, each such subtree lies along that dim alone. So a first stage can reduce
+the subtrees as if they were rows. Their totals are then put in the row's order, and reduced in turn.
 """
 
 from __future__ import annotations
@@ -8,47 +10,67 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from torch import Tensor
-from torch.nn.functional import pad
+from torch_reduce_ops._core.geometry import collapse, contiguous_strides, dense_strides, round_up
+from torch_reduce_ops._core.operand import Operand
+from torch_reduce_ops._core.recipe import CHUNK, Recipe
+from torch_reduce_ops._runtime.planner import Planner
 
-from torch_reduce_ops._backends import Kernel
-from torch_reduce_ops._core.geometry import Dim, collapse, round_up
-from torch_reduce_ops._core.recipe import CHUNK
-
-from .stages import SCRATCH_BYTES, Stages
+from . import stages
+from .problem import ReduceProblem, kept_and_reduced
 
 _SMALLEST_SUBTREE = 8
-"""The partials of smaller ones cost about as much as a copy of the input."""
+"""The partials of smaller subtrees cost about as much as a copy of the input."""
 
 
-def by_subtrees(
-    stages: Stages, kept: Sequence[Dim], reduced: Sequence[Dim], misalignment: int, out_misalignment: int
-) -> Kernel | None:
-    """For a contiguous result. None if the layout does not allow it."""
-    recipe, reduced = stages.recipe, collapse(reduced)
+def plan_by_subtrees(
+    planner: Planner, recipe: Recipe, input: Operand, dims: Sequence[int], out: Operand
+) -> bool:
+    """Adds the reduction's steps and returns True. If the layout does not allow that, it adds nothing."""
+    kept, reduced = kept_and_reduced(input, dims, out)
+    reduced = collapse(reduced)
     if recipe.indexed or len(reduced) < 2:
-        return None
-    *slower, (size, stride) = reduced if recipe.ordered else sorted(reduced)
-    subtree = min(size & -size, CHUNK) if recipe.ordered else size
-    rows, per_row = math.prod(size for size, _ in kept), stages.length // subtree
+        return False
+    # Without an order to keep, the longest dim serves as one whole subtree.
+    *other_reduced, (size, stride) = reduced if recipe.ordered else sorted(reduced)
+    subtree = math.gcd(size, CHUNK) if recipe.ordered else size
+    rows, length = math.prod(out.shape), math.prod(input.shape[dim] for dim in dims)
+    per_row = length // subtree
     per_chunk = min(CHUNK // subtree, per_row) if recipe.ordered else 1
-    padded = round_up(per_row, per_chunk)
-    # Two of these are alive at a time: the partials as they come, in the row's order, and padded.
-    if subtree < _SMALLEST_SUBTREE or 2 * rows * padded * stages.first.result.itemsize > SCRATCH_BYTES:
-        return None
-    dims = [*kept, *slower, (size // subtree, stride * subtree)]
-    in_memory = sorted(range(len(dims)), key=lambda each: -dims[each][1])
-    subtrees = stages.stage(stages.first, [dims[each] for each in in_memory], (subtree, stride), misalignment)
-    if subtrees is None:
-        return None
-    in_order = [in_memory.index(each) for each in range(len(dims))]
-    chunks = stages.over_rows(stages.later, [rows, padded // per_chunk], per_chunk) if per_chunk > 1 else None
-    last = stages.last([rows], padded // per_chunk, out_misalignment)
+    padded_per_row = round_up(per_row, per_chunk)
+    first_stage = stages.first_stage(recipe)
+    partials_bytes = rows * padded_per_row * first_stage.result.itemsize
+    if subtree < _SMALLEST_SUBTREE or 2 * partials_bytes > stages.SCRATCH_BYTES:
+        return False
 
-    def run(input: Tensor, out: Tensor) -> None:
-        partials = subtrees(input).permute(in_order).contiguous().view(rows, per_row)
-        if padded > per_row:
-            partials = pad(partials, (0, padded - per_row), value=recipe.identity)
-        last(chunks(partials) if chunks else partials, out)
+    # The first stage writes its totals in the order in which the subtrees lie in memory.
+    subtree_dims = [*(dim[:2] for dim in kept), *other_reduced, (size // subtree, stride * subtree)]
+    shape, strides = zip(*subtree_dims, strict=True)
+    slowest_first = sorted(range(len(shape)), key=lambda dim: -strides[dim])
+    totals = Operand(shape, dense_strides(shape, reversed(slowest_first)), first_stage.result, input.device)
+    subtrees = input.as_strided((*shape, subtree), (*strides, stride))
+    problem = ReduceProblem.of(first_stage, subtrees, [len(shape)], totals)
+    if problem is None:
+        return False
+    totals = planner.temporary(shape, totals.dtype, totals.strides)
+    planner.solve(problem, input=input, out=totals)
 
-    return Kernel(f"subtrees of {subtree}, in place", run)
+    partials = totals.view(rows, per_row)
+    needs_copy = padded_per_row > per_row or not totals.dense_in(range(len(shape))[::-1])
+    if needs_copy:
+        partials = planner.temporary((rows, padded_per_row), totals.dtype)
+        # The same memory without the padding, with the dims of `totals`.
+        row_dims = len(shape) - len(kept)
+        row_strides = [step * padded_per_row for step in contiguous_strides(shape[:-row_dims])]
+        planner.copy(
+            partials.as_strided(shape, [*row_strides, *contiguous_strides(shape[-row_dims:])]), totals
+        )
+        planner.fill(partials.narrow(1, per_row, padded_per_row - per_row), recipe.identity)
+    if per_chunk > 1:
+        chunks = rows, padded_per_row // per_chunk
+        chunk_totals = totals.view(*chunks) if needs_copy else planner.temporary(chunks, totals.dtype)
+        by_chunk = partials.view(*chunks, per_chunk)
+        stages.reduce_last_dim(planner, stages.later_stage(recipe), by_chunk, chunk_totals)
+        partials = chunk_totals
+    with stages.contiguous_results(planner, recipe, out) as results:
+        stages.finish_partials(planner, recipe, length, partials, results.view(rows))
+    return True

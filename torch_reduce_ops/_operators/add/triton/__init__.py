@@ -1,53 +1,62 @@
-"""`add` in Triton: chooses the tile and the launch."""
+"""`add` in Triton. This chooses the tile for the kernel in kernel.py, and plans its launch."""
 
 from __future__ import annotations
 
-from torch_reduce_ops._backends import Kernel
+from collections.abc import Sequence
+
 from torch_reduce_ops._backends.gpu import has_pdl
-from torch_reduce_ops._backends.triton import architecture_of, tuning
+from torch_reduce_ops._backends.triton import architecture_of
 from torch_reduce_ops._backends.triton.launch import Launch, Pointer, Variant
 from torch_reduce_ops._core.geometry import VECTOR_BYTES, ceil_div
+from torch_reduce_ops._core.program import Program
 
 from ..problem import AddProblem
+from . import tuning
 from .kernel import add_kernel
 
 
+def _contiguous_dim(strides: Sequence[int]) -> int:
+    """Returns which of a tile's two dims has a stride of 1, or -1 if neither has."""
+    return strides.index(1) if 1 in strides[:2] else -1
+
+
+def _elements_per_load(problem: AddProblem) -> int:
+    """Returns the elements of a vector if each operand can be read in aligned vectors, and otherwise 1."""
+    vector = VECTOR_BYTES // problem.dtype.itemsize
+    for strides in problem.geometry.strides:
+        if any(stride % vector for dim, stride in enumerate(strides) if dim != _contiguous_dim(strides)):
+            return 1
+    return 1 if any(problem.misalignments) else vector
+
+
 def plan_launch(problem: AddProblem, architecture: int) -> Launch:
-    g, size = problem.geometry, problem.dtype.itemsize
-    operands = g.strides
-    fastest = [strides[:2].index(1) if 1 in strides[:2] else -1 for strides in operands]
-    vector = VECTOR_BYTES // size
-    if any(problem.misalignments) or any(
-        stride % vector
-        for strides, dim in zip(operands, fastest, strict=True)
-        for at, stride in enumerate(strides)
-        if at != dim
-    ):
-        vector = 1
-    tile0 = tile1 = tuning.ADD_TRANSPOSED_TILE
-    if not g.transposed:
-        elements = tile0 = tuning.ADD_TILE_BYTES // size
-        while g.rank > 1 and tile0 > tuning.ADD_TILE_STEP and tile0 >= 2 * g.sizes[0]:
-            tile0 //= tuning.ADD_TILE_STEP
-        tile1 = elements // tile0
+    geometry, vector = problem.geometry, _elements_per_load(problem)
+    size0, size1, size2, size3 = geometry.sizes
+    if geometry.transposed:
+        tile0 = tile1 = tuning.TRANSPOSED_TILE_ELEMENTS
+    else:
+        tile0, tile1 = tuning.TILE_BYTES // problem.dtype.itemsize, 1
+        while geometry.rank > 1 and tile0 > tuning.TILE_NARROWING and tile0 >= 2 * size0:
+            tile0, tile1 = tile0 // tuning.TILE_NARROWING, tile1 * tuning.TILE_NARROWING
     constants = (
         ("PDL", has_pdl(architecture)),
         ("TILE0", tile0),
         ("TILE1", tile1),
-        *zip(("LEFT_FASTEST", "RIGHT_FASTEST", "OUT_FASTEST"), fastest, strict=True),
+        ("LEFT_FASTEST", _contiguous_dim(geometry.left_strides)),
+        ("RIGHT_FASTEST", _contiguous_dim(geometry.right_strides)),
+        ("OUT_FASTEST", _contiguous_dim(geometry.out_strides)),
         ("VECTOR", vector),
-        ("WHOLE_VECTORS", g.rank > 1 and g.sizes[0] % vector == 0),
+        ("WHOLE_VECTORS", geometry.rank > 1 and size0 % vector == 0),
     )
-    warps = tuning.ADD_TRANSPOSED_WARPS if g.transposed else tuning.ADD_WARPS
-    variant = Variant(add_kernel, (Pointer(problem.dtype, vector * size),) * 3, constants, warps)
-    programs = ceil_div(g.sizes[0], tile0) * ceil_div(g.sizes[1], tile1) * g.sizes[2] * g.sizes[3]
-    return Launch(
-        variant, programs, (*g.sizes[:3], *g.left_strides, *g.right_strides, *g.out_strides), architecture
-    )
+    pointer = Pointer(problem.dtype, vector * problem.dtype.itemsize)
+    warps = tuning.TRANSPOSED_WARPS if geometry.transposed else tuning.WARPS
+    programs = ceil_div(size0, tile0) * ceil_div(size1, tile1) * size2 * size3
+    integers = size0, size1, size2, *geometry.left_strides, *geometry.right_strides, *geometry.out_strides
+    return Launch(Variant(add_kernel, (pointer,) * 3, constants, warps), programs, integers, architecture)
 
 
-def plan(problem: AddProblem) -> Kernel:
-    architecture = architecture_of(problem.device)
-    return Kernel(
-        "square tiles" if problem.geometry.transposed else "tiles", plan_launch(problem, architecture)
+def plan(problem: AddProblem) -> Program:
+    name = "square tiles" if problem.geometry.transposed else "tiles"
+    return Program.of_one_step(
+        name, plan_launch(problem, architecture_of(problem.device)), "left", "right", "out"
     )

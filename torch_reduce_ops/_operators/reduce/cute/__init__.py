@@ -1,24 +1,20 @@
-"""Reductions in the CuTe DSL: turns a family's schedule into launches."""
+"""Reductions in the CuTe DSL. This turns a schedule (families.py) into launches of the kernels/."""
 
 from __future__ import annotations
 
-import torch
-from torch import Tensor
-
-from torch_reduce_ops._backends import Kernel
-from torch_reduce_ops._backends.cute import lazily_bound, tuning
-from torch_reduce_ops._backends.cute.launch import Launch, LaunchConfig, Plan, SignedDivisor
+from torch_reduce_ops._backends.cute import program_of
+from torch_reduce_ops._backends.cute.launch import Launch, LaunchConfig, Launches, SignedDivisor
 from torch_reduce_ops._backends.gpu import MAX_THREADS, WARP, DeviceInfo, accumulator_bytes, device_info
 from torch_reduce_ops._core.geometry import ceil_div, next_power_of_two
-from torch_reduce_ops._core.recipe import CHUNK
-from torch_reduce_ops._core.torch_private.eager import current_cuda_stream
+from torch_reduce_ops._core.program import SCRATCH, Program
 
 from ..problem import ReduceProblem
-from ..splits import phases, splits_per_chunk
+from ..splits import plan_splits, splits_per_chunk
+from . import tuning
 from .families import schedule
 from .variants import Columns, Fold, LongRows, ReduceArguments, ShortRows, TinyRows, Variant
 
-_BODIES = {
+_KERNELS = {
     TinyRows: "short_rows:tiny_rows",
     ShortRows: "short_rows:short_rows",
     LongRows: "long_rows:long_rows",
@@ -28,76 +24,62 @@ _BODIES = {
 
 
 def _launch(variant: Variant, config: LaunchConfig, arguments: ReduceArguments) -> Launch:
-    registers = tuning.WIDE_REGISTERS if isinstance(variant, Columns | Fold) else tuning.REGISTERS
+    registers = tuning.TILE_REGISTERS if isinstance(variant, Columns | Fold) else tuning.ROW_REGISTERS
     if isinstance(variant, Columns) and variant.recipe.indexed:
-        registers *= 2  # An index is two more words for each column.
-    return Launch(f"{__name__}.kernels.{_BODIES[type(variant)]}", registers, variant, config, arguments)
+        registers *= 2  # An index takes two more registers for each column.
+    return Launch(f"{__name__}.kernels.{_KERNELS[type(variant)]}", registers, variant, config, arguments)
 
 
-def _fold(fold: Fold, gpu: DeviceInfo, arguments: ReduceArguments) -> Launch:
-    wanted = next_power_of_two(ceil_div(arguments.covered_splits.value, fold.loads))
-    threads = min(MAX_THREADS, max(arguments.splits_per_chunk, wanted))
-    crowded = arguments.rows * threads >= MAX_THREADS * gpu.multiprocessors
-    rows = (MAX_THREADS if crowded else max(WARP, threads)) // threads
-    slots = threads * fold.loads // arguments.splits_per_chunk if fold.recipe.ordered else threads
-    shared_bytes = rows * slots * accumulator_bytes(fold.recipe)
-    return _launch(
-        fold, LaunchConfig(ceil_div(arguments.rows, rows), threads, rows, 1, shared_bytes), arguments
-    )
+def _fold_launch(fold: Fold, gpu: DeviceInfo, arguments: ReduceArguments) -> Launch:
+    """Gives a row enough threads to load all its partials at once, as far as a block has them."""
+    wanted_threads = next_power_of_two(ceil_div(arguments.covered_splits.value, fold.loads))
+    row_threads = min(MAX_THREADS, max(arguments.splits_per_chunk, wanted_threads))
+    fills_the_gpu = arguments.rows * row_threads >= MAX_THREADS * gpu.multiprocessors
+    block_rows = (MAX_THREADS if fills_the_gpu else max(WARP, row_threads)) // row_threads
+    row_slots = row_threads * fold.loads // arguments.splits_per_chunk if fold.recipe.ordered else row_threads
+    shared_bytes = block_rows * row_slots * accumulator_bytes(fold.recipe)
+    config = LaunchConfig(ceil_div(arguments.rows, block_rows), row_threads, block_rows, 1, shared_bytes)
+    return _launch(fold, config, arguments)
 
 
-def plan_launches(problem: ReduceProblem, gpu: DeviceInfo) -> Plan:
-    g, size, c = problem.geometry, problem.element_size, schedule(problem, gpu)
-    if problem.folds_only:
-        c = c._replace(split_length=CHUNK)
-    splits = ceil_div(g.length, c.split_length)
-    per_chunk = splits_per_chunk(problem, c.split_length)
+def plan_launches(problem: ReduceProblem, gpu: DeviceInfo) -> Launches:
+    geometry, element_size, reader = problem.geometry, problem.element_size, schedule(problem, gpu)
+    splits = plan_splits(problem, reader.name, reader.split_length, gpu.architecture)
     launches = []
-    for covered in phases(problem, splits, per_chunk, gpu.architecture):
+    for phase in splits.phases:
         arguments = ReduceArguments(
-            rows=g.rows,
-            outer=g.outer,
-            inner=SignedDivisor.of(g.inner),
-            length=g.length,
-            outer_stride=g.outer_stride * size,
-            inner_stride=g.inner_stride * size,
-            reduce_stride=g.reduce_stride * size,
-            out_outer_stride=g.out_outer_stride,
-            out_inner_stride=g.out_inner_stride,
-            run_length=SignedDivisor.of(g.run_length),
-            run_stride=g.run_stride * size,
-            span_bytes=g.span * size,
-            split_length=c.split_length,
-            splits=splits,
-            splits_per_chunk=per_chunk,
-            first_split=covered.start,
-            covered_splits=SignedDivisor.of(len(covered)),
-            per_outer=SignedDivisor.of(c.per_outer),
-            blocks_per_split=SignedDivisor.of(c.tasks_per_split),
+            rows=geometry.rows,
+            outer=geometry.outer,
+            inner=SignedDivisor.of(geometry.inner),
+            length=geometry.length,
+            outer_stride_bytes=geometry.outer_stride * element_size,
+            inner_stride_bytes=geometry.inner_stride * element_size,
+            reduce_stride_bytes=geometry.reduce_stride * element_size,
+            out_outer_stride=geometry.out_outer_stride,
+            out_inner_stride=geometry.out_inner_stride,
+            run_length=SignedDivisor.of(geometry.run_length),
+            run_stride_bytes=geometry.run_stride * element_size,
+            span_bytes=geometry.span * element_size,
+            split_length=splits.length,
+            splits=splits.count,
+            splits_per_chunk=splits_per_chunk(problem, splits.length),
+            first_split=phase.start,
+            covered_splits=SignedDivisor.of(len(phase)),
+            per_outer=SignedDivisor.of(reader.per_outer),
+            blocks_per_split=SignedDivisor.of(reader.tasks_per_split),
         )
-        blocks = ceil_div(len(covered) * c.tasks_per_split, c.tasks_per_block)
-        if not problem.folds_only:
-            launches.append(_launch(c.variant, LaunchConfig(blocks, *c.block, c.shared_bytes), arguments))
-        if splits > 1 or problem.folds_only:
-            launches.append(_fold(Fold(problem.recipe), gpu, arguments))
-    if problem.folds_only:
-        return Plan("fold", launches)
-    if splits == 1:
-        return Plan(c.name, launches)
-    return Plan(f"{c.name} + fold", launches, g.rows * splits * accumulator_bytes(problem.recipe))
+        if splits.has_reads:
+            blocks = ceil_div(len(phase) * reader.tasks_per_split, reader.tasks_per_block)
+            launches.append(
+                _launch(reader.variant, LaunchConfig(blocks, *reader.block, reader.shared_bytes), arguments)
+            )
+        if splits.has_folds:
+            launches.append(_fold_launch(Fold(problem.recipe), gpu, arguments))
+    partials = geometry.rows * splits.count if splits.has_reads and splits.has_folds else 0
+    return Launches(splits.name, launches, partials * accumulator_bytes(problem.recipe))
 
 
-def plan(problem: ReduceProblem) -> Kernel:
+def plan(problem: ReduceProblem) -> Program:
     planned = plan_launches(problem, device_info(problem.device))
-    launches, index = lazily_bound(planned, problem.device), problem.device.index
-
-    def run_whole(input: Tensor, out: Tensor) -> None:
-        launches()[0](input.data_ptr(), 0, out.data_ptr(), current_cuda_stream(index))
-
-    def run_split(input: Tensor, out: Tensor) -> None:
-        scratch = input if problem.folds_only else input.new_empty(planned.scratch_bytes, dtype=torch.uint8)
-        arguments = input.data_ptr(), scratch.data_ptr(), out.data_ptr(), current_cuda_stream(index)
-        for launch in launches():
-            launch(*arguments)
-
-    return Kernel(planned.name, run_split if planned.scratch_bytes or problem.folds_only else run_whole)
+    partials = SCRATCH if planned.scratch_bytes else None
+    return program_of(planned, problem.device, "input", "input" if problem.folds_only else partials, "out")

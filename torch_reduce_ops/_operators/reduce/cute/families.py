@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from torch_reduce_ops._backends.cute import tuning
 from torch_reduce_ops._backends.gpu import MAX_SHARED_BYTES, WARP, DeviceInfo, accumulator_bytes
 from torch_reduce_ops._core.geometry import VECTOR_BYTES, ceil_div, next_power_of_two
 from torch_reduce_ops._core.recipe import CHUNK
 
 from ..problem import ReduceProblem
 from ..splits import shortest_split
+from . import tuning
 from .variants import (
     STACK_LEVELS,
     VECTORS_PER_LANE,
@@ -58,10 +58,9 @@ def _tiny_rows(problem: ReduceProblem, unit_bytes: int, units: int) -> Schedule:
 
 def _row_split_length(problem: ReduceProblem, gpu: DeviceInfo) -> int:
     g, size = problem.geometry, problem.element_size
-    longest = tuning.WHOLE_ROW_BYTES if g.rows >= _enough_blocks(gpu) else tuning.UNSPLIT_BYTES
-    if g.length * size <= longest:
+    if g.length * size <= tuning.LONGEST_UNSPLIT_BYTES:
         return g.length
-    split = CHUNK if problem.recipe.ordered else tuning.SPLIT_BYTES // size
+    split = CHUNK if problem.recipe.ordered else tuning.UNORDERED_SPLIT_BYTES // size
     while (
         split * size > tuning.SHORTEST_SPLIT_BYTES
         and g.rows * ceil_div(g.length, split) < gpu.multiprocessors

@@ -5,9 +5,10 @@ from __future__ import annotations
 from enum import IntEnum
 from typing import NamedTuple
 
-from torch_reduce_ops._backends.cute import tuning
 from torch_reduce_ops._backends.cute.launch import Int, SignedDivisor
 from torch_reduce_ops._core.recipe import Recipe
+
+from . import tuning
 
 VECTORS_PER_LANE = 4
 STACK_LEVELS = 3
@@ -76,13 +77,13 @@ class ReduceArguments(NamedTuple):
     outer: Int
     inner: SignedDivisor
     length: Int
-    outer_stride: Int
-    inner_stride: Int
-    reduce_stride: Int
+    outer_stride_bytes: Int
+    inner_stride_bytes: Int
+    reduce_stride_bytes: Int
     out_outer_stride: Int
     out_inner_stride: Int
     run_length: SignedDivisor
-    run_stride: Int
+    run_stride_bytes: Int
     span_bytes: Int
     split_length: Int
     splits: Int

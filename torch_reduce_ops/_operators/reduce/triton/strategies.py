@@ -1,109 +1,111 @@
-"""How the reduce kernel's programs cover a problem. Few classes, so that few kernels are compiled."""
+"""Chooses how the programs of `reduce_kernel` cover a problem.
+
+Each distinct strategy is compiled, so problems are sorted into few classes.
+"""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
 from torch_reduce_ops._backends.gpu import WARP
-from torch_reduce_ops._backends.triton import tuning
 from torch_reduce_ops._core.geometry import VECTOR_BYTES, next_power_of_two
 from torch_reduce_ops._core.recipe import CHUNK
 
 from ..problem import ReduceProblem
 from ..splits import shortest_split
+from . import tuning
 
 
 class Strategy(NamedTuple):
-    """The fields from `rows` on are the kernel's compile-time arguments of the same names."""
+    """A program takes one split of `rows` rows, and reads a span of `width * unroll` of each at a time."""
 
     name: str
     split_length: int
     warps: int
     rows: int
-    width: int
-    unroll: int
-    looped: bool = False
-    along: int = 0
-    across: int = 0
+    width: int  # The tile's extent along a row.
+    unroll: int  # How many neighbouring elements each position of the tile loads and combines by itself.
+    looped: bool = False  # Whether a split may be longer than a span.
+    along: int = 0  # If memory is contiguous along the rows, the elements that one load can take.
+    across: int = 0  # The same, if it is contiguous from each row to the next.
 
 
-def _row_vector(problem: ReduceProblem) -> int:
-    """The elements that one load along a row can take."""
-    g, size = problem.geometry, problem.element_size
-    counts = g.run_length, g.run_stride, g.inner_stride, g.outer_stride
-    if problem.aligned(*counts):
-        return VECTOR_BYTES // size
-    return 8 if (g.length, size) == (8, 1) and problem.aligned(*counts, to=8) else 1
+def _elements_per_load(problem: ReduceProblem) -> int:
+    """Returns how many elements one load along a contiguous row can take."""
+    geometry, element_size = problem.geometry, problem.element_size
+    steps = geometry.run_length, geometry.run_stride, geometry.inner_stride, geometry.outer_stride
+    if problem.aligned(*steps):
+        return VECTOR_BYTES // element_size
+    return 8 if geometry.length == 8 and element_size == 1 and problem.aligned(*steps, to=8) else 1
 
 
 def _long_rows(problem: ReduceProblem, vector: int, unroll: int) -> Strategy:
-    g, size = problem.geometry, problem.element_size
-    warps, span = 1, tuning.MISALIGNED_THREAD_LOADS * WARP
-    if vector > 1:
-        # One-byte elements skip the wide variant, to stay within 20 compiled kernels.
-        wide = size > 1 and g.length * size >= tuning.WIDE_SPAN_BYTES
-        warps, span_bytes = (
-            (tuning.WIDE_WARPS, tuning.WIDE_SPAN_BYTES) if wide else (1, tuning.LOOPED_SPAN_BYTES)
-        )
-        span = span_bytes // size
-    name, split = "looped", g.length
-    if g.length * size > tuning.WHOLE_ROW_BYTES:
-        name, split = "split", CHUNK if problem.recipe.ordered else max(span, tuning.SPLIT_BYTES // size)
-    return Strategy(name, split, warps, 1, span // unroll, unroll, True, along=vector)
+    """Returns a strategy in which a program loops over one row, or over one split of it."""
+    length, element_size = problem.geometry.length, problem.element_size
+    if vector == 1:
+        warps, span = 1, tuning.MISALIGNED_THREAD_LOADS * WARP
+    elif element_size > 1 and length * element_size >= tuning.WIDE_SPAN_BYTES:
+        # One-byte elements go without this variant, to stay within 20 compiled kernels.
+        warps, span = tuning.WIDE_WARPS, tuning.WIDE_SPAN_BYTES // element_size
+    else:
+        warps, span = 1, tuning.LOOPED_SPAN_BYTES // element_size
+    name, split = "looped", length
+    if length * element_size > tuning.LONGEST_UNSPLIT_BYTES:
+        name = "split"
+        split = CHUNK if problem.recipe.ordered else max(span, tuning.UNORDERED_SPLIT_BYTES // element_size)
+    return Strategy(name, split, warps, 1, span // unroll, unroll, looped=True, along=vector)
 
 
 def _rows(problem: ReduceProblem) -> Strategy:
-    g, size, vector = problem.geometry, problem.element_size, _row_vector(problem)
-    span, threads = next_power_of_two(g.length), tuning.SHORT_WARPS * WARP
-    unroll = 1 if vector > 1 or g.runs > 1 else tuning.MISALIGNED_UNROLL
-    if span * size > tuning.LONGEST_PERSISTENT_BYTES or (
-        vector == 1 and span > tuning.LONGEST_MISALIGNED_PERSISTENT
-    ):
+    """Returns a strategy for rows that are contiguous in memory."""
+    span, vector = next_power_of_two(problem.geometry.length), _elements_per_load(problem)
+    span_bytes, misaligned = span * problem.element_size, vector == 1
+    unroll = tuning.MISALIGNED_UNROLL if misaligned and problem.geometry.runs == 1 else 1
+    too_many_registers = misaligned and span > tuning.LONGEST_MISALIGNED_PERSISTENT_ELEMENTS
+    if span_bytes > tuning.LONGEST_PERSISTENT_BYTES or too_many_registers:
         return _long_rows(problem, vector, unroll)
-    name = "tile" if span <= tuning.LONGEST_TILE else "persistent"
-    if vector > 1:
-        return Strategy(
-            name,
-            span,
-            tuning.SHORT_WARPS,
-            max(1, tuning.SHORT_TILE_BYTES // (span * size)),
-            span,
-            1,
-            along=vector,
-        )
-    loads = tuning.MISALIGNED_THREAD_LOADS
-    if span <= tuning.UNROLLED_LENGTH:
+
+    name = "tile" if span <= tuning.LONGEST_TILE_ELEMENTS else "persistent"
+    threads = tuning.SHORT_WARPS * WARP
+    if not misaligned:
+        rows = tuning.SHORT_TILE_BYTES // span_bytes
+    elif span <= tuning.LONGEST_UNROLLED_ELEMENTS:
         span = unroll = max(span, tuning.MISALIGNED_UNROLL)
-        name, loads = "unrolled", tuning.UNROLLED_LENGTH
-    rows = max(1, threads * loads // span)
-    return Strategy(name, span, tuning.SHORT_WARPS, rows, span // unroll, unroll, along=1)
+        name, rows = "unrolled", threads * tuning.LONGEST_UNROLLED_ELEMENTS // span
+    else:
+        rows = threads * tuning.MISALIGNED_THREAD_LOADS // span
+    return Strategy(name, span, tuning.SHORT_WARPS, max(1, rows), span // unroll, unroll, along=vector)
 
 
 def _columns(problem: ReduceProblem) -> Strategy:
-    g, size = problem.geometry, problem.element_size
-    aligned = g.inner_stride == 1 and problem.aligned(g.inner, g.reduce_stride, g.outer_stride)
-    vector = VECTOR_BYTES // size if aligned else 1
-    span = max(2, next_power_of_two(g.length))
-    unroll = min(span, tuning.COLUMN_UNROLL, tuning.COLUMN_THREAD_ELEMENTS // vector)
-    warps = tuning.COLUMN_WARPS if aligned and span > unroll else tuning.SHORT_WARPS
-    # A thread takes one vector across, or several single elements.
-    tile = warps * WARP * (vector if aligned else tuning.MISALIGNED_COLUMNS_PER_THREAD)
-    narrowest = min(
-        max(vector, tuning.COLUMN_TILE_BYTES // size if aligned else tuning.MISALIGNED_COLUMN_TILE),
-        next_power_of_two(g.rows),
-    )
-    # Long splits keep the partials few. Without an order to keep, a loop makes them.
+    """Returns a strategy for rows that are strided, and so lie in memory as the columns of a matrix do."""
+    geometry, element_size = problem.geometry, problem.element_size
+    packed = geometry.inner_stride == 1
+    aligned = packed and problem.aligned(geometry.inner, geometry.reduce_stride, geometry.outer_stride)
+    # A thread takes one vector of neighbouring columns, or else several single ones.
+    if aligned:
+        vector = columns_per_thread = VECTOR_BYTES // element_size
+        fewest_columns = max(vector, tuning.COLUMN_TILE_BYTES // element_size)
+    else:
+        vector, columns_per_thread = 1, tuning.MISALIGNED_COLUMNS_PER_THREAD
+        fewest_columns = tuning.MISALIGNED_COLUMN_TILE_ELEMENTS
+    fewest_columns = min(fewest_columns, next_power_of_two(geometry.rows))
+    padded_length = max(2, next_power_of_two(geometry.length))
+    unroll = min(padded_length, tuning.COLUMN_UNROLL, tuning.COLUMN_THREAD_ELEMENTS // vector)
+    warps = tuning.COLUMN_WARPS if aligned and padded_length > unroll else tuning.SHORT_WARPS
+    tile = warps * WARP * columns_per_thread
+
+    # Long splits keep the partials few. An ordered split is one span, and any other may loop over several.
     shortest = shortest_split(problem)
-    fewest = shortest if problem.recipe.ordered else tuning.SHORTEST_COLUMN_SPAN
-    width = min(span, max(tile // narrowest * unroll, fewest), CHUNK) // unroll
-    rows = max(narrowest, tile // width)
-    across = vector if g.inner_stride == 1 else 0
+    shortest_span = shortest if problem.recipe.ordered else tuning.SHORTEST_COLUMN_SPAN_ELEMENTS
+    width = min(padded_length, max(tile // fewest_columns * unroll, shortest_span), CHUNK) // unroll
     split = width * unroll
-    looped = not problem.recipe.ordered and span > split and (size == 1 or split < shortest)
+    looped = not problem.recipe.ordered and padded_length > split and (element_size == 1 or split < shortest)
     if looped:
-        split = max(split * (tuning.BYTE_COLUMN_LOOPS if size == 1 else 1), shortest)
-    return Strategy("columns", split, warps, rows, width, unroll, looped, across=across)
+        split = max(split * tuning.BYTE_COLUMN_LOOPS if element_size == 1 else split, shortest)
+    columns = max(fewest_columns, tile // width)
+    return Strategy("columns", split, warps, columns, width, unroll, looped, across=vector if packed else 0)
 
 
 def choose_strategy(problem: ReduceProblem) -> Strategy:
-    return (_rows if problem.geometry.reduce_stride == 1 else _columns)(problem)
+    return _rows(problem) if problem.geometry.reduce_stride == 1 else _columns(problem)

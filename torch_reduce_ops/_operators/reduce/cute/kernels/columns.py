@@ -101,7 +101,7 @@ def columns(v: Columns, t: Thread, a: ReduceArguments, input: Value, scratch: Va
     split += a.first_split
     outer, vector = divide(block * Int64(t.size_x) + Int64(t.x), a.per_outer)
     inner, start, exists = vector * width, split * a.split_length, outer < a.outer
-    top = input + outer * a.outer_stride + inner * a.inner_stride + start * a.reduce_stride
+    top = input + outer * a.outer_stride_bytes + inner * a.inner_stride_bytes + start * a.reduce_stride_bytes
     length = select(exists, Int32(smaller(a.length - start, a.split_length)), Int32(0))
     present = clamped(a.inner.value - inner, width)
 
@@ -116,10 +116,10 @@ def columns(v: Columns, t: Thread, a: ReduceArguments, input: Value, scratch: Va
 
     def batch(index: Value) -> Values:
         row = first + index * v.batch_rows * step
-        lowest, left = top + Int64(row) * a.reduce_stride, length - row
-        addresses = [lowest + Int64(offset) * a.reduce_stride for offset in offsets]
+        lowest, left = top + Int64(row) * a.reduce_stride_bytes, length - row
+        addresses = [lowest + Int64(offset) * a.reduce_stride_bytes for offset in offsets]
         if v.access is Access.SHIFTED:
-            highest = lowest + Int64(step * (v.batch_rows - 1)) * a.reduce_stride
+            highest = lowest + Int64(step * (v.batch_rows - 1)) * a.reduce_stride_bytes
             near_end = near_an_end(input, a.span_bytes, lowest, highest) & (left > 0)
             lefts = [select(left > offset, present * r.size, Int32(0)) for offset in offsets]
             vectors = load_vectors(r, v.access, addresses, lefts, lambda: near_end)

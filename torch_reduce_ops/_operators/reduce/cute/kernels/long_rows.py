@@ -48,7 +48,7 @@ def _reduce_lane(
         if not v.in_runs:
             return row + place * r.size
         run, place = divide(place, a.run_length)
-        return row + run * a.run_stride + place * r.size
+        return row + run * a.run_stride_bytes + place * r.size
 
     if v.access is Access.ELEMENTS:
         vectors = gather_vectors(r, lambda i, index: address_of(places[i] + Int64(index)), lefts)
@@ -90,7 +90,7 @@ def long_rows(v: LongRows, t: Thread, a: ReduceArguments, input: Value, scratch:
     row, split = divide(item, a.covered_splits)
     split += a.first_split
     outer, inner = divide(row, a.inner)
-    address = input + outer * a.outer_stride + inner * a.inner_stride
+    address = input + outer * a.outer_stride_bytes + inner * a.inner_stride_bytes
     start = split * a.split_length
     length = Int32(smaller(a.length - start, a.split_length))
     tile_shift = log2(lanes * (VECTORS_PER_LANE * r.per_vector))

@@ -27,9 +27,9 @@ class _Rows:
         inner = tile * step * count + Int64(t.y)
         left = clamped(a.inner.value - inner, step * count)
         self.present = [left > t.size_y * i for i in range(count)]
-        self.addresses = [input + outer * a.outer_stride + inner * a.inner_stride]
+        self.addresses = [input + outer * a.outer_stride_bytes + inner * a.inner_stride_bytes]
         self._results = [result_address(r, a, out, outer, inner)]
-        stride, out_stride = step * a.inner_stride, step * a.out_inner_stride * r.recipe.result.itemsize
+        stride, out_stride = step * a.inner_stride_bytes, step * a.out_inner_stride * r.recipe.result.itemsize
         for _ in range(count - 1):
             self.addresses.append(self.addresses[-1] + stride)
             self._results.append(self._results[-1] + out_stride)
