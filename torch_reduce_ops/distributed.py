@@ -11,11 +11,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ._core.dtypes import check_layout, converted
+from ._core.exchange import Ranks
 from ._core.overlap import overlaps_itself
 from ._core.torch_private.dtensor import is_dtensor
 from ._integrations.ranks.accumulate import start as _start
-from ._integrations.ranks.exchange import Ranks
-from ._integrations.ranks.reduce import describe, reduce_slices
+from ._operators.across_ranks import describe, reduce_slices
 from ._operators.reductions import REDUCTIONS, Options, Reduction, Result
 from ._operators.slopes import divided_by_count
 from ._runtime.arguments import as_dim, as_dtype, as_flag, as_number, as_tensor
@@ -109,7 +109,7 @@ def all_reduce(op: str, tensor: Tensor, *, group: dist.ProcessGroup | None = Non
         if reduction.result is Result.INDEX:
             raise ValueError(f"all_reduce does not take {op}: op must be a reduction that gives values")
         check_layout(name, tensor)
-        ranks.describe({"function": "all_reduce", **describe(reduction, tensor[None], Options([0]))})
+        ranks.describe({"function": "all_reduce", **describe(reduction, tensor[None], Options(0))})
         if overlaps_itself(tensor.shape, tensor.stride()):
             raise RuntimeError("all_reduce cannot write to a tensor that overlaps itself")
         check_writable(name, tensor)

@@ -12,8 +12,8 @@ import pytest
 import torch
 from support import run_python
 
-from torch_reduce_ops._integrations.ranks.exchange import wires
-from torch_reduce_ops._integrations.ranks.subtrees import join, split
+from torch_reduce_ops._core.exchange import transfer_devices
+from torch_reduce_ops._core.subtrees import join, split
 
 gpu = pytest.mark.gpu
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
@@ -97,7 +97,7 @@ def test_the_others_raise_if_a_rank_dies(tmp_path):
 )
 def test_bytes_travel_on_a_device_that_the_group_has_a_backend_for(backends, device, expected):
     tensor = mock.Mock(torch.Tensor, device=torch.device(device))
-    assert [wire.type for wire in wires(backends, tensor)] == expected
+    assert [carrier.type for carrier in transfer_devices(backends, tensor)] == expected
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])

@@ -1,17 +1,36 @@
-"""The operators inside torch's own machinery: its operators, its compiler, and several ranks."""
+"""Connects our operators to the rest of torch.
+
+`switch/` sends torch's own operators to ours, and `ranks/` accumulates gradients across processes. This
+module attaches the parts for DTensor, the FLOP counter and Inductor. Each of those three takes seconds to
+import, so our part is attached only once the program has imported torch's.
+"""
 
 from __future__ import annotations
 
 import importlib
 from functools import cache
+from pathlib import Path
 
 import torch
 
+from .. import _operators
 from .._backends.gpu import why_no_gpu
 from .._core.after_import import after_import
 from .._runtime.registration import before_each_trace
 
+# The versions of torch whose Inductor has passed the tests of inductor.py.
 KNOWN_INDUCTORS = tuple(f"2.{minor}." for minor in range(11, 17))
+
+
+def _import_from_every_kind(module: str) -> None:
+    """Imports `_operators/<kind>/<module>.py` for each kind of operator that has that file."""
+    for path in sorted(Path(_operators.__file__).parent.glob(f"*/{module}.py")):
+        importlib.import_module(f"{_operators.__name__}.{path.parent.name}.{module}")
+
+
+def _support_dtensors() -> None:
+    _import_from_every_kind("sharding")
+    importlib.import_module(".dtensor", __name__)
 
 
 def _fuse_under_inductor() -> None:
@@ -21,12 +40,12 @@ def _fuse_under_inductor() -> None:
 
 @cache
 def prepare_inductor() -> None:
-    """Called once one of our operators may be compiled. Until then, Inductor stays as it is."""
+    """Lets Inductor fuse our reductions. Inductor is left unchanged until one of ours may be compiled."""
     after_import("torch._inductor.compile_fx", _fuse_under_inductor)
 
 
 def follow_torchs_imports() -> None:
-    """Those parts of torch take seconds to import, so that is left to the program."""
-    after_import("torch.distributed.tensor", lambda: importlib.import_module(".dtensor", __name__))
-    after_import("torch.utils.flop_counter", lambda: importlib.import_module(".flops", __name__))
+    """Arranges for each integration to be set up when the program first uses that part of torch."""
+    after_import("torch.distributed.tensor", _support_dtensors)
+    after_import("torch.utils.flop_counter", lambda: _import_from_every_kind("flops"))
     before_each_trace(prepare_inductor)

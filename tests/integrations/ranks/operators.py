@@ -74,6 +74,20 @@ for name, (function, (first, *rest), kept) in CALLS.items():
         for got, wanted in zip((result, *gradients(result, inputs)), expected, strict=True):
             assert_same_bits(got.full_tensor(), wanted, f"{name}, sharded along {dim}")
 
+# The private products do not shard as `matmul` does. Groups of (2, 0, 3) rows leave the last row out.
+ENDS = torch.tensor([2, 2, 5], dtype=torch.int32)
+for function, inputs in [
+    (torch.ops.redux._grouped_matmul, [torch.randn(6, 9), torch.randn(3, 9, 4), ENDS]),
+    (torch.ops.redux._grouped_matmul, [torch.randn(3, 4, 9), torch.randn(9, 6), ENDS]),
+    (torch.ops.redux._grouped_matmul, [torch.randn(4, 6), torch.randn(6, 9), ENDS]),
+    (torch.ops.redux._addmm, [torch.randn(6, 9), torch.randn(9, 4), torch.randn(4)]),
+]:
+    expected = function(*(input.to(device) for input in inputs))
+    for sharded in inputs:
+        for dim in range(sharded.dim()):
+            dtensors = [spread(input, Shard(dim) if input is sharded else Replicate()) for input in inputs]
+            assert_same_bits(function(*dtensors).full_tensor(), expected, f"{sharded.shape} along {dim}")
+
 for name in ("softmax", "log_softmax", "logsumexp"):
     function, empty = CALLS[name][0], X[..., :0].to(device)
     assert_same_bits(function(spread(empty, Shard(2))).full_tensor(), function(empty), f"empty {name}")

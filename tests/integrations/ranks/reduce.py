@@ -13,8 +13,8 @@ from samples import OPS_AND_DTYPES, sample
 from support import assert_same_bits
 
 import torch_reduce_ops as redux
-from torch_reduce_ops._integrations.ranks import ordered
-from torch_reduce_ops._integrations.ranks.exchange import Ranks
+from torch_reduce_ops._core.exchange import Ranks
+from torch_reduce_ops._operators import across_ranks
 from torch_reduce_ops.distributed import all_reduce, reduce
 
 from . import start
@@ -117,7 +117,7 @@ if count > 1:
             all_reduce("sum", x)
         assert bool((x == 1).all())
         assert reduce("sum", x, 1).tolist() == [3 * count] * 2
-    for failure in (*failures[:2], lambda: failing_once(ordered, "finish", 0)):
+    for failure in (*failures[:2], lambda: failing_once(across_ranks, "finish", 0)):
         with failure(), pytest.raises((RuntimeError, MemoryError), match=r"takes only|planted"):
             reduce("sum", x, 1)
         assert reduce("sum", x, 1).tolist() == [3 * count] * 2

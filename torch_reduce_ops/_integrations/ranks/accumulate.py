@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from torch_reduce_ops._core.exchange import Ranks
 from torch_reduce_ops._core.torch_private.data_parallel import (
     fsdp_gathered_parameters,
     fsdp_groups,
@@ -22,7 +23,6 @@ from torch_reduce_ops._core.torch_private.data_parallel import (
     unknown_wrappers,
 )
 
-from .exchange import Ranks
 from .replicated import Replicated, grad_dtype
 from .sharded import Sharded
 from .strays import Strays

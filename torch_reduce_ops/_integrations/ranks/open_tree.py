@@ -10,8 +10,7 @@ from torch import Tensor
 
 from torch_reduce_ops._core.dtypes import widened
 from torch_reduce_ops._core.recipe import CHUNK
-
-from .subtrees import Subtrees
+from torch_reduce_ops._core.subtrees import Subtrees
 
 
 def _add(left: Tensor | None, right: Tensor | None) -> Tensor | None:

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from torch_reduce_ops._core.dtypes import FLOATS, check_dtype, widened
+from torch_reduce_ops._core.exchange import Ranks
 from torch_reduce_ops._core.geometry import ceil_div
 from torch_reduce_ops._core.torch_private.data_parallel import ddp_silenced
 from torch_reduce_ops._core.torch_private.dtensor import is_dtensor
 
-from .exchange import Ranks
 from .open_tree import OpenTree, sizes_of_subtrees
 from .sparse import SparseRows
 

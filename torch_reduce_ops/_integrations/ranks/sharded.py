@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from torch_reduce_ops._core.exchange import Ranks
 from torch_reduce_ops._core.torch_private.data_parallel import (
     fsdp_groups,
     fsdp_intercepted,
@@ -17,7 +18,6 @@ from torch_reduce_ops._core.torch_private.data_parallel import (
     fsdp_taken_gradients,
 )
 
-from .exchange import Ranks
 from .open_tree import OpenTree
 from .replicated import check_grad_dtype, grad_dtype
 

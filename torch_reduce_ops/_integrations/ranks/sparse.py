@@ -5,9 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
+from torch_reduce_ops._core.exchange import Ranks
 from torch_reduce_ops._operators.groups.functions import group_reduce
-
-from .exchange import Ranks
 
 
 class SparseRows:

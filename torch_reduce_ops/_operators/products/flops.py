@@ -1,0 +1,14 @@
+"""Tells torch's `FlopCounterMode` what our products cost. This module is imported when the counter is."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Size
+from torch.utils.flop_counter import register_flop_formula
+
+
+@register_flop_formula([torch.ops.redux.matmul, torch.ops.redux.linear])
+def _product_flops(input: Size, *others: Any, out_shape: Size, **options: Any) -> int:
+    """Counts two for each multiply-add, as torch does. The counter passes the shapes of the tensors."""
+    return 2 * math.prod(out_shape) * input[-1]
