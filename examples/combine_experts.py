@@ -1,4 +1,7 @@
-"""The top-k combine of a mixture of experts: a sum over a short middle dim."""
+"""Combines the outputs of a mixture of experts, with the same bits for a token in any batch.
+
+Each token has gone to k experts, and its result is the weighted sum of their outputs.
+"""
 
 import torch
 
@@ -6,8 +9,8 @@ import torch_reduce_ops as redux
 
 
 def combine(outputs: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    """From (tokens, k, hidden) and (tokens, k) to (tokens, hidden), added in float32."""
-    return redux.sum(outputs * weights.unsqueeze(-1), dim=1)
+    """Returns the (tokens, hidden) sum of `outputs` (tokens, k, hidden) times `weights` (tokens, k)."""
+    return redux.sum(outputs * weights.unsqueeze(-1), dim=1)  # The additions are in float32.
 
 
 if __name__ == "__main__":

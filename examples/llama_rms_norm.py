@@ -1,4 +1,7 @@
-"""A model that we did not write, with and without `override_torch`. Needs `transformers`."""
+"""Makes the Llama RMSNorm of `transformers` independent of the batch size, without editing it.
+
+That module calls torch's `mean`, which `override_torch` replaces. Plain torch shows the difference on a GPU.
+"""
 
 import torch
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
@@ -7,13 +10,18 @@ import torch_reduce_ops as redux
 
 torch.manual_seed(0)
 with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-    norm, batch = LlamaRMSNorm(4096), torch.randn(256, 4096)
+    norm, rows = LlamaRMSNorm(4096), torch.randn(256, 4096)
+
+
+def run_in_batches(batch_size: int) -> torch.Tensor:
+    return torch.cat([norm(batch) for batch in rows.split(batch_size)])
 
 
 def rows_that_depend_on_the_batch() -> int:
-    """Of 256 rows, each run in batches of 1, 7 and 256."""
-    alone, *others = (torch.cat([norm(part) for part in batch.split(size)]) for size in (1, 7, 256))
-    return int((torch.stack(others) != alone).any(0).any(-1).sum())
+    """Returns how many rows have other bits in a batch of 7 or of 256 than they have alone."""
+    alone = run_in_batches(1)
+    differs = (run_in_batches(7) != alone) | (run_in_batches(256) != alone)
+    return int(differs.any(dim=-1).sum())
 
 
 print(f"torch:          {rows_that_depend_on_the_batch()} of 256 rows depend on the batch size")

@@ -1,4 +1,8 @@
-"""Merges bit masks with OR: the tokens that any of a request's grammar states allows."""
+"""Merges bit masks with `bitwise_or_reduce`, as a server does for decoding that follows a grammar.
+
+A request can be in several states of its grammar at once, and each state allows some tokens. The request may
+produce any token that at least one of its states allows.
+"""
 
 import torch
 
@@ -10,7 +14,7 @@ allowed = torch.rand(requests, states, vocabulary, device=device) < 0.01
 
 
 def to_words(flags: torch.Tensor) -> torch.Tensor:
-    """64 tokens to an int64."""
+    """Packs every 64 bools of the last dim into the bits of one int64."""
     bits = flags.unflatten(-1, (-1, 64)).long() << torch.arange(64, device=device)
     return redux.bitwise_or_reduce(bits, dim=-1)
 

@@ -1,4 +1,8 @@
-"""One layer of a graph network: each node takes the mean of its neighbours' messages."""
+"""Runs one layer of a graph network with `group_reduce`.
+
+Each edge carries a message from its source node to its target node, and each node takes the mean of the
+messages that it receives. No atomic additions are used, so every run gives the same bits.
+"""
 
 import torch
 

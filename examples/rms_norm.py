@@ -1,4 +1,4 @@
-"""An RMSNorm whose output for a row is the same at every batch size."""
+"""Builds an RMSNorm on `redux.mean`, so that a row's output is the same at every batch size."""
 
 import torch
 
@@ -12,9 +12,9 @@ class RMSNorm(torch.nn.Module):
         self.eps = eps
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        wide = x.float()
-        mean_square = redux.mean(wide * wide, dim=-1, keepdim=True)
-        return self.weight * (wide * torch.rsqrt(mean_square + self.eps)).to(x.dtype)
+        x_float32 = x.float()
+        mean_square = redux.mean(x_float32 * x_float32, dim=-1, keepdim=True)
+        return self.weight * (x_float32 * torch.rsqrt(mean_square + self.eps)).to(x.dtype)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""A sum that does not depend on the number of ranks: torchrun --nproc-per-node=2 examples/sharded_sum.py"""
+"""Sums a tensor that is sharded across ranks, with the bits that one process would get.
+
+Run it with any number of ranks: torchrun --nproc-per-node=2 examples/sharded_sum.py
+"""
 
 import torch
 import torch.distributed as dist
@@ -7,12 +10,13 @@ import torch_reduce_ops as redux
 
 dist.init_process_group("gloo")
 torch.manual_seed(0)
-whole = torch.randn(4, 100003)
-mine = whole.tensor_split(dist.get_world_size(), dim=1)[dist.get_rank()]
+full_tensor = torch.randn(4, 100003)  # The seed makes it the same on every rank.
+shard = full_tensor.tensor_split(dist.get_world_size(), dim=1)[dist.get_rank()]
 
-totals = redux.distributed.reduce("sum", mine, dim=1)
-assert torch.equal(totals, redux.sum(whole, dim=1))
+totals = redux.distributed.reduce("sum", shard, dim=1)
+assert torch.equal(totals, redux.sum(full_tensor, dim=1))
 
+# Each rank sets one bit, and a bitwise OR gives every rank all of them.
 flags = torch.tensor([1 << dist.get_rank()])
 redux.distributed.all_reduce("bitwise_or_reduce", flags)
 assert flags == 2 ** dist.get_world_size() - 1
