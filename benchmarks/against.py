@@ -15,7 +15,7 @@ from torch_reduce_ops._backends import NAMES
 
 from .tables import markdown
 
-_OUR_COLUMNS = ("auto", "invariant", *NAMES)
+_OUR_COLUMNS = ("auto", "invariant", "ours", *NAMES)
 
 
 def our_times(report_path: Path) -> dict[str, dict[str, float]]:
