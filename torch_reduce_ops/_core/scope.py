@@ -1,4 +1,4 @@
-"""A setting that holds from entry to exit, as a context manager or a decorator."""
+"""The context manager that `invariant`, `override_torch` and `use_backend` return."""
 
 from __future__ import annotations
 
@@ -11,27 +11,28 @@ R = TypeVar("R")
 
 
 class Scope:
-    """`enter` applies the setting, and returns what undoes it.
+    """Holds a setting from entry to exit, as a context manager or as a decorator. It may be entered again.
 
-    With `contextlib.contextmanager`, the setting would also end when the last reference to it went.
+    `enter` applies the setting, and returns the function that undoes it. `contextlib.contextmanager` would
+    not do, since its setting would also end when the last reference to it went.
     """
 
     def __init__(self, enter: Callable[[], Callable[[], None]]) -> None:
         self._enter = enter
-        self._undo: list[Callable[[], None]] = []
+        self._undo_stack: list[Callable[[], None]] = []
 
     def __enter__(self) -> None:
-        self._undo.append(self._enter())
+        self._undo_stack.append(self._enter())
 
     def __exit__(self, *exception: object) -> None:
-        if not self._undo:
+        if not self._undo_stack:
             raise RuntimeError("this context was left more often than it was entered")
-        self._undo.pop()()
+        self._undo_stack.pop()()
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
         @functools.wraps(function)
-        def inside(*args: P.args, **kwargs: P.kwargs) -> R:
+        def call_in_scope(*args: P.args, **kwargs: P.kwargs) -> R:
             with Scope(self._enter):  # A new one, since threads may call at once.
                 return function(*args, **kwargs)
 
-        return inside
+        return call_in_scope

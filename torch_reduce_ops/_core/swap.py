@@ -1,4 +1,4 @@
-"""Changes one of torch's settings or attributes for a while."""
+"""Changes one of torch's settings or attributes for a while, and then restores it."""
 
 from __future__ import annotations
 
@@ -6,32 +6,38 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-_INHERITED = object()
+_NOT_HELD = object()
+_INHERITED = object()  # Stands for an attribute that a class has only from its base classes.
 
 
 class Swap:
-    """While it is held, the value that `read` finds is replaced by `change` of it.
+    """A temporary change to a value that `read()` gets and `write(value)` sets.
 
-    `hold` may be interrupted anywhere, as by Ctrl-C, and called again: the original value is not lost.
+    While the swap is held, the value is `change(original)`.
     """
 
     def __init__(
         self, read: Callable[[], Any], write: Callable[[Any], Any], change: Callable[[Any], Any]
     ) -> None:
         self._read, self._write, self._change = read, write, change
-        self._original: tuple[Any, ...] = ()
+        self._original: Any = _NOT_HELD
 
     def hold(self, is_held: bool) -> None:
+        """Makes the change, or undoes it.
+
+        It may be called twice alike, or be interrupted anywhere, as by Ctrl-C: the original is never lost.
+        """
         if is_held:
-            self._original = self._original or (self._read(),)
-            self._write(self._change(self._original[0]))
-        elif self._original:
-            self._write(self._original[0])
-            self._original = ()
+            if self._original is _NOT_HELD:
+                self._original = self._read()
+            self._write(self._change(self._original))
+        elif self._original is not _NOT_HELD:
+            self._write(self._original)
+            self._original = _NOT_HELD
 
 
 def wrapped_attribute(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Swap:
-    """Replaces a module's function or a class's method, which may be inherited, by `wrap` of it."""
+    """Returns a swap that replaces a module's function, or a class's own or inherited method, by `wrap` of it."""
 
     def write(value: Any) -> None:
         if value is not _INHERITED:
@@ -39,7 +45,7 @@ def wrapped_attribute(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Swap
         elif name in vars(owner):
             delattr(owner, name)
 
-    def change(own: Any) -> Any:
-        return wrap(getattr(super(owner, owner), name) if own is _INHERITED else own)
+    def change(original: Any) -> Any:
+        return wrap(getattr(super(owner, owner), name) if original is _INHERITED else original)
 
     return Swap(partial(vars(owner).get, name, _INHERITED), write, change)

@@ -46,10 +46,11 @@ def test_ctrl_c_at_any_step_of_entering_or_leaving():
             steps = itertools.count()
 
             def trace(frame, event, argument):
-                if "switch" not in frame.f_code.co_filename and "swap" not in frame.f_code.co_filename:
+                if not any(part in frame.f_code.co_filename for part in ("_integrations/switch", "swap.py")):
                     return None
                 # Nothing can guard the first lines of a function, which come before its `try`.
-                if event == "line" and frame.f_code.co_name not in ("_set", "_enter") and next(steps) == step:
+                is_guarded = frame.f_code.co_name not in ("set_request", "enter")
+                if event == "line" and is_guarded and next(steps) == step:
                     raise KeyboardInterrupt
                 return trace
 

@@ -13,8 +13,8 @@ from support import assert_same_bits, bits, threads
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_reduce_ops as redux
-from torch_reduce_ops._integrations.switch.covers import covers_by_operator
-from torch_reduce_ops._integrations.switch.table import Verdict, verdict_on
+from torch_reduce_ops._integrations.switch.cover_kernels import cover_kernels
+from torch_reduce_ops._integrations.switch.table import Status, status_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 PARTS, BATCH, LARGE = 4, 67, 100_000
@@ -220,7 +220,7 @@ def pointwise_operators():
         packet, _, overload = name.removeprefix("aten::").partition(".")
         if name.startswith("aten::") and "polynomial" not in name:
             operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
-            is_like = packet.endswith("_backward") and verdict_on(operator) is Verdict.VOUCHED
+            is_like = packet.endswith("_backward") and status_of(operator) is Status.INVARIANT
             is_like &= "pool" not in packet and "slice" not in packet and "select" not in packet
             if (torch.Tag.pointwise in operator.tags or is_like) and not operator._schema.is_mutable:
                 yield operator
@@ -281,6 +281,6 @@ def test_elementwise_operators_on_any_number_of_threads(count):
 
 
 def test_in_place_and_out_forms_are_found():
-    names = {each.name().removeprefix("aten::") for each in covers_by_operator()}
+    names = {kernel.operator.name().removeprefix("aten::") for kernel in cover_kernels(in_override=False)}
     wanted = "addmm_ addmm.out mm.out cumsum_ index_add_ scatter_add.out _index_put_impl_ index_copy_"
     assert set(wanted.split()) <= names

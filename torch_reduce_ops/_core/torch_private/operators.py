@@ -1,4 +1,4 @@
-"""Finding torch's operators, and reading their schemas."""
+"""The private parts of torch's dispatcher that the switch uses, to find, inspect and copy operators."""
 
 from __future__ import annotations
 
@@ -10,108 +10,128 @@ import torch
 
 from ..swap import Swap, wrapped_attribute
 from .eager import schema_of
-from .lookup import OpOverload, required
+from .lookup import KeySet, OpOverload, required
 
-_INVARIANT = "invariant and audit"
+_FEATURE = "invariant and audit"
 
 
-def _find(name: str) -> OpOverload | None:
-    """Such as "aten::sum.out"."""
+def find_operator(name: str) -> OpOverload | None:
+    """Returns the overload with a name such as "aten::sum.out", or None if there is none."""
     namespace, _, rest = name.partition("::")
     packet, _, overload = rest.partition(".")
     return getattr(getattr(getattr(torch.ops, namespace), packet, None), overload or "default", None)
 
 
 def aten_operator(name: str) -> OpOverload | None:
-    return _find(f"aten::{name}")
+    return find_operator(f"aten::{name}")
 
 
-def all_operators(in_namespace: Callable[[str], bool]) -> list[Any]:
-    """Every registered operator in those namespaces, except those of this package."""
-    names = required(_INVARIANT, "torch._C:_dispatch_get_all_op_names")()
+def base_name(operator: OpOverload) -> str:
+    """Returns an operator's name without its overload: "aten::sum" for `aten.sum.out`."""
+    return str(operator.name()).partition(".")[0]
+
+
+def all_operators(is_wanted_namespace: Callable[[str], bool]) -> list[OpOverload]:
+    """Returns every registered operator in the wanted namespaces, except those of this package."""
+    names = required(_FEATURE, "torch._C:_dispatch_get_all_op_names")()
     wanted = [
-        each for each in names if in_namespace(each.partition("::")[0]) and not each.startswith("redux")
+        name
+        for name in names
+        if is_wanted_namespace(name.partition("::")[0]) and not name.startswith("redux")
     ]
-    return [*filter(None, map(_find, wanted))]
+    return list(filter(None, map(find_operator, wanted)))
 
 
-def _has_kernel(operator: OpOverload, key: str) -> bool:
-    return bool(required(_INVARIANT, "torch._C:_dispatch_has_kernel_for_dispatch_key")(operator.name(), key))
-
-
-def has_cpu_kernel(operator: OpOverload) -> bool:
-    return _has_kernel(operator, "CPU")
+def has_kernel_for(operator: OpOverload, key: str) -> bool:
+    return bool(required(_FEATURE, "torch._C:_dispatch_has_kernel_for_dispatch_key")(operator.name(), key))
 
 
 def is_composite(operator: OpOverload) -> bool:
-    """Whether it only calls other operators, whatever its device."""
-    has_own = any(_has_kernel(operator, key) for key in ("CPU", "CUDA"))
-    return _has_kernel(operator, "CompositeImplicitAutograd") and not has_own
+    """Whether an operator only calls other operators, on the CPU and on CUDA."""
+    has_device_kernel = has_kernel_for(operator, "CPU") or has_kernel_for(operator, "CUDA")
+    return has_kernel_for(operator, "CompositeImplicitAutograd") and not has_device_kernel
+
+
+def has_own_kernels(operator: OpOverload) -> bool:
+    """Whether an operator has kernels of its own that read tensors: it is neither composite nor a factory."""
+    if not required(_FEATURE, "torch._C:_dispatch_has_kernel")(operator.name()):
+        return False
+    parameters = schema_of(operator).arguments
+    takes_tensors = any("Tensor" in str(parameter.type) for parameter in parameters)
+    is_factory = any(parameter.name == "pin_memory" for parameter in parameters)
+    return takes_tensors and not is_factory and not is_composite(operator)
 
 
 def vmap_decomposition_keys(operator: OpOverload) -> list[str]:
-    """Where vmap would take a composite operator apart."""
-    keys = ["FuncTorchBatched", *["FuncTorchVmapMode"] * _has_kernel(operator, "FuncTorchVmapMode")]
-    return keys if is_composite(operator) else []
+    """Returns the dispatch keys at which vmap would take an operator apart. It does so to composite ones."""
+    if not is_composite(operator):
+        return []
+    has_mode_kernel = has_kernel_for(operator, "FuncTorchVmapMode")
+    return ["FuncTorchBatched", "FuncTorchVmapMode"] if has_mode_kernel else ["FuncTorchBatched"]
 
 
 @cache
 def tensor_parameters(operator: OpOverload) -> list[int]:
-    return [at for at, each in enumerate(schema_of(operator).arguments) if str(each.type) == "Tensor"]
-
-
-def reaches_a_device(operator: OpOverload) -> bool:
-    """Whether it has kernels of its own that read tensors. A factory chooses its device itself."""
-    if not required(_INVARIANT, "torch._C:_dispatch_has_kernel")(operator.name()):
-        return False
-    arguments = schema_of(operator).arguments
-    is_factory = any(each.name == "pin_memory" for each in arguments)
-    return any("Tensor" in str(each.type) for each in arguments) and not (
-        is_factory or is_composite(operator)
-    )
+    """Returns the positions of the parameters that must be tensors."""
+    parameters = schema_of(operator).arguments
+    return [position for position, parameter in enumerate(parameters) if str(parameter.type) == "Tensor"]
 
 
 @cache
 def out_names(operator: OpOverload) -> list[str]:
-    return [each.name for each in schema_of(operator).arguments if each.is_out]
+    """Returns the names of an `out=` overload's outputs, and nothing for any other overload."""
+    return [parameter.name for parameter in schema_of(operator).arguments if parameter.is_out]
 
 
+def _inputs_of(operator: OpOverload) -> list[tuple[str, str]]:
+    parameters = schema_of(operator).arguments
+    return [(parameter.name, str(parameter.type)) for parameter in parameters if not parameter.is_out]
+
+
+@cache
 def writing_forms(operator: OpOverload) -> list[OpOverload]:
-    """The in-place and `out=` overloads with the same parameters."""
-
-    def parameters(each: OpOverload) -> list[tuple[str, str]]:
-        return [
-            (argument.name, str(argument.type))
-            for argument in schema_of(each).arguments
-            if not argument.is_out
-        ]
-
-    name = operator.name().partition("::")[2].partition(".")[0]
-    packets = filter(None, (getattr(torch.ops.aten, each, None) for each in (name, f"{name}_")))
+    """Returns the in-place and `out=` overloads of an aten operator that have its inputs, and own kernels."""
+    name = base_name(operator).removeprefix("aten::")
+    packets = filter(None, (getattr(torch.ops.aten, name, None), getattr(torch.ops.aten, f"{name}_", None)))
     forms = [getattr(packet, overload) for packet in packets for overload in packet.overloads()]
-    return [
-        each
-        for each in forms
-        if each is not operator
-        and schema_of(each).is_mutable
-        and parameters(each) == parameters(operator)
-        and reaches_a_device(each)
-    ]
+    writing = [form for form in forms if form is not operator and schema_of(form).is_mutable]
+    return [form for form in writing if _inputs_of(form) == _inputs_of(operator) and has_own_kernels(form)]
 
 
-def hearing_of_new_operators(listener: Callable[[list[Any]], None]) -> Swap:
-    """While it is held, `listener` hears of other packages' operators before Python first calls them.
+def define_like(library: torch.library.Library, operator: OpOverload) -> str:
+    """Defines an operator with the same name and schema in a library's namespace. Returns its name there."""
+    library.define(str(schema_of(operator)).partition("::")[2])
+    return str(operator.name()).partition("::")[2]
 
-    Python must find an operator through `torch.ops` before it can call it, and does so only once.
+
+def destroy_library(library: torch.library.Library) -> None:
+    """Removes all that a library has defined and registered."""
+    library._destroy()
+
+
+def below_backend_select(operator: OpOverload) -> Callable[..., Any]:
+    """Returns a function that takes a key set and the operator's arguments, and calls the device's kernel."""
+    lower_keys = required(_FEATURE, "torch._C:_dispatch_keyset_full_after")(torch.DispatchKey.BackendSelect)
+
+    def redispatch(keyset: KeySet, /, *args: Any, **kwargs: Any) -> Any:
+        return operator.redispatch(keyset & lower_keys, *args, **kwargs)
+
+    return redispatch
+
+
+def on_new_operators(listener: Callable[[list[OpOverload]], None]) -> Swap:
+    """Returns a setting under which `listener` gets other packages' operators before Python first calls them.
+
+    Python must look an operator up in `torch.ops` before it can call it, and torch does so only once.
     """
 
-    def telling(find: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
-        def find_and_tell(namespace: Any, name: str) -> Any:
-            packet = find(namespace, name)
+    def wrap(look_up: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
+        def look_up_and_tell(namespace: Any, name: str) -> Any:
+            packet = look_up(namespace, name)
             if namespace.name != "aten" and not namespace.name.startswith("redux"):
-                listener([getattr(packet, each) for each in packet.overloads()])
+                listener([getattr(packet, overload) for overload in packet.overloads()])
             return packet
 
-        return find_and_tell
+        return look_up_and_tell
 
-    return wrapped_attribute(required(_INVARIANT, "torch._ops:_OpNamespace"), "__getattr__", telling)
+    return wrapped_attribute(required(_FEATURE, "torch._ops:_OpNamespace"), "__getattr__", wrap)

@@ -1,15 +1,19 @@
 """Swaps kernels of torch's operators in and out while other threads call them.
 
 torch's dispatcher reads its table with no lock. A thread that has just read an entry would crash if the
-Python kernel there were freed, so each is registered once and for good. With the shortcut library, that is
-on a twin of the operator, and a stateless C++ function calls the twin while it is wanted. Without the
-library, the Python kernel stays on the operator itself, and passes calls on to torch's when unwanted.
+Python kernel there were freed, so each Python kernel is registered once and for good.
+
+With the C++ runtime, it is registered on a *shadow operator*, which has the same schema in a namespace of
+ours: `redux_aten::sum` for `aten::sum`. A stateless C++ function on torch's operator calls the shadow while
+it is wanted (csrc/switch/routes.h). Without the C++ runtime, the Python kernel stays on torch's operator, and
+passes calls on to the original kernel while it is not wanted.
 """
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Iterable
 from enum import IntFlag
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,157 +21,142 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_reduce_ops._core.torch_private.compiler import resolved_kernels
-from torch_reduce_ops._core.torch_private.eager import (
-    define_twin,
-    destroy,
-    past_backend_select,
-    with_version_counting,
-)
 from torch_reduce_ops._core.torch_private.lookup import KeySet, OpOverload
+from torch_reduce_ops._core.torch_private.operators import below_backend_select, define_like, destroy_library
 from torch_reduce_ops._runtime import cpp_runtime
-
-Function = Callable[..., Any]
-
-BEFORE_DEVICE = "BackendSelect"
-"""The last dispatch key that every call passes, whatever its device and whether or not autograd is on."""
+from torch_reduce_ops._runtime.covers import BACKEND_SELECT, PYTHON_KEY, FastPath, Function
 
 
 class Layer(IntFlag):
     """Kernels that come and go together. Where several layers have one for a call, the lowest runs first."""
 
-    COVERS = 1
+    INVARIANT_COVERS = 1  # The covers that only `invariant` uses.
     WATCHERS = 2
-    SUMS = 4
+    OVERRIDE_COVERS = 4  # The covers that `override_torch` uses too.
 
 
-LAYERS = Layer.COVERS, Layer.WATCHERS, Layer.SUMS
+class Kernel(NamedTuple):
+    """A Python function for one operator and dispatch key.
 
-
-class AtenKernel(NamedTuple):
-    """For each dispatch key, `run(original, *args, **kwargs)` takes the call or passes it on to `original`.
-
-    The other fields let C++ handle the common calls without entering Python (csrc/switch/twins.h).
+    `function(next_kernel, *args, **kwargs)` takes a call, or passes it on. `next_kernel` is a
+    `functools.partial`, either of the next active layer's function or of torch's original kernel.
     """
 
     operator: OpOverload
-    keys: dict[str, Function]
-    only_floats: bool = False  # Whether `run` passes on every call that has no floats.
-    namesake: str = ""  # Our operator, if `run` only hands it the calls on plain floats.
-    out_overload: str = ""  # The `out=` form, if `run` only gives torch's CPU kernel whole vectors.
+    key: str
+    function: Function
+    only_floats: bool = False  # Whether C++ may skip `function` for a call that has no floats.
+    fast_path: FastPath | None = None
 
 
 class _Entry:
-    """One place in the dispatcher's table."""
+    """One entry of the dispatcher's table, with the kernel that each layer has there."""
 
-    def __init__(self, operator: OpOverload, key: str, owner: Replacements) -> None:
-        self.operator, self.key, self._owner = operator, key, owner
-        self._kernels: dict[Layer, AtenKernel] = {}
-        self._chains: dict[int, list[Function]] = {}  # By the active layers. The last to run comes first.
-        if key == BEFORE_DEVICE:
-            self._original = past_backend_select(operator)
+    def __init__(self, operator: OpOverload, key: str, table: KernelTable) -> None:
+        self.operator, self.key, self._table = operator, key, table
+        self.kernels: dict[Layer, Kernel] = {}
+        self._functions: list[tuple[int, Function]] = []  # With their layers. The last to run comes first.
+        if key == BACKEND_SELECT:
+            self._original_kernel = below_backend_select(operator)
         else:
-            self._original = with_version_counting(
-                operator, key, torch.library.get_kernel(operator, key).call_boxed
-            )
+            self._original_kernel = torch.library.get_kernel(operator, key).call_boxed
 
-    def set_kernels(self, kernels: dict[Layer, AtenKernel]) -> None:
-        in_order = sorted(kernels.items(), reverse=True)
-        self._chains = {
-            active: [kernel.keys[self.key] for layer, kernel in in_order if layer.value & active]
-            for active in range(2 ** len(LAYERS))
-        }
-        self._kernels = kernels
+    def set_kernels(self, kernels: dict[Layer, Kernel]) -> None:
+        self._functions = [(layer.value, kernels[layer].function) for layer in sorted(kernels, reverse=True)]
+        self.kernels = kernels
+        if self._table.native:
+            self._table.native.set_route(*self._route_options())
 
-    def add(self, layer: Layer, kernel: AtenKernel) -> None:
-        self.set_kernels({**self._kernels, layer: kernel})
-
-    def route(self) -> tuple[Any, ...]:
-        """The fields of a RouteOptions in csrc/switch/twins.h."""
-        native = {layer: each for layer, each in self._kernels.items() if each.namesake or each.out_overload}
-        namesake, out_overload = next(
-            ((each.namesake, each.out_overload) for each in native.values()), ("", "")
-        )
-        only_floats = all(each.only_floats for each in self._kernels.values())
-        return (
-            self.operator.name(),
-            self.key,
-            sum(self._kernels),
-            only_floats,
-            sum({*native, Layer.COVERS}),  # C++ knows which operators have a quick cover.
-            namesake,
-            out_overload,
-        )
+    def _route_options(self) -> tuple[Any, ...]:
+        """Returns the fields of a RouteOptions in csrc/switch/routes.h."""
+        only_floats = all(kernel.only_floats for kernel in self.kernels.values())
+        fast_paths = [(layer, kernel.fast_path) for layer, kernel in self.kernels.items() if kernel.fast_path]
+        fast_path_layer, fast_path = min(fast_paths, default=(0, FastPath("")))
+        return self.operator.name(), self.key, sum(self.kernels), only_floats, fast_path_layer, *fast_path
 
     def run(self, keyset: KeySet, /, *args: Any, **kwargs: Any) -> Any:
-        call = partial(self._original, keyset)
-        for function in self._chains.get(self._owner.active, ()):
-            call = partial(function, call)
-        return call(*args, **kwargs)
+        """The kernel that is registered. It chains the active layers' functions before torch's kernel."""
+        active_layers = self._table.active_layers
+        kernel = partial(self._original_kernel, keyset)
+        for layer, function in self._functions:
+            if layer & active_layers:
+                kernel = partial(function, kernel)
+        return kernel(*args, **kwargs)
 
 
-class _Replaced:
+class _ReplacedOperator:
     """An operator's entries, and the library that holds their Python kernels."""
 
-    def __init__(self, operator: OpOverload, on_a_twin: bool) -> None:
-        self.operator, self.entries = operator, dict[str, _Entry]()
-        self.library = torch.library.Library("redux_" * on_a_twin + operator.namespace, "FRAGMENT")
-        self.name = define_twin(self.library, operator) if on_a_twin else operator
+    def __init__(self, operator: OpOverload, has_shadow: bool) -> None:
+        self.operator = operator
+        self.entries: dict[str, _Entry] = {}  # By dispatch key.
+        namespace = f"redux_{operator.namespace}" if has_shadow else operator.namespace
+        self.library = torch.library.Library(namespace, "FRAGMENT")
+        self._registered_on = define_like(self.library, operator) if has_shadow else operator
+
+    def register(self, entry: _Entry) -> None:
+        self.library.impl(self._registered_on, entry.run, entry.key, with_keyset=True, allow_override=True)
+        self.entries[entry.key] = entry
 
 
-class Replacements:
-    """Every method may be interrupted, as by Ctrl-C, and called again."""
+class KernelTable:
+    """All the kernels that the switch has added to the dispatcher, and which layers of them are active.
+
+    Every method may be interrupted, as by Ctrl-C, and called again.
+    """
 
     def __init__(self) -> None:
-        loaded = cpp_runtime.load()
-        self._native = None if isinstance(loaded, str) else loaded
-        self._by_name: dict[str, _Replaced] = {}
-        self._resolved_kernels: dict[str, dict[Any, Any]] = {}
-        self.active = 0  # A bit for each layer.
+        library = cpp_runtime.load()
+        self.native = None if isinstance(library, str) else library
+        self.active_layers = 0  # A bit for each layer.
+        self._operators: dict[str, _ReplacedOperator] = {}  # By name.
+        # What tracing remembers about the operators whose C++ kernels come and go, by name.
+        self._tracing_caches: dict[str, dict[Any, Any]] = {}
 
     def count_definitions(self) -> int | None:
-        """It grows whenever an operator is defined. None if nothing counts them."""
-        return int(self._native.count_definitions()) if self._native else None
+        """Returns a number that grows whenever an operator is defined, or None without the C++ runtime."""
+        return int(self.native.count_definitions()) if self.native else None
 
-    def add(self, layer: Layer, kernels: Iterable[AtenKernel]) -> None:
+    def add(self, layer: Layer, kernels: Iterable[Kernel]) -> None:
+        """Adds kernels to a layer. They run whenever that layer is active."""
+        by_operator: dict[OpOverload, dict[str, Kernel]] = defaultdict(dict)
+        for kernel in kernels:
+            if torch.version.cuda or "CUDA" not in kernel.key:
+                by_operator[kernel.operator][kernel.key] = kernel
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            for kernel in kernels:
-                self._add(layer, kernel)
+            for operator, by_key in by_operator.items():
+                self._add_to_operator(layer, operator, by_key)
 
-    def _add(self, layer: Layer, kernel: AtenKernel) -> None:
-        operator, name = kernel.operator, kernel.operator.name()
-        if name in self._by_name and self._by_name[name].operator is not operator:
+    def _add_to_operator(self, layer: Layer, operator: OpOverload, by_key: dict[str, Kernel]) -> None:
+        name = operator.name()
+        if name in self._operators and self._operators[name].operator is not operator:
             self._forget(name)  # Another package has defined its operator anew.
-        if name not in self._by_name:
-            self._by_name[name] = _Replaced(operator, self._native is not None)
-        replaced, keys = (
-            self._by_name[name],
-            [key for key in kernel.keys if torch.version.cuda or "CUDA" not in key],
-        )
-        # All are looked up first: a device's kernel changes what its autograd key falls back to.
-        for entry in [_Entry(operator, key, self) for key in keys if key not in replaced.entries]:
-            replaced.library.impl(replaced.name, entry.run, entry.key, with_keyset=True, allow_override=True)
-            replaced.entries[entry.key] = entry
-        for key in keys:
-            replaced.entries[key].add(layer, kernel)
-            if self._native:
-                self._native.set_route(*replaced.entries[key].route())
+        if name not in self._operators:
+            self._operators[name] = _ReplacedOperator(operator, has_shadow=self.native is not None)
+        replaced = self._operators[name]
+        # All original kernels are looked up first: a device's kernel changes its autograd key's fallback.
+        new_entries = [_Entry(operator, key, self) for key in by_key if key not in replaced.entries]
+        for entry in new_entries:
+            replaced.register(entry)
+        for key, kernel in by_key.items():
+            entry = replaced.entries[key]
+            entry.set_kernels({**entry.kernels, layer: kernel})
         resolved_kernels(operator).clear()
-        if set(keys) - {BEFORE_DEVICE, "Python"}:  # Only the kernels at other keys come and go.
-            self._resolved_kernels[name] = resolved_kernels(operator)
+        if set(by_key) - {BACKEND_SELECT, PYTHON_KEY}:  # The C++ kernels at those two keys stay for good.
+            self._tracing_caches[name] = resolved_kernels(operator)
 
     def _forget(self, name: str) -> None:
-        old = self._by_name[name]
-        for entry in old.entries.values():
+        replaced = self._operators[name]
+        for entry in replaced.entries.values():
             entry.set_kernels({})
-            if self._native:
-                self._native.set_route(*entry.route())
-        destroy(old.library)
-        del self._by_name[name]
+        destroy_library(replaced.library)
+        del self._operators[name]
 
-    def switch(self, active: int) -> None:
-        self.active = active
-        if self._native:
-            self._native.switch_layers(active)
-        for each in self._resolved_kernels.values():
-            each.clear()
+    def activate(self, layers: int) -> None:
+        """Puts these layers in effect, and no others."""
+        self.active_layers = layers
+        if self.native:
+            self.native.activate_layers(layers)
+        for cache in self._tracing_caches.values():
+            cache.clear()

@@ -1,35 +1,37 @@
-"""What `invariant` says of each operator. One that is named nowhere here is not vouched for.
+"""Classifies every operator by whether its bits, under `invariant`, can depend on the batch.
 
-A name stands for all its overloads, and for its in-place and `_foreach` forms. Calls without floats are
-always vouched for.
+The lists below name operators that are known to be safe. A name stands for all its overloads, and for its
+in-place and `_foreach` forms. An operator that is in no list and has no cover is unsupported, and watch.py
+reports its calls, except those without floats.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from enum import Enum, auto
-from typing import Any
+from functools import cache
 
 import torch
 
 from torch_reduce_ops._core.torch_private.lookup import OpOverload
+from torch_reduce_ops._core.torch_private.operators import base_name
+from torch_reduce_ops._runtime.covers import EAGER_ONLY, TRACED_ONLY, Cover
 
-from .covers import covers_by_operator
-from .covers.cover import Level
-from .sums import SUM_OPERATORS, vouches_for_sum
-
-
-class Verdict(Enum):
-    VOUCHED = auto()
-    COVERED = auto()  # For the calls that its cover takes.
-    COVERED_WHEN_TRACED = auto()  # In eager code it only calls an operator that is covered.
-    REPLACED = auto()  # torch reaches it only from a covered operator. A direct call is not vouched for.
-    NOT_VOUCHED = auto()
+from .covers import implied_writing_forms, registered_covers
 
 
-# Views have no order either, nor has what torch tags as pointwise. Some of these keep their bits only with
-# the help of a cover: see covers/elementwise.py, covers/selections.py and covers/writes.py.
-_NO_ORDER = """
+class Status(Enum):
+    INVARIANT = auto()  # Every call is safe.
+    COVERED = auto()  # The calls that its cover accepts are safe.
+    COVERED_WHEN_TRACED = auto()  # The same. In eager code it only calls an operator that is covered.
+    BYPASSED = (
+        auto()
+    )  # torch reaches it only from an operator that a cover replaces. A direct call is unsafe.
+    UNSUPPORTED = auto()
+
+
+# These sum nothing. Nor do views, and what torch tags as pointwise. Some of them keep their bits only with
+# the help of a cover: see covers/ here, and `_operators/groups/covers/overwriting.py`.
+_ORDER_FREE = """
     _add_relu _aminmax _amp_foreach_non_finite_check_and_unscale _amp_update_scale _assert_async
     _assert_tensor_metadata _chunk_cat _coalesced _copy_from _copy_from_and_resize _cummax_helper
     _cummin_helper _dimI _dimV _efficientzerotensor _fake_quantize_per_tensor_affine_cachemask_tensor_qparams
@@ -60,7 +62,7 @@ _NO_ORDER = """
     unsafe_split_with_sizes upsample_nearest1d upsample_nearest2d upsample_nearest3d zero zeros zeros_like
 """
 
-# Which numbers an element draws depends on its place in the batch, as it should.
+# Which numbers an element draws depends on its position in the batch, as it should.
 _RANDOM = """
     _dirichlet_grad _fused_dropout _sample_dirichlet _standard_gamma _standard_gamma_grad bernoulli binomial
     cauchy exponential geometric log_normal multinomial native_dropout normal normal_functional poisson rand
@@ -69,13 +71,14 @@ _RANDOM = """
 """
 
 # Their kernels leave all summing to operators that are covered, or watched.
-_THROUGH_OTHERS = """
+_SUMMING_THROUGH_OTHERS = """
     _euclidean_dist _index_put_impl _thnn_fused_gru_cell_backward _thnn_fused_lstm_cell_backward_impl
     _trilinear binary_cross_entropy binary_cross_entropy_with_logits dist huber_loss mse_loss norm renorm
     smooth_l1_loss soft_margin_loss
 """
 
-_REPLACED = """
+# The covers of attention and of the norms, and transformer_layers.py, keep torch from calling these.
+_BYPASSED = """
     _fused_rms_norm _fused_rms_norm_backward _native_multi_head_attention _nested_tensor_from_mask
     _nested_tensor_from_mask_left_aligned _scaled_dot_product_cudnn_attention
     _scaled_dot_product_cudnn_attention_backward _scaled_dot_product_efficient_attention
@@ -85,51 +88,56 @@ _REPLACED = """
     native_group_norm_backward native_layer_norm_backward
 """
 
-# Of other namespaces: those that only move data, and the collectives that sum.
-_MOVING_NAMESPACES = (
-    "_dtensor",
-    "export",
-    "fsdp",
-    "inductor_prims",
-    "prims",
-    "profiler",
-    "rngprims",
-    "streams",
-)
-_DSL_KERNELS = "_native"  # torch chooses these for some calls of aten's operators, by their shapes.
-COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional")
-_MOVING = ("inductor::_reinterpret_tensor", "inductor::accumulate_grad_", "inductor::resize_storage_bytes_")
+# Outside `aten`, these namespaces and these single operators only move data.
+_MOVING_NAMESPACES = "_dtensor export fsdp inductor_prims prims profiler rngprims streams"
+_MOVING_OPERATORS = "inductor::_reinterpret_tensor inductor::accumulate_grad_ inductor::resize_storage_bytes_"
+# So do the collectives, except those with "reduce" in their names.
+COLLECTIVE_NAMESPACES = "c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional"
+_DSL_NAMESPACE = "_native"  # torch chooses these kernels for some calls of aten's operators, by their shapes.
 
-_VOUCHED = frozenset((_NO_ORDER + _RANDOM + _THROUGH_OTHERS).split())
-_TAGS = {torch.Tag.pointwise, torch.Tag.view_copy, torch.Tag.inplace_view}
+_INVARIANT_NAMES = frozenset((_ORDER_FREE + _RANDOM + _SUMMING_THROUGH_OTHERS).split())
+_ORDER_FREE_TAGS = {torch.Tag.pointwise, torch.Tag.view_copy, torch.Tag.inplace_view}
 
 
-def _is_pointwise(name: str) -> bool:
-    """torch tags only some forms of an operator."""
+@cache
+def computing_covers() -> dict[OpOverload, Cover]:
+    """Returns, by operator, the covers whose `accepts` tells whether a call is safe."""
+    return {
+        form: cover
+        for cover, operator in registered_covers(in_override=False)
+        if cover.compute and cover.level is not EAGER_ONLY
+        for form in (operator, *implied_writing_forms(cover, operator))
+    }
+
+
+def _is_tagged_order_free(operator: OpOverload, name: str) -> bool:
+    """Whether the operator has such a tag, or any overload of `aten.<name>`. torch tags only some forms."""
     packet = getattr(torch.ops.aten, name, None)
-    return packet is not None and any(_TAGS & set(getattr(packet, each).tags) for each in packet.overloads())
+    overloads = [] if packet is None else [getattr(packet, overload) for overload in packet.overloads()]
+    return any(_ORDER_FREE_TAGS.intersection(form.tags) for form in (operator, *overloads))
 
 
-def verdict_on(operator: OpOverload) -> Verdict:
-    namespace, full_name = operator.namespace, operator.name().partition(".")[0]
-    if namespace != "aten":
-        if namespace == _DSL_KERNELS:
-            return Verdict.REPLACED
-        moves = namespace in _MOVING_NAMESPACES or full_name in _MOVING or operator.is_view
-        moves |= namespace in COLLECTIVES and "reduce" not in full_name
-        return Verdict.VOUCHED if moves or namespace.partition("_")[0] == "redux" else Verdict.NOT_VOUCHED
-    name = full_name.removeprefix("aten::").removeprefix("_foreach_")
-    name = name if name.endswith("__") else name.removesuffix("_")
-    cover = covers_by_operator().get(operator)
-    if cover and cover.run and cover.level not in (Level.CPU, Level.EAGER):
-        return Verdict.COVERED_WHEN_TRACED if cover.level is Level.TRACED else Verdict.COVERED
-    if operator in SUM_OPERATORS:
-        return Verdict.COVERED
-    if name in _VOUCHED or operator.is_view or _TAGS & set(operator.tags) or _is_pointwise(name):
-        return Verdict.VOUCHED
-    return Verdict.REPLACED if name in _REPLACED.split() else Verdict.NOT_VOUCHED
+def _status_outside_aten(operator: OpOverload) -> Status:
+    namespace, name = operator.namespace, base_name(operator)
+    if namespace == _DSL_NAMESPACE:
+        return Status.BYPASSED
+    is_ours = namespace.partition("_")[0] == "redux"
+    only_moves_data = (
+        operator.is_view
+        or namespace in _MOVING_NAMESPACES.split()
+        or name in _MOVING_OPERATORS.split()
+        or (namespace in COLLECTIVE_NAMESPACES and "reduce" not in name)
+    )
+    return Status.INVARIANT if is_ours or only_moves_data else Status.UNSUPPORTED
 
 
-def is_covered_call(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    cover = covers_by_operator().get(operator)
-    return cover.takes(args, kwargs) if cover else vouches_for_sum(operator, args, kwargs)
+def status_of(operator: OpOverload) -> Status:
+    if operator.namespace != "aten":
+        return _status_outside_aten(operator)
+    if cover := computing_covers().get(operator):
+        return Status.COVERED_WHEN_TRACED if cover.level is TRACED_ONLY else Status.COVERED
+    name = base_name(operator).removeprefix("aten::").removeprefix("_foreach_")
+    name = name if name.endswith("__") else name.removesuffix("_")  # `add_` is `add`, but `__and__` stays.
+    if name in _INVARIANT_NAMES or operator.is_view or _is_tagged_order_free(operator, name):
+        return Status.INVARIANT
+    return Status.BYPASSED if name in _BYPASSED.split() else Status.UNSUPPORTED

@@ -1,4 +1,7 @@
-"""Notices calls that `invariant` does not vouch for: warns, raises, or reports them to an audit."""
+"""Notices the calls whose bits `invariant` has not fixed: warns, raises, or reports them to an audit.
+
+Each operator that may make such a call gets a kernel, its `Watcher`. table.py says which operators those are.
+"""
 
 from __future__ import annotations
 
@@ -9,32 +12,38 @@ from functools import partial
 from typing import Any
 
 from torch_reduce_ops._core.torch_private.compiler import compiler_records_this_call
-from torch_reduce_ops._core.torch_private.operators import is_composite, reaches_a_device
+from torch_reduce_ops._core.torch_private.lookup import OpOverload
+from torch_reduce_ops._core.torch_private.operators import base_name, has_own_kernels, is_composite
+from torch_reduce_ops._runtime.cover_utils import has_floats, tensors_in
+from torch_reduce_ops._runtime.covers import BACKEND_SELECT, PYTHON_KEY, Args, Function, Kwargs
 
-from .covers.cover import has_floats, tensors_in
-from .dispatcher import BEFORE_DEVICE, AtenKernel, Function
+from .dispatcher import Kernel
 from .report import Report, callers_line
-from .table import COLLECTIVES, Verdict, is_covered_call, verdict_on
+from .table import COLLECTIVE_NAMESPACES, Status, computing_covers, status_of
 
-_IN_A_BATCH = "its bits may depend on the batch"
-_ACROSS_RANKS = (
+_BATCH_RISK = "its bits may depend on the batch"
+_RANKS_RISK = (
     "its bits may depend on the number of ranks. Sum gradients with torch_reduce_ops.distributed.accumulate, "
     "and other tensors with torch_reduce_ops.distributed.all_reduce"
 )
 
 
 class Watch:
+    """What is to happen when such a call is noticed. There is one for the process, which state.py updates."""
+
     def __init__(self) -> None:
-        self.covering = self.strict = False
-        self.reports: list[Report] = []
-        self.warned: set[str] = set()
-        self._thread = threading.local()
+        self.covering = False  # Whether `invariant` is in effect.
+        self.strict = False
+        self.reports: list[Report] = []  # One for each open audit.
+        self.warned: set[str] = set()  # The names that have had their warning since `invariant` was entered.
+        self.thread = threading.local()  # Its `is_in_noticed_call` is true while such a call runs.
 
     @property
     def is_on(self) -> bool:
         return self.covering or bool(self.reports)
 
-    def notice(self, name: str, risk: str = _IN_A_BATCH) -> None:
+    def notice(self, name: str, risk: str) -> None:
+        """Reports a call of `name` to every audit. Under `invariant`, also warns of the `risk`, or raises."""
         for report in self.reports:
             report._add(name)
         message = f"torch_reduce_ops.invariant does not vouch for {name}: {risk}"
@@ -44,39 +53,56 @@ class Watch:
             self.warned.add(name)
             warnings.warn_explicit(message, RuntimeWarning, *callers_line())
 
-    def call(self, operator: Any, verdict: Verdict, torchs: Function, /, *args: Any, **kwargs: Any) -> Any:
-        tensors = tensors_in(args, kwargs)
-        if (
-            getattr(self._thread, "inside", False)
+
+class Watcher:
+    """The kernel that watches one operator at one dispatch key. It passes every call on."""
+
+    def __init__(self, watch: Watch, operator: OpOverload, status: Status, only_when_compiling: bool) -> None:
+        self._watch, self._operator, self._status = watch, operator, status
+        self._only_when_compiling = only_when_compiling
+
+    def _is_harmless(self, args: Args, kwargs: Kwargs) -> bool:
+        if self._only_when_compiling and not compiler_records_this_call():
+            return True
+        tensors, cover = tensors_in(args, kwargs), computing_covers().get(self._operator)
+        return (
+            getattr(self._watch.thread, "is_in_noticed_call", False)  # Only the outermost call is reported.
             or not has_floats(tensors, kwargs)
-            or all(each.is_meta for each in tensors)
-            or (
-                verdict in (Verdict.COVERED, Verdict.COVERED_WHEN_TRACED)
-                and is_covered_call(operator, args, kwargs)
-            )
-            or is_composite(operator)
-        ):
-            return torchs(*args, **kwargs)
-        if self.covering or verdict is not Verdict.REPLACED:
-            name = operator.name().partition(".")[0]
-            self.notice(name, _ACROSS_RANKS if operator.namespace in COLLECTIVES else _IN_A_BATCH)
-        self._thread.inside = True  # What it calls in turn is its own affair.
+            or all(tensor.is_meta for tensor in tensors)
+            or (cover is not None and cover.accepts(args, kwargs))
+            or is_composite(self._operator)
+        )
+
+    def __call__(self, next_kernel: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_harmless(args, kwargs):
+            return next_kernel(*args, **kwargs)
+        # An audit runs no covers, so it meets bypassed operators where `invariant` would not.
+        if self._watch.covering or self._status is not Status.BYPASSED:
+            is_collective = self._operator.namespace in COLLECTIVE_NAMESPACES
+            self._watch.notice(base_name(self._operator), _RANKS_RISK if is_collective else _BATCH_RISK)
+        self._watch.thread.is_in_noticed_call = True
         try:
-            return torchs(*args, **kwargs)
+            return next_kernel(*args, **kwargs)
         finally:
-            self._thread.inside = False
+            self._watch.thread.is_in_noticed_call = False
 
 
-def _when_compiling(call: Function, torchs: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """A compiler may generate an operator's code, which then never passes the dispatcher."""
-    return call(torchs, *args, **kwargs) if compiler_records_this_call() else torchs(*args, **kwargs)
+def skip_watcher(next_kernel: partial[Any]) -> partial[Any]:
+    """Returns the kernel after `next_kernel` if that is a watcher, for a call that a cover has accepted.
+
+    The watcher would only ask the cover again.
+    """
+    return next_kernel.args[0] if isinstance(next_kernel.func, Watcher) else next_kernel
 
 
-def watchers(watch: Watch, operators: Iterable[Any]) -> Iterator[AtenKernel]:
-    for operator in filter(reaches_a_device, operators):
-        if (verdict := verdict_on(operator)) is not Verdict.VOUCHED:
-            call = partial(watch.call, operator, verdict)
-            keys: dict[str, Function] = {"Python": partial(_when_compiling, call)}
-            if verdict is not Verdict.COVERED_WHEN_TRACED:
-                keys[BEFORE_DEVICE] = call
-            yield AtenKernel(operator, keys, only_floats=True)
+def watcher_kernels(watch: Watch, operators: Iterable[OpOverload]) -> Iterator[Kernel]:
+    """Yields the watchers of those operators that need them."""
+    for operator in filter(has_own_kernels, operators):
+        status = status_of(operator)
+        if status is Status.INVARIANT:
+            continue
+        # A compiler may generate an operator's code, which then never passes the dispatcher again.
+        keys = [PYTHON_KEY] if status is Status.COVERED_WHEN_TRACED else [PYTHON_KEY, BACKEND_SELECT]
+        for key in keys:
+            watcher = Watcher(watch, operator, status, only_when_compiling=key == PYTHON_KEY)
+            yield Kernel(operator, key, watcher, only_floats=True)

@@ -1,15 +1,15 @@
-"""Elementwise operators whose bits, on the CPU, depend on an element's place.
+"""Covers the elementwise operators whose bits, on the CPU, depend on an element's position.
 
-torch's loops take whole vectors by one formula, and the last few elements of each thread's share, or any
-that are not contiguous, by another. The cover hands the same kernel nothing but whole vectors.
-csrc/switch/whole_vectors.h does so for the common calls, in less time and with fewer copies.
+torch's CPU kernels take whole SIMD vectors by one formula. A scalar *remainder loop* takes the last few
+elements of each thread's share, and any that are not contiguous, by another. These covers flatten and pad the
+operands, so that the same kernel never reaches its remainder loop. csrc/switch/padded_elementwise.cpp does so
+for the usual calls, in less time and with fewer copies.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,131 +21,184 @@ from torch_reduce_ops._core.geometry import ceil_div, round_up
 from torch_reduce_ops._core.torch_private.lookup import OpOverload
 from torch_reduce_ops._core.torch_private.operators import (
     aten_operator,
-    has_cpu_kernel,
+    has_kernel_for,
     out_names,
     tensor_parameters,
     writing_forms,
 )
+from torch_reduce_ops._runtime.cover_utils import is_supported, tensors_in, write_results
+from torch_reduce_ops._runtime.covers import (
+    CPU_KERNEL,
+    Args,
+    Condition,
+    Cover,
+    FastPath,
+    Function,
+    Kwargs,
+    add_covers,
+)
 
-from ..dispatcher import AtenKernel, Function
-from .cover import is_ours_to_take, tensors_in, write_results
+from .opaque import keep_eager_kernels
 
-# A test finds these by trying every elementwise operator. The first differ in ordinary results,
-_BY_PLACE = """
+# A test finds the operators of the next two lists, by trying every elementwise one.
+_DIFFER_IN_ORDINARY_RESULTS = """
     atan2 atanh cosh div.Tensor_mode elu elu_backward exp2 floor_divide gelu gelu_backward hypot igamma
     igammac ldexp.Tensor logaddexp logaddexp2 logit mish mish_backward pow.Scalar pow.Tensor_Scalar
     pow.Tensor_Tensor rsqrt sigmoid silu silu_backward sinh softplus softplus_backward softshrink
     special_i0e
 """
-# the next where a zero's sign, a NaN or a huge quotient is involved,
-_BY_PLACE_AT_EXTREMES = """
-    clamp.Tensor clamp_max.Tensor clamp_min.Tensor fmod.Tensor hardshrink_backward hardswish_backward
-    hardtanh_backward lerp.Tensor logit_backward maximum minimum remainder.Tensor softshrink_backward
+# Where a zero's sign, a NaN or a huge quotient is involved, or an `alpha` other than 1.
+_DIFFER_IN_SPECIAL_CASES = """
+    add.Tensor clamp.Tensor clamp_max.Tensor clamp_min.Tensor fmod.Tensor hardshrink_backward
+    hardswish_backward hardtanh_backward lerp.Tensor logit_backward maximum minimum remainder.Tensor
+    softshrink_backward sub.Tensor
 """
-# and the last unless `alpha` is 1.
-_WITH_ALPHA = "add.Tensor sub.Tensor"
-
-APPROXIMATED = (
-    _BY_PLACE
-    + """
+# Inductor's own CPU code approximates these differently in a vector and in its remainder loop.
+_DIFFER_WHEN_COMPILED = f"""
+    {_DIFFER_IN_ORDINARY_RESULTS}
     acos acosh asin asinh atan celu cos digamma erf erfc erfinv exp expm1 lgamma log log10 log1p log2
     log_sigmoid_backward log_sigmoid_forward sin tan tanh
-    """
-).split()
-"""These keep their eager kernels when they are compiled for the CPU."""
+"""
 
-LOOP_STEP = 64  # Two vectors of AVX-512, in 16-bit floats.
-_GRAIN = 32768  # torch gives a thread no fewer elements.
-
-
-def has_one_formula(overload: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """Whether this call is one rounded operation, which torch computes alike everywhere."""
-    if overload in ("div.Tensor_mode", "floor_divide"):  # A lone 16-bit divisor takes another formula.
-        return not any(each.dtype in HALVES for each in tensors_in(args, {}))
-    if overload in _WITH_ALPHA:
-        return bool(kwargs.get("alpha", 1) == 1)
-    return overload == "pow.Tensor_Scalar" and args[1] == 2
+LOOP_STEP = (
+    64  # The elements in one step of a vector loop, at most: two vectors of AVX-512, in 16-bit floats.
+)
+_GRAIN_SIZE = 32768  # torch gives a thread no fewer elements.
 
 
-def _as_operand(number: Any, other: Any) -> Tensor:
-    """A 0-d tensor that gives the same result, and the same dtype, beside `other`."""
-    kind = {float: torch.float64, complex: torch.complex128}.get(type(number))
-    kind = kind or (torch.uint64 if number >= 2**63 else None)
-    exact, dtype = torch.tensor(number, dtype=kind, device="cpu"), torch.result_type(number, other)
+def _alpha_is_one(args: Args, kwargs: Kwargs) -> bool:
+    return bool(kwargs.get("alpha", 1) == 1)
+
+
+def _has_no_16_bit_floats(args: Args, kwargs: Kwargs) -> bool:
+    """A division takes another formula only where a 16-bit divisor is a single number."""
+    return not any(tensor.dtype in HALVES for tensor in tensors_in(args, {}))
+
+
+def _is_square(args: Args, kwargs: Kwargs) -> bool:
+    return bool(args[1] == 2)
+
+
+# Some calls are a single rounded operation, which every loop computes alike, and so they need no padding.
+# This has the test for such a call, and the name of the C++ fast path that makes the same test.
+_EXEMPTIONS: dict[str, tuple[Condition, str]] = {
+    "add.Tensor": (_alpha_is_one, "padded_unless_alpha_is_1"),
+    "sub.Tensor": (_alpha_is_one, "padded_unless_alpha_is_1"),
+    "div.Tensor_mode": (_has_no_16_bit_floats, "padded_if_16_bit"),
+    "floor_divide": (_has_no_16_bit_floats, "padded_if_16_bit"),
+    "pow.Tensor_Scalar": (_is_square, "padded_unless_squaring"),
+}
+_NO_EXEMPTION: tuple[Condition, str] = (lambda args, kwargs: False, "padded")
+
+
+def _number_as_tensor(number: Any, other: Any) -> Tensor:
+    """Returns a 0-d tensor that gives the same result as a number, and the same dtype, beside `other`."""
+    exact_dtype = {float: torch.float64, complex: torch.complex128}.get(type(number))
+    if exact_dtype is None and number >= 2**63:
+        exact_dtype = torch.uint64
+    exact, dtype = torch.tensor(number, dtype=exact_dtype, device="cpu"), torch.result_type(number, other)
     return exact if torch.result_type(exact, other) == dtype else exact.to(dtype)
 
 
-def _with_tensors(call: Function, places: Sequence[int], /, *args: Any, **kwargs: Any) -> Any:
-    """A number that stood for a tensor arrives as a number again, which torch's kernel would not take."""
-    given = list(args)
-    for at in places:
-        if not isinstance(args[at], Tensor):
-            given[at] = _as_operand(args[at], args[1 - at])
-    return call(*given, **kwargs)
+def _call_with_tensors(kernel: Function, operator: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls `kernel` with a tensor for each of the operator's tensor parameters.
+
+    In `x / 2`, torch wraps the number in a tensor. A Python kernel gets it as a number again, which torch's
+    own kernel would not take. Only the two operands of a binary operator can be such numbers.
+    """
+    operands = list(args)
+    for position in tensor_parameters(operator):
+        if not isinstance(args[position], Tensor):
+            operands[position] = _number_as_tensor(args[position], other=args[1 - position])
+    return kernel(*operands, **kwargs)
 
 
-def _padded(count: int) -> int:
-    """Each thread's share is then whole steps, whether a loop takes all threads or one for each grain."""
+def _padded_count(count: int) -> int:
+    """Rounds a number of elements up, until each thread's share is whole steps of the vector loop.
+
+    That must hold whether a kernel uses all threads, or one for each grain.
+    """
     threads = torch.get_num_threads()
-    while count % (step := LOOP_STEP * math.lcm(threads, min(threads, ceil_div(count, _GRAIN)))):
-        count = round_up(count, step)
-    return count
+    while True:
+        multiple = LOOP_STEP * math.lcm(threads, min(threads, ceil_div(count, _GRAIN_SIZE)))
+        if count % multiple == 0:
+            return count
+        count = round_up(count, multiple)
 
 
-def _in_whole_vectors(torchs: Function, /, *args: Any, **kwargs: Any) -> Any:
+def _run_padded(kernel: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs a kernel on flat, padded copies of its operands, and lays the result out as torch would."""
     tensors = tensors_in(args, {})
     shape = torch.broadcast_tensors(*tensors)[0].shape
     count = math.prod(shape)
     if not count:
-        return torchs(*args, **kwargs)
-    size = _padded(count)
+        return kernel(*args, **kwargs)
+    padded_count = _padded_count(count)
 
-    def flat(tensor: Any) -> Any:
-        if not isinstance(tensor, Tensor) or (tensor.dim() == 0 and shape):  # It keeps its say in the dtype.
-            return tensor
-        if size == count:
-            return tensor.expand(shape).contiguous().view(size)
-        copy = tensor.new_empty(size)
-        copy[:count].view(shape).copy_(tensor)
-        copy[count:] = 1
-        return copy
+    def flatten_and_pad(operand: Any) -> Any:
+        # A 0-d tensor stays so, since torch ranks it lower when it chooses the result's dtype.
+        if not isinstance(operand, Tensor) or (operand.dim() == 0 and shape):
+            return operand
+        if padded_count == count:
+            return operand.expand(shape).contiguous().view(count)
+        padded = operand.new_empty(padded_count)
+        padded[:count].view(shape).copy_(operand)
+        padded[count:] = 1
+        return padded
 
-    result = torchs(*map(flat, args), **kwargs).resize_(shape)
-    if all(each.is_contiguous() for each in tensors):
+    result = kernel(*map(flatten_and_pad, args), **kwargs).resize_(shape)
+    if all(tensor.is_contiguous() for tensor in tensors):
         return result
-    # Any elementwise operator lays its result out alike.
-    like = functools.reduce(torch.logical_and, tensors) if len(tensors) > 1 else torch.logical_not(*tensors)
-    return result.new_empty_strided(shape, like.stride()).copy_(result)
+    # Every elementwise operator lays its result out alike, so a cheap one shows torch's strides.
+    model = functools.reduce(torch.logical_and, tensors) if len(tensors) > 1 else torch.logical_not(*tensors)
+    return result.new_empty_strided(shape, model.stride()).copy_(result)
 
 
-def _run(
-    name: str, operator: OpOverload, form: OpOverload, torchs: Function, /, *args: Any, **kwargs: Any
+def _run_elementwise(
+    operator: OpOverload,
+    form: OpOverload,
+    is_exempt: Condition,
+    original_kernel: Function,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    """`form` is `operator` itself, or its in-place or `out=` form."""
-    call_torch, tensors = (
-        partial(_with_tensors, torchs, tensor_parameters(operator)),
-        tensors_in(args, kwargs),
-    )
-    # Beside a 0-d tensor, a number would have to be rounded to keep its say in the dtype.
-    rounds_a_number = all(each.dim() == 0 for each in tensors)
-    if not all(map(is_ours_to_take, tensors)) or (
-        has_one_formula(name, args, kwargs) and not rounds_a_number
-    ):
+    """The wrapper of `form`, which is `operator` itself, or its in-place or `out=` form."""
+    call_torch = partial(_call_with_tensors, original_kernel, operator)
+    tensors = tensors_in(args, kwargs)
+    # Beside a 0-d tensor, `_number_as_tensor` would have to round a number. Padding gives that tensor a dim.
+    may_round_a_number = all(tensor.dim() == 0 for tensor in tensors)
+    if not all(map(is_supported, tensors)) or (is_exempt(args, kwargs) and not may_round_a_number):
         return call_torch(*args, **kwargs)
     if form is operator:
-        return _in_whole_vectors(call_torch, *args, **kwargs)
+        return _run_padded(call_torch, *args, **kwargs)
     outs = out_names(form)
-    options = {name: each for name, each in kwargs.items() if name not in outs}
-    result = _with_tensors(operator, tensor_parameters(operator), *args, **options)
+    options = {name: value for name, value in kwargs.items() if name not in outs}
+    result = _call_with_tensors(operator, operator, *args, **options)
     return write_results(result, [kwargs[outs[0]] if outs else args[0]], partial(call_torch, *args, **kwargs))
 
 
-def elementwise_kernels() -> Iterator[AtenKernel]:
-    for name in (_BY_PLACE + _BY_PLACE_AT_EXTREMES + _WITH_ALPHA).split():
-        operator: Any = aten_operator(name)
-        forms = operator, *writing_forms(operator)
-        with_out = next((each.name() for each in forms if out_names(each) and has_cpu_kernel(each)), "")
-        only_floats = name not in _BY_PLACE.split()  # Those may give floats for integers.
-        for form in forms:
-            keys: dict[str, Function] = {"CPU": partial(_run, name, operator, form)}
-            yield AtenKernel(form, keys, only_floats, out_overload=with_out)
+def _prepare(cover: Cover, form: OpOverload) -> Cover:
+    """Gives a cover its wrapper for one form, and its fast path, which runs the CPU kernel of the `out=` form."""
+    operator: Any = aten_operator(cover.overload)
+    is_exempt, fast_path_name = _EXEMPTIONS.get(cover.overload, _NO_EXEMPTION)
+    out_forms = [
+        other for other in writing_forms(operator) if out_names(other) and has_kernel_for(other, "CPU")
+    ]
+    fast_path = FastPath(fast_path_name, out_forms[0].name()) if out_forms else None
+    wrapper = partial(_run_elementwise, operator, form, is_exempt)
+    return cover._replace(wrapper=wrapper, fast_path=fast_path, writing_fast_path=fast_path)
+
+
+def _is_approximated_on_the_cpu(overload: str, args: Args, kwargs: Kwargs) -> bool:
+    is_exempt, _ = _EXEMPTIONS.get(overload, _NO_EXEMPTION)
+    tensors = tensors_in(args, kwargs)
+    has_floats = any(tensor.is_floating_point() for tensor in tensors)
+    return not is_exempt(args, kwargs) and has_floats and all(tensor.is_cpu for tensor in tensors)
+
+
+# Those of the first list may give floats for integers.
+add_covers(_DIFFER_IN_ORDINARY_RESULTS, CPU_KERNEL, with_integers=True, prepare=_prepare)
+add_covers(_DIFFER_IN_SPECIAL_CASES, CPU_KERNEL, prepare=_prepare)
+for _overload in _DIFFER_WHEN_COMPILED.split():
+    keep_eager_kernels(_overload, partial(_is_approximated_on_the_cpu, _overload))

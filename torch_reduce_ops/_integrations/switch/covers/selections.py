@@ -1,4 +1,7 @@
-"""Operators that select elements. On a GPU, torch's may pick any of several equal ones."""
+"""Makes `median`, `kthvalue` and `topk` pick the same one of several equal elements, on every run.
+
+torch's CPU kernels do so already. On a GPU, its choice may depend on a race or on the size of the batch.
+"""
 
 from __future__ import annotations
 
@@ -7,38 +10,41 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..dispatcher import Function
-from .cover import Level, steers
+from torch_reduce_ops._runtime.covers import EAGER_ONLY, Function, wraps_kernel
 
 
-def point_at_the_first(input: Tensor, dim: int, values: Tensor, indices: Tensor) -> None:
-    """Makes `indices` those of the first elements that equal `values`."""
+def _point_at_first_ties(input: Tensor, dim: int, values: Tensor, indices: Tensor) -> None:
+    """On a GPU, overwrites `indices` with the positions along `dim` of the first elements equal to `values`."""
+    if not input.is_cuda or input.numel() <= 1:
+        return
     if values.dim() < input.dim():
         values, indices = values.unsqueeze(dim), indices.unsqueeze(dim)
-    hits = input == values
+    matches = input == values
     if input.is_floating_point():
-        hits |= input.isnan() & values.isnan()
-    torch.argmax(hits.view(torch.uint8), dim, keepdim=True, out=indices)
+        matches |= input.isnan() & values.isnan()
+    torch.argmax(matches.view(torch.uint8), dim, keepdim=True, out=indices)
 
 
-@steers("median.dim_values nanmedian.dim_values", Level.EAGER, takes_integers=True)
-def _median(torchs: Function, input: Tensor, dim: int, keepdim: bool = False, **outs: Tensor) -> Any:
-    results = torchs(input, dim, keepdim, **outs)
-    if input.is_cuda and input.numel() > 1:
-        point_at_the_first(input, dim, *results)
-    return results
+# The functional forms of these three call the `out=` forms.
+@wraps_kernel("median.dim_values nanmedian.dim_values", EAGER_ONLY, with_integers=True)
+def _median(original_kernel: Function, input: Tensor, dim: int, keepdim: bool = False, **outs: Tensor) -> Any:
+    values, indices = original_kernel(input, dim, keepdim, **outs)
+    _point_at_first_ties(input, dim, values, indices)
+    return values, indices
 
 
-@steers("kthvalue.values", Level.EAGER, takes_integers=True)
+@wraps_kernel("kthvalue.values", EAGER_ONLY, with_integers=True)
 def _kthvalue(
-    torchs: Function, input: Tensor, k: int, dim: int = -1, keepdim: bool = False, **outs: Tensor
+    original_kernel: Function, input: Tensor, k: int, dim: int = -1, keepdim: bool = False, **outs: Tensor
 ) -> Any:
-    return _median(lambda input, *rest, **outs: torchs(input, k, *rest, **outs), input, dim, keepdim, **outs)
+    values, indices = original_kernel(input, k, dim, keepdim, **outs)
+    _point_at_first_ties(input, dim, values, indices)
+    return values, indices
 
 
-@steers("topk", Level.EAGER)
+@wraps_kernel("topk", EAGER_ONLY)
 def _topk(
-    torchs: Function,
+    original_kernel: Function,
     input: Tensor,
     k: int,
     dim: int = -1,
@@ -46,16 +52,18 @@ def _topk(
     sorted: bool = True,
     **outs: Tensor,
 ) -> Any:
-    """torch's CuTe kernels break ties otherwise than its own, and take a call only in a large batch.
+    """Keeps a call away from torch's CuTe kernels, which break ties otherwise than its CUDA kernels.
 
-    They take only the last dim, so one more dim behind it keeps them away.
+    torch chooses them only in a large batch, and only for float32 along the last dim. So this adds a dim
+    behind that one.
     """
-    if not (input.is_cuda and input.dtype == torch.float32 and input.dim() and dim in (-1, input.dim() - 1)):
-        return torchs(input, k, dim, largest, sorted, **outs)
-    results = tuple(each.squeeze_(-1) for each in torch.topk(input.unsqueeze(-1), k, -2, largest, sorted))
-    if not outs:
-        return results
-    return tuple(
-        outs[name].resize_(each.shape).copy_(each)
-        for name, each in zip(("values", "indices"), results, strict=True)
+    is_along_last_dim = input.dim() > 0 and dim in (-1, input.dim() - 1)
+    if not (input.is_cuda and input.dtype == torch.float32 and is_along_last_dim):
+        return original_kernel(input, k, dim, largest, sorted, **outs)
+    values, indices = (
+        result.squeeze_(-1) for result in torch.topk(input.unsqueeze(-1), k, -2, largest, sorted)
     )
+    if outs:
+        values = outs["values"].resize_(values.shape).copy_(values)
+        indices = outs["indices"].resize_(indices.shape).copy_(indices)
+    return values, indices

@@ -1,0 +1,133 @@
+// The fast paths (fast_path.h) that hand a call of torch's operator on plain floats to one of ours.
+#include <cmath>
+
+#include "switch/fast_path.h"
+
+namespace redux::the_switch {
+namespace {
+
+// Converts an argument of torch's operator to the type that our `parameter` has. Returns false if
+// our operator does not take the value.
+bool convert_argument(const c10::Argument& parameter, c10::IValue& value) {
+  const std::string& name = parameter.name();
+  // Where torch takes one dim, ours may take a list: `int[1]`.
+  if (parameter.N() && value.isInt()) value = c10::List<int64_t>({value.toInt()});
+  if (name == "dtype") return value.isNone() || is_float(value.toScalarType());
+  // Where torch takes any scalar, ours takes a float.
+  const bool is_factor = name == "alpha" || name == "beta";
+  if (name != "ord" && !is_factor) return true;
+  if (value.isInt()) value = double(value.toInt());
+  if (!value.isDouble()) return false;
+  return is_factor || value.toDouble() == 1 || value.toDouble() == 2 ||
+         value.toDouble() == INFINITY;
+}
+
+// Tells whether torch's operator might save a copy of an input for its backward. A program may then
+// edit that input before the backward, so the call is left to the cover, which makes a copy too.
+using MightSaveACopy = bool (*)(const Call&);
+
+bool needs_gradient(const Call& call) {
+  const auto requires_grad = [](const c10::IValue& argument) {
+    return argument.isTensor() && argument.toTensor().requires_grad();
+  };
+  return c10::GradMode::is_enabled() &&
+         std::any_of(call.arguments.begin(), call.arguments.end(), requires_grad);
+}
+
+// `matmul` and `linear` copy an operand whose batch dims they cannot flatten in a view.
+bool product_might_save_a_copy(const Call& call) {
+  const Tensor &left = call.tensor(0), &right = call.tensor(1);
+  if (left.dim() > 2 && !left.is_contiguous()) return true;
+  if (right.dim() <= 2) return false;
+  const auto batch_of = [](const Tensor& operand) {
+    return operand.sizes().slice(0, std::max<int64_t>(operand.dim() - 2, 0));
+  };
+  return batch_of(left) != batch_of(right) || (right.dim() > 3 && !right.is_contiguous());
+}
+
+// The fused `rms_norm` makes its input contiguous, and the composed one widens 16-bit floats.
+bool rms_norm_might_save_a_copy(const Call& call) {
+  const Tensor& input = call.tensor(0);
+  const c10::IValue& weight = call.arguments[2];
+  const bool is_composed =
+      input.is_cpu() || (weight.isTensor() && weight.toTensor().dtype() != input.dtype());
+  return !input.is_contiguous() || (input.element_size() == 2 && is_composed);
+}
+
+// Calls our operator, whose parameters have the names of torch's, except perhaps for the first.
+// Those that torch's lacks keep their defaults.
+template <MightSaveACopy kMightSaveACopy = nullptr>
+FastPath make_redirect(const OperatorHandle& op, const OperatorHandle& ours) {
+  // For each of our parameters, its position among torch's.
+  std::vector<std::optional<int>> positions;
+  for (const c10::Argument& parameter : ours.schema().arguments())
+    positions.push_back(op.schema().argumentIndexWithName(parameter.name()));
+  positions[0] = positions[0].value_or(0);
+
+  return [ours, positions](const Call& call) {
+    for (const c10::IValue& argument : call.arguments) {
+      if (is_tensor(argument) && !is_float(argument.toTensor().scalar_type())) return false;
+    }
+    if (!call.is_plain()) return false;
+    if constexpr (kMightSaveACopy != nullptr) {
+      if (needs_gradient(call) && kMightSaveACopy(call)) return false;
+    }
+    c10::SmallVector<c10::IValue, 5> converted;
+    for (const c10::Argument& parameter : ours.schema().arguments()) {
+      const std::optional<int> position = positions[converted.size()];
+      converted.push_back(position ? call.arguments[*position] : *parameter.default_value());
+      if (!convert_argument(parameter, converted.back())) return false;
+    }
+    torch::jit::drop(call.stack, call.arguments.size());
+    for (c10::IValue& argument : converted) call.stack.push_back(std::move(argument));
+    ours.callBoxed(call.stack);
+    return true;
+  };
+}
+
+// `sum` or `mean` with `out=`, as torch's losses call them. The arguments are input, dim, keepdim,
+// dtype and out.
+FastPath make_reduce_into(const OperatorHandle&, const OperatorHandle& ours) {
+  return [ours](const Call& call) {
+    const Tensor input = call.tensor(0), out = call.tensor(4);
+    const c10::IValue &dim = call.arguments[1], &keepdim = call.arguments[2],
+                      &dtype = call.arguments[3];
+    if (!call.is_plain() || !is_float(input.scalar_type()) || !dtype.isNone() ||
+        out.dtype() != input.dtype() || out.device() != input.device())
+      return false;
+    const Tensor result = call_operator(ours, {input, dim, keepdim, dtype})[0].toTensor();
+    return out.sizes() == result.sizes() && call.finish(out.copy_(result));
+  };
+}
+
+// Takes class indices, with no weights and no smoothing. The arguments are logits, target, weight,
+// reduction, ignore_index and label_smoothing.
+bool cross_entropy(const Call& call) {
+  static const OperatorHandle ours = our_operator("redux::cross_entropy");
+  static const char* const kReductionNames[] = {"none", "mean", "sum"};
+  Tensor logits = call.tensor(0), target = call.tensor(1);
+  const bool has_weight = is_tensor(call.arguments[2]);
+  const uint64_t reduction = call.arguments[3].toInt();
+  const int64_t ignore_index = call.arguments[4].toInt();
+  const bool has_smoothing = call.arguments[5].toDouble() != 0;
+  if (!is_float(logits.scalar_type()) || target.scalar_type() != at::kLong ||
+      target.dim() != logits.dim() - 1 || has_weight || reduction > 2 || has_smoothing)
+    return false;
+  if (needs_gradient(call)) {  // torch saves the `log_softmax`, so a program may edit the logits.
+    logits = logits.clone();
+    target = target.contiguous();
+  }
+  return call.finish(
+      call_operator(ours, {logits, target, ignore_index, kReductionNames[reduction], {}})[0]);
+}
+
+const RegisterFastPath kRedirects[] = {
+    {"redirect", make_redirect<>},
+    {"redirect_product", make_redirect<product_might_save_a_copy>},
+    {"redirect_rms_norm", make_redirect<rms_norm_might_save_a_copy>},
+    {"reduce_into", make_reduce_into},
+    {"cross_entropy", cross_entropy},
+};
+
+}  // namespace
+}  // namespace redux::the_switch

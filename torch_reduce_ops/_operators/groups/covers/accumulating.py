@@ -1,0 +1,257 @@
+"""Computes torch's accumulating scatters, such as `index_add`, from ours.
+
+The values for one element of the target are reduced in the order in which they are given. What the element
+held is combined with their total, and the result is rounded once.
+
+An in-place form has a cover of its own, so that it does not copy its whole target. Both forms are computed
+by one function, whose first parameter is `in_place`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_reduce_ops._core.dtypes import FLOATS
+from torch_reduce_ops._core.torch_private.compiler import is_compiling_here
+from torch_reduce_ops._core.torch_private.eager import share_storage
+from torch_reduce_ops._runtime.cover_utils import needs_gradient
+from torch_reduce_ops._runtime.covers import (
+    AUTOGRAD_KEYS,
+    TRACED_ONLY,
+    FastPath,
+    Function,
+    Level,
+    add_covers,
+    covers,
+    wraps_kernel,
+)
+
+from .overwriting import index_put_in_order, put_in_order
+from .subscripts import INDEX_DTYPES, Subscripts, are_masks, count_indexed_dims
+
+aten, redux = torch.ops.aten, torch.ops.redux
+
+# torch's names for the reductions whose bits depend on the order, and ours.
+_ORDERED_REDUCTIONS = {"sum": "sum", "add": "sum", "mean": "mean", "prod": "prod", "multiply": "prod"}
+
+
+def _scatter(
+    in_place: bool,
+    target: Tensor,
+    index: Tensor,
+    values: Tensor,
+    dim: int,
+    like: str,
+    op: str = "sum",
+    include_self: bool = True,
+    scale: float = 1.0,
+) -> Any:
+    """Reduces the values into the target, or into a copy of it, and returns that tensor.
+
+    `like` names the operator of torch whose rules the index follows: "index_add", "scatter" or "index_put".
+    """
+    if not in_place:
+        if is_compiling_here():
+            return redux._scatter.default(target, index, values, dim, like, op, include_self, scale)
+        target = target.clone(memory_format=torch.contiguous_format)
+    values = values.clone() if share_storage(values, target) else values
+    index = index.clone() if share_storage(index, target) else index
+    redux._scatter_.default(target, index, values, dim, like, op, include_self, scale)
+    return target
+
+
+def _has_our_dtypes(target: Tensor, index: Tensor, values: Tensor) -> bool:
+    """Whether the call adds floats of one dtype. torch adds integers itself, and refuses the rest."""
+    return target.dtype == values.dtype and target.dtype in FLOATS and index.dtype in INDEX_DTYPES
+
+
+def _index_add(
+    in_place: bool, target: Tensor, dim: int, index: Tensor, values: Tensor, *, alpha: Any = 1
+) -> Any:
+    if not _has_our_dtypes(target, index, values) or isinstance(alpha, complex):
+        return NotImplemented
+    return _scatter(in_place, target, index, values, dim, "index_add", scale=float(alpha))
+
+
+def _index_reduce(
+    in_place: bool,
+    target: Tensor,
+    dim: int,
+    index: Tensor,
+    values: Tensor,
+    reduce: str,
+    *,
+    include_self: bool = True,
+) -> Any:
+    if reduce not in ("prod", "mean") or not _has_our_dtypes(target, index, values):
+        return NotImplemented
+    return _scatter(in_place, target, index, values, dim, "index_add", reduce, include_self)
+
+
+def _scatter_reduce(
+    in_place: bool,
+    target: Tensor,
+    dim: int,
+    index: Tensor,
+    values: Tensor,
+    reduce: str = "sum",
+    *,
+    include_self: bool = True,
+) -> Any:
+    if reduce not in _ORDERED_REDUCTIONS or not _has_our_dtypes(target, index, values) or not index.numel():
+        return NotImplemented
+    return _scatter(
+        in_place, target, index, values, dim, "scatter", _ORDERED_REDUCTIONS[reduce], include_self
+    )
+
+
+def _with_positive_zeros(
+    original_kernel: Function,
+    target: Tensor,
+    dim: int,
+    index: Tensor,
+    values: Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Turns -0.0 into +0.0 for a maximum or a minimum. A GPU's atomics would keep whichever came first."""
+    if values.is_cuda and values.dtype in FLOATS:
+        values = values + 0.0
+    return original_kernel(target, dim, index, values, *args, **kwargs)
+
+
+@wraps_kernel("scatter_reduce.two index_reduce", Level(AUTOGRAD_KEYS, writing_keys=AUTOGRAD_KEYS))
+def _float16_mean_in_float32(
+    original_kernel: Function,
+    target: Tensor,
+    dim: int,
+    index: Tensor,
+    values: Tensor,
+    reduce: str,
+    **kwargs: Any,
+) -> Any:
+    """Widens a float16 mean, since its gradient counts the values in their own dtype, which would overflow."""
+    is_float16_mean = reduce == "mean" and target.dtype == values.dtype == torch.float16
+    if not is_float16_mean or not needs_gradient(target, values) or "out" in kwargs:
+        return original_kernel(target, dim, index, values, reduce, **kwargs)
+    wide_target = target.float()
+    result = original_kernel(wide_target, dim, index, values.float(), reduce, **kwargs)
+    is_in_place = result is wide_target
+    return target.copy_(result) if is_in_place else result.half()
+
+
+def _add_at_flat_index(
+    in_place: bool, target: Tensor, flat_target: Tensor, index: Tensor, values: Tensor, dim: int
+) -> Any:
+    """Adds into `flat_target`, a view or a copy of `target` with some dims merged, and undoes the merging."""
+    result = _scatter(in_place, flat_target, index, values, dim, "index_put").view(target.shape)
+    return target.copy_(result) if in_place and not share_storage(flat_target, target) else result
+
+
+def _add_at_masks(in_place: bool, target: Tensor, masks: Sequence[Any], values: Tensor) -> Any:
+    """No element is named twice, so this reads the elements, adds, and writes them back."""
+    old = aten.index.Tensor(target, masks)
+    put = aten.index_put_ if in_place else aten.index_put
+    return put.default(target, masks, old - (0 - values.expand(old.shape)))
+
+
+def _add_at_subscripts(in_place: bool, subscripts: Subscripts, values: Tensor) -> Any:
+    """Moves the indexed dims of the target together, and adds along them as if they were one dim."""
+    target, dims, first = subscripts.target, list(subscripts.index_by_dim), subscripts.values_dim
+    index, values = subscripts.flat_index(), subscripts.flat_values(values)
+    if len(dims) == 1:
+        return _scatter(in_place, target, index, values, first, "index_put")
+    # The flat index hides an index that is out of range. This raises for one, and reads nothing of the target.
+    stand_in = target.new_empty(()).expand(subscripts.indexed_sizes)
+    aten.index.Tensor(stand_in, list(subscripts.index_by_dim.values()))
+    neighbours = list(range(first, first + len(dims)))
+    moved = target.movedim(dims, neighbours)
+    result = _add_at_flat_index(in_place, moved, moved.flatten(first, neighbours[-1]), index, values, first)
+    return target if in_place else result.movedim(neighbours, dims)
+
+
+def _index_put(
+    in_place: bool,
+    target: Tensor,
+    indices: Sequence[Any],
+    values: Tensor,
+    accumulate: bool = False,
+    _unsafe: bool = False,
+) -> Any:
+    if not accumulate or values.dtype != target.dtype or not target.numel():
+        return NotImplemented
+    if target.is_complex() and count_indexed_dims(indices) <= target.dim():
+        pairs = _index_put(in_place, torch.view_as_real(target), indices, torch.view_as_real(values), True)
+        if pairs is NotImplemented:
+            return NotImplemented
+        return target if in_place else torch.view_as_complex(pairs.contiguous())
+    if target.dtype not in FLOATS:
+        return NotImplemented
+    if values.device != target.device and values.dim() == 0:
+        values = values.to(target.device)
+    if are_masks(indices):
+        return _add_at_masks(in_place, target, indices, values)
+    subscripts = Subscripts.of(target, indices)
+    return _add_at_subscripts(in_place, subscripts, values) if subscripts else NotImplemented
+
+
+def _put(in_place: bool, target: Tensor, index: Tensor, values: Tensor, accumulate: bool = False) -> Any:
+    if (
+        not accumulate
+        or values.dtype != target.dtype
+        or index.dtype != torch.int64
+        or index.numel() != values.numel()
+    ):
+        return NotImplemented
+    if target.is_complex():
+        real = _put(in_place, target.real, index, values.real, True)
+        imag = _put(in_place, target.imag, index, values.imag, True)
+        return target if in_place else torch.view_as_complex(torch.stack((real, imag), -1).contiguous())
+    if target.dtype not in FLOATS:
+        return NotImplemented
+    result = _add_at_flat_index(in_place, target, target.flatten(), index.flatten(), values.flatten(), 0)
+    return target if in_place else result
+
+
+for _in_place, _suffix in ((False, ""), (True, "_")):
+    for _name, _compute in (("index_add", _index_add), ("scatter_add", _scatter_reduce)):
+        add_covers(_name + _suffix, compute=partial(_compute, _in_place), fast_path=FastPath(_name + _suffix))
+    add_covers(f"scatter{_suffix}.reduce", compute=partial(_scatter_reduce, _in_place))
+    add_covers(
+        f"scatter_reduce{_suffix}.two",
+        compute=partial(_scatter_reduce, _in_place),
+        wrapper=_with_positive_zeros,
+    )
+    add_covers(
+        f"index_reduce{_suffix}", compute=partial(_index_reduce, _in_place), wrapper=_with_positive_zeros
+    )
+
+# In eager code, the functional forms of these two copy the target and call the in-place ones.
+_cover_index_put = partial(add_covers, wrapper=index_put_in_order, with_integers=True, with_complex=True)
+_cover_index_put("index_put _unsafe_index_put", TRACED_ONLY, compute=partial(_index_put, False))
+_cover_index_put("_index_put_impl_", compute=partial(_index_put, True), fast_path=FastPath("index_put"))
+_cover_put = partial(add_covers, wrapper=put_in_order, with_integers=True, with_complex=True)
+_cover_put("put", TRACED_ONLY, compute=partial(_put, False))
+_cover_put("put_", compute=partial(_put, True))
+
+
+@covers("embedding_dense_backward")
+def _embedding_backward(
+    grad: Tensor, index: Tensor, table_size: int, padding_index: int, by_frequency: bool
+) -> Any:
+    """Returns the gradient of an embedding's table: the sum or the mean of the gradients of each row's uses."""
+    rows, op = grad.reshape(index.numel(), grad.shape[-1]), "mean" if by_frequency else "sum"
+    if is_compiling_here():  # The zeros need not exist before they are copied.
+        zeros = rows.new_zeros(()).expand(table_size, rows.shape[1])
+        result = _scatter(False, zeros, index.flatten(), rows, 0, "index_add", op, include_self=False)
+        return result if padding_index < 0 else result.select_scatter(zeros[0], 0, padding_index)
+    result = rows.new_zeros(table_size, rows.shape[1])
+    _scatter(True, result, index.flatten(), rows, 0, "index_add", op, include_self=False)
+    if padding_index >= 0:
+        result[padding_index] = 0
+    return result

@@ -1,0 +1,97 @@
+"""Computes torch's matrix products from ours, under `invariant` (see `_runtime/covers.py`)."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_reduce_ops._core.geometry import collapse
+from torch_reduce_ops._core.operand import Operand
+from torch_reduce_ops._runtime.cover_utils import will_be_saved
+from torch_reduce_ops._runtime.covers import ABOVE_AUTOGRAD, FastPath, add_covers, covers, redirect
+
+redux = torch.ops.redux
+
+for _name in ("mm", "bmm", "mv", "dot"):
+    redirect(_name, f"_{_name}")
+
+
+@covers("vdot")
+def _vdot(left: Tensor, right: Tensor) -> Any:
+    return redux._dot.default(left, right)
+
+
+def _flattening_copies(tensor: Tensor, shape: Sequence[int], kept_dims: int) -> bool:
+    """Whether it takes a copy to broadcast a tensor to `shape`, and flatten all but its last `kept_dims`."""
+    return len(collapse(zip(shape[:-kept_dims], Operand.of(tensor).strides_as(shape), strict=False))) > 1
+
+
+def _copy_where_torch_does(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the operands of a product, with a copy in place of each that torch would save a copy of.
+
+    torch flattens a product's batch dims, which may copy an operand. It saves that copy for the other
+    operand's gradient, so a program may edit the original before the backward.
+    """
+    if not will_be_saved(left, right) or max(left.dim(), right.dim()) < 3:
+        return left, right
+    copies_left = copies_right = False
+    if right.dim() < 3:
+        copies_left = _flattening_copies(left, left.shape, 1)
+    elif left.dim() < 3:
+        copies_right = _flattening_copies(right.mT, right.mT.shape, 1)
+    else:
+        batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+        copies_left = _flattening_copies(left, (*batch, *left.shape[-2:]), 2)
+        copies_right = _flattening_copies(right, (*batch, *right.shape[-2:]), 2)
+    return (
+        left.clone() if copies_left and right.requires_grad else left,
+        right.clone() if copies_right and left.requires_grad else right,
+    )
+
+
+@covers("matmul", ABOVE_AUTOGRAD, fast_path=FastPath("redirect_product", "redux::matmul"))
+def _matmul(left: Tensor, right: Tensor) -> Any:
+    return redux.matmul.default(*_copy_where_torch_does(left, right))
+
+
+@covers("linear", ABOVE_AUTOGRAD, fast_path=FastPath("redirect_product", "redux::linear"))
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    return redux.linear.default(*_copy_where_torch_does(input, weight), bias)
+
+
+def _scaled_product(
+    name: str, bias: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1
+) -> Any:
+    """Returns `beta * bias + alpha * (left @ right)`, rounded once, from our form of torch's `name`."""
+    if isinstance(alpha, complex) or isinstance(beta, complex):
+        return NotImplemented
+    return getattr(redux, f"_{name}").default(left, right, bias, beta=float(beta), alpha=float(alpha))
+
+
+for _name in ("addmm", "addmv", "baddbmm"):
+    add_covers(
+        _name, compute=partial(_scaled_product, _name), fast_path=FastPath("redirect", f"redux::_{_name}")
+    )
+
+
+@covers("addbmm")
+def _addbmm(bias: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Any:
+    """Sums a batch of products as one product, whose shared dim runs through the whole batch."""
+    if left.dim() != 3 or right.dim() != 3 or (left.shape[0], left.shape[2]) != right.shape[:2]:
+        return NotImplemented
+    return _scaled_product("addmm", bias, left.transpose(0, 1).flatten(1), right.flatten(0, 1), **factors)
+
+
+@covers("_grouped_mm")
+def _grouped_mm(
+    left: Tensor, right: Tensor, offsets: Tensor | None = None, bias: Any = None, out_dtype: Any = None
+) -> Any:
+    if bias is not None or out_dtype not in (None, left.dtype) or not {left.dim(), right.dim()} <= {2, 3}:
+        return NotImplemented
+    if offsets is None:
+        return redux._bmm.default(left, right) if left.dim() == right.dim() == 3 else NotImplemented
+    return redux._grouped_matmul.default(left, right, offsets)
