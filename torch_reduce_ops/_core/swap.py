@@ -37,7 +37,7 @@ class Swap:
 
 
 def wrapped_attribute(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Swap:
-    """Returns a swap that replaces a module's function, or a class's own or inherited method, by `wrap` of it."""
+    """Returns a swap that wraps a module's function, or a class's method, which may be inherited."""
 
     def write(value: Any) -> None:
         if value is not _INHERITED:

@@ -154,7 +154,7 @@ def wraps_kernel(
 
 
 def redirect(overload: str, our_name: str, level: Level = BELOW_AUTOGRAD) -> None:
-    """Covers an overload with one of our operators that takes the same arguments, and may be defined later."""
+    """Covers an overload with our operator that takes the same arguments. That may be defined later."""
 
     @covers(overload, level, fast_path=FastPath("redirect", f"redux::{our_name}"))
     def call_ours(*args: Any) -> Any:

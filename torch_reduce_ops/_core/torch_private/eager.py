@@ -1,4 +1,4 @@
-"""The private names of torch that eager calls use: for streams, schemas, autocast and the choice of kernels."""
+"""The private names of torch that eager calls use: for streams, schemas, autocast and attention."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def without_autocast() -> Any:
 
 
 def autocasts_on_cuda(op: str) -> bool:
-    """Whether autocast on CUDA has a rule for an operator such as "aten::rms_norm". True if torch cannot say."""
+    """Whether CUDA's autocast has a rule for an operator such as "aten::sum". True if torch cannot say."""
     has_kernel = optional("torch._C:_dispatch_has_kernel_for_dispatch_key")
     return has_kernel is None or bool(has_kernel(op, "AutocastCUDA"))
 

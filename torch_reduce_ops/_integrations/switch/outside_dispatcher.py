@@ -91,7 +91,7 @@ def _watch_aotinductor(watch: Watch) -> None:
 
 
 def watch_code_outside_the_dispatcher(watch: Watch) -> None:
-    """Installs the hooks, each once its part of torch is imported. They stay, and are silent while unwanted."""
+    """Installs each hook once its part of torch is imported. They stay, but are silent while unwanted."""
     for module, name in _HIGHER_ORDER_OPERATORS.items():
         after_import(module, functools.partial(_watch_higher_order_operator, watch, module, name))
     after_import("torch._dynamo.aot_compile", functools.partial(_watch_aot_compile, watch))

@@ -174,7 +174,7 @@ def enter(request: Request) -> Callable[[], None]:
 
 @atexit.register
 def _switch_off() -> None:
-    """torch's own exit handler runs later, and removes our operators. A `__del__` after that needs torch's."""
+    """Restores torch's kernels, for any `__del__` after torch's exit handler has removed our operators."""
     if _requests:
         _requests.clear()
         _watch.covering = _watch.strict = False

@@ -179,7 +179,7 @@ def _run_elementwise(
 
 
 def _prepare(cover: Cover, form: OpOverload) -> Cover:
-    """Gives a cover its wrapper for one form, and its fast path, which runs the CPU kernel of the `out=` form."""
+    """Gives a cover its wrapper for one form, and its fast path, which runs the `out=` form's kernel."""
     operator: Any = aten_operator(cover.overload)
     is_exempt, fast_path_name = _EXEMPTIONS.get(cover.overload, _NO_EXEMPTION)
     out_forms = [

@@ -32,7 +32,7 @@ def _use_opaque_copy(cover: Cover, operator: OpOverload) -> Cover:
 
 
 def keep_eager_kernels(overloads: str, condition: Condition, in_override: bool = False) -> None:
-    """Registers covers that give a compiler these overloads' opaque copies, where a call meets `condition`."""
+    """Registers covers that give a compiler these overloads' opaque copies, if a call meets `condition`."""
     add_covers(overloads, TRACED_ONLY, condition=condition, in_override=in_override, prepare=_use_opaque_copy)
 
 

@@ -14,7 +14,7 @@ from torch_reduce_ops._runtime.covers import EAGER_ONLY, Function, wraps_kernel
 
 
 def _point_at_first_ties(input: Tensor, dim: int, values: Tensor, indices: Tensor) -> None:
-    """On a GPU, overwrites `indices` with the positions along `dim` of the first elements equal to `values`."""
+    """On a GPU, sets `indices` to the positions along `dim` of the first elements equal to `values`."""
     if not input.is_cuda or input.numel() <= 1:
         return
     if values.dim() < input.dim():

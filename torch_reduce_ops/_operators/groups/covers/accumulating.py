@@ -135,7 +135,7 @@ def _float16_mean_in_float32(
     reduce: str,
     **kwargs: Any,
 ) -> Any:
-    """Widens a float16 mean, since its gradient counts the values in their own dtype, which would overflow."""
+    """Widens a float16 mean, since its gradient counts the values in their dtype, which would overflow."""
     is_float16_mean = reduce == "mean" and target.dtype == values.dtype == torch.float16
     if not is_float16_mean or not needs_gradient(target, values) or "out" in kwargs:
         return original_kernel(target, dim, index, values, reduce, **kwargs)
@@ -166,7 +166,7 @@ def _add_at_subscripts(in_place: bool, subscripts: Subscripts, values: Tensor) -
     index, values = subscripts.flat_index(), subscripts.flat_values(values)
     if len(dims) == 1:
         return _scatter(in_place, target, index, values, first, "index_put")
-    # The flat index hides an index that is out of range. This raises for one, and reads nothing of the target.
+    # The flat index hides an index that is out of range. This raises for one, without reading the target.
     stand_in = target.new_empty(()).expand(subscripts.indexed_sizes)
     aten.index.Tensor(stand_in, list(subscripts.index_by_dim.values()))
     neighbours = list(range(first, first + len(dims)))
@@ -244,7 +244,7 @@ _cover_put("put_", compute=partial(_put, True))
 def _embedding_backward(
     grad: Tensor, index: Tensor, table_size: int, padding_index: int, by_frequency: bool
 ) -> Any:
-    """Returns the gradient of an embedding's table: the sum or the mean of the gradients of each row's uses."""
+    """Returns the gradient of an embedding's table: for each row, the sum or the mean over its uses."""
     rows, op = grad.reshape(index.numel(), grad.shape[-1]), "mean" if by_frequency else "sum"
     if is_compiling_here():  # The zeros need not exist before they are copied.
         zeros = rows.new_zeros(()).expand(table_size, rows.shape[1])

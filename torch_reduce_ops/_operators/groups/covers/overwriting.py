@@ -21,6 +21,8 @@ from torch_reduce_ops._runtime.covers import FastPath, Function, wraps_kernel
 
 from .subscripts import INDEX_DTYPES, Subscripts, are_masks
 
+_INDEX_COPY, _SCATTER = FastPath("index_copy"), FastPath("scatter")
+
 
 def _last_writes(index: Tensor, dim: int, target_size: int) -> Tensor | None:
     """Returns for each entry the position along `dim` of the last equal one, or None if none can repeat."""
@@ -48,7 +50,7 @@ def _may_race(target: Tensor, values: Tensor) -> bool:
     return is_plain and target.device == values.device and not known(values.numel() <= 1)
 
 
-@wraps_kernel("index_copy index_copy_", with_integers=True, fast_path=FastPath("index_copy"))
+@wraps_kernel("index_copy", with_integers=True, fast_path=_INDEX_COPY, writing_fast_path=_INDEX_COPY)
 def _index_copy(
     original_kernel: Function, target: Tensor, dim: int, index: Tensor, values: Tensor, **out: Tensor
 ) -> Any:
@@ -61,7 +63,7 @@ def _index_copy(
     return original_kernel(target, dim, index, values, **out)
 
 
-@wraps_kernel("scatter.src scatter_.src", with_integers=True, fast_path=FastPath("scatter"))
+@wraps_kernel("scatter.src", with_integers=True, fast_path=_SCATTER, writing_fast_path=_SCATTER)
 def _scatter(
     original_kernel: Function, target: Tensor, dim: int, index: Tensor, values: Tensor, **out: Tensor
 ) -> Any:

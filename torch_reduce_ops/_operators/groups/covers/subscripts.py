@@ -34,7 +34,7 @@ class Subscripts(NamedTuple):
 
     @staticmethod
     def of(target: Tensor, indices: Sequence[Tensor | None]) -> Subscripts | None:
-        """Reads torch's list of subscripts, in which None is a `:`. Returns None if torch will refuse them."""
+        """Reads a list of subscripts, in which None is a `:`. Returns None if torch will refuse them."""
         index_by_dim, dim = {}, 0
         for index in indices:
             if index is None:

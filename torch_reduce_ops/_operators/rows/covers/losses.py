@@ -56,7 +56,7 @@ def _cross_entropy(
 def _read_targets(
     target: Tensor, weight: Tensor | None, ignore_index: int, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns for each target whether it is ignored, its class, and its weight. Both are 0 if it is ignored."""
+    """Returns whether each target is ignored, and its class and its weight, which are 0 if it is."""
     target = target.long()
     ignored = target == ignore_index
     classes = target.masked_fill(ignored, 0)

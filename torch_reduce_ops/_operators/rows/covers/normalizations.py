@@ -112,7 +112,7 @@ def _layer_norm(
 
 @covers("native_layer_norm", ABOVE_AUTOGRAD)
 def _native_layer_norm(input: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
-    """Returns the result, and each row's mean and reciprocal standard deviation in the dtype that torch has."""
+    """Returns the result, and each row's mean and reciprocal standard deviation in torch's dtype."""
     result = _layer_norm(input, shape, weight, bias, eps)
     wide = input.detach().to(widened(input.dtype))
     var, mean = _with_mean("var", wide, list(range(-len(shape), 0)), correction=0.0, keepdim=True)
