@@ -18,8 +18,7 @@ def operand(*shape, dtype=torch.bfloat16):
 
 
 def product_launches(problem, gpu):
-    family, product, tile = products.choose(problem, gpu)
-    return [step.launch for step in family.plan_steps(problem, product, tile, gpu)[0]]
+    return [step.action for step in products.program_of(*products.choose(problem, gpu), gpu).steps]
 
 
 def linear_launch(gpu, rows, dtype=torch.bfloat16):
@@ -32,7 +31,7 @@ def attention_launches(gpu, batch, queries, keys, masked=False, backward=False, 
     mask = operand(batch, 1, queries, keys, dtype=torch.bool) if masked else None
     rest = (query, query, False, None) if backward else (False, None, True)
     problem = problem_of("_attention_backward" if backward else ATTENTION, query, key, key, mask, *rest)
-    return [*filter(None, attention.plan_launches(problem, gpu))]
+    return [step.action for step in attention.program_of(problem, gpu).steps]
 
 
 def assert_the_shortcut_knows_its_arguments(launch, kernel):
@@ -105,7 +104,7 @@ def check_machine_code(architecture):
     for launch in attention_launches(gpu, 1, 1, 999, masked=True, size=256):
         built(launch)
     query, misaligned = operand(1, 2, 1, 128), (*operand(1, 2, 130, 128)[:4], 2)
-    built(attention.plan_launches(problem_of(ATTENTION, query, misaligned, misaligned), gpu).queries)
+    built(attention.program_of(problem_of(ATTENTION, query, misaligned, misaligned), gpu).steps[0].action)
     for dtype, name in ((torch.float32, "f32"), (torch.float64, "f64")):
         ptx = built(linear_launch(gpu, 64, dtype)).asm["ptx"]
         wanted = "mma" if (dtype, architecture) == (torch.float64, 90) else "fma"

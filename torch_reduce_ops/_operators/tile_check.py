@@ -1,7 +1,8 @@
 """Checks that tensor cores give the same bits with every tile, which NVIDIA does not promise.
 
-A call's tile depends on its batch. The tests show that this is safe on sm_90. On any other GPU the check runs
-before the first 16-bit call, and its answer is kept on disk. Where tiles disagree, every call takes one tile.
+The Triton planners of products and attention choose a call's tile from its sizes, the batch included. The
+tests show that this is safe on sm_90. On any other GPU the check runs before the first 16-bit call, and its
+answer is kept on disk. Where tiles disagree, every call takes one fixed tile.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 import importlib
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from torch import Tensor
 from torch_reduce_ops._backends import disk_cache
 from torch_reduce_ops._backends.triton import target_of
 from torch_reduce_ops._core.dtypes import HALVES, dtype_name
+from torch_reduce_ops._runtime.execute import execute
 from torch_reduce_ops._runtime.plans import find_plan
 from torch_reduce_ops._runtime.preference import use_backend
 from torch_reduce_ops._runtime.rules import OPERATORS
@@ -27,58 +29,69 @@ TESTED_ARCHITECTURES = (0, 90)  # 0 is Triton's interpreter.
 KINDS = "products", "attention"
 
 _lock = threading.RLock()
-_answers: dict[str, bool] = {}
+_answers: dict[str, bool] = {}  # Whether the tiles agree, by the key that the answer has on disk.
 
 
-def _disagreeing(kind: str, name: str, *args: Any) -> Iterator[str]:
-    op = OPERATORS[name]
-    plan, inputs = find_plan(op, op.complete_arguments(args, {})), op.inputs(op.bind(*args))
-    kernels = importlib.import_module(f"torch_reduce_ops._operators.{kind}.triton").every_kernel(
-        plan.selector.choices[0].problem
-    )
-    first = None
-    for kernel in kernels:
-        results = [allocate(result).fill_(torch.nan) for result in plan.results]
-        kernel.run(*inputs, *results)
-        bits = torch.cat([each.flatten().view(torch.uint8) for each in results])
-        first = bits if first is None else first
-        if not torch.equal(bits, first):
-            yield f"{name}, {kernel.name}"
+def _disagreeing(kind: str, op_name: str, arguments: Sequence[Any], **inputs: Tensor | None) -> list[str]:
+    """Runs a call with every program that its kind has, and names those that differ from the first.
+
+    `inputs` has the call's tensors again, under the names that those programs give their buffers.
+    """
+    op = OPERATORS[op_name]
+    plan = find_plan(op, op.complete_arguments(arguments, {}))
+    backend = importlib.import_module(f"torch_reduce_ops._operators.{kind}.triton")
+    names, expected = [], None
+    for program in backend.every_program(plan.selector.choices[0].problem):
+        # Starting from NaN shows up an element that is not written.
+        results = {result.buffer: allocate(result).fill_(torch.nan) for result in plan.results}
+        execute(program, plan.selector.device, {**inputs, **results})
+        bits = torch.cat([result.flatten().view(torch.uint8) for result in results.values()])
+        if expected is None:
+            expected = bits
+        elif not torch.equal(bits, expected):
+            names.append(f"{op_name}, {program.name}")
+    return names
 
 
-def _of_products(normal: Callable[..., Tensor], size: int) -> Iterator[str]:
-    # The two halves cancel, so a result is only the accumulator's rounding errors, and shows them all.
-    left, right = normal(size, size).repeat(1, 2), normal(size, size)
+def _disagreeing_products(randn: Callable[..., Tensor], size: int) -> list[str]:
+    # The shared dim's two halves cancel, so a result is only the accumulator's rounding errors.
+    left, right = randn(size, size).repeat(1, 2), randn(size, size)
     right = torch.cat([right, -right], 1)
-    yield from _disagreeing("products", "matmul", left, right.T)
-    yield from _disagreeing("products", "matmul", left[:, None], right[..., None])
+    matrices = _disagreeing("products", "matmul", (left, right.T), left=left, right=right)
+    dots = _disagreeing("products", "matmul", (left[:, None], right[..., None]), left=left, right=right)
+    return matrices + dots
 
 
-def _of_attention(normal: Callable[..., Tensor], size: int) -> Iterator[str]:
-    query, key, value, grad = normal(4, 1, 1 + size // 64, size, 64)
-    yield from _disagreeing("attention", "scaled_dot_product_attention", query, key, value, None, True)
-    out = torch.ops.redux.scaled_dot_product_attention(query, key, value, is_causal=True)
-    yield from _disagreeing(
-        "attention", "_attention_backward", query, key, value, None, out, grad, True, None
+def _disagreeing_attention(randn: Callable[..., Tensor], size: int) -> list[str]:
+    query, key, value, grad = randn(4, 1, 1 + size // 64, size, 64)
+    inputs, is_causal = {"query": query, "key": key, "value": value, "mask": None}, True
+    forward_call = query, key, value, None, is_causal
+    forward = _disagreeing("attention", "scaled_dot_product_attention", forward_call, **inputs)
+    out = torch.ops.redux.scaled_dot_product_attention(query, key, value, is_causal=is_causal)
+    backward_call = query, key, value, None, out, grad, is_causal, None
+    return forward + _disagreeing(
+        "attention", "_attention_backward", backward_call, **inputs, out=out, grad=grad
     )
 
 
 @use_backend("triton")
 def disagreeing_tiles(kind: str, device: torch.device, dtype: torch.dtype, size: int = 272) -> list[str]:
-    """Each kernel of the products, or of attention, whose result differs from the first one's."""
+    """Returns the programs of one of KINDS whose bits differ from its first one's, on inputs of this size."""
     generator = torch.Generator().manual_seed(0)
 
-    def normal(*shape: int) -> Tensor:
+    def randn(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device, dtype)
 
+    check = _disagreeing_products if kind == "products" else _disagreeing_attention
     with torch.autocast(device.type, enabled=False):
-        return list((_of_products if kind == "products" else _of_attention)(normal, size))
+        return check(randn, size)
 
 
-def _check_once(kind: str, device: torch.device, dtype: torch.dtype, key: str) -> bool:
+def _read_or_check(kind: str, device: torch.device, dtype: torch.dtype, key: str) -> bool:
+    """Returns the answer that is on disk, after running the check if there is none. It warns of a "no"."""
     stored = disk_cache.read("tiles", key)
     if stored is None:
-        _answers[key] = False  # The check's own calls come back here.
+        _answers[key] = False  # Planning the check's own calls asks again, and must not start another check.
         try:
             stored = b"disagree" if disagreeing_tiles(kind, device, dtype) else b"agree"
         finally:
@@ -95,13 +108,10 @@ def _check_once(kind: str, device: torch.device, dtype: torch.dtype, key: str) -
 
 
 def tiles_agree(kind: str, device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether a planner may choose among the tiles. Taking one fixed tile is right in either case."""
+    """Returns whether a planner may choose among the tiles. Taking one fixed tile is right in either case."""
     if dtype not in HALVES or target_of(device).architecture in TESTED_ARCHITECTURES:
         return True
-    versions = (
-        importlib.import_module("triton").__version__,
-        importlib.import_module("torch_reduce_ops").__version__,
-    )
+    versions = [importlib.import_module(package).__version__ for package in ("triton", "torch_reduce_ops")]
     key = repr((kind, dtype, target_of(device), *versions))
     with _lock:
         if key not in _answers:
@@ -109,5 +119,5 @@ def tiles_agree(kind: str, device: torch.device, dtype: torch.dtype) -> bool:
             is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
             if is_capturing and disk_cache.read("tiles", key) is None:
                 return False
-            _answers[key] = _check_once(kind, device, dtype, key)
+            _answers[key] = _read_or_check(kind, device, dtype, key)
         return _answers[key]

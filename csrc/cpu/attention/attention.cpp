@@ -1,256 +1,307 @@
-// Attention on the CPU. A task holds a tile of queries, or backward of keys, one to a lane. The
-// other side is broadcast an element at a time, so it is never transposed.
+// Attention on the CPU, forward and backward. docs/products.md gives the steps.
+//
+// Each thread takes one tile at a time. In the pass over the queries, a tile has up to 64 queries,
+// and walks the blocks of keys with an online softmax. That gives the result or, backward, the
+// queries' gradient. The backward then makes a pass over the keys, in which a tile has up to 64
+// keys, and walks the queries in order to sum the gradients of the keys and the values.
+//
+// A tile's rows are held transposed, with one in each lane of a vector. The other side is broadcast
+// an element at a time, so it is never transposed.
+#include <utility>
+
 #include "cpu/attention/softmax.h"
 #include "cpu/matrices/matrices.h"
 
 namespace redux::cpu {
 namespace {
 
-constexpr int64_t kTile = kKeyBlock, kFewLanes = 4;
+// The launcher's buffers, in order. The last four are only there backward.
+enum Buffer { kQuery, kKey, kValue, kMask, kOut, kGrad, kQueryGrad, kKeyGrad, kValueGrad };
 
-// A narrow vector is worth having only when it is the only one.
+// Returns the lanes for a tile of `count` rows. A narrow vector is worth having only if it is the
+// only one.
 int64_t lanes_for(int64_t count) { return count <= kLanes ? kLanes : round_up(count, 2 * kLanes); }
 
-enum Place { kQuery, kKey, kValue, kMask, kOut, kGrad, kQueryGrad, kKeyGrad, kValueGrad };
+// One thread's scratch memory, where no row of a tensor is longer than `width`.
+template <class T>
+struct Scratch {
+  static int64_t size(int64_t width) { return kTileLanes * (4 * kKeysPerBlock + 8 * width); }
 
+  Scratch(T* memory, int64_t width) {
+    for (T** part : {&scores, &weight_grads, &added})
+      *part = std::exchange(memory, memory + kKeysPerBlock * kTileLanes);
+    for (T** part : {&held[0], &held[1], &totals[0], &totals[1], &staged[0], &staged[1], &spare})
+      *part = std::exchange(memory, memory + kTileLanes * width);
+  }
+
+  T *scores, *weight_grads, *added;  // As in a KeyBlock (softmax.h).
+  T* held[2];    // The tile's own rows: queries and the result's gradient, or keys and values.
+  T* totals[2];  // The sums that become the tile's results.
+  T* staged[2];  // The other side's rows, if they must be widened.
+  T* spare;      // All the rest, for `multiply_lanes`.
+};
+
+// Returns the rows as T: where they lie, or else converted into `staged`.
+template <class T>
+View widened(View rows, int64_t count, int64_t size, T* staged) {
+  if (rows.dtype == kDtype<T>) return rows;
+  copy(rows, view_of(staged, size), count, size);
+  return view_of(staged, size);
+}
+
+// As `multiply`, where only the first `count` lanes are in use. If they are very few, as in
+// decoding, vectors run down the rows instead, which is worth a transposition of `left`.
+template <class T>
+void multiply_lanes(View left, View right, View sums, int64_t rows, int64_t count, int64_t depth,
+                    bool accumulate, T* spare) {
+  constexpr int64_t kFewLanes = 4;
+  if (count > kFewLanes || rows % kLanes != 0) {
+    return multiply<T>(left, right, sums, rows, lanes_for(count), depth, accumulate);
+  }
+  const View sums_transposed = view_of(spare, rows);
+  const View left_transposed =
+      left.row_stride == 1 ? left.transposed() : view_of(spare + count * rows, rows);
+  if (left.row_stride != 1) copy(left.transposed(), left_transposed, depth, rows);
+  if (accumulate) copy(sums.transposed(), sums_transposed, count, rows);
+  multiply<T>(right.transposed(), left_transposed, sums_transposed, count, rows, depth, accumulate);
+  copy(sums_transposed, sums.transposed(), count, rows);
+}
+
+// Multiplies each lane of the totals by its inverse sum, if there are any, and then by `scale`.
+// Adding 0 drops the sign of a zero, which would show how many hidden keys were skipped.
+template <class T>
+void finish(T* totals, int64_t rows, int64_t lanes, const T* inverse_sums, T scale) {
+  for (int64_t row = 0; row < rows; ++row, totals += lanes) {
+    for (int64_t i = 0; i < lanes; ++i)
+      totals[i] = (inverse_sums ? totals[i] * inverse_sums[i] : totals[i]) * scale + 0;
+  }
+}
+
+// Returns the sum, in the order of docs/order.md, of terms that lie `stride` apart. It overwrites
+// them.
+template <class T>
+T ordered_sum(T* terms, int64_t count, int64_t stride) {
+  T total = 0;
+  for (int64_t first = 0; first < count; first += kChunk) {
+    const int64_t end = std::min(first + kChunk, count);
+    for (int64_t gap = 1; first + gap < end; gap *= 2) {
+      for (int64_t i = first; i + gap < end; i += 2 * gap)
+        terms[i * stride] += terms[(i + gap) * stride];
+    }
+    total += terms[first * stride];
+  }
+  return total;
+}
+
+// Runs one call, with arithmetic in T, which is float or double.
 template <class T>
 class Passes {
  public:
-  Passes(const Attention& a, void* const* buffers)
-      : a_(a),
+  Passes(const Attention& call, void* const* buffers)
+      : call_(call),
         buffers_(buffers),
-        masks_(a, a.masking == Mask::kNone ? nullptr : buffers[kMask]),
-        packed_(a.mask.head ? 1 : a.group),
-        widest_(std::max(a.head_size, a.value_size)),
-        statistics_(allocate<Statistics<T>>(a.backward * a.batch * a.heads * a.queries)) {}
+        masks_(call, call.mask_kind == MaskKind::kNone ? nullptr : buffers[kMask]),
+        packed_heads_(call.mask.head ? 1 : call.group_size),
+        width_(std::max(call.head_size, call.value_size)),
+        statistics_(
+            allocate<Statistics<T>>(call.backward ? call.batch * call.heads * call.queries : 0)) {}
 
+  // Returns null, or an error.
   const char* run() {
     if (!statistics_) return kOutOfHostMemory;
-    if (const char* error = masks_.scan()) return error;
-    const int64_t room = 4 * kTile * kTile + 8 * kTile * widest_, work = widest_ + 1;
-    const int64_t down = ceil_div(a_.queries * packed_, kTile), groups = a_.heads / packed_;
+    if (const char* error = masks_.find_spans()) return error;
+    const int64_t scratch_size = Scratch<T>::size(width_), work = width_ + 1;
+    const int64_t query_tiles = ceil_div(call_.queries * packed_heads_, kTileLanes);
+    const int64_t packs = call_.heads / packed_heads_;
     const char* error = for_each_task<T>(
-        a_.batch * groups * down, a_.keys * work, room, [&](int64_t task, T* room) {
+        call_.batch * packs * query_tiles, call_.keys * work, scratch_size,
+        [&](int64_t task, T* memory) {
           // The last tiles of a causal head are the longest, so they come first.
-          const int64_t matrix = task / down, tile = down - 1 - task % down;
-          query_tile(matrix / groups, matrix % groups * packed_, tile * kTile, carve(room));
+          const int64_t matrix = task / query_tiles, tile = query_tiles - 1 - task % query_tiles;
+          run_query_tile(matrix / packs, matrix % packs * packed_heads_, tile * kTileLanes,
+                         {memory, width_});
         });
-    if (error || !a_.backward) return error;
-    const int64_t across = ceil_div(a_.keys, kTile), key_heads = a_.heads / a_.group;
-    return for_each_task<T>(
-        a_.batch * key_heads * across, a_.queries * work, room, [&](int64_t task, T* room) {
-          const int64_t matrix = task / across;
-          key_tile(matrix / key_heads, matrix % key_heads, task % across * kTile, carve(room));
-        });
+    if (error || !call_.backward) return error;
+    const int64_t key_tiles = ceil_div(call_.keys, kTileLanes),
+                  key_heads = call_.heads / call_.group_size;
+    return for_each_task<T>(call_.batch * key_heads * key_tiles, call_.queries * work, scratch_size,
+                            [&](int64_t task, T* memory) {
+                              const int64_t matrix = task / key_tiles, tile = task % key_tiles;
+                              run_key_tile(matrix / key_heads, matrix % key_heads,
+                                           tile * kTileLanes, {memory, width_});
+                            });
   }
 
  private:
-  struct Room {
-    T *scores, *factors, *added, *held[2], *sums[2], *staged[2], *spare;
-  };
-
-  Room carve(T* room) const {
-    const auto square = [&](int i) { return room + i * kTile * kTile; };
-    const auto tall = [&](int i) { return square(3) + i * kTile * widest_; };
-    return {square(0),          square(1),          square(2), {tall(0), tall(1)},
-            {tall(2), tall(3)}, {tall(4), tall(5)}, tall(6)};
-  }
-
-  View rows_of(Place place, const Strides& strides, int64_t batch, int64_t head,
-               int64_t row) const {
-    const View all{buffers_[place], a_.element, strides.row, 1};
-    return all.moved(batch * strides.batch + head * strides.head + row * strides.row);
+  // Returns one head of a tensor, from `row` on.
+  View rows_of(Buffer buffer, int64_t batch, int64_t head, int64_t row) const {
+    static constexpr Strides Attention::* kStrides[] = {
+        &Attention::query,      &Attention::key,      &Attention::value,
+        &Attention::mask,       &Attention::out,      &Attention::grad,
+        &Attention::query_grad, &Attention::key_grad, &Attention::value_grad};
+    const Strides& strides = call_.*kStrides[buffer];
+    const View tensor{buffers_[buffer], call_.element, strides.row, 1};
+    return tensor.moved(batch * strides.batch + head * strides.head + row * strides.row);
   }
 
   Statistics<T>* statistics(int64_t batch, int64_t head, int64_t query) const {
-    return &statistics_[(batch * a_.heads + head) * a_.queries + query];
+    return &statistics_[(batch * call_.heads + head) * call_.queries + query];
   }
 
-  static View widened(View rows, int64_t count, int64_t size, T* room) {
-    if (rows.dtype == kDtype<T>) return rows;
-    copy(rows, view_of(room, size), count, size);
-    return view_of(room, size);
-  }
-
-  // `multiply`, where only the first `count` lanes are in use. If they are very few, vectors run
-  // down the rows instead, which is worth a transposition of `left`.
-  static void multiply_lanes(View left, View right, View sums, int64_t rows, int64_t count,
-                             int64_t depth, bool carry, T* room) {
-    if (count > kFewLanes || rows % kLanes != 0) {
-      return multiply<T>(left, right, sums, rows, lanes_for(count), depth, carry);
-    }
-    const View across = view_of(room, rows), packed = view_of(room + count * rows, rows);
-    if (left.row_stride != 1) copy(left.transposed(), packed, depth, rows);
-    if (carry) copy(sums.transposed(), across, count, rows);
-    multiply<T>(right.transposed(), left.row_stride == 1 ? left.transposed() : packed, across,
-                count, rows, depth, carry);
-    copy(across, sums.transposed(), count, rows);
-  }
-
-  // Adding 0 drops the sign of a zero, which would show how many hidden keys were skipped.
-  static void finish(T* sums, int64_t size, int64_t lanes, const T* shares, T scale) {
-    for (int64_t row = 0; row < size; ++row, sums += lanes) {
-      for (int64_t i = 0; i < lanes; ++i)
-        sums[i] = (shares ? sums[i] * shares[i] : sums[i]) * scale + 0;
-    }
-  }
-
-  // In the fixed order. It overwrites the terms, which lie `step` apart.
-  static T sum_of(T* terms, int64_t count, int64_t step) {
-    T total = 0;
-    for (int64_t first = 0; first < count; first += kChunk) {
-      const int64_t end = std::min(first + kChunk, count);
-      for (int64_t gap = 1; first + gap < end; gap *= 2) {
-        for (int64_t i = first; i + gap < end; i += 2 * gap)
-          terms[i * step] += terms[(i + gap) * step];
-      }
-      total += terms[first * step];
-    }
-    return total;
-  }
-
-  // Lane i is query (first + i) / packed of head + (first + i) % packed.
-  void query_tile(int64_t batch, int64_t head, int64_t first, const Room& room) const {
-    const int64_t count = std::min(kTile, a_.queries * packed_ - first), lanes = lanes_for(count);
-    const auto head_of = [&](int64_t lane) { return head + (first + lane) % packed_; };
-    const auto query_of = [&](int64_t lane) { return (first + lane) / packed_; };
-    // Moves the tile's rows, which first become rows of the room, to or from the lanes.
-    const View rows = view_of(room.staged[0], widest_);
-    const auto load = [&](Place place, const Strides& strides, int64_t size, T* to) {
-      for (int64_t i = 0; i < count; ++i) {
-        copy(rows_of(place, strides, batch, head_of(i), query_of(i)), rows.from(i, 0), 1, size);
-      }
-      std::fill_n(room.staged[0] + count * widest_, (lanes - count) * widest_, T(0));
-      copy(rows, view_of(to, lanes).transposed(), lanes, size);
+  // The tile's rows, from `first_row` on, go through the packed heads and then on to the next
+  // query.
+  void run_query_tile(int64_t batch, int64_t first_head, int64_t first_row,
+                      const Scratch<T>& scratch) const {
+    const int64_t count = std::min(kTileLanes, call_.queries * packed_heads_ - first_row);
+    const int64_t lanes = lanes_for(count);
+    const auto head_of = [&](int64_t lane) {
+      return first_head + (first_row + lane) % packed_heads_;
     };
-    const auto store = [&](Place place, const Strides& strides, int64_t size, T* from) {
-      copy(view_of(from, lanes).transposed(), rows, lanes, size);
-      for (int64_t i = 0; i < count; ++i) {
-        copy(rows.from(i, 0), rows_of(place, strides, batch, head_of(i), query_of(i)), 1, size);
-      }
-    };
-
-    T offsets[kTile], shares[kTile], *const sums = room.sums[0];
-    load(kQuery, a_.query, a_.head_size, room.held[0]);
-    if (a_.backward) {
-      load(kGrad, a_.grad, a_.value_size, room.held[1]);
-      load(kOut, a_.out, a_.value_size, sums);
-      for (int64_t at = 0; at < a_.value_size * lanes; ++at) sums[at] *= room.held[1][at];
-      for (int64_t i = 0; i < lanes; ++i) offsets[i] = sum_of(sums + i, a_.value_size, lanes);
-    }
-    Span any{a_.keys, 0, false}, all{0, a_.keys, true};
-    for (int64_t i = 0; i < count; ++i) {
-      const Span span = masks_.span(batch, head, query_of(i));
-      any = {std::min(any.first, span.first), std::max(any.end, span.end), false};
-      all = {std::max(all.first, span.first), std::min(all.end, span.end), all.plain && span.plain};
-    }
-    const int64_t size = a_.backward ? a_.head_size : a_.value_size;
-    Softmaxes<T> softmaxes;
-    std::fill_n(softmaxes.top, lanes, kHidden<T>), std::fill_n(softmaxes.total, lanes, T(0));
-    std::fill_n(sums, size * lanes, T(0)), std::fill_n(room.scores, kKeyBlock * lanes, T(0));
-    static const auto narrow = vectorized<advance<T, kLanes>>(),
-                      wide = widest<advance<T, 2 * kLanes>>();
-
-    const int64_t start = masks_.start(batch, head), key_head = head / a_.group;
-    for (int64_t key = any.first - (any.first - start) % kKeyBlock; key < any.end;
-         key += kKeyBlock) {
-      const int64_t keys = std::min(kKeyBlock, any.end - key);
-      const bool plain = all.covers(key, key + keys);
-      bool seen = plain;
-      if (!plain) std::fill_n(room.added, keys * lanes, kHidden<T>);
-      for (int64_t i = 0; i < count && !plain; ++i) {
-        seen |= masks_.write_added(batch, head, query_of(i), key, keys, room.added + i, lanes);
-      }
-      if (!seen) continue;
-      const View k =
-          widened(rows_of(kKey, a_.key, batch, key_head, key), keys, a_.head_size, room.staged[0]);
-      const View v = widened(rows_of(kValue, a_.value, batch, key_head, key), keys, a_.value_size,
-                             room.staged[1]);
-      const View scores = view_of(room.scores, lanes), factors = view_of(room.factors, lanes);
-      multiply_lanes(k, view_of(room.held[0], lanes), scores, keys, count, a_.head_size, false,
-                     room.spare);
-      if (a_.backward)
-        multiply<T>(v, view_of(room.held[1], lanes), factors, keys, lanes, a_.value_size, false);
-      const KeyBlock<T> block{room.scores,
-                              plain ? nullptr : room.added,
-                              a_.backward ? room.factors : nullptr,
-                              offsets,
-                              sums,
-                              keys,
-                              size,
-                              lanes,
-                              T(a_.scale)};
-      (lanes == kLanes ? narrow : wide)(block, &softmaxes);
-      multiply_lanes((a_.backward ? k : v).transposed(), scores, view_of(sums, lanes), size, count,
-                     keys, true, room.spare);
-    }
-
-    for (int64_t i = 0; i < lanes; ++i) shares[i] = softmaxes.share(i);
-    finish(sums, size, lanes, shares, a_.backward ? a_.scale : 1);
-    if (!a_.backward) return store(kOut, a_.out, size, sums);
-    store(kQueryGrad, a_.query_grad, size, sums);
-    for (int64_t i = 0; i < count; ++i) {
-      *statistics(batch, head_of(i), query_of(i)) = {softmaxes.shift(i), shares[i], offsets[i]};
-    }
-  }
-
-  void key_tile(int64_t batch, int64_t key_head, int64_t key, const Room& room) const {
-    const int64_t keys = std::min(kTile, a_.keys - key), lanes = lanes_for(keys);
+    const auto query_of = [&](int64_t lane) { return (first_row + lane) / packed_heads_; };
     const auto in_lanes = [&](T* data) { return view_of(data, lanes); };
-    for (T* each : {room.held[0], room.held[1], room.sums[0], room.sums[1]}) {
-      std::fill_n(each, widest_ * lanes, T(0));
-    }
-    copy(rows_of(kKey, a_.key, batch, key_head, key), in_lanes(room.held[0]).transposed(), keys,
-         a_.head_size);
-    copy(rows_of(kValue, a_.value, batch, key_head, key), in_lanes(room.held[1]).transposed(), keys,
-         a_.value_size);
-    std::fill_n(room.added, kTile * lanes, kHidden<T>);
-    static const auto weigh_block = widest<weigh<T>>();
+    // These move the tile's rows to or from the lanes. The rows are not evenly spaced, so they are
+    // gathered on the way.
+    const View gathered = view_of(scratch.staged[0], width_);
+    const auto load = [&](Buffer buffer, int64_t size, T* target) {
+      for (int64_t i = 0; i < count; ++i)
+        copy(rows_of(buffer, batch, head_of(i), query_of(i)), gathered.from(i, 0), 1, size);
+      std::fill_n(scratch.staged[0] + count * width_, (lanes - count) * width_, T(0));
+      copy(gathered, in_lanes(target).transposed(), lanes, size);
+    };
+    const auto store = [&](Buffer buffer, int64_t size, T* source) {
+      copy(in_lanes(source).transposed(), gathered, lanes, size);
+      for (int64_t i = 0; i < count; ++i)
+        copy(gathered.from(i, 0), rows_of(buffer, batch, head_of(i), query_of(i)), 1, size);
+    };
 
-    for (int64_t head = key_head * a_.group; head < (key_head + 1) * a_.group; ++head) {
-      for (int64_t query = 0; query < a_.queries; query += kTile) {
-        const int64_t count = std::min(kTile, a_.queries - query);
-        bool near = false, seen = false;
-        for (int64_t i = 0; i < count; ++i)
-          near |= masks_.span(batch, head, query + i).meets(key, key + keys);
-        for (int64_t i = 0; i < count && near; ++i) {
-          seen |= masks_.write_added(batch, head, query + i, key, keys, room.added + i * lanes, 1);
-        }
-        if (!seen) continue;
-        const View q = widened(rows_of(kQuery, a_.query, batch, head, query), count, a_.head_size,
-                               room.staged[0]);
-        const View g = widened(rows_of(kGrad, a_.grad, batch, head, query), count, a_.value_size,
-                               room.staged[1]);
-        const View scores = in_lanes(room.scores), factors = in_lanes(room.factors);
-        multiply<T>(q, in_lanes(room.held[0]), scores, count, lanes, a_.head_size, false);
-        multiply<T>(g, in_lanes(room.held[1]), factors, count, lanes, a_.value_size, false);
-        weigh_block(room.scores, room.factors, room.added, statistics(batch, head, query), count,
-                    lanes, a_.scale);
-        multiply<T>(q.transposed(), factors, in_lanes(room.sums[0]), a_.head_size, lanes, count,
-                    true);
-        multiply<T>(g.transposed(), scores, in_lanes(room.sums[1]), a_.value_size, lanes, count,
-                    true);
-      }
+    T *const queries = scratch.held[0], *const grads = scratch.held[1],
+             *const totals = scratch.totals[0];
+    T deltas[kTileLanes], inverse_sums[kTileLanes];
+    load(kQuery, call_.head_size, queries);
+    if (call_.backward) {
+      load(kGrad, call_.value_size, grads);
+      load(kOut, call_.value_size, totals);
+      for (int64_t i = 0; i < call_.value_size * lanes; ++i) totals[i] *= grads[i];
+      for (int64_t i = 0; i < lanes; ++i)
+        deltas[i] = ordered_sum(totals + i, call_.value_size, lanes);
     }
-    finish(room.sums[0], a_.head_size, lanes, nullptr, a_.scale);
-    finish(room.sums[1], a_.value_size, lanes, nullptr, 1);
-    copy(in_lanes(room.sums[0]).transposed(), rows_of(kKeyGrad, a_.key_grad, batch, key_head, key),
-         keys, a_.head_size);
-    copy(in_lanes(room.sums[1]).transposed(),
-         rows_of(kValueGrad, a_.value_grad, batch, key_head, key), keys, a_.value_size);
+    // The keys that any of the tile's queries sees, and those that all of them do.
+    Span any{call_.keys, 0, false}, all{0, call_.keys, true};
+    for (int64_t i = 0; i < count; ++i) {
+      const Span span = masks_.span(batch, first_head, query_of(i));
+      any = {std::min(any.first, span.first), std::max(any.end, span.end), false};
+      all = {std::max(all.first, span.first), std::min(all.end, span.end),
+             all.is_plain && span.is_plain};
+    }
+    const int64_t result_size = call_.backward ? call_.head_size : call_.value_size;
+    OnlineSoftmax<T> softmax;
+    std::fill_n(softmax.row_max, lanes, kHidden<T>), std::fill_n(softmax.row_sum, lanes, T(0));
+    std::fill_n(totals, result_size * lanes, T(0)),
+        std::fill_n(scratch.scores, kKeysPerBlock * lanes, T(0));
+    static const auto advance_narrow = vectorized<advance_softmax<T, kLanes>>();
+    static const auto advance_wide = widest<advance_softmax<T, 2 * kLanes>>();
+
+    // Blocks are counted from the head's first key, so that padding before it changes no bit.
+    const int64_t first_key =
+        any.first - (any.first - masks_.first_key(batch, first_head)) % kKeysPerBlock;
+    const int64_t key_head = first_head / call_.group_size;
+    for (int64_t key = first_key; key < any.end; key += kKeysPerBlock) {
+      const int64_t keys = std::min(kKeysPerBlock, any.end - key);
+      const bool is_plain = all.plainly_covers(key, keys);
+      if (!is_plain) {
+        bool is_seen = false;
+        std::fill_n(scratch.added, keys * lanes, kHidden<T>);
+        for (int64_t i = 0; i < count; ++i)
+          is_seen |= masks_.write_added(batch, first_head, query_of(i), key, keys,
+                                        scratch.added + i, lanes);
+        if (!is_seen) continue;
+      }
+      const View k =
+          widened(rows_of(kKey, batch, key_head, key), keys, call_.head_size, scratch.staged[0]);
+      const View v =
+          widened(rows_of(kValue, batch, key_head, key), keys, call_.value_size, scratch.staged[1]);
+      const View scores = in_lanes(scratch.scores);
+      multiply_lanes(k, in_lanes(queries), scores, keys, count, call_.head_size, false,
+                     scratch.spare);
+      T* const weight_grads = call_.backward ? scratch.weight_grads : nullptr;
+      if (weight_grads)
+        multiply<T>(v, in_lanes(grads), in_lanes(weight_grads), keys, lanes, call_.value_size,
+                    false);
+      const T* const added = is_plain ? nullptr : scratch.added;
+      const KeyBlock<T> block{scratch.scores, added,       weight_grads, deltas,        totals,
+                              keys,           result_size, lanes,        T(call_.scale)};
+      (lanes == kLanes ? advance_narrow : advance_wide)(block, &softmax);
+      multiply_lanes((call_.backward ? k : v).transposed(), scores, in_lanes(totals), result_size,
+                     count, keys, true, scratch.spare);
+    }
+
+    for (int64_t i = 0; i < lanes; ++i) inverse_sums[i] = softmax.inverse_sum(i);
+    finish<T>(totals, result_size, lanes, inverse_sums, call_.backward ? call_.scale : 1);
+    store(call_.backward ? kQueryGrad : kOut, result_size, totals);
+    for (int64_t i = 0; i < count && call_.backward; ++i)
+      *statistics(batch, head_of(i), query_of(i)) = {softmax.shift(i), inverse_sums[i], deltas[i]};
   }
 
-  const Attention& a_;
+  // The tile has one head's keys from `key` on. It takes the heads of its group, and their queries,
+  // in order.
+  void run_key_tile(int64_t batch, int64_t key_head, int64_t key, const Scratch<T>& scratch) const {
+    const int64_t keys = std::min(kTileLanes, call_.keys - key), lanes = lanes_for(keys);
+    const int64_t head_size = call_.head_size, value_size = call_.value_size;
+    for (T* part : {scratch.held[0], scratch.held[1], scratch.totals[0], scratch.totals[1]})
+      std::fill_n(part, width_ * lanes, T(0));
+    const View k = view_of(scratch.held[0], lanes), v = view_of(scratch.held[1], lanes);
+    const View key_total = view_of(scratch.totals[0], lanes),
+               value_total = view_of(scratch.totals[1], lanes);
+    const View weights = view_of(scratch.scores, lanes),
+               score_grads = view_of(scratch.weight_grads, lanes);
+    copy(rows_of(kKey, batch, key_head, key), k.transposed(), keys, head_size);
+    copy(rows_of(kValue, batch, key_head, key), v.transposed(), keys, value_size);
+    std::fill_n(scratch.added, kTileLanes * lanes, kHidden<T>);
+    static const auto rebuild = widest<rebuild_weights<T>>();
+
+    for (int64_t head = key_head * call_.group_size; head < (key_head + 1) * call_.group_size;
+         ++head) {
+      for (int64_t query = 0; query < call_.queries; query += kTileLanes) {
+        const int64_t count = std::min(kTileLanes, call_.queries - query);
+        bool may_be_seen = false, is_seen = false;
+        for (int64_t i = 0; i < count; ++i)
+          may_be_seen |= masks_.span(batch, head, query + i).overlaps(key, keys);
+        for (int64_t i = 0; i < count && may_be_seen; ++i)
+          is_seen |=
+              masks_.write_added(batch, head, query + i, key, keys, scratch.added + i * lanes, 1);
+        if (!is_seen) continue;
+        const View q =
+            widened(rows_of(kQuery, batch, head, query), count, head_size, scratch.staged[0]);
+        const View grad =
+            widened(rows_of(kGrad, batch, head, query), count, value_size, scratch.staged[1]);
+        // `rebuild` turns these two products into what their names say.
+        multiply<T>(q, k, weights, count, lanes, head_size, false);
+        multiply<T>(grad, v, score_grads, count, lanes, value_size, false);
+        rebuild(scratch.scores, scratch.weight_grads, scratch.added, statistics(batch, head, query),
+                count, lanes, call_.scale);
+        multiply<T>(q.transposed(), score_grads, key_total, head_size, lanes, count, true);
+        multiply<T>(grad.transposed(), weights, value_total, value_size, lanes, count, true);
+      }
+    }
+    finish<T>(scratch.totals[0], head_size, lanes, nullptr, call_.scale);
+    finish<T>(scratch.totals[1], value_size, lanes, nullptr, 1);
+    copy(key_total.transposed(), rows_of(kKeyGrad, batch, key_head, key), keys, head_size);
+    copy(value_total.transposed(), rows_of(kValueGrad, batch, key_head, key), keys, value_size);
+  }
+
+  const Attention& call_;
   void* const* buffers_;
   Masks masks_;
-  int64_t packed_, widest_;
+  int64_t
+      packed_heads_;  // How many heads share a tile of queries. They read the same keys and mask.
+  int64_t width_;     // The longer of a key and a value.
   decltype(allocate<Statistics<T>>(0)) statistics_;
 };
 
 const char* run_attention(const AttentionParams& params, void* const* buffers, void*) {
-  const Attention& a = params.attention;
-  return a.element == Scalar::kF64 ? Passes<double>(a, buffers).run()
-                                   : Passes<float>(a, buffers).run();
+  const Attention& call = params.attention;
+  return call.element == Scalar::kF64 ? Passes<double>(call, buffers).run()
+                                      : Passes<float>(call, buffers).run();
 }
 
 const RegisterLauncher launcher("attention", unpacking<AttentionParams, run_attention>);

@@ -1,26 +1,29 @@
+// The parameters of the CPU's attention. torch_reduce_ops/_operators/attention/problem.py has the
+// same structs, and says more about each field.
 #pragma once
 
 #include "common/basics.h"
 
 namespace redux::cpu {
 
-enum class Mask : int64_t { kNone, kBoolean, kAdditive };
+enum class MaskKind : int64_t { kNone, kBoolean, kAdditive };
 
+// The strides of a tensor's first three dims, in elements. Its last dim is contiguous.
 struct Strides {
   int64_t batch, head, row;
 };
 
 struct Attention {
   Scalar element;
-  int64_t batch, heads, group, queries, keys, head_size, value_size;
-  int64_t reach;  // Query i sees no key from i + reach on.
+  int64_t batch, heads;
+  int64_t group_size;  // How many heads of queries share one head of keys and values.
+  int64_t queries, keys, head_size, value_size;
+  int64_t causal_offset;  // Query i sees no key from i + causal_offset on.
   double scale;
-  Mask masking;
+  MaskKind mask_kind;
   Scalar mask_element;
-  int64_t mask_column;
-  Strides mask, query, key, value, out;
-  int64_t backward;
-  Strides grad, query_grad, key_grad, value_grad;
+  int64_t mask_column_stride, backward;
+  Strides query, key, value, out, mask, grad, query_grad, key_grad, value_grad;
 };
 
 struct AttentionParams {

@@ -1,4 +1,5 @@
-// Copies a block between any two layouts, converting to or from float32.
+// `copy` of matrices.h. It picks the fastest of three loops that the two layouts allow: whole rows,
+// a transposition in vectors, or one element at a time.
 #include <algorithm>
 
 #include "cpu/matrices/matrices.h"
@@ -6,55 +7,59 @@
 namespace redux::cpu {
 namespace {
 
-template <class From, class To>
-void copy_singly(View from, View to, int64_t rows, int64_t columns) {
+template <class Source, class Target>
+void copy_elements(View source, View target, int64_t rows, int64_t columns) {
   for (int64_t row = 0; row < rows; ++row) {
-    const From* source = static_cast<const From*>(from.from(row, 0).data);
-    To* target = static_cast<To*>(to.from(row, 0).data);
+    const Source* source_row = static_cast<const Source*>(source.from(row, 0).data);
+    Target* target_row = static_cast<Target*>(target.from(row, 0).data);
     for (int64_t i = 0; i < columns; ++i) {
-      target[i * to.column_stride] = converted<To>(source[i * from.column_stride]);
+      target_row[i * target.column_stride] =
+          converted<Target>(source_row[i * source.column_stride]);
     }
   }
 }
 
-void copy_singly(View from, View to, int64_t rows, int64_t columns) {
-  if (columns < rows) return copy_singly(from.transposed(), to.transposed(), columns, rows);
-  const auto loop = from.dtype == Scalar::kF64    ? copy_singly<double, double>
-                    : from.dtype == Scalar::kF16  ? copy_singly<Half, float>
-                    : from.dtype == Scalar::kBF16 ? copy_singly<BFloat16, float>
-                    : to.dtype == Scalar::kF16    ? copy_singly<float, Half>
-                    : to.dtype == Scalar::kBF16   ? copy_singly<float, BFloat16>
-                                                  : copy_singly<float, float>;
-  loop(from, to, rows, columns);
+// Takes any strides. The inner loop runs along the longer side.
+void copy_elements(View source, View target, int64_t rows, int64_t columns) {
+  if (columns < rows) return copy_elements(source.transposed(), target.transposed(), columns, rows);
+  const auto loop = source.dtype == Scalar::kF64    ? copy_elements<double, double>
+                    : source.dtype == Scalar::kF16  ? copy_elements<Half, float>
+                    : source.dtype == Scalar::kBF16 ? copy_elements<BFloat16, float>
+                    : target.dtype == Scalar::kF16  ? copy_elements<float, Half>
+                    : target.dtype == Scalar::kBF16 ? copy_elements<float, BFloat16>
+                                                    : copy_elements<float, float>;
+  loop(source, target, rows, columns);
 }
 
-// The rows of both are contiguous.
-void copy_rows(View from, View to, int64_t rows, int64_t columns) {
+// Copies between two matrices whose rows are contiguous.
+void copy_rows(View source, View target, int64_t rows, int64_t columns) {
   for (int64_t row = 0; row < rows; ++row) {
-    void *source = from.from(row, 0).data, *target = to.from(row, 0).data;
-    if (from.dtype == to.dtype) {
-      std::memcpy(target, source, columns * size_of(to.dtype));
-    } else if (to.dtype == Scalar::kF32) {
-      load_floats(source, from.dtype, columns, static_cast<float*>(target));
+    void *source_row = source.from(row, 0).data, *target_row = target.from(row, 0).data;
+    if (source.dtype == target.dtype) {
+      std::memcpy(target_row, source_row, columns * size_of(target.dtype));
+    } else if (target.dtype == Scalar::kF32) {
+      load_floats(source_row, source.dtype, columns, static_cast<float*>(target_row));
     } else {
-      store_floats(static_cast<float*>(source), to.dtype, columns, target);
+      store_floats(static_cast<float*>(source_row), target.dtype, columns, target_row);
     }
   }
 }
 
 #if defined(__x86_64__)
-// Of floats, in squares of eight. The columns of `from` and the rows of `to` are contiguous.
-__attribute__((target("avx2"))) void transpose_squares(View from, View to, int64_t rows,
-                                                       int64_t columns) {
+// Copies floats from contiguous columns to contiguous rows. Both sizes are multiples of eight.
+__attribute__((target("avx2"))) void transpose_floats(View source, View target, int64_t rows,
+                                                      int64_t columns) {
   for (int64_t column = 0; column < columns; column += 8) {
-    const float* source = static_cast<const float*>(from.from(0, column).data);
-    float* target = static_cast<float*>(to.from(0, column).data);
+    const float* source_strip = static_cast<const float*>(source.from(0, column).data);
+    float* target_strip = static_cast<float*>(target.from(0, column).data);
     for (int64_t row = 0; row < rows; row += 4) {
+      // Vector i starts with four rows of columns i and i + 4, and ends with eight columns of row
+      // i.
       __m256 v[4];
       for (int i = 0; i < 4; ++i) {
-        const float* low = source + i * from.column_stride + row;
+        const float* low = source_strip + i * source.column_stride + row;
         v[i] = _mm256_insertf128_ps(_mm256_castps128_ps256(_mm_loadu_ps(low)),
-                                    _mm_loadu_ps(low + 4 * from.column_stride), 1);
+                                    _mm_loadu_ps(low + 4 * source.column_stride), 1);
       }
       // Each round interleaves the first two vectors with the last two.
       for (int round = 0; round < 2; ++round) {
@@ -62,26 +67,28 @@ __attribute__((target("avx2"))) void transpose_squares(View from, View to, int64
         v[0] = _mm256_unpacklo_ps(a, c), v[1] = _mm256_unpackhi_ps(a, c);
         v[2] = _mm256_unpacklo_ps(b, d), v[3] = _mm256_unpackhi_ps(b, d);
       }
-      for (int i = 0; i < 4; ++i) _mm256_storeu_ps(target + (row + i) * to.row_stride, v[i]);
+      for (int i = 0; i < 4; ++i)
+        _mm256_storeu_ps(target_strip + (row + i) * target.row_stride, v[i]);
     }
   }
 }
 
-// 16-bit floats pass through a patch of float32, which stays in the cache.
-void transpose(View from, View to, int64_t rows, int64_t columns) {
-  if (from.dtype == to.dtype) return transpose_squares(from, to, rows, columns);
+// As `transpose_floats`, where one side may be a 16-bit float. That passes through a patch of
+// float32, which stays in the cache.
+void transpose(View source, View target, int64_t rows, int64_t columns) {
+  if (source.dtype == target.dtype) return transpose_floats(source, target, rows, columns);
   constexpr int64_t kSide = 64;
   alignas(64) float floats[kSide * kSide];
   const View patch = view_of(floats, kSide);
   for (int64_t column = 0; column < columns; column += kSide) {
     for (int64_t row = 0; row < rows; row += kSide) {
       const int64_t height = std::min(kSide, rows - row), width = std::min(kSide, columns - column);
-      if (to.dtype == Scalar::kF32) {
-        copy_rows(from.from(row, column).transposed(), patch, width, height);
-        transpose_squares(patch.transposed(), to.from(row, column), height, width);
+      if (target.dtype == Scalar::kF32) {
+        copy_rows(source.from(row, column).transposed(), patch, width, height);
+        transpose_floats(patch.transposed(), target.from(row, column), height, width);
       } else {
-        transpose_squares(from.from(row, column), patch, height, width);
-        copy_rows(patch, to.from(row, column), height, width);
+        transpose_floats(source.from(row, column), patch, height, width);
+        copy_rows(patch, target.from(row, column), height, width);
       }
     }
   }
@@ -90,23 +97,25 @@ void transpose(View from, View to, int64_t rows, int64_t columns) {
 
 }  // namespace
 
-void copy(View from, View to, int64_t rows, int64_t columns) {
+void copy(View source, View target, int64_t rows, int64_t columns) {
   if (rows == 0 || columns == 0) return;
-  if (to.row_stride == 1 && (to.column_stride != 1 || rows > columns)) {
-    from = from.transposed(), to = to.transposed(), std::swap(rows, columns);
+  // Transposing both changes nothing, and can make the target's rows contiguous and long.
+  if (target.row_stride == 1 && (target.column_stride != 1 || rows > columns)) {
+    source = source.transposed(), target = target.transposed(), std::swap(rows, columns);
   }
-  if (to.column_stride == 1 && columns >= 8) {
-    if (from.column_stride == 1) return copy_rows(from, to, rows, columns);
+  if (target.column_stride == 1 && columns >= 8) {
+    if (source.column_stride == 1) return copy_rows(source, target, rows, columns);
 #if defined(__x86_64__)
-    if (from.row_stride == 1 && from.dtype != Scalar::kF64 && rows >= 8 && has_avx2()) {
+    if (source.row_stride == 1 && source.dtype != Scalar::kF64 && rows >= 8 && has_avx2()) {
       const int64_t height = rows / 8 * 8, width = columns / 8 * 8;
-      transpose(from, to, height, width);
-      copy(from.from(0, width), to.from(0, width), height, columns - width);
-      return copy(from.from(height, 0), to.from(height, 0), rows - height, columns);
+      transpose(source, target, height, width);
+      // What is left is a strip on the right, and a strip at the bottom.
+      copy(source.from(0, width), target.from(0, width), height, columns - width);
+      return copy(source.from(height, 0), target.from(height, 0), rows - height, columns);
     }
 #endif
   }
-  copy_singly(from, to, rows, columns);
+  copy_elements(source, target, rows, columns);
 }
 
 }  // namespace redux::cpu

@@ -1,4 +1,5 @@
-// The innermost loops of a matrix product. Each lane holds one result, so a vector's width changes
+// `multiply` of matrices.h: the innermost loops of a matrix product. A block is cut into tiles
+// whose sums fit the registers. Each lane of a vector holds one result, so a vector's width changes
 // no bit.
 #include <cmath>
 #include <cstring>
@@ -9,6 +10,7 @@
 namespace redux::cpu {
 namespace {
 
+// Adds `factor * vector` to `sum`, with one rounding. x86 has an overload for each width below.
 template <class T, class Vector>
 inline void add_product(T factor, const Vector& vector, Vector& sum) {
   for (size_t i = 0; i < sizeof(Vector) / sizeof(T); ++i) {
@@ -28,66 +30,74 @@ REDUX_ADD_PRODUCT("avx512f", float, 512, ps)
 REDUX_ADD_PRODUCT("avx512f", double, 512, pd)
 #endif
 
+// The arguments of `multiply`.
 template <class T>
 struct Block {
   const T *left, *right;
   T* sums;
-  int64_t left_row, left_step, right_step, sums_row, rows, columns, depth;
-  bool carry;
+  int64_t left_row_stride, left_column_stride, right_row_stride, sums_row_stride, rows, columns,
+      depth;
+  bool accumulate;
 };
 
-// The sums stay in registers.
+// Computes the tile at (row, column), which has kRows rows of kVectors vectors of kBytes each. Its
+// sums stay in registers through the whole shared dim.
 template <int kBytes, int kVectors, int kRows, class T>
-REDUX_INLINE void multiply_tile(const Block<T>& b, int64_t row, int64_t column) {
+REDUX_INLINE void multiply_tile(const Block<T>& block, int64_t row, int64_t column) {
   using Vector = typename VectorOf<T, kBytes>::type;
   constexpr int kWidth = kBytes / sizeof(T);
-  const T *left = b.left + row * b.left_row, *right = b.right + column;
-  T* const held = b.sums + row * b.sums_row + column;
+  const T *left = block.left + row * block.left_row_stride, *right = block.right + column;
+  T* const corner = block.sums + row * block.sums_row_stride + column;
   Vector sums[kRows * kVectors] = {};
-  const auto place = [&](int i) {
-    return held + i / kVectors * b.sums_row + i % kVectors * kWidth;
+  const auto address_of = [&](int i) {
+    return corner + i / kVectors * block.sums_row_stride + i % kVectors * kWidth;
   };
-  if (b.carry) {
+  if (block.accumulate) {
 #pragma GCC unroll 32
-    for (int i = 0; i < kRows * kVectors; ++i) std::memcpy(&sums[i], place(i), kBytes);
+    for (int i = 0; i < kRows * kVectors; ++i) std::memcpy(&sums[i], address_of(i), kBytes);
   }
-  for (int64_t k = 0; k < b.depth; ++k, left += b.left_step, right += b.right_step) {
+  for (int64_t k = 0; k < block.depth;
+       ++k, left += block.left_column_stride, right += block.right_row_stride) {
 #pragma GCC unroll 32
     for (int i = 0; i < kRows * kVectors; ++i) {
       Vector vector;
       std::memcpy(&vector, right + i % kVectors * kWidth, kBytes);
-      add_product(left[i / kVectors * b.left_row], vector, sums[i]);
+      add_product(left[i / kVectors * block.left_row_stride], vector, sums[i]);
     }
   }
 #pragma GCC unroll 32
-  for (int i = 0; i < kRows * kVectors; ++i) std::memcpy(place(i), &sums[i], kBytes);
+  for (int i = 0; i < kRows * kVectors; ++i) std::memcpy(address_of(i), &sums[i], kBytes);
 }
 
-// Takes as many whole tiles of columns as there are, and returns the column after them.
+// Computes all the rows of as many whole tiles as fit from `column` on. Returns the column after
+// them.
 template <int kBytes, int kVectors, int kRows, class T>
-REDUX_INLINE int64_t multiply_columns(const Block<T>& b, int64_t column) {
+REDUX_INLINE int64_t multiply_columns(const Block<T>& block, int64_t column) {
   constexpr int kWidth = kVectors * kBytes / sizeof(T);
-  for (; column + kWidth <= b.columns; column += kWidth) {
+  for (; column + kWidth <= block.columns; column += kWidth) {
     int64_t row = 0;
-    for (; row + kRows <= b.rows; row += kRows)
-      multiply_tile<kBytes, kVectors, kRows>(b, row, column);
-    for (; row + 2 <= b.rows; row += 2) multiply_tile<kBytes, kVectors, 2>(b, row, column);
-    if (row < b.rows) multiply_tile<kBytes, kVectors, 1>(b, row, column);
+    for (; row + kRows <= block.rows; row += kRows)
+      multiply_tile<kBytes, kVectors, kRows>(block, row, column);
+    for (; row + 2 <= block.rows; row += 2) multiply_tile<kBytes, kVectors, 2>(block, row, column);
+    if (row < block.rows) multiply_tile<kBytes, kVectors, 1>(block, row, column);
   }
   return column;
 }
 
-// A tile's sums fill three quarters of the registers. A narrow one has eight, to hide their
-// latency.
+// Takes the columns in ever narrower tiles, on a CPU whose vectors have kBytes. The widest tile's
+// sums fill three quarters of the registers. A narrower one has at least eight vectors of sums, to
+// hide the latency of a multiply-add.
 template <int kBytes, class T>
-REDUX_INLINE void multiply_block(Block<T> b) {
+REDUX_INLINE void multiply_block(Block<T> block) {
   if constexpr (kBytes == 64) {
-    const int64_t column = multiply_columns<64, 2, 8>(b, multiply_columns<64, 4, 6>(b, 0));
-    multiply_columns<32, 1, 8>(b, multiply_columns<64, 1, 8>(b, column));
+    int64_t column = multiply_columns<64, 4, 6>(block, 0);
+    column = multiply_columns<64, 2, 8>(block, column);
+    column = multiply_columns<64, 1, 8>(block, column);
+    multiply_columns<32, 1, 8>(block, column);
   } else if constexpr (kBytes == 32) {
-    multiply_columns<32, 1, 8>(b, multiply_columns<32, 2, 6>(b, 0));
+    multiply_columns<32, 1, 8>(block, multiply_columns<32, 2, 6>(block, 0));
   } else {
-    multiply_columns<16, 2, 6>(b, 0);
+    multiply_columns<16, 2, 6>(block, 0);
   }
 }
 
@@ -104,11 +114,11 @@ auto fastest_loop() -> void (*)(Block<T>) {
 
 template <class T>
 void multiply(View left, View right, View sums, int64_t rows, int64_t columns, int64_t depth,
-              bool carry) {
+              bool accumulate) {
   static const auto loop = fastest_loop<T>();
   loop({static_cast<T*>(left.data), static_cast<T*>(right.data), static_cast<T*>(sums.data),
         left.row_stride, left.column_stride, right.row_stride, sums.row_stride, rows, columns,
-        depth, carry});
+        depth, accumulate});
 }
 
 template void multiply<float>(View, View, View, int64_t, int64_t, int64_t, bool);

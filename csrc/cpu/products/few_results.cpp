@@ -1,85 +1,84 @@
 // Products whose matrices have too few results to fill a vector: tiny matrices, and dot products.
-// They take one multiply-add at a time, and keep several independent chains of them in flight.
+// They take one multiply-add at a time, in the same order as tiles.cpp does.
 #include <cmath>
 
-#include "cpu/matrices/matrices.h"
-#include "cpu/products/params.h"
+#include "cpu/products/product.h"
 #include "cpu/room.h"
 
 namespace redux::cpu {
 namespace {
 
+// Returns the first element of the batch's matrix `index`, or null for an absent bias.
 template <class Element>
-class Operands {
- public:
-  using T = Register<Element>;
+REDUX_INLINE Element* matrix(const Product& product, void* data, const MatrixStrides& strides,
+                             int64_t index) {
+  return data ? static_cast<Element*>(data) + product.offset(strides, index) : nullptr;
+}
 
-  Operands(const Product& p, void* const* buffers) : p_(p), buffers_(buffers) {}
+// Scales a total, adds its bias if there is one, and rounds it.
+template <class Element, class T>
+REDUX_INLINE Element finish(const Product& product, T total, const Element* bias) {
+  total *= T(product.alpha);
+  return converted<Element>(bias ? total + T(*bias) * T(product.beta) : total);
+}
 
-  REDUX_INLINE Element* matrix(const Matrices& all, int64_t index) const {
-    if (all.place < 0) return nullptr;
-    return static_cast<Element*>(buffers_[all.place]) + all.offset(index, p_.inner);
-  }
-
-  // Scales a total, adds its bias if there is one, and rounds it.
-  REDUX_INLINE Element finished(T total, const Element* bias) const {
-    total *= T(p_.alpha);
-    return converted<Element>(bias ? total + T(*bias) * T(p_.beta) : total);
-  }
-
- private:
-  const Product& p_;
-  void* const* buffers_;
-};
-
+// Computes the batch's matrices [begin, end), one result at a time.
 template <class Element>
-REDUX_INLINE void multiply_tiny(const Product* product, void* const* buffers, int64_t begin,
-                                int64_t end) {
+REDUX_INLINE void multiply_tiny(const Product* shared_product, int64_t begin, int64_t end) {
   using T = Register<Element>;
-  const Product p = *product;
-  const Operands<Element> operands(p, buffers);
+  const Product product =
+      *shared_product;  // A copy, which the compiler knows that no store changes.
   for (int64_t index = begin; index < end; ++index) {
-    const Element *left = operands.matrix(p.left, index), *right = operands.matrix(p.right, index);
-    const Element* const bias = operands.matrix(p.bias, index);
-    Element* const out = operands.matrix(p.out, index);
-    for (int64_t i = 0; i < p.rows; ++i) {
-      for (int64_t j = 0; j < p.columns; ++j) {
-        const Element *a = left + i * p.left.row_stride, *b = right + j * p.right.column_stride;
+    const auto* left = matrix<Element>(product, product.left_data, product.left, index);
+    const auto* right = matrix<Element>(product, product.right_data, product.right, index);
+    const auto* bias = matrix<Element>(product, product.bias_data, product.bias, index);
+    auto* out = matrix<Element>(product, product.out_data, product.out, index);
+    for (int64_t i = 0; i < product.rows; ++i) {
+      for (int64_t j = 0; j < product.columns; ++j) {
+        const Element *row = left + i * product.left.row,
+                      *column = right + j * product.right.column;
         T total = 0;
-        for (int64_t k = 0; k < p.depth; ++k)
-          total = std::fma(T(a[k * p.left.column_stride]), T(b[k * p.right.row_stride]), total);
-        out[i * p.out.row_stride + j * p.out.column_stride] = operands.finished(
-            total, bias ? bias + i * p.bias.row_stride + j * p.bias.column_stride : nullptr);
+        for (int64_t k = 0; k < product.depth; ++k)
+          total =
+              std::fma(T(row[k * product.left.column]), T(column[k * product.right.row]), total);
+        out[i * product.out.row + j * product.out.column] = finish(
+            product, total, bias ? bias + i * product.bias.row + j * product.bias.column : nullptr);
       }
     }
   }
 }
 
+// The threads share the batch's matrices.
 template <class Element>
-const char* run_tiny(const Product& p, void* const* buffers) {
+const char* run_tiny(const Product& product) {
   const auto loop = vectorized<multiply_tiny<Element>>();
-  return parallel_for(p.outer * p.inner, p.rows * p.columns * (p.depth + 1),
-                      [&](int64_t begin, int64_t end) { loop(&p, buffers, begin, end); });
+  const int64_t work = product.rows * product.columns * (product.depth + 1);
+  return parallel_for(product.outer * product.inner, work,
+                      [&](int64_t begin, int64_t end) { loop(&product, begin, end); });
 }
 
-// A chain is one run of one dot product. So many hide the latency of a multiply-add. Runs start in
-// the same set of the cache, so more would evict each other.
+// A chain is one run of one dot product. A thread advances this many together, which hides the
+// latency of a multiply-add. Runs start in the same set of the cache, so more would evict each
+// other.
 constexpr int kChains = 4;
-// Elements of a chain that are converted at a time. Rows this far apart use different cache sets.
+// A piece is the part of a chain that is converted at a time. Rows of kPitch use different cache
+// sets.
 constexpr int kPiece = 1024, kPitch = kPiece + 16;
 
-// The next elements of each chain's left and right factor: where they lie, or else in `staged`.
+// The next piece of each chain's two factors. They point into the operands if those hold contiguous
+// elements of T, and otherwise at the staged copies.
 template <class T>
 struct Pieces {
-  const T* factors[2][kChains];
-  T staged[2][kChains][kPitch];
+  const T *left[kChains], *right[kChains];
+  T staged_left[kChains][kPitch], staged_right[kChains][kPitch];
 };
 
+// Adds the products of one piece to each chain's total.
 template <class T>
 REDUX_INLINE void advance_chains(const Pieces<T>* pieces, int length, T* totals) {
   static_assert(kChains == 4);  // In an array, the compiler would pack the sums into integers.
   T a = totals[0], b = totals[1], c = totals[2], d = totals[3];
-  const auto &left = pieces->factors[0], &right = pieces->factors[1];
+  const auto &left = pieces->left, &right = pieces->right;
   for (int k = 0; k < length; ++k) {
     a = std::fma(left[0][k], right[0][k], a), b = std::fma(left[1][k], right[1][k], b);
     c = std::fma(left[2][k], right[2][k], c), d = std::fma(left[3][k], right[3][k], d);
@@ -87,60 +86,67 @@ REDUX_INLINE void advance_chains(const Pieces<T>* pieces, int length, T* totals)
   totals[0] = a, totals[1] = b, totals[2] = c, totals[3] = d;
 }
 
+// The threads share the chains. Then one thread adds each dot product's chains from left to right.
 template <class Element>
-const char* run_dots(const Product& p, void* const* buffers) {
+const char* run_dots(const Product& product) {
   using T = Register<Element>;
-  const Operands<Element> operands(p, buffers);
-  const int64_t runs = ceil_div(p.depth, kRun), chains = p.outer * p.inner * runs;
-  const int64_t longest = std::min(p.depth, kRun);
+  const int64_t results = product.outer * product.inner;
+  const int64_t runs = ceil_div(product.depth, kRunLength), chains = results * runs;
+  const int64_t longest = std::min(product.depth, kRunLength);
   const auto totals = allocate<T>(round_up(chains, kChains));
   if (!totals) return kOutOfHostMemory;
   const auto advance = vectorized<advance_chains<T>>();
 
-  const auto take_chains = [&](int64_t task, Pieces<T>* pieces) {
-    T* const own = &totals[task * kChains];
-    std::fill_n(own, kChains, T(0));
-    for (int64_t at = 0; at < longest; at += kPiece) {
-      const int length = std::min<int64_t>(kPiece, longest - at);
-      for (int c = 0; c < kChains; ++c) {
-        const int64_t chain = task * kChains + c, start = chain % runs * kRun + at;
-        const int count = chain < chains ? std::clamp<int64_t>(p.depth - start, 0, length) : 0;
-        const auto stage = [&](const Matrices& all, int64_t stride, T* to, T padding) -> const T* {
+  const auto run_chains = [&](int64_t task, Pieces<T>* pieces) {
+    T* const task_totals = &totals[task * kChains];
+    std::fill_n(task_totals, kChains, T(0));
+    for (int64_t piece_start = 0; piece_start < longest; piece_start += kPiece) {
+      const int length = std::min<int64_t>(kPiece, longest - piece_start);
+      for (int i = 0; i < kChains; ++i) {
+        const int64_t chain = task * kChains + i, k = chain % runs * kRunLength + piece_start;
+        const int count = chain < chains ? std::clamp<int64_t>(product.depth - k, 0, length) : 0;
+        // Returns `count` elements of one factor as contiguous T, padded to `length`.
+        const auto stage = [&](void* data, const MatrixStrides& strides, int64_t k_stride,
+                               T* staged, T padding) -> const T* {
           if (count) {
-            Element* const first = operands.matrix(all, chain / runs) + start * stride;
+            Element* const first =
+                matrix<Element>(product, data, strides, chain / runs) + k * k_stride;
             if constexpr (std::is_same_v<Element, T>) {
-              if (stride == 1 && count == length) return first;
+              if (k_stride == 1 && count == length) return first;
             }
-            copy({first, p.element, 0, stride}, view_of(to, kPitch), 1, count);
+            copy({first, product.element, 0, k_stride}, view_of(staged, kPitch), 1, count);
           }
-          std::fill(to + count, to + length, padding);
-          return to;
+          std::fill(staged + count, staged + length, padding);
+          return staged;
         };
         // The padding's product is -0.0, and adding that changes no bit.
-        pieces->factors[0][c] = stage(p.left, p.left.column_stride, pieces->staged[0][c], -0.0);
-        pieces->factors[1][c] = stage(p.right, p.right.row_stride, pieces->staged[1][c], 0.0);
+        pieces->left[i] = stage(product.left_data, product.left, product.left.column,
+                                pieces->staged_left[i], -0.0);
+        pieces->right[i] = stage(product.right_data, product.right, product.right.row,
+                                 pieces->staged_right[i], 0.0);
       }
-      advance(pieces, length, own);
+      advance(pieces, length, task_totals);
     }
   };
-  if (const char* error = for_each_task<Pieces<T>>(ceil_div<int64_t>(chains, kChains),
-                                                   kChains * longest, 1, take_chains))
+  const int64_t tasks = ceil_div<int64_t>(chains, kChains);
+  if (const char* error = for_each_task<Pieces<T>>(tasks, kChains * longest, 1, run_chains))
     return error;
 
-  for (int64_t index = 0; index < p.outer * p.inner; ++index) {
+  for (int64_t index = 0; index < results; ++index) {
     T total = totals[index * runs];
     for (int64_t run = 1; run < runs; ++run) total += totals[index * runs + run];
-    *operands.matrix(p.out, index) = operands.finished(total, operands.matrix(p.bias, index));
+    const auto* bias = matrix<Element>(product, product.bias_data, product.bias, index);
+    *matrix<Element>(product, product.out_data, product.out, index) = finish(product, total, bias);
   }
   return nullptr;
 }
 
 template <bool kDots>
 const char* run_few_results(const ProductParams& params, void* const* buffers, void*) {
-  return visit_scalar(params.product.element, [&](auto element) -> const char* {
+  return visit_scalar(params.element, [&](auto element) -> const char* {
     using Element = typename decltype(element)::type;
     if constexpr (kIsFloat<Element>)
-      return (kDots ? run_dots<Element> : run_tiny<Element>)(params.product, buffers);
+      return (kDots ? run_dots<Element> : run_tiny<Element>)({params, buffers});
     return kOutOfDate;
   });
 }

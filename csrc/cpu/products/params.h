@@ -1,31 +1,27 @@
+// The parameters of the CPU's matrix products, which torch_reduce_ops/_operators/products/cpu.py
+// packs. Every launcher's buffers are: left, right, bias, out and offsets.
 #pragma once
 
 #include "common/basics.h"
 
 namespace redux::cpu {
 
-// The shared dim is accumulated in runs of this length, whose totals are added from left to right.
-constexpr int64_t kRun = 32768;
+// The dim that a grouped product's offsets cut into groups.
+enum class Ragged : int64_t { kNone, kRows, kDepth };
 
-// `place` is a tensor's among the launcher's buffers, or -1 if there is none.
-struct Matrices {
-  int64_t place, outer_stride, inner_stride, row_stride, column_stride;
-
-  // Of matrix `index`, where the batch's second dim has `inner` matrices.
-  int64_t offset(int64_t index, int64_t inner) const {
-    return index / inner * outer_stride + index % inner * inner_stride;
-  }
+// The strides of a batch of matrices, in elements. `outer` and `inner` are the batch's two dims.
+struct MatrixStrides {
+  int64_t outer, inner, row, column;
 };
 
-struct Product {
+// `out = (left @ right) * alpha + bias * beta`, for each of `outer * inner` matrices. `left` is
+// `rows` by `depth`, and `right` is `depth` by `columns`.
+struct ProductParams {
   Scalar element;
   int64_t outer, inner, rows, columns, depth;
-  Matrices left, right, bias, out;
-  double alpha, beta;  // The factors of the product and of the bias.
-};
-
-struct ProductParams {
-  Product product;
+  MatrixStrides left, right, bias, out;
+  double alpha, beta;
+  Ragged ragged;
 };
 
 }  // namespace redux::cpu

@@ -181,7 +181,7 @@ def test_every_layout(target):
         for got, wanted in zip(both_ways(moved, moved_grad), expected, strict=True):
             assert_same_bits(got, wanted, layout)
     cache = torch.cat([inputs[1]] * 2, 2)[:, :, :9]
-    assert "copied" not in redux.explain(ATTENTION, inputs[0], cache, cache, enable_gqa=True).kernel
+    assert "copy" not in redux.explain(ATTENTION, inputs[0], cache, cache, enable_gqa=True).kernel
 
 
 def test_other_ranks_and_broadcasts(target):

@@ -1,4 +1,9 @@
-"""A tile's matrix product, added to its accumulators in ascending order of the shared dim."""
+"""`dot(left, right, total)`, which returns `total + left @ right` for tiles inside a Triton kernel.
+
+Each result takes its products in ascending order of the shared dim, so the tiles' sizes change no bit.
+float32 and float64 round as a chain of fused multiply-adds does, and never use TF32. 16-bit floats go through
+the tensor cores, which add sixteen products at a time.
+"""
 
 # mypy: disable-error-code="no-untyped-def"
 import torch
@@ -11,17 +16,18 @@ from .reducers import INTERPRETED, widen
 
 
 @triton.jit
-def _compiled(left, right, total):
+def _compiled_dot(left, right, total):
+    # A shared dim of one element is how a planner keeps float64 off the tensor cores.
     if left.shape[1] == 1:
         return tl.fma(tl.broadcast_to(left, total.shape), tl.broadcast_to(right, total.shape), total)
     else:
         return tl.dot(left, right, total, input_precision="ieee", out_dtype=total.dtype)
 
 
-def _interpreted(left, right, total):
-    """The interpreter's own `tl.dot` is NumPy's, in no fixed order. This has the CPU's arithmetic."""
-    tiles = (torch.tensor(widen(each, total.dtype).handle.data) for each in (total, left, right))
+def _interpreted_dot(left, right, total):
+    """Has the `cpu` backend's arithmetic. The interpreter's own `tl.dot` is NumPy's, in no fixed order."""
+    tiles = (torch.tensor(widen(tile, total.dtype).handle.data) for tile in (total, left, right))
     return tl.tensor(type(total.handle)(add_products(*tiles).numpy(), total.handle.dtype), total.type)
 
 
-dot = _interpreted if INTERPRETED else _compiled
+dot = _interpreted_dot if INTERPRETED else _compiled_dot

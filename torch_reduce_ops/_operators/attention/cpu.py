@@ -1,12 +1,12 @@
-"""Attention on the CPU, by csrc/cpu/attention/."""
+"""Plans attention for the `cpu` backend, whose kernel is in csrc/cpu/attention/."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from torch_reduce_ops._backends import Kernel
-from torch_reduce_ops._backends.cpu import cpu_kernel
+from torch_reduce_ops._backends.cpu import cpu_launch
 from torch_reduce_ops._backends.native import mirrors
+from torch_reduce_ops._core.program import Program
 
 from .problem import Attention, AttentionProblem
 
@@ -16,5 +16,6 @@ class AttentionParams(NamedTuple):
     attention: Attention
 
 
-def plan(problem: AttentionProblem) -> Kernel:
-    return cpu_kernel("fused", "attention", AttentionParams(problem.attention))
+def plan(problem: AttentionProblem) -> Program:
+    launch = cpu_launch("attention", AttentionParams(problem.attention))
+    return Program.of_one_step("fused", launch, *problem.attention.buffers)

@@ -1,4 +1,4 @@
-"""Attention's derivatives. Gradients come from the fused kernels.
+"""Attention's derivatives. The gradients of the query, key and value come from the fused backward operator.
 
 A mask's gradient, forward mode and second derivatives are composed from our other operators. Those hold
 all the scores at once.
@@ -6,8 +6,8 @@ all the scores at once.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import math
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -15,86 +15,130 @@ from torch import Tensor
 from torch_reduce_ops._core.dtypes import converted, widened
 from torch_reduce_ops._core.torch_private.compiler import known
 from torch_reduce_ops._runtime.autograd import may_be_differentiated, with_derivatives_of
-from torch_reduce_ops._runtime.rules import Call
 
 from ..broadcasting import broadcast, sum_over, sum_to_shape
-from .shapes import Shapes, scale_of
+from .shapes import AttentionCall, LeadingDims, heads_of, scale_of
 
 _redux = torch.ops.redux
 
 
 def _is_grouped(shape: Sequence[int], heads: int) -> bool:
-    return len(shape) > 2 and not (known(shape[-3] == 1) or known(shape[-3] == heads))
+    """Returns whether a tensor's heads must each be repeated, and not just broadcast, to make `heads`."""
+    return not (known(heads_of(shape) == 1) or known(heads_of(shape) == heads))
 
 
-def _gathered(grad: Tensor, shape: Sequence[int]) -> Tensor:
-    """Sums over the heads and batches that shared one key or value."""
+def _sum_to_input(grad: Tensor, shape: Sequence[int]) -> Tensor:
+    """Returns an input's gradient, by summing over the heads and batches that shared the input."""
     if grad.dim() > 2 and _is_grouped(shape, grad.shape[-3]):
         grouped = *grad.shape[:-3], shape[-3], grad.shape[-3] // shape[-3], *grad.shape[-2:]
         grad = sum_over(grad.reshape(grouped), [-3]).squeeze(-3)
     return sum_to_shape(grad, shape)
 
 
-class _Composed:
-    """The operands, widened and with the result's leading dims, and the softmax of their scores."""
+def _fused_gradients(call: AttentionCall[Tensor], result: Tensor, grad: Tensor) -> dict[str, Tensor]:
+    """Returns the backward operator's results, with the call's batch dims, before any sum over those."""
+    leading = LeadingDims.of(call)
 
-    def __init__(self, call: Call) -> None:
-        self.leading, self.scale = Shapes.of(call).leading, scale_of(call)
+    def in_four_dims(tensor: Tensor, heads: int) -> Tensor:
+        if _is_grouped(tensor.shape, heads):
+            tensor = tensor.repeat_interleave(heads // tensor.shape[-3], -3)
+        last_dims = heads, *tensor.shape[-2:]
+        return tensor.expand(*leading.batch, *last_dims).reshape(math.prod(leading.batch), *last_dims)
+
+    query, result, grad = (in_four_dims(tensor, leading.heads) for tensor in (call.query, result, grad))
+    key, value = (in_four_dims(tensor, leading.key_heads) for tensor in (call.key, call.value))
+    mask = call.attn_mask
+    if mask is not None:  # It stays broadcast over its heads, queries and keys.
+        mask = in_four_dims(torch.atleast_2d(mask), heads_of(mask.shape))
+    fused = _redux._attention_backward.default(
+        query, key, value, mask, result, grad, call.is_causal, call.scale
+    )
+    return {
+        name: gradient.reshape(*leading.batch, *gradient.shape[1:])
+        for name, gradient in zip(("query", "key", "value"), fused, strict=True)
+    }
+
+
+class _Composed:
+    """Attention from our other operators, up to its `weights`, which are the softmax of all the scores.
+
+    Its query, key and value are widened, and have all the result's leading dims.
+    """
+
+    def __init__(self, call: AttentionCall[Tensor]) -> None:
+        self.leading, self.scale = LeadingDims.of(call), scale_of(call)
         self.dtype, mask = widened(call.query.dtype), call.attn_mask
-        self.query, self.key, self.value = map(self.spread, call[:3])
+        self.query, self.key, self.value = map(self.expanded, (call.query, call.key, call.value))
         scores = _redux.matmul(self.query, self.key.mT) * self.scale
         visible = torch.ones_like(scores, dtype=torch.bool)
-        visible = visible.tril() if call.is_causal else visible
+        if call.is_causal:
+            visible = visible.tril()
         if mask is not None and mask.dtype == torch.bool:
             visible = visible & mask
         elif mask is not None:
             visible = visible & ~(mask <= torch.finfo(mask.dtype).min)
             scores = scores + broadcast(mask.to(self.dtype), scores.shape)
-        blind = ~visible.any(-1, keepdim=True)
-        scores = scores.masked_fill(~visible, -torch.inf).masked_fill(blind, 0)
-        self.weights: Tensor = _redux.softmax(scores, -1).masked_fill(blind, 0)
+        sees_nothing = ~visible.any(-1, keepdim=True)
+        scores = scores.masked_fill(~visible, -torch.inf).masked_fill(sees_nothing, 0)
+        self.weights: Tensor = _redux.softmax(scores, -1).masked_fill(sees_nothing, 0)
 
-    def spread(self, tensor: Tensor) -> Tensor:
-        tensor, rest = tensor.to(self.dtype), tensor.shape[-2:]
-        if not (self.leading and _is_grouped(tensor.shape, self.leading[-1])):
-            return broadcast(tensor, (*self.leading, *rest))
-        grouped = *self.leading[:-1], tensor.shape[-3], self.leading[-1] // tensor.shape[-3], *rest
-        return broadcast(tensor.unsqueeze(-3), grouped).reshape(*self.leading, *rest)
+    def expanded(self, tensor: Tensor) -> Tensor:
+        """Returns an input or its tangent, widened, and repeated to the result's leading dims."""
+        tensor, leading, matrix = tensor.to(self.dtype), self.leading, tensor.shape[-2:]
+        if not _is_grouped(tensor.shape, leading.heads):
+            return broadcast(tensor, (*leading.shape, *matrix))
+        grouped = *leading.batch, tensor.shape[-3], leading.heads // tensor.shape[-3], *matrix
+        return broadcast(tensor.unsqueeze(-3), grouped).reshape(*leading.shape, *matrix)
 
     def through_softmax(self, vector: Tensor) -> Tensor:
-        """The product with its Jacobian, which is symmetric."""
+        """Returns the product with the softmax's Jacobian. That is symmetric, so it serves both modes."""
         return self.weights * (vector - broadcast(sum_over(self.weights * vector, [-1]), vector.shape))
 
 
-def gradients(call: Call, result: Tensor, grad: Tensor, needed: Sequence[bool]) -> list[Tensor | None]:
-    shapes = Shapes.of(call)
-    tensors = *shapes.inputs(*call[:4]), shapes.four_dims(result), shapes.four_dims(grad)
-    fused = _redux._attention_backward.default(*tensors, call.is_causal, call.scale)
-    found: list[Any] = [
-        _gathered(each.reshape(*shapes.leading[:-1], *each.shape[1:]), input.shape) if wanted else None
-        for each, input, wanted in zip(fused, call, needed, strict=False)
-    ]
-    again = may_be_differentiated([*call[:4], grad])
-    if not (again or needed[3]):
-        return [*found, None]
+def gradients(
+    call: AttentionCall[Tensor], result: Tensor, grad: Tensor, needed: Collection[str]
+) -> dict[str, Tensor]:
+    """Returns the gradients of the `needed` inputs, given the gradient of the result."""
+    input_grads = {
+        name: _sum_to_input(gradient, getattr(call, name).shape)
+        for name, gradient in _fused_gradients(call, result, grad).items()
+        if name in needed
+    }
+    needs_derivatives = may_be_differentiated([call.query, call.key, call.value, call.attn_mask, grad])
+    if not (needs_derivatives or "attn_mask" in needed):
+        return input_grads
     composed, grad = _Composed(call), grad.to(widened(grad.dtype))
-    of_scores = composed.through_softmax(_redux.matmul(grad, composed.value.mT))
-    factors = (of_scores, composed.key), (of_scores.mT, composed.query), (composed.weights.mT, grad)
-    for at, scale in enumerate((composed.scale, composed.scale, 1)):
-        if again and needed[at]:
-            twin = _gathered(_redux.matmul(*factors[at]) * scale, call[at].shape)
-            found[at] = with_derivatives_of(found[at], twin)
-    return [*found, sum_to_shape(of_scores, call.attn_mask.shape) if needed[3] else None]
+    scores_grad = composed.through_softmax(_redux.matmul(grad, composed.value.mT))
+    # The gradients keep the fused kernels' bits, and take their own derivatives from these products.
+    for name, left, right, scale in (
+        ("query", scores_grad, composed.key, composed.scale),
+        ("key", scores_grad.mT, composed.query, composed.scale),
+        ("value", composed.weights.mT, grad, 1),
+    ):
+        if needs_derivatives and name in needed:
+            composed_grad = _sum_to_input(_redux.matmul(left, right) * scale, getattr(call, name).shape)
+            input_grads[name] = with_derivatives_of(input_grads[name], composed_grad)
+    if call.attn_mask is not None and "attn_mask" in needed:
+        input_grads["attn_mask"] = sum_to_shape(scores_grad, call.attn_mask.shape)
+    return input_grads
 
 
-def tangent(call: Call, tangents: Sequence[Tensor | None]) -> Tensor:
-    composed = _Composed(call)
-    of_query, of_key, of_value = (None if each is None else composed.spread(each) for each in tangents[:3])
-    pairs = (of_query, composed.key), (composed.query, of_key)
-    moves = [_redux.matmul(a, b.mT) * composed.scale for a, b in pairs if a is not None and b is not None]
-    if tangents[3] is not None:
-        moves.append(broadcast(tangents[3].to(composed.dtype), composed.weights.shape))
-    parts = [] if of_value is None else [_redux.matmul(composed.weights, of_value)]
-    if moves:
-        parts.append(_redux.matmul(composed.through_softmax(sum(moves[1:], moves[0])), composed.value))
-    return converted(sum(parts[1:], parts[0]), call.query.dtype)
+def tangent(call: AttentionCall[Tensor], tangents: Mapping[str, Tensor]) -> Tensor:
+    """Returns the tangent of the result, given those of the inputs that have one."""
+    composed, score_terms, terms = _Composed(call), [], []
+    if "query" in tangents:
+        score_terms.append(
+            _redux.matmul(composed.expanded(tangents["query"]), composed.key.mT) * composed.scale
+        )
+    if "key" in tangents:
+        score_terms.append(
+            _redux.matmul(composed.query, composed.expanded(tangents["key"]).mT) * composed.scale
+        )
+    if "attn_mask" in tangents:
+        score_terms.append(broadcast(tangents["attn_mask"].to(composed.dtype), composed.weights.shape))
+    if "value" in tangents:
+        terms.append(_redux.matmul(composed.weights, composed.expanded(tangents["value"])))
+    if score_terms:
+        weights_tangent = composed.through_softmax(sum(score_terms[1:], score_terms[0]))
+        terms.append(_redux.matmul(weights_tangent, composed.value))
+    return converted(sum(terms[1:], terms[0]), call.query.dtype)

@@ -1,4 +1,4 @@
-"""The typed Python function of attention."""
+"""The public function of attention. It checks its arguments' types, and calls the operator."""
 
 from __future__ import annotations
 
@@ -14,14 +14,13 @@ from . import rules  # noqa: F401  (it defines the operators)
 from .shapes import NAME
 
 
-def _as_mask(mask: Tensor | None, query: Tensor) -> Any:
-    """What torch's `causal_lower_right` and `causal_upper_left` return holds no values of its own."""
+def _as_mask(mask: Any, query: Tensor) -> Any:
+    """Returns the mask as a plain tensor. What torch's `causal_lower_right` returns holds no values."""
     if type(mask).__name__ != "CausalBias":
         return as_optional_tensor(NAME, "attn_mask", mask)
-    bias: Any = mask
-    queries, keys = bias.seq_len_q, bias.seq_len_kv
-    seen = torch.ones(queries, keys, dtype=torch.bool, device=query.device)
-    return seen.tril(keys - queries if bias.variant.name == "LOWER_RIGHT" else 0)
+    queries, keys = mask.seq_len_q, mask.seq_len_kv
+    visible = torch.ones(queries, keys, dtype=torch.bool, device=query.device)
+    return visible.tril(keys - queries if mask.variant.name == "LOWER_RIGHT" else 0)
 
 
 @public
@@ -35,9 +34,36 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """`softmax(query @ key.mT * scale + attn_mask) @ value`, fused.
+    """Returns `softmax(query @ key.mT * scale + attn_mask) @ value`, without holding all the scores.
 
-    A query's result is the same in any batch, with any padding, and prefilled or decoded.
+    A query's result has the same bits in any batch, with any padding, and whether it is prefilled or decoded.
+    A query that sees no key gives zeros. Hidden keys and values must be finite.
+
+    Args:
+        query: A float tensor of shape `(..., heads, queries, head_size)`. The dims before the last two are
+            optional, and are broadcast among the three tensors.
+        key: A tensor of shape `(..., heads, keys, head_size)`, in the same dtype.
+        value: A tensor of shape `(..., heads, keys, value_size)`, in the same dtype.
+        attn_mask: A tensor that broadcasts to `(..., heads, queries, keys)`. A boolean mask is True where a
+            key is seen. One in float32 or the query's dtype is added to the scores, and hides a key with
+            `-inf` or its dtype's lowest value. torch's `causal_lower_right` is taken too.
+        is_causal: Whether query `i` sees only the keys up to `i`. It may be combined with a mask.
+        scale: The factor of the scores. The default is `1 / sqrt(head_size)`.
+        enable_gqa: Whether `key` and `value` may have fewer heads, each shared by a group of query heads.
+
+    Returns:
+        A tensor of shape `(..., heads, queries, value_size)`.
+
+    Raises:
+        RuntimeError: If the shapes or dtypes do not suit each other, or on a GPU if a head size is over 256.
+        TypeError: If the dtype is not a float, or is float64 on a GPU.
+
+    Example:
+        >>> q, k, v = torch.randn(3, 1, 8, 100, 64)
+        >>> prefilled = redux.scaled_dot_product_attention(q, k, v, is_causal=True)
+        >>> decoded = redux.scaled_dot_product_attention(q[:, :, -1:], k, v)
+        >>> torch.equal(prefilled[:, :, -1:], decoded)
+        True
     """
     result: Tensor = torch.ops.redux.scaled_dot_product_attention.default(
         as_tensor(NAME, "query", query),

@@ -1,119 +1,87 @@
-"""Makes a problem of a call, with copies of the tensors that a kernel cannot read in place."""
+"""Turns a call into an `AttentionProblem`, with copies of the tensors that a kernel cannot read in place."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from torch_reduce_ops._backends import Kernel
-from torch_reduce_ops._core.geometry import VECTOR_BYTES
+from torch_reduce_ops._core.geometry import VECTOR_BYTES, collapse
 from torch_reduce_ops._core.operand import Operand
-from torch_reduce_ops._runtime.rules import Call, Planner
+from torch_reduce_ops._runtime.planner import Planner
 
-from .problem import Attention, AttentionProblem, Mask, Strides
-from .shapes import Shapes, scale_of
-
-_MASK = 3  # Its place among a kernel's tensors.
+from .problem import Attention, AttentionProblem, MaskKind, Strides
+from .shapes import AttentionCall, LeadingDims, heads_of, scale_of
 
 
-def _strides(operand: Operand) -> list[int]:
-    """0 along a dim of one element, so that it is broadcast."""
-    return [stride * (size > 1) for size, stride in zip(operand.shape, operand.strides, strict=True)]
+def _in_four_dims(planner: Planner, operand: Operand, batch: Sequence[int], heads: int) -> Operand:
+    """Returns the operand broadcast to `batch` and `heads`, with its batch dims merged into one.
+
+    That is a view, unless the batch dims do not merge, or each head must be repeated.
+    """
+    if len(batch) == 1 and operand.shape[:-2] == (*batch, heads):
+        return operand
+    own_heads, (rows, columns) = heads_of(operand.shape), (1, 1, *operand.shape)[-2:]
+    if own_heads not in (1, heads):
+        own_batch, strides = operand.shape[:-3], (*operand.strides[:-2], 0, *operand.strides[-2:])
+        repeated = operand.as_strided((*own_batch, own_heads, heads // own_heads, rows, columns), strides)
+        operand = planner.copy_of(repeated).view(*own_batch, heads, rows, columns)
+    operand, shape = operand.expand((*batch, heads, rows, columns)), (math.prod(batch), heads, rows, columns)
+    batch_dims = collapse(zip(batch, operand.strides, strict=False)) or [(1, 0)]
+    if len(batch_dims) > 1:
+        return planner.copy_of(operand).view(*shape)
+    ((_, batch_stride),) = batch_dims
+    return operand.as_strided(shape, (batch_stride, *operand.strides[-3:]))
 
 
-def _problem(call: Call, operands: Sequence[Any]) -> AttentionProblem:
-    query, key, value, mask, *rest = operands
-    batch, heads, queries, head_size = query.shape
-    keys, vector = key.shape[2], VECTOR_BYTES // query.dtype.itemsize
-    sizes = batch, heads, max(heads, 1) // max(key.shape[1], 1), queries, keys, head_size, value.shape[3]
-    masking = Mask.NONE if mask is None else Mask.BOOLEAN if mask.dtype == torch.bool else Mask.ADDITIVE
-    *mask_strides, mask_column = _strides(mask) if mask else [0] * 4
-    mask_element = mask.dtype if masking is Mask.ADDITIVE else torch.uint8
-    dense = query, key, value, *rest
-    strides = [Strides(*_strides(each)[:3]) for each in dense]
-    options = 1 if call.is_causal else keys, float(scale_of(call)), masking, mask_element, mask_column
-    fields: Any = *sizes, *options, Strides(*mask_strides), *strides[:4], len(rest) > 1, *strides[4:]
-    attention = Attention(query.dtype, *fields)
-    steps = head_size, value.shape[3], *(step for each in strides for step in each)
-    aligned = not any(each.misalignment for each in dense) and not any(step % vector for step in steps)
-    return AttentionProblem(query.device, attention, aligned)
+def _broadcasting_strides(operand: Operand) -> list[int]:
+    """Returns the strides, with 0 for each dim of one element."""
+    return [stride if size > 1 else 0 for size, stride in zip(operand.shape, operand.strides, strict=True)]
 
 
-def _has_gaps(operand: Operand | None) -> bool:
-    return operand is not None and operand.shape[-1] > 1 and operand.strides[-1] != 1
+def _problem(
+    call: AttentionCall[Any], tensors: Mapping[str, Operand], mask: Operand | None
+) -> AttentionProblem:
+    """Describes tensors of four dims. `tensors` has all the program's buffers except the mask, by name."""
+    query, value = tensors["query"], tensors["value"]
+    (batch, heads, queries, head_size), (_, key_heads, keys, value_size) = query.shape, value.shape
+    strides = {name: Strides(*_broadcasting_strides(tensor)[:3]) for name, tensor in tensors.items()}
+    vector = VECTOR_BYTES // query.dtype.itemsize
+    steps = head_size, value_size, *(stride for three in strides.values() for stride in three)
+    aligned = not any(tensor.misalignment for tensor in tensors.values()) and math.gcd(*steps) % vector == 0
+
+    mask_kind, mask_element, mask_column_stride = MaskKind.NONE, torch.uint8, 0
+    if mask:
+        *mask_strides, mask_column_stride = _broadcasting_strides(mask)
+        strides["mask"], mask_kind = Strides(*mask_strides), MaskKind.BOOLEAN
+        if mask.dtype != torch.bool:
+            mask_kind, mask_element = MaskKind.ADDITIVE, mask.dtype
+    sizes = batch, heads, heads // key_heads, queries, keys, head_size, value_size
+    causal_offset, is_backward = 1 if call.is_causal else keys, call.grad is not None
+    options = causal_offset, float(scale_of(call)), mask_kind, mask_element, mask_column_stride, is_backward
+    return AttentionProblem(query.device, Attention(query.dtype, *sizes, *options, **strides), aligned)
 
 
-def _fill_zeros(results: int) -> Kernel:
-    def run(*tensors: Tensor) -> None:
-        for each in tensors[-results:]:
-            each.zero_()
-
-    return Kernel("none (empty)", run)
-
-
-def plan_four_dims(
-    call: Call, inputs: Sequence[Operand | None], results: Sequence[Operand], choose: Planner
-) -> Kernel:
-    copied = [place != _MASK and _has_gaps(each) for place, each in enumerate(inputs)]
-    operands = [
-        Operand.contiguous(each.shape, each.dtype, each.device) if each and copy else each
-        for each, copy in zip(inputs, copied, strict=True)
-    ]
-    problem = _problem(call, [*operands, *results])
-    a = problem.attention
-    if math.prod((a.batch, a.heads, a.queries, a.keys, a.value_size)) == 0:
-        # A backend is still chosen, and is spared sizes of zero.
-        choose(problem._replace(attention=a._replace(batch=1, heads=1, group=1, queries=1, keys=1)))
-        return _fill_zeros(len(results))
-    kernel = choose(problem)
-    if not any(copied):
-        return kernel
-
-    def copy_and_run(*tensors: Tensor) -> None:
-        own = (
-            each.detach().contiguous() if copy else each for each, copy in zip(tensors, copied, strict=False)
-        )
-        kernel.run(*own, *tensors[len(copied) :])
-
-    return Kernel(f"{kernel.name}, with copied operands", copy_and_run)
-
-
-def plan_forward(call: Call, result: Operand, choose: Planner) -> Kernel:
-    shapes, (query, key, value, mask) = Shapes.of(call), call[:4]
-    rank = len(result.shape)
-    if rank == 4 and [tuple(each.shape[:-2]) for each in call[:3]] == [
-        shapes.leading,
-        *[(shapes.leading[0], shapes.key_heads)] * 2,
-    ]:
-        scores = (*result.shape[:3], key.shape[2])
-        mask = mask and mask._replace(shape=scores, strides=mask.strides_as(scores))
-        return plan_four_dims(call, [query, key, value, mask], [result], choose)
-
-    def reshaped(*tensors: Any) -> list[Any]:
-        return [*shapes.inputs(*tensors[:-1]), shapes.four_dims(tensors[-1])]
-
-    # Tensors with no data show which are views, and so keep their addresses.
-    given = *call[:4], result
-    blanks = [each and torch.empty_strided(*each[:2], dtype=each.dtype, device="meta") for each in given]
-    operands: list[Any] = [None] * len(given)
-    copies = False
-    for place, (old, blank, new) in enumerate(zip(given, blanks, reshaped(*blanks), strict=True)):
-        if old:
-            is_view = new.untyped_storage() is blank.untyped_storage()
-            operands[place] = Operand(
-                new.shape, new.stride(), old.dtype, old.device, old.misalignment * is_view
-            )
-            copies |= not is_view
-    kernel = plan_four_dims(call, operands[:-1], operands[-1:], choose)
-    if not copies and kernel.native:
-        return kernel
-    return Kernel(
-        kernel.name + ", with copied operands" * (copies and "copied" not in kernel.name),
-        lambda *tensors: kernel.run(
-            *reshaped(*(None if each is None else each.detach() for each in tensors))
-        ),
-    )
+def plan_attention(planner: Planner, call: AttentionCall[Operand], results: Sequence[Operand]) -> None:
+    """Adds the steps of a forward or a backward call."""
+    out = call.result or results[0]
+    if math.prod(out.shape) == 0 or call.key.shape[-2] == 0:  # A query that sees no key gives zeros.
+        for result in results:
+            planner.fill(result, 0)
+        return
+    tensors, mask = {"query": call.query, "key": call.key, "value": call.value, "out": out}, call.attn_mask
+    if call.grad:  # The backward operator's tensors have four dims already.
+        tensors |= {"grad": call.grad, **{result.buffer: result for result in results}}
+    else:
+        leading = LeadingDims.of(call)
+        for name, tensor in tensors.items():
+            heads = leading.key_heads if name in ("key", "value") else leading.heads
+            tensors[name] = _in_four_dims(planner, tensor, leading.batch, heads)
+        # The mask stays broadcast over its heads, queries and keys.
+        mask = mask and _in_four_dims(planner, mask, leading.batch, heads_of(mask.shape))
+    for name, tensor in tensors.items():
+        if tensor.shape[-1] > 1 and tensor.strides[-1] != 1:  # Never a result, which we laid out ourselves.
+            tensors[name] = planner.copy_of(tensor)
+    planner.solve(_problem(call, tensors, mask), **tensors, mask=mask)

@@ -1,4 +1,8 @@
-"""Attention over tensors of batch, heads, rows and a contiguous last dim, as every backend is handed it."""
+"""`AttentionProblem`, which every backend is handed.
+
+Its tensors have four dims: the batch, the heads, the rows (queries or keys), and a contiguous last dim. The
+mask's are the batch, the heads, the queries and the keys, with any strides.
+"""
 
 from __future__ import annotations
 
@@ -7,63 +11,67 @@ from typing import NamedTuple
 
 import torch
 
-BLOCK = 64
+KEYS_PER_BLOCK = 64
 """Keys are taken this many at a time, counted from the first that any query of the head sees."""
 
 LARGEST_HEAD_ON_A_GPU = 256
 
+FORWARD_BUFFERS = "query", "key", "value", "mask", "out"
+BACKWARD_BUFFERS = *FORWARD_BUFFERS, "grad", "query_grad", "key_grad", "value_grad"
+"""The buffers of a backend's program. Backward, `out` is the forward's result, and `grad` is its gradient."""
 
-class Mask(IntEnum):
+
+class MaskKind(IntEnum):
     NONE = 0
     BOOLEAN = 1
     ADDITIVE = 2
 
 
 class Strides(NamedTuple):
+    """The strides of a tensor's first three dims, in elements. A dim that is broadcast has 0."""
+
     batch: int = 0
     head: int = 0
     row: int = 0
 
 
 class Attention(NamedTuple):
-    """A kernel's tensors are the query, key, value, mask and result; then, backward, the four gradients."""
+    """The sizes, options and strides of one call, forward or backward."""
 
     element: torch.dtype
     batch: int
-    heads: int
-    group: int  # Heads of queries to one of keys.
+    heads: int  # Of the queries.
+    group_size: int  # How many neighbouring heads of queries share one head of keys and values.
     queries: int
     keys: int
-    head_size: int
-    value_size: int
-    reach: int  # Query i sees no key from i + reach on: 1 if causal.
+    head_size: int  # The last dim of the queries and the keys.
+    value_size: int  # The last dim of the values and the result.
+    causal_offset: int  # Query i sees no key from i + causal_offset on. It is 1 if causal, and else `keys`.
     scale: float
-    masking: Mask
-    mask_element: torch.dtype
-    mask_column: int
-    mask: Strides
+    mask_kind: MaskKind
+    mask_element: torch.dtype  # uint8 unless the mask is additive.
+    mask_column_stride: int
+    backward: bool
     query: Strides
     key: Strides
     value: Strides
     out: Strides
-    backward: bool = False
+    mask: Strides = Strides()
     grad: Strides = Strides()
     query_grad: Strides = Strides()
     key_grad: Strides = Strides()
     value_grad: Strides = Strides()
 
     @property
-    def packed(self) -> int:
-        """The heads whose queries may share a tile: they read the same keys, in the same blocks."""
-        return 1 if self.mask.head else self.group
+    def key_heads(self) -> int:
+        return self.heads // self.group_size
 
     @property
-    def masks(self) -> tuple[int, int]:
-        """How many masks differ, along the batch and the heads."""
-        return self.batch if self.mask.batch else 1, self.heads if self.mask.head else 1
+    def buffers(self) -> tuple[str, ...]:
+        return BACKWARD_BUFFERS if self.backward else FORWARD_BUFFERS
 
 
 class AttentionProblem(NamedTuple):
     device: torch.device
     attention: Attention
-    aligned: bool  # Whether every row, but for the mask's, is whole vectors at an aligned address.
+    aligned: bool  # Whether every row, except the mask's, is whole 16-byte vectors at an aligned address.

@@ -1,4 +1,4 @@
-"""Attention in elementwise torch operators, as docs/products.md writes it."""
+"""Attention for the `reference` backend: the steps of docs/products.md, in elementwise torch operators."""
 
 from __future__ import annotations
 
@@ -8,83 +8,94 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_reduce_ops._backends import Kernel
 from torch_reduce_ops._backends.reference import in_fixed_order
 from torch_reduce_ops._core.dtypes import widened
 from torch_reduce_ops._core.elementary import exp
 from torch_reduce_ops._core.fused import add_products
+from torch_reduce_ops._core.program import Program
 
-from .problem import BLOCK, Attention, AttentionProblem, Mask
+from .problem import KEYS_PER_BLOCK, Attention, AttentionProblem, MaskKind
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
     return add_products(left.new_zeros(*left.shape[:-1], right.shape[-1]), left, right)
 
 
-def _block_sum(values: Tensor) -> Tensor:
-    values = torch.nn.functional.pad(values, (0, BLOCK - values.shape[-1]))
-    values = values[..., 0::2] + values[..., 1::2]
-    while values.shape[-1] > 1:
-        values = torch.add(*values.chunk(2, -1))
-    return values
+def _block_sum(weights: Tensor) -> Tensor:
+    """Sums a block of keys: neighbours in pairs, then the upper half onto the lower until one is left."""
+    weights = torch.nn.functional.pad(weights, (0, KEYS_PER_BLOCK - weights.shape[-1]))
+    weights = weights[..., 0::2] + weights[..., 1::2]
+    while weights.shape[-1] > 1:
+        weights = torch.add(*weights.chunk(2, -1))
+    return weights
 
 
-def _scores(a: Attention, query: Tensor, key: Tensor, mask: Any) -> tuple[Tensor, Tensor]:
-    """Hidden ones are -inf. With them, the first key that any query of each head sees."""
-    scores = _product(query, key.mT) * a.scale
-    visible = torch.ones_like(scores, dtype=torch.bool).tril(a.reach - 1)
-    if a.masking is Mask.BOOLEAN:
+def _scores(attention: Attention, query: Tensor, key: Tensor, mask: Any) -> tuple[Tensor, Tensor]:
+    """Returns the scores, with -inf where a key is hidden, and the first key that each head sees at all."""
+    scores = _product(query, key.mT) * attention.scale
+    visible = torch.ones_like(scores, dtype=torch.bool).tril(attention.causal_offset - 1)
+    if attention.mask_kind is MaskKind.BOOLEAN:
         visible &= mask.view(torch.uint8) != 0
-    elif a.masking is Mask.ADDITIVE:
+    elif attention.mask_kind is MaskKind.ADDITIVE:
         visible &= ~(mask <= torch.finfo(mask.dtype).min)
         scores = scores + mask
     return scores.masked_fill(~visible, -torch.inf), visible.any(-2, True).byte().argmax(-1, True)
 
 
-def _online(
-    scores: Tensor, first: Tensor, rows: Tensor, factors: Tensor | None
+def _online_softmax(
+    scores: Tensor, first_key: Tensor, rows: Tensor, factors: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`(softmax(scores) * factors) @ rows`, block by block; and the softmax's maximum and 1 / sum."""
+    """Returns `(softmax(scores) * factors) @ rows`, taken a block of keys at a time from `first_key` on.
+
+    It also returns what the softmax subtracts from each query's scores, and the inverse of its sum.
+    """
     keys = scores.shape[-1]
-    top = torch.full_like(scores[..., :1], -torch.inf)
-    total, sums = torch.zeros_like(top), scores.new_zeros(*scores.shape[:-1], rows.shape[-1])
-    for places in torch.arange(keys, device=scores.device).split(BLOCK):
-        present, places = first + places < keys, (first + places).clamp(max=keys - 1)
-        x = scores.take_along_dim(places, -1).masked_fill(~present, -torch.inf)
-        before, top = top, top.fmax(x.nan_to_num(-torch.inf, torch.inf, -torch.inf).amax(-1, True))
-        shift = top.masked_fill(top == -torch.inf, 0)
-        fading, weights = exp(before - shift), exp(x - shift)
-        total = total * fading + _block_sum(weights)
+    row_max = torch.full_like(scores[..., :1], -torch.inf)
+    row_sum, total = torch.zeros_like(row_max), scores.new_zeros(*scores.shape[:-1], rows.shape[-1])
+    for block in torch.arange(keys, device=scores.device).split(KEYS_PER_BLOCK):
+        is_padding, indices = first_key + block >= keys, (first_key + block).clamp(max=keys - 1)
+        block_scores = scores.take_along_dim(indices, -1).masked_fill(is_padding, -torch.inf)
+        block_max = block_scores.nan_to_num(-torch.inf, torch.inf, -torch.inf).amax(-1, True)
+        old_max, row_max = row_max, row_max.fmax(block_max)
+        shift = row_max.masked_fill(row_max == -torch.inf, 0)
+        rescale, weights = exp(old_max - shift), exp(block_scores - shift)
+        row_sum = row_sum * rescale + _block_sum(weights)
         if factors is not None:
-            weights = weights * factors.take_along_dim(places, -1).masked_fill(~present, 0)
-        sums = add_products(
-            sums * fading, weights, rows.take_along_dim(places.mT, -2).masked_fill(~present.mT, 0)
-        )
-    share = (torch.ones_like(total) / total).masked_fill(total == 0, 0)
-    return sums * share, shift, share
+            weights = weights * factors.take_along_dim(indices, -1).masked_fill(is_padding, 0)
+        block_rows = rows.take_along_dim(indices.mT, -2).masked_fill(is_padding.mT, 0)
+        total = add_products(total * rescale, weights, block_rows)
+    inverse_sum = (torch.ones_like(row_sum) / row_sum).masked_fill(row_sum == 0, 0)
+    return total * inverse_sum, shift, inverse_sum
 
 
-def _run(a: Attention, *tensors: Any) -> None:
-    mask, (*inputs, out) = tensors[3], (*tensors[:3], tensors[4])
-    query, key, value = (each.detach().to(widened(a.element)) for each in inputs)
-    key, value = (each.repeat_interleave(a.group, 1) for each in (key, value))
-    scores, first = _scores(a, query, key, None if mask is None else mask.detach())
-    if not a.backward:
-        out.copy_(_online(scores, first, value, None)[0] + 0.0)
+def _run(attention: Attention, *buffers: Any) -> None:
+    """Adding 0 to each result drops the sign of a zero, which other backends' skipped blocks would change."""
+    tensors = {
+        name: buffer.detach()
+        for name, buffer in zip(attention.buffers, buffers, strict=True)
+        if buffer is not None
+    }
+    query, key, value = (tensors[name].to(widened(attention.element)) for name in ("query", "key", "value"))
+    key, value = (tensor.repeat_interleave(attention.group_size, 1) for tensor in (key, value))
+    scores, first_key = _scores(attention, query, key, tensors.get("mask"))
+    if not attention.backward:
+        tensors["out"].copy_(_online_softmax(scores, first_key, value, None)[0] + 0.0)
         return
-    grad, (of_query, of_key, of_value) = tensors[5].detach().to(query.dtype), tensors[6:]
-    factors = _product(grad, value.mT) - in_fixed_order(grad * out.detach()).unsqueeze(-1)
-    moved, shift, share = _online(scores, first, key, factors)
-    of_query.copy_(moved * a.scale + 0.0)
-    weights = exp(scores - shift) * share
-    for result, left, right, scale in (
-        (of_key, weights * factors, query, a.scale),
-        (of_value, weights, grad, 1),
-    ):
-        # The queries of a group's heads follow each other.
-        left, right = (each.unflatten(1, (-1, a.group)).flatten(2, 3) for each in (left, right))
-        result.copy_(_product(left.mT, right) * scale + 0.0)
+    grad = tensors["grad"].to(query.dtype)
+    # The scores' gradient is the softmax times these factors.
+    factors = _product(grad, value.mT) - in_fixed_order(grad * tensors["out"]).unsqueeze(-1)
+    query_grad, shift, inverse_sum = _online_softmax(scores, first_key, key, factors)
+    tensors["query_grad"].copy_(query_grad * attention.scale + 0.0)
+
+    def over_queries(left: Tensor, right: Tensor) -> Tensor:
+        """Returns `left.mT @ right`, accumulated over a group's heads and then their queries."""
+        left, right = (side.unflatten(1, (-1, attention.group_size)).flatten(2, 3) for side in (left, right))
+        return _product(left.mT, right)
+
+    weights = exp(scores - shift) * inverse_sum
+    tensors["key_grad"].copy_(over_queries(weights * factors, query) * attention.scale + 0.0)
+    tensors["value_grad"].copy_(over_queries(weights, grad) + 0.0)
 
 
-def plan(problem: AttentionProblem) -> Kernel:
-    return Kernel("formula", partial(_run, problem.attention))
+def plan(problem: AttentionProblem) -> Program:
+    return Program.of_one_step("formula", partial(_run, problem.attention), *problem.attention.buffers)

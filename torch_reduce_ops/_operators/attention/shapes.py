@@ -1,81 +1,94 @@
-"""Checks attention's arguments, and brings their shapes to four dims. Sizes may be symbolic."""
+"""Attention's call, the checks of its arguments, and the shape of its result. Sizes may be symbolic."""
 
 from __future__ import annotations
 
-import functools
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic
 
 import torch
-from torch import Tensor
+from typing_extensions import NamedTuple
 
-from torch_reduce_ops._core.dtypes import FLOATS, check_dtype
+from torch_reduce_ops._core.dtypes import FLOATS, HALVES, check_dtype
 from torch_reduce_ops._core.geometry import dense_strides
 from torch_reduce_ops._core.operand import Operand, broadcast_shapes, broadcasts_to, check_same_device
 from torch_reduce_ops._core.torch_private.compiler import known
-from torch_reduce_ops._runtime.rules import Call
+from torch_reduce_ops._runtime.rules import TensorT
 
 from .problem import LARGEST_HEAD_ON_A_GPU
 
 NAME = "scaled_dot_product_attention"
-_LONGEST = 1 << 30  # Kernels count rows in 32 bits.
+_MOST_ROWS = 1 << 30  # Kernels count rows in 32 bits.
 
 
-def _heads(shape: Sequence[int]) -> int:
+class AttentionCall(NamedTuple, Generic[TensorT]):
+    """A call of attention, or of its backward operator, which alone has `result` and `grad`."""
+
+    query: TensorT
+    key: TensorT
+    value: TensorT
+    attn_mask: TensorT | None
+    is_causal: bool
+    scale: float | None
+    enable_gqa: bool
+    result: TensorT | None = None
+    grad: TensorT | None = None
+
+
+def heads_of(shape: Sequence[int]) -> int:
     return shape[-3] if len(shape) > 2 else 1
 
 
-class Shapes(NamedTuple):
-    leading: tuple[int, ...]  # The result's dims before the queries. The last of them is the heads.
-    key_heads: int
+def scale_of(call: AttentionCall[Any]) -> Any:
+    """Returns the factor of the scores. With a head size of 0 the scores are all 0, so any factor will do."""
+    return 1 / torch.sym_sqrt(torch.sym_max(call.query.shape[-1], 1)) if call.scale is None else call.scale
+
+
+class LeadingDims(NamedTuple):
+    """The dims of a call before its last two, once its tensors are broadcast against each other."""
+
+    shape: tuple[int, ...]  # The batch dims and then the heads. It is empty if the tensors have two dims.
+    heads: int
+    key_heads: int  # Those of the keys and the values. If the two differ, both are repeated to `heads`.
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return self.shape[:-1]
 
     @staticmethod
-    def of(call: Call) -> Shapes:
-        shapes = [tuple(each.shape) for each in call[:3]]
-        heads, key_heads, value_heads = map(_heads, shapes)
+    def of(call: AttentionCall[Any]) -> LeadingDims:
+        """Raises if the tensors cannot be broadcast."""
+        shapes = [tuple(tensor.shape) for tensor in (call.query, call.key, call.value)]
+        query_heads, key_heads, value_heads = map(heads_of, shapes)
         if call.enable_gqa:
             if min(map(len, shapes)) < 3:
                 raise IndexError(f"redux::{NAME}: enable_gqa needs a dim of heads, but got shapes {shapes}")
-            for name, each in (("key", key_heads), ("value", value_heads)):
-                if known(each != heads) and (known(each == 0) or known(heads % each != 0)):
+            for name, count in (("key", key_heads), ("value", value_heads)):
+                if known(count != query_heads) and (known(count == 0) or known(query_heads % count != 0)):
                     raise RuntimeError(
-                        f"redux::{NAME}: Number of heads in {name} ({each}) must divide "
-                        f"the number of heads in query ({heads})"
+                        f"redux::{NAME}: Number of heads in {name} ({count}) must divide "
+                        f"the number of heads in query ({query_heads})"
                     )
-            shapes = [(*shape[:-3], heads, *shape[-2:]) for shape in shapes]
-        leading = functools.reduce(
-            functools.partial(broadcast_shapes, NAME), [shape[:-2] for shape in shapes]
-        )
-        return Shapes(leading, key_heads if known(key_heads == value_heads) else _heads((*leading, 0, 0)))
-
-    def four_dims(self, tensor: Tensor, of_keys: bool = False) -> Tensor:
-        """A view, unless batch dims do not merge, or keys and values differ in their heads."""
-        batch, heads = self.leading[:-1], self.key_heads if of_keys else _heads((*self.leading, 0, 0))
-        own = _heads(tensor.shape)
-        if not (known(own == 1) or known(own == heads)):
-            tensor = tensor.repeat_interleave(heads // own, -3)
-        rest = heads, *tensor.shape[-2:]
-        return tensor.expand(*batch, *rest).reshape(math.prod(batch), *rest)
-
-    def inputs(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> list[Any]:
-        if mask is not None:  # It stays broadcast over its heads, queries and keys.
-            mask = torch.atleast_2d(mask)
-            batch, rest = self.leading[:-1], (_heads(mask.shape), *mask.shape[-2:])
-            mask = mask.expand(*batch, *rest).reshape(math.prod(batch), *rest)
-        return [self.four_dims(query), self.four_dims(key, True), self.four_dims(value, True), mask]
+            shapes = [(*shape[:-3], query_heads, *shape[-2:]) for shape in shapes]
+        query, key, value = (shape[:-2] for shape in shapes)
+        leading = broadcast_shapes(NAME, broadcast_shapes(NAME, query, key), value)
+        heads = leading[-1] if leading else 1
+        return LeadingDims(leading, heads, key_heads if known(key_heads == value_heads) else heads)
 
 
-def laid_out_as(like: Operand, shape: Sequence[int]) -> Operand:
-    """Models keep heads inside rows. A result that does too needs no copy when they merge its heads."""
-    if not (len(shape) == len(like.shape) == 4 and known(like.strides[1] < like.strides[2])):
-        return Operand.contiguous(shape, like.dtype, like.device)
+def laid_out_as(model: Operand, shape: Sequence[int]) -> Operand:
+    """Returns a dense layout for `shape`, with the heads inside the rows if `model` has them there.
+
+    Models keep their heads inside the rows. A result that does too needs no copy when they merge its heads.
+    """
+    if not (len(shape) == len(model.shape) == 4 and known(model.strides[1] < model.strides[2])):
+        return Operand.contiguous(shape, model.dtype, model.device)
     not_empty: list[Any] = [torch.sym_max(size, 1) for size in shape]
-    return Operand(tuple(shape), dense_strides(not_empty, (3, 1, 2, 0)), like.dtype, like.device)
+    return Operand(tuple(shape), dense_strides(not_empty, (3, 1, 2, 0)), model.dtype, model.device)
 
 
-def checked_result(call: Call) -> Operand:
-    op, (query, key, value, mask) = f"redux::{NAME}", call[:4]
+def checked_result(call: AttentionCall[Operand]) -> Operand:
+    """Checks the query, key, value and mask, and returns the layout of attention's result."""
+    op, query, key, value, mask = f"redux::{NAME}", call.query, call.key, call.value, call.attn_mask
     if not query.dtype == key.dtype == value.dtype:
         raise RuntimeError(
             f"{op}: Expected query, key, and value to have the same dtype, "
@@ -83,23 +96,23 @@ def checked_result(call: Call) -> Operand:
         )
     check_same_device(NAME, query, key, value, mask)
     on_gpu = query.device.type == "cuda"
-    check_dtype(
-        NAME, query.dtype, FLOATS[:3] if on_gpu else FLOATS, "a query on a GPU" if on_gpu else "a query"
-    )
-    shapes = [list(each.shape) for each in (query, key, value)]
+    if on_gpu:
+        check_dtype(NAME, query.dtype, (*HALVES, torch.float32), "a query on a GPU")
+    check_dtype(NAME, query.dtype, FLOATS, "a query")
+    shapes = [list(tensor.shape) for tensor in (query, key, value)]
     if min(map(len, shapes)) < 2:
         raise RuntimeError(f"{op}: Expected query, key, and value to all be at least 2 dimensional: {shapes}")
-    if known(query.shape[-1] != key.shape[-1]) or known(key.shape[-2] != value.shape[-2]):
+    (queries, head_size), keys, value_size = query.shape[-2:], key.shape[-2], value.shape[-1]
+    if known(head_size != key.shape[-1]) or known(keys != value.shape[-2]):
         raise RuntimeError(
             f"{op}: query and key need one head size, and key and value one length, but got {shapes}"
         )
-    if on_gpu and any(known(each.shape[-1] > LARGEST_HEAD_ON_A_GPU) for each in (query, value)):
+    if on_gpu and any(known(size > LARGEST_HEAD_ON_A_GPU) for size in (head_size, value_size)):
         raise RuntimeError(
             f"{op}: on a GPU the head size is at most {LARGEST_HEAD_ON_A_GPU}, but got shapes {shapes}"
         )
-    leading = Shapes.of(call).leading
-    rows = _heads((*leading, 0, 0)) * query.shape[-2], key.shape[-2]
-    if any(type(each) is int and each > _LONGEST for each in rows):
+    leading = LeadingDims.of(call)
+    if any(type(rows) is int and rows > _MOST_ROWS for rows in (leading.heads * queries, keys)):
         raise RuntimeError(
             f"{op}: a batch element has at most 2^30 keys, and queries in all its heads: {shapes}"
         )
@@ -109,12 +122,7 @@ def checked_result(call: Call) -> Operand:
                 f"{op}: Expected attn_mask dtype to be bool or float or to match query dtype, "
                 f"but got {mask.dtype} and {query.dtype}"
             )
-        scores = [*leading, query.shape[-2], key.shape[-2]]
+        scores = [*leading.shape, queries, keys]
         if not broadcasts_to(mask.shape, scores):
             raise RuntimeError(f"{op}: attn_mask of shape {list(mask.shape)} cannot be expanded to {scores}")
-    return laid_out_as(query, (*leading, query.shape[-2], value.shape[-1]))
-
-
-def scale_of(call: Call) -> Any:
-    """With no dims to a head, all scores are 0."""
-    return 1 / torch.sym_sqrt(torch.sym_max(call.query.shape[-1], 1)) if call.scale is None else call.scale
+    return laid_out_as(query, (*leading.shape, queries, value_size))

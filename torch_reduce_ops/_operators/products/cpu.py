@@ -1,31 +1,53 @@
-"""Matrix products on the CPU, by csrc/cpu/products/."""
+"""Plans matrix products for the `cpu` backend, whose kernels are in csrc/cpu/products/."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from torch_reduce_ops._backends import Kernel
-from torch_reduce_ops._backends.cpu import cpu_kernel
+import torch
+
+from torch_reduce_ops._backends.cpu import cpu_launch
 from torch_reduce_ops._backends.native import mirrors
+from torch_reduce_ops._core.program import Program
 
-from .problem import Product, ProductProblem
+from .problem import Product, Ragged, Strides
 
-_MOST_TINY_PRODUCTS = 200  # So many multiply-adds, one at a time, take as long as setting up a tile.
+_MOST_TINY_MULTIPLY_ADDS = 200  # So many, one at a time, take as long as setting up a tile.
 
 
 @mirrors("cpu/products/params.h")
 class ProductParams(NamedTuple):
-    product: Product
+    """A `Product`, with only the strides of its matrices."""
+
+    element: torch.dtype
+    outer: int
+    inner: int
+    rows: int
+    columns: int
+    depth: int
+    left: Strides
+    right: Strides
+    bias: Strides
+    out: Strides
+    alpha: float
+    beta: float
+    ragged: Ragged
 
 
-def plan(problem: ProductProblem) -> Kernel:
-    product = problem.product
-    if product.rows * product.columns * product.depth <= _MOST_TINY_PRODUCTS:
-        return cpu_kernel("tiny matrices", "tiny_products", ProductParams(product))
-    if product.rows == product.columns == 1:
-        return cpu_kernel("dot products", "dot_products", ProductParams(product))
-    # Vectors run along the columns. Only the smaller operand is worth transposing for that.
-    wide = product if product.columns >= product.rows else product.transposed()
-    return cpu_kernel(
-        "tiles", "product", ProductParams(wide if wide.right.column_stride == 1 else wide.transposed())
+def plan(product: Product) -> Program:
+    if product.ragged:
+        name, launcher = "one product for each group", "grouped_product"
+    elif product.rows * product.columns * product.depth <= _MOST_TINY_MULTIPLY_ADDS:
+        name, launcher = "tiny matrices", "tiny_products"
+    elif product.rows == product.columns == 1:
+        name, launcher = "dot products", "dot_products"
+    else:
+        name, launcher = "tiles", "tiled_product"
+    operands = product.left, product.right, product.bias, product.out
+    sizes = product.outer, product.inner, product.rows, product.columns, product.depth
+    strides = [matrices.strides for matrices in operands]
+    params = ProductParams._make(
+        [product.element, *sizes, *strides, product.alpha, product.beta, product.ragged]
     )
+    tensors, offsets = [matrices.tensor for matrices in operands], "offsets" if product.ragged else None
+    return Program.of_one_step(name, cpu_launch(launcher, params), *tensors, offsets)

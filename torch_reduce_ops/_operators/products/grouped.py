@@ -1,101 +1,95 @@
 """The grouped product of a mixture of experts: one product for each group, with `matmul`'s bits.
 
-As in `torch._grouped_mm`, the offsets end the groups. They cut the rows of a left matrix, the columns of a
-right one, or the shared dim of two. Rows and columns past the last offset get zeros.
+As in `torch._grouped_mm`, `offsets[g]` is where group g ends. The operands' ranks say which dim is cut:
+
+    input       other       result      the offsets cut
+    (m, k)      (g, k, n)   (m, n)      the rows
+    (g, m, k)   (k, n)      (m, n)      the columns
+    (m, k)      (k, n)      (g, m, n)   the shared dim
+
+Rows and columns past the last offset get zeros.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Generic
 
 import torch
 from torch import Tensor
+from typing_extensions import NamedTuple
 
-from torch_reduce_ops._backends import Kernel
 from torch_reduce_ops._core.dtypes import FLOATS, check_dtype
 from torch_reduce_ops._core.operand import Operand, check_same_device, same_shape
-from torch_reduce_ops._runtime.preference import use_backend
+from torch_reduce_ops._runtime.planner import Planner
 from torch_reduce_ops._runtime.registration import register
-from torch_reduce_ops._runtime.rules import Call, Operator, Planner
+from torch_reduce_ops._runtime.rules import TensorT
 
-from .problem import Matrices, Product, ProductProblem, Ragged
-from .rules import Products
-
-
-def _in_turn(backend: str) -> Planner:
-    """For a backend that can read the offsets on the host."""
-
-    @use_backend(backend)
-    def run(left: Tensor, right: Tensor, offsets: Tensor, out: Tensor) -> None:
-        left, right, ends = left.detach(), right.detach(), offsets.tolist()
-        for group, part in enumerate(map(slice, [0, *ends], ends)):
-            if left.dim() == right.dim():
-                torch.ops.redux.matmul.out(left[:, part], right[part], out=out[group])
-            elif left.dim() == 2:
-                torch.ops.redux.matmul.out(left[part], right[group], out=out[part])
-            else:
-                torch.ops.redux.matmul.out(left[group], right[:, part], out=out[:, part])
-
-    return lambda problem: Kernel("one product for each group", run)
+from .problem import Matrices, Product, Ragged, Strides
+from .rules import ProductOperator
 
 
-class GroupedMatmul(Operator):
+class GroupedCall(NamedTuple, Generic[TensorT]):
+    input: TensorT
+    other: TensorT
+    offsets: TensorT
+
+
+def _check_offsets(length: int, offsets: Tensor) -> None:
+    if any(start > end for start, end in itertools.pairwise([0, *offsets.tolist(), length])):
+        raise RuntimeError(f"grouped_mm: offsets must not decrease, nor pass {length}: {offsets.tolist()}")
+
+
+def _matrices(buffer: str, operand: Operand) -> Matrices:
+    """The groups are the inner batch dim. They all share an operand of two dims."""
+    group_stride = operand.strides[0] if len(operand.shape) == 3 else 0
+    return Matrices(buffer, Strides(0, group_stride, *operand.strides[-2:]), operand.misalignment)
+
+
+class GroupedMatmul(ProductOperator[GroupedCall[Any]]):
     name = "_grouped_matmul"
     parameters = "Tensor self, Tensor other, Tensor offsets"
-    kernels: Mapping[str, Planner] = {
-        **Products.kernels,
-        "cpu": _in_turn("cpu"),
-        "reference": _in_turn("reference"),
-    }
-    why_not = Products.why_not  # type: ignore[assignment]
+    call_type = GroupedCall
 
-    def results(self, call: Call) -> Sequence[Operand]:
+    def results(self, call: GroupedCall[Operand]) -> Sequence[Operand]:
         left, right, offsets = call
         check_dtype(self.name, left.dtype, FLOATS)
         check_same_device(self.name, *call)
-        ranks = sorted(len(each.shape) for each in call)
+        ranks = tuple(len(operand.shape) for operand in call)
         if (
-            ranks not in ([1, 2, 2], [1, 2, 3])
-            or (left.dtype, offsets.dtype, len(offsets.shape)) != (right.dtype, torch.int32, 1)
+            ranks not in ((2, 3, 1), (3, 2, 1), (2, 2, 1))
+            or (right.dtype, offsets.dtype) != (left.dtype, torch.int32)
             or not same_shape(left.shape[-1:], right.shape[-2:-1])
-            or any(len(each.shape) == 3 and not same_shape(each.shape[:1], offsets.shape) for each in call)
-        ):
-            given = ", ".join(f"{each.dtype} {list(each.shape)}" for each in call)
-            raise RuntimeError(
-                f"grouped_mm: the operands and the int32 offsets do not suit each other: {given}"
+            or any(
+                len(operand.shape) == 3 and not same_shape(operand.shape[:1], offsets.shape)
+                for operand in call
             )
-        shape = *offsets.shape[: ranks[2] == 2], left.shape[-2], right.shape[-1]
-        return [Operand.contiguous(shape, left.dtype, left.device)]
+        ):
+            layouts = ", ".join(f"{operand.dtype} {list(operand.shape)}" for operand in call)
+            raise RuntimeError(
+                f"grouped_mm: the operands and the int32 offsets do not suit each other: {layouts}"
+            )
+        batch = offsets.shape if ranks == (2, 2, 1) else ()
+        return [Operand.contiguous((*batch, left.shape[-2], right.shape[-1]), left.dtype, left.device)]
 
-    def plan(self, call: Call, results: Sequence[Operand], choose: Planner) -> Kernel:
+    def plan(self, call: GroupedCall[Operand], results: Sequence[Operand], planner: Planner) -> None:
         (left, right, offsets), (out,) = call, results
-
-        def matrices(place: int, operand: Operand) -> Matrices:
-            return Matrices(place, 0, *(0, *operand.strides)[-3:])
-
         sizes = 1, offsets.shape[0], left.shape[-2], right.shape[-1], left.shape[-1]
-        product = Product(
-            left.dtype, *sizes, matrices(0, left), matrices(1, right), Matrices(-1), matrices(3, out)
-        )
-        product = product.transposed() if len(left.shape) == 3 else product
-        ragged, length = (Ragged.DEPTH, product.depth) if len(out.shape) == 3 else (Ragged.ROWS, product.rows)
-        kernel = choose(
-            ProductProblem(out.device, product, tuple(each.misalignment for each in (*call, out)), ragged)
-        )
-
-        def run(left: Tensor, right: Tensor, offsets: Tensor, out: Tensor) -> None:
-            # On a GPU the kernel asserts it.
-            if offsets.is_cpu and any(a > b for a, b in itertools.pairwise([0, *offsets.tolist(), length])):
-                raise RuntimeError(
-                    f"grouped_mm: offsets must not decrease, nor pass {length}: {offsets.tolist()}"
-                )
-            if ragged is Ragged.ROWS:
-                out.zero_()
-            if out.numel() and len(offsets):
-                kernel.run(left, right, offsets.contiguous(), out)
-
-        return Kernel(kernel.name, run)
+        matrices = _matrices("left", left), _matrices("right", right), _matrices("out", out)
+        ragged = Ragged.DEPTH if len(out.shape) == 3 else Ragged.ROWS
+        product = Product(out.device, out.dtype, *sizes, *matrices, ragged=ragged)
+        if len(left.shape) == 3:  # To cut the columns is to cut the rows of the transposed product.
+            product = product.transposed()
+        if out.device.type == "cpu":  # On a GPU, a kernel asserts the same.
+            planner.add_check(partial(_check_offsets, product.ragged_length), offsets)
+        if ragged is Ragged.ROWS:
+            planner.fill(out, 0)
+        if not offsets.dense_in([0]):
+            offsets = planner.copy_of(offsets)
+        # An empty result is solved too, since the `cpu` kernel must still refuse bad offsets.
+        planner.solve(product, left=left, right=right, out=out, offsets=offsets)
 
 
 register(GroupedMatmul())

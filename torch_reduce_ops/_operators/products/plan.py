@@ -1,92 +1,92 @@
-"""Collapses a product's batch dims to two, with copies of its operands where it must."""
+"""Turns operands of any rank into a `Product`, whose batch has two dims. It copies them where it must."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from torch import Tensor
-
-from torch_reduce_ops._backends import Kernel
 from torch_reduce_ops._core.geometry import collapse
 from torch_reduce_ops._core.operand import Operand
-from torch_reduce_ops._runtime.rules import Planner
+from torch_reduce_ops._runtime.planner import Planner
 
-from .problem import Matrices, Product, ProductProblem
-
-
-def with_unit_dim(operand: Operand, dim: int) -> Operand:
-    """As `unsqueeze`, for a negative dim."""
-    at = len(operand.shape) + 1 + dim
-    shape, strides = operand[:2]
-    return operand._replace(shape=(*shape[:at], 1, *shape[at:]), strides=(*strides[:at], 0, *strides[at:]))
+from .problem import Matrices, Product, Strides
 
 
-def _shapes(operands: Sequence[Operand | None]) -> list[tuple[int, ...]]:
-    """Of each operand, once it is broadcast."""
-    left, right, *rest = operands
-    assert left and right and rest[-1]
-    shape = tuple(rest[-1].shape)
-    return [(*shape[:-2], *each.shape[-2:]) for each in (left, right)] + [shape] * len(rest)
+class _Dim(NamedTuple):
+    """The size of one of the result's dims, and the stride of the same dim in each tensor."""
+
+    size: int
+    left: int = 0
+    right: int = 0
+    bias: int = 0
+    out: int = 0
 
 
-def _product(operands: Sequence[Operand | None], element: Operand) -> Product | None:
-    shapes = _shapes(operands)
-    strides = [
-        each.strides_as(shape) if each else [0] * len(shape)
-        for each, shape in zip(operands, shapes, strict=True)
-    ]
-    *batch, rows, columns = shapes[-1]
-    dims = collapse(zip(batch, *strides, strict=False))
-    # Where the right operand is shared, a batch of matrices may be one tall matrix.
-    down = (rows, *(0 if place == 1 else each[-2] for place, each in enumerate(strides)))
-    if dims and dims[-1][2] == 0 and len(merged := collapse([dims[-1], down])) == 1:
-        dims, down = dims[:-1], merged[0]
-    if len(dims) > 2:
+def _unsqueeze(operand: Operand, dim: int) -> Operand:
+    """Returns the operand with a new dim of one element. `dim` is negative."""
+    shape, strides = list(operand.shape), list(operand.strides)
+    shape.insert(len(shape) + 1 + dim, 1)
+    strides.insert(len(strides) + 1 + dim, 0)
+    return operand.as_strided(shape, strides)
+
+
+def _as_product(left: Operand, right: Operand, bias: Operand | None, out: Operand) -> Product | None:
+    """Returns the product of tensors with equal batch dims, or None if those do not merge into two."""
+    bias_strides = bias.strides if bias else [0] * len(out.shape)
+    *batch, rows, columns = map(_Dim, out.shape, left.strides, right.strides, bias_strides, out.strides)
+    batch = [_Dim(*dim) for dim in collapse(batch)]
+    # Matrices that share their right operand may be one tall matrix.
+    if batch and batch[-1].right == 0:
+        merged = collapse([batch[-1], rows._replace(right=0)])
+        if len(merged) == 1:
+            batch, rows = batch[:-1], _Dim(*merged[0])._replace(right=rows.right)
+    if len(batch) > 2:
         return None
-    outer, inner = [(1, *[0] * len(operands))] * (2 - len(dims)) + dims
-    found = [
-        Matrices(
-            place if each else -1, outer[place + 1], inner[place + 1], down[place + 1], strides[place][-1]
-        )
-        for place, each in enumerate(operands)
-    ]
-    right, bias = found[1]._replace(row_stride=strides[1][-2]), found[2] if len(found) > 3 else Matrices(-1)
-    sizes = outer[0], inner[0], down[0], columns, shapes[0][-1]
-    return Product(element.dtype, *sizes, found[0], right, bias, found[-1])
+    outer, inner = [_Dim(1)] * (2 - len(batch)) + batch
+    matrices: dict[str, Any] = {}
+    for name, tensor in {"left": left, "right": right, "bias": bias, "out": out}.items():
+        if tensor:
+            strides = Strides(*[getattr(dim, name) for dim in (outer, inner, rows, columns)])
+            matrices[name] = Matrices(name, strides, tensor.misalignment)
+    sizes = outer.size, inner.size, rows.size, columns.size, left.shape[-1]
+    return Product(out.device, out.dtype, *sizes, **matrices)
 
 
-def _through_copies(run: Callable[..., None], operands: Sequence[Operand | None]) -> Callable[..., None]:
-    shapes = _shapes(operands)
-
-    def copy_and_run(*tensors: Tensor | None) -> None:
-        views = [
-            each.detach().as_strided(operand.shape, operand.strides).expand(shape) if operand else None  # type: ignore[union-attr]
-            for each, operand, shape in zip(tensors, operands, shapes, strict=True)
-        ]
-        copies = [None if each is None else each.new_empty(each.shape).copy_(each) for each in views]
-        run(*copies)
-        views[-1].copy_(copies[-1])  # type: ignore[union-attr, arg-type]
-
-    return copy_and_run
+def _scaled(product: Product, alpha: float, beta: float) -> Product:
+    """As in torch, a term whose factor is zero is not read, so a NaN in it counts for nothing."""
+    if alpha == 0:
+        product = product._replace(depth=0)
+    if beta == 0:
+        product, beta = product._replace(bias=product.bias._replace(tensor=None)), 1
+    return product._replace(alpha=float(alpha), beta=float(beta))
 
 
-def plan_product(operands: Sequence[Operand | None], out: Operand, choose: Planner) -> Kernel:
-    """`operands` are the left and right matrices, and a place for a bias if the operator has one."""
-    given: Sequence[Operand | None] = [*operands, out]
-    if math.prod(out.shape) == 0:  # An override is checked all the same.
-        one = Matrices(0)
-        choose(ProductProblem(out.device, Product(out.dtype, 1, 1, 1, 1, 1, one, one, one, one), (0,)))
-        return Kernel("none (empty)", lambda *tensors: None)
-    used, product = given, _product(given, out)
-    if product is None:
-        pairs = zip(given, _shapes(given), strict=True)
-        used = [each and Operand.contiguous(shape, out.dtype, out.device) for each, shape in pairs]
-        product = _product(used, out)
-    assert product
-    kernel = choose(
-        ProductProblem(out.device, product, tuple(each.misalignment if each else 0 for each in used))
-    )
-    if used is given:
-        return kernel
-    return Kernel(f"{kernel.name}, with copied operands", _through_copies(kernel.run, given))
+def plan_product(
+    planner: Planner,
+    left: Operand,
+    right: Operand,
+    bias: Operand | None,
+    out: Operand,
+    alpha: float = 1,
+    beta: float = 1,
+) -> None:
+    """Adds the steps of `out = (left @ right) * alpha + bias * beta`, with the shapes that `matmul` takes."""
+    if math.prod(out.shape) == 0:
+        return
+    bias = bias and bias.expand(out.shape)
+    # A vector is a matrix of one column on the right, and of one row on the left.
+    if len(right.shape) == 1:
+        right, bias, out = _unsqueeze(right, -1), bias and _unsqueeze(bias, -1), _unsqueeze(out, -1)
+    if len(left.shape) == 1:
+        left, bias, out = _unsqueeze(left, -2), bias and _unsqueeze(bias, -2), _unsqueeze(out, -2)
+    left, right = (factor.expand((*out.shape[:-2], *factor.shape[-2:])) for factor in (left, right))
+
+    product = _as_product(left, right, bias, out)
+    if product:
+        planner.solve(_scaled(product, alpha, beta), left=left, right=right, bias=bias, out=out)
+        return
+    # The batch dims of contiguous copies always merge.
+    left, right, bias = planner.copy_of(left), planner.copy_of(right), bias and planner.copy_of(bias)
+    contiguous_out = planner.temporary(out.shape, out.dtype)
+    plan_product(planner, left, right, bias, contiguous_out, alpha, beta)
+    planner.copy(out, contiguous_out)

@@ -1,37 +1,50 @@
-"""Matrix products in elementwise torch operators."""
+"""Matrix products for the `reference` backend: the formula of docs/products.md, in elementwise operators."""
 
 from __future__ import annotations
 
-import functools
+import itertools
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
 
-from torch_reduce_ops._backends import Kernel
 from torch_reduce_ops._core.dtypes import widened
 from torch_reduce_ops._core.fused import add_products
+from torch_reduce_ops._core.program import Program
 
-from .problem import RUN, Matrices, ProductProblem
+from .problem import RUN_LENGTH, Matrices, Product, Ragged
 
 
-def plan(problem: ProductProblem) -> Kernel:
-    p = problem.product
+def _multiply(left: Tensor, right: Tensor) -> Tensor:
+    """Returns `left @ right` before it is rounded: each run is accumulated from zero, and they are added."""
+    zeros = left.new_zeros((*left.shape[:-1], right.shape[-1]), dtype=widened(left.dtype))
+    runs = zip(left.split(RUN_LENGTH, -1), right.split(RUN_LENGTH, -2), strict=True)
+    return reduce(torch.add, [add_products(zeros, left_run, right_run) for left_run, right_run in runs])
 
-    def run(*tensors: Tensor) -> None:
-        def view(matrices: Matrices, rows: int, columns: int) -> Tensor:
-            return (
-                tensors[matrices.place].detach().as_strided((p.outer, p.inner, rows, columns), matrices[1:])
-            )
 
-        left, right = view(p.left, p.rows, p.depth), view(p.right, p.depth, p.columns)
-        out = view(p.out, p.rows, p.columns)
-        zeros = out.new_zeros(out.shape, dtype=widened(p.element))
-        terms = [
-            add_products(zeros, *run) for run in zip(left.split(RUN, -1), right.split(RUN, -2), strict=True)
-        ]
-        total = functools.reduce(torch.add, terms) * p.alpha
-        if p.bias.place >= 0:
-            total += view(p.bias, p.rows, p.columns).to(total.dtype) * p.beta
+def _run(
+    product: Product, left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor, offsets: Tensor | None
+) -> None:
+    def view(tensor: Tensor, matrices: Matrices, rows: int, columns: int) -> Tensor:
+        return tensor.detach().as_strided((product.outer, product.inner, rows, columns), matrices.strides)
+
+    left = view(left, product.left, product.rows, product.depth)
+    right = view(right, product.right, product.depth, product.columns)
+    out = view(out, product.out, product.rows, product.columns)
+    if offsets is None:
+        total = _multiply(left, right) * product.alpha
+        if bias is not None:
+            total += view(bias, product.bias, product.rows, product.columns).to(total.dtype) * product.beta
         out.copy_(total)
+        return
+    for group, (start, end) in enumerate(itertools.pairwise([0, *offsets.tolist()])):
+        if product.ragged is Ragged.ROWS:
+            out[0, group, start:end] = _multiply(left[0, group, start:end], right[0, group])
+        else:
+            out[0, group] = _multiply(left[0, group, :, start:end], right[0, group, start:end])
 
-    return Kernel("formula", run)
+
+def plan(product: Product) -> Program:
+    name, offsets = ("one product for each group", "offsets") if product.ragged else ("formula", None)
+    tensors = product.left.tensor, product.right.tensor, product.bias.tensor, "out", offsets
+    return Program.of_one_step(name, partial(_run, product), *tensors)

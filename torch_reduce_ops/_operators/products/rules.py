@@ -1,15 +1,15 @@
-"""The rules of `matmul` and `linear`."""
+"""The rules of `matmul` and `linear`: their checks, derivatives and batching."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Generic
 
 import torch
 from torch import Tensor
+from typing_extensions import NamedTuple
 
-from torch_reduce_ops._backends import Kernel
 from torch_reduce_ops._core.dtypes import FLOATS, HALVES, autocast_to_narrow, check_dtype
 from torch_reduce_ops._core.operand import (
     Operand,
@@ -19,12 +19,24 @@ from torch_reduce_ops._core.operand import (
     same_shape,
 )
 from torch_reduce_ops._core.torch_private.dtensor import whole_along
+from torch_reduce_ops._runtime.planner import Planner
 from torch_reduce_ops._runtime.registration import register
-from torch_reduce_ops._runtime.rules import Call, Operator, Planner, kernels_in
+from torch_reduce_ops._runtime.rules import CallT, Operator, TensorT, kernels_in
 
 from ..broadcasting import sum_to_shape
-from .plan import plan_product, with_unit_dim
-from .problem import ProductProblem
+from .plan import plan_product
+from .problem import Product
+
+
+class MatmulCall(NamedTuple, Generic[TensorT]):
+    input: TensorT
+    other: TensorT
+
+
+class LinearCall(NamedTuple, Generic[TensorT]):
+    input: TensorT
+    weight: TensorT
+    bias: TensorT | None
 
 
 def _matmul(left: Tensor, right: Tensor) -> Tensor:
@@ -33,157 +45,172 @@ def _matmul(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
-    return whole_along(tensor, range(tensor.dim() - 1)).reshape(
-        math.prod(tensor.shape[:-1]), tensor.shape[-1]
-    )
+    """Merges all dims but the last into the rows of one matrix. A DTensor is first gathered along them."""
+    gathered = whole_along(tensor, range(tensor.dim() - 1))
+    return gathered.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
 def _summed_product(left: Tensor, right: Tensor, shape: Sequence[int]) -> Tensor:
-    """`left.mT @ right`, summed over the batch dims that `shape` lacks."""
-    if len(shape) == 2:  # One product, which is rounded once.
+    """Returns `left.mT @ right`, summed over the batch dims that `shape` lacks."""
+    if len(shape) == 2:  # One product over all the batch's rows, which is rounded once.
         return _matmul(_as_rows(left).mT, _as_rows(right))
     return sum_to_shape(_matmul(left.mT, right), shape)
 
 
-class Products(Operator):
-    kernels: Mapping[str, Planner] = kernels_in(__package__, ("triton", "cpu", "reference"))
-    differentiable = True
-    saved_inputs: tuple[str, ...]
-    autocast_devices: tuple[str, ...] = ("cpu", "cuda")
+class ProductOperator(Operator[CallT]):
+    """What all products share. By default a call has `matmul`'s two factors, and perhaps a bias."""
 
-    def factors(self, call: Call) -> tuple[Operand, Operand]:
-        raise NotImplementedError
+    kernels = kernels_in(__package__, ("triton", "cpu", "reference"))
+    factor_names: tuple[str, str]  # The parameters that are the left and the right factor.
+    bias_name: str | None = None
 
-    def results(self, call: Call) -> Sequence[Operand]:
-        op, inputs = f"redux::{self.name}", self.inputs(call)
-        if not (inputs[0].shape and inputs[1].shape):
-            ranks = " and ".join(f"{len(each.shape)}D" for each in inputs[:2])
-            raise RuntimeError(f"{op}: both arguments need to be at least 1D, but they are {ranks}")
-        left, right = self.factors(call)
+    def factors(self, call: CallT) -> tuple[Operand, Operand]:
+        """Returns the factors as `matmul` would take them. A subclass may check or transpose them."""
+        left_name, right_name = self.factor_names
+        return getattr(call, left_name), getattr(call, right_name)
+
+    def bias(self, call: CallT) -> Operand | None:
+        return getattr(call, self.bias_name) if self.bias_name else None
+
+    def results(self, call: CallT) -> Sequence[Operand]:
+        op, inputs = f"redux::{self.name}", self.tensors(call)
+        ranks = [len(inputs[name].shape) for name in self.factor_names]
+        if 0 in ranks:
+            raise RuntimeError(
+                f"{op}: both arguments need to be at least 1D, but they are {ranks[0]}D and {ranks[1]}D"
+            )
+        (left, right), bias = self.factors(call), self.bias(call)
         check_dtype(self.name, left.dtype, FLOATS)
-        for each in filter(None, inputs):
-            if each.dtype != left.dtype:
+        for operand in inputs.values():
+            if operand.dtype != left.dtype:
                 raise RuntimeError(
-                    f"{op}: expected operands of the same dtype, but got {left.dtype} and {each.dtype}"
+                    f"{op}: expected operands of the same dtype, but got {left.dtype} and {operand.dtype}"
                 )
-        check_same_device(self.name, *inputs)
-        if not same_shape(left.shape[-1:], right.shape[-2:][:1]):
-            shapes = " and ".join("x".join(map(str, each.shape[-2:])) for each in (left, right))
+        check_same_device(self.name, *inputs.values())
+        # A vector has no dim of rows on the left, and no dim of columns on the right.
+        rows, columns = left.shape[-2:-1], right.shape[-1:] if len(right.shape) > 1 else ()
+        if not same_shape(left.shape[-1:], right.shape[-2:-1] or right.shape):
+            shapes = " and ".join("x".join(map(str, factor.shape[-2:])) for factor in (left, right))
             raise RuntimeError(f"{op}: mat1 and mat2 shapes cannot be multiplied ({shapes})")
-        batch = broadcast_shapes(self.name, left.shape[:-2], right.shape[:-2])
-        shape = (*batch, *left.shape[-2:-1], *right.shape[1:][-1:])
-        for bias in filter(None, inputs[2:]):
-            if not broadcasts_to(bias.shape, shape):
-                raise RuntimeError(
-                    f"{op}: a bias of shape {list(bias.shape)} cannot be expanded to {list(shape)}"
-                )
+        shape = (*broadcast_shapes(self.name, left.shape[:-2], right.shape[:-2]), *rows, *columns)
+        if bias and not broadcasts_to(bias.shape, shape):
+            raise RuntimeError(
+                f"{op}: a bias of shape {list(bias.shape)} cannot be expanded to {list(shape)}"
+            )
         return [Operand.contiguous(shape, left.dtype, left.device)]
 
-    def plan(self, call: Call, results: Sequence[Operand], choose: Planner) -> Kernel:
-        (left, right), (out,) = self.factors(call), results
-        rest = [
-            each and each._replace(shape=out.shape, strides=each.strides_as(out.shape))
-            for each in self.inputs(call)[2:]
-        ]
-        if len(right.shape) == 1:
-            right, out, *rest = (each and with_unit_dim(each, -1) for each in (right, out, *rest))
-        if len(left.shape) == 1:
-            left, out, *rest = (each and with_unit_dim(each, -2) for each in (left, out, *rest))
-        return plan_product([left, right, *rest], out, choose)
+    def plan(self, call: CallT, results: Sequence[Operand], planner: Planner) -> None:
+        plan_product(planner, *self.factors(call), self.bias(call), results[0])
 
-    def why_not(self, backend: str, problem: ProductProblem) -> str | None:
-        if backend == "reference" and problem.device.type == "cuda" and problem.product.element in HALVES:
+    def why_not(self, backend: str, problem: Product) -> str | None:
+        if backend == "reference" and problem.device.type == "cuda" and problem.element in HALVES:
             return "cannot repeat the tensor cores' arithmetic, which 16-bit products on a GPU use"
         return None
 
-    def saved_for(self, call: Call, needed: Sequence[bool]) -> Sequence[str]:
-        """A frozen weight then keeps no activation alive."""
-        return [
-            name for name, wanted in zip(self.saved_inputs, (needed[1], needed[0]), strict=True) if wanted
+
+class _PublicProduct(ProductOperator[CallT]):
+    """A product with derivatives and autocast."""
+
+    differentiable = True
+    autocast_devices = ("cpu", "cuda")
+
+    def saved_for(self, call: CallT, needed: Collection[str]) -> Sequence[str]:
+        """A factor's gradient needs only the other factor. So a frozen weight keeps no activation alive."""
+        left, right = self.factor_names
+        return [saved for saved, other in ((left, right), (right, left)) if other in needed]
+
+    def jvp(self, call: CallT, results: Sequence[Any], tangents: Mapping[str, Tensor]) -> Sequence[Tensor]:
+        unbiased = call._replace(**{self.bias_name: None}) if self.bias_name else call
+        terms = [
+            self(unbiased._replace(**{name: tangents[name]}))
+            for name in self.factor_names
+            if name in tangents
         ]
+        if self.bias_name and self.bias_name in tangents:
+            terms.append(tangents[self.bias_name].expand(results[0].shape).clone())
+        return [sum(terms[1:], terms[0])]
 
-    def jvp(self, call: Call, results: Sequence[Any], tangents: Sequence[Any]) -> Sequence[Tensor]:
-        unbiased = self.with_inputs(call, [*self.inputs(call)[:2], *[None] * len(tangents[2:])])
-        parts = [
-            self(unbiased._replace(**{name: tangent}))
-            for name, tangent in zip(self.saved_inputs, tangents, strict=False)
-            if tangent is not None
-        ]
-        parts += [each.expand(results[0].shape).clone() for each in tangents[2:] if each is not None]
-        return [sum(parts[1:], parts[0])]
-
-    def autocast(self, call: Call) -> Call:
-        return self.map_inputs(call, autocast_to_narrow)
+    def autocast(self, call: CallT) -> CallT:
+        return self.map_tensors(call, autocast_to_narrow)
 
 
-class Matmul(Products):
+class Matmul(_PublicProduct[MatmulCall[Any]]):
     name = "matmul"
     parameters = "Tensor self, Tensor other"
+    call_type = MatmulCall
     takes_out = True
-    saved_inputs = ("input", "other")
-
-    def factors(self, call: Call) -> tuple[Operand, Operand]:
-        return call.input, call.other
+    saved_inputs = factor_names = ("input", "other")
 
     def backward(
-        self, call: Call, results: Sequence[Any], grads: Sequence[Any], needed: Sequence[bool]
-    ) -> Sequence[Tensor | None]:
+        self, call: MatmulCall[Tensor], results: Sequence[Any], grads: Sequence[Any], needed: Collection[str]
+    ) -> Mapping[str, Tensor]:
         (left, right), (grad,) = call, grads
+        # Vectors become matrices. Only the shape is known of a factor that was not saved.
         left_shape, right_shape = tuple(left.shape), tuple(right.shape)
         if len(right_shape) == 1:
             right_shape, grad = (*right_shape, 1), grad.unsqueeze(-1)
         if len(left_shape) == 1:
             left_shape, grad = (1, *left_shape), grad.unsqueeze(-2)
-        of_left = of_right = None
-        if needed[0]:
-            right = right.view(right_shape)
-            if len(left_shape) == 2 < grad.dim():
-                of_left = _summed_product(grad.mT, right.mT, left_shape)
+        gradients = {}
+        if "input" in needed:
+            if len(left_shape) == 2 and grad.dim() > 2:
+                left_grad = _summed_product(grad.mT, right.view(right_shape).mT, left_shape)
             else:
-                of_left = sum_to_shape(_matmul(grad, right.mT), left_shape)
-            of_left = of_left.view(left.shape)
-        if needed[1]:
-            of_right = _summed_product(left.view(left_shape), grad, right_shape).view(call.other.shape)
-        return of_left, of_right
+                left_grad = sum_to_shape(_matmul(grad, right.view(right_shape).mT), left_shape)
+            gradients["input"] = left_grad.view(left.shape)
+        if "other" in needed:
+            gradients["other"] = _summed_product(left.view(left_shape), grad, right_shape).view(right.shape)
+        return gradients
 
-    def vmap(self, call: Call, batched: Sequence[bool], size: int) -> Any:
-        ranks = [each.dim() - has for each, has in zip(call, batched, strict=True)]
-        if 0 in ranks:
-            return super().vmap(call, batched, size)  # Which raises.
-        factors = []
-        for each, rank, has, unit in zip(call, ranks, batched, (-2, -1), strict=True):
-            each = each.unsqueeze(unit) if rank == 1 else each
-            factors.append(each[(slice(None), *[None] * (max(*ranks, 2) + 1 - each.dim()))] if has else each)
-        return _matmul(*factors).squeeze(
-            [unit for rank, unit in zip(ranks, (-2, -1), strict=True) if rank == 1]
-        )
+    def vmap(self, call: MatmulCall[Tensor], batched: Collection[str], size: int) -> Any:
+        """Makes one product, in which vmap's dim comes before all the batch dims of either factor."""
+        sample_ranks = {name: factor.dim() - (name in batched) for name, factor in self.tensors(call).items()}
+        if 0 in sample_ranks.values():
+            return super().vmap(call, batched, size)  # The loop raises the usual error.
+        factors, unit_dims = [], []
+        for name, unit_dim in (("input", -2), ("other", -1)):
+            factor = getattr(call, name)
+            if sample_ranks[name] == 1:
+                factor = factor.unsqueeze(unit_dim)
+                unit_dims.append(unit_dim)
+            while name in batched and factor.dim() <= max(sample_ranks.values()):
+                factor = factor.unsqueeze(1)
+            factors.append(factor)
+        return _matmul(*factors).squeeze(unit_dims)
 
 
-class Linear(Products):
+class Linear(_PublicProduct[LinearCall[Any]]):
     name = "linear"
     parameters = "Tensor self, Tensor weight, Tensor? bias=None"
-    saved_inputs = ("input", "weight")
+    call_type = LinearCall
+    saved_inputs = factor_names = ("input", "weight")
+    bias_name = "bias"
 
-    def factors(self, call: Call) -> tuple[Operand, Operand]:
-        shape, strides = call.weight[:2]
+    def factors(self, call: LinearCall[Operand]) -> tuple[Operand, Operand]:
+        shape = call.weight.shape
         if len(shape) > 2:
             raise RuntimeError(f"redux::linear: weight must have 1 or 2 dims, but has shape {list(shape)}")
-        return call.input, call.weight._replace(shape=shape[::-1], strides=strides[::-1])
+        return call.input, call.weight.as_strided(shape[::-1], call.weight.strides[::-1])
 
     def backward(
-        self, call: Call, results: Sequence[Any], grads: Sequence[Any], needed: Sequence[bool]
-    ) -> Sequence[Tensor | None]:
+        self, call: LinearCall[Any], results: Sequence[Any], grads: Sequence[Any], needed: Collection[str]
+    ) -> Mapping[str, Tensor]:
         (input, weight, bias), (grad,) = call, grads
-        wide = grad if len(weight.shape) == 2 else grad.unsqueeze(-1)
-        return (
-            _matmul(wide, torch.atleast_2d(weight)) if needed[0] else None,
-            _matmul(_as_rows(wide).mT, _as_rows(input)).view(weight.shape) if needed[1] else None,
-            sum_to_shape(grad, bias.shape) if needed[2] else None,
-        )
+        # A weight that is a vector is a matrix of one row, which gives the result one column.
+        matrix_grad = grad if len(weight.shape) == 2 else grad.unsqueeze(-1)
+        gradients = {}
+        if "input" in needed:
+            gradients["input"] = _matmul(matrix_grad, torch.atleast_2d(weight))
+        if "weight" in needed:
+            gradients["weight"] = _matmul(_as_rows(matrix_grad).mT, _as_rows(input)).view(weight.shape)
+        if bias is not None and "bias" in needed:
+            gradients["bias"] = sum_to_shape(grad, bias.shape)
+        return gradients
 
-    def vmap(self, call: Call, batched: Sequence[bool], size: int) -> Any:
-        fits = not any(batched[1:]) and call.input.dim() > 1
-        return self(call) if fits else super().vmap(call, batched, size)
+    def vmap(self, call: LinearCall[Tensor], batched: Collection[str], size: int) -> Any:
+        """A batch of inputs is one call. A batch of weights or biases takes a loop."""
+        is_one_call = set(batched) <= {"input"} and call.input.dim() > 1
+        return self(call) if is_one_call else super().vmap(call, batched, size)
 
 
 register(Matmul())

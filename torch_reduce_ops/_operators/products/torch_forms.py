@@ -7,66 +7,70 @@ stay in effect, and call these in turn.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any, Generic
 
-from torch_reduce_ops._backends import Kernel
+from typing_extensions import NamedTuple
+
 from torch_reduce_ops._core.operand import Operand, same_shape
+from torch_reduce_ops._runtime.planner import Planner
 from torch_reduce_ops._runtime.registration import register
-from torch_reduce_ops._runtime.rules import Call, Planner
+from torch_reduce_ops._runtime.rules import TensorT
 
-from .problem import Product, ProductProblem
-from .rules import Products
+from .plan import plan_product
+from .rules import ProductOperator
 
 
-class PlainProduct(Products):
-    differentiable = False
-    autocast_devices = ()
+class TorchFormCall(NamedTuple, Generic[TensorT]):
+    """A call of any of these operators. torch names the tensors differently in each, so most are None."""
 
-    def __init__(self, name: str, ranks: tuple[int, int], parameters: str) -> None:
-        self.name, self.ranks, self.parameters = f"_{name}", ranks, parameters
+    input: TensorT
+    mat1: TensorT | None = None
+    mat2: TensorT | None = None
+    batch1: TensorT | None = None
+    batch2: TensorT | None = None
+    mat: TensorT | None = None
+    vec: TensorT | None = None
+    tensor: TensorT | None = None
+    beta: float = 1.0
+    alpha: float = 1.0
 
-    def factors(self, call: Call) -> tuple[Operand, Operand]:
-        left, right = self.inputs(call)[:2]
-        if (len(left.shape), len(right.shape)) != self.ranks or not same_shape(
-            left.shape[:-2], right.shape[:-2]
-        ):
+
+class TorchForm(ProductOperator[TorchFormCall[Any]]):
+    """The product of the parameters `left` and `right`, which must have exactly `ranks` dims.
+
+    If torch's `self` is neither of them, it is a bias, and comes last as in `linear`. The result is then
+    `product * alpha + bias * beta`, rounded to its dtype only at the end.
+    """
+
+    call_type = TorchFormCall
+
+    def __init__(self, name: str, ranks: tuple[int, int], left: str, right: str) -> None:
+        self.name, self.ranks = f"_{name}", ranks
+        self.parameters = f"Tensor {left}, Tensor {right}"
+        if left == "self":
+            self.factor_names = "input", right
+        else:
+            self.factor_names, self.bias_name = (left, right), "input"
+            self.parameters += ", Tensor self, *, float beta=1, float alpha=1"
+
+    def factors(self, call: TorchFormCall[Operand]) -> tuple[Operand, Operand]:
+        left, right = super().factors(call)
+        ranks = len(left.shape), len(right.shape)
+        if ranks != self.ranks or not same_shape(left.shape[:-2], right.shape[:-2]):
             raise RuntimeError(
                 f"{self.name[1:]}: expected operands of {self.ranks[0]} and {self.ranks[1]} dims with the "
                 f"same batch size, but got shapes {list(left.shape)} and {list(right.shape)}"
             )
         return left, right
 
-
-class ScaledProduct(PlainProduct):
-    """`product * alpha + bias * beta`, rounded to the result's dtype only at the end.
-
-    The bias, which torch calls `self`, comes after the factors, as in `linear`.
-    """
-
-    def __init__(self, name: str, ranks: tuple[int, int], left: str, right: str) -> None:
-        super().__init__(
-            name, ranks, f"Tensor {left}, Tensor {right}, Tensor self, *, float beta=1, float alpha=1"
-        )
-
-    def plan(self, call: Call, results: Sequence[Operand], choose: Planner) -> Kernel:
-        def scaled(product: Product) -> Product:
-            """As in torch, a term whose factor is zero is not read, so a NaN in it counts for nothing."""
-            return product._replace(
-                depth=product.depth if call.alpha else 0,
-                bias=product.bias if call.beta else product.bias._replace(place=-1),
-                alpha=float(call.alpha),
-                beta=float(call.beta or 1),
-            )
-
-        def choose_scaled(problem: ProductProblem) -> Kernel:
-            return choose(problem._replace(product=scaled(problem.product)))
-
-        return super().plan(call, results, choose_scaled)
+    def plan(self, call: TorchFormCall[Operand], results: Sequence[Operand], planner: Planner) -> None:
+        plan_product(planner, *self.factors(call), self.bias(call), results[0], call.alpha, call.beta)
 
 
-register(PlainProduct("mm", (2, 2), "Tensor self, Tensor mat2"))
-register(PlainProduct("bmm", (3, 3), "Tensor self, Tensor mat2"))
-register(PlainProduct("mv", (2, 1), "Tensor self, Tensor vec"))
-register(PlainProduct("dot", (1, 1), "Tensor self, Tensor tensor"))
-register(ScaledProduct("addmm", (2, 2), "mat1", "mat2"))
-register(ScaledProduct("baddbmm", (3, 3), "batch1", "batch2"))
-register(ScaledProduct("addmv", (2, 1), "mat", "vec"))
+register(TorchForm("mm", (2, 2), "self", "mat2"))
+register(TorchForm("bmm", (3, 3), "self", "mat2"))
+register(TorchForm("mv", (2, 1), "self", "vec"))
+register(TorchForm("dot", (1, 1), "self", "tensor"))
+register(TorchForm("addmm", (2, 2), "mat1", "mat2"))
+register(TorchForm("baddbmm", (3, 3), "batch1", "batch2"))
+register(TorchForm("addmv", (2, 1), "mat", "vec"))

@@ -1,4 +1,14 @@
-"""The kernel over tiles of keys, for the gradients of keys and values. It takes the queries in order."""
+"""The kernel over tiles of keys, which computes the gradients of the keys and the values.
+
+A program holds a tile of keys and their values. It walks the heads that share them, and each head's queries,
+in ascending order, so it needs no atomics. It rebuilds the softmax's weights from the statistics that
+`query_kernel` left (queries.py), and accumulates
+
+    value_grad += weight * grad
+    key_grad   += weight * (grad . value - delta) * query
+
+Its scores have a row for each key, and a column for each query.
+"""
 
 # mypy: disable-error-code="no-untyped-def"
 import triton
@@ -8,95 +18,101 @@ from torch_reduce_ops._backends.triton.addresses import whole
 from torch_reduce_ops._backends.triton.pdl import begin_launch
 from torch_reduce_ops._backends.triton.reducers import multiply
 
-from .tiles import (
-    SCAN,
+from .arithmetic import (
     add_weighted,
-    as_float,
-    hide,
-    in_units,
+    float_from_bits,
+    in_score_units,
     load_rows,
-    products,
-    read_spans,
+    row_products,
+    score_exp,
     store_rows,
-    weight_of,
 )
+from .masks import SCAN_WIDTH, apply_mask, read_spans
 
 
 @triton.jit
-def _queries_that_see(spans, begin, stop, queries, keys, reach, STEP: tl.constexpr, MASKED: tl.constexpr):
-    """For keys [begin, stop): queries [low, high), of which those from `middle` on see them all plainly.
+def _query_range(
+    spans, key_begin, key_end, queries, keys, causal_offset, STEP: tl.constexpr, MASKED: tl.constexpr
+):
+    """Returns `begin`, `plain_begin` and `end` for a tile of keys and one head.
 
-    Tensor cores add sixteen queries at a time. Steps are counted from the first query that sees any key,
-    so that padding before it changes no bit.
+    Only queries in [begin, end) see any of the keys. From `plain_begin` on, they see all with nothing added.
+    Tensor cores add sixteen queries at a time. So steps are counted from the head's first query that sees any
+    key at all, and padding before it changes no bit.
     """
     if MASKED:
-        zeros = tl.zeros((SCAN,), tl.int32)
-        origins, lows, highs, plains, counts = zeros + queries, zeros + queries, zeros, zeros + queries, zeros
-        for at in range(0, queries, SCAN):
-            rows = at + tl.arange(0, SCAN)
-            first, end, plain = read_spans(spans, rows, rows < queries, keys, reach, MASKED)
-            meets, covers = (first < stop) & (begin < end), plain & (first <= begin) & (stop <= end)
-            origins = tl.minimum(origins, tl.where(first < end, rows, queries))
-            lows, highs = tl.minimum(lows, tl.where(meets, rows, queries)), tl.where(meets, rows + 1, highs)
-            plains, counts = tl.minimum(plains, tl.where(covers, rows, queries)), counts + covers.to(tl.int32)
-        low, high, middle = tl.min(lows), tl.max(highs), tl.min(plains)
-        middle = tl.where(tl.sum(counts) == high - middle, middle, high)
-        low -= (low - tl.min(origins)) % STEP
+        zeros = tl.zeros((SCAN_WIDTH,), tl.int32)
+        origins, begins, ends = zeros + queries, zeros + queries, zeros
+        plain_begins, plain_counts = zeros + queries, zeros
+        for start in range(0, queries, SCAN_WIDTH):
+            rows = start + tl.arange(0, SCAN_WIDTH)
+            first_key, end_key, is_plain = read_spans(
+                spans, rows, rows < queries, keys, causal_offset, MASKED
+            )
+            sees_some = (first_key < key_end) & (key_begin < end_key)
+            sees_all = is_plain & (first_key <= key_begin) & (key_end <= end_key)
+            origins = tl.minimum(origins, tl.where(first_key < end_key, rows, queries))
+            begins = tl.minimum(begins, tl.where(sees_some, rows, queries))
+            ends = tl.where(sees_some, rows + 1, ends)
+            plain_begins = tl.minimum(plain_begins, tl.where(sees_all, rows, queries))
+            plain_counts += sees_all.to(tl.int32)
+        begin, end, plain_begin = tl.min(begins), tl.max(ends), tl.min(plain_begins)
+        plain_begin = tl.where(tl.sum(plain_counts) == end - plain_begin, plain_begin, end)
+        begin -= (begin - tl.min(origins)) % STEP
     else:
-        low, high, middle = tl.maximum(begin + 1 - reach, 0) // STEP * STEP, queries, stop - reach
-    return low, low + tl.cdiv(tl.maximum(middle - low, 0), STEP) * STEP, high
+        begin = tl.maximum(key_begin + 1 - causal_offset, 0) // STEP * STEP
+        end, plain_begin = queries, key_end - causal_offset
+    return begin, begin + tl.cdiv(tl.maximum(plain_begin - begin, 0), STEP) * STEP, end
 
 
 @triton.jit
-def _take_queries(
-    state,
-    held,
-    source,
+def _accumulate(
+    totals,
+    tile,
+    head,
     masking,
-    low,
-    high,
+    begin,
+    end,
     STEP: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
-    AT_EDGE: tl.constexpr,
+    IS_PLAIN: tl.constexpr,  # Whether these queries see all the tile's keys, with nothing added.
     MASKED: tl.constexpr,
     FAST: tl.constexpr,
 ):
-    of_keys, of_values = state
-    k, v, scale = held
-    query, query_row, grad, grad_row, statistics, queries = source
-    places, spans, keys, reach, mask_columns, mask_row = masking
-    steps = tl.arange(0, STEP)
-    query_rows, grad_rows = (
-        query + low * query_row + steps * query_row,
-        grad + low * grad_row + steps * grad_row,
-    )
-    for begin in range(low, high, STEP):
-        rows = begin + steps
-        present = rows < high
-        q = load_rows(query_rows, present, HEAD_SIZE, k.shape[1])
-        g = load_rows(grad_rows, present, VALUE_SIZE, v.shape[1])
-        shift, share = (
-            tl.load(statistics + rows, present, 0.0),
-            tl.load(statistics + queries + rows, present, 0.0),
-        )
-        offset = tl.load(statistics + queries + queries + rows, present, 0.0)
-        scores = multiply(products(k, q), scale[:, None])
-        if AT_EDGE:
-            first, end, plain = read_spans(spans, rows, present, keys, reach, MASKED)
-            entries = mask_columns[:, None] + rows.to(tl.int64)[None, :] * mask_row
-            scores = hide(
-                scores, places[:, None], first[None, :], end[None, :], plain[None, :], entries, MASKED, FAST
-            )
-        weights = weight_of(scores - shift[None, :], FAST) * share[None, :]
-        of_values = add_weighted(of_values, weights, g, FAST)
-        of_keys = add_weighted(of_keys, weights * (products(v, g) - offset[None, :]), q, FAST)
-        query_rows, grad_rows = query_rows + STEP * query_row, grad_rows + STEP * grad_row
-    return of_keys, of_values
+    """Returns the totals of the two gradients, after one head's queries [begin, end) are added to them."""
+    key_total, value_total = totals
+    k, v, score_scale = tile
+    query, query_stride, grad, grad_stride, statistics, queries = head
+    key_index, spans, keys, causal_offset, mask_columns, mask_row_stride = masking
+    step_rows = tl.arange(0, STEP)
+    query = query + begin * query_stride + step_rows * query_stride
+    grad = grad + begin * grad_stride + step_rows * grad_stride
+    for start in range(begin, end, STEP):
+        rows = start + step_rows
+        present = rows < end
+        q = load_rows(query, present, HEAD_SIZE, k.shape[1])
+        grad_rows = load_rows(grad, present, VALUE_SIZE, v.shape[1])
+        shift = tl.load(statistics + rows, present, 0.0)
+        inverse_sum = tl.load(statistics + queries + rows, present, 0.0)
+        delta = tl.load(statistics + queries + queries + rows, present, 0.0)
+        scores = multiply(row_products(k, q), score_scale[:, None])
+        if not IS_PLAIN:
+            first_key, end_key, is_plain = read_spans(spans, rows, present, keys, causal_offset, MASKED)
+            mask_pointers = mask_columns[:, None] + rows.to(tl.int64)[None, :] * mask_row_stride
+            key_rows, span = key_index[:, None], (first_key[None, :], end_key[None, :], is_plain[None, :])
+            scores = apply_mask(scores, key_rows, span, mask_pointers, MASKED, FAST)
+        weights = score_exp(scores - shift[None, :], FAST) * inverse_sum[None, :]
+        value_total = add_weighted(value_total, weights, grad_rows, FAST)
+        scores_grad = weights * (row_products(v, grad_rows) - delta[None, :])
+        key_total = add_weighted(key_total, scores_grad, q, FAST)
+        query, grad = query + STEP * query_stride, grad + STEP * grad_stride
+    return key_total, value_total
 
 
 @triton.jit
 def key_kernel(
+    # Parameters mean what those of the same names do in `query_kernel`.
     key,
     value,
     query,
@@ -107,36 +123,36 @@ def key_kernel(
     value_grad,
     statistics,
     heads,
-    group,
+    group_size,
     queries,
     keys,
-    reach,
+    causal_offset,
     scale_bits,
-    spans_batch,
-    spans_head,
-    mask_batch,
-    mask_head,
-    mask_row,
-    mask_column,
-    query_batch,
-    query_head,
-    query_row,
-    key_batch,
-    key_head,
-    key_row,
-    value_batch,
-    value_head,
-    value_row,
-    grad_batch,
-    grad_head,
-    grad_row,
-    key_grad_batch,
-    key_grad_head,
-    key_grad_row,
-    value_grad_batch,
-    value_grad_head,
-    value_grad_row,
-    HEIGHT: tl.constexpr,
+    spans_batch_stride,
+    spans_head_stride,
+    mask_batch_stride,
+    mask_head_stride,
+    mask_row_stride,
+    mask_column_stride,
+    query_batch_stride,
+    query_head_stride,
+    query_row_stride,
+    key_batch_stride,
+    key_head_stride,
+    key_row_stride,
+    value_batch_stride,
+    value_head_stride,
+    value_row_stride,
+    grad_batch_stride,
+    grad_head_stride,
+    grad_row_stride,
+    key_grad_batch_stride,
+    key_grad_head_stride,
+    key_grad_row_stride,
+    value_grad_batch_stride,
+    value_grad_head_stride,
+    value_grad_row_stride,
+    HEIGHT: tl.constexpr,  # The keys of a tile.
     HEAD_SIZE: tl.constexpr,
     HEAD_WIDTH: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
@@ -145,62 +161,58 @@ def key_kernel(
     MASKED: tl.constexpr,
     FAST: tl.constexpr,
     PDL: tl.constexpr,
-    STEP: tl.constexpr,
+    STEP: tl.constexpr,  # The queries that it takes at a time.
 ):
-    heads, group = tl.cast(heads, tl.int32), tl.cast(group, tl.int32)
-    queries, keys, reach = tl.cast(queries, tl.int32), tl.cast(keys, tl.int32), tl.cast(reach, tl.int32)
+    """Computes the gradients of one tile of keys and values. A matrix is one head of keys in one sequence."""
+    heads, group_size = tl.cast(heads, tl.int32), tl.cast(group_size, tl.int32)
+    queries, keys = tl.cast(queries, tl.int32), tl.cast(keys, tl.int32)
+    causal_offset = tl.cast(causal_offset, tl.int32)
     tiles = tl.cdiv(keys, HEIGHT)
-    matrix, begin = tl.program_id(0) // tiles, tl.program_id(0) % tiles * HEIGHT
-    batch, shared_head = (matrix // (heads // group)).to(tl.int64), (matrix % (heads // group)).to(tl.int64)
-    places = begin + tl.arange(0, HEIGHT)
-    present, index = places < keys, places.to(tl.int64)
+    matrix, key_begin = tl.program_id(0) // tiles, tl.program_id(0) % tiles * HEIGHT
+    key_heads = heads // group_size
+    batch, key_head = (matrix // key_heads).to(tl.int64), (matrix % key_heads).to(tl.int64)
+    key_index = key_begin + tl.arange(0, HEIGHT)
+    present, row = key_index < keys, key_index.to(tl.int64)
     begin_launch(0, PDL)
-    key += whole(batch * key_batch + shared_head * key_head + index * key_row, VECTOR)
-    value += whole(batch * value_batch + shared_head * value_head + index * value_row, VECTOR)
+    key += whole(batch * key_batch_stride + key_head * key_head_stride + row * key_row_stride, VECTOR)
+    value += whole(batch * value_batch_stride + key_head * value_head_stride + row * value_row_stride, VECTOR)
     k, v = load_rows(key, present, HEAD_SIZE, HEAD_WIDTH), load_rows(value, present, VALUE_SIZE, VALUE_WIDTH)
-    scale = tl.zeros((HEIGHT,), tl.float32) + as_float(scale_bits)
-    held = k, v, in_units(scale, FAST)
+    scale = tl.zeros((HEIGHT,), tl.float32) + float_from_bits(scale_bits)
+    tile = k, v, in_score_units(scale, FAST)
 
-    of_keys, of_values = (
-        tl.zeros((HEIGHT, HEAD_WIDTH), tl.float32),
-        tl.zeros((HEIGHT, VALUE_WIDTH), tl.float32),
-    )
-    for member in range(group):
-        head = shared_head * group + member
-        own_spans = spans + batch * spans_batch + head * spans_head
-        stop = tl.minimum(begin + HEIGHT, keys)
-        low, middle, high = _queries_that_see(own_spans, begin, stop, queries, keys, reach, STEP, MASKED)
-        source = (
-            query + whole(batch * query_batch + head * query_head, VECTOR),
-            whole(query_row, VECTOR),
-            grad + whole(batch * grad_batch + head * grad_head, VECTOR),
-            whole(grad_row, VECTOR),
-            statistics + (batch * heads + head) * 3 * queries,
+    key_total = tl.zeros((HEIGHT, HEAD_WIDTH), tl.float32)
+    value_total = tl.zeros((HEIGHT, VALUE_WIDTH), tl.float32)
+    for member in range(group_size):
+        head_index = key_head * group_size + member
+        head_spans = spans + batch * spans_batch_stride + head_index * spans_head_stride
+        key_end = tl.minimum(key_begin + HEIGHT, keys)
+        begin, plain_begin, end = _query_range(
+            head_spans, key_begin, key_end, queries, keys, causal_offset, STEP, MASKED
+        )
+        head = (
+            query + whole(batch * query_batch_stride + head_index * query_head_stride, VECTOR),
+            whole(query_row_stride, VECTOR),
+            grad + whole(batch * grad_batch_stride + head_index * grad_head_stride, VECTOR),
+            whole(grad_row_stride, VECTOR),
+            statistics + (batch * heads + head_index) * 3 * queries,
             queries,
         )
-        mask_columns = mask + batch * mask_batch + head * mask_head + index * mask_column
-        masking, edge = (places, own_spans, keys, reach, mask_columns, mask_row), tl.minimum(middle, high)
-        state = _take_queries(
-            (of_keys, of_values),
-            held,
-            source,
-            masking,
-            low,
-            edge,
-            STEP,
-            HEAD_SIZE,
-            VALUE_SIZE,
-            True,
-            MASKED,
-            FAST,
+        mask_columns = (
+            mask + batch * mask_batch_stride + head_index * mask_head_stride + row * mask_column_stride
         )
-        of_keys, of_values = _take_queries(
-            state, held, source, masking, middle, high, STEP, HEAD_SIZE, VALUE_SIZE, False, MASKED, FAST
+        masking = key_index, head_spans, keys, causal_offset, mask_columns, mask_row_stride
+        # First come the queries from which some keys are hidden, and then the plain ones.
+        totals, masked_end = (key_total, value_total), tl.minimum(plain_begin, end)
+        totals = _accumulate(
+            totals, tile, head, masking, begin, masked_end, STEP, HEAD_SIZE, VALUE_SIZE, False, MASKED, FAST
+        )
+        key_total, value_total = _accumulate(
+            totals, tile, head, masking, plain_begin, end, STEP, HEAD_SIZE, VALUE_SIZE, True, MASKED, FAST
         )
 
-    key_grad += whole(batch * key_grad_batch + shared_head * key_grad_head + index * key_grad_row, VECTOR)
-    value_grad += whole(
-        batch * value_grad_batch + shared_head * value_grad_head + index * value_grad_row, VECTOR
-    )
-    store_rows(key_grad, present, multiply(of_keys, scale[:, None]), HEAD_SIZE)
-    store_rows(value_grad, present, of_values, VALUE_SIZE)
+    head_offset = batch * key_grad_batch_stride + key_head * key_grad_head_stride
+    key_grad += whole(head_offset + row * key_grad_row_stride, VECTOR)
+    head_offset = batch * value_grad_batch_stride + key_head * value_grad_head_stride
+    value_grad += whole(head_offset + row * value_grad_row_stride, VECTOR)
+    store_rows(key_grad, present, multiply(key_total, scale[:, None]), HEAD_SIZE)
+    store_rows(value_grad, present, value_total, VALUE_SIZE)

@@ -1,4 +1,13 @@
-"""The kernel over tiles of queries: attention's result or, backward, the queries' gradient."""
+"""The kernel over tiles of queries, which computes attention's result or, backward, the queries' gradient.
+
+A program holds a tile of queries, and walks the blocks of keys that any of them sees, with an online softmax.
+For each query it keeps `row_max`, the largest score so far; `row_sum`, the sum of the weights
+`exp(score - row_max)`; and `total`, the sum of the values times those weights. When the maximum grows, both
+sums are multiplied by `rescale`. The result is `total / row_sum`. docs/products.md gives the exact steps.
+
+Backward it repeats that softmax, but sums the keys, each times `weight * (grad . value - delta)`, where
+`delta = grad . out`. It leaves each query's statistics for `key_kernel` (keys.py).
+"""
 
 # mypy: disable-error-code="no-untyped-def"
 import triton
@@ -9,179 +18,203 @@ from torch_reduce_ops._backends.triton.pdl import begin_launch
 from torch_reduce_ops._backends.triton.reducers import multiply, widen
 from torch_reduce_ops._backends.triton.trees import sum_rows
 
-from .tiles import (
-    HIDDEN,
-    KEY_BLOCK,
-    SCAN,
+from ..problem import KEYS_PER_BLOCK
+from .arithmetic import (
     add_weighted,
-    as_float,
-    hide,
-    in_units,
+    float_from_bits,
+    in_score_units,
     load_rows,
-    products,
-    read_spans,
+    row_products,
+    score_exp,
     store_rows,
-    weight_of,
 )
+from .masks import HIDDEN, SCAN_WIDTH, apply_mask, read_spans
+
+_BLOCK = tl.constexpr(KEYS_PER_BLOCK)
 
 
 @triton.jit
-def _block_sum(terms):
-    """Neighbours, then halves. `tl.sum` of a whole row would add in an order that depends on the tile."""
-    terms = tl.sum(tl.reshape(terms, (terms.shape[0], KEY_BLOCK // 2, 2)), 2)
+def _block_sum(weights):
+    """Sums each row of a block: neighbours in pairs, then the upper half onto the lower until one is left.
+
+    `tl.sum` of a whole row would add in an order that depends on the tile.
+    """
+    terms = tl.sum(tl.reshape(weights, (weights.shape[0], _BLOCK // 2, 2)), 2)
     for _ in tl.static_range(4):
         terms = tl.sum(tl.reshape(terms, (terms.shape[0], 2, terms.shape[1] // 2)), 1)
     return tl.sum(terms, 1)
 
 
 @triton.jit
-def _block(
-    source, begin, high, SIZE: tl.constexpr, WIDTH: tl.constexpr, VECTOR: tl.constexpr, TMA: tl.constexpr
+def _load_block(
+    source, begin, end, SIZE: tl.constexpr, WIDTH: tl.constexpr, VECTOR: tl.constexpr, TMA: tl.constexpr
 ):
-    """Of one head's keys or values. Those from `high` on are hidden, so they may be zeros or not."""
+    """Loads one head's keys or values from `begin` on. Those from `end` on are hidden, and may be zeros."""
     tensor, batch, head, column, batch_stride, head_stride, row_stride = source
     if TMA:
-        return tl.reshape(tensor.load([batch, head, begin, column]), (KEY_BLOCK, WIDTH))
+        return tl.reshape(tensor.load([batch, head, begin, column]), (_BLOCK, WIDTH))
     else:
         start = whole(batch.to(tl.int64) * batch_stride + head.to(tl.int64) * head_stride + column, VECTOR)
-        steps, row_stride = tl.arange(0, KEY_BLOCK), whole(row_stride, VECTOR)
-        rows = tensor + start + begin * row_stride + steps * row_stride
-        return load_rows(rows, begin + steps < high, SIZE, WIDTH)
+        rows, row_stride = tl.arange(0, _BLOCK), whole(row_stride, VECTOR)
+        starts = tensor + start + begin * row_stride + rows * row_stride
+        return load_rows(starts, begin + rows < end, SIZE, WIDTH)
 
 
 @triton.jit
-def _range_of_keys(spans, first, end, plain, present, queries, keys, reach):
-    """Under a mask: where the first block starts, up to where all queries see all plainly, and the end."""
-    firsts = tl.zeros((SCAN,), tl.int32) + keys
-    for begin in range(0, queries, SCAN):
-        others = begin + tl.arange(0, SCAN)
-        firsts = tl.minimum(firsts, read_spans(spans, others, others < queries, keys, reach, True)[0])
-    low = tl.min(first)
-    low -= (low - tl.min(firsts)) % KEY_BLOCK
-    return low, tl.min(tl.where(present, tl.where(plain & (first <= low), end, 0), keys)), tl.max(end)
+def _masked_key_range(spans, first, end, is_plain, present, queries, keys, causal_offset):
+    """Returns a tile's `key_begin`, `plain_end` and `key_end`, from the spans of its queries.
+
+    Blocks are counted from the first key that any query of the head sees, so padding changes no bit.
+    """
+    head_firsts = tl.zeros((SCAN_WIDTH,), tl.int32) + keys
+    for begin in range(0, queries, SCAN_WIDTH):
+        others = begin + tl.arange(0, SCAN_WIDTH)
+        others_first = read_spans(spans, others, others < queries, keys, causal_offset, True)[0]
+        head_firsts = tl.minimum(head_firsts, others_first)
+    key_begin = tl.min(first)
+    key_begin -= (key_begin - tl.min(head_firsts)) % _BLOCK
+    plain_end = tl.min(tl.where(present, tl.where(is_plain & (first <= key_begin), end, 0), keys))
+    return key_begin, plain_end, tl.max(end)
 
 
 @triton.jit
 def query_kernel(
-    key,
+    key,  # With TMA, this and `value` are descriptors. A launch wants those first.
     value,
     query,
     mask,
-    spans,
-    out,
-    grad,
+    spans,  # If MASKED, what `span_kernel` wrote (masks.py).
+    out,  # Written forward, and read backward.
+    grad,  # The gradient of `out`. This and the next two are only used backward.
     query_grad,
-    statistics,
+    statistics,  # (batch, heads, 3, queries): each query's shift, inverse sum and delta.
+    # The sizes and strides are those of an Attention (problem.py).
     heads,
-    group,
+    group_size,
     queries,
     keys,
-    reach,
+    causal_offset,
     scale_bits,
-    spans_batch,
-    spans_head,
-    mask_batch,
-    mask_head,
-    mask_row,
-    mask_column,
-    query_batch,
-    query_head,
-    query_row,
-    key_batch,
-    key_head,
-    key_row,
-    value_batch,
-    value_head,
-    value_row,
-    grad_batch,
-    grad_head,
-    grad_row,
-    out_batch,
-    out_head,
-    out_row,
-    query_grad_batch,
-    query_grad_head,
-    query_grad_row,
-    HEIGHT: tl.constexpr,
+    spans_batch_stride,
+    spans_head_stride,
+    mask_batch_stride,
+    mask_head_stride,
+    mask_row_stride,
+    mask_column_stride,
+    query_batch_stride,
+    query_head_stride,
+    query_row_stride,
+    key_batch_stride,
+    key_head_stride,
+    key_row_stride,
+    value_batch_stride,
+    value_head_stride,
+    value_row_stride,
+    grad_batch_stride,
+    grad_head_stride,
+    grad_row_stride,
+    out_batch_stride,
+    out_head_stride,
+    out_row_stride,
+    query_grad_batch_stride,
+    query_grad_head_stride,
+    query_grad_row_stride,
+    HEIGHT: tl.constexpr,  # The rows of a tile.
     HEAD_SIZE: tl.constexpr,
-    HEAD_WIDTH: tl.constexpr,
-    VALUE_SIZE: tl.constexpr,
-    VALUE_WIDTH: tl.constexpr,
-    VECTOR: tl.constexpr,
+    HEAD_WIDTH: tl.constexpr,  # HEAD_SIZE, padded to a power of two.
+    VALUE_SIZE: tl.constexpr,  # The columns of the values that one program takes.
+    VALUE_WIDTH: tl.constexpr,  # VALUE_SIZE, padded to a power of two.
+    VECTOR: tl.constexpr,  # Every row starts at a multiple of this many elements.
     MASKED: tl.constexpr,
-    FAST: tl.constexpr,
-    PDL: tl.constexpr,
-    PACKED: tl.constexpr,
-    PARTS: tl.constexpr,
-    TMA: tl.constexpr,
+    FAST: tl.constexpr,  # See arithmetic.py.
+    PDL: tl.constexpr,  # Whether it may start before the previous kernel ends.
+    PACKED_HEADS: tl.constexpr,  # How many heads, which all read the same keys, share a tile.
+    VALUE_PARTS: tl.constexpr,  # How many programs share a tile. Each takes all the scores.
+    TMA: tl.constexpr,  # Whether the copy engine of sm_90 fetches the keys and values.
     BACKWARD: tl.constexpr,
 ):
-    """A tile's rows go through PACKED heads, which read the same keys, and then to the next query.
-
-    PARTS programs may share a tile. Each then takes all the scores, and VALUE_SIZE of the values' columns.
-    """
-    heads, group = tl.cast(heads, tl.int32), tl.cast(group, tl.int32)
-    queries, keys, reach = tl.cast(queries, tl.int32), tl.cast(keys, tl.int32), tl.cast(reach, tl.int32)
-    tiles, task = tl.cdiv(queries * PACKED, HEIGHT), tl.program_id(0) // PARTS
+    """Computes one tile of queries. Its rows go through the packed heads, and then on to the next query."""
+    # Find the tile, and the query and the head of each of its rows. A matrix is one set of packed heads.
+    heads, group_size = tl.cast(heads, tl.int32), tl.cast(group_size, tl.int32)
+    queries, keys = tl.cast(queries, tl.int32), tl.cast(keys, tl.int32)
+    causal_offset = tl.cast(causal_offset, tl.int32)
+    tiles, tile = tl.cdiv(queries * PACKED_HEADS, HEIGHT), tl.program_id(0) // VALUE_PARTS
     # The last tiles of a causal head are the longest, so they come first.
-    matrix, top_row = task // tiles, (tiles - 1 - task % tiles) * HEIGHT
-    sequence, first_head = matrix // (heads // PACKED), matrix % (heads // PACKED) * PACKED
-    rows, column = top_row + tl.arange(0, HEIGHT), tl.program_id(0) % PARTS * VALUE_SIZE
-    present, batch = rows // PACKED < queries, sequence.to(tl.int64)
-    index, head = (rows // PACKED).to(tl.int64), (first_head + rows % PACKED).to(tl.int64)
+    matrix, first_row = tile // tiles, (tiles - 1 - tile % tiles) * HEIGHT
+    batch_int32 = matrix // (heads // PACKED_HEADS)
+    first_head = matrix % (heads // PACKED_HEADS) * PACKED_HEADS
+    rows, column = first_row + tl.arange(0, HEIGHT), tl.program_id(0) % VALUE_PARTS * VALUE_SIZE
+    present, batch = rows // PACKED_HEADS < queries, batch_int32.to(tl.int64)
+    row, head = (rows // PACKED_HEADS).to(tl.int64), (first_head + rows % PACKED_HEADS).to(tl.int64)
     begin_launch(0, PDL)
 
-    spans += batch * spans_batch + first_head.to(tl.int64) * spans_head
-    first, end, plain = read_spans(spans, rows // PACKED, present, keys, reach, MASKED)
+    # The tile sees keys in [key_begin, key_end). Before `plain_end`, no query needs the mask.
+    spans += batch * spans_batch_stride + first_head.to(tl.int64) * spans_head_stride
+    first, end, is_plain = read_spans(spans, rows // PACKED_HEADS, present, keys, causal_offset, MASKED)
     if MASKED:
-        low, plain_end, high = _range_of_keys(spans, first, end, plain, present, queries, keys, reach)
-    else:
-        low, plain_end = 0, tl.minimum(top_row // PACKED + reach, keys)
-        high = tl.minimum(tl.minimum((top_row + HEIGHT - 1) // PACKED, queries - 1) + reach, keys)
-
-    query += whole(batch * query_batch + head * query_head + index * query_row, VECTOR)
-    q, zeros = load_rows(query, present, HEAD_SIZE, HEAD_WIDTH), tl.zeros((HEIGHT,), tl.float32)
-    out += whole(batch * out_batch + head * out_head + index * out_row + column, VECTOR)
-    scale = zeros + as_float(scale_bits)
-    if BACKWARD:
-        grad += whole(batch * grad_batch + head * grad_head + index * grad_row, VECTOR)
-        g = load_rows(grad, present, VALUE_SIZE, VALUE_WIDTH)
-        result = load_rows(out, present, VALUE_SIZE, VALUE_WIDTH)
-        offset = sum_rows(multiply(widen(g, tl.float32), widen(result, tl.float32))) + 0.0
-    own_keys = key, sequence, first_head // group, 0, key_batch, key_head, key_row
-    own_values = value, sequence, first_head // group, column, value_batch, value_head, value_row
-    mask += batch * mask_batch + head * mask_head + index * mask_row
-
-    top, total, factor = zeros + HIDDEN, zeros, in_units(scale, FAST)
-    sums = tl.zeros((HEIGHT, HEAD_WIDTH if BACKWARD else VALUE_WIDTH), tl.float32)
-    # If the loop might not run, ptxas serializes wgmma.
-    for block in range(tl.maximum(tl.cdiv(high - low, KEY_BLOCK), 1)):
-        begin = low + block * KEY_BLOCK
-        k = _block(own_keys, begin, high, HEAD_SIZE, HEAD_WIDTH, VECTOR, TMA)
-        scores = multiply(products(q, k), factor[:, None])
-        if begin + KEY_BLOCK > plain_end:
-            places = begin + tl.arange(0, KEY_BLOCK)[None, :]
-            entries = mask[:, None] + places.to(tl.int64) * mask_column
-            scores = hide(scores, places, first[:, None], end[:, None], plain[:, None], entries, MASKED, FAST)
-        before, top = top, tl.maximum(top, tl.max(scores, 1))
-        shift = tl.where(top == HIDDEN, 0.0, top)
-        fading, weights = weight_of(before - shift, FAST), weight_of(scores - shift[:, None], FAST)
-        total = multiply(total, fading) + _block_sum(weights)
-        v = _block(own_values, begin, high, VALUE_SIZE, VALUE_WIDTH, VECTOR, TMA)
-        if BACKWARD:
-            sums = add_weighted(sums * fading[:, None], weights * (products(g, v) - offset[:, None]), k, FAST)
-        else:
-            sums = add_weighted(sums * fading[:, None], weights, v, FAST)
-
-    share = tl.where(total == 0, 0.0, tl.div_rn(zeros + 1.0, total))
-    if BACKWARD:
-        query_grad += whole(
-            batch * query_grad_batch + head * query_grad_head + index * query_grad_row, VECTOR
+        key_begin, plain_end, key_end = _masked_key_range(
+            spans, first, end, is_plain, present, queries, keys, causal_offset
         )
-        store_rows(query_grad, present, multiply(sums * share[:, None], scale[:, None]), HEAD_SIZE)
-        statistics += (batch * heads + head) * 3 * queries + index
-        tl.store(statistics, tl.where(top == HIDDEN, 0.0, top), present)
-        tl.store(statistics + queries, share, present)
-        tl.store(statistics + queries + queries, offset, present)
     else:
-        store_rows(out, present, multiply(sums, share[:, None]), VALUE_SIZE)
+        key_begin, plain_end = 0, tl.minimum(first_row // PACKED_HEADS + causal_offset, keys)
+        last_query = tl.minimum((first_row + HEIGHT - 1) // PACKED_HEADS, queries - 1)
+        key_end = tl.minimum(last_query + causal_offset, keys)
+
+    # Load what the program holds throughout.
+    query += whole(batch * query_batch_stride + head * query_head_stride + row * query_row_stride, VECTOR)
+    q, zeros = load_rows(query, present, HEAD_SIZE, HEAD_WIDTH), tl.zeros((HEIGHT,), tl.float32)
+    out += whole(batch * out_batch_stride + head * out_head_stride + row * out_row_stride + column, VECTOR)
+    scale = zeros + float_from_bits(scale_bits)
+    if BACKWARD:
+        grad += whole(batch * grad_batch_stride + head * grad_head_stride + row * grad_row_stride, VECTOR)
+        grad_rows = load_rows(grad, present, VALUE_SIZE, VALUE_WIDTH)
+        out_rows = load_rows(out, present, VALUE_SIZE, VALUE_WIDTH)
+        delta = sum_rows(multiply(widen(grad_rows, tl.float32), widen(out_rows, tl.float32))) + 0.0
+    key_head = first_head // group_size
+    key_source = key, batch_int32, key_head, 0, key_batch_stride, key_head_stride, key_row_stride
+    value_source = (
+        value,
+        batch_int32,
+        key_head,
+        column,
+        value_batch_stride,
+        value_head_stride,
+        value_row_stride,
+    )
+    mask += batch * mask_batch_stride + head * mask_head_stride + row * mask_row_stride
+
+    row_max, row_sum, score_scale = zeros + HIDDEN, zeros, in_score_units(scale, FAST)
+    total = tl.zeros((HEIGHT, HEAD_WIDTH if BACKWARD else VALUE_WIDTH), tl.float32)
+    # If the loop might not run, ptxas serializes wgmma. A block that is all hidden changes nothing.
+    for block in range(tl.maximum(tl.cdiv(key_end - key_begin, _BLOCK), 1)):
+        begin = key_begin + block * _BLOCK
+        k = _load_block(key_source, begin, key_end, HEAD_SIZE, HEAD_WIDTH, VECTOR, TMA)
+        scores = multiply(row_products(q, k), score_scale[:, None])
+        if begin + _BLOCK > plain_end:
+            key_index = begin + tl.arange(0, _BLOCK)[None, :]
+            mask_pointers = mask[:, None] + key_index.to(tl.int64) * mask_column_stride
+            span = first[:, None], end[:, None], is_plain[:, None]
+            scores = apply_mask(scores, key_index, span, mask_pointers, MASKED, FAST)
+        old_max, row_max = row_max, tl.maximum(row_max, tl.max(scores, 1))
+        shift = tl.where(row_max == HIDDEN, 0.0, row_max)  # Subtracting -inf from itself would give NaN.
+        rescale = score_exp(old_max - shift, FAST)
+        weights = score_exp(scores - shift[:, None], FAST)
+        row_sum = multiply(row_sum, rescale) + _block_sum(weights)
+        v = _load_block(value_source, begin, key_end, VALUE_SIZE, VALUE_WIDTH, VECTOR, TMA)
+        total *= rescale[:, None]
+        if BACKWARD:
+            total = add_weighted(total, weights * (row_products(grad_rows, v) - delta[:, None]), k, FAST)
+        else:
+            total = add_weighted(total, weights, v, FAST)
+
+    inverse_sum = tl.where(row_sum == 0, 0.0, tl.div_rn(zeros + 1.0, row_sum))
+    if BACKWARD:
+        head_offset = batch * query_grad_batch_stride + head * query_grad_head_stride
+        query_grad += whole(head_offset + row * query_grad_row_stride, VECTOR)
+        store_rows(query_grad, present, multiply(total * inverse_sum[:, None], scale[:, None]), HEAD_SIZE)
+        statistics += (batch * heads + head) * 3 * queries + row
+        tl.store(statistics, tl.where(row_max == HIDDEN, 0.0, row_max), present)
+        tl.store(statistics + queries, inverse_sum, present)
+        tl.store(statistics + queries + queries, delta, present)
+    else:
+        store_rows(out, present, multiply(total, inverse_sum[:, None]), VALUE_SIZE)

@@ -1,56 +1,75 @@
-"""Matrix products in Triton: chooses among its kernels."""
+"""Plans matrix products for the `triton` backend, by choosing a kernel family and a tile.
+
+    general   any product: batched, grouped, in any layout, on any GPU
+    tma       one product on sm_90, whose copy engine (TMA) fetches the operands
+    runs      few results and a long shared dim, whose runs go to programs of their own
+    dots      a batch of dot products, or one long one
+
+Each family is a module with two functions. `tiles_for` lists the tiles that suit a product, and is empty if
+the family does not. `add_steps` adds the launches. All families and tiles give the same bits.
+"""
 
 from __future__ import annotations
 
 from types import ModuleType
 
-from torch_reduce_ops._backends import Kernel
 from torch_reduce_ops._backends.gpu import DeviceInfo
-from torch_reduce_ops._backends.triton import target_of, tuning
-from torch_reduce_ops._backends.triton.steps import kernel_of_steps
-from torch_reduce_ops._backends.triton.tuning import Tile
+from torch_reduce_ops._backends.triton import target_of
+from torch_reduce_ops._backends.triton.builder import TritonBuilder
+from torch_reduce_ops._core.program import Program
 
 from ...tile_check import tiles_agree
-from ..problem import Product, ProductProblem
-from . import dots, general, runs, tma
-from .tiles import fastest, nanoseconds, oriented
+from ..problem import Product
+from . import copies, dots, general, runs, tma, tuning
+from .tiles import estimated_ns, fastest, oriented
+from .tuning import Tile
 
+# What `explain` says of each family.
 _NOTES = {general: "", tma: ", by TMA", runs: ", a run to each", dots: ", with dot products on the diagonal"}
 
 
-def choose(problem: ProductProblem, gpu: DeviceInfo) -> tuple[ModuleType, Product, Tile]:
-    product = problem.product if problem.ragged else oriented(problem.product)
-    if tiles := dots.tiles_for(problem, product, gpu):
+def choose(product: Product, gpu: DeviceInfo) -> tuple[ModuleType, Product, Tile]:
+    """Returns the fastest family, the product or its transpose, and the tile."""
+    if not product.ragged:
+        product = oriented(product)
+    if tiles := dots.tiles_for(product, gpu):
         return dots, product, tiles[0]
-    tiles = tma.tiles_for(problem, product, gpu)
-    family, tiles = (tma, tiles) if tiles else (general, general.tiles_for(problem, product, gpu))
-    tile = fastest(tiles, product, gpu, problem.ragged)
-    if tiles := runs.tiles_for(problem, product, gpu):
+    tma_tiles = tma.tiles_for(product, gpu)
+    tile = fastest(tma_tiles or general.tiles_for(product, gpu), product, gpu)
+    if tiles := runs.tiles_for(product, gpu):
         batch = runs.as_batch(product)
-        for_runs = fastest(tiles, batch, gpu)
-        if nanoseconds(for_runs, batch, gpu) * tuning.LEAST_GAIN_OF_RUNS < nanoseconds(tile, product, gpu):
-            return runs, product, for_runs
-    return family, product, tile
+        run_tile = fastest(tiles, batch, gpu)
+        if estimated_ns(run_tile, batch, gpu) * tuning.LEAST_SPEEDUP_FROM_RUNS < estimated_ns(
+            tile, product, gpu
+        ):
+            return runs, product, run_tile
+    return tma if tma_tiles else general, product, tile
 
 
-def _kernel(problem: ProductProblem, family: ModuleType, product: Product, tile: Tile) -> Kernel:
-    steps, scratch = family.plan_steps(problem, product, tile, target_of(problem.device))
-    name = f"tiles of {tile.height}x{tile.width}x{tile.depth}" + _NOTES[family]
-    name += ", from a copy of a small operand" * (len(scratch) > (family in (runs, dots)))
-    return kernel_of_steps(name, problem.device, product.out.place + 1, steps, scratch)
+def program_of(family: ModuleType, product: Product, tile: Tile, gpu: DeviceInfo) -> Program:
+    builder = TritonBuilder(product.device, gpu)
+    family.add_steps(builder, product, tile)
+    program = builder.build(f"tiles of {tile.height}x{tile.width}x{tile.depth}{_NOTES[family]}")
+    if copies.is_copy(program.steps[0]):
+        return program._replace(name=f"{program.name}, from a copy of a small operand")
+    return program
 
 
-def plan(problem: ProductProblem) -> Kernel:
-    if not tiles_agree("products", problem.device, problem.product.element):
-        return _kernel(problem, general, problem.product, tuning.FIXED_PRODUCT_TILE)
-    return _kernel(problem, *choose(problem, target_of(problem.device)))
+def plan(product: Product) -> Program:
+    if product.result_count == 0:  # Only a grouped product is solved when it is empty.
+        return Program("none (empty)", [])
+    gpu = target_of(product.device)
+    if not tiles_agree("products", product.device, product.element):
+        return program_of(general, product, tuning.FIXED_TILE, gpu)
+    return program_of(*choose(product, gpu), gpu)
 
 
-def every_kernel(problem: ProductProblem) -> list[Kernel]:
-    """With each tile, and the operands either way round. All must give the same bits."""
+def every_program(product: Product) -> list[Program]:
+    """Returns a program for each family and tile, with the operands either way round, for `tile_check.py`."""
+    gpu = target_of(product.device)
     return [
-        _kernel(problem, family, product, tile)
+        program_of(family, either_way, tile, gpu)
         for family in (general, tma, runs, dots)
-        for product in (problem.product, problem.product.transposed())
-        for tile in family.tiles_for(problem, product, target_of(problem.device))
+        for either_way in (product, product.transposed())
+        for tile in family.tiles_for(either_way, gpu)
     ]

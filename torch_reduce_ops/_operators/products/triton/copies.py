@@ -1,18 +1,19 @@
-"""Copies a small operand to scratch memory, in a layout that a kernel reads much faster."""
+"""Copies a small operand to scratch memory, in a layout that a product's kernel reads much faster."""
 
 # mypy: disable-error-code="no-untyped-def"
 import triton
 import triton.language as tl
 
-from torch_reduce_ops._backends.gpu import DeviceInfo, has_pdl
-from torch_reduce_ops._backends.triton import tuning
+from torch_reduce_ops._backends.gpu import has_pdl
 from torch_reduce_ops._backends.triton.addresses import whole
-from torch_reduce_ops._backends.triton.launch import Launch, Pointer, Variant
+from torch_reduce_ops._backends.triton.builder import TritonBuilder, pointer
+from torch_reduce_ops._backends.triton.launch import Launch
 from torch_reduce_ops._backends.triton.pdl import begin_launch
-from torch_reduce_ops._backends.triton.steps import Scratch, Step
 from torch_reduce_ops._core.geometry import VECTOR_BYTES, ceil_div, round_up
+from torch_reduce_ops._core.program import Step
 
-from ..problem import Matrices, Product
+from ..problem import Matrices, Product, Strides
+from . import tuning
 
 
 @triton.jit
@@ -21,50 +22,56 @@ def copy_kernel(
     copy,
     rows,
     columns,
-    row_stride,
-    column_stride,
-    pitch,
+    source_row_stride,
+    source_column_stride,
+    pitch,  # The copy's row stride, which is a whole number of vectors.
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
-    VECTOR: tl.constexpr,
-    TRANSPOSES: tl.constexpr,
+    VECTOR: tl.constexpr,  # The elements of one 16-byte store.
+    TRANSPOSES: tl.constexpr,  # Whether the source's row stride is 1.
     PDL: tl.constexpr,
 ):
-    across, tile = tl.cdiv(pitch, WIDTH), tl.program_id(0).to(tl.int64)
-    i = tile // across * HEIGHT + tl.arange(0, HEIGHT)[:, None]
-    j = tile % across * WIDTH + tl.arange(0, WIDTH)[None, :]
+    """Each program copies one tile. It writes zeros between the end of a row and the start of the next."""
+    tiles_across, tile = tl.cdiv(pitch, WIDTH), tl.program_id(0).to(tl.int64)
+    row = tile // tiles_across * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+    column = tile % tiles_across * WIDTH + tl.arange(0, WIDTH)[None, :]
     begin_launch(0, PDL)
-    places = (i if TRANSPOSES else i * row_stride) + j * column_stride
-    values, pitch = tl.load(source + places, (i < rows) & (j < columns), 0), whole(pitch, VECTOR)
-    tl.store(copy + i * pitch + j, values, (i < rows) & (j < pitch))
+    offsets = (row if TRANSPOSES else row * source_row_stride) + column * source_column_stride
+    values = tl.load(source + offsets, (row < rows) & (column < columns), 0)
+    pitch = whole(pitch, VECTOR)
+    tl.store(copy + row * pitch + column, values, (row < rows) & (column < pitch))
 
 
-def pays(p: Product, elements: int) -> bool:
-    """Whether so many may be copied for this product."""
-    size, is_one = p.element.itemsize, p.outer * p.inner == 1
-    most_bytes = max(tuning.MOST_COPIED_BYTES, p.rows * p.columns * size)
-    return is_one and p.depth >= tuning.SHALLOWEST_COPIED and elements * size <= most_bytes
+def is_worth_copying(product: Product, elements: int) -> bool:
+    """Returns whether a copy of so many elements would speed this product up, and is small enough."""
+    most_elements = max(tuning.MOST_COPIED_BYTES // product.element.itemsize, product.rows * product.columns)
+    is_deep = product.depth >= tuning.SHALLOWEST_COPIED_DEPTH
+    return product.matrix_count == 1 and is_deep and elements <= most_elements
 
 
-def copied(
-    p: Product, matrix: Matrices, rows: int, columns: int, place: int, gpu: DeviceInfo
-) -> tuple[Matrices, Step, Scratch]:
-    """To rows that are contiguous, and padded with zeros to whole vectors."""
-    vector, (height, width) = VECTOR_BYTES // p.element.itemsize, tuning.COPY_TILE
+def add_copy(builder: TritonBuilder, product: Product, source: Matrices, rows: int, columns: int) -> Matrices:
+    """Adds a step that copies one matrix, and returns the copy. Its rows are contiguous and aligned."""
+    vector = VECTOR_BYTES // product.element.itemsize
     pitch = round_up(columns, vector)
-    constants = (
-        ("HEIGHT", height),
-        ("WIDTH", width),
-        ("VECTOR", vector),
-        ("TRANSPOSES", matrix.row_stride == 1),
-        ("PDL", has_pdl(gpu.architecture)),
+    copy = builder.temporary((rows, pitch), product.element)
+    builder.launch(
+        copy_kernel,
+        programs=ceil_div(rows, tuning.COPY_TILE_HEIGHT) * ceil_div(pitch, tuning.COPY_TILE_WIDTH),
+        warps=4,
+        source=pointer(source.tensor, product.element),
+        copy=pointer(copy, product.element, VECTOR_BYTES),
+        rows=rows,
+        columns=columns,
+        source_strides=source.strides,
+        pitch=pitch,
+        HEIGHT=tuning.COPY_TILE_HEIGHT,
+        WIDTH=tuning.COPY_TILE_WIDTH,
+        VECTOR=vector,
+        TRANSPOSES=source.strides.row == 1,
+        PDL=has_pdl(builder.gpu.architecture),
     )
-    pointers = Pointer(p.element, p.element.itemsize), Pointer(p.element, VECTOR_BYTES)
-    programs = ceil_div(rows, height) * ceil_div(pitch, width)
-    integers = rows, columns, matrix.row_stride, matrix.column_stride, pitch
-    launch = Launch(Variant(copy_kernel, pointers, constants, 4), programs, integers, gpu.architecture)
-    return (
-        Matrices(place, 0, 0, pitch, 1),
-        Step(launch, (matrix.place, place)),
-        Scratch(p.element, rows * pitch),
-    )
+    return Matrices(copy, Strides(row=pitch, column=1))
+
+
+def is_copy(step: Step) -> bool:
+    return isinstance(step.action, Launch) and step.action.variant.kernel is copy_kernel

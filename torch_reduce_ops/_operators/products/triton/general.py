@@ -1,117 +1,141 @@
-"""Plans the kernel that takes any product: batched, grouped, in any layout, on any GPU."""
+"""Plans the kernel that takes any product (kernel.py): batched, grouped, in any layout, on any GPU."""
 
 from __future__ import annotations
+
+from typing import Any
 
 import torch
 
 from torch_reduce_ops._backends.gpu import WARP, DeviceInfo, has_exact_float64_tensor_cores
-from torch_reduce_ops._backends.triton import tuning
-from torch_reduce_ops._backends.triton.launch import Launch, Pointer, Variant, double_bits
-from torch_reduce_ops._backends.triton.steps import Scratch, Step
-from torch_reduce_ops._backends.triton.tuning import Tile
-from torch_reduce_ops._core.dtypes import widened
+from torch_reduce_ops._backends.triton.builder import TensorArgument, TritonBuilder, pointer
+from torch_reduce_ops._backends.triton.launch import double_bits
 from torch_reduce_ops._core.geometry import VECTOR_BYTES, ceil_div
 
-from ..problem import RUN, Matrices, Product, ProductProblem, Ragged
-from . import copies, kernel
+from ..problem import Matrices, Product, Ragged, Strides
+from . import copies, kernel, tuning
 from .tiles import fitting, tile_count
+from .tuning import Tile
 
+# The parts of a layout code, which kernel.py explains.
 ALONG_ROWS, ALONG_COLUMNS = int(kernel.ALONG_ROWS.value), int(kernel.ALONG_COLUMNS.value)
 _VECTOR_BITS = int(kernel.VECTOR_BITS.value)
-_OFFSETS, _OFFSETS_PLACE = Pointer(torch.int32, 4), 2
 
 
-def _layout(matrices: Matrices, rows: int, columns: int, misalignment: int, vector: int) -> int:
-    """As kernel.py spells it. A dim of one element goes with any stride."""
-    sides = (ALONG_COLUMNS, columns, matrices.column_stride), (ALONG_ROWS, rows, matrices.row_stride)
-    for (dim, size, stride), (_, other_size, other_stride) in (sides, sides[::-1]):
-        if stride == 1 and size > 1:
-            steps = size, other_stride * (other_size > 1), matrices.outer_stride, matrices.inner_stride
-            return dim | (1 if misalignment or any(each % vector for each in steps) else vector)
-    return 1
-
-
-def _layouts(problem: ProductProblem, p: Product) -> list[int]:
-    shapes = (p.left, p.rows, p.depth), (p.right, p.depth, p.columns), (p.out, p.rows, p.columns)
-    vector = 1 if p.element == torch.float64 else VECTOR_BYTES // p.element.itemsize
+def _layout(product: Product, matrices: Matrices, rows: int, columns: int, cut_dim: int) -> int:
+    """Returns the layout code of matrices of this size. `cut_dim` is the dim that offsets cut, or 0."""
+    strides = matrices.strides
+    if strides.column == 1 and columns > 1:
+        dim, length, pitch = ALONG_COLUMNS, columns, strides.row if rows > 1 else 0
+    elif strides.row == 1 and rows > 1:
+        dim, length, pitch = ALONG_ROWS, rows, strides.column if columns > 1 else 0
+    else:
+        return 1
+    vector = 1 if product.element == torch.float64 else VECTOR_BYTES // product.element.itemsize
+    is_whole_vectors = all(step % vector == 0 for step in (length, pitch, strides.outer, strides.inner))
     # A group may start anywhere, so no vector lies along the dim that is cut.
-    cut = {Ragged.ROWS: (ALONG_ROWS, 0, ALONG_ROWS), Ragged.DEPTH: (ALONG_COLUMNS, ALONG_ROWS, 0)}
-    misalignments = *problem.misalignments, 0  # The last is that of a copy.
-    layouts = (_layout(*each, misalignments[each[0].place], vector) for each in shapes)
-    dims = cut.get(problem.ragged, (0, 0, 0))
-    return [dim | 1 if each & dim else each for each, dim in zip(layouts, dims, strict=True)]
+    return dim | (vector if is_whole_vectors and not matrices.misalignment and dim != cut_dim else 1)
 
 
-def bias_layout(bias: Matrices) -> int:
-    varies = ALONG_ROWS * (bias.row_stride != 0) | ALONG_COLUMNS * (bias.column_stride != 0)
-    return 0 if bias.place < 0 else varies or ALONG_COLUMNS
-
-
-def _with_copy(
-    problem: ProductProblem, p: Product, gpu: DeviceInfo
-) -> tuple[Product, list[Step], list[Scratch]]:
-    """With no tensor cores, lanes read the right operand from shared memory along its rows.
-
-    If those are not contiguous, all eight lanes of a read meet in one bank: 2 to 4 times the time.
-    """
-    conflicts = p.element == torch.float32 and p.right.column_stride != 1 and p.right.row_stride == 1
-    if problem.ragged or not (conflicts and p.columns > 1 and copies.pays(p, p.depth * p.columns)):
-        return p, [], []
-    right, step, scratch = copies.copied(p, p.right, p.depth, p.columns, p.out.place + 1, gpu)
-    return p._replace(right=right), [step], [scratch]
-
-
-def tiles_for(problem: ProductProblem, p: Product, gpu: DeviceInfo) -> list[Tile]:
-    """An operand that is read by element takes a register for each."""
-    if p.element == torch.float64 and not has_exact_float64_tensor_cores(gpu.architecture):
-        return [tuning.ONE_DEEP_TILE]
-    left, right, _ = (each & _VECTOR_BITS == 1 for each in _layouts(problem, p))
-
-    def loads(tile: Tile) -> int:
-        return (tile.height * left + tile.width * right) * tile.depth // min(tile.warps, 4)
-
-    tiles = fitting(tuning.PRODUCT_TILES[p.element.itemsize], p, gpu)
-    return [tile for tile in tiles if loads(tile) <= tuning.MOST_LOADS_OF_A_WARP]
-
-
-def _check_offsets(p: Product, ragged: Ragged, gpu: DeviceInfo) -> Step:
-    variant = Variant(kernel.offsets_kernel, (_OFFSETS,), (("WIDTH", WARP),), 1, True)
-    integers = p.inner, p.rows if ragged is Ragged.ROWS else p.depth
-    return Step(Launch(variant, ceil_div(p.inner, WARP), integers, gpu.architecture), (_OFFSETS_PLACE,))
-
-
-def plan_steps(
-    problem: ProductProblem, p: Product, tile: Tile, gpu: DeviceInfo, by_run: bool = False
-) -> tuple[list[Step], list[Scratch]]:
-    """With `by_run`, the last scratch gets each run's unrounded totals, and the result is not written."""
-    p, steps, scratch = _with_copy(problem, p, gpu)
-    ragged, (left, right, out) = problem.ragged, _layouts(problem, p)
-    pointers = [
-        Pointer(p.element, (each & _VECTOR_BITS) * p.element.itemsize) for each in (left, right, 1, out)
-    ]
-    if by_run:
-        totals = Matrices(p.out.place + 1 + len(scratch), 0, 0, p.columns, 1)
-        p, out = p._replace(out=totals, bias=Matrices(-1), alpha=1.0, beta=1.0), 1
-        pointers[-1] = Pointer(widened(p.element), VECTOR_BYTES)
-        scratch.append(Scratch(widened(p.element), p.result_count * p.runs))
-    constants = (
-        ("HEIGHT", tile.height),
-        ("WIDTH", tile.width),
-        ("DEPTH", tile.depth),
-        ("BAND", tuning.PRODUCT_BAND),
-        ("LEFT", left),
-        ("RIGHT", right),
-        ("OUT", out),
-        ("BIAS", bias_layout(p.bias)),
-        ("MANY_RUNS", p.depth > RUN and not by_run),
-        ("RAGGED", int(ragged)),
-        ("SCALED", p.is_scaled),
-        ("ONE_RUN", by_run),
+def _layouts(product: Product) -> tuple[int, int, int]:
+    """Returns the layout codes of the left operand, the right operand and the result."""
+    left_cut, right_cut, out_cut = {
+        Ragged.NONE: (0, 0, 0),
+        Ragged.ROWS: (ALONG_ROWS, 0, ALONG_ROWS),
+        Ragged.DEPTH: (ALONG_COLUMNS, ALONG_ROWS, 0),
+    }[product.ragged]
+    return (
+        _layout(product, product.left, product.rows, product.depth, left_cut),
+        _layout(product, product.right, product.depth, product.columns, right_cut),
+        _layout(product, product.out, product.rows, product.columns, out_cut),
     )
-    variant = Variant(kernel.product_kernel, (*pointers, _OFFSETS), constants, tile.warps, stages=tile.stages)
-    strides = *p.left[1:], *p.right[1:], *p.bias[1:], *p.out[1:]
-    integers = p.inner, p.rows, p.columns, p.depth, *strides, double_bits(p.alpha), double_bits(p.beta)
-    programs = tile_count(p, tile, ragged) * (p.runs if by_run else 1)
-    places = p.left.place, p.right.place, p.bias.place, p.out.place, _OFFSETS_PLACE if ragged else -1
-    step = Step(Launch(variant, programs, integers, gpu.architecture), places)
-    return [_check_offsets(p, ragged, gpu), step] if ragged else [*steps, step], scratch
+
+
+def _bias_dims(bias: Matrices) -> int:
+    """Returns the dims along which the bias varies, or 0 if there is none. A constant counts as one row."""
+    if bias.tensor is None:
+        return 0
+    dims = (ALONG_ROWS if bias.strides.row else 0) | (ALONG_COLUMNS if bias.strides.column else 0)
+    return dims or ALONG_COLUMNS
+
+
+def common_arguments(product: Product, tile: Tile) -> dict[str, Any]:
+    """Returns the arguments of `TritonBuilder.launch` that mean the same to every kernel of products."""
+    return {
+        "warps": tile.warps,
+        "stages": tile.stages,
+        "bias": pointer(product.bias.tensor, product.element),
+        **{size: getattr(product, size) for size in ("inner", "rows", "columns", "depth", "runs")},
+        **{f"{name}_strides": getattr(product, name).strides for name in ("left", "right", "bias", "out")},
+        "alpha_bits": double_bits(product.alpha),
+        "beta_bits": double_bits(product.beta),
+        "HEIGHT": tile.height,
+        "WIDTH": tile.width,
+        "DEPTH": tile.depth,
+        "BAND": tuning.BAND_TILES,
+        "BIAS_DIMS": _bias_dims(product.bias),
+    }
+
+
+def _should_copy_right(product: Product) -> bool:
+    """Returns whether to transpose the right operand of a float32 product first.
+
+    With no tensor cores, lanes read that operand from shared memory along its rows. If those are not
+    contiguous, all eight lanes of a read meet in one bank, and the product takes 2 to 4 times as long.
+    """
+    strides = product.right.strides
+    has_conflicts = product.element == torch.float32 and strides.column != 1 and strides.row == 1
+    is_cheap = not product.ragged and copies.is_worth_copying(product, product.depth * product.columns)
+    return has_conflicts and product.columns > 1 and is_cheap
+
+
+def tiles_for(product: Product, gpu: DeviceInfo) -> list[Tile]:
+    if product.element == torch.float64 and not has_exact_float64_tensor_cores(gpu.architecture):
+        return [tuning.ONE_DEEP_TILE]
+    left_layout, right_layout, _ = _layouts(product)
+
+    def single_loads_of_a_warp(tile: Tile) -> int:
+        """An operand that is read by element, and not in vectors, takes a register for each."""
+        left_loads = tile.height * tile.depth if left_layout & _VECTOR_BITS == 1 else 0
+        right_loads = tile.width * tile.depth if right_layout & _VECTOR_BITS == 1 else 0
+        return (left_loads + right_loads) // min(tile.warps, 4)
+
+    tiles = fitting(tuning.GENERAL_TILES[product.element.itemsize], product, gpu)
+    return [tile for tile in tiles if single_loads_of_a_warp(tile) <= tuning.MOST_LOADS_OF_A_WARP]
+
+
+def add_steps(
+    builder: TritonBuilder, product: Product, tile: Tile, totals: TensorArgument | None = None
+) -> None:
+    """Adds the product's launches. If there are `totals`, each run's goes there, and `out` is not written."""
+    offsets = pointer("offsets" if product.ragged else None, torch.int32)
+    if product.ragged:
+        sizes: dict[str, Any] = {"groups": product.inner, "length": product.ragged_length, "WIDTH": WARP}
+        programs = ceil_div(product.inner, WARP)
+        builder.launch(kernel.offsets_kernel, programs, warps=1, asserts=True, offsets=offsets, **sizes)
+    if _should_copy_right(product):
+        copy = copies.add_copy(builder, product, product.right, product.depth, product.columns)
+        product = product._replace(right=copy)
+
+    def aligned_pointer(matrices: Matrices, layout: int) -> TensorArgument:
+        return pointer(matrices.tensor, product.element, (layout & _VECTOR_BITS) * product.element.itemsize)
+
+    left_layout, right_layout, out_layout = _layouts(product)
+    if totals:  # The fold scales them, and adds the bias.
+        contiguous = Matrices(None, Strides(row=product.columns, column=1))
+        product, out_layout = product._replace(out=contiguous, bias=Matrices(None), alpha=1.0, beta=1.0), 1
+    builder.launch(
+        kernel.product_kernel,
+        programs=tile_count(product, tile) * (product.runs if totals else 1),
+        **common_arguments(product, tile),
+        left=aligned_pointer(product.left, left_layout),
+        right=aligned_pointer(product.right, right_layout),
+        out=totals or aligned_pointer(product.out, out_layout),
+        offsets=offsets,
+        LEFT=left_layout,
+        RIGHT=right_layout,
+        OUT=out_layout,
+        MANY_RUNS=product.runs > 1 and not totals,
+        RAGGED=int(product.ragged),
+        SCALED=product.is_scaled,
+        WRITES_TOTALS=totals is not None,
+    )

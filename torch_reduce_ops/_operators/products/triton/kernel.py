@@ -1,4 +1,12 @@
-"""The Triton kernel for any matrix product. A program takes a tile through the whole shared dim."""
+"""The Triton kernel for any matrix product, which general.py plans.
+
+Each program computes one tile of one matrix of the result. It walks the whole shared dim in ascending order,
+and keeps the tile's totals in registers, so no result depends on the size of the tile.
+
+What the planner knows of an operand's layout is compiled in, as a layout code. The code has ALONG_ROWS if the
+stride from row to row is 1, or ALONG_COLUMNS if the stride from column to column is. Its VECTOR_BITS hold the
+number of elements that one load along that dim may take. So 1 is the code of a matrix with any strides.
+"""
 
 # mypy: disable-error-code="no-untyped-def"
 import triton
@@ -7,79 +15,89 @@ import triton.language as tl
 from torch_reduce_ops._backends.triton.dot import dot
 from torch_reduce_ops._backends.triton.reducers import multiply, narrow, widen
 
-from ..problem import RUN, Ragged
+from ..problem import RUN_LENGTH, Ragged
 
-_RUN, _RAGGED_ROWS, _RAGGED_DEPTH = map(tl.constexpr, (RUN, int(Ragged.ROWS), int(Ragged.DEPTH)))
-
-# A layout is one of these dims, whose stride is 1, plus the elements that one load along it may take.
-ALONG_ROWS, ALONG_COLUMNS, VECTOR_BITS = map(tl.constexpr, (16, 32, 15))
+RUN = tl.constexpr(RUN_LENGTH)
+_RAGGED_ROWS, _RAGGED_DEPTH = tl.constexpr(int(Ragged.ROWS)), tl.constexpr(int(Ragged.DEPTH))
+ALONG_ROWS, ALONG_COLUMNS, VECTOR_BITS = tl.constexpr(16), tl.constexpr(32), tl.constexpr(15)
 
 
 @triton.jit
-def _whole(number, LAYOUT: tl.constexpr):
-    """Rounding changes no value here. It tells the compiler how wide a load may be."""
+def _aligned(number, LAYOUT: tl.constexpr):
+    """Returns a number that is a whole number of vectors, rounded so that the compiler knows it too."""
     return number // (VECTOR_BITS & LAYOUT) * (VECTOR_BITS & LAYOUT)
 
 
 @triton.jit
-def _offsets(rows, columns, row_stride, column_stride, LAYOUT: tl.constexpr):
+def _element_offsets(rows, columns, row_stride, column_stride, LAYOUT: tl.constexpr):
     if not ALONG_ROWS & LAYOUT:
-        rows = rows * _whole(row_stride, LAYOUT)
+        rows = rows * _aligned(row_stride, LAYOUT)
     if not ALONG_COLUMNS & LAYOUT:
-        columns = columns * _whole(column_stride, LAYOUT)
+        columns = columns * _aligned(column_stride, LAYOUT)
     return rows + columns
 
 
 @triton.jit
-def _below(places, size, LAYOUT: tl.constexpr, DIM: tl.constexpr):
+def _below(indices, size, LAYOUT: tl.constexpr, DIM: tl.constexpr):
+    """Returns `indices < size` along DIM, in a form that shows the compiler that no vector is cut in two."""
     if DIM & LAYOUT:
-        size = _whole(size, LAYOUT)
-    return places < size
+        size = _aligned(size, LAYOUT)
+    return indices < size
 
 
 @triton.jit
-def _inside_run(places, depth, PADS_FRONT: tl.constexpr, LAYOUT: tl.constexpr, DIM: tl.constexpr):
+def _in_run(indices, length, PADS_FRONT: tl.constexpr, LAYOUT: tl.constexpr, DIM: tl.constexpr):
+    """Returns which indices of the shared dim lie in the run, and not in its padding."""
     if PADS_FRONT:
-        return places >= 0
+        return indices >= 0
     else:
-        return _below(places, depth, LAYOUT, DIM)
+        return _below(indices, length, LAYOUT, DIM)
 
 
 @triton.jit
-def _run_total(left, right, depth, zeros, DEPTH: tl.constexpr, LEFT: tl.constexpr, RIGHT: tl.constexpr):
-    """Each operand is its pointers and mask for the run's first step, and its stride along the run."""
-    a, a_inside, a_stride = left
-    b, b_inside, b_stride = right
-    # Zeros before a chain of multiply-adds change nothing, where zeros after it would lose a -0.
-    # Tensor cores take sixteen at a time from the start, so theirs come last.
-    PADS_FRONT: tl.constexpr = a.dtype.element_ty.primitive_bitwidth > 16
-    steps = tl.maximum(tl.cdiv(depth, DEPTH), 1)  # If the loop might not run, ptxas serializes wgmma.
-    first = depth - steps * DEPTH if PADS_FRONT else 0
-    a_first = _whole(first, LEFT) if ALONG_COLUMNS & LEFT and PADS_FRONT else first
-    b_first = _whole(first, RIGHT) if ALONG_ROWS & RIGHT and PADS_FRONT else first
-    across, down = a_first + tl.arange(0, DEPTH)[None, :], b_first + tl.arange(0, DEPTH)[:, None]
-    a, b = a + across * a_stride, b + down * b_stride
+def _run_total(
+    left_tile, right_tile, length, zeros, DEPTH: tl.constexpr, LEFT: tl.constexpr, RIGHT: tl.constexpr
+):
+    """Returns a tile's totals over one run of `length` elements. LEFT and RIGHT are layout codes.
+
+    Each operand comes as the pointers to the run's first elements, which of those lie inside the matrix, and
+    the stride along the run.
+    """
+    left, in_rows, left_stride = left_tile
+    right, in_columns, right_stride = right_tile
+    # The run is padded with zeros to whole steps. Zeros before a chain of multiply-adds change nothing, where
+    # zeros after it would lose a -0. Tensor cores take sixteen at a time from the start, so theirs come last.
+    PADS_FRONT: tl.constexpr = left.dtype.element_ty.primitive_bitwidth > 16
+    steps = tl.maximum(tl.cdiv(length, DEPTH), 1)  # If the loop might not run, ptxas serializes wgmma.
+    first = length - steps * DEPTH if PADS_FRONT else 0
+    left_first = _aligned(first, LEFT) if ALONG_COLUMNS & LEFT and PADS_FRONT else first
+    right_first = _aligned(first, RIGHT) if ALONG_ROWS & RIGHT and PADS_FRONT else first
+    left_k, right_k = left_first + tl.arange(0, DEPTH)[None, :], right_first + tl.arange(0, DEPTH)[:, None]
+    left, right = left + left_k * left_stride, right + right_k * right_stride
     total = zeros
     for step in range(steps):
-        a_now = a_inside & _inside_run(across + step * DEPTH, depth, PADS_FRONT, LEFT, ALONG_COLUMNS)
-        b_now = b_inside & _inside_run(down + step * DEPTH, depth, PADS_FRONT, RIGHT, ALONG_ROWS)
-        total = dot(tl.load(a, a_now, 0.0), tl.load(b, b_now, 0.0), total)
-        a, b = a + DEPTH * a_stride, b + DEPTH * b_stride
-    # How many zeros came last depends on the tile, so the sign of a zero may not.
+        left_mask = in_rows & _in_run(left_k + step * DEPTH, length, PADS_FRONT, LEFT, ALONG_COLUMNS)
+        right_mask = in_columns & _in_run(right_k + step * DEPTH, length, PADS_FRONT, RIGHT, ALONG_ROWS)
+        total = dot(tl.load(left, left_mask, 0.0), tl.load(right, right_mask, 0.0), total)
+        left, right = left + DEPTH * left_stride, right + DEPTH * right_stride
+    # How many zeros came last depends on the tile. Adding 0 keeps that from showing in the sign of a zero.
     return total if PADS_FRONT else total + 0.0
 
 
 @triton.jit
-def place_of(tile, down, across, BAND: tl.constexpr):
-    """Tiles are counted down bands of a few, so that those which run together share operands in the cache."""
-    top = tile // across // BAND * BAND
-    band, in_band = tl.minimum(down - top, BAND), tile - top * across
-    return top + in_band % band, in_band // band
+def tile_position(tile, tiles_down, tiles_across, BAND: tl.constexpr):
+    """Returns the row and the column of a tile, in the grid of tiles.
+
+    Tiles are numbered down bands of BAND rows, so that those which run together share operands in the cache.
+    """
+    band_top = tile // tiles_across // BAND * BAND
+    band_height, tile_in_band = tl.minimum(tiles_down - band_top, BAND), tile - band_top * tiles_across
+    return band_top + tile_in_band % band_height, tile_in_band // band_height
 
 
 @triton.jit
 def scaled(values, factor_bits):
-    """The factor is a float64, as one of a kernel's integers. None stands for 1."""
+    """Returns the values times a float64 that is given by its bits. None stands for 1."""
     if factor_bits is not None:
         factor = tl.cast(factor_bits, tl.int64).to(tl.float64, bitcast=True).to(values.dtype)
         values = multiply(values, tl.zeros_like(values) + factor)
@@ -87,42 +105,51 @@ def scaled(values, factor_bits):
 
 
 @triton.jit
-def with_bias(total, bias, rows, columns, row_stride, column_stride, BIAS: tl.constexpr, beta_bits=None):
-    """BIAS has the dims along which the bias varies, and is 0 if there is none."""
-    if ALONG_ROWS & BIAS:
+def with_bias(total, bias, rows, columns, strides, BIAS_DIMS: tl.constexpr, beta_bits=None):
+    """Returns `total + bias * beta`. `rows` and `columns` must all lie inside the matrix."""
+    row_stride, column_stride = strides
+    if ALONG_ROWS & BIAS_DIMS:
         bias += rows * row_stride
-    if ALONG_COLUMNS & BIAS:
+    if ALONG_COLUMNS & BIAS_DIMS:
         bias += columns * column_stride
-    if BIAS:
+    if BIAS_DIMS:
         total += scaled(widen(tl.load(bias), total.dtype), beta_bits)
     return total
 
 
 @triton.jit
-def offsets_kernel(ends, groups, length, WIDTH: tl.constexpr):
-    """Apart from the product, since ptxas serializes wgmma in a kernel that can assert."""
+def offsets_kernel(offsets, groups, length, WIDTH: tl.constexpr):
+    """Asserts that a grouped product's offsets are valid, with a thread to each group.
+
+    It is a launch of its own, since ptxas serializes wgmma in a kernel that can assert.
+    """
     group = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
     present = group < groups
-    start, end = tl.load(ends + group - 1, present & (group > 0), 0), tl.load(ends + group, present, 0)
+    start, end = tl.load(offsets + group - 1, present & (group > 0), 0), tl.load(offsets + group, present, 0)
     tl.device_assert((start <= end) & (end <= length), "grouped_mm: offsets decrease, or leave the matrix")
 
 
 @triton.jit
-def _group(ends, group, length):
-    """Its start and size, which stay within the dim whatever the offsets hold."""
-    start, end = tl.load(ends + group - 1, group > 0, 0).to(tl.int64), tl.load(ends + group).to(tl.int64)
+def _group_range(offsets, group, length):
+    """Returns a group's start and size, which stay within `length` whatever the offsets hold."""
+    start = tl.load(offsets + group - 1, group > 0, 0).to(tl.int64)
+    end = tl.load(offsets + group).to(tl.int64)
     start = tl.minimum(tl.maximum(start, 0), length)
     return start, tl.maximum(tl.minimum(end, length) - start, 0)
 
 
 @triton.jit
-def _group_of_tile(ends, groups, slot, HEIGHT: tl.constexpr):
-    """Group g's tiles take the slots from `start // HEIGHT + g` on, so no two groups share one."""
+def _group_of_slot(offsets, groups, slot, HEIGHT: tl.constexpr):
+    """Returns the group that a slot belongs to, by binary search. A slot is a row of the grid of tiles.
+
+    Group g's tiles take the slots from `start // HEIGHT + g` on. So no two groups share a slot, and the host
+    can size the grid without reading the offsets.
+    """
     low, high = tl.zeros_like(slot), tl.zeros_like(slot) + groups
     while high - low > 1:
         middle = (low + high) // 2
-        before = tl.load(ends + middle - 1) // HEIGHT + middle <= slot
-        low, high = tl.where(before, middle, low), tl.where(before, high, middle)
+        starts_before = tl.load(offsets + middle - 1) // HEIGHT + middle <= slot
+        low, high = tl.where(starts_before, middle, low), tl.where(starts_before, high, middle)
     return low
 
 
@@ -132,106 +159,117 @@ def product_kernel(
     right,
     bias,
     out,
-    ends,
+    offsets,  # Where each group ends, if the product is RAGGED.
+    # The sizes and strides are those of a Product (problem.py).
     inner,
     rows,
     columns,
     depth,
-    left_outer,
-    left_inner,
-    left_row,
-    left_column,
-    right_outer,
-    right_inner,
-    right_row,
-    right_column,
-    bias_outer,
-    bias_inner,
-    bias_row,
-    bias_column,
-    out_outer,
-    out_inner,
-    out_row,
-    out_column,
+    left_outer_stride,
+    left_inner_stride,
+    left_row_stride,
+    left_column_stride,
+    right_outer_stride,
+    right_inner_stride,
+    right_row_stride,
+    right_column_stride,
+    bias_outer_stride,
+    bias_inner_stride,
+    bias_row_stride,
+    bias_column_stride,
+    out_outer_stride,
+    out_inner_stride,
+    out_row_stride,
+    out_column_stride,
     alpha_bits,
     beta_bits,
-    HEIGHT: tl.constexpr,
+    HEIGHT: tl.constexpr,  # A tile is HEIGHT by WIDTH, and walks the shared dim in steps of DEPTH.
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
     BAND: tl.constexpr,
-    LEFT: tl.constexpr,
+    LEFT: tl.constexpr,  # LEFT, RIGHT and OUT are the layout codes of those tensors.
     RIGHT: tl.constexpr,
     OUT: tl.constexpr,
-    BIAS: tl.constexpr,
-    MANY_RUNS: tl.constexpr,
+    BIAS_DIMS: tl.constexpr,  # The dims along which the bias varies, or 0 if there is no bias.
+    MANY_RUNS: tl.constexpr,  # Whether a program may have to take more than one run.
     RAGGED: tl.constexpr,
-    SCALED: tl.constexpr,
-    ONE_RUN: tl.constexpr,
+    SCALED: tl.constexpr,  # Whether alpha or beta differs from 1.
+    WRITES_TOTALS: tl.constexpr,  # If so, a program takes one run, and `out` is (matrix, run, row, column).
 ):
-    """With ONE_RUN, a program takes only one run of the shared dim, and `out` is (matrix, run, row, column).
+    """Computes one tile of `(left @ right) * alpha + bias * beta`.
 
-    It takes no PDL: programs that start early crowd onto the first free multiprocessors.
+    It does not start before the previous kernel ends (PDL), since programs that start early crowd onto the
+    first free multiprocessors.
     """
-    down, across = tl.cast(tl.cdiv(rows, HEIGHT), tl.int32), tl.cast(tl.cdiv(columns, WIDTH), tl.int32)
+    # Find this program's matrix, the corner of its tile, and where its part of the shared dim starts.
+    tiles_down = tl.cast(tl.cdiv(rows, HEIGHT), tl.int32)
+    tiles_across = tl.cast(tl.cdiv(columns, WIDTH), tl.int32)
     if RAGGED == _RAGGED_ROWS:
-        down += tl.cast(inner, tl.int32)
-    matrix, tile = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
-    row, column = place_of(tile, down, across, BAND)
+        tiles_down += tl.cast(inner, tl.int32)
+    matrix = tl.program_id(0) // (tiles_down * tiles_across)
+    row, column = tile_position(
+        tl.program_id(0) % (tiles_down * tiles_across), tiles_down, tiles_across, BAND
+    )
     row, column = tl.cast(row, tl.int64) * HEIGHT, tl.cast(column, tl.int64) * WIDTH
-    if ONE_RUN:
-        runs = tl.cast(tl.cdiv(depth, _RUN), tl.int32)
-        first = tl.cast(matrix % runs, tl.int64) * _RUN
-        out += _whole(tl.cast(matrix, tl.int64) * rows * columns, OUT)
-        matrix, depth = matrix // runs, depth - first
-    major = tl.cast(matrix // tl.cast(inner, tl.int32), tl.int64)
-    minor = matrix - major * inner
+    if WRITES_TOTALS:
+        runs = tl.cast(tl.cdiv(depth, RUN), tl.int32)
+        first_k = tl.cast(matrix % runs, tl.int64) * RUN
+        out += _aligned(tl.cast(matrix, tl.int64) * rows * columns, OUT)
+        matrix, depth = matrix // runs, depth - first_k
+    outer_index = tl.cast(matrix // tl.cast(inner, tl.int32), tl.int64)
+    inner_index = matrix - outer_index * inner
     if RAGGED == _RAGGED_ROWS:
-        minor = _group_of_tile(ends, inner, row // HEIGHT, HEIGHT)
-        first, size = _group(ends, minor, rows)
-        row, rows = first + row - (first // HEIGHT + minor) * HEIGHT, first + size
-        if (row < first) | (row >= rows):
+        inner_index = _group_of_slot(offsets, inner, row // HEIGHT, HEIGHT)
+        first_row, group_rows = _group_range(offsets, inner_index, rows)
+        row, rows = first_row + row - (first_row // HEIGHT + inner_index) * HEIGHT, first_row + group_rows
+        if (row < first_row) | (row >= rows):  # The group does not need this slot.
             return
     elif RAGGED == _RAGGED_DEPTH:
-        first, depth = _group(ends, minor, depth)
-    height, width = (
-        tl.minimum(rows - row, HEIGHT).to(tl.int32),
-        tl.minimum(columns - column, WIDTH).to(tl.int32),
-    )
+        first_k, depth = _group_range(offsets, inner_index, depth)
+    height = tl.minimum(rows - row, HEIGHT).to(tl.int32)
+    width = tl.minimum(columns - column, WIDTH).to(tl.int32)
     i, j = tl.arange(0, HEIGHT)[:, None], tl.arange(0, WIDTH)[None, :]
 
-    a = left + _whole(major * left_outer + minor * left_inner, LEFT)
-    a += _offsets(row + i, 0, left_row, left_column, LEFT)
-    b = right + _whole(major * right_outer + minor * right_inner, RIGHT)
-    b += _offsets(0, column + j, right_row, right_column, RIGHT)
-    a_inside, b_inside = _below(i, height, LEFT, ALONG_ROWS), _below(j, width, RIGHT, ALONG_COLUMNS)
-    a_stride = 1 if ALONG_COLUMNS & LEFT else _whole(tl.cast(left_column, tl.int64), LEFT)
-    b_stride = 1 if ALONG_ROWS & RIGHT else _whole(tl.cast(right_row, tl.int64), RIGHT)
-    if RAGGED == _RAGGED_DEPTH or ONE_RUN:
-        a, b = a + first * a_stride, b + first * b_stride
+    # Point at the tile's rows of the left operand, and at its columns of the right one.
+    left += _aligned(outer_index * left_outer_stride + inner_index * left_inner_stride, LEFT)
+    left += _element_offsets(row + i, 0, left_row_stride, left_column_stride, LEFT)
+    right += _aligned(outer_index * right_outer_stride + inner_index * right_inner_stride, RIGHT)
+    right += _element_offsets(0, column + j, right_row_stride, right_column_stride, RIGHT)
+    in_rows, in_columns = _below(i, height, LEFT, ALONG_ROWS), _below(j, width, RIGHT, ALONG_COLUMNS)
+    left_stride = 1 if ALONG_COLUMNS & LEFT else _aligned(tl.cast(left_column_stride, tl.int64), LEFT)
+    right_stride = 1 if ALONG_ROWS & RIGHT else _aligned(tl.cast(right_row_stride, tl.int64), RIGHT)
+    if RAGGED == _RAGGED_DEPTH or WRITES_TOTALS:
+        left, right = left + first_k * left_stride, right + first_k * right_stride
 
+    # Accumulate each run from zero, and add the runs from left to right.
     zeros = tl.zeros((HEIGHT, WIDTH), tl.float64 if out.dtype.element_ty == tl.float64 else tl.float32)
-    length = tl.cast(tl.minimum(depth, _RUN), tl.int32)
-    total = _run_total((a, a_inside, a_stride), (b, b_inside, b_stride), length, zeros, DEPTH, LEFT, RIGHT)
+    length = tl.cast(tl.minimum(depth, RUN), tl.int32)
+    left_tile, right_tile = (left, in_rows, left_stride), (right, in_columns, right_stride)
+    total = _run_total(left_tile, right_tile, length, zeros, DEPTH, LEFT, RIGHT)
     if MANY_RUNS:
-        for start in range(_RUN, depth, _RUN):
-            a, b = a + _RUN * a_stride, b + _RUN * b_stride
-            length = tl.cast(tl.minimum(depth - start, _RUN), tl.int32)
+        for start in range(RUN, depth, RUN):
+            left, right = left + RUN * left_stride, right + RUN * right_stride
+            length = tl.cast(tl.minimum(depth - start, RUN), tl.int32)
             total += _run_total(
-                (a, a_inside, a_stride), (b, b_inside, b_stride), length, zeros, DEPTH, LEFT, RIGHT
+                (left, in_rows, left_stride),
+                (right, in_columns, right_stride),
+                length,
+                zeros,
+                DEPTH,
+                LEFT,
+                RIGHT,
             )
 
-    bias += major * bias_outer + minor * bias_inner
-    own_rows, own_columns = tl.minimum(row + i, rows - 1), tl.minimum(column + j, columns - 1)
+    # Scale, add the bias, round and store. Lanes past the matrix's edge read the bias at that edge.
+    bias += outer_index * bias_outer_stride + inner_index * bias_inner_stride
+    bias_rows, bias_columns = tl.minimum(row + i, rows - 1), tl.minimum(column + j, columns - 1)
+    bias_strides = bias_row_stride, bias_column_stride
     if SCALED:
-        total = with_bias(
-            scaled(total, alpha_bits), bias, own_rows, own_columns, bias_row, bias_column, BIAS, beta_bits
-        )
+        total = scaled(total, alpha_bits)
+        total = with_bias(total, bias, bias_rows, bias_columns, bias_strides, BIAS_DIMS, beta_bits)
     else:
-        total = with_bias(total, bias, own_rows, own_columns, bias_row, bias_column, BIAS)
-    c = out + _whole(major * out_outer + minor * out_inner, OUT)
-    inside = _below(i, height, OUT, ALONG_ROWS) & _below(j, width, OUT, ALONG_COLUMNS)
-    tl.store(
-        c + _offsets(row + i, column + j, out_row, out_column, OUT),
-        narrow(total, out.dtype.element_ty),
-        inside,
-    )
+        total = with_bias(total, bias, bias_rows, bias_columns, bias_strides, BIAS_DIMS)
+    out += _aligned(outer_index * out_outer_stride + inner_index * out_inner_stride, OUT)
+    in_matrix = _below(i, height, OUT, ALONG_ROWS) & _below(j, width, OUT, ALONG_COLUMNS)
+    out += _element_offsets(row + i, column + j, out_row_stride, out_column_stride, OUT)
+    tl.store(out, narrow(total, out.dtype.element_ty), in_matrix)

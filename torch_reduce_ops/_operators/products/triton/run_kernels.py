@@ -1,4 +1,8 @@
-"""The Triton kernels for products whose runs of the shared dim are computed side by side."""
+"""The Triton kernels for products whose runs of the shared dim are computed side by side.
+
+The runs' totals go to scratch memory, laid out as (matrix, run, row, column). `dots_kernel` writes them for
+dot products (dots.py), and the general kernel for other products (runs.py). `fold_kernel` then adds them.
+"""
 
 # mypy: disable-error-code="no-untyped-def"
 import triton
@@ -8,10 +12,7 @@ from torch_reduce_ops._backends.triton.addresses import whole
 from torch_reduce_ops._backends.triton.dot import dot
 from torch_reduce_ops._backends.triton.reducers import narrow, widen
 
-from ..problem import RUN
-from .kernel import scaled
-
-_RUN = tl.constexpr(RUN)
+from .kernel import RUN, scaled
 
 
 @triton.jit
@@ -20,56 +21,57 @@ def dots_kernel(
     right,
     totals,
     chains,
+    # The sizes and strides are those of a Product (problem.py).
     inner,
     runs,
     depth,
-    left_outer,
-    left_inner,
-    right_outer,
-    right_inner,
-    left_stride,
-    right_stride,
-    CHAINS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    VECTOR: tl.constexpr,
-    CONTIGUOUS: tl.constexpr,
+    left_outer_stride,
+    left_inner_stride,
+    right_outer_stride,
+    right_inner_stride,
+    left_column_stride,
+    right_row_stride,
+    HEIGHT: tl.constexpr,
+    DEPTH: tl.constexpr,  # The elements of each chain that one step takes.
+    VECTOR: tl.constexpr,  # The elements that one load may take.
+    CONTIGUOUS: tl.constexpr,  # Whether both operands have stride 1 along the shared dim.
 ):
-    """A chain is one run of one dot product. A program takes CHAINS of them.
+    """Writes the totals of HEIGHT chains in each program. A chain is one run of one dot product.
 
     It multiplies all their left parts with all their right parts, as one small matrix product, and keeps
     the diagonal. That has the arithmetic of every other product, and every element that it loads is used.
     """
-    wanted = tl.program_id(0).to(tl.int64) * CHAINS + tl.arange(0, CHAINS)
-    chain = tl.minimum(wanted, chains - 1)
-    matrix, start = chain // runs, chain % runs * _RUN
-    length = tl.minimum(depth - start, _RUN).to(tl.int32) // VECTOR * VECTOR
-    steps = tl.maximum(tl.cdiv(tl.cast(tl.minimum(depth, _RUN), tl.int32), DEPTH), 1)
-    # As in the general kernel, zeros pad a chain of multiply-adds in front, and the tensor cores behind.
+    slot = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)
+    chain = tl.minimum(slot, chains - 1)  # Spare slots repeat the last chain, and store nothing.
+    matrix, start = chain // runs, chain % runs * RUN
+    length = tl.minimum(depth - start, RUN).to(tl.int32) // VECTOR * VECTOR
+    steps = tl.maximum(tl.cdiv(tl.cast(tl.minimum(depth, RUN), tl.int32), DEPTH), 1)
+    # As in kernel.py, zeros pad a chain of multiply-adds in front, and the tensor cores' chain behind.
     PADS_FRONT: tl.constexpr = left.dtype.element_ty.primitive_bitwidth > 16
     first = length - steps * DEPTH if PADS_FRONT else tl.zeros_like(length)
-    a_stride, b_stride = (1 if CONTIGUOUS else left_stride), (1 if CONTIGUOUS else right_stride)
-    across, down = (
-        first[:, None] + tl.arange(0, DEPTH)[None, :],
-        first[None, :] + tl.arange(0, DEPTH)[:, None],
-    )
-    a_start = whole(matrix // inner * left_outer + matrix % inner * left_inner + start * a_stride, VECTOR)
-    b_start = whole(matrix // inner * right_outer + matrix % inner * right_inner + start * b_stride, VECTOR)
-    a, b = left + a_start[:, None] + across * a_stride, right + b_start[None, :] + down * b_stride
+    left_stride = 1 if CONTIGUOUS else left_column_stride
+    right_stride = 1 if CONTIGUOUS else right_row_stride
+    left_k = first[:, None] + tl.arange(0, DEPTH)[None, :]
+    right_k = first[None, :] + tl.arange(0, DEPTH)[:, None]
+    left_start = matrix // inner * left_outer_stride + matrix % inner * left_inner_stride
+    left_start = whole(left_start + start * left_stride, VECTOR)
+    right_start = matrix // inner * right_outer_stride + matrix % inner * right_inner_stride
+    right_start = whole(right_start + start * right_stride, VECTOR)
+    left = left + left_start[:, None] + left_k * left_stride
+    right = right + right_start[None, :] + right_k * right_stride
 
-    total = tl.zeros((CHAINS, CHAINS), totals.dtype.element_ty)
+    total = tl.zeros((HEIGHT, HEIGHT), totals.dtype.element_ty)
     for step in range(steps):
         if PADS_FRONT:
-            a_inside, b_inside = across + step * DEPTH >= 0, down + step * DEPTH >= 0
+            left_mask, right_mask = left_k + step * DEPTH >= 0, right_k + step * DEPTH >= 0
         else:
-            a_inside, b_inside = (
-                across + step * DEPTH < length[:, None],
-                down + step * DEPTH < length[None, :],
-            )
-        total = dot(tl.load(a, a_inside, 0.0), tl.load(b, b_inside, 0.0), total)
-        a, b = a + DEPTH * a_stride, b + DEPTH * b_stride
-    on_diagonal = (wanted[:, None] == wanted[None, :]) & (wanted[:, None] < chains)
-    places = tl.broadcast_to(wanted[:, None], (CHAINS, CHAINS))
-    tl.store(totals + places, total if PADS_FRONT else total + 0.0, on_diagonal)
+            left_mask = left_k + step * DEPTH < length[:, None]
+            right_mask = right_k + step * DEPTH < length[None, :]
+        total = dot(tl.load(left, left_mask, 0.0), tl.load(right, right_mask, 0.0), total)
+        left, right = left + DEPTH * left_stride, right + DEPTH * right_stride
+    on_diagonal = (slot[:, None] == slot[None, :]) & (slot[:, None] < chains)
+    totals += tl.broadcast_to(slot[:, None], (HEIGHT, HEIGHT))
+    tl.store(totals, total if PADS_FRONT else total + 0.0, on_diagonal)
 
 
 @triton.jit
@@ -77,39 +79,43 @@ def fold_kernel(
     totals,
     bias,
     out,
-    results,
+    results,  # How many elements `out` has.
+    # The sizes and strides are those of a Product (problem.py).
     inner,
     rows,
     columns,
     runs,
-    bias_outer,
-    bias_inner,
-    bias_row,
-    bias_column,
-    out_outer,
-    out_inner,
-    out_row,
-    out_column,
+    bias_outer_stride,
+    bias_inner_stride,
+    bias_row_stride,
+    bias_column_stride,
+    out_outer_stride,
+    out_inner_stride,
+    out_row_stride,
+    out_column_stride,
     alpha_bits,
     beta_bits,
-    WIDTH: tl.constexpr,
-    LOADS: tl.constexpr,
+    WIDTH: tl.constexpr,  # The results of one program.
+    LOADS: tl.constexpr,  # The totals that a thread has in flight.
     HAS_BIAS: tl.constexpr,
 ):
-    """Adds the totals of each result's runs from left to right, then the bias."""
+    """Each thread adds the totals of one result's runs from left to right, scales them, and adds the bias."""
     result = tl.program_id(0).to(tl.int64) * WIDTH + tl.arange(0, WIDTH)
-    present, size = result < results, rows * columns
-    matrix, row, column = result // size, result % size // columns, result % columns
-    totals += matrix * runs * size + result % size
+    present, matrix_size = result < results, rows * columns
+    matrix, row, column = result // matrix_size, result % matrix_size // columns, result % columns
+    totals += matrix * runs * matrix_size + result % matrix_size
     total, run = tl.load(totals, present, 0.0), tl.cast(1, tl.int64)
     while run < runs:
         for i in tl.static_range(LOADS):
-            term = tl.load(totals + (run + i) * size, present & (run + i < runs), 0.0)
+            term = tl.load(totals + (run + i) * matrix_size, present & (run + i < runs), 0.0)
             total = tl.where(run + i < runs, total + term, total)
         run += LOADS
-    major, minor, total = matrix // inner, matrix % inner, scaled(total, alpha_bits)
+    outer_index, inner_index = matrix // inner, matrix % inner
+    total = scaled(total, alpha_bits)
     if HAS_BIAS:
-        bias += major * bias_outer + minor * bias_inner + row * bias_row + column * bias_column
+        bias_matrix = outer_index * bias_outer_stride + inner_index * bias_inner_stride
+        bias += bias_matrix + row * bias_row_stride + column * bias_column_stride
         total += scaled(widen(tl.load(bias, present, 0.0), total.dtype), beta_bits)
-    out += major * out_outer + minor * out_inner + row * out_row + column * out_column
+    out_matrix = outer_index * out_outer_stride + inner_index * out_inner_stride
+    out += out_matrix + row * out_row_stride + column * out_column_stride
     tl.store(out, narrow(total, out.dtype.element_ty), present)

@@ -1,55 +1,60 @@
 """Plans a product with few results and a long shared dim, whose runs go to programs of their own.
 
-Runs are independent of each other, so this changes no bit. A second launch adds their totals in turn.
+Runs are independent of each other, so this changes no bit. The general kernel writes their totals to scratch
+memory. A second launch, the fold, adds those in turn.
 """
 
 from __future__ import annotations
 
 from torch_reduce_ops._backends.gpu import WARP, DeviceInfo
-from torch_reduce_ops._backends.triton import tuning
-from torch_reduce_ops._backends.triton.launch import Launch, Pointer, Variant, double_bits
-from torch_reduce_ops._backends.triton.steps import Scratch, Step
-from torch_reduce_ops._backends.triton.tuning import Tile
+from torch_reduce_ops._backends.triton.builder import TensorArgument, TritonBuilder, pointer
 from torch_reduce_ops._core.dtypes import widened
 from torch_reduce_ops._core.geometry import VECTOR_BYTES, ceil_div
 
-from ..problem import RUN, Product, ProductProblem
-from . import general
+from ..problem import RUN_LENGTH, Product
+from . import general, tuning
 from .run_kernels import fold_kernel
+from .tuning import Tile
+
+_FOLD_TILE = Tile(height=1, width=WARP, depth=1, warps=1, stages=3)  # One result for each thread of a warp.
 
 
-def as_batch(p: Product) -> Product:
-    """A product that takes as long as all the runs do."""
-    return p._replace(outer=p.outer * p.runs, depth=RUN)
+def as_batch(product: Product) -> Product:
+    """Returns a batch with one product for each run, which takes as long. It is only for choosing a tile."""
+    return product._replace(outer=product.outer * product.runs, depth=RUN_LENGTH)
 
 
-def tiles_for(problem: ProductProblem, p: Product, gpu: DeviceInfo) -> list[Tile]:
-    """The list is empty if there is only one run, or if the totals would outgrow the operands."""
-    totals_bytes = p.rows * p.columns * p.runs * widened(p.element).itemsize
-    if problem.ragged or p.runs == 1 or totals_bytes > (p.rows + p.columns) * p.depth * p.element.itemsize:
+def tiles_for(product: Product, gpu: DeviceInfo) -> list[Tile]:
+    """Returns no tiles if there is only one run, or if the totals would outgrow the operands."""
+    totals_bytes = product.rows * product.columns * product.runs * widened(product.element).itemsize
+    operand_bytes = (product.rows + product.columns) * product.depth * product.element.itemsize
+    if product.ragged or product.runs == 1 or totals_bytes > operand_bytes:
         return []
-    return general.tiles_for(problem, as_batch(p), gpu)
+    return general.tiles_for(as_batch(product), gpu)
 
 
-def fold_step(p: Product, totals_place: int, gpu: DeviceInfo) -> Step:
-    """Makes the result from totals that are laid out as (matrix, run, row, column)."""
-    element = Pointer(p.element, p.element.itemsize)
-    constants = (
-        ("WIDTH", WARP),
-        ("LOADS", 1 if p.runs == 1 else tuning.RUN_LOADS),
-        ("HAS_BIAS", p.bias.place >= 0),
+def reserve_totals(builder: TritonBuilder, product: Product) -> TensorArgument:
+    """Returns a temporary for the unrounded total of every run."""
+    shape = product.matrix_count, product.runs, product.rows, product.columns
+    totals = builder.temporary(shape, widened(product.element))
+    return pointer(totals, totals.dtype, VECTOR_BYTES)
+
+
+def add_fold(builder: TritonBuilder, product: Product, totals: TensorArgument) -> None:
+    """Adds the launch that makes the product's result from the totals of its runs."""
+    builder.launch(
+        fold_kernel,
+        programs=ceil_div(product.result_count, _FOLD_TILE.width),
+        **general.common_arguments(product, _FOLD_TILE),
+        totals=totals,
+        out=pointer(product.out.tensor, product.element),
+        results=product.result_count,
+        LOADS=1 if product.runs == 1 else tuning.FOLD_LOADS,
+        HAS_BIAS=product.bias.tensor is not None,
     )
-    variant = Variant(
-        fold_kernel, (Pointer(widened(p.element), VECTOR_BYTES), element, element), constants, 1
-    )
-    sizes = p.result_count, p.inner, p.rows, p.columns, p.runs
-    integers = *sizes, *p.bias[1:], *p.out[1:], double_bits(p.alpha), double_bits(p.beta)
-    launch = Launch(variant, ceil_div(p.result_count, WARP), integers, gpu.architecture)
-    return Step(launch, (totals_place, p.bias.place, p.out.place))
 
 
-def plan_steps(
-    problem: ProductProblem, p: Product, tile: Tile, gpu: DeviceInfo
-) -> tuple[list[Step], list[Scratch]]:
-    steps, scratch = general.plan_steps(problem, p, tile, gpu, by_run=True)
-    return [*steps, fold_step(p, p.out.place + len(scratch), gpu)], scratch
+def add_steps(builder: TritonBuilder, product: Product, tile: Tile) -> None:
+    totals = reserve_totals(builder, product)
+    general.add_steps(builder, product, tile, totals)
+    add_fold(builder, product, totals)

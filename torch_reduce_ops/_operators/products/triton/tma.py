@@ -1,109 +1,130 @@
-"""Plans the kernel whose operands TMA fetches. It takes one product, and is the faster where it can."""
+"""Plans the kernel whose operands are fetched by TMA, the copy engine of sm_90 (tma_kernel.py).
+
+It takes one product with no `alpha` or `beta`, and is faster than the general kernel wherever it can run.
+"""
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from torch_reduce_ops._backends.gpu import DeviceInfo, uses_tma
-from torch_reduce_ops._backends.triton import tuning
-from torch_reduce_ops._backends.triton.launch import Launch, Layout, Pointer, Tiled, Variant, tma_layout
-from torch_reduce_ops._backends.triton.steps import Scratch, Step
-from torch_reduce_ops._backends.triton.tuning import Tile
+from torch_reduce_ops._backends.triton.builder import TensorArgument, TritonBuilder, pointer
+from torch_reduce_ops._backends.triton.launch import Layout, Tiled, tma_layout
 from torch_reduce_ops._core.dtypes import HALVES
 from torch_reduce_ops._core.geometry import VECTOR_BYTES
 
-from ..problem import RUN, Matrices, Product, ProductProblem
-from . import copies
-from .general import ALONG_COLUMNS, ALONG_ROWS, bias_layout
+from ..problem import Matrices, Product
+from . import copies, tuning
+from .general import ALONG_COLUMNS, ALONG_ROWS, common_arguments
 from .tiles import fitting, tile_count
 from .tma_kernel import tma_kernel
+from .tuning import Tile
 
 _LONGEST_DIM = 1 << 30  # The kernel counts in 32 bits.
 
 
-def _operands(p: Product) -> tuple[tuple[Matrices, int, int], ...]:
-    return (p.left, p.rows, p.depth), (p.right, p.depth, p.columns)
+class _TmaView(NamedTuple):
+    """A matrix as TMA sees it, with the contiguous dim last. With ALONG_ROWS that is the transpose."""
+
+    matrices: Matrices
+    contiguous_dim: int
+    layout: Layout
 
 
-def _in_place(
-    problem: ProductProblem, matrix: Matrices, rows: int, columns: int
-) -> tuple[int, Layout] | None:
-    """The dim that is contiguous, and the layout that has it last."""
-    shape, strides = [rows, columns], [matrix.row_stride, matrix.column_stride]
-    for dim, step in ((ALONG_COLUMNS, 1), (ALONG_ROWS, -1))[:: 1 if columns > 1 else -1]:
-        layout = tma_layout(shape[::step], strides[::step], problem.product.element)
-        if layout and not problem.misalignments[matrix.place]:
-            return dim, layout
-    return None
+def _in_place(product: Product, matrices: Matrices, rows: int, columns: int) -> _TmaView | None:
+    """Returns the view through which TMA can move a matrix of this size where it lies, if there is one."""
+    if matrices.misalignment:
+        return None
+    row_stride, column_stride = matrices.strides.row, matrices.strides.column
+    as_given = tma_layout((rows, columns), (row_stride, column_stride), product.element)
+    if as_given and columns > 1:
+        return _TmaView(matrices, ALONG_COLUMNS, as_given)
+    transposed = tma_layout((columns, rows), (column_stride, row_stride), product.element)
+    if transposed:
+        return _TmaView(matrices, ALONG_ROWS, transposed)
+    return as_given and _TmaView(matrices, ALONG_COLUMNS, as_given)
 
 
-def _written(problem: ProductProblem, p: Product) -> tuple[int, Layout] | None:
-    """None if the result is stored by element. TMA stores only whole vectors."""
-    found = _in_place(problem, p.out, p.rows, p.columns) if p.element in HALVES else None
-    return found if found and found[1][0][1] * p.element.itemsize % VECTOR_BYTES == 0 else None
+def _in_place_or_copied(
+    builder: TritonBuilder, product: Product, matrices: Matrices, rows: int, columns: int
+) -> _TmaView:
+    """Returns an operand's view. Where there is none, it adds a copy that keeps the order of the dims."""
+    if view := _in_place(product, matrices, rows, columns):
+        return view
+    contiguous_dim = ALONG_COLUMNS
+    if columns == 1 or (rows > 1 and matrices.strides.row < matrices.strides.column):
+        contiguous_dim, matrices, rows, columns = ALONG_ROWS, matrices.transposed(), columns, rows
+    copy = copies.add_copy(builder, product, matrices, rows, columns)
+    return _TmaView(copy, contiguous_dim, ([rows, columns], [copy.strides.row, 1]))
 
 
-def tiles_for(problem: ProductProblem, p: Product, gpu: DeviceInfo) -> list[Tile]:
-    """The tiles that suit the product. The list is empty if this kernel does not suit it."""
-    is_one = p.outer * p.inner == 1 and not problem.ragged and not p.is_scaled
-    if not (uses_tma(gpu.architecture) and is_one and 0 < p.depth < _LONGEST_DIM > max(p.rows, p.columns)):
+def _written(product: Product) -> _TmaView | None:
+    """Returns the result's view, or None if it is stored by element. TMA stores only whole vectors."""
+    view = _in_place(product, product.out, product.rows, product.columns)
+    if not view or product.element not in HALVES:
+        return None
+    length = product.columns if view.contiguous_dim == ALONG_COLUMNS else product.rows
+    return view if length * product.element.itemsize % VECTOR_BYTES == 0 else None
+
+
+def tiles_for(product: Product, gpu: DeviceInfo) -> list[Tile]:
+    rows, columns, depth = product.rows, product.columns, product.depth
+    is_plain = product.matrix_count == 1 and not product.ragged and not product.is_scaled
+    if not (
+        uses_tma(gpu.architecture) and is_plain and depth > 0 and max(rows, columns, depth) < _LONGEST_DIM
+    ):
         return []
-    tiles = fitting(tuning.TMA_TILES.get(p.element.itemsize, ()), p, gpu)
-    read = [_in_place(problem, *each) for each in _operands(p)]
-    if p.element not in HALVES:
-        along_depth = [each and each[0] for each in read] == [ALONG_COLUMNS, ALONG_ROWS]
-        if p.columns >= tuning.FEWEST_FOR_A_WIDE_TILE:
-            most = tuning.MOST_WAVES_OF_VECTORS * gpu.multiprocessors
-            tiles = [each for each in tiles if tile_count(p, each) <= most]
-        # Zeros after a chain of multiply-adds would lose a -0.
-        return [each for each in tiles if along_depth and p.depth % each.depth == 0]
-    elements = sum(
-        rows * columns for (_, rows, columns), each in zip(_operands(p), read, strict=True) if not each
+    tiles = fitting(tuning.TMA_TILES.get(product.element.itemsize, ()), product, gpu)
+    left, right = (
+        _in_place(product, product.left, rows, depth),
+        _in_place(product, product.right, depth, columns),
     )
-    if elements and not copies.pays(p, elements):
+
+    if product.element not in HALVES:  # Both operands must be contiguous along the shared dim.
+        if not (
+            left and right and (left.contiguous_dim, right.contiguous_dim) == (ALONG_COLUMNS, ALONG_ROWS)
+        ):
+            return []
+        if columns >= tuning.FEWEST_COLUMNS_FOR_A_WIDE_TILE:
+            most_tiles = tuning.MOST_WAVES_OF_SINGLE_COLUMNS * gpu.multiprocessors
+            tiles = [tile for tile in tiles if tile_count(product, tile) <= most_tiles]
+        # TMA pads a last step with zeros, and zeros after a chain of multiply-adds would lose a -0.
+        return [tile for tile in tiles if depth % tile.depth == 0]
+
+    copied_elements = (0 if left else rows * depth) + (0 if right else depth * columns)
+    if copied_elements and not copies.is_worth_copying(product, copied_elements):
         return []
-    if _written(problem, p):
+    if _written(product):
         return tiles
-    is_small = p.rows * p.columns <= tuning.MOST_SINGLE_STORES
-    return [each for each in tiles if is_small and each.width <= tuning.WIDEST_FOR_SINGLE_STORES]
+    is_small = rows * columns <= tuning.MOST_SINGLE_STORES
+    return [tile for tile in tiles if is_small and tile.width <= tuning.WIDEST_TILE_FOR_SINGLE_STORES]
 
 
-def plan_steps(
-    problem: ProductProblem, p: Product, tile: Tile, gpu: DeviceInfo
-) -> tuple[list[Step], list[Scratch]]:
-    steps: list[Step] = []
-    scratch: list[Scratch] = []
-    places, found = [p.left.place, p.right.place, p.out.place, p.bias.place], []
-    for side, (matrix, rows, columns) in enumerate(_operands(p)):
-        if (read := _in_place(problem, matrix, rows, columns)) is None:
-            dim, places[side] = ALONG_COLUMNS, p.out.place + 1 + len(scratch)
-            if columns == 1 or (rows > 1 and matrix.row_stride < matrix.column_stride):
-                dim, matrix, rows, columns = ALONG_ROWS, matrix.transposed(), columns, rows
-            copy, step, memory = copies.copied(p, matrix, rows, columns, places[side], gpu)
-            read = dim, ([rows, columns], [copy.row_stride, 1])
-            steps.append(step)
-            scratch.append(memory)
-        found.append(read)
-    found += filter(None, [_written(problem, p)])
+def add_steps(builder: TritonBuilder, product: Product, tile: Tile) -> None:
+    def tiled(view: _TmaView, height: int, width: int, parts: int = 1) -> TensorArgument:
+        """Returns the argument for a view that moves in tiles of this size, each in so many parts."""
+        if view.contiguous_dim == ALONG_ROWS:
+            height, width = width, height
+        return TensorArgument(
+            view.matrices.tensor, Tiled(product.element, (height, width // parts)), view.layout
+        )
 
-    blocks = (tile.height, tile.depth), (tile.depth, tile.width), (tile.height, tile.width)
-    pointers: list[Pointer | Tiled] = [Pointer(p.element, p.element.itemsize)] * 4
-    for side, (dim, _) in enumerate(found):
-        height, width = blocks[side][:: 1 if dim == ALONG_COLUMNS else -1]
-        in_halves = side == 2 and height * width * p.element.itemsize > tuning.LARGEST_STORE_BYTES
-        pointers[side] = Tiled(p.element, (height, width // (1 + in_halves)))
-    persistent = tile.persistent and p.depth <= RUN
-    constants = (
-        ("HEIGHT", tile.height),
-        ("WIDTH", tile.width),
-        ("DEPTH", tile.depth),
-        ("BAND", tuning.PRODUCT_BAND),
-        *zip(("LEFT", "RIGHT", "OUT"), [*(dim for dim, _ in found), 0], strict=False),
-        ("BIAS", bias_layout(p.bias)),
-        ("MANY_RUNS", p.depth > RUN),
-        ("PERSISTENT", persistent),
-        ("PDL", True),
+    left = _in_place_or_copied(builder, product, product.left, product.rows, product.depth)
+    right = _in_place_or_copied(builder, product, product.right, product.depth, product.columns)
+    out = _written(product)
+    parts = 2 if tile.height * tile.width * product.element.itemsize > tuning.LARGEST_TMA_STORE_BYTES else 1
+    is_persistent, tiles = tile.persistent and product.runs == 1, tile_count(product, tile)
+    builder.launch(
+        tma_kernel,
+        programs=min(tiles, builder.gpu.multiprocessors) if is_persistent else tiles,
+        **common_arguments(product, tile),
+        left=tiled(left, tile.height, tile.depth),
+        right=tiled(right, tile.depth, tile.width),
+        out=tiled(out, tile.height, tile.width, parts) if out else pointer("out", product.element),
+        LEFT=left.contiguous_dim,
+        RIGHT=right.contiguous_dim,
+        OUT=out.contiguous_dim if out else 0,
+        MANY_RUNS=product.runs > 1,
+        PERSISTENT=is_persistent,
+        PDL=True,
     )
-    variant = Variant(tma_kernel, tuple(pointers), constants, tile.warps, stages=tile.stages)
-    programs = min(tile_count(p, tile), gpu.multiprocessors) if persistent else tile_count(p, tile)
-    integers = p.rows, p.columns, p.depth, *p.bias[3:], *p.out[3:]
-    launch = Launch(variant, programs, integers, gpu.architecture, [layout for _, layout in found])
-    return [*steps, Step(launch, places)], scratch

@@ -1,4 +1,9 @@
-"""One matrix product on sm_90, whose copy engine, TMA, fetches the operands. It pads them with zeros."""
+"""The Triton kernel for one matrix product on sm_90, which tma.py plans.
+
+TMA, that GPU's copy engine, fetches the operands' tiles through descriptors, and pads them with zeros. A
+descriptor has its contiguous dim last, so that of a matrix whose layout is ALONG_ROWS (kernel.py) describes
+the transpose. The arithmetic is the general kernel's.
+"""
 
 # mypy: disable-error-code="no-untyped-def"
 import triton
@@ -8,42 +13,41 @@ from torch_reduce_ops._backends.triton.dot import dot
 from torch_reduce_ops._backends.triton.pdl import begin_launch
 from torch_reduce_ops._backends.triton.reducers import narrow
 
-from ..problem import RUN
-from .kernel import ALONG_COLUMNS, ALONG_ROWS, place_of, with_bias
-
-_RUN = tl.constexpr(RUN)
+from .kernel import ALONG_COLUMNS, ALONG_ROWS, RUN, tile_position, with_bias
 
 
 @triton.jit
-def _load(matrix, row, column, LAYOUT: tl.constexpr):
+def _load(descriptor, row, column, LAYOUT: tl.constexpr):
     if ALONG_ROWS & LAYOUT:
-        return tl.trans(matrix.load([column, row]))
+        return tl.trans(descriptor.load([column, row]))
     else:
-        return matrix.load([row, column])
+        return descriptor.load([row, column])
 
 
 @triton.jit
-def _store(matrix, row, column, values, LAYOUT: tl.constexpr):
-    """A wide tile goes in halves, which leaves shared memory for another stage of operands."""
+def _store(descriptor, row, column, values, LAYOUT: tl.constexpr):
+    """Stores a tile. A wide one goes in halves, which leaves shared memory for another stage of operands."""
     if ALONG_ROWS & LAYOUT:
-        _store(matrix, column, row, tl.trans(values), ALONG_COLUMNS)
-    elif values.shape[1] == matrix.block_shape[1]:
-        matrix.store([row, column], values)
+        _store(descriptor, column, row, tl.trans(values), ALONG_COLUMNS)
+    elif values.shape[1] == descriptor.block_shape[1]:
+        descriptor.store([row, column], values)
     else:
         HALF: tl.constexpr = values.shape[1] // 2
         first, second = tl.split(tl.permute(tl.reshape(values, (values.shape[0], 2, HALF)), (0, 2, 1)))
-        matrix.store([row, column], first)
-        matrix.store([row, column + HALF], second)
+        descriptor.store([row, column], first)
+        descriptor.store([row, column + HALF], second)
 
 
 @triton.jit
-def _run_total(source, start, depth, total, DEPTH: tl.constexpr, LEFT: tl.constexpr, RIGHT: tl.constexpr):
-    left, right, row, column = source
+def _run_total(operands, start, depth, total, DEPTH: tl.constexpr, LEFT: tl.constexpr, RIGHT: tl.constexpr):
+    """Returns a tile's totals over the run that begins at `start`. LEFT and RIGHT are the layouts."""
+    left, right, row, column = operands
     # If the loop might not run, ptxas serializes wgmma.
-    for step in range(tl.maximum(tl.cdiv(tl.minimum(depth - start, _RUN), DEPTH), 1)):
-        at = start + step * DEPTH
-        total = dot(_load(left, row, at, LEFT), _load(right, at, column, RIGHT), total)
-    # How many zeros came last depends on the tile, so the sign of a zero may not. float32 gets none.
+    for step in range(tl.maximum(tl.cdiv(tl.minimum(depth - start, RUN), DEPTH), 1)):
+        k = start + step * DEPTH
+        total = dot(_load(left, row, k, LEFT), _load(right, k, column, RIGHT), total)
+    # How many zeros came last depends on the tile. Adding 0 keeps that from showing in the sign of a zero.
+    # float32 is planned only in whole steps, so it gets no such zeros.
     return total if left.dtype == tl.float32 else total + 0.0
 
 
@@ -56,42 +60,46 @@ def tma_kernel(
     rows,
     columns,
     depth,
-    bias_row,
-    bias_column,
-    out_row,
-    out_column,
-    HEIGHT: tl.constexpr,
+    bias_row_stride,
+    bias_column_stride,
+    out_row_stride,
+    out_column_stride,
+    HEIGHT: tl.constexpr,  # A tile is HEIGHT by WIDTH, and walks the shared dim in steps of DEPTH.
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
     BAND: tl.constexpr,
-    LEFT: tl.constexpr,
+    LEFT: tl.constexpr,  # LEFT, RIGHT and OUT are the contiguous dims of those tensors.
     RIGHT: tl.constexpr,
-    OUT: tl.constexpr,
-    BIAS: tl.constexpr,
-    MANY_RUNS: tl.constexpr,
-    PERSISTENT: tl.constexpr,
+    OUT: tl.constexpr,  # 0 if `out` is a plain pointer, and not a descriptor.
+    BIAS_DIMS: tl.constexpr,  # The dims along which the bias varies, or 0 if there is no bias.
+    MANY_RUNS: tl.constexpr,  # Whether the shared dim has more than one run.
+    PERSISTENT: tl.constexpr,  # Whether a program fetches its next tile's operands while it finishes a tile.
     PDL: tl.constexpr,
 ):
-    """A PERSISTENT program fetches its next tile's operands early. OUT is 0 if `out` is a plain pointer."""
+    """Computes `left @ right + bias`. The programs take the result's tiles in turn."""
     rows, columns, depth = tl.cast(rows, tl.int32), tl.cast(columns, tl.int32), tl.cast(depth, tl.int32)
-    down, across = tl.cdiv(rows, HEIGHT), tl.cdiv(columns, WIDTH)
+    tiles_down, tiles_across = tl.cdiv(rows, HEIGHT), tl.cdiv(columns, WIDTH)
     begin_launch(0, PDL)
-    finished = tl.program_id(0)  # A counter of its own frees the stores from the loads' pipeline.
-    for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=PERSISTENT):
-        row, column = place_of(tile, down, across, BAND)
-        source, zeros = (left, right, row * HEIGHT, column * WIDTH), tl.zeros((HEIGHT, WIDTH), tl.float32)
-        total = _run_total(source, 0, depth, zeros, DEPTH, LEFT, RIGHT)
+    # This always equals `tile`. A counter of their own frees the stores from the loads' pipeline.
+    stored_tile = tl.program_id(0)
+    for tile in tl.range(tl.program_id(0), tiles_down * tiles_across, tl.num_programs(0), flatten=PERSISTENT):
+        tile_row, tile_column = tile_position(tile, tiles_down, tiles_across, BAND)
+        operands = left, right, tile_row * HEIGHT, tile_column * WIDTH
+        zeros = tl.zeros((HEIGHT, WIDTH), tl.float32)
+        total = _run_total(operands, 0, depth, zeros, DEPTH, LEFT, RIGHT)
         if MANY_RUNS:
-            for start in range(_RUN, depth, _RUN):
-                total += _run_total(source, start, depth, zeros, DEPTH, LEFT, RIGHT)
+            for start in range(RUN, depth, RUN):
+                total += _run_total(operands, start, depth, zeros, DEPTH, LEFT, RIGHT)
 
-        row, column = place_of(finished, down, across, BAND)
-        finished += tl.num_programs(0)
-        i, j = row * HEIGHT + tl.arange(0, HEIGHT)[:, None], column * WIDTH + tl.arange(0, WIDTH)[None, :]
-        own_rows, own_columns = tl.minimum(i, rows - 1).to(tl.int64), tl.minimum(j, columns - 1).to(tl.int64)
-        total = with_bias(total, bias, own_rows, own_columns, bias_row, bias_column, BIAS)
+        tile_row, tile_column = tile_position(stored_tile, tiles_down, tiles_across, BAND)
+        stored_tile += tl.num_programs(0)
+        i = tile_row * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+        j = tile_column * WIDTH + tl.arange(0, WIDTH)[None, :]
+        # Lanes past the matrix's edge read the bias at that edge.
+        bias_i, bias_j = tl.minimum(i, rows - 1).to(tl.int64), tl.minimum(j, columns - 1).to(tl.int64)
+        total = with_bias(total, bias, bias_i, bias_j, (bias_row_stride, bias_column_stride), BIAS_DIMS)
         if OUT:
-            _store(out, row * HEIGHT, column * WIDTH, narrow(total, left.dtype), OUT)
+            _store(out, tile_row * HEIGHT, tile_column * WIDTH, narrow(total, left.dtype), OUT)
         else:
-            places = i.to(tl.int64) * out_row + j.to(tl.int64) * out_column
-            tl.store(out + places, narrow(total, left.dtype), (i < rows) & (j < columns))
+            offsets = i.to(tl.int64) * out_row_stride + j.to(tl.int64) * out_column_stride
+            tl.store(out + offsets, narrow(total, left.dtype), (i < rows) & (j < columns))

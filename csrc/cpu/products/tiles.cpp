@@ -1,0 +1,192 @@
+// The general kernel for matrix products on the CPU, and the grouped product, which calls it.
+//
+// The result is cut into tiles, and each thread takes one tile at a time. It carries the tile's
+// sums along the whole shared dim, so that no way of cutting the work changes a bit.
+#include "cpu/products/product.h"
+#include "cpu/room.h"
+
+namespace redux::cpu {
+namespace {
+
+// The sums of a tile, and a block of the right operand, both stay in the L2 cache.
+constexpr int64_t kSumsBytes = 384 << 10, kRightBlockBytes = 256 << 10;
+constexpr int64_t kTileColumns = 256;
+// With so few rows the right operand is hardly reused, and is best read in long pieces.
+constexpr int64_t kFewRows = 24, kFewRowsTileColumns = 2048;
+// The left operand is taken in strips of this many rows, which is whole tiles of registers.
+constexpr int64_t kStripRows = 24;
+
+// Returns the row stride for a matrix in scratch memory. Rows that are a power of two apart would
+// compete for a few sets of the cache.
+int64_t pitch_of(int64_t columns) {
+  return columns <= 64 ? round_up(columns, kLanes) : round_up(columns, 16) | 16;
+}
+
+// Computes a product in T, which is float or double. The constructor chooses the size of the tiles.
+template <class T>
+class TiledProduct {
+ public:
+  explicit TiledProduct(const Product& product) : product_(product) {
+    const int64_t rows = product.rows, columns = product.columns;
+    tiles_across_ = ceil_div(columns, rows <= kFewRows ? kFewRowsTileColumns : kTileColumns);
+    const int64_t row_bytes = pitch_of(ceil_div(columns, tiles_across_)) * sizeof(T);
+    tiles_down_ = ceil_div(rows, std::max(kSumsBytes / row_bytes, kStripRows));
+    // Few tiles are cut further, along their longer side, until the threads can share them evenly.
+    const int64_t threads = thread_count();
+    while (tile_count() % threads != 0 && tile_count() < 4 * threads) {
+      ++(rows / tiles_down_ > columns / tiles_across_ ? tiles_down_ : tiles_across_);
+    }
+    height_ = std::min(round_up(ceil_div(rows, tiles_down_), kStripRows), rows);
+    width_ = std::min(round_up(ceil_div(columns, tiles_across_), 64), columns);
+    tiles_down_ = ceil_div(rows, height_), tiles_across_ = ceil_div(columns, width_);
+    pitch_ = pitch_of(width_);
+    // The shared dim is cut into blocks of about equal depth.
+    const int64_t deepest = kRightBlockBytes / (round_up(width_, 16) * sizeof(T));
+    const int64_t blocks = ceil_div(product.depth + 1, deepest);
+    block_depth_ =
+        round_up(std::clamp<int64_t>(ceil_div(product.depth, blocks), 1, kRunLength), 16);
+  }
+
+  // Returns null, or an error.
+  const char* run() const {
+    const int64_t tiles_of_sums = product_.depth > kRunLength || product_.bias_data ? 2 : 1;
+    const int64_t scratch_size = (block_depth_ + tiles_of_sums * height_) * pitch_ + strip_size();
+    return for_each_task<T>(tile_count(), height_ * pitch_ * (product_.depth / 16 + 1),
+                            scratch_size,
+                            [&](int64_t tile, T* scratch) { run_tile(tile, scratch); });
+  }
+
+ private:
+  int64_t tile_count() const {
+    return product_.outer * product_.inner * tiles_down_ * tiles_across_;
+  }
+  int64_t strip_size() const { return 2 * kStripRows * pitch_of(block_depth_); }
+
+  View matrix(void* data, const MatrixStrides& strides, int64_t index) const {
+    return View{data, product_.element, strides.row, strides.column}.moved(
+        product_.offset(strides, index));
+  }
+
+  // As `multiply`, for a left operand of any dtype and layout. Each of its elements is broadcast,
+  // so it only has to be of T and in the cache. Where it is not, it passes through `strip`.
+  void multiply_block(View left, View right, View sums, int64_t rows, int64_t columns,
+                      int64_t depth, bool accumulate, T* strip) const {
+    const bool is_transposed = left.column_stride > left.row_stride && rows > 1;
+    const bool in_place = !is_transposed && left.dtype == kDtype<T>;
+    const int64_t strip_rows = is_transposed ? 2 * kStripRows : kStripRows;
+    const View staged =
+        is_transposed ? view_of(strip, strip_rows).transposed() : view_of(strip, pitch_of(depth));
+    for (int64_t row = 0; row < rows; row += strip_rows) {
+      const int64_t count = std::min(strip_rows, rows - row);
+      if (!in_place) copy(left.from(row, 0), staged, count, depth);
+      multiply<T>(in_place ? left.from(row, 0) : staged, right, sums.from(row, 0), count, columns,
+                  depth, accumulate);
+    }
+  }
+
+  void scale(T* tile, int64_t rows, int64_t columns, T factor) const {
+    for (int64_t i = 0; i < rows && factor != 1; ++i) {
+      for (int64_t j = 0; j < columns; ++j) tile[i * pitch_ + j] *= factor;
+    }
+  }
+
+  // `scratch` holds a block of the right operand, a strip of the left one, the tile's total, and an
+  // addend for that: a later run's sums, or the bias.
+  void run_tile(int64_t tile, T* scratch) const {
+    const int64_t index = tile / (tiles_down_ * tiles_across_);
+    const int64_t row = tile % tiles_down_ * height_;
+    const int64_t column = tile / tiles_down_ % tiles_across_ * width_;
+    const int64_t rows = std::min(height_, product_.rows - row);
+    const int64_t columns = std::min(width_, product_.columns - column);
+    const int64_t lanes = round_up(columns, kLanes);
+    const View left = matrix(product_.left_data, product_.left, index).from(row, 0);
+    const View right = matrix(product_.right_data, product_.right, index).from(0, column);
+    T *const right_block = scratch, *const strip = right_block + block_depth_ * pitch_;
+    T *const total = strip + strip_size(), *const addend = total + height_ * pitch_;
+    const auto add_to_total = [&](int64_t addend_pitch) {
+      for (int64_t i = 0; i < rows; ++i) {
+        for (int64_t j = 0; j < columns; ++j) total[i * pitch_ + j] += addend[i * addend_pitch + j];
+      }
+    };
+
+    const bool right_in_place = product_.rows <= kFewRows && right.dtype == kDtype<T> &&
+                                right.column_stride == 1 && lanes == columns;
+    // What the spare lanes hold is dropped, but a denormal there would be slow.
+    if (lanes > columns) std::fill_n(right_block, block_depth_ * pitch_, T(0));
+    if (product_.depth == 0) std::fill_n(total, rows * pitch_, T(0));
+    for (int64_t run_start = 0; run_start < product_.depth; run_start += kRunLength) {
+      const int64_t run_end = std::min(run_start + kRunLength, product_.depth);
+      const View sums = view_of(run_start == 0 ? total : addend, pitch_);
+      for (int64_t k = run_start; k < run_end; k += block_depth_) {
+        const int64_t depth = std::min(block_depth_, run_end - k);
+        const View block = right_in_place ? right.from(k, 0) : view_of(right_block, pitch_);
+        if (!right_in_place) copy(right.from(k, 0), block, depth, columns);
+        multiply_block(left.from(0, k), block, sums, rows, lanes, depth, k > run_start, strip);
+      }
+      if (run_start > 0) add_to_total(pitch_);
+    }
+    scale(total, rows, columns, product_.alpha);
+    if (product_.bias_data) {
+      const View bias = matrix(product_.bias_data, product_.bias, index).from(row, column);
+      const int64_t bias_rows = bias.row_stride == 0 ? 1 : rows;
+      copy(bias, view_of(addend, pitch_), bias_rows, columns);
+      scale(addend, bias_rows, columns, product_.beta);
+      add_to_total(bias.row_stride == 0 ? 0 : pitch_);
+    }
+    const View out = matrix(product_.out_data, product_.out, index).from(row, column);
+    copy(view_of(total, pitch_), out, rows, columns);
+  }
+
+  const Product& product_;
+  int64_t tiles_down_, tiles_across_, height_, width_, block_depth_, pitch_;
+};
+
+// Vectors run along the columns, so the right operand's rows should be contiguous. The wide
+// orientation is taken if they are. Otherwise the tall one is, whose right operand is the smaller
+// one, and so is the cheaper to transpose.
+const char* multiply_in_tiles(Product product) {
+  if (product.columns < product.rows) product.transpose();
+  if (product.right.column != 1) product.transpose();
+  return product.element == Scalar::kF64 ? TiledProduct<double>(product).run()
+                                         : TiledProduct<float>(product).run();
+}
+
+const char* run_tiled(const ProductParams& params, void* const* buffers, void*) {
+  return multiply_in_tiles({params, buffers});
+}
+
+// Group g is matrix g of the inner batch dim, and takes [offsets[g - 1], offsets[g]) of the ragged
+// dim. Rows past the last group are not written.
+const char* run_grouped(const ProductParams& params, void* const* buffers, void*) {
+  const auto* const offsets = static_cast<const int32_t*>(buffers[4]);
+  const bool cuts_rows = params.ragged == Ragged::kRows;
+  for (int64_t group = 0, start = 0; group < params.inner; start = offsets[group++]) {
+    if (offsets[group] < start || offsets[group] > (cuts_rows ? params.rows : params.depth)) {
+      return "grouped_mm: offsets decrease, or leave the matrix";
+    }
+  }
+  for (int64_t group = 0, start = 0; group < params.inner; start = offsets[group++]) {
+    const int64_t row = cuts_rows ? start : 0, k = cuts_rows ? 0 : start;
+    const auto move = [&](void*& data, const MatrixStrides& strides, int64_t i, int64_t j) {
+      data = View{data, params.element, strides.row, strides.column}
+                 .moved(group * strides.inner)
+                 .from(i, j)
+                 .data;
+    };
+    Product product(params, buffers);
+    product.inner = 1;
+    (cuts_rows ? product.rows : product.depth) = offsets[group] - start;
+    if (product.rows == 0 || product.columns == 0) continue;
+    move(product.left_data, params.left, row, k);
+    move(product.right_data, params.right, k, 0);
+    move(product.out_data, params.out, row, 0);
+    if (const char* error = multiply_in_tiles(product)) return error;
+  }
+  return nullptr;
+}
+
+const RegisterLauncher tiled("tiled_product", unpacking<ProductParams, run_tiled>);
+const RegisterLauncher grouped("grouped_product", unpacking<ProductParams, run_grouped>);
+
+}  // namespace
+}  // namespace redux::cpu

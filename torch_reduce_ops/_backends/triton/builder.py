@@ -1,0 +1,60 @@
+"""Builds a program of Triton launches whose arguments are given by name, for kernels that have many."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_reduce_ops._core.program import Argument, ProgramBuilder
+
+from ..gpu import DeviceInfo
+from .launch import Launch, Layout, Pointer, Tiled, Variant
+
+
+class TensorArgument(NamedTuple):
+    """A tensor of the program, and the form in which a kernel takes it."""
+
+    tensor: Argument
+    form: Pointer | Tiled
+    layout: Layout | None = None  # The shape and strides of a Tiled tensor.
+
+
+def pointer(tensor: Argument, dtype: torch.dtype, alignment_bytes: int | None = None) -> TensorArgument:
+    """Returns a tensor as a plain pointer. By default the compiler assumes only an element's alignment."""
+    return TensorArgument(tensor, Pointer(dtype, alignment_bytes or dtype.itemsize))
+
+
+class TritonBuilder(ProgramBuilder):
+    """A ProgramBuilder that can add the launches of Triton kernels, planned for `gpu`."""
+
+    def __init__(self, device: torch.device, gpu: DeviceInfo) -> None:
+        super().__init__(device)
+        self.gpu = gpu
+
+    def launch(
+        self, kernel: Any, programs: int, warps: int, stages: int = 3, asserts: bool = False, **arguments: Any
+    ) -> None:
+        """Adds a launch of `programs` blocks. `warps`, `stages` and `asserts` are those of a Variant.
+
+        `arguments` are named as the kernel's parameters are, and those that it lacks are ignored. A name in
+        capitals is a compile-time constant. A named tuple `<tensor>_strides` stands for one parameter
+        `<tensor>_<field>_stride` for each of its fields.
+        """
+        for name in [name for name in arguments if name.endswith("_strides")]:
+            for dim, stride in arguments[name]._asdict().items():
+                arguments[f"{name.removesuffix('_strides')}_{dim}_stride"] = stride
+        tensors, integers, constants = [], [], []
+        for name in kernel.arg_names:
+            value = arguments[name]
+            if isinstance(value, TensorArgument):
+                tensors.append(value)
+            elif name.isupper():
+                constants.append((name, value))
+            else:
+                integers.append(value)
+        forms = tuple(argument.form for argument in tensors)
+        layouts = [argument.layout for argument in tensors if argument.layout]
+        variant = Variant(kernel, forms, tuple(constants), warps, asserts, stages=stages)
+        launch = Launch(variant, programs, integers, self.gpu.architecture, layouts)
+        self.add_step(launch, *[argument.tensor for argument in tensors])
