@@ -1,5 +1,7 @@
 """With no command: reports the installation, then runs and checks some operators and a small transformer."""
 
+# This is `python -m torch_reduce_ops`, and `--help` prints the docstring. The commands are in _commands/.
+
 from __future__ import annotations
 
 import argparse
@@ -15,6 +17,7 @@ _COMMANDS = {
 
 
 def main() -> int:
+    """Parses the command line, runs the command, and returns the exit status."""
     parser = argparse.ArgumentParser(prog="python -m torch_reduce_ops", description=__doc__)
     commands = parser.add_subparsers(dest="command")
     for name, summary in _COMMANDS.items():
@@ -28,7 +31,8 @@ def main() -> int:
         return check()
     if not args.argv:
         parser.error(f"{args.command} needs a script, or -m and a module")
-    launch("strict" if getattr(args, "strict", False) else args.command, args.argv, args.is_module)
+    mode = "strict" if args.command == "run" and args.strict else args.command
+    launch(mode, args.argv, args.is_module)
 
 
 if __name__ == "__main__":

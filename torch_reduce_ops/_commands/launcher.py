@@ -2,7 +2,8 @@
 
 Usage: python launcher.py {run,strict,audit} {script,module} NAME [ARGS]
 
-It is run by its path, since importing it from the package would import torch before the script does.
+scripts.py runs this file by its path, since importing it from the package would import torch before the
+script does. `run` turns `invariant` on, `strict` does so with `strict=True`, and `audit` reports at exit.
 """
 
 from __future__ import annotations
@@ -26,7 +27,8 @@ from typing import Any
 _PACKAGE = Path(__file__).parents[1]
 
 
-def _load(path: Path) -> Any:
+def _import_by_path(path: Path) -> Any:
+    """Imports one of the package's files without importing the package."""
     spec: Any = importlib.util.spec_from_file_location(f"_torch_reduce_ops_{path.stem}", path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
@@ -34,30 +36,37 @@ def _load(path: Path) -> Any:
 
 
 def _free_the_scripts_globals() -> None:
-    """Python is about to do so too, but only after the switch has gone off. A `__del__` may still compute."""
+    """Frees the script's objects while the switch is still on, since a `__del__` may compute.
+
+    Python frees them at exit too, but only after the switch has been turned off.
+    """
     sys.modules["__main__"] = ModuleType("__main__")
     gc.collect()
 
 
-def _enter(mode: str, until_the_end: ExitStack) -> None:
+def _enter(mode: str, exit_stack: ExitStack) -> None:
+    """Turns the mode on. `exit_stack` closes when the script's body has run."""
     package = sys.modules[_PACKAGE.name]
     if mode == "audit":
-        report = until_the_end.enter_context(package.audit())
-        until_the_end.callback(print, report, flush=True)
+        report = exit_stack.enter_context(package.audit())
+        exit_stack.callback(print, report, flush=True)
     else:
-        package.set_invariant(
-            True, mode == "strict"
-        )  # It stays on for the script's threads and exit handlers.
+        # It is never turned off, so that it holds for the script's threads and exit handlers too.
+        package.set_invariant(True, strict=mode == "strict")
         atexit.register(_free_the_scripts_globals)
 
 
-def _run_as_main(kind: str, name: str) -> None:
-    """The module stays `__main__` after its body has run, so that its threads can pickle its classes."""
+def _run_as_main(name: str, is_module: bool) -> None:
+    """Runs a script as `python NAME` would, or a module as `python -m NAME` would.
+
+    Unlike with `runpy.run_path`, it stays `__main__` after its body has run, so that its threads can still
+    pickle its classes.
+    """
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main)["__builtins__"] = builtins
     run_module_as_main: Any = vars(runpy)["_run_module_as_main"]  # What `python -m` calls.
     path = os.path.join(os.getcwd(), name)
-    if kind == "module":
+    if is_module:
         sys.path.insert(0, os.getcwd())
         run_module_as_main(name)
     elif pkgutil.get_importer(path):  # A folder or an archive with a __main__.py.
@@ -67,19 +76,21 @@ def _run_as_main(kind: str, name: str) -> None:
         sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
         vars(main).update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
         source = Path(path).read_bytes()
+        # `read_code` loads a compiled .pyc file, and returns None for anything else.
         code = pkgutil.read_code(io.BytesIO(source)) or compile(source, path, "exec", dont_inherit=True)
         exec(code, vars(main))
 
 
 def main() -> None:
-    _, mode, kind, *sys.argv = sys.argv
-    sys.path[:] = [each for each in sys.path if Path(each) != Path(__file__).resolve().parent]
+    _, mode, script_or_module, *sys.argv = sys.argv
+    # Python has put this file's folder on the path, where it could hide a module of the script's.
+    sys.path[:] = [entry for entry in sys.path if Path(entry) != Path(__file__).resolve().parent]
     sys.path.append(str(_PACKAGE.parent))  # For a checkout that is not installed.
-    after_import = _load(_PACKAGE / "_core" / "after_import.py").after_import
-    with ExitStack() as until_the_end:
-        after_import(_PACKAGE.name, lambda: _enter(mode, until_the_end))
+    after_import = _import_by_path(_PACKAGE / "_core" / "after_import.py").after_import
+    with ExitStack() as exit_stack:
+        after_import(_PACKAGE.name, lambda: _enter(mode, exit_stack))
         after_import("torch", lambda: importlib.import_module(_PACKAGE.name))
-        _run_as_main(kind, sys.argv[0])
+        _run_as_main(sys.argv[0], is_module=script_or_module == "module")
         if mode == "audit":
             importlib.import_module(_PACKAGE.name)  # A script that never imports torch gets a report too.
 

@@ -1,4 +1,4 @@
-"""`run` and `audit`: hands the process over to launcher.py."""
+"""The commands `run` and `audit`, which replace this process with one that runs launcher.py."""
 
 from __future__ import annotations
 
@@ -9,21 +9,21 @@ from typing import NoReturn
 
 
 def _interpreter_options() -> list[str]:
-    """Those that came before `-m torch_reduce_ops`, such as `-u`."""
-    options = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
-    # The `m` is a word of its own, or ends a word of several options, or has the package's name behind it.
-    last = (
-        options.pop()
-        if sys.orig_argv[-len(sys.argv)] == "torch_reduce_ops"
-        else sys.orig_argv[-len(sys.argv)]
-    )
-    joined = last.removesuffix("torch_reduce_ops").removesuffix("m")
-    return options if joined == "-" or not joined.startswith("-") else [*options, joined]
+    """Returns the options that Python was given before `-m torch_reduce_ops`, such as `-u`."""
+    words = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+    # These end in `-m torch_reduce_ops`. Python also takes `-um torch_reduce_ops` and `-mtorch_reduce_ops`.
+    if words[-1] == "torch_reduce_ops":
+        words.pop()
+    other_flags = words.pop().removesuffix("torch_reduce_ops").removesuffix("m")
+    return [*words, other_flags] if other_flags.startswith("-") and other_flags != "-" else words
 
 
 def launch(mode: str, argv: list[str], is_module: bool) -> NoReturn:
-    """This process has imported torch already. A script may set variables that torch reads on import, such
-    as `OMP_NUM_THREADS`, so it gets a fresh interpreter."""
+    """Runs the script or module `argv[0]` in a fresh interpreter. `mode` is "run", "strict" or "audit".
+
+    This process has imported torch already, but a script may set variables that torch reads on import, such
+    as `OMP_NUM_THREADS`.
+    """
     if not is_module and not Path(argv[0]).exists():
         print(f"python -m torch_reduce_ops: there is no script {argv[0]}", file=sys.stderr)
         sys.exit(2)

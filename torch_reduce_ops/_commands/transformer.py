@@ -1,4 +1,4 @@
-"""A small transformer of torch's own layers, to show what `invariant` does."""
+"""A small transformer made of torch's own layers, with which check.py shows what `invariant` does."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ _VOCABULARY, _WIDTH, _TOKENS, _PADDING = 1000, 256, 100, 13
 
 
 @torch.no_grad()
-def changed_log_probs(device: torch.device) -> str:
-    """How many of a prompt's log-probs change when it is padded on the left, in a batch."""
+def changed_log_probs(device: torch.device) -> Tensor:
+    """Returns whether each of a prompt's log-probs changes when it is padded on the left, and batched."""
     torch.manual_seed(0)
     embedding, head = nn.Embedding(_VOCABULARY, _WIDTH).to(device), nn.Linear(_WIDTH, _VOCABULARY).to(device)
     layers = [
@@ -18,12 +18,12 @@ def changed_log_probs(device: torch.device) -> str:
     ]
 
     def log_probs(tokens: Tensor, padding: int) -> Tensor:
-        places, hidden = torch.arange(tokens.shape[1], device=device), embedding(tokens)
+        """Returns those of the first prompt in the batch, after its padding."""
+        positions, hidden = torch.arange(tokens.shape[1], device=device), embedding(tokens)
+        is_masked = (positions > positions[:, None]) | (positions < padding)  # Later tokens, and the padding.
         for layer in layers:
-            hidden = layer(hidden, (places > places[:, None]) | (places < padding))
-        found: Tensor = head(hidden).log_softmax(-1)
-        return found[0, padding:]
+            hidden = layer(hidden, is_masked)
+        return torch.log_softmax(head(hidden), -1)[0, padding:]
 
     batch = torch.randint(_VOCABULARY, (8, _PADDING + _TOKENS), device=device)
-    changed = log_probs(batch[:1, _PADDING:], 0) != log_probs(batch, _PADDING)
-    return f"{int(changed.sum())} of {changed.numel()}"
+    return log_probs(batch[:1, _PADDING:], 0) != log_probs(batch, _PADDING)

@@ -1,1 +1,4 @@
-"""Dtypes, layouts, recipes and torch's private names. Nothing here knows an operator or a backend."""
+"""The lowest layer: dtypes, layouts, programs, recipes, exchanges between ranks, and torch's private names.
+
+Nothing here knows about a particular operator or backend.
+"""

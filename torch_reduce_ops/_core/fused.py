@@ -1,4 +1,8 @@
-"""Fused multiply-adds, exactly, from torch operators that every device rounds alike."""
+"""Fused multiply-adds, `a * b + c` with one rounding, for the reference backend.
+
+torch has no such operator. These are built from operators that every device rounds alike, so they give the
+bits of the hardware's instruction anywhere.
+"""
 
 from __future__ import annotations
 
@@ -8,35 +12,40 @@ from fractions import Fraction
 import torch
 from torch import Tensor
 
-_SAFE_EXPONENT = 400  # Within it, no step of the float64 method overflows or underflows.
+_SAFE_EXPONENT = 400  # For magnitudes between 2**-400 and 2**400, no step of `fma64` overflows or underflows.
 
 
-def _sum_and_error(a: Tensor, b: Tensor | float) -> tuple[Tensor, Tensor]:
+def _two_sum(a: Tensor, b: Tensor | float) -> tuple[Tensor, Tensor]:
+    """Returns the rounded sum and its exact rounding error, by Knuth's TwoSum."""
     total = a + b
-    from_b = total - a
-    return total, (a - (total - from_b)) + (b - from_b)
+    part_from_b = total - a
+    return total, (a - (total - part_from_b)) + (b - part_from_b)
 
 
-def _sum_to_odd(a: Tensor, b: Tensor | float) -> Tensor:
-    """In float64, rounded to odd, so that rounding it again does no harm."""
-    total, error = _sum_and_error(a, b)
-    even = total.view(torch.int64) & 1 == 0
-    return torch.where(even & (error.abs() > 0), total.nextafter(error * math.inf), total)
+def _add_rounding_to_odd(a: Tensor, b: Tensor | float) -> Tensor:
+    """Adds in float64. If the sum is inexact, returns whichever of its two neighbours has an odd last bit.
+
+    That bit records that something was lost. So a later, coarser rounding is that of the exact sum.
+    """
+    total, error = _two_sum(a, b)
+    is_even = (total.view(torch.int64) & 1) == 0
+    return torch.where(is_even & (error.abs() > 0), total.nextafter(error * math.inf), total)
 
 
 def fma32(a: Tensor, b: Tensor | float, c: Tensor | float) -> Tensor:
-    return _sum_to_odd(a.double() * b, c).float()
+    """Returns `a * b + c` for float32 values, rounded once. Their product is exact in float64."""
+    return _add_rounding_to_odd(a.double() * b, c).float()
 
 
-def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Each has at most 26 digits."""
+def _split_in_halves(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns two terms of `x` with at most 26 significant bits each, so that their products are exact."""
     scaled = x * (2**27 + 1)
     high = scaled - (scaled - x)
     return high, x - high
 
 
-def _fma_of_fractions(a: float, b: float, c: float) -> float:
-    """For finite factors that are not zero."""
+def _fma_with_fractions(a: float, b: float, c: float) -> float:
+    """Returns `a * b + c` from exact rational arithmetic. The factors must be finite and not zero."""
     if not math.isfinite(c):
         return c
     exact = Fraction(a) * Fraction(b) + Fraction(c)
@@ -47,21 +56,27 @@ def _fma_of_fractions(a: float, b: float, c: float) -> float:
 
 
 def fma64(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
-    """By Boldo and Melquiond's method, and with fractions where that would leave the range."""
-    product, (a_high, a_low), (b_high, b_low) = a * b, _halves(a), _halves(b)
-    lost = (((a_high * b_high - product) + a_high * b_low) + a_low * b_high) + a_low * b_low
-    total, error = _sum_and_error(product, c)
-    exact_product = (a == 0) | (b == 0) | ~a.isfinite() | ~b.isfinite()
-    result = torch.where(exact_product, total, total + _sum_to_odd(error, lost))
-    extreme = [x.abs().log2().abs() > _SAFE_EXPONENT for x in (a, b, c)]
-    risky = (extreme[0] | extreme[1] | (extreme[2] & (c != 0))) & ~exact_product
-    terms = (x.expand_as(result)[risky].tolist() for x in (a, b, c))
-    result[risky] = result.new_tensor([*map(_fma_of_fractions, *terms)])
+    """Returns `a * b + c` in float64, rounded once, by Boldo and Melquiond's method.
+
+    The few elements that are too large or too small for it are computed with fractions.
+    """
+    product = a * b
+    a_high, a_low = _split_in_halves(a)
+    b_high, b_low = _split_in_halves(b)
+    product_error = (((a_high * b_high - product) + a_high * b_low) + a_low * b_high) + a_low * b_low
+    total, sum_error = _two_sum(product, c)
+    product_is_exact = (a == 0) | (b == 0) | ~a.isfinite() | ~b.isfinite()
+    result = torch.where(product_is_exact, total, total + _add_rounding_to_odd(sum_error, product_error))
+
+    a_is_extreme, b_is_extreme, c_is_extreme = (x.abs().log2().abs() > _SAFE_EXPONENT for x in (a, b, c))
+    is_unsafe = (a_is_extreme | b_is_extreme | (c_is_extreme & (c != 0))) & ~product_is_exact
+    unsafe_operands = (x.expand_as(result)[is_unsafe].tolist() for x in (a, b, c))
+    result[is_unsafe] = result.new_tensor(list(map(_fma_with_fractions, *unsafe_operands)))
     return result
 
 
 def add_products(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """`total + left @ right`, by one fused multiply-add for each product, in ascending order."""
+    """Returns `total + left @ right`, by a fused multiply-add for each index of the shared dim, in order."""
     fma = fma64 if total.dtype == torch.float64 else fma32
     for column, row in zip(left.double().unbind(-1), right.double().unbind(-2), strict=True):
         total = fma(column.unsqueeze(-1), row.unsqueeze(-2), total)

@@ -1,5 +1,5 @@
-"""Every private name of torch that the package relies on.
+"""Wraps every private name of torch that the package relies on, in one module for each part of torch.
 
-A later torch may lack any of them. So each is looked up for the feature that needs it, and a plain call
-needs none.
+A later torch may lack any of these names. So each is looked up only by the feature that needs it (lookup.py),
+and a plain call of an operator needs none.
 """

@@ -1,4 +1,4 @@
-"""The internals of autograd and torch.func."""
+"""The internals of autograd and of torch.func, for the derivatives of our operators and for `accumulate`."""
 
 from __future__ import annotations
 
@@ -10,39 +10,43 @@ from torch import DispatchKey, Tensor
 from torch.autograd import forward_ad
 from torch.autograd.graph import get_gradient_edge
 
-from torch_reduce_ops._core.swap import Swap, wrapped_attribute
-
+from ..swap import Swap, wrapped_attribute
 from .lookup import KeySet, OpOverload, optional, required
 
 _DERIVATIVES = "derivatives"
 
+# Returns whether the caller is inside a transform of torch.func, such as `vmap` or `grad`.
 transforms_are_active = optional("torch._C:_are_functorch_transforms_active", lambda: True)
 
 
 def forward_mode_is_open() -> bool:
+    """Returns whether the caller is inside `forward_ad.dual_level`."""
     return getattr(forward_ad, "_current_level", 0) >= 0
 
 
 def forward_mode_may_be_on() -> bool:
+    """Returns whether any tensor could have a tangent. It is much quicker than asking each tensor."""
     return forward_mode_is_open() or transforms_are_active()
 
 
-_unpack_dual = optional("torch:_unpack_dual", forward_ad.unpack_dual)  # It is only quicker.
+_unpack_dual = optional("torch:_unpack_dual", forward_ad.unpack_dual)  # The private one is only quicker.
 
 
 def has_tangent(tensor: torch.Tensor) -> bool:
-    return _unpack_dual(tensor, level=0)[1] is not None
+    _, tangent = _unpack_dual(tensor, level=0)
+    return tangent is not None
 
 
 def primal_of(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    """Returns the tensor without its tangent."""
     return None if tensor is None else forward_ad.unpack_dual(tensor, level=0).primal
 
 
-_only_a_device_left: dict[int, bool] = {}
+_only_a_device_left: dict[int, bool] = {}  # The answers so far, by the bits of the key set.
 
 
 def only_a_device_is_left(keyset: KeySet) -> bool:
-    """Whether nothing (a mode, a subclass, a lazy flag) stands between autograd and the real kernel."""
+    """Returns whether no mode, subclass or lazy flag stands between autograd and the device's kernel."""
     bits = keyset.raw_repr()  # type: ignore[attr-defined]
     if bits not in _only_a_device_left:
         below = keyset.remove(DispatchKey.AutogradFunctionality).remove(DispatchKey.ADInplaceOrView)
@@ -51,13 +55,18 @@ def only_a_device_is_left(keyset: KeySet) -> bool:
 
 
 def call_below_autograd(op: OpOverload, keyset: KeySet, *args: Any, **kwargs: Any) -> Any:
+    """From an operator's Autograd kernel, passes the call on to the next of its dispatch keys."""
     feature = "derivatives, tracing and tensor subclasses"
     with required(feature, "torch._C:_AutoDispatchBelowAutograd")():
         return op.redispatch(keyset & required(feature, "torch._C:_after_autograd_keyset"), *args, **kwargs)
 
 
 class SingleLevelFunction(optional("torch.autograd.function:_SingleLevelFunction", object)):  # type: ignore[misc]
-    """An autograd.Function for an Autograd kernel, which sees one level of torch.func at a time."""
+    """An autograd.Function for use inside an operator's Autograd kernel.
+
+    Nested transforms of torch.func each call that kernel in turn. So unlike a plain Function, this one must
+    record its node for the current transform only.
+    """
 
     @classmethod
     def apply_at_one_level(cls, *args: Any) -> Any:
@@ -69,11 +78,12 @@ class SingleLevelFunction(optional("torch.autograd.function:_SingleLevelFunction
 
     @staticmethod
     def _compiled_autograd_key(ctx: Any) -> tuple[int]:
+        """Returns the node's cache key for compiled autograd, as a plain Function does."""
         return (ctx._autograd_function_id,)
 
 
 def backward_will_reach(node: Any) -> bool:
-    """Inside a backward: whether it wants the gradient that flows to this node of the graph."""
+    """Returns whether the running backward needs the gradient that flows to this node of the graph."""
     try:
         return bool(required(_DERIVATIVES, "torch._C:_will_engine_execute_node")(node))
     except RuntimeError:  # It refuses a leaf whose gradient `torch.autograd.grad` will return.
@@ -81,35 +91,45 @@ def backward_will_reach(node: Any) -> bool:
 
 
 def forward_mode_is_enabled() -> bool:
+    """Returns the setting that is to tangents what `torch.is_grad_enabled()` is to gradients."""
     return bool(required(_DERIVATIVES, "torch._C:_is_fwd_grad_enabled")())
 
 
 def forward_mode(enabled: bool) -> Any:
-    """A Function's methods run with it off, but an outer torch.func transform needs it."""
+    """Returns a context manager that turns the propagation of tangents on or off.
+
+    A Function's methods run with it off, but an outer transform of torch.func needs it on.
+    """
     return required(_DERIVATIVES, "torch.autograd.forward_ad:_set_fwd_grad_enabled")(enabled)
 
 
 def function_may_return_a_view(tensor: torch.Tensor) -> bool:
-    """An autograd.Function may not under `functionalize`, or if `vectorize=True` has batched its tangent."""
+    """Returns whether an autograd.Function may return a view of this input.
+
+    It may not under `functionalize`, or if `vectorize=True` has batched the input's tangent.
+    """
     functorch = required(_DERIVATIVES, "torch._C:_functorch")
     if transforms := functorch.get_interpreter_stack():
-        return all(each.key() != functorch.TransformType.Functionalize for each in transforms)
+        return all(transform.key() != functorch.TransformType.Functionalize for transform in transforms)
     tangent = forward_ad.unpack_dual(tensor).tangent
     return tangent is None or not functorch.is_legacy_batchedtensor(tangent)
 
 
 def before_each_backward(notify: Callable[[Iterator[Tensor]], None]) -> Swap:
-    """While it is held, `notify` gets the leaves to whose `.grad` a backward is about to add."""
+    """Returns a swap that, while it is held, tells `notify` whose `.grad` each backward is about to change."""
 
+    # Its parameters are those of torch's `_engine_run_backward`.
     @torch._disable_dynamo  # type: ignore[attr-defined]
-    def look(roots: Any, grads: Any, retain: bool, create: bool, inputs: Any, **options: Any) -> None:
-        notify((each for each in inputs if isinstance(each, Tensor)) if inputs else _leaves(roots))
+    def report_leaves(
+        roots: Any, grads: Any, retain: bool, create: bool, inputs: Any, **options: Any
+    ) -> None:
+        notify((input for input in inputs if isinstance(input, Tensor)) if inputs else _leaves(roots))
 
-    def wrap(run: Callable[..., Any]) -> Callable[..., Any]:
+    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         def run_backward(*args: Any, **options: Any) -> Any:
-            if options.get("accumulate_grad"):
-                look(*args, **options)
-            return run(*args, **options)
+            if options.get("accumulate_grad"):  # It is false for `torch.autograd.grad`.
+                report_leaves(*args, **options)
+            return original(*args, **options)
 
         return run_backward
 
@@ -117,15 +137,16 @@ def before_each_backward(notify: Callable[[Iterator[Tensor]], None]) -> Swap:
 
 
 def _leaves(roots: Sequence[Any]) -> Iterator[Tensor]:
-    edges = [each for each in roots if not isinstance(each, Tensor)]
-    edges += [get_gradient_edge(each) for each in roots if isinstance(each, Tensor) and each.requires_grad]
-    waiting = [each.node for each in edges]
-    seen = set(waiting)
-    while waiting:
-        node = waiting.pop()
+    """Yields the leaves of the graph behind `roots`, each of which is a tensor or a GradientEdge."""
+    edges = [root for root in roots if not isinstance(root, Tensor)]
+    edges += [get_gradient_edge(root) for root in roots if isinstance(root, Tensor) and root.requires_grad]
+    to_visit = [edge.node for edge in edges]
+    seen = set(to_visit)
+    while to_visit:
+        node = to_visit.pop()
         if isinstance(node, torch._C._functions.AccumulateGrad):
             yield node.variable
-        for following, _ in node.next_functions:
-            if following is not None and following not in seen:
-                seen.add(following)
-                waiting.append(following)
+        for next_node, _ in node.next_functions:
+            if next_node is not None and next_node not in seen:
+                seen.add(next_node)
+                to_visit.append(next_node)

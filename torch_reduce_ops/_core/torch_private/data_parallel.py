@@ -1,4 +1,9 @@
-"""The internals of DDP, FSDP2 and the other wrappers for data parallelism."""
+"""The internals of DDP, FSDP2 and torch's other wrappers for data parallelism, for `distributed.accumulate`.
+
+FSDP2 keeps parameters in groups, each of which it gathers and reduces together. Each parameter exists twice.
+The sharded one is a DTensor, which the optimizer holds. The unsharded one is gathered for the forward, and
+gets the gradient.
+"""
 
 from __future__ import annotations
 
@@ -12,9 +17,9 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from torch_reduce_ops._core.swap import Swap, wrapped_attribute
+from ..swap import Swap, wrapped_attribute
 
-# With one of these options, DDP sends gradients even under `no_sync`. The values name its attributes.
+# With one of these options, DDP sends gradients even under `no_sync`. The values name DDP's attributes.
 _DDP_OPTIONS_THAT_SEND = {
     "static_graph": "static_graph",
     "delay_all_reduce_named_params": "_delay_all_reduce_params",
@@ -22,14 +27,14 @@ _DDP_OPTIONS_THAT_SEND = {
 }
 
 
-def unknown_wrappers(model: nn.Module) -> Iterator[str]:
-    """Names whatever in `model` handles gradients by itself, in a way that we cannot take over."""
-    composable = getattr(sys.modules.get("torch.distributed._composable.replicate"), "DDP", ())
+def unsupported_wrappers(model: nn.Module) -> Iterator[str]:
+    """Yields the name of whatever in `model` handles gradients by itself, in a way we cannot take over."""
+    composable_ddp = getattr(sys.modules.get("torch.distributed._composable.replicate"), "DDP", ())
     for module in model.modules():
         if isinstance(module, DistributedDataParallel):
             options = _DDP_OPTIONS_THAT_SEND.items()
-            yield from (f"DDP with {name}" for name, attribute in options if getattr(module, attribute))
-        elif isinstance(module, composable):
+            yield from (f"DDP with {option}" for option, attribute in options if getattr(module, attribute))
+        elif isinstance(module, composable_ddp):
             yield "the composable `replicate`"
         elif isinstance(module, nn.DataParallel) or hasattr(type(module), "no_sync"):
             yield type(module).__name__
@@ -40,7 +45,13 @@ def unknown_wrappers(model: nn.Module) -> Iterator[str]:
             yield "an optimizer that steps in the backward"
 
 
+def ddp_wrappers(model: nn.Module) -> list[DistributedDataParallel]:
+    return [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
+
+
 def before_each_ddp_forward(check: Callable[[DistributedDataParallel], None]) -> Swap:
+    """Returns a swap that, while it is held, passes each DDP wrapper to `check` before its forward."""
+
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         @torch._disable_dynamo  # type: ignore[attr-defined]
         def pre_forward(wrapper: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
@@ -53,8 +64,8 @@ def before_each_ddp_forward(check: Callable[[DistributedDataParallel], None]) ->
 
 
 @contextmanager
-def ddp_silenced(wrapper: Any) -> Iterator[None]:
-    """Its forward and backward then send nothing, so ranks may run different numbers of them."""
+def ddp_without_sync(wrapper: Any) -> Iterator[None]:
+    """Keeps DDP's forward and backward from sending anything, so ranks may run different numbers of them."""
     # An earlier step may have left it about to rebuild its buckets, or to average the next backward.
     wrapper.reducer._reset_state()
     wrapper.require_forward_param_sync = False
@@ -62,78 +73,80 @@ def ddp_silenced(wrapper: Any) -> Iterator[None]:
         yield
 
 
-def fsdp_groups(model: nn.Module) -> list[Any]:
-    """Each holds the parameters that FSDP2 gathers together. They are left ready for a new step."""
-    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
-    states = [each._get_fsdp_state() for each in model.modules() if isinstance(each, kind)]  # type: ignore[operator]
-    for state in states:  # After a step that failed, each rank stands at another point of it.
-        if state._is_root and hasattr(state, "_reset_iter_state"):
-            state._reset_iter_state()
-    groups = [
-        group
-        for each in states
-        for group in getattr(each, "_fsdp_param_groups", None) or [each._fsdp_param_group]
-    ]
-    found = [*dict.fromkeys(filter(None, groups))]
-    for group in found:
-        group._to_sharded()  # A forward that failed, or had no backward, leaves parameters whole.
-    return found
+def reset_fsdp_groups(model: nn.Module) -> list[Any]:
+    """Makes FSDP2 ready for a new step, and returns the model's groups. A model without FSDP2 has none."""
+    fsdp_module: Any = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    groups: list[Any] = []
+    for module in model.modules():
+        if isinstance(module, fsdp_module):
+            state = module._get_fsdp_state()
+            if state._is_root and hasattr(state, "_reset_iter_state"):
+                state._reset_iter_state()  # After a step that failed, each rank is at another point of it.
+            groups += getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    groups = list(dict.fromkeys(filter(None, groups)))
+    for group in groups:
+        group._to_sharded()  # A forward that failed, or had no backward, leaves parameters unsharded.
+    return groups
 
 
 def fsdp_process_group(group: Any) -> Any:
-    """`replicate_with_fsdp` uses FSDP2's machinery, but shards nothing."""
+    """Returns the ranks that share a group. `replicate_with_fsdp` uses FSDP2's code, but shards nothing."""
     mesh = group.mesh_info
     return mesh.replicate_process_group if mesh.shard_mesh_dim is None else mesh.shard_process_group
 
 
-def fsdp_gathered_parameters(group: Any) -> list[nn.Parameter]:
-    """The whole ones, which the forward uses. Each is made when it is first gathered."""
-    return [each._unsharded_param for each in group.fsdp_params if hasattr(each, "_unsharded_param")]
+def fsdp_unsharded_parameters(groups: Sequence[Any]) -> list[nn.Parameter]:
+    """Returns the unsharded parameters that exist so far. Each is made when it is first gathered."""
+    entries = [entry for group in groups for entry in group.fsdp_params]
+    return [entry._unsharded_param for entry in entries if hasattr(entry, "_unsharded_param")]
 
 
-def fsdp_parameters(group: Any) -> list[nn.Parameter]:
-    """The sharded ones, which the optimizer holds."""
-    for each in group.fsdp_params if group.is_sharded else ():
-        each.reset_sharded_param()  # Loading a state may have replaced it.
-    return [each.sharded_param for each in group.fsdp_params]
+def fsdp_sharded_parameters(groups: Sequence[Any]) -> Iterator[Any]:
+    """Yields the sharded parameters."""
+    for group in groups:
+        for entry in group.fsdp_params:
+            if group.is_sharded:
+                entry.reset_sharded_param()  # Loading a state dict may have replaced it.
+            yield entry.sharded_param
 
 
-def fsdp_taken_gradients(group: Any) -> dict[nn.Parameter, torch.Tensor | None]:
-    """The whole ones, by sharded parameter. FSDP2 no longer has them."""
-    found = {}
-    for each in group.fsdp_params:
-        whole = getattr(each, "_unsharded_param", None)
-        found[each.sharded_param] = None if whole is None else whole.grad
-        if whole is not None:
-            whole.grad = None
-    return found
+def take_fsdp_gradients(group: Any) -> dict[nn.Parameter, torch.Tensor | None]:
+    """Takes the unsharded gradients away from FSDP2, and returns them by sharded parameter."""
+    grads = dict.fromkeys(entry.sharded_param for entry in group.fsdp_params)
+    for entry in group.fsdp_params:
+        if hasattr(entry, "_unsharded_param"):
+            grads[entry.sharded_param], entry._unsharded_param.grad = entry._unsharded_param.grad, None
+    return grads
 
 
 @contextmanager
 def fsdp_intercepted(
-    groups: Sequence[Any], before_gathering: Callable[[int], None], take: Callable[..., None]
+    groups: Sequence[Any], before_all_gather: Callable[[int], None], reduce_gradients: Callable[..., None]
 ) -> Iterator[None]:
-    """`take` gets a group's index, its whole gradients and their dtypes. FSDP2 then has none to reduce.
+    """Calls `before_all_gather` before FSDP2 gathers a group, and `reduce_gradients` after its backward.
+
+    Both get the group's index. The second also gets the unsharded gradients and the parameters' compute
+    dtypes, each by sharded parameter. FSDP2 is then left with no gradient to reduce.
 
     `set_custom_reduce_scatter` would not do: it is not told whose gradients it has, nor called on one rank.
     """
 
     def unshard(group: Any, *args: Any, **kwargs: Any) -> Any:
-        before_gathering(groups.index(group))
+        before_all_gather(groups.index(group))
         return type(group).unshard(group, *args, **kwargs)
 
     @torch.compiler.disable
     @torch.no_grad()
     def post_backward(group: Any, *args: Any) -> Any:
-        dtypes = {each.sharded_param: each.param_dtype for each in group.fsdp_params}
-        take(groups.index(group), fsdp_taken_gradients(group), dtypes)
+        dtypes = {entry.sharded_param: entry.param_dtype for entry in group.fsdp_params}
+        reduce_gradients(groups.index(group), take_fsdp_gradients(group), dtypes)
         return type(group).post_backward(group, *args)
 
     for group in groups:
-        fsdp_taken_gradients(group)  # Those of a backward that failed, or was not synchronized.
-        for each in group.fsdp_params:
-            if each.unsharded_accumulated_grad is not None:  # In torch 2.16 it only mirrors those.
-                each.unsharded_accumulated_grad = None
+        take_fsdp_gradients(group)  # This drops those of a backward that failed, or was not synchronized.
+        for entry in group.fsdp_params:
+            if entry.unsharded_accumulated_grad is not None:  # In torch 2.16 it only mirrors those.
+                entry.unsharded_accumulated_grad = None
         group.unshard, group.post_backward = partial(unshard, group), partial(post_backward, group)
     try:
         yield

@@ -1,4 +1,4 @@
-"""Finds a private name, or says which feature is lost without it."""
+"""Looks up private names of torch, so that a missing one breaks only the feature that needs it."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ KeySet = torch.DispatchKeySet
 
 
 class TorchLacksError(RuntimeError):
+    """Says which private name this version of torch lacks, and which of our features needs it."""
+
     def __init__(self, feature: str, name: str) -> None:
         super().__init__(
             f"torch_reduce_ops needs {name} for {feature}, and torch {torch.__version__} lacks it. "
@@ -24,7 +26,7 @@ class TorchLacksError(RuntimeError):
 
 
 def optional(name: str, otherwise: Any = None) -> Any:
-    """`name` is "module:attribute"."""
+    """Returns the object named "module:attribute", or `otherwise` if this torch lacks it."""
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError):
@@ -33,13 +35,14 @@ def optional(name: str, otherwise: Any = None) -> Any:
 
 @cache
 def required(feature: str, name: str) -> Any:
-    found = optional(name)
-    if found is None:
+    """Returns the object named "module:attribute". If this torch lacks it, the error names `feature`."""
+    if (value := optional(name)) is None:
         raise TorchLacksError(feature, name.replace(":", "."))
-    return found
+    return value
 
 
 def required_attribute(feature: str, owner: Any, name: str) -> Any:
+    """Returns a private attribute of one of torch's objects. If it is missing, the error names `feature`."""
     try:
         return getattr(owner, name)
     except AttributeError:

@@ -1,1 +1,5 @@
-"""Reductions over a dim that is cut across ranks."""
+"""`distributed.accumulate`, which sums microbatches' gradients in the fixed order on any number of ranks.
+
+accumulate.py runs the loop. replicated.py sums the gradients of a plain or DDP model, and sharded.py those of
+a model under FSDP2. Both keep their running sums in an `OpenTree` (open_tree.py).
+"""

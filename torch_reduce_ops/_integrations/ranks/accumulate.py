@@ -1,4 +1,4 @@
-"""The loop of `distributed.accumulate`, and what keeps an unfinished one from training."""
+"""The loop of `distributed.accumulate`, and the guard that stops an optimizer after an unfinished loop."""
 
 from __future__ import annotations
 
@@ -16,98 +16,100 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torch_reduce_ops._core.exchange import Ranks
-from torch_reduce_ops._core.torch_private.data_parallel import (
-    fsdp_gathered_parameters,
-    fsdp_groups,
-    fsdp_process_group,
-    unknown_wrappers,
-)
+from torch_reduce_ops._core.torch_private import data_parallel
 
-from .replicated import Replicated, grad_dtype
-from .sharded import Sharded
-from .strays import Strays
+from .replicated import ReplicatedSum, grad_dtype
+from .sharded import ShardedSum
+from .strays import StrayDetector
 
 Loop = Generator[int, None, None]
 
 
 class _LeftEarlyError(RuntimeError):
-    pass
+    """Tells the other ranks that this one has left the loop. It never reaches this rank's user."""
 
 
-class _Guard:
-    """A generator cannot raise at a `break`. So the optimizer's next step does, unless the loop has ended."""
+class _StepGuard:
+    """Makes an optimizer's step raise while the model's last loop is unfinished.
+
+    A generator cannot raise at the user's `break`, so the next step does. A loop that ends removes the guard.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = weakref.ref(model)
         self.loop: weakref.ref[Loop] | None = None
-        self._hook = register_optimizer_step_pre_hook(self._before_step)
-        self.remove = weakref.finalize(model, self._hook.remove)
+        self.remove = weakref.finalize(model, register_optimizer_step_pre_hook(self._before_step).remove)
 
-    def close(self) -> None:
-        """A variable may keep an abandoned loop open, while the other ranks wait to hear from it."""
+    def close_loop(self) -> None:
+        """Closes an abandoned loop that a variable keeps alive. The other ranks wait to hear from it."""
         if self.loop and (loop := self.loop()):
             loop.close()
 
     def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        model, stepped = self._model(), {each for group in optimizer.param_groups for each in group["params"]}
+        model = self._model()
+        stepped = {parameter for group in optimizer.param_groups for parameter in group["params"]}
         if model is None or stepped.isdisjoint(model.parameters()):
             return
-        self.close()
-        if any(map(callable, (*args[1:], kwargs.get("closure")))):  # It will compute new gradients.
+        self.close_loop()
+        if any(map(callable, (*args[1:], kwargs.get("closure")))):  # A closure will compute new gradients.
             return
-        if all(each.grad is None for each in model.parameters()):  # Else another backward has run since.
+        # Closing the loop cleared the gradients, so any that exist come from a later backward.
+        if all(parameter.grad is None for parameter in model.parameters()):
             raise RuntimeError(
                 "the loop over distributed.accumulate did not end, so there are no gradients to step with"
             )
 
 
-_guards = weakref.WeakKeyDictionary[nn.Module, _Guard]()
+_guards = weakref.WeakKeyDictionary[nn.Module, _StepGuard]()
 
 
 def _fingerprint(model: nn.Module) -> str:
+    """Returns a short hash of the parameters' shapes and dtypes, and of which ones are trained."""
     parameters = [
-        (tuple(each.shape), each.dtype, each.requires_grad and grad_dtype(each))
-        for each in model.parameters()
+        (tuple(parameter.shape), parameter.dtype, parameter.requires_grad and grad_dtype(parameter))
+        for parameter in model.parameters()
     ]
     return hashlib.sha256(repr(parameters).encode()).hexdigest()[:16]
 
 
-def _group_of(model: Any, group: dist.ProcessGroup | None) -> Any:
-    if group is not None or not isinstance(model, nn.Module):
-        return group
-    if sharded := fsdp_groups(model):
-        return fsdp_process_group(sharded[0])
-    wrappers = [each for each in model.modules() if isinstance(each, nn.parallel.DistributedDataParallel)]
-    return wrappers[0].process_group if wrappers else None
+def _default_group(model: nn.Module, fsdp_groups: list[Any]) -> Any:
+    """Returns the process group of the model's FSDP2 or DDP wrapper, or None if it has neither."""
+    if fsdp_groups:
+        return data_parallel.fsdp_process_group(fsdp_groups[0])
+    return next((wrapper.process_group for wrapper in data_parallel.ddp_wrappers(model)), None)
 
 
-def _talking(model: Any, group: Any, gate: str | None = None) -> AbstractContextManager[Ranks | None]:
+def _collective_call(model: nn.Module, group: Any, gate: str | None = None) -> AbstractContextManager[Any]:
+    """Returns a context that gives a `Ranks`, or None in a program that has no process group."""
     if group is None and not (dist.is_available() and dist.is_initialized()):
         return nullcontext()
-    first = next(model.parameters(), None) if isinstance(model, nn.Module) else None
-    return Ranks(group, first, gate)
+    return Ranks(group, next(model.parameters(), None), gate)
 
 
-def _loop(model: nn.Module, way: Replicated | Sharded, group: Any, gate: str | None) -> Loop:
+def _loop(
+    model: nn.Module,
+    gradient_sum: ReplicatedSum | ShardedSum,
+    strays: StrayDetector,
+    collective_call: AbstractContextManager[Any],
+) -> Loop:
+    """Yields -1 and then this rank's microbatches. At the end it puts each sum in its parameter's `.grad`."""
     model.zero_grad()
-    groups = fsdp_groups(model)
-    strays = Strays(model, lambda: (each for group in groups for each in fsdp_gathered_parameters(group)))
     try:
-        with _talking(model, group, gate) as ranks:
+        with collective_call as ranks:
             try:
-                yield -1  # For `start`. A generator that has not begun could not report being dropped.
-                with strays.watching(), closing(way.microbatches(ranks)) as indices:
+                yield -1  # `start` takes this. A generator that has not begun could not report being dropped.
+                with strays.watching(), closing(gradient_sum.microbatches(ranks)) as indices:
                     for index in indices:
                         yield index
                         strays.check_microbatch()
             except GeneratorExit:
                 raise _LeftEarlyError("it left the loop over distributed.accumulate early") from None
-            gradients = way.gradients(ranks)
+            gradients = gradient_sum.finish(ranks)
     except _LeftEarlyError:
         return
     finally:
         model.zero_grad()
-    if all(grad is None for grad in gradients.values()):
+    if not gradients:
         warnings.warn(
             "distributed.accumulate: no microbatch gave a gradient. Run each backward before taking the "
             "next index, so not over list(accumulate(...))",
@@ -119,32 +121,45 @@ def _loop(model: nn.Module, way: Replicated | Sharded, group: Any, gate: str | N
         guard.remove()
 
 
+def _check_arguments(model: object, microbatches: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"distributed.accumulate: model must be a torch.nn.Module, but got {model!r:.80}")
+    if isinstance(microbatches, bool) or not isinstance(microbatches, numbers.Integral):
+        raise TypeError(f"distributed.accumulate: microbatches must be an int, but got {microbatches!r:.80}")
+    if microbatches < 1:
+        raise ValueError(f"distributed.accumulate: microbatches must be positive, but got {microbatches}")
+
+
 def start(model: nn.Module, microbatches: int, group: dist.ProcessGroup | None) -> Iterator[int]:
-    if isinstance(model, nn.Module) and model in _guards:
-        _guards[model].close()
-    if isinstance(model, nn.Module) and (wrapper := next(unknown_wrappers(model), None)):
+    """Checks the call on every rank, and returns its loop."""
+    # A wrong `model` is refused inside the collective call, so that the other ranks raise too.
+    module = model if isinstance(model, nn.Module) else nn.Module()
+    if module in _guards:
+        _guards[module].close_loop()
+    if wrapper := next(data_parallel.unsupported_wrappers(module), None):
         raise ValueError(
             f"distributed.accumulate cannot sum the gradients of a model under {wrapper}. It takes a plain "
             "module, DDP, FSDP2 (fully_shard) and replicate_with_fsdp"
         )
-    group, gate = _group_of(model, group), None
-    with _talking(model, group) as ranks:
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"distributed.accumulate: model must be a torch.nn.Module, but got {model!r:.80}")
-        if isinstance(microbatches, bool) or not isinstance(microbatches, numbers.Integral):
-            raise TypeError(
-                f"distributed.accumulate: microbatches must be an int, but got {microbatches!r:.80}"
-            )
-        if microbatches < 1:
-            raise ValueError(f"distributed.accumulate: microbatches must be positive, but got {microbatches}")
-        way = (Sharded if fsdp_groups(model) else Replicated)(model, int(microbatches), ranks)
+    fsdp_groups = data_parallel.reset_fsdp_groups(module)
+    group = _default_group(module, fsdp_groups) if group is None else group
+    gate = None
+    with _collective_call(module, group) as ranks:
+        _check_arguments(model, microbatches)
+        count = int(microbatches)
+        gradient_sum = (
+            ShardedSum(model, fsdp_groups, count, ranks)
+            if fsdp_groups
+            else ReplicatedSum(model, count, ranks)
+        )
         if ranks:
-            count, shapes = int(microbatches), _fingerprint(model)
-            ranks.describe({"function": "accumulate", "number of microbatches": count, "model": shapes})
+            ranks.describe(
+                {"function": "accumulate", "number of microbatches": count, "model": _fingerprint(model)}
+            )
             gate = ranks.new_gate()
     if model not in _guards:
-        _guards[model] = _Guard(model)
-    loop = _loop(model, way, group, gate)
+        _guards[model] = _StepGuard(model)
+    loop = _loop(model, gradient_sum, StrayDetector(model, fsdp_groups), _collective_call(model, group, gate))
     next(loop)
     _guards[model].loop = weakref.ref(loop)
     return loop

@@ -1,55 +1,55 @@
-"""A sum in the fixed order whose terms come one at a time."""
+"""A sum in the fixed order whose terms arrive one at a time. _core/subtrees.py explains subtrees."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from torch_reduce_ops._core.dtypes import widened
 from torch_reduce_ops._core.recipe import CHUNK
-from torch_reduce_ops._core.subtrees import Subtrees
+from torch_reduce_ops._core.subtrees import Subtrees, join, split
 
 
-def _add(left: Tensor | None, right: Tensor | None) -> Tensor | None:
-    if left is None or right is None:
-        return right if left is None else left
-    return left.add_(right)
+def _add_to_left(left: Tensor | None, right: Tensor | None) -> Tensor | None:
+    if left is None:
+        return right
+    return left if right is None else left.add_(right)
 
 
 class OpenTree:
-    """Holds only the subtrees that are not yet joined. None stands for zeros."""
+    """A running sum of the terms from position `start` on. A term or total of None stands for zeros.
+
+    Two sibling subtrees are added as soon as both are complete, as a binary counter carries. So after n terms
+    it holds about log2(n) totals.
+    """
 
     def __init__(self, start: int = 0) -> None:
-        self.end = start
+        self.end = start  # The position of the next term.
         self.subtrees: list[tuple[Subtrees, Tensor | None]] = []
 
-    def push(self, total: Tensor | None, size: int = 1) -> None:
-        """The next term, or the total of the next whole subtree. The caller may reuse its memory."""
-        given, start, self.end = total, self.end, self.end + size
+    def push(self, term: Tensor | None, size: int = 1) -> None:
+        """Adds the next term, or the total of the next subtree of `size` terms. The tensor is not kept."""
+        start, total = self.end, term
+        self.end += size
+        # A subtree is a right sibling if its start is an odd multiple of its size.
         while size < CHUNK and start % (2 * size) and self.subtrees and self.subtrees[-1][0].size == size:
-            start, size, total = start - size, 2 * size, _add(self.subtrees.pop()[1], total)
-        if total is given and total is not None:
+            _, left_total = self.subtrees.pop()
+            start, size, total = start - size, 2 * size, _add_to_left(left_total, total)
+        if total is term and total is not None:
             total = total.to(widened(total.dtype), copy=True)
         self.subtrees.append((Subtrees(start, size), total))
 
     def finish(self, dtype: torch.dtype) -> Tensor | None:
-        """For a tree that started at 0. It is empty afterwards."""
-        total = None
-        while self.subtrees and self.subtrees[-1][0].size < CHUNK:
-            total = _add(self.subtrees.pop()[1], total)
-        chunks, self.subtrees = [each for _, each in self.subtrees], []
-        total = functools.reduce(_add, [*chunks, total])
-        # The order starts from +0.0, which a total of -0.0 shows.
+        """Returns the sum of a tree that started at 0, rounded to `dtype`, and empties the tree."""
+        total = functools.reduce(_add_to_left, join(self.subtrees, _add_to_left), None)
+        self.subtrees = []
+        # The fixed order starts from +0.0, which turns a total of -0.0 into +0.0.
         return None if total is None else (total + 0.0).to(dtype)
 
 
-def sizes_of_subtrees(share: Iterable[int]) -> list[int]:
-    """Those that an OpenTree holds after these consecutive terms."""
-    tree = None
-    for index in share:
-        tree = tree or OpenTree(index)
-        tree.push(None)
-    return [part.size for part, _ in tree.subtrees] if tree else []
+def sizes_of_subtrees(terms: range) -> list[int]:
+    """Returns the sizes of the subtrees that an OpenTree holds once it has been given these terms."""
+    parts = split(terms.start, terms.stop, length=terms.stop + 1)  # The row goes on after them.
+    return [part.size for part in parts for _ in range(part.count)]

@@ -10,41 +10,54 @@ from torch_reduce_ops._operators.groups.functions import group_reduce
 
 
 class SparseRows:
-    """Remembers which rows the gradients named. One that sums to zero must stay: SparseAdam steps it."""
+    """Makes gradients dense for summing, and remembers which rows the sparse ones had.
+
+    A row is one index into a gradient's sparse dims. The sum's nonzeros would not tell which rows to keep,
+    since SparseAdam also steps a row whose sum is zero.
+    """
 
     def __init__(self) -> None:
-        self._named: dict[nn.Parameter, Tensor] = {}
-        self._dense: set[nn.Parameter] = set()
+        self._row_masks: dict[nn.Parameter, Tensor] = {}
+        self._had_dense_gradient: set[nn.Parameter] = set()
 
-    def dense(self, parameter: nn.Parameter, grad: Tensor) -> Tensor:
-        """One microbatch's gradient. Entries for the same row are summed in the fixed order."""
+    def to_dense(self, parameter: nn.Parameter, grad: Tensor) -> Tensor:
+        """Returns a microbatch's gradient as a dense tensor. Repeated rows are summed in the fixed order."""
         if not grad.is_sparse:
-            self._dense.add(parameter)
+            self._had_dense_gradient.add(parameter)
             return grad.to_dense()
-        rows, indices = self._rows(parameter, grad.sparse_dim()), grad._indices()
-        places = torch.zeros_like(indices[0])
-        for size, index in zip(rows.shape, indices, strict=True):
-            places = places * size + index
-        rows.view(-1).index_fill_(0, places, True)
-        return group_reduce("sum", grad._values(), places, rows.numel()).view(grad.shape)
+        row_mask, indices = self._row_mask(parameter, grad.sparse_dim()), grad._indices()
+        flat_rows = torch.zeros_like(indices[0])
+        for size, index in zip(row_mask.shape, indices, strict=True):
+            flat_rows = flat_rows * size + index
+        row_mask.view(-1).index_fill_(0, flat_rows, True)
+        return group_reduce("sum", grad._values(), flat_rows, row_mask.numel()).view(grad.shape)
 
-    def restored(self, sums: dict[nn.Parameter, Tensor], ranks: Ranks | None) -> dict[nn.Parameter, Tensor]:
-        """As in torch, a sum is sparse if all of its terms were."""
-        dense = [each in self._dense for each in sums]
-        for parameter, is_dense in zip(sums, ranks.any_of(dense) if ranks else dense, strict=True):
+    def restore_sparsity(
+        self, sums: dict[nn.Parameter, Tensor], ranks: Ranks | None
+    ) -> dict[nn.Parameter, Tensor]:
+        """Returns `sums`, in which a sum is sparse again if all its terms on all ranks were, as in torch."""
+        dense_flags = [parameter in self._had_dense_gradient for parameter in sums]
+        for parameter, is_dense in zip(
+            sums, ranks.any_of(dense_flags) if ranks else dense_flags, strict=True
+        ):
             if is_dense:
                 continue
+            row_mask = self._row_masks.get(parameter)
             if ranks:
-                mine = self._named[parameter].dim() if parameter in self._named else 0
-                rows = self._rows(parameter, max(ranks.gather_numbers(mine)))
-                self._named[parameter] = ranks.gather(rows[None], [1] * ranks.count).any(0)
-            indices, total = self._named[parameter].nonzero().T, sums[parameter]
+                # A rank that got no gradient for it must learn how many of its dims are sparse.
+                sparse_dims = max(ranks.gather_numbers(0 if row_mask is None else row_mask.dim()))
+                row_mask = ranks.gather(self._row_mask(parameter, sparse_dims)[None], [1] * ranks.count).any(
+                    0
+                )
+            assert row_mask is not None
+            indices, total = row_mask.nonzero().T, sums[parameter]
             sums[parameter] = torch.sparse_coo_tensor(
                 indices, total[tuple(indices)], total.shape, is_coalesced=True, check_invariants=False
             )
         return sums
 
-    def _rows(self, parameter: nn.Parameter, dims: int) -> Tensor:
-        if parameter not in self._named:
-            self._named[parameter] = parameter.new_zeros(parameter.shape[:dims], dtype=torch.bool)
-        return self._named[parameter]
+    def _row_mask(self, parameter: nn.Parameter, sparse_dims: int) -> Tensor:
+        """Returns a flag for each of the parameter's rows, which is set once a gradient has had that row."""
+        if parameter not in self._row_masks:
+            self._row_masks[parameter] = parameter.new_zeros(parameter.shape[:sparse_dims], dtype=torch.bool)
+        return self._row_masks[parameter]

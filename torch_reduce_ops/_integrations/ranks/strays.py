@@ -1,10 +1,15 @@
-"""Notices gradients that `accumulate` cannot sum, and that would silently stay each rank's own."""
+"""Detects stray gradients: those that `accumulate` cannot sum, and that would silently differ between ranks.
+
+A gradient strays if it goes to a tensor outside the model, or if a DDP wrapper outside the model averages it.
+While any loop runs, two hooks in torch report each backward and each DDP forward to that loop's detector.
+"""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,67 +17,75 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_reduce_ops._core.torch_private.autograd import before_each_backward
-from torch_reduce_ops._core.torch_private.data_parallel import before_each_ddp_forward
+from torch_reduce_ops._core.torch_private.data_parallel import (
+    before_each_ddp_forward,
+    fsdp_unsharded_parameters,
+)
 
-_watching: list[Strays] = []
-_lock = threading.RLock()  # The garbage collector may end a loop while this thread holds it.
+_active_detectors: list[StrayDetector] = []
+_lock = threading.RLock()  # The garbage collector may end a loop while this thread holds the lock.
 
 
-def _of_this_thread() -> list[Strays]:
-    """Only the innermost loop counts: an outer one does not own what an inner one trains."""
-    return [each for each in _watching if each.thread == threading.get_ident()][-1:]
+def _current_detector() -> StrayDetector | None:
+    """Returns that of this thread's innermost loop. An outer loop does not own what an inner one trains."""
+    thread = threading.get_ident()
+    return next((detector for detector in _active_detectors[::-1] if detector.thread == thread), None)
 
 
 def _before_backward(leaves: Iterator[Tensor]) -> None:
-    for each in _of_this_thread():
-        each.reached.update(leaves)
+    if detector := _current_detector():
+        detector.leaves.update(leaves)
 
 
 def _before_ddp_forward(wrapper: DistributedDataParallel) -> None:
-    if torch.is_grad_enabled() and wrapper.require_backward_grad_sync:
-        for each in _of_this_thread():
-            if not each.parameters.isdisjoint(wrapper.parameters()):
-                raise ValueError(
-                    "distributed.accumulate: the loop calls a DDP wrapper that is outside `model`, which "
-                    "would average the gradients. Pass the wrapper as `model`"
-                )
+    will_average = torch.is_grad_enabled() and wrapper.require_backward_grad_sync
+    detector = _current_detector()
+    if will_average and detector and not detector.parameters.isdisjoint(wrapper.parameters()):
+        raise ValueError(
+            "distributed.accumulate: the loop calls a DDP wrapper that is outside `model`, which "
+            "would average the gradients. Pass the wrapper as `model`"
+        )
 
 
-_swaps = [before_each_backward(_before_backward), before_each_ddp_forward(_before_ddp_forward)]
+_hooks = [before_each_backward(_before_backward), before_each_ddp_forward(_before_ddp_forward)]
 
 
-class Strays:
-    """`stand_ins` gives the tensors that take gradients for the model's parameters, as under FSDP2."""
+class StrayDetector:
+    """Watches one loop of `accumulate`. `fsdp_groups` are the model's, and are empty without FSDP2."""
 
-    def __init__(self, model: nn.Module, stand_ins: Callable[[], Iterable[Tensor]]) -> None:
+    def __init__(self, model: nn.Module, fsdp_groups: list[Any]) -> None:
         self.thread = threading.get_ident()
         self.parameters: set[Tensor] = set(model.parameters())
-        self.reached: set[Tensor] = set()
-        self._stand_ins = stand_ins
-        self._reached_before = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self.leaves: set[Tensor] = set()  # Those that the current microbatch's backwards have reached.
+        self._fsdp_groups = fsdp_groups
+        self._earlier_leaves = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         with _lock:
-            _watching.append(self)
-            for each in _swaps:
-                each.hold(True)
+            _active_detectors.append(self)
+            for hook in _hooks:
+                hook.hold(True)
         try:
             yield
         finally:
             with _lock:
-                _watching.remove(self)
-                for each in _swaps:
-                    each.hold(bool(_watching))
+                _active_detectors.remove(self)
+                for hook in _hooks:
+                    hook.hold(bool(_active_detectors))
 
     def check_microbatch(self) -> None:
-        """A plain tensor that only one microbatch reaches is that microbatch's input, and needs no sum."""
-        outside, self.reached = self.reached - self.parameters - set(self._stand_ins()), set()
-        for leaf in (each for each in outside if each.grad is not None):
-            if isinstance(leaf, nn.Parameter) or leaf in self._reached_before:
+        """Raises if the microbatch that has just ended gave a gradient to a trained tensor outside the model.
+
+        A plain tensor that only one microbatch reaches is that microbatch's input, and needs no sum.
+        """
+        outside = self.leaves - self.parameters - set(fsdp_unsharded_parameters(self._fsdp_groups))
+        self.leaves = set()
+        for leaf in (leaf for leaf in outside if leaf.grad is not None):
+            if isinstance(leaf, nn.Parameter) or leaf in self._earlier_leaves:
                 raise RuntimeError(
                     f"distributed.accumulate: a tensor of shape {tuple(leaf.shape)} got a gradient, but was "
                     "no parameter of `model` when the loop began, so each rank would keep its own. Pass a "
                     "module that holds it too, or freeze it, or give `backward` its `inputs`"
                 )
-            self._reached_before[leaf] = True
+            self._earlier_leaves[leaf] = True
