@@ -22,11 +22,13 @@ def test_an_open_tree_keeps_the_order_in_little_memory(count):
 
 
 def test_a_rank_holds_few_subtrees():
-    for start in range(70):
+    for start in (*range(70), 8190):
+        tree = OpenTree(start)
         for length in range(1, 70):
-            assert len(sizes_of_subtrees(range(start, start + length))) <= 2 * length.bit_length() - (
-                length == 1
-            )
+            tree.push(None)
+            sizes = sizes_of_subtrees(range(start, start + length))
+            assert sizes == [part.size for part, _ in tree.subtrees]
+            assert len(sizes) <= min(2 * length.bit_length(), length)
 
 
 def test_sparse_gradients_stay_sparse():

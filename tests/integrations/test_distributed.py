@@ -1,3 +1,5 @@
+"""Starts each program of ranks/ on several processes, and tests the parts that need no process group."""
+
 import operator
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -20,8 +22,10 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THR
 
 
 def on_ranks(program, count, backend, device, folder):
+    """Runs ranks/<program>.py in `count` processes, and fails with their errors if any of them fails."""
+
     def run(rank):
-        place = {"RANK": str(rank), "WORLD_SIZE": str(count), "LOCAL_RANK": "0"}
+        environment = {"RANK": str(rank), "WORLD_SIZE": str(count), "LOCAL_RANK": "0"}
         return run_python(
             "-Xfaulthandler",
             "-m",
@@ -30,13 +34,15 @@ def on_ranks(program, count, backend, device, folder):
             device,
             str(folder / "store"),
             check=False,
-            **place,
+            **environment,
             **LOOPBACK,
         )
 
     with ThreadPoolExecutor(count) as pool:
-        ranks = list(pool.map(run, range(count)))
-    assert not any(each.returncode for each in ranks), "\n".join(each.stderr[-2500:] for each in ranks)
+        processes = list(pool.map(run, range(count)))
+    assert not any(process.returncode for process in processes), "\n".join(
+        process.stderr[-2500:] for process in processes
+    )
 
 
 @pytest.mark.parametrize(
@@ -80,6 +86,23 @@ def test_training(counts, backend, device, tmp_path):
     for count in counts:
         (tmp_path / str(count)).mkdir()
         on_ranks("training", count, backend, device, tmp_path / str(count))
+
+
+def test_sharding_rules_and_flop_formulas_wait_for_torchs_modules():
+    run_python(
+        script="""
+        import sys, torch, torch_reduce_ops
+        from torch_reduce_ops._runtime.rules import OPERATORS
+
+        assert not {"torch.distributed.tensor", "torch.utils.flop_counter"} & set(sys.modules)
+        import torch.distributed.tensor
+        from torch.utils.flop_counter import flop_registry
+        from torch_reduce_ops._runtime.sharding import _RULES
+
+        assert torch.ops.redux.matmul in flop_registry
+        assert {name for name in OPERATORS if not name.startswith("_")} <= set(_RULES) <= set(OPERATORS)
+        """
+    )
 
 
 def test_the_others_raise_if_a_rank_dies(tmp_path):

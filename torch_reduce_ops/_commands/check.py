@@ -73,9 +73,8 @@ def _check_operator(
     backend_name = torch_reduce_ops.explain(op, input, argument).backend
     our_time = _microseconds(call, input.device)
     torch_time = _microseconds(functools.partial(torch_equivalent, input, argument), input.device)
-    print(
-        f"{label:<40}{backend_name:<11}{our_time:>10.1f}{torch_time:>10.1f}  {'right' if is_right else 'WRONG'}"
-    )
+    verdict = "right" if is_right else "WRONG"
+    print(f"{label:<40}{backend_name:<11}{our_time:>10.1f}{torch_time:>10.1f}  {verdict}")
     return is_right
 
 

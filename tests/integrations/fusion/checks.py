@@ -18,20 +18,20 @@ def check(function):
 
 
 def compiled_code(function, *inputs, **options):
-    """Once the compiled function has given the eager bits."""
+    """Checks that the compiled function gives the eager bits, and returns Inductor's code for it."""
     results, code = run_and_get_code(torch.compile(function, fullgraph=True, **options), *inputs)
-    for at, (result, expected) in enumerate(zip(results, function(*inputs), strict=True)):
-        assert_same_bits(result, expected, at)
+    for index, (result, expected) in enumerate(zip(results, function(*inputs), strict=True)):
+        assert_same_bits(result, expected, index)
     return "".join(code)
 
 
 def halves(device):
-    """The interpreter does not round bfloat16 to nearest."""
+    """Returns the 16-bit dtypes to test. The interpreter does not round bfloat16 to nearest."""
     return (torch.float16, torch.bfloat16) if device == "cuda" else (torch.float16,)
 
 
 def products_under_sums(device):
-    """A compiler could fuse their products with the additions after them."""
+    """Returns functions, with inputs, whose products a compiler could fuse with the additions after them."""
 
     def with_a_residual(x, y):
         residual = x.float() * y.float() + x.float()
@@ -57,9 +57,9 @@ def every_reduction_has_the_opaque_bits(device):
             )
         ]
 
-    kinds = [(torch.float32, 3), (torch.float32, 8192), (torch.float64, 129)]
-    kinds += [(each, 2880) for each in halves(device)]
-    inputs = [torch.randn(3, length, device=device).to(dtype) for dtype, length in kinds]
+    cases = [(torch.float32, 3), (torch.float32, 8192), (torch.float64, 129)]
+    cases += [(dtype, 2880) for dtype in halves(device)]
+    inputs = [torch.randn(3, length, device=device).to(dtype) for dtype, length in cases]
     inputs[0][0], inputs[0][1], inputs[1][0] = -0.0, 1e-42, -0.0
     assert OPAQUE not in compiled_code(reductions, *inputs)
 
@@ -122,8 +122,8 @@ def a_backward_fuses_too(device):
         return torch.autograd.grad(add(x, bias), bias, x)[0]
 
     x = torch.randn(100, 300, device=device)
-    found, code = run_and_get_code(gradient, torch.compile(redux.add))
-    assert_same_bits(found, redux.sum(x, 1, True))
+    bias_grad, code = run_and_get_code(gradient, torch.compile(redux.add))
+    assert_same_bits(bias_grad, redux.sum(x, 1, True))
     assert "redux_tree" in code[-1]
 
 
@@ -152,7 +152,7 @@ def a_named_backend_runs_even_after_a_fused_compile(device):
     def operators_run(function):
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             function(x)
-        return {each.name for each in profile.events()}
+        return {event.name for event in profile.events()}
 
     x = torch.randn(4, 77, device=device)
     for _ in ("compiled", "found on disk"):

@@ -26,7 +26,9 @@ for path in sorted(Path(sys.argv[1]).glob("*.txt")):
     # A root's own steps are fused multiply-adds.
     path.with_suffix(".py").write_text(code.replace("sqrt.rn.f32", "abs.f32"))
     kernel = runpy.run_path(str(path.with_suffix(".py")))[name]
-    aligned = {(at,): [["tt.divisibility", 16]] for at, kind in enumerate(signature.values()) if "*" in kind}
+    aligned = {
+        (index,): [["tt.divisibility", 16]] for index, kind in enumerate(signature.values()) if "*" in kind
+    }
     source = ASTSource(kernel, signature, {"XBLOCK": 8}, aligned)
     compiled = triton.compile(source, GPUTarget("cuda", 100, 32), {"enable_fp_fusion": False})
     path.with_suffix(".cubin").write_bytes(compiled.asm["cubin"])

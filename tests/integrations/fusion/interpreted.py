@@ -21,12 +21,13 @@ INSTRUCTIONS = {"add": numpy.add, "mul": numpy.multiply, "div": numpy.divide, "s
 
 
 def run_instruction(text, registers, operands, dtype, *_):
-    values = INSTRUCTIONS[text.partition(".")[0]](*(each.handle.data for each in operands))
+    """Stands in for `tl.inline_asm_elementwise`, which the interpreter lacks."""
+    values = INSTRUCTIONS[text.partition(".")[0]](*(operand.handle.data for operand in operands))
     return tl.tensor(interpreter.TensorHandle(values, dtype), operands[0].type)
 
 
 def reduce(self, values, original=interpreter.ReduceOps.apply):
-    """The original would call our function for one pair at a time."""
+    """Combines all pairs at once. The interpreter would call our function for one pair at a time."""
     if "redux" not in self.combine_fn.fn.__name__:
         return original(self, values)
     assert (self.axis, values.shape[-1]) == (len(values.shape) - 1, 2)

@@ -1,3 +1,5 @@
+"""Runs the checks of checks.py on a GPU or in Triton's interpreter, and tests when Inductor is patched."""
+
 import os
 import runpy
 from pathlib import Path
@@ -11,7 +13,7 @@ CHECKS = runpy.run_path(str(HERE / "checks.py"))["CHECKS"]
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("check", CHECKS, ids=lambda each: each.__name__)
+@pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
 def test_on_a_gpu(check):
     torch.compiler.reset()
     check("cuda")
@@ -30,7 +32,7 @@ def run_program(name, *args, interpreted, cache):
 
 def test_in_the_interpreter(tmp_path):
     assert run_program("interpreted.py", interpreted=True, cache=tmp_path) == [
-        each.__name__ for each in CHECKS
+        check.__name__ for check in CHECKS
     ]
 
 

@@ -1,3 +1,5 @@
+"""Reductions and `add` on DTensors, on meshes of one and two dims: eager, compiled and under the switch."""
+
 import itertools
 
 import oracle
@@ -20,13 +22,14 @@ device = start()
 count = dist.get_world_size()
 line = init_device_mesh(device, (count,))
 square = init_device_mesh(device, (2, 2) if count == 4 else (1, count))
-CHOICES = [Replicate(), Shard(0), Shard(1), Shard(2)]
-LAYOUTS = [(line, [each]) for each in CHOICES] + [
-    (square, list(two)) for two in itertools.product(CHOICES, repeat=2)
+PLACEMENTS = [Replicate(), Shard(0), Shard(1), Shard(2)]
+LAYOUTS = [(line, [placement]) for placement in PLACEMENTS] + [
+    (square, list(pair)) for pair in itertools.product(PLACEMENTS, repeat=2)
 ]
 
 
-def spread(whole, mesh, placements):
+def distribute(whole, mesh, placements):
+    """Returns a DTensor of a tensor that every rank has made, without sending anything."""
     return distribute_tensor(whole.to(device), mesh, placements, src_data_rank=None)
 
 
@@ -36,25 +39,25 @@ for number, op in enumerate(DTYPES):
         LAYOUTS, [1, None] if op.startswith("arg") else [1, None, (1, 2)]
     ):
         keepdim = bool(number % 2)
-        result = getattr(redux, op)(spread(whole, mesh, placements), dim=dim, keepdim=keepdim)
-        assert not any(each.is_partial() for each in result.placements)
+        result = getattr(redux, op)(distribute(whole, mesh, placements), dim=dim, keepdim=keepdim)
+        assert not any(placement.is_partial() for placement in result.placements)
         assert_same_bits(
             result.full_tensor(), oracle.expected(op, whole, dim, keepdim), f"{op} {placements} {dim}"
         )
 
 whole, bias = sample("sum", torch.float32, (3, 101, 6)), torch.randn(101, 1)
-for (mesh, placements), other in itertools.product(LAYOUTS, CHOICES[:3]):
-    total = redux.add(spread(bias, mesh, [other] * mesh.ndim), spread(whole, mesh, placements))
+for (mesh, placements), other in itertools.product(LAYOUTS, PLACEMENTS[:3]):
+    total = redux.add(distribute(bias, mesh, [other] * mesh.ndim), distribute(whole, mesh, placements))
     assert_same_bits(total.full_tensor(), whole + bias, f"{placements} {other}")
 
 with CommDebugMode() as communication:
-    x = spread(whole, line, [Shard(1)])
+    x = distribute(whole, line, [Shard(1)])
     assert redux.sum(redux.add(x, x), 0).placements == (Shard(0),)
 assert communication.get_total_counts() == 0
 
 ones = DTensor.from_local(torch.ones(2, 5, device=device), line, [Partial()])
 assert redux.amax(ones, 1).full_tensor().tolist() == [count] * 2
-out = spread(torch.zeros(3, 6), line, [Shard(1)])
+out = distribute(torch.zeros(3, 6), line, [Shard(1)])
 redux.sum(x, 1, out=out)
 assert_same_bits(out.full_tensor(), oracle.expected("sum", whole, 1))
 
@@ -66,24 +69,24 @@ def losses(x):
 whole = sample("sum", torch.float32, (8, 20012)).requires_grad_()
 expected = losses(whole)
 expected.backward(torch.ones(8))
-for function, cut in itertools.product([losses, torch.compile(losses, fullgraph=True)], [0, 1]):
-    x = spread(whole.detach(), line, [Shard(cut)]).requires_grad_()
+for function, sharded_dim in itertools.product([losses, torch.compile(losses, fullgraph=True)], [0, 1]):
+    x = distribute(whole.detach(), line, [Shard(sharded_dim)]).requires_grad_()
     result = function(x)
     result.backward(torch.ones_like(result))
     assert_same_bits(result.full_tensor(), expected)
     torch.testing.assert_close(x.grad.full_tensor().cpu(), whole.grad)
 
 whole = sample("prod", torch.float32, (8, 20012), 20012)
-for op, cut in itertools.product(["sum", "mean", "nansum", "prod", "vector_norm"], [0, 1]):
+for op, sharded_dim in itertools.product(["sum", "mean", "nansum", "prod", "vector_norm"], [0, 1]):
     plain = whole.clone().requires_grad_()
     expected = getattr(redux, op)(plain, dim=1)
     expected.backward(torch.ones(8))
     with redux.override_torch():
-        x = spread(whole, line, [Shard(cut)]).requires_grad_()
+        x = distribute(whole, line, [Shard(sharded_dim)]).requires_grad_()
         result = namesake(op)(x, dim=1)
         result.backward(torch.ones_like(result))
         with torch.inference_mode():
-            inferred = namesake(op)(spread(whole, line, [Shard(cut)]), dim=1).full_tensor()
+            inferred = namesake(op)(distribute(whole, line, [Shard(sharded_dim)]), dim=1).full_tensor()
     assert_same_bits(result.full_tensor(), expected, op)
     assert_same_bits(inferred, expected, op)
     torch.testing.assert_close(x.grad.full_tensor().cpu(), plain.grad)
@@ -93,10 +96,10 @@ with redux.override_torch():
     expected = torch.nn.utils.get_total_norm(tensors)
     for foreach in (False, True):
         norm = torch.nn.utils.get_total_norm(
-            [spread(each, line, [Shard(0)]) for each in tensors], foreach=foreach
+            [distribute(tensor, line, [Shard(0)]) for tensor in tensors], foreach=foreach
         )
         assert_same_bits(norm.full_tensor(), expected)
-    x = spread(whole, line, [Shard(1)])
+    x = distribute(whole, line, [Shard(1)])
     assert_same_bits(torch.compile(torch.sum, fullgraph=True)(x, 1).full_tensor(), redux.sum(whole, 1))
     assert (x > 0).sum().full_tensor().item() == (whole > 0).sum().item()
 

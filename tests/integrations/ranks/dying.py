@@ -1,3 +1,5 @@
+"""Rank 1 exits between two calls. The others must raise, and not hang."""
+
 import os
 
 import pytest

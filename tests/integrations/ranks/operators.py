@@ -50,29 +50,30 @@ CALLS = {
 }
 
 
-def spread(whole, placement):
+def distribute(whole, placement):
+    """Returns a DTensor of a tensor that every rank has made, without sending anything."""
     return distribute_tensor(whole.to(device).contiguous(), mesh, [placement], src_data_rank=None)
 
 
 def leaves(inputs):
-    return [each.detach().requires_grad_(each.is_floating_point()) for each in inputs]
+    return [input.detach().requires_grad_(input.is_floating_point()) for input in inputs]
 
 
 def gradients(result, inputs):
-    return torch.autograd.grad(result, [each for each in inputs if each.requires_grad], result.detach())
+    return torch.autograd.grad(result, [input for input in inputs if input.requires_grad], result.detach())
 
 
 for name, (function, (first, *rest), kept) in CALLS.items():
-    inputs = leaves(each.to(device) for each in (first, *rest))
+    inputs = leaves(input.to(device) for input in (first, *rest))
     result = function(*inputs)
     expected = result, *gradients(result, inputs)
     for dim in range(first.dim()):
-        inputs = leaves([spread(first, Shard(dim)), *(spread(each, Replicate()) for each in rest)])
+        inputs = leaves([distribute(first, Shard(dim)), *(distribute(input, Replicate()) for input in rest)])
         with CommDebugMode() as forward:
             result = function(*inputs)
         assert dim not in kept or not forward.get_total_counts(), (name, dim)
-        for got, wanted in zip((result, *gradients(result, inputs)), expected, strict=True):
-            assert_same_bits(got.full_tensor(), wanted, f"{name}, sharded along {dim}")
+        for actual, reference in zip((result, *gradients(result, inputs)), expected, strict=True):
+            assert_same_bits(actual.full_tensor(), reference, f"{name}, sharded along {dim}")
 
 # The private products do not shard as `matmul` does. Groups of (2, 0, 3) rows leave the last row out.
 ENDS = torch.tensor([2, 2, 5], dtype=torch.int32)
@@ -85,29 +86,33 @@ for function, inputs in [
     expected = function(*(input.to(device) for input in inputs))
     for sharded in inputs:
         for dim in range(sharded.dim()):
-            dtensors = [spread(input, Shard(dim) if input is sharded else Replicate()) for input in inputs]
+            dtensors = [
+                distribute(input, Shard(dim) if input is sharded else Replicate()) for input in inputs
+            ]
             assert_same_bits(function(*dtensors).full_tensor(), expected, f"{sharded.shape} along {dim}")
 
 for name in ("softmax", "log_softmax", "logsumexp"):
     function, empty = CALLS[name][0], X[..., :0].to(device)
-    assert_same_bits(function(spread(empty, Shard(2))).full_tensor(), function(empty), f"empty {name}")
+    assert_same_bits(function(distribute(empty, Shard(2))).full_tensor(), function(empty), f"empty {name}")
 
+# Sharded classes are never gathered, and what is sent for them is far smaller than the input.
 for name in ("log_softmax", "logsumexp", "mean cross_entropy"):
     function, (first, *rest), _ = CALLS[name]
     wide = first.repeat(1, 1, 30)
-    inputs = leaves([spread(wide, Shard(2)), *(spread(each, Replicate()) for each in rest)])
+    inputs = leaves([distribute(wide, Shard(2)), *(distribute(input, Replicate()) for input in rest)])
     with (
         mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as sends,
         CommDebugMode() as all_sent,
     ):
-        gradients(result := function(*inputs), inputs)
-    assert not any("gather" in str(each) for each in all_sent.get_comm_counts()), name
+        result = function(*inputs)
+        gradients(result, inputs)
+    assert not any("gather" in str(collective) for collective in all_sent.get_comm_counts()), name
     assert sum(call.args[1].nbytes for call in sends.call_args_list) < wide.nbytes / 8, name
     compiled = torch.compile(function, backend="aot_eager", fullgraph=True)(*inputs)
     assert_same_bits(compiled.full_tensor(), result.full_tensor(), name)
 
 with redux.invariant(strict=True), loss_parallel():
     logits, target = X[0].to(device), TARGET[0].to(device)
-    found = torch.nn.functional.cross_entropy(spread(logits, Shard(1)), target)
-    assert_same_bits(found.full_tensor(), redux.cross_entropy(logits, target))
+    total_loss = torch.nn.functional.cross_entropy(distribute(logits, Shard(1)), target)
+    assert_same_bits(total_loss.full_tensor(), redux.cross_entropy(logits, target))
 dist.destroy_process_group()

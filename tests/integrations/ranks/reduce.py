@@ -1,3 +1,5 @@
+"""`distributed.reduce` and `all_reduce`: their bits against the oracle, and their errors on every rank."""
+
 import itertools
 import math
 import random
@@ -24,6 +26,7 @@ rank, count, rng = dist.get_rank(), dist.get_world_size(), random.Random(0)
 
 
 def check(op, whole, dim, cuts=None, **options):
+    """Cuts `whole` along `dim`, at random unless `cuts` are given, and compares with the oracle."""
     length = whole.shape[dim]
     cuts = cuts or [0, *sorted(rng.randint(0, length) for _ in range(count - 1)), length]
     shard = whole.narrow(dim, cuts[rank], cuts[rank + 1] - cuts[rank]).to(device)
@@ -41,7 +44,10 @@ for op, dtype in OPS_AND_DTYPES:
 for op in ("sum", "prod", "vector_norm", "mean"):
     check(op, sample(op, torch.float32, (200003, 2), 200003), 0)
     check(
-        op, sample(op, torch.float32, (3, 8192 * count), 8192), 1, [8192 * each for each in range(count + 1)]
+        op,
+        sample(op, torch.float32, (3, 8192 * count), 8192),
+        1,
+        [8192 * index for index in range(count + 1)],
     )
     check(op, sample(op, torch.bfloat16, (9000,), 9000), 0, dtype=torch.float64)
     check(op, torch.tensor([[-1e30], [-0.0]]), 1)
@@ -62,10 +68,10 @@ for op in ("argmax", "amax"):
 for op, dtype in OPS_AND_DTYPES:
     for shape in [] if op.startswith("arg") else [(5, 7), ()]:
         stacked = sample(op, dtype, (count, *shape), count)
-        mine = stacked[rank].clone().to(device)
-        all_reduce(op, mine.t())
+        local = stacked[rank].clone().to(device)
+        all_reduce(op, local.t())
         options = {"dtype": dtype} if op in ("sum", "nansum", "prod") else {}
-        assert_same_bits(mine, oracle.expected(op, stacked, 0, **options).to(dtype), f"{op} {dtype}")
+        assert_same_bits(local, oracle.expected(op, stacked, 0, **options).to(dtype), f"{op} {dtype}")
 
 for op in ("sum", "vector_norm", "argmax"):
     whole = sample(op, torch.float32, (2, 9000)).to(device)
@@ -81,16 +87,16 @@ torch.testing.assert_close(shard.grad, torch.full_like(shard, 2 / (count * (coun
 with pytest.raises(NotImplementedError, match="sum and mean"):
     reduce("amax", shard, 1).sum().backward()
 
-if count > 1:
-    odd, x = rank == count - 1, torch.ones(2, 3, device=device)
+if count > 1:  # The last rank makes each mistake, and all ranks must raise.
+    is_last, x = rank == count - 1, torch.ones(2, 3, device=device)
     disagreements = {
-        "operator: rank 0 has sum, rank . has mean": lambda: reduce("mean" if odd else "sum", x, 1),
-        "dtype: rank 0 has float32, rank . has float16": lambda: reduce("sum", x.half() if odd else x, 1),
-        r"kept shape: rank 0 has \[2\], rank . has \[1\]": lambda: reduce("sum", x[:1] if odd else x, 1),
-        "kept shape": lambda: all_reduce("sum", x[:1] if odd else x),
-        "function": lambda: all_reduce("sum", x) if odd else reduce("sum", x, 0),
-        "out of range": lambda: reduce("sum", x, 5 if odd else 1),
-        "unknown reduction": lambda: reduce("total" if odd else "sum", x, 1),
+        "operator: rank 0 has sum, rank . has mean": lambda: reduce("mean" if is_last else "sum", x, 1),
+        "dtype: rank 0 has float32, rank . has float16": lambda: reduce("sum", x.half() if is_last else x, 1),
+        r"kept shape: rank 0 has \[2\], rank . has \[1\]": lambda: reduce("sum", x[:1] if is_last else x, 1),
+        "kept shape": lambda: all_reduce("sum", x[:1] if is_last else x),
+        "function": lambda: all_reduce("sum", x) if is_last else reduce("sum", x, 0),
+        "out of range": lambda: reduce("sum", x, 5 if is_last else 1),
+        "unknown reduction": lambda: reduce("total" if is_last else "sum", x, 1),
     }
     for message, disagree in disagreements.items():
         with pytest.raises((RuntimeError, IndexError, ValueError), match=message):
@@ -101,7 +107,7 @@ if count > 1:
         real, calls = getattr(module, name), itertools.count()
 
         def patched(*args, **kwargs):
-            if odd and next(calls) == calls_before:
+            if is_last and next(calls) == calls_before:
                 raise MemoryError("planted")
             return real(*args, **kwargs)
 
@@ -109,7 +115,7 @@ if count > 1:
 
     lacking = "cpu" if device == "cuda" else "cuda"
     failures = [
-        lambda: redux.use_backend(lacking if odd else "auto"),
+        lambda: redux.use_backend(lacking if is_last else "auto"),
         *(lambda name=name: failing_once(Ranks, name, 0) for name in ("all_to_all", "gather_into")),
     ]
     for failure in failures:
@@ -121,10 +127,10 @@ if count > 1:
         with failure(), pytest.raises((RuntimeError, MemoryError), match=r"takes only|planted"):
             reduce("sum", x, 1)
         assert reduce("sum", x, 1).tolist() == [3 * count] * 2
-    for call in (lambda given: reduce("sum", given, 1), lambda given: all_reduce("sum", given)):
-        with pytest.raises(TypeError if odd else RuntimeError, match="must be a tensor"):
-            call(None if odd else x)
-    with torch.inference_mode(odd):
+    for call in (lambda input: reduce("sum", input, 1), lambda input: all_reduce("sum", input)):
+        with pytest.raises(TypeError if is_last else RuntimeError, match="must be a tensor"):
+            call(None if is_last else x)
+    with torch.inference_mode(is_last):
         frozen = x.clone()
     with pytest.raises(RuntimeError, match="inference tensor"):
         all_reduce("sum", frozen)

@@ -21,8 +21,8 @@ import torch_reduce_ops as redux
 from . import start
 
 
-class Odd(nn.Module):
-    """With tied, frozen, unused and rarely used parameters, and one too short for every rank to hold some."""
+class Awkward(nn.Module):
+    """Has tied, frozen, unused and rarely used parameters, and one too short for all ranks to hold some."""
 
     def __init__(self):
         super().__init__()
@@ -40,18 +40,20 @@ class Odd(nn.Module):
         return (x * self.rare if index % 5 == 2 else x).square().mean() * self.scale
 
 
-def wrapped(model, way, device, **options):
-    if way == "DDP":
+def wrapped(model, wrapper, device, **options):
+    if wrapper == "DDP":
         return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    if way in ("FSDP2", "replicate_with_fsdp"):
+    if wrapper in ("FSDP2", "replicate_with_fsdp"):
         mesh = init_device_mesh(device, (dist.get_world_size(),))
-        for each in (*getattr(model, "model", model).layers, model):
-            (fully_shard if way == "FSDP2" else replicate_with_fsdp.replicate)(each, mesh=mesh, **options)
+        for module in (*getattr(model, "model", model).layers, model):
+            (fully_shard if wrapper == "FSDP2" else replicate_with_fsdp.replicate)(
+                module, mesh=mesh, **options
+            )
     return model
 
 
-def whole(tensor):
-    """Not by DTensor's own all-gather, which gloo lacks for CUDA tensors."""
+def gathered(tensor):
+    """Returns the full tensor. DTensor's own all-gather would not do, since gloo lacks it for CUDA."""
     if not isinstance(tensor, DTensor):
         return tensor
     if tensor.placements[0].is_replicate():
@@ -61,30 +63,37 @@ def whole(tensor):
     return torch.cat(parts)
 
 
-def odd(device, dtype=torch.float32):
+def awkward_model(device, dtype=torch.float32):
     torch.manual_seed(0)
-    return Odd().to(device, dtype)
+    return Awkward().to(device, dtype)
 
 
-def check_sums(way, device, dtype, count, model=None):
-    plain, model = odd(device, dtype), model or wrapped(odd(device, dtype), way, device)
-    trained = [each for each in plain.parameters() if each.requires_grad]
+def check_sums(wrapper, device, dtype, count, model=None):
+    """Compares the accumulated gradients with `redux.sum` of the microbatches' own, in one process."""
+    plain, model = (
+        awkward_model(device, dtype),
+        model or wrapped(awkward_model(device, dtype), wrapper, device),
+    )
+    trained = [parameter for parameter in plain.parameters() if parameter.requires_grad]
     grads = [torch.autograd.grad(plain(index), trained, allow_unused=True) for index in range(count)]
-    for parameter, each in zip(trained, zip(*grads, strict=True), strict=True):
-        if any(grad is not None for grad in each):
-            parameter.grad = redux.sum(torch.stack([parameter * 0 if g is None else g for g in each]), 0)
+    for parameter, terms in zip(trained, zip(*grads, strict=True), strict=True):
+        if any(grad is not None for grad in terms):
+            parameter.grad = redux.sum(
+                torch.stack([parameter * 0 if grad is None else grad for grad in terms]), 0
+            )
     for _ in range(2):  # The second replaces the first's.
         for index in redux.distributed.accumulate(model, count):
             model(index).backward()
-    for got, wanted in zip(model.parameters(), plain.parameters(), strict=True):
-        assert (got.grad is None) == (wanted.grad is None)
-        if got.grad is not None:
-            assert_same_bits(whole(got.grad), wanted.grad, f"{way} {dtype} {count}")
+    for actual, expected in zip(model.parameters(), plain.parameters(), strict=True):
+        assert (actual.grad is None) == (expected.grad is None)
+        if actual.grad is not None:
+            assert_same_bits(gathered(actual.grad), expected.grad, f"{wrapper} {dtype} {count}")
 
 
-def check_failures(way, device):
+def check_failures(wrapper, device):
+    """The last rank leaves the loop in several ways. All must raise, and the model must stay usable."""
     last = dist.get_rank() == dist.get_world_size() - 1
-    model = wrapped(odd(device), way, device)
+    model = wrapped(awkward_model(device), wrapper, device)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for before_the_forward in (False, True):
         with pytest.raises(RuntimeError, match="did not end" if last else "left the loop"):
@@ -95,8 +104,8 @@ def check_failures(way, device):
                 if last and step == 1:
                     break
             optimizer.step()
-        assert all(each.grad is None for each in model.parameters())
-    if way == "FSDP2":
+        assert all(parameter.grad is None for parameter in model.parameters())
+    if wrapper == "FSDP2":
         with pytest.raises(RuntimeError, match="only through"):
             for index in redux.distributed.accumulate(model, 12):
                 model.layers[0].weight.to_local().square().sum().backward()
@@ -107,28 +116,28 @@ def check_failures(way, device):
             if last:
                 raise KeyError
             loss.backward()
-    if way != "FSDP2" or hasattr(model, "reset_iter_state"):  # Older torches cannot recover from that.
-        check_sums(way, device, torch.float32, 12, model)
-    if way != "FSDP2":
+    if wrapper != "FSDP2" or hasattr(model, "reset_iter_state"):  # Older torches cannot recover from that.
+        check_sums(wrapper, device, torch.float32, 12, model)
+    if wrapper != "FSDP2":
         with pytest.raises(KeyError if last else RuntimeError):
-            held = redux.distributed.accumulate(model, 12)
-            for index in held:
+            loop = redux.distributed.accumulate(model, 12)
+            for index in loop:
                 model(index).backward()
                 if last:
                     raise KeyError
-        check_sums(way, device, torch.float32, 12, model)
+        check_sums(wrapper, device, torch.float32, 12, model)
     if dist.get_world_size() > 1:
         with pytest.raises(RuntimeError, match="number of microbatches"):
             redux.distributed.accumulate(model, 24 if last else 12)
         with pytest.raises(
-            (RuntimeError, ValueError), match="multiple" if way == "FSDP2" else "on the model"
+            (RuntimeError, ValueError), match="multiple" if wrapper == "FSDP2" else "on the model"
         ):
-            redux.distributed.accumulate(model if way == "FSDP2" or last else nn.Linear(2, 2), 13)
+            redux.distributed.accumulate(model if wrapper == "FSDP2" or last else nn.Linear(2, 2), 13)
 
 
 def check_ddp_after_a_forward_alone(device):
     for count in (6, 1):
-        model = wrapped(odd(device), "DDP", device)
+        model = wrapped(awkward_model(device), "DDP", device)
         model(0)
         check_sums("DDP", device, torch.float32, count, model)
 
@@ -143,7 +152,7 @@ def check_wider_gradients(device):
 
 def check_unknown_wrappers(device):
     ddp = nn.parallel.DistributedDataParallel
-    delayed, inner = nn.Linear(2, 2).to(device), odd(device)
+    delayed, inner = nn.Linear(2, 2).to(device), awkward_model(device)
     delay = {
         "delay_all_reduce_named_params": [("bias", delayed.bias)],
         "param_to_hook_all_reduce": delayed.weight,
@@ -153,8 +162,8 @@ def check_unknown_wrappers(device):
         ("FullyShardedDataParallel", first_version),
         ("FullyShardedDataParallel", first_version.module),
         ("delay_all_reduce_named_params", ddp(delayed, **delay)),
-        ("static_graph", ddp(odd(device), static_graph=True)),
-        ("composable", replicate(odd(device))),
+        ("static_graph", ddp(awkward_model(device), static_graph=True)),
+        ("composable", replicate(awkward_model(device))),
     ]:
         with pytest.raises(ValueError, match=name):
             redux.distributed.accumulate(model, 12)
@@ -173,7 +182,7 @@ def check_unusual_parameters(device):
     assert model[1].bias.grad.tolist() == [2]
     assert model[0].weight.grad.coalesce().indices().tolist() == [[0, 2, 4]]
     assert_same_bits(model[0].weight.grad._values()[0], 4 * model[1].weight.detach()[0])
-    model, outside = odd(device), nn.Parameter(torch.ones((), device=device))
+    model, outside = awkward_model(device), nn.Parameter(torch.ones((), device=device))
     with pytest.raises(RuntimeError, match="no parameter of `model`"):
         for index in redux.distributed.accumulate(model, 12):
             (model(index) * (outside if index == 11 else 1)).backward()
@@ -181,7 +190,7 @@ def check_unusual_parameters(device):
 
 def check_a_failure_beside_the_loops_own_collective(device):
     """The others wait in their all-reduce. The last rank can only end that if its error has reached it."""
-    last, model = dist.get_rank() == dist.get_world_size() - 1, odd(device)
+    last, model = dist.get_rank() == dist.get_world_size() - 1, awkward_model(device)
     total = torch.ones(1, dtype=torch.int64, device=device)  # `strict` would refuse torch's sum of floats.
     with pytest.raises(KeyError if last else RuntimeError, match="on purpose" if last else "left the loop"):
         try:
@@ -209,11 +218,11 @@ class Pair(nn.Module):
         return self.head(x if twice else self.layers[1](x)).sum()
 
 
-def check_fsdp_surprises(device):
+def check_fsdp_special_cases(device):
     def run(model, forward):
         for index in redux.distributed.accumulate(model, 12):
             model(**forward(index)).backward()
-        return torch.cat([whole(each.grad).flatten() for each in model.parameters()])
+        return torch.cat([gathered(parameter.grad).flatten() for parameter in model.parameters()])
 
     with pytest.raises(RuntimeError, match="missed a gradient"):
         run(wrapped(Pair().to(device), "FSDP2", device), lambda _: {"twice": True})
@@ -229,13 +238,14 @@ def check_fsdp_surprises(device):
     assert_same_bits(run(model, lambda _: {"twice": False}), expected)
 
 
-def train(way, device, steps, load=None, save=None):
+def train(wrapper, device, steps, load=None, save=None):
+    """Trains a small Llama, and returns all its weights in one flat tensor."""
     import transformers
 
     sizes = {"hidden_size": 32, "intermediate_size": 50, "num_hidden_layers": 1, "num_attention_heads": 2}
     torch.manual_seed(0)
     llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=101, **sizes)).to(device)
-    model, data = wrapped(llama, way, device), torch.randint(101, (5, 12, 2, 9)).to(device)
+    model, data = wrapped(llama, wrapper, device), torch.randint(101, (5, 12, 2, 9)).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), 0.01, foreach=True)
     if load:
         state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
@@ -251,25 +261,25 @@ def train(way, device, steps, load=None, save=None):
             dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True)),
             checkpoint_id=save,
         )
-    return torch.cat([whole(each).detach().cpu().flatten() for each in model.parameters()])
+    return torch.cat([gathered(parameter).detach().cpu().flatten() for parameter in model.parameters()])
 
 
 def main():
     redux.set_invariant(True, strict=True)
     expected, saved = train("plain", sys.argv[2], range(5)), Path(sys.argv[3]).parents[1] / "saved"
     device, count = start(), dist.get_world_size()
-    for way in ("plain", "DDP", "FSDP2"):
+    for wrapper in ("plain", "DDP", "FSDP2"):
         for dtype, microbatches in ((torch.float32, 12), (torch.bfloat16, 7), (torch.float64, 2)):
-            check_sums(way, device, dtype, microbatches * (count if way == "FSDP2" else 1))
-        check_failures(way, device)
-        assert_same_bits(train(way, device, range(5)), expected, way)
+            check_sums(wrapper, device, dtype, microbatches * (count if wrapper == "FSDP2" else 1))
+        check_failures(wrapper, device)
+        assert_same_bits(train(wrapper, device, range(5)), expected, wrapper)
     check_ddp_after_a_forward_alone(device)
     check_wider_gradients(device)
     check_sums("replicate_with_fsdp", device, torch.float32, 3 * count)
     check_unknown_wrappers(device)
     check_unusual_parameters(device)
     check_a_failure_beside_the_loops_own_collective(device)
-    check_fsdp_surprises(device)
+    check_fsdp_special_cases(device)
     if count == 4:
         train("FSDP2", device, range(2), save=saved)
     elif count == 3:

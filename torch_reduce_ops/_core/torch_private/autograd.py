@@ -116,7 +116,7 @@ def function_may_return_a_view(tensor: torch.Tensor) -> bool:
 
 
 def before_each_backward(notify: Callable[[Iterator[Tensor]], None]) -> Swap:
-    """Returns a swap that, while it is held, tells `notify` whose `.grad` each backward is about to change."""
+    """Returns a swap that, while it is held, tells `notify` the leaves that each backward will add to."""
 
     # Its parameters are those of torch's `_engine_run_backward`.
     @torch._disable_dynamo  # type: ignore[attr-defined]
