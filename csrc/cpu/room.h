@@ -1,4 +1,4 @@
-// Scratch memory for each of torch's threads.
+// Parallel loops in which each of torch's threads has scratch memory of its own.
 #pragma once
 
 #include <algorithm>
@@ -10,37 +10,50 @@
 
 namespace redux::cpu {
 
+constexpr int64_t kCacheLineBytes = 64;
+
 constexpr int64_t round_up(int64_t n, int64_t step) { return ceil_div(n, step) * step; }
 
-// It starts at a pair of cache lines. Null if there is no memory.
-template <class T>
-auto allocate(int64_t count) {
-  constexpr int64_t kAlignment = 128;
-  const int64_t bytes = round_up(std::max<int64_t>(count * sizeof(T), 1), kAlignment);
-  return std::unique_ptr<T[], void (*)(void*)>(
-      static_cast<T*>(std::aligned_alloc(kAlignment, bytes)), std::free);
+// Asks the processor to load these bytes into its cache, where it could not guess their address.
+REDUX_INLINE void prefetch(const void* first, int64_t bytes) {
+  for (int64_t offset = 0; offset < bytes; offset += kCacheLineBytes) {
+    __builtin_prefetch(static_cast<const char*>(first) + offset);
+  }
 }
 
-// As parallel_for, with room for `size` of T in each thread.
+template <class T>
+using Allocation = std::unique_ptr<T[], void (*)(void*)>;
+
+// Returns uninitialized memory that starts at a pair of cache lines, or null if there is none.
+template <class T>
+Allocation<T> allocate(int64_t count) {
+  constexpr int64_t kAlignment = 2 * kCacheLineBytes;
+  const int64_t bytes = round_up(std::max<int64_t>(count * sizeof(T), 1), kAlignment);
+  return {static_cast<T*>(std::aligned_alloc(kAlignment, bytes)), std::free};
+}
+
+// Like parallel_for, but calls `work(begin, end, scratch)` with `scratch_size` elements of T.
 template <class T, class Work>
-const char* with_room(int64_t count, int64_t elements_each, int64_t size, Work work) {
+const char* with_room(int64_t count, int64_t elements_per_item, int64_t scratch_size, Work work) {
   std::atomic<bool> out_of_memory{false};
-  const char* error = parallel_for(count, elements_each, [&](int64_t begin, int64_t end) {
-    const auto room = allocate<T>(size);
-    if (!room) return void(out_of_memory = true);
-    work(begin, end, room.get());
+  const char* error = parallel_for(count, elements_per_item, [&](int64_t begin, int64_t end) {
+    const Allocation<T> scratch = allocate<T>(scratch_size);
+    if (!scratch) out_of_memory = true;
+    if (scratch) work(begin, end, scratch.get());
   });
   return out_of_memory ? kOutOfHostMemory : error;
 }
 
-// Calls `work(task, room)` for each task, on whichever thread is free: tasks may differ in length.
+// Calls `work(task, scratch)` for each task, on whichever thread is free. This suits tasks that
+// differ in length.
 template <class T, class Work>
-const char* for_each_task(int64_t count, int64_t elements_each, int64_t size, Work work) {
+const char* for_each_task(int64_t count, int64_t elements_per_task, int64_t scratch_size,
+                          Work work) {
   std::atomic<int64_t> next{0};
-  return with_room<T>(count, std::max<int64_t>(elements_each, 1), size,
-                      [&](int64_t, int64_t, T* room) {
-                        for (int64_t task; (task = next++) < count;) work(task, room);
-                      });
+  const auto take_tasks = [&](int64_t, int64_t, T* scratch) {
+    for (int64_t task = next++; task < count; task = next++) work(task, scratch);
+  };
+  return with_room<T>(count, std::max<int64_t>(elements_per_task, 1), scratch_size, take_tasks);
 }
 
 }  // namespace redux::cpu

@@ -1,4 +1,4 @@
-"""A tensor as lines along one dim."""
+"""`Lines`, the layout in which groups, scans and scatters see a tensor. csrc/cpu/lines.h mirrors it."""
 
 from __future__ import annotations
 
@@ -7,11 +7,14 @@ from typing import NamedTuple
 from .geometry import VECTOR_BYTES, collapse
 from .operand import Operand
 
-_NARROWEST_ROW = 8
+_NARROWEST_WIDE_ROW_ELEMENTS = 8
 
 
 class Lines(NamedTuple):
-    """One line for each (outer, inner). A row is what lies at one place of all the lines of an `outer`."""
+    """A tensor of shape (outer, length, inner), in which an operator works along the middle dim.
+
+    A *line* is `tensor[o, :, i]`, and a *row* is `tensor[o, position, :]`. Strides count elements.
+    """
 
     outer: int
     length: int
@@ -22,24 +25,32 @@ class Lines(NamedTuple):
 
     @staticmethod
     def of(operand: Operand, dim: int) -> Lines | None:
-        """None if the dims on either side do not merge."""
+        """Returns the lines along `dim`, or None if the dims on one side of it do not merge into one."""
         strides = [0] * len(operand.shape) if 0 in operand.shape else operand.strides
         dims = [*zip(operand.shape, strides, strict=True)] or [(1, 1)]
         before, after = collapse(dims[:dim]) or [(1, 0)], collapse(dims[dim + 1 :]) or [(1, 0)]
         if len(before) > 1 or len(after) > 1:
             return None
-        return Lines(before[0][0], dims[dim][0], after[0][0], before[0][1], dims[dim][1], after[0][1])
+        (outer, outer_stride), (length, stride), (inner, inner_stride) = before[0], dims[dim], after[0]
+        return Lines(outer, length, inner, outer_stride, stride, inner_stride)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.outer, self.length, self.inner
+
+    @property
+    def strides(self) -> tuple[int, int, int]:
+        return self.outer_stride, self.stride, self.inner_stride
 
     @property
     def wide(self) -> bool:
-        """Whether vectors should lie across the lines, not along them."""
-        return self.inner >= _NARROWEST_ROW and self.inner_stride == 1
+        """Whether rows are contiguous and so long that vectors should lie along them, across the lines."""
+        return self.inner >= _NARROWEST_WIDE_ROW_ELEMENTS and self.inner_stride == 1
 
-    def vector(self, itemsize: int, misalignment: int) -> int:
-        """The elements that one load may take, the way that vectors lie."""
-        count, steps = (
-            VECTOR_BYTES // itemsize,
-            (self.inner, self.stride) if self.wide else (self.length, self.inner_stride),
-        )
-        whole = not misalignment and not any(each % count for each in (*steps, self.outer_stride))
-        return count if whole and (self.wide or self.stride == 1) else 1
+    def elements_per_load(self, itemsize: int, aligned: bool) -> int:
+        """Returns the elements in a vector if every vector is contiguous and aligned, and otherwise 1."""
+        if not aligned or not (self.wide or self.stride == 1):
+            return 1
+        count = VECTOR_BYTES // itemsize
+        steps = (self.inner, self.stride) if self.wide else (self.length, self.inner_stride)
+        return 1 if any(step % count for step in (*steps, self.outer_stride)) else count

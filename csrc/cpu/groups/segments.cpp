@@ -1,6 +1,10 @@
-// Reduces groups of consecutive rows, which may be reached through an order. Threads first share
-// the whole chunks of all groups, of which at most one starts in each aligned window of a chunk's
-// length; then what is left of each group.
+// Reduces groups of consecutive rows. Group g has the rows from offsets[g] to offsets[g + 1], which
+// are looked up in an `order` if there is one. cpu/lines.h defines rows, lines and bands.
+//
+// There are two rounds, so that threads can share a long group. The first reduces the complete
+// chunks of all groups. A window is an aligned run of kChunk rows, and at most one complete chunk
+// starts in each, which gives that chunk a task and a slot for its total. The second round reduces
+// what is left of each group, and adds the chunks' totals.
 #include <cstring>
 
 #include "cpu/groups/params.h"
@@ -10,170 +14,200 @@
 namespace redux::cpu {
 namespace {
 
-constexpr int64_t kWidestBand = 2048, kLevels = 16, kGroupsPerTask = 256, kRowsAhead = 12;
+constexpr int64_t kWidestBand = 2048;
+constexpr int64_t kMostGroupsPerTask = 256;
+constexpr int64_t kTreeLevels = 16;          // Enough for the recursion over a chunk.
+constexpr int64_t kChunkBytes = kChunk * 8;  // Holds a chunk of any element or accumulator.
+constexpr int64_t kPrefetchRows = 12;        // How far ahead a gathered row is prefetched.
+constexpr int64_t kPrefetchBytes = 512;
+
+// The 2-norm of one element is its absolute value, even where its square is out of range.
+Recipe recipe_for_one_element(const Recipe& recipe) {
+  if (recipe.lift != Lift::kSquare) return recipe;
+  return {recipe.element, recipe.result, Lift::kAbs, recipe.combine, Finish::kNone};
+}
 
 class Segments {
  public:
-  Segments(const GroupParams& p, void* const* buffers)
-      : p_(p),
-        l_(p.lines),
-        loops_(find_loops(p.recipe)),
+  // The buffers are the input, the offsets, the order or null, and the result.
+  Segments(const GroupParams& params, void* const* buffers)
+      : params_(params),
+        lines_(params.lines),
+        loops_(find_loops(params.recipe)),
+        one_element_recipe_(recipe_for_one_element(params.recipe)),
+        one_element_loops_(find_loops(one_element_recipe_)),
         input_(static_cast<const char*>(buffers[0])),
         offsets_(static_cast<const int64_t*>(buffers[1])),
         order_(static_cast<const int64_t*>(buffers[2])),
         out_(buffers[3]),
-        bands_(l_, p.wide ? kWidestBand : 1),
-        slot_(bands_.width * loops_.acc_size),
-        windows_(l_.length / kChunk),
-        chunks_(allocate<char>(bands_.count * windows_ * slot_)) {
-    // The 2-norm of one element is its size, even where its square is out of range.
-    alone_ = p.recipe;
-    if (alone_.lift == Lift::kSquare) alone_.lift = Lift::kAbs, alone_.finish = Finish::kNone;
-    lift_alone_ = find_loops(alone_).lift;
-  }
+        bands_(lines_, params.wide ? kWidestBand : 1),
+        total_bytes_(bands_.width * loops_.acc_size),
+        windows_(lines_.length / kChunk),
+        chunk_totals_(allocate<char>(bands_.count * windows_ * total_bytes_)) {}
 
   const char* run() const {
     if (loops_.lift == nullptr) return kOutOfDate;
-    if (!chunks_) return kOutOfHostMemory;
-    const int64_t room = (kGroupsPerTask + kLevels) * slot_ + (p_.wide ? 0 : 3 * kChunk * 8);
-    const char* error = for_each_task<char>(
-        bands_.count * windows_, kChunk * bands_.width, room,
-        [&](int64_t task, char* room) { reduce_window(task / windows_, task % windows_, room); });
+    if (!chunk_totals_) return kOutOfHostMemory;
+    const int64_t scratch_bytes =
+        (kMostGroupsPerTask + kTreeLevels) * total_bytes_ + (params_.wide ? 0 : 3 * kChunkBytes);
+    const char* error =
+        for_each_task<char>(bands_.count * windows_, kChunk * bands_.width, scratch_bytes,
+                            [&](int64_t task, char* scratch) {
+                              reduce_window(task / windows_, task % windows_, scratch);
+                            });
     if (error) return error;
+
+    const int64_t groups = params_.groups;
     const int64_t per_task =
-        std::clamp<int64_t>(p_.groups / (4 * thread_count()), 1, kGroupsPerTask);
-    const int64_t tasks = ceil_div(p_.groups, per_task), rows = per_task + l_.length / tasks;
+        std::clamp<int64_t>(groups / (4 * thread_count()), 1, kMostGroupsPerTask);
+    const int64_t tasks = ceil_div(groups, per_task), rows = per_task + lines_.length / tasks;
     return for_each_task<char>(
-        bands_.count * tasks, rows * bands_.width, room, [&](int64_t task, char* room) {
+        bands_.count * tasks, rows * bands_.width, scratch_bytes, [&](int64_t task, char* scratch) {
           const int64_t first = task % tasks * per_task;
-          reduce_groups(task / tasks, first, std::min(first + per_task, p_.groups), room);
+          reduce_groups(task / tasks, first, std::min(first + per_task, groups), scratch);
         });
   }
 
  private:
-  char* chunk_total(int64_t band, int64_t first) const {
-    return &chunks_[(band * windows_ + first / kChunk) * slot_];
+  // Returns the slot for the total of the complete chunk that starts at `first`.
+  char* chunk_total(int64_t band_index, int64_t first) const {
+    return &chunk_totals_[(band_index * windows_ + first / kChunk) * total_bytes_];
   }
 
-  const char* row(const Band& band, int64_t place) const {
-    const int64_t offset = band.input_offset(l_) + (order_ ? order_[place] : place) * l_.stride;
-    return input_ + offset * loops_.element_size;
+  const char* row(const Band& band, int64_t position) const {
+    const int64_t row_index = order_ ? order_[position] : position;
+    return input_ + (band.input_offset(lines_) + row_index * lines_.stride) * loops_.element_size;
   }
 
-  void reduce_window(int64_t band, int64_t window, char* room) const {
-    const int64_t place = (window + 1) * kChunk - 1;
-    const int64_t* end = std::upper_bound(offsets_, offsets_ + p_.groups + 1, place);
-    if (end == offsets_ || end > offsets_ + p_.groups) return;
-    const int64_t first = place - (place - end[-1]) % kChunk;
+  // Reduces the chunk that holds the window's last row, if that is in a group and complete.
+  void reduce_window(int64_t band_index, int64_t window, char* scratch) const {
+    const int64_t last_row = (window + 1) * kChunk - 1;
+    const int64_t* end = std::upper_bound(offsets_, offsets_ + params_.groups + 1, last_row);
+    if (end == offsets_ || end > offsets_ + params_.groups) return;
+    const int64_t first = last_row - (last_row - end[-1]) % kChunk;
     if (first + kChunk > *end) return;
-    reduce_tree(bands_[band], first, kChunk, room);
-    std::memcpy(chunk_total(band, first), room, slot_);
+    reduce_tree(bands_[band_index], first, kChunk, scratch);
+    std::memcpy(chunk_total(band_index, first), scratch, total_bytes_);
   }
 
-  void reduce_groups(int64_t index, int64_t begin, int64_t end, char* room) const {
-    const Band band = bands_[index];
-    const int64_t out = band.out_offset(l_, p_.groups);
-    // Single values are stored all at once, unless that takes each group's length.
-    const bool together = band.width == 1 && p_.recipe.finish == Finish::kNone;
-    char* total = room;
-    for (int64_t group = begin; group < end; ++group, total += together * slot_) {
+  // Computes and stores the results of the groups from `begin` to `end`.
+  void reduce_groups(int64_t band_index, int64_t begin, int64_t end, char* scratch) const {
+    const Band band = bands_[band_index];
+    const int64_t out_offset = band.out_offset(lines_, params_.groups), inner = lines_.inner;
+    // Single values are stored all at once, unless finishing them takes each group's length.
+    const bool stores_at_once = band.width == 1 && params_.recipe.finish == Finish::kNone;
+    char* total = scratch;
+    for (int64_t group = begin; group < end; ++group) {
       const int64_t first = offsets_[group], length = offsets_[group + 1] - first;
       if (length == 0) {
-        loops_.lift({reinterpret_cast<const char*>(&loops_.padding), band.width, 0}, total);
+        loops_.lift_padding(band.width, total);
       } else if (length == 1) {
-        lift_alone_({row(band, first), band.width, 1}, total);
+        one_element_loops_.lift({row(band, first), band.width, 1}, total);
       } else if (length < kChunk) {
         reduce_tree(band, first, length, total);
       } else {
-        std::memcpy(total, chunk_total(index, first), slot_);
-        for (int64_t at = kChunk; at < length; at += kChunk) {
-          const bool is_whole = at + kChunk <= length;
-          if (!is_whole) reduce_tree(band, first + at, length - at, total + slot_);
-          loops_.merge(is_whole ? chunk_total(index, first + at) : total + slot_, band.width,
-                       total);
+        std::memcpy(total, chunk_total(band_index, first), total_bytes_);
+        for (int64_t done = kChunk; done < length; done += kChunk) {
+          const bool is_complete = done + kChunk <= length;
+          char* const next =
+              is_complete ? chunk_total(band_index, first + done) : total + total_bytes_;
+          if (!is_complete) reduce_tree(band, first + done, length - done, next);
+          loops_.merge(next, band.width, total);
         }
       }
-      const Recipe* recipe = length == 1 ? &alone_ : &p_.recipe;
-      if (!together)
-        loops_.store(total, band.width, out_, out + group * l_.inner, 1, recipe, length);
+      if (stores_at_once) {
+        total += total_bytes_;
+      } else {
+        const Recipe* recipe = length == 1 ? &one_element_recipe_ : &params_.recipe;
+        loops_.store(total, band.width, out_, out_offset + group * inner, 1, recipe, length);
+      }
     }
-    if (together)
-      loops_.store(room, end - begin, out_, out + begin * l_.inner, l_.inner, &p_.recipe, 0);
+    if (!stores_at_once) return;
+    loops_.store(scratch, end - begin, out_, out_offset + begin * inner, inner, &params_.recipe, 0);
   }
 
-  // Leaves the total at the start of `room`, and overwrites what follows.
-  void reduce_tree(const Band& band, int64_t first, int64_t count, char* room) const {
-    p_.wide ? across_rows(band, first, count, room) : along_line(band, first, count, room);
+  // Leaves the tree over at most a chunk of rows at the start of `scratch`, and overwrites what
+  // follows.
+  void reduce_tree(const Band& band, int64_t first, int64_t count, char* scratch) const {
+    params_.wide ? tree_of_rows(band, first, count, scratch)
+                 : tree_of_values(band, first, count, scratch);
   }
 
-  void across_rows(const Band& band, int64_t first, int64_t count, char* room) const {
-    if (count == 4 && !order_)
-      return loops_.lift_fours({row(band, first), band.width, 1}, l_.stride, room);
+  // Combines wide rows as vectors, by recursion.
+  void tree_of_rows(const Band& band, int64_t first, int64_t count, char* scratch) const {
+    if (count == 4 && !order_) {
+      return loops_.lift_fours({row(band, first), band.width, 1}, lines_.stride, scratch);
+    }
     if (count == 1) {
-      if (order_ && first + kRowsAhead < l_.length) {
-        const char* const ahead = row(band, first + kRowsAhead);
-        for (int64_t at = 0; at < std::min<int64_t>(band.width * loops_.element_size, 512);
-             at += 64) {
-          __builtin_prefetch(ahead + at);
-        }
+      if (order_ && first + kPrefetchRows < lines_.length) {
+        prefetch(row(band, first + kPrefetchRows),
+                 std::min(band.width * loops_.element_size, kPrefetchBytes));
       }
-      return loops_.lift({row(band, first), band.width, 1}, room);
+      return loops_.lift({row(band, first), band.width, 1}, scratch);
     }
     const int64_t left = left_subtree(count);
-    across_rows(band, first, left, room);
-    across_rows(band, first + left, count - left, room + slot_);
-    loops_.merge(room + slot_, band.width, room);
+    tree_of_rows(band, first, left, scratch);
+    tree_of_rows(band, first + left, count - left, scratch + total_bytes_);
+    loops_.merge(scratch + total_bytes_, band.width, scratch);
   }
 
-  void along_line(const Band& band, int64_t first, int64_t count, char* room) const {
-    char *from = room, *to = room + kChunk * 8;
-    Strip strip{row(band, first), count, l_.stride};
+  // Combines the values of a single line, level by level.
+  void tree_of_values(const Band& band, int64_t first, int64_t count, char* scratch) const {
+    char *from = scratch, *to = scratch + kChunkBytes, *const gathered = scratch + 2 * kChunkBytes;
+    Strip strip{row(band, first), count, lines_.stride};
     if (order_) {
-      strip.first = to + kChunk * 8, strip.stride = 1;
-      visit_size([&](auto word) {
-        auto* const gathered = reinterpret_cast<decltype(word)*>(to + kChunk * 8);
-        for (int64_t i = 0; i < count; ++i)
-          std::memcpy(gathered + i, row(band, first + i), sizeof(word));
-      });
+      gather(band, first, count, gathered);
+      strip = {gathered, count, 1};
     }
-    if (!loops_.ordered) return loops_.reduce_strip(strip, room);
-    // Whole fours in one pass. The rest is one more leaf, whose own tree is over at most three.
+    if (!loops_.ordered) return loops_.reduce_strip(strip, scratch);
+    // Groups of four take one pass. The rest is one more leaf, whose own tree is over at most
+    // three.
     const int64_t fours = count / 4, rest = count % 4;
+    char* const last_leaf = from + fours * total_bytes_;
     loops_.lift_fours({strip.first, fours, 4 * strip.stride}, strip.stride, from);
     loops_.lift({strip.first + 4 * fours * strip.stride * loops_.element_size, rest, strip.stride},
-                from + fours * slot_);
-    for (int64_t i = 1; i < rest; ++i)
-      loops_.merge(from + (fours + i) * slot_, 1, from + fours * slot_);
-    for (int64_t left = fours + (rest > 0); left > 1; left = (left + 1) / 2, std::swap(from, to)) {
-      loops_.halve(from, left, to);
+                last_leaf);
+    for (int64_t i = 1; i < rest; ++i) loops_.merge(last_leaf + i * total_bytes_, 1, last_leaf);
+    for (int64_t nodes = fours + (rest > 0); nodes > 1; nodes = (nodes + 1) / 2) {
+      loops_.halve(from, nodes, to);
+      std::swap(from, to);
     }
-    if (from != room) std::memcpy(room, from, slot_);
+    if (from != scratch) std::memcpy(scratch, from, total_bytes_);
   }
 
-  template <class Visit>
-  void visit_size(Visit visit) const {
-    const int64_t size = loops_.element_size;
-    size == 1   ? visit(int8_t())
-    : size == 2 ? visit(int16_t())
-    : size == 4 ? visit(int32_t())
-                : visit(int64_t());
+  // Copies single values next to each other. Each size has its own loop, so that memcpy is inlined.
+  void gather(const Band& band, int64_t first, int64_t count, char* to) const {
+    const auto copy = [&](auto word) {
+      for (int64_t i = 0; i < count; ++i) {
+        std::memcpy(reinterpret_cast<decltype(word)*>(to) + i, row(band, first + i), sizeof(word));
+      }
+    };
+    if (loops_.element_size == 1) return copy(int8_t());
+    if (loops_.element_size == 2) return copy(int16_t());
+    loops_.element_size == 4 ? copy(int32_t()) : copy(int64_t());
   }
 
-  const GroupParams& p_;
-  const Lines& l_;
+  const GroupParams& params_;
+  const Lines& lines_;
   const Loops loops_;
+  const Recipe one_element_recipe_;
+  const Loops one_element_loops_;
   const char* input_;
   const int64_t *offsets_, *order_;
   void* out_;
   const Bands bands_;
-  const int64_t slot_, windows_;
-  const decltype(allocate<char>(0)) chunks_;
-  Recipe alone_;
-  decltype(Loops::lift) lift_alone_;
+  const int64_t total_bytes_;  // Of one accumulator for each line of a band.
+  const int64_t windows_;
+  const Allocation<char> chunk_totals_;
 };
 
 const char* run_segments(const GroupParams& params, void* const* buffers, void*) {
-  return Segments(params, buffers).run();
+  const auto *const first = static_cast<const int64_t*>(buffers[1]), *const last =
+                                                                         first + params.groups;
+  if (*first < 0 || *last > params.lines.length || !std::is_sorted(first, last + 1)) {
+    return "offsets decrease, or leave the input";
+  }
+  return params.has_results() ? Segments(params, buffers).run() : nullptr;
 }
 
 const RegisterLauncher launcher("segments", unpacking<GroupParams, run_segments>);

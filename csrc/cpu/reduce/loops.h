@@ -38,6 +38,11 @@ struct Loops {
   // out[offset + i * stride] = finish(accs[i])
   void (*store)(const char* accs, int64_t count, void* out, int64_t offset, int64_t stride,
                 const Recipe* recipe, int64_t length);
+
+  // accs[i] = lift(padding), which is the total of no elements
+  void lift_padding(int64_t count, char* accs) const {
+    lift({reinterpret_cast<const char*>(&padding), count, 0}, accs);
+  }
 };
 
 // The greatest power of two below `count`: where a tree over `count` leaves splits.

@@ -1,4 +1,5 @@
-// For each entry of an index, finds the last entry of its line that names the same place.
+// For each entry of an index, finds the last entry of its line that has the same destination.
+// params.h defines those terms. Threads share the lines.
 #include "cpu/room.h"
 #include "cpu/scatter/params.h"
 #include "cpu/scatter/slots.h"
@@ -6,24 +7,33 @@
 namespace redux::cpu {
 namespace {
 
-const char* run_last_writes(const LastWritesParams& p, void* const* buffers, void*) {
-  const Lines& l = p.lines;
-  const Bands lines(l, 1);
-  const Slots layout(p.places, l.length);
-  const auto work = [&](int64_t begin, int64_t end, int64_t* last) {
-    Slots slots = layout;
+// The buffers are the index, and a contiguous int64 result of its shape.
+const char* run_last_writes(const LastWritesParams& params, void* const* buffers, void*) {
+  const Lines& lines = params.lines;
+  const Bands bands(lines, 1);
+  const Slots empty_slots(params.destinations, lines.length);
+  // The scratch memory holds the last entry of each slot, and then the hash table.
+  const auto work = [&](int64_t begin, int64_t end, int64_t* last_entries) {
+    Slots slots = empty_slots;
     for (int64_t line = begin; line < end; ++line) {
-      const IndexLine index{buffers[0], p.index_element, lines[line].input_offset(l), l.stride,
-                            p.places};
-      int64_t* const out = static_cast<int64_t*>(buffers[1]) + lines[line].out_offset(l, l.length);
-      slots.start_line(last + slots.count());
-      for (int64_t entry = 0; entry < l.length; ++entry)
-        last[out[entry * l.inner] = slots.slot_of(index[entry])] = entry;
-      for (int64_t entry = 0; entry < l.length; ++entry)
-        out[entry * l.inner] = last[out[entry * l.inner]];
+      const IndexLine index{buffers[0], params.index_element, bands[line].input_offset(lines),
+                            lines.stride, params.destinations};
+      auto* const out =
+          static_cast<int64_t*>(buffers[1]) + bands[line].out_offset(lines, lines.length);
+      slots.start_line(last_entries + slots.count());
+      // Between the two passes, `out` keeps each entry's slot.
+      for (int64_t entry = 0; entry < lines.length; ++entry) {
+        const int64_t slot = slots.slot_of(index[entry]);
+        out[entry * lines.inner] = slot;
+        last_entries[slot] = entry;
+      }
+      for (int64_t entry = 0; entry < lines.length; ++entry) {
+        out[entry * lines.inner] = last_entries[out[entry * lines.inner]];
+      }
     }
   };
-  return with_room<int64_t>(lines.count, l.length, layout.count() + layout.room(), work);
+  const int64_t scratch_size = empty_slots.count() + empty_slots.scratch_size();
+  return with_room<int64_t>(bands.count, lines.length, scratch_size, work);
 }
 
 const RegisterLauncher launcher("last_writes", unpacking<LastWritesParams, run_last_writes>);

@@ -1,5 +1,15 @@
-// Reduces the values of each place in the fixed order, and combines that with what the place holds.
-// A counting sort brings a place's entries together, so no place is touched that no entry names.
+// Reduces the values of each destination in the fixed order, and combines that with what the target
+// holds there. params.h defines entries, destinations, lines and slices.
+//
+// The whole index is checked first, so a call with a bad one writes nothing. Threads then share the
+// lines. The five methods differ only in how they bring a destination's values together, and give
+// the same bits. torch_reduce_ops/_operators/groups/scatter/cpu.py chooses one:
+//
+//   shared sort    With several slices, a line's entries are sorted once for all of them.
+//   open trees     With many entries for each destination, each one keeps its tree open.
+//   counting sort  With about as many entries as destinations, each destination gets a counter.
+//   radix sort     With far more destinations, a long line is sorted digit by digit,
+//   hash table     and a short one by a counting sort over the destinations that it names.
 #include <numeric>
 
 #include "common/combiners.h"
@@ -7,346 +17,374 @@
 #include "cpu/groups/open_trees.h"
 #include "cpu/reduce/loops.h"
 #include "cpu/room.h"
-#include "cpu/scatter/params.h"
 #include "cpu/scatter/sorter.h"
 
 namespace redux::cpu {
 namespace {
 
-constexpr int64_t kNarrowestRow = 8;  // So many contiguous slices are worth taking as vectors,
-constexpr int64_t kBand = 256;        // this many at a time.
+// At least kNarrowestRow contiguous slices are taken as vectors, in bands of at most kBand.
+constexpr int64_t kNarrowestRow = 8, kBand = 256;
 
-// With so many entries for each place, a sort is not worth its time.
-constexpr int64_t kEntriesOfABin = 64;
-
-// With up to so many places for each entry, it is quicker to visit them all than to look them up.
-constexpr int64_t kPlacesOfAnEntry = 2;
-
-// A line this short, such as a token's experts, is first searched for a repeated place.
+// A line this short, such as a token's experts, is first searched for a repeated destination.
 constexpr int64_t kShortLine = 16;
-constexpr int64_t kLongLine = 2048;  // From here on, a radix sort is quicker than a hash table.
+
+// The counting sort reduces a destination with up to so many values without a branch.
+constexpr uint32_t kFewValues = 4;
 
 template <class Element, class Combiner>
 class Scatterer {
-  using T = Register<Element>;
-  using Bins = OpenTrees<Combiner, kEntriesOfABin>;
+  using Acc = Register<Element>;
+  using Trees = OpenTrees<Combiner, 64>;
+  static constexpr bool kNeedsConverting = !std::is_same_v<Element, Acc>;
+
+  // Where one line starts in each of the three tensors.
+  struct Line {
+    Element* target;
+    IndexLine index;
+    const Element* values;
+  };
 
  public:
-  Scatterer(const Scatter& s, void* const* buffers) : s_(s), scale_(s.scale), buffers_(buffers) {}
+  // The buffers are the target, the index and the values.
+  Scatterer(const Scatter& scatter, void* const* buffers)
+      : scatter_(scatter), entries_(scatter.entries), scale_(scatter.scale), buffers_(buffers) {}
 
-  const char* run() const {
-    const int64_t lines = s_.outer_lines.size * s_.inner_lines.size, entries = s_.entries.size;
-    const int64_t slices = s_.outer_slices.size * s_.inner_slices.size;
-    uint64_t signs = 0;  // Its top bit is set by a place that is negative, or beyond the last.
-    const uint64_t last = s_.places - 1;
-    for (int64_t line = 0; line < lines; ++line) {
-      index_of(line).for_each(entries,
-                              [&](int64_t, uint64_t place) { signs |= place | (last - place); });
+  const char* run(Method method) const {
+    if (has_bad_index()) return "an index is out of bounds";
+    const int64_t count = entries_.size, destinations = scatter_.destinations;
+    const int64_t sorter_bytes = Sorter(scatter_).scratch_size() * sizeof(int64_t);
+    switch (method) {
+      case Method::kSharedSort:
+        return for_each_line<&Scatterer::by_shared_sort>(sorter_bytes +
+                                                         (3 * count + 1) * sizeof(int64_t));
+      case Method::kOpenTrees:
+        return for_each_line<&Scatterer::by_open_trees>(Trees::scratch_bytes(destinations));
+      case Method::kCountingSort:
+        return for_each_line<&Scatterer::by_counting_sort>((count + kFewValues) * sizeof(Acc) +
+                                                           destinations * sizeof(uint32_t));
+      case Method::kRadixSort:
+        return for_each_line<&Scatterer::by_radix_sort>(2 * count * sizeof(Entry<Acc>));
+      case Method::kHashTable:
+        return for_each_line<&Scatterer::by_hash_table>(sorter_bytes + count * sizeof(Acc));
     }
-    if (signs >> 63) return "an index is out of bounds";
-    if (slices == 1 && entries >= kEntriesOfABin * s_.places) {
-      const int64_t bytes = totals_bytes() + s_.places * Bins::kBytesEach;
-      return for_each_task<char>(lines, entries, bytes,
-                                 [&](int64_t line, char* room) { scatter_to_bins(line, room); });
-    }
-    std::atomic<const char*> failure{nullptr};
-    const auto work = [&](int64_t begin, int64_t end, int64_t* room) {
-      Sorter sorter(s_);
-      for (int64_t line = begin; line < end; ++line) {
-        if (slices == 1) {
-          scatter_values(line, sorter, room);
-        } else if (const char* error = scatter_slices(line, sorter, room)) {
-          failure = error;
-        }
-      }
-    };
-    const char* error =
-        with_room<int64_t>(lines, entries * slices, Sorter(s_).room() + 4 * entries + 4, work);
-    return error ? error : failure.load();
+    return kOutOfDate;
   }
 
  private:
-  // A line's places, and the entries of each: those of place i are from `starts[i]` on in `order`.
-  struct Groups {
-    int64_t *order, *places, *starts, count;
-  };
+  int64_t line_count() const { return scatter_.outer_lines.size * scatter_.inner_lines.size; }
 
-  static int64_t offset(int64_t at, const Axis& outer, const Axis& inner, int64_t Axis::* stride) {
-    if (at < inner.size) return at * inner.*stride;
-    return at / inner.size * outer.*stride + at % inner.size * inner.*stride;
+  // Returns the offset of a line or a slice, by its number, in the tensor that `stride` selects.
+  static int64_t offset(int64_t number, const Axis& outer, const Axis& inner,
+                        int64_t Axis::* stride) {
+    if (number < inner.size) return number * inner.*stride;
+    return number / inner.size * outer.*stride + number % inner.size * inner.*stride;
   }
 
-  IndexLine index_of(int64_t line) const {
-    const int64_t first = offset(line, s_.outer_lines, s_.inner_lines, &Axis::index_stride);
-    return {buffers_[1], s_.index_element, first, s_.entries.index_stride,
-            s_.wraps ? s_.places : 0};
+  REDUX_INLINE Line line_at(int64_t number) const {
+    const auto start = [&](int64_t Axis::* stride) {
+      return offset(number, scatter_.outer_lines, scatter_.inner_lines, stride);
+    };
+    const IndexLine index{buffers_[1], scatter_.index_element, start(&Axis::index_stride),
+                          entries_.index_stride, scatter_.wraps ? scatter_.destinations : 0};
+    return {static_cast<Element*>(buffers_[0]) + start(&Axis::target_stride), index,
+            static_cast<const Element*>(buffers_[2]) + start(&Axis::values_stride)};
   }
 
-  Element* target_of(int64_t line) const {
-    return static_cast<Element*>(buffers_[0]) +
-           offset(line, s_.outer_lines, s_.inner_lines, &Axis::target_stride);
+  bool has_bad_index() const {
+    const uint64_t last = scatter_.destinations - 1;
+    uint64_t signs = 0;  // A destination that is negative, or beyond the last, sets the top bit.
+    for (int64_t line = 0; line < line_count(); ++line) {
+      line_at(line).index.for_each(entries_.size, [&](int64_t, uint64_t destination) {
+        signs |= destination | (last - destination);
+      });
+    }
+    return signs >> 63;
   }
 
-  const Element* values_of(int64_t line) const {
-    return static_cast<Element*>(buffers_[2]) +
-           offset(line, s_.outer_lines, s_.inner_lines, &Axis::values_stride);
+  // Runs a method on every line. A method returns null, or what went wrong.
+  template <auto kMethod>
+  const char* for_each_line(int64_t scratch_bytes) const {
+    std::atomic<const char*> failure{nullptr};
+    const auto work = [&](int64_t begin, int64_t end, char* scratch) {
+      for (int64_t line = begin; line < end; ++line) {
+        if (const char* error = (this->*kMethod)(line_at(line), scratch)) failure = error;
+      }
+    };
+    const int64_t elements =
+        entries_.size * scatter_.outer_slices.size * scatter_.inner_slices.size;
+    const char* error = with_room<char>(line_count(), elements, scratch_bytes, work);
+    return error ? error : failure.load();
   }
 
-  // Unlike adding the total, subtracting its negative keeps a -0.0 where the total is zero.
-  REDUX_INLINE T finished(T held, T total, int64_t count) const {
-    if (s_.include_self)
-      total = std::is_same_v<Combiner, Add<T>> ? held - (0 - total) : held * total;
-    return s_.averages ? total / T(count + s_.include_self) : total;
+  // Calls `visit(entry, destination, scaled value)` for each entry of a line. It clamps the
+  // destination, which another thread may have changed since the check.
+  template <class Visit>
+  REDUX_INLINE void for_each_entry(const Line& line, Visit visit) const {
+    const Element* const values = line.values;
+    const int64_t stride = entries_.values_stride;
+    const uint64_t last = scatter_.destinations - 1;
+    line.index.for_each(entries_.size, [=, scale = scale_](int64_t entry, uint64_t destination) {
+      visit(entry, std::min(destination, last), Acc(values[entry * stride]) * scale);
+    });
   }
 
-  // It overwrites the terms.
-  REDUX_INLINE void reduce_into(Element& held, T* terms, int64_t count) const {
-    T total = Combiner::identity();
-    for (T* chunk = terms; chunk < terms + count; chunk += kChunk) {
-      for (int64_t left = std::min(kChunk, terms + count - chunk); left > 1;
-           left = (left + 1) / 2) {
-        for (int64_t i = 0; i < left / 2; ++i)
+  REDUX_INLINE Acc scaled_value(const Element* values, int64_t entry) const {
+    return Acc(values[entry * entries_.values_stride]) * scale_;
+  }
+
+  // Returns a destination's new value, from its old one and the total of its `count` values.
+  REDUX_INLINE Acc finish(Acc old, Acc total, int64_t count) const {
+    if (scatter_.include_self) {
+      // Unlike adding the total, subtracting its negative keeps a -0.0 where the total is zero.
+      total = std::is_same_v<Combiner, Add<Acc>> ? old - (0 - total) : old * total;
+    }
+    return scatter_.averages ? total / Acc(count + scatter_.include_self) : total;
+  }
+
+  // Reduces a destination's values in the fixed order, which overwrites them, and updates `target`.
+  REDUX_INLINE void reduce_into(Element& target, Acc* terms, int64_t count) const {
+    Acc total = Combiner::identity();
+    for (Acc* chunk = terms; chunk < terms + count; chunk += kChunk) {
+      for (int64_t nodes = std::min(kChunk, terms + count - chunk); nodes > 1;
+           nodes = (nodes + 1) / 2) {
+        for (int64_t i = 0; i < nodes / 2; ++i) {
           chunk[i] = Combiner::combine(chunk[2 * i], chunk[2 * i + 1]);
-        if (left % 2) chunk[left / 2] = chunk[left - 1];
+        }
+        if (nodes % 2) chunk[nodes / 2] = chunk[nodes - 1];
       }
       total = Combiner::combine(total, chunk[0]);
     }
-    held = converted<Element>(finished(held, total, count));
+    target = converted<Element>(finish(target, total, count));
   }
 
-  int64_t totals_bytes() const { return round_up(s_.places * sizeof(T), 64); }
-
-  // With one slice and few places, each place keeps its tree open.
-  void scatter_to_bins(int64_t line, char* room) const {
-    T* const totals = reinterpret_cast<T*>(room);
-    std::fill_n(totals, s_.places, Combiner::identity());
-    const Bins trees(room + totals_bytes(), s_.places);
-    const Element* const values = values_of(line);
-    const int64_t stride = s_.entries.values_stride;
-    const uint64_t last = s_.places - 1;
-    const T scale = scale_;
-    index_of(line).for_each(s_.entries.size, [=](int64_t entry, uint64_t place) {
-      place = std::min(place, last);  // Another thread may have changed it since the check.
-      trees.push(place, T(values[entry * stride]) * scale, totals[place]);
-    });
-    for (int64_t place = 0; place < s_.places; ++place) {
-      Element& held = target_of(line)[place * s_.entries.target_stride];
-      if (const int64_t count = trees.counts[place])
-        held = converted<Element>(finished(held, trees.total(place, totals[place]), count));
+  const char* by_open_trees(const Line& line, char* scratch) const {
+    const Trees trees(scratch, scatter_.destinations);
+    for_each_entry(
+        line, [trees](int64_t, int64_t destination, Acc value) { trees.push(destination, value); });
+    for (int64_t destination = 0; destination < scatter_.destinations; ++destination) {
+      Element& target = line.target[destination * entries_.target_stride];
+      const int64_t count = trees.count(destination);
+      if (count > 0) target = converted<Element>(finish(target, trees.total(destination), count));
     }
+    return nullptr;
+  }
+
+  // Returns `condition ? a : b`, in a way that the compiler does not turn into a branch.
+  static REDUX_INLINE Acc select(bool condition, Acc a, Acc b) {
+    const Bits<Acc> mask = -Bits<Acc>(condition);
+    return same_bits<Acc>((same_bits<Bits<Acc>>(a) & mask) | (same_bits<Bits<Acc>>(b) & ~mask));
   }
 
   // The tables are small, and most steps have no branch that a random index would mispredict.
-  void scatter_densely(const IndexLine& index, const Element* values, Element* target,
-                       int64_t* room) const {
-    constexpr uint32_t kFew = 4;
-    const int64_t entries = s_.entries.size, stride = s_.entries.values_stride;
-    const uint64_t last = s_.places - 1;
-    T* const terms = reinterpret_cast<T*>(room);
-    uint32_t* const ends = reinterpret_cast<uint32_t*>(room + entries + kFew);
-    std::fill_n(terms + entries, kFew, T(0));
-    std::fill_n(ends, s_.places, 0);
-    index.for_each(entries, [=](int64_t, uint64_t place) { ++ends[std::min(place, last)]; });
-    std::exclusive_scan(ends, ends + s_.places, ends, 0u);
-    index.for_each(entries, [=, scale = scale_](int64_t entry, uint64_t place) {
-      terms[ends[std::min(place, last)]++] = T(values[entry * stride]) * scale;
-    });
+  const char* by_counting_sort(const Line& line, char* scratch) const {
+    const int64_t destinations = scatter_.destinations;
+    Acc* const terms = reinterpret_cast<Acc*>(scratch);
+    uint32_t* const ends = reinterpret_cast<uint32_t*>(terms + entries_.size + kFewValues);
+    std::fill_n(terms + entries_.size, kFewValues, Acc(0));
+    std::fill_n(ends, destinations, 0);
+    for_each_entry(line, [=](int64_t, int64_t destination, Acc) { ++ends[destination]; });
+    std::exclusive_scan(ends, ends + destinations, ends, 0u);
+    for_each_entry(
+        line, [=](int64_t, int64_t destination, Acc value) { terms[ends[destination]++] = value; });
     uint32_t start = 0;
-    for (int64_t place = 0; place < s_.places; start = ends[place++]) {
-      Element& held = target[place * s_.entries.target_stride];
-      const uint32_t count = ends[place] - start;
-      if (count > kFew) {
-        reduce_into(held, terms + start, count);
+    for (int64_t destination = 0; destination < destinations; start = ends[destination++]) {
+      Element& target = line.target[destination * entries_.target_stride];
+      const uint32_t count = ends[destination] - start;
+      if (count > kFewValues) {
+        reduce_into(target, terms + start, count);
         continue;
       }
-      T few[kFew];
-      for (uint32_t i = 0; i < kFew; ++i)
-        few[i] = either(i < count, terms[start + i], Combiner::identity());
-      const T total = Combiner::combine(Combiner::identity(), combine_tree<Combiner>(few));
-      Element unused, *const targets[] = {&unused, &held};
-      *targets[count > 0] = converted<Element>(finished(held, total, count));
-    }
-  }
-
-  void scatter_long_line(const IndexLine& index, const Element* values, Element* target,
-                         int64_t* room) const {
-    const int64_t count = s_.entries.size, stride = s_.entries.target_stride;
-    const uint64_t last = s_.places - 1;
-    Entry<T>*const first = reinterpret_cast<Entry<T>*>(room), *const second = first + count;
-    index.for_each(count, [&](int64_t entry, uint64_t place) {
-      first[entry] = {std::min(place, last), T(values[entry * s_.entries.values_stride]) * scale_};
-    });
-    const Entry<T>* const sorted = radix_sort(first, second, count, last);
-    T* const terms = reinterpret_cast<T*>(sorted == first ? second : first);
-    for (int64_t start = 0, end = 0; start < count; start = end) {
-      for (; end < count && sorted[end].place == sorted[start].place; ++end)
-        terms[end - start] = sorted[end].value;
-      __builtin_prefetch(target + sorted[std::min(end + 16, count - 1)].place * stride);
-      reduce_into(target[sorted[start].place * stride], terms, end - start);
-    }
-  }
-
-  static REDUX_INLINE T either(bool condition, T a, T b) {
-    const Bits<T> mask = -Bits<T>(condition);
-    return same_bits<T>((same_bits<Bits<T>>(a) & mask) | (same_bits<Bits<T>>(b) & ~mask));
-  }
-
-  // Also copies the line to `places`.
-  REDUX_INLINE bool are_distinct(const IndexLine& index, int64_t* places) const {
-    bool repeats = false;
-    index.for_each(s_.entries.size, [&](int64_t entry, int64_t place) {
-      places[entry] = place;
-      for (int64_t earlier = 0; earlier < entry; ++earlier) repeats |= places[earlier] == place;
-    });
-    return !repeats;
-  }
-
-  // With one slice, the values themselves are sorted.
-  void scatter_values(int64_t line, Sorter& sorter, int64_t* room) const {
-    Element* const target = target_of(line);
-    const Element* const values = values_of(line);
-    const IndexLine index = index_of(line);
-    if (s_.places <= kPlacesOfAnEntry * s_.entries.size && s_.entries.size <= UINT32_MAX)
-      return scatter_densely(index, values, target, room);
-    if (s_.entries.size >= kLongLine) return scatter_long_line(index, values, target, room);
-    if (int64_t places[kShortLine]; s_.entries.size <= kShortLine && are_distinct(index, places)) {
-      for (int64_t entry = 0; entry < s_.entries.size; ++entry) {
-        T term = T(values[entry * s_.entries.values_stride]) * scale_;
-        reduce_into(target[places[entry] * s_.entries.target_stride], &term, 1);
+      Acc few[kFewValues];
+      for (uint32_t i = 0; i < kFewValues; ++i) {
+        few[i] = select(i < count, terms[start + i], Combiner::identity());
       }
-      return;
+      const Acc total = Combiner::combine(Combiner::identity(), combine_tree<Combiner>(few));
+      // A destination with no entry must not be written, and this spares a branch.
+      Element unused, *const stores[] = {&unused, &target};
+      *stores[count > 0] = converted<Element>(finish(target, total, count));
     }
-    sorter.sort(
-        index, room, reinterpret_cast<T*>(room + sorter.room()),
-        [&](int64_t entry) { return T(values[entry * s_.entries.values_stride]) * scale_; },
-        [&](int64_t place, T* terms, int64_t count) {
-          reduce_into(target[place * s_.entries.target_stride], terms, count);
-        });
+    return nullptr;
   }
 
-  // With several, the entries are sorted once for all. Threads share the slices and the groups.
-  const char* scatter_slices(int64_t line, Sorter& sorter, int64_t* room) const {
-    const int64_t entries = s_.entries.size;
-    int64_t* const order = room + sorter.room();
-    Groups groups{order, order + entries, order + 2 * entries, 0};
-    int64_t longest = 0;
-    groups.starts[0] = 0;
-    sorter.sort(
-        index_of(line), room, order, [](int64_t entry) { return entry; },
-        [&](int64_t place, int64_t* first, int64_t count) {
-          groups.places[groups.count++] = place,
-          groups.starts[groups.count] = first + count - order;
-          longest = std::max(longest, count);
-        });
+  const char* by_radix_sort(const Line& line, char* scratch) const {
+    constexpr int64_t kPrefetchEntries = 16;
+    const int64_t count = entries_.size, stride = entries_.target_stride;
+    Entry<Acc>*const first = reinterpret_cast<Entry<Acc>*>(scratch), *const second = first + count;
+    for_each_entry(line, [=](int64_t entry, uint64_t destination, Acc value) {
+      first[entry] = {destination, value};
+    });
+    const Entry<Acc>* const sorted = radix_sort(first, second, count, scatter_.destinations - 1);
+    Acc* const terms = reinterpret_cast<Acc*>(sorted == first ? second : first);
+    for (int64_t start = 0, end = 0; start < count; start = end) {
+      for (; end < count && sorted[end].destination == sorted[start].destination; ++end) {
+        terms[end - start] = sorted[end].value;
+      }
+      const Entry<Acc>& later = sorted[std::min(end + kPrefetchEntries, count - 1)];
+      __builtin_prefetch(line.target + later.destination * stride);
+      reduce_into(line.target[sorted[start].destination * stride], terms, end - start);
+    }
+    return nullptr;
+  }
 
-    const Axis& inner = s_.inner_slices;
-    const bool are_rows =
+  // Copies a short line to `destinations`, and returns whether one of them appears twice.
+  REDUX_INLINE bool has_repeats(const IndexLine& index, int64_t* destinations) const {
+    bool repeats = false;
+    index.for_each(entries_.size, [&](int64_t entry, int64_t destination) {
+      destinations[entry] = destination;
+      for (int64_t earlier = 0; earlier < entry; ++earlier)
+        repeats |= destinations[earlier] == destination;
+    });
+    return repeats;
+  }
+
+  const char* by_hash_table(const Line& line, char* scratch) const {
+    const auto value_of = [&](int64_t entry) { return scaled_value(line.values, entry); };
+    const auto reduce = [&](int64_t destination, Acc* terms, int64_t count) {
+      reduce_into(line.target[destination * entries_.target_stride], terms, count);
+    };
+    int64_t destinations[kShortLine];
+    if (entries_.size <= kShortLine && !has_repeats(line.index, destinations)) {
+      for (int64_t entry = 0; entry < entries_.size; ++entry) {
+        Acc term = value_of(entry);
+        reduce_into(line.target[destinations[entry] * entries_.target_stride], &term, 1);
+      }
+      return nullptr;
+    }
+    Sorter sorter(scatter_);
+    int64_t* const tables = reinterpret_cast<int64_t*>(scratch);
+    sorter.sort(line.index, tables, reinterpret_cast<Acc*>(tables + sorter.scratch_size()),
+                value_of, reduce);
+    return nullptr;
+  }
+
+  // Sorts the entries' numbers, and not their values. Threads then share the groups and the slices.
+  const char* by_shared_sort(const Line& line, char* scratch) const {
+    // Group g goes to destinations[g], and has the entries from starts[g] to starts[g + 1] in
+    // `order`.
+    Sorter sorter(scatter_);
+    int64_t* const tables = reinterpret_cast<int64_t*>(scratch);
+    int64_t* const order = tables + sorter.scratch_size();
+    int64_t *const destinations = order + entries_.size, *const starts =
+                                                             destinations + entries_.size;
+    int64_t groups = 0, longest = 0;
+    starts[0] = 0;
+    const auto add_group = [&](int64_t destination, int64_t* first, int64_t count) {
+      destinations[groups++] = destination;
+      starts[groups] = first + count - order;
+      longest = std::max(longest, count);
+    };
+    sorter.sort(line.index, tables, order, [](int64_t entry) { return entry; }, add_group);
+
+    // A task is one group in one part. A part is a row of contiguous slices, or else a single
+    // slice.
+    const Axis &outer = scatter_.outer_slices, &inner = scatter_.inner_slices;
+    const bool has_rows =
         inner.size >= kNarrowestRow && inner.values_stride == 1 && inner.target_stride == 1;
-    const int64_t parts = are_rows ? s_.outer_slices.size : s_.outer_slices.size * inner.size;
-    const auto work = [&](int64_t begin, int64_t end, T* terms) {
-      for (int64_t part = begin / groups.count; part * groups.count < end; ++part) {
-        const int64_t slice = are_rows ? part * inner.size : part;
-        Element* const target =
-            target_of(line) + offset(slice, s_.outer_slices, inner, &Axis::target_stride);
+    const int64_t part_width = has_rows ? inner.size : 1,
+                  parts = outer.size * inner.size / part_width;
+    const auto work = [&](int64_t begin, int64_t end, Acc* terms) {
+      for (int64_t part = begin / groups; part * groups < end; ++part) {
+        const int64_t slice = part * part_width, end_group = std::min(groups, end - part * groups);
+        Element* const targets = line.target + offset(slice, outer, inner, &Axis::target_stride);
         const Element* const values =
-            values_of(line) + offset(slice, s_.outer_slices, inner, &Axis::values_stride);
-        const int64_t last = std::min(groups.count, end - part * groups.count);
-        for (int64_t group = std::max<int64_t>(begin - part * groups.count, 0); group < last;
+            line.values + offset(slice, outer, inner, &Axis::values_stride);
+        for (int64_t group = std::max<int64_t>(begin - part * groups, 0); group < end_group;
              ++group) {
-          Element* const held = target + groups.places[group] * s_.entries.target_stride;
-          const int64_t *members = order + groups.starts[group],
-                        count = groups.starts[group + 1] - groups.starts[group];
-          if (are_rows) {
+          Element* const target = targets + destinations[group] * entries_.target_stride;
+          const int64_t *members = order + starts[group], count = starts[group + 1] - starts[group];
+          if (has_rows) {
             prefetch_rows(values, members + count,
-                          std::min(count, order + entries - members - count));
-            reduce_rows_into(held, values, members, count, terms);
+                          std::min(count, entries_.size - starts[group + 1]));
+            reduce_rows_into(target, values, members, count, terms);
           } else {
-            for (int64_t i = 0; i < count; ++i)
-              terms[i] = T(values[members[i] * s_.entries.values_stride]) * scale_;
-            reduce_into(*held, terms, count);
+            for (int64_t i = 0; i < count; ++i) terms[i] = scaled_value(values, members[i]);
+            reduce_into(*target, terms, count);
           }
         }
       }
     };
-    constexpr int64_t kLevels = 17;  // Of a chunk's tree, and the bands around it.
-    const int64_t elements_each = entries / groups.count * (are_rows ? inner.size : 1);
-    return with_room<T>(parts * groups.count, elements_each, are_rows ? kLevels * kBand : longest,
-                        work);
+    constexpr int64_t kBands = 17;  // One for each level of a chunk's tree, and those around it.
+    return with_room<Acc>(parts * groups, entries_.size / groups * part_width,
+                          has_rows ? kBands * kBand : longest, work);
   }
 
   // Rows lie anywhere in the values, so the processor cannot guess the next ones.
   void prefetch_rows(const Element* values, const int64_t* members, int64_t count) const {
-    constexpr int64_t kMostRows = 16, kMostBytes = 512, kLineBytes = 64;
-    const int64_t bytes = std::min<int64_t>(s_.inner_slices.size * sizeof(Element), kMostBytes);
+    constexpr int64_t kMostRows = 16, kMostBytes = 512;
+    const int64_t bytes =
+        std::min<int64_t>(scatter_.inner_slices.size * sizeof(Element), kMostBytes);
     for (int64_t i = 0; i < std::min(count, kMostRows); ++i) {
-      const Element* const row = values + members[i] * s_.entries.values_stride;
-      for (int64_t at = 0; at < bytes; at += kLineBytes)
-        __builtin_prefetch(reinterpret_cast<const char*>(row) + at);
+      prefetch(values + members[i] * entries_.values_stride, bytes);
     }
   }
 
-  void reduce_rows_into(Element* held, const Element* values, const int64_t* members, int64_t count,
-                        T* room) const {
-    T *const earlier_chunks = room, *const spare = room + kBand,
-             *const tree_room = room + 2 * kBand;
-    const int64_t last_chunk = (count - 1) / kChunk * kChunk;
-    for (int64_t first = 0; first < s_.inner_slices.size; first += kBand) {
-      const int64_t width = std::min(kBand, s_.inner_slices.size - first);
-      const auto tree_from = [&](int64_t entry) {
-        return tree_of_rows(values + first, members + entry, std::min(kChunk, count - entry), width,
-                            tree_room);
+  // Does what reduce_into does, for the rows of the entries in `members`, one band at a time.
+  void reduce_rows_into(Element* target, const Element* values, const int64_t* members,
+                        int64_t count, Acc* scratch) const {
+    Acc* const earlier_chunks = scratch;
+    Acc *const widened = scratch + kBand, *const tree_scratch = scratch + 2 * kBand;
+    const int64_t last_chunk = (count - 1) / kChunk * kChunk,
+                  row_length = scatter_.inner_slices.size;
+    for (int64_t first = 0; first < row_length; first += kBand) {
+      const int64_t width = std::min(kBand, row_length - first);
+      const auto chunk_total = [&](int64_t start) {
+        return tree_of_rows(values + first, members + start, std::min(kChunk, count - start), width,
+                            tree_scratch);
       };
       std::fill_n(earlier_chunks, width, Combiner::identity());
-      for (int64_t chunk = 0; chunk < last_chunk; chunk += kChunk)
-        combine_rows(earlier_chunks, tree_from(chunk), width, earlier_chunks);
-      const T* const last = tree_from(last_chunk);
-      T* const result = kIsWide ? reinterpret_cast<T*>(held + first) : spare;
-      if constexpr (!kIsWide) load_floats(held + first, s_.element, width, spare);
-      for (int64_t i = 0; i < width; ++i)
-        result[i] = finished(result[i], Combiner::combine(earlier_chunks[i], last[i]), count);
-      if constexpr (!kIsWide) store_floats(spare, s_.element, width, held + first);
+      for (int64_t start = 0; start < last_chunk; start += kChunk) {
+        combine_rows(earlier_chunks, chunk_total(start), width, earlier_chunks);
+      }
+      const Acc* const last = chunk_total(last_chunk);
+      Acc* const result = kNeedsConverting ? widened : reinterpret_cast<Acc*>(target + first);
+      if constexpr (kNeedsConverting) load_floats(target + first, scatter_.element, width, widened);
+      for (int64_t i = 0; i < width; ++i) {
+        result[i] = finish(result[i], Combiner::combine(earlier_chunks[i], last[i]), count);
+      }
+      if constexpr (kNeedsConverting)
+        store_floats(widened, scatter_.element, width, target + first);
     }
   }
 
-  // `to` may be `a`.
-  static REDUX_INLINE void combine_rows(const T* a, const T* b, int64_t width, T* to) {
+  // Combines two rows elementwise. `to` may be `a`.
+  static REDUX_INLINE void combine_rows(const Acc* a, const Acc* b, int64_t width, Acc* to) {
 #pragma GCC ivdep
     for (int64_t i = 0; i < width; ++i) to[i] = Combiner::combine(a[i], b[i]);
   }
 
-  // The total is one of the values' own rows, or else the first band of `room`. It overwrites the
-  // later ones.
-  const T* tree_of_rows(const Element* values, const int64_t* members, int64_t count, int64_t width,
-                        T* room) const {
+  // Returns the tree over the rows of at most a chunk of entries. That is one of the values' own
+  // rows, or else the first band of `scratch`, whose later bands it overwrites.
+  const Acc* tree_of_rows(const Element* values, const int64_t* members, int64_t count,
+                          int64_t width, Acc* scratch) const {
     if (count > 1) {
-      const int64_t left = left_subtree(count);
-      const T* const first = tree_of_rows(values, members, left, width, room);
-      combine_rows(first, tree_of_rows(values, members + left, count - left, width, room + kBand),
-                   width, room);
-      return room;
+      const int64_t half = left_subtree(count);
+      const Acc* const left = tree_of_rows(values, members, half, width, scratch);
+      const Acc* const right =
+          tree_of_rows(values, members + half, count - half, width, scratch + kBand);
+      combine_rows(left, right, width, scratch);
+      return scratch;
     }
-    const Element* const row = values + members[0] * s_.entries.values_stride;
-    if (kIsWide && scale_ == 1) return reinterpret_cast<const T*>(row);
-    load_floats(row, s_.element, width, room);
-    for (int64_t i = 0; i < width && scale_ != 1; ++i) room[i] *= scale_;
-    return room;
+    const Element* const row = values + members[0] * entries_.values_stride;
+    if (!kNeedsConverting && scale_ == 1) return reinterpret_cast<const Acc*>(row);
+    load_floats(row, scatter_.element, width, scratch);
+    for (int64_t i = 0; i < width && scale_ != 1; ++i) scratch[i] *= scale_;
+    return scratch;
   }
 
-  static constexpr bool kIsWide = std::is_same_v<Element, T>;  // Then it needs no converted copy.
-
-  const Scatter& s_;
-  const T scale_;
+  const Scatter& scatter_;
+  const Axis entries_;
+  const Acc scale_;
   void* const* buffers_;
 };
 
 const char* run_scatter(const ScatterParams& params, void* const* buffers, void*) {
-  const Scatter& s = params.scatter;
-  return visit_scalar(s.element, [&](auto element) -> const char* {
+  return visit_scalar(params.scatter.element, [&](auto element) -> const char* {
     using Element = typename decltype(element)::type;
     if constexpr (kIsFloat<Element>) {
-      if (s.combine == Combine::kAdd)
-        return Scatterer<Element, Add<Register<Element>>>(s, buffers).run();
-      return Scatterer<Element, Multiply<Register<Element>>>(s, buffers).run();
+      using Acc = Register<Element>;
+      return params.scatter.combine == Combine::kAdd
+                 ? Scatterer<Element, Add<Acc>>(params.scatter, buffers).run(params.method)
+                 : Scatterer<Element, Multiply<Acc>>(params.scatter, buffers).run(params.method);
     }
     return kOutOfDate;
   });

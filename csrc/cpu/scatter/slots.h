@@ -1,4 +1,5 @@
-// Numbers the places that a line of an index names, in memory that grows only with the line.
+// Reads a line of an index, and numbers the destinations that it names, in memory that grows only
+// with the line. params.h defines entries and destinations.
 #pragma once
 
 #include <algorithm>
@@ -7,26 +8,28 @@
 
 namespace redux::cpu {
 
-// One line of an int32 or int64 index. A negative element counts from `wrap`.
+// One line of an int32 or int64 index.
 struct IndexLine {
   const void* data;
   Scalar dtype;
-  int64_t first, stride, wrap;
+  int64_t first, stride;  // In elements, from `data`.
+  int64_t wrap;           // This is added to a negative index.
 
+  // Returns an entry's destination.
   REDUX_INLINE int64_t operator[](int64_t entry) const {
-    const int64_t at = first + entry * stride;
-    const int64_t index = dtype == Scalar::kI64 ? static_cast<const int64_t*>(data)[at]
-                                                : static_cast<const int32_t*>(data)[at];
+    const int64_t offset = first + entry * stride;
+    const int64_t index = dtype == Scalar::kI64 ? static_cast<const int64_t*>(data)[offset]
+                                                : static_cast<const int32_t*>(data)[offset];
     return index < 0 ? index + wrap : index;
   }
 
-  // Calls `visit(entry, place)` for the first `count` entries.
+  // Calls `visit(entry, destination)` for the first `count` entries, in a loop with no branch.
   template <class Visit>
   REDUX_INLINE void for_each(int64_t count, Visit visit) const {
-    const auto loop = [&, step = stride, size = wrap](const auto* index) {
+    const auto loop = [&, stride = stride, wrap = wrap](const auto* elements) {
       for (int64_t entry = 0; entry < count; ++entry) {
-        const int64_t place = index[entry * step];
-        visit(entry, place + (place >> 63 & size));
+        const int64_t index = elements[entry * stride];
+        visit(entry, index + ((index >> 63) & wrap));
       }
     };
     if (dtype == Scalar::kI64) return loop(static_cast<const int64_t*>(data) + first);
@@ -34,38 +37,43 @@ struct IndexLine {
   }
 };
 
-// Gives each place a slot. Where there are few places that is the place itself, and otherwise a
-// position in a hash table.
+// Gives each destination of a line a slot. Where there are few destinations, that is the
+// destination itself. Otherwise it is a position in a hash table with linear probing.
 class Slots {
  public:
-  Slots(int64_t places, int64_t entries)
-      : is_hashed_(places > 4 * entries),
-        bits_(64 - __builtin_clzll(entries + entries / 2)),
-        count_(is_hashed_ ? int64_t(1) << bits_ : places) {}
+  Slots(int64_t destinations, int64_t entries)
+      : is_hashed_(destinations > 4 * entries),
+        hash_bits_(64 - __builtin_clzll(entries + entries / 2)),
+        count_(is_hashed_ ? int64_t(1) << hash_bits_ : destinations) {}
 
   int64_t count() const { return count_; }
-  // The numbers that `start_line` needs.
-  int64_t room() const { return is_hashed_ ? count_ : 0; }
 
-  REDUX_INLINE void start_line(int64_t* room) {
-    owners_ = room;
-    std::fill_n(owners_, this->room(), kFree);
+  // Returns how many int64 `start_line` needs.
+  int64_t scratch_size() const { return is_hashed_ ? count_ : 0; }
+
+  // Forgets the previous line, and keeps this one's hash table in `scratch`.
+  REDUX_INLINE void start_line(int64_t* scratch) {
+    owners_ = scratch;
+    std::fill_n(owners_, scratch_size(), kFree);
   }
 
-  // A place that is out of range gets some slot.
-  REDUX_INLINE int64_t slot_of(int64_t place) const {
-    if (!is_hashed_) return std::min<uint64_t>(place, count_ - 1);
-    int64_t slot = uint64_t(place) * 0x9E3779B97F4A7C15 >> (64 - bits_);
-    while (owners_[slot] != kFree && owners_[slot] != place) slot = (slot + 1) & (count_ - 1);
-    owners_[slot] = place;
+  // Returns a destination's slot, and claims one if it has none. Even a destination that is out of
+  // range gets a valid slot.
+  REDUX_INLINE int64_t slot_of(int64_t destination) const {
+    if (!is_hashed_) return std::min<uint64_t>(destination, count_ - 1);
+    int64_t slot = (uint64_t(destination) * kGoldenRatio) >> (64 - hash_bits_);
+    while (owners_[slot] != kFree && owners_[slot] != destination) slot = (slot + 1) & (count_ - 1);
+    owners_[slot] = destination;
     return slot;
   }
 
  private:
   static constexpr int64_t kFree = -1;
+  static constexpr uint64_t kGoldenRatio = 0x9E3779B97F4A7C15;  // For Fibonacci hashing.
   bool is_hashed_;
-  int bits_;
-  int64_t count_, *owners_ = nullptr;
+  int hash_bits_;
+  int64_t count_;
+  int64_t* owners_ = nullptr;  // The destination that has claimed each slot.
 };
 
 }  // namespace redux::cpu

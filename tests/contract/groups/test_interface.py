@@ -32,11 +32,11 @@ def test_a_groups_gradient_is_the_plain_reductions(form, op, options, dtype):
     input[1], input[2, 2] = input[1].sign(), 0  # Ties, and a zero.
     input.requires_grad_()
     expected = torch.zeros_like(input)
-    for at, rows in enumerate(groups):
+    for group, rows in enumerate(groups):
         if rows:
             part = input[:, rows]
             expected[:, rows] = torch.autograd.grad(
-                getattr(redux, op)(part, dim=1, **options), part, grad[:, at]
+                getattr(redux, op)(part, dim=1, **options), part, grad[:, group]
             )[0]
     assert_same_bits(torch.autograd.grad(function(op, input, **options), input, grad)[0], expected)
 

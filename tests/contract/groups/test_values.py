@@ -8,7 +8,7 @@ import pytest
 import torch
 from oracle.reduce import BITWISE
 from samples import DTYPES, sample
-from support import Fenced, Target, assert_same_bits, name_of, run_python, threads
+from support import Fenced, Target, assert_same_bits, name_of, replanning, run_python, threads
 
 import torch_reduce_ops as redux
 
@@ -28,10 +28,10 @@ def check_both(target, op, input, lengths, dim=0, **options):
 @pytest.mark.parametrize("op", OPS)
 def test_every_reduction_and_dtype(target, op):
     lengths = [3, 0, 1, 130, 17]
-    for at, dtype in enumerate(
+    for number, dtype in enumerate(
         DTYPES[op] if target.fast else DTYPES[op][OPS.index(op) % 3 :: 3 + 4 * target.interpreted]
     ):
-        for width in (2, 9) if target.fast else [(2, 9)[at % 2]]:
+        for width in (2, 9) if target.fast else [(2, 9)[number % 2]]:
             check_both(target, op, sample(op, dtype, (sum(lengths), width), 20), lengths)
 
 
@@ -86,12 +86,12 @@ def test_skew(kernel_target, width):
     kernel_target.require("group_reduce")
     count = 1_000_000 // width
     input = sample("sum", torch.float32, (count, width)).to(kernel_target.device)
-    places = torch.arange(count + 1, device=input.device)
-    assert_same_bits(redux.segment_reduce("sum", input, places), input + 0)
-    assert_same_bits(redux.group_reduce("sum", input, places[:-1].flip(0), count), input.flip(0) + 0)
+    positions = torch.arange(count + 1, device=input.device)
+    assert_same_bits(redux.segment_reduce("sum", input, positions), input + 0)
+    assert_same_bits(redux.group_reduce("sum", input, positions[:-1].flip(0), count), input.flip(0) + 0)
     expected = torch.cat([torch.zeros(2, width), oracle.expected("sum", input, 0, True)])
-    assert_same_bits(redux.segment_reduce("sum", input, places[[0, 0, 0, -1]]), expected)
-    assert_same_bits(redux.group_reduce("sum", input, places[:-1] * 0 + 2, 3), expected)
+    assert_same_bits(redux.segment_reduce("sum", input, positions[[0, 0, 0, -1]]), expected)
+    assert_same_bits(redux.group_reduce("sum", input, positions[:-1] * 0 + 2, 3), expected)
 
 
 @pytest.mark.parametrize("dim", [0, 1, -1])
@@ -101,11 +101,11 @@ def test_every_layout(target, dim):
     offsets = torch.tensor([1, 9, 2, 9, 5], device=target.device)[::2]
     expected = target.check("segment_reduce", "sum", input, offsets, dim)
     layouts = [(1, 1, None), (2, 0, None), (1, 0, (2, 0, 1))]
-    for each in (
+    for view in (
         *(Fenced(input, target.device, *layout).out.copy_(input) for layout in layouts),
         torch._neg_view(-input),
     ):
-        assert_same_bits(redux.segment_reduce("sum", each, offsets, dim), expected)
+        assert_same_bits(redux.segment_reduce("sum", view, offsets, dim), expected)
 
 
 @pytest.mark.parametrize("op", BITWISE)
@@ -115,8 +115,8 @@ def test_bitwise_groups_are_those_of_numpy(device, op):
     BITWISE[op].at(expected, index.numpy(), input.numpy())
     assert redux.group_reduce(op, input.to(device), index.to(device), 100).tolist() == expected.tolist()
     offsets = torch.arange(71) ** 2
-    found = redux.segment_reduce(op, input.to(device), offsets.to(device))
-    assert found.tolist() == BITWISE[op].reduceat(input.numpy(), offsets.numpy())[:-1].tolist()
+    actual = redux.segment_reduce(op, input.to(device), offsets.to(device))
+    assert actual.tolist() == BITWISE[op].reduceat(input.numpy(), offsets.numpy())[:-1].tolist()
 
 
 @each_width
@@ -133,9 +133,9 @@ def test_any_number_of_threads(width):
 def test_offsets_over_2_to_the_31(kernel_target):
     kernel_target.require("group_reduce")
     small = sample("sum", torch.uint8, (3, 16)).to(kernel_target.device)
-    spread = small.new_empty(2**31 + 64).as_strided((3, 16), (2**30 + 16, 1)).copy_(small)
-    kernel_target.check("group_reduce", "sum", spread, torch.tensor([1, 0, 1], device=small.device), 2)
-    kernel_target.check("cumsum", spread, 0)
+    far_apart = small.new_empty(2**31 + 64).as_strided((3, 16), (2**30 + 16, 1)).copy_(small)
+    kernel_target.check("group_reduce", "sum", far_apart, torch.tensor([1, 0, 1], device=small.device), 2)
+    kernel_target.check("cumsum", far_apart, 0)
 
 
 BAD_GROUPS = [
@@ -149,21 +149,45 @@ BAD_GROUPS = [
 ]
 
 
-@pytest.mark.parametrize(("name", "given", "size", "error"), BAD_GROUPS, ids=name_of)
-def test_bad_groups(target, name, given, size, error):
+@pytest.mark.parametrize(("name", "grouping", "size", "error"), BAD_GROUPS, ids=name_of)
+def test_bad_groups(target, name, grouping, size, error):
     target.require(name)
     if (target.backend, target.device) != ("triton", "cuda"):
         with pytest.raises(error, match=r"out of bounds|decrease"):
             getattr(redux, name)(
-                "sum", torch.ones(3, device=target.device), torch.tensor(given).to(target.device), *size
+                "sum", torch.ones(3, device=target.device), torch.tensor(grouping).to(target.device), *size
             )
         return
     script = f"""
         import torch, torch_reduce_ops as redux
-        redux.{name}("sum", torch.ones(3).cuda(), torch.tensor({given}).cuda(), *{size})
+        redux.{name}("sum", torch.ones(3).cuda(), torch.tensor({grouping}).cuda(), *{size})
         torch.cuda.synchronize()
     """
     assert "device-side assert" in run_python(script=script, check=False).stderr
+
+
+@each_width
+@pytest.mark.parametrize("lines", [0, 1])
+@pytest.mark.parametrize(("name", "grouping", "size", "error"), BAD_GROUPS[:3] + BAD_GROUPS[4:], ids=name_of)
+def test_a_repeated_call_refuses_bad_groups_with_the_same_error(name, grouping, size, error, lines, width):
+    """C++ skips a program's checks, so the CPU's kernels must notice, even where there is no result."""
+    input, bad, messages = torch.ones(lines, 3, width), torch.tensor(grouping), []
+    with replanning():
+        for _ in range(2):
+            with pytest.raises(error) as raised:
+                getattr(redux, name)("amax", input, bad, *size, 1)
+            messages.append(str(raised.value))
+            getattr(redux, name)("amax", input, torch.zeros_like(bad), *size, 1)
+    assert messages[0] == messages[1]
+
+
+def test_calls_with_copies_and_empty_calls(target):
+    """`check` also makes sure that a repeat stays in C++."""
+    input = sample("sum", torch.int32, (6, 4, 4)).to(target.device)[:, :3, :3]
+    index = torch.tensor([2, 9, 0, 9, 2, 9, 1, 9, 0, 9, 2, 9], dtype=torch.int32, device=target.device)[::2]
+    for rows in (input, input[:, :0]):
+        target.check("group_reduce", "sum", rows, index, 4, dtype=torch.int8)
+        target.check("segment_reduce", "sum", rows, index[1:3], dtype=torch.int8)
 
 
 @pytest.mark.parametrize("size", [255, 256, 257, 65536, 65537])

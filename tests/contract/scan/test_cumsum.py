@@ -27,9 +27,9 @@ def test_every_dtype(target, dtype):
 
 def test_every_length(kernel_target):
     input = sample("sum", torch.float32, (3, 32769)).to(kernel_target.device)
-    whole = kernel_target.check("cumsum", input, 1)
+    prefixes = kernel_target.check("cumsum", input, 1)
     for length in [*range(1, 301), 8191, 8192, 8193, 32768]:
-        assert_same_bits(redux.cumsum(input[:, :length], 1), whole[:, :length])
+        assert_same_bits(redux.cumsum(input[:, :length], 1), prefixes[:, :length])
 
 
 @pytest.mark.parametrize(
@@ -64,10 +64,20 @@ def test_every_layout(target):
         fenced.assert_intact()
 
 
+def test_calls_with_copies_and_empty_calls(target):
+    """`check` also makes sure that a repeat stays in C++."""
+    input = sample("sum", torch.int32, (6, 4, 4)).to(target.device)[:, :3, :3]
+    for rows in (input, input[:, :0], input[0, 0, 0]):
+        target.check("cumsum", rows, 0, dtype=torch.int8)
+        target.check("cumsum", rows, 0, out=rows.new_empty(rows.shape, dtype=torch.int64))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int32], ids=name_of)
 def test_op_db_samples(device, dtype):
     for case in op_info("cumsum").sample_inputs(device, dtype):
-        ours, theirs = (each(case.input, *case.args, **case.kwargs) for each in (redux.cumsum, torch.cumsum))
+        ours, theirs = (
+            cumsum(case.input, *case.args, **case.kwargs) for cumsum in (redux.cumsum, torch.cumsum)
+        )
         torch.testing.assert_close(ours, theirs)
 
 

@@ -1,20 +1,21 @@
-"""Reductions over groups on the CPU, by csrc/cpu/groups/."""
+"""Plans reductions over groups on the CPU. The kernels are in csrc/cpu/groups/."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from torch import Tensor
+import torch
 
-from torch_reduce_ops._backends import Kernel
-from torch_reduce_ops._backends.cpu import cpu_kernel
+from torch_reduce_ops._backends.cpu import cpu_launch
 from torch_reduce_ops._backends.native import mirrors
 from torch_reduce_ops._core.lines import Lines
+from torch_reduce_ops._core.program import Program, ProgramBuilder
 from torch_reduce_ops._core.recipe import Lift, Recipe
 
-from .problem import GroupProblem, with_offsets
+from .problem import GroupProblem
 
-_SHORTEST_STREAMED_GROUP = 8  # On average. An open tree for each group then takes less memory than a sort.
+# If groups have so many elements on average, an open tree for each takes less memory than a sort.
+_SHORTEST_STREAMED_GROUP_ELEMENTS = 8
 
 
 @mirrors("cpu/groups/params.h")
@@ -25,18 +26,29 @@ class GroupParams(NamedTuple):
     wide: bool
 
 
-def plan(problem: GroupProblem) -> Kernel:
-    recipe, lines = problem.recipe, problem.lines
-    few_trees = not recipe.ordered or problem.groups * _SHORTEST_STREAMED_GROUP <= lines.length
-    streams = problem.by_index and not lines.wide and few_trees and recipe.lift is not Lift.SQUARE
-    name = "streams" if streams else "segments"
-    launch = cpu_kernel(name, name, GroupParams(recipe, lines, problem.groups, lines.wide)).run
-    sorted_launch = with_offsets(problem, launch)
+def plan(problem: GroupProblem) -> Program:
+    recipe, lines, index = problem.recipe, problem.lines, problem.index
+    params = GroupParams(recipe, lines, problem.groups, lines.wide)
+    if index is None:
+        return Program.of_one_step(
+            "segments", cpu_launch("segments", params), "input", "offsets", None, "out"
+        )
 
-    def run(input: Tensor, given: Tensor, out: Tensor) -> None:
-        if out.numel() and streams:
-            launch(input, given.long().contiguous(), out)
-        elif out.numel():
-            sorted_launch(input, given, out)
+    builder = ProgramBuilder(problem.device)
+    if index.dtype != torch.int64 or not index.dense_in([0]):
+        plain_index = builder.temporary(index.shape, torch.int64)
+        builder.copy(plain_index, index)
+        index = plain_index
 
-    return Kernel(name + ", after a sort" * (problem.by_index and not streams), run)
+    # Single values need no sort if each group can keep a running state. Only `segments` has the 2-norm's
+    # special case for a group of one element.
+    has_few_trees = not recipe.ordered or problem.groups * _SHORTEST_STREAMED_GROUP_ELEMENTS <= lines.length
+    if has_few_trees and not lines.wide and recipe.lift is not Lift.SQUARE:
+        builder.add_step(cpu_launch("streams", params), "input", index, "out")
+        return builder.build("streams")
+
+    offsets = builder.temporary([problem.groups + 1], torch.int64)
+    order = builder.temporary([lines.length], torch.int64)
+    builder.add_step(cpu_launch("sort_by_group", params), index, offsets, order)
+    builder.add_step(cpu_launch("segments", params), "input", offsets, order, "out")
+    return builder.build("segments, after a sort")

@@ -1,4 +1,4 @@
-"""A reduction over groups, as its derivatives see it."""
+"""What the reductions' derivatives (`_operators/slopes.py`) need to know to work over groups."""
 
 from __future__ import annotations
 
@@ -9,14 +9,15 @@ from torch import Tensor
 
 from torch_reduce_ops._core.dtypes import converted, widened
 from torch_reduce_ops._core.torch_private.dtensor import on_the_whole
-from torch_reduce_ops._runtime.rules import Call, Operator
+from torch_reduce_ops._runtime.rules import Operator
 
 from ..reductions import Options
 from ..slopes import USE_THE_RESULT, quotient
+from .call import GroupCall
 
 
 class _Gather(torch.autograd.Function):
-    """`index_select`, whose own backward would use atomics."""
+    """`index_select`, with a backward that sums in the fixed order. torch's own would use atomics."""
 
     generate_vmap_rule = True
 
@@ -26,9 +27,10 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, int, Tensor], output: Tensor) -> None:
-        ctx.dim, ctx.size = inputs[1], inputs[0].shape[inputs[1]]
-        ctx.save_for_backward(inputs[2])
-        ctx.save_for_forward(inputs[2])
+        total, dim, index = inputs
+        ctx.dim, ctx.size = dim, total.shape[dim]
+        ctx.save_for_backward(index)
+        ctx.save_for_forward(index)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
@@ -40,55 +42,64 @@ class _Gather(torch.autograd.Function):
 
 
 class OverGroups:
-    """A `slopes.Reduced`."""
+    """One call of a reduction over groups, with the methods of `slopes.Reduced`.
 
-    def __init__(self, op: Operator, call: Call, options: Options, result: Any) -> None:
+    A *total* is a tensor of the result's shape. Offsets are first turned into an index, whose groups are
+    numbered from 1: the positions before the first offset get 0, and those from the last on get `groups + 1`.
+    """
+
+    def __init__(self, op: Operator[Any], call: GroupCall[Any], options: Options, result: Any) -> None:
         self._op, self._call, self._dim = op, call, options.dim
-        self.ord, self.input, self._by_index = options.ord, call.input, "size" in call._fields
-        # Found again, so that a sum's result is not kept alive, nor barred from being changed in place.
+        self.ord, self.input = options.ord, call.input
+        # The result is computed again where it is needed. Saving it would keep a sum's result alive too, and
+        # bar it from being changed in place.
         self.result = op(call) if call.op in USE_THE_RESULT else result
-        self._groups = result.shape[self._dim]
-        self._index = call.index if self._by_index else on_the_whole(self._index_of_rows, call.offsets)
+        self._groups, self._has_offsets = result.shape[self._dim], call.offsets is not None
+        grouping: Any = call.offsets if self._has_offsets else call.index
+        self._index = on_the_whole(self._index_from_offsets, grouping) if self._has_offsets else grouping
+        self._grouping = grouping
 
-    def _index_of_rows(self, offsets: Tensor) -> Tensor:
-        """Rows outside all groups count in one more, at either end."""
-        places = torch.arange(self.input.shape[self._dim], device=offsets.device)
-        return torch.searchsorted(offsets.contiguous(), places, right=True)
+    def _index_from_offsets(self, offsets: Tensor) -> Tensor:
+        positions = torch.arange(self.input.shape[self._dim], device=offsets.device)
+        return torch.searchsorted(offsets.contiguous(), positions, right=True)
 
     def _along_dim(self, vector: Tensor) -> Tensor:
+        """Returns a view of a 1-d tensor that broadcasts along the groups' dim."""
         return vector.view(-1, *[1] * (len(self.input.shape) - 1 - self._dim))
 
-    def _lengths(self) -> Tensor:
+    def _group_lengths(self) -> Tensor:
         def counts(index: Tensor) -> Tensor:
             return index.new_zeros(self._groups).index_add(0, index, torch.ones_like(index))
 
-        return self._along_dim(
-            on_the_whole(counts, self._index)
-            if self._by_index
-            else on_the_whole(torch.diff, self._call.offsets)
-        )
+        return self._along_dim(on_the_whole(torch.diff if self._has_offsets else counts, self._grouping))
 
     def reduce(self, name: str, values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """Returns the total of other values, by another reduction over the same groups."""
         total: Tensor = self._op(self._call._replace(op=name, input=values, dtype=dtype, ord=None))
         return total
 
     def spread(self, total: Tensor) -> Tensor:
-        if not self._by_index:
+        """Returns a tensor of the input's shape, with each group's total at each of its positions."""
+        if self._has_offsets:
             ends = total.new_ones([1 if dim == self._dim else size for dim, size in enumerate(total.shape)])
             total = torch.cat([ends, total, ends], self._dim)
-        again = total.requires_grad and torch.is_grad_enabled()
-        return (_Gather.apply if again else Tensor.index_select)(total, self._dim, self._index)  # type: ignore[no-any-return, operator]
+        if total.requires_grad and torch.is_grad_enabled():
+            return _Gather.apply(total, self._dim, self._index)  # type: ignore[no-any-return, no-untyped-call]
+        return total.index_select(self._dim, self._index)
 
-    beside = spread
+    beside = spread  # Unlike a row's total, a group's does not broadcast against the input by itself.
 
     def by_length(self, total: Tensor) -> Tensor:
-        return converted(quotient(total.to(widened(total.dtype)), self._lengths().clamp(min=1)), total.dtype)
+        """Divides each group's total by its number of elements."""
+        wide = total.to(widened(total.dtype))
+        return converted(quotient(wide, self._group_lengths().clamp(min=1)), total.dtype)
 
-    def inside(self, grad: Tensor) -> Tensor:
-        """Zeros for the rows outside all groups."""
-        if self._by_index:
+    def zero_outside_groups(self, grad: Tensor) -> Tensor:
+        """Returns the input's gradient with zeros at the positions that belong to no group."""
+        if not self._has_offsets:
             return grad
         return grad.masked_fill(self._along_dim((self._index == 0) | (self._index > self._groups)), 0)
 
-    def unless_empty(self, tangent: Tensor) -> Tensor:
-        return tangent.masked_fill(self._lengths() == 0, 0)
+    def zero_empty_groups(self, tangent: Tensor) -> Tensor:
+        """Returns the result's tangent with zeros for the empty groups, whose results are constants."""
+        return tangent.masked_fill(self._group_lengths() == 0, 0)

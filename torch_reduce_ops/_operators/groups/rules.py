@@ -1,119 +1,146 @@
-"""The rules of `segment_reduce` and `group_reduce`."""
+"""The rules of `segment_reduce` and `group_reduce`: checks, plans, derivatives, vmap and autocast."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_reduce_ops._backends import Kernel
 from torch_reduce_ops._core.dims import wrap_dims
 from torch_reduce_ops._core.dtypes import HALVES, check_dtype
 from torch_reduce_ops._core.operand import Operand, check_same_device
 from torch_reduce_ops._core.torch_private.compiler import known
+from torch_reduce_ops._runtime.planner import Planner
 from torch_reduce_ops._runtime.registration import register
-from torch_reduce_ops._runtime.rules import Call, Operator, Planner, kernels_in
+from torch_reduce_ops._runtime.rules import Operator, kernels_in
 
-from ..along_lines import AlongLines, plan_along_lines
+from ..along_lines import along_lines
 from ..reductions import AUTOCAST_DEVICES, REDUCTIONS, Options, Reduction, Result
 from ..slopes import USE_THE_INPUT, gradient, tangent_of_result
+from .call import GroupCall
 from .derivatives import OverGroups
-from .problem import GroupProblem, check_groups
+from .problem import GroupProblem
 
-_TAKEN = {name: each for name, each in REDUCTIONS.items() if each.result is not Result.INDEX}
+_REDUCTIONS = {name: row for name, row in REDUCTIONS.items() if row.result is not Result.INDEX}
 
 
-class Groups(Operator):
-    kernels: Mapping[str, Planner] = kernels_in(__package__, ("triton", "cpu", "reference"))
+def _check_index(index: Tensor, length: int, groups: int) -> None:
+    lowest, highest = map(int, torch.aminmax(index)) if length else (0, -1)
+    if lowest < 0 or highest >= groups:
+        bad = lowest if lowest < 0 else highest
+        raise IndexError(f"redux::group_reduce: index {bad} is out of bounds for {groups} groups")
+
+
+def _check_offsets(offsets: Tensor, length: int) -> None:
+    if (offsets[1:] < offsets[:-1]).any():
+        raise RuntimeError("redux::segment_reduce: offsets must not decrease")
+    first, last = int(offsets[0]), int(offsets[-1])
+    if first < 0 or last > length:
+        span = f"offsets from {first} to {last}"
+        raise IndexError(f"redux::segment_reduce: {span} are out of bounds for a length of {length}")
+
+
+class ReduceGroups(Operator[GroupCall[Any]]):
+    """Either operator. They differ only in their *grouping*: the tensor `offsets`, or the tensor `index`."""
+
+    call_type = GroupCall
+    kernels = kernels_in(__package__, ("triton", "cpu", "reference"))
     differentiable = True
     autocast_devices = ("cpu", "cuda")
 
-    def __init__(self, by_index: bool) -> None:
-        self.by_index, self.name = by_index, "group_reduce" if by_index else "segment_reduce"
-        self.saved_inputs = "input", "index" if by_index else "offsets"
-        groups = "Tensor index, SymInt size" if by_index else "Tensor offsets"
-        self.parameters = (
-            f"str op, Tensor self, {groups}, int dim=0, *, ScalarType? dtype=None, float? ord=None"
-        )
+    def __init__(self, name: str, grouping_name: str, grouping_parameters: str) -> None:
+        self.name, self.grouping_name = name, grouping_name
+        self.saved_inputs = "input", grouping_name
+        options = "int dim=0, *, ScalarType? dtype=None, float? ord=None"
+        self.parameters = f"str op, Tensor self, {grouping_parameters}, {options}"
 
-    def _reduction(self, call: Call) -> tuple[Reduction, Options]:
-        if call.op not in _TAKEN:
-            raise ValueError(
-                f"redux::{self.name}: op must be one of {', '.join(_TAKEN)}, but got {call.op!r}"
-            )
-        reduction = _TAKEN[call.op]
-        for option, is_taken in (("dtype", reduction.takes_dtype), ("ord", reduction.takes_ord)):
-            if getattr(call, option) is not None and not is_taken:
-                raise TypeError(f"redux::{self.name}: {call.op} takes no {option}")
+    def _reduction(self, call: GroupCall[Any]) -> tuple[Reduction, Options]:
+        """Checks the call's options, and returns the reduction that it names, with those options."""
+        prefix = f"redux::{self.name}"
+        if call.op not in _REDUCTIONS:
+            raise ValueError(f"{prefix}: op must be one of {', '.join(_REDUCTIONS)}, but got {call.op!r}")
+        reduction = _REDUCTIONS[call.op]
+        if call.dtype is not None and not reduction.takes_dtype:
+            raise TypeError(f"{prefix}: {call.op} takes no dtype")
+        if call.ord is not None and not reduction.takes_ord:
+            raise TypeError(f"{prefix}: {call.op} takes no ord")
         if not call.input.shape:
-            raise IndexError(f"redux::{self.name}: the input has no dim for the groups to lie along")
+            raise IndexError(f"{prefix}: the input has no dim for the groups to lie along")
         (dim,) = wrap_dims(self.name, len(call.input.shape), [call.dim])
         return reduction, Options(dim, dtype=call.dtype, ord=2 if call.ord is None else call.ord)
 
-    def results(self, call: Call) -> Sequence[Operand]:
-        (reduction, options), (input, given) = self._reduction(call), self.inputs(call)
-        op, name, shape = f"redux::{self.name}", self.saved_inputs[1], list(input.shape)
-        dtype = reduction.result_dtype(input.dtype, options.dtype)
-        reduction.steps(options.ord)
-        check_dtype(self.name, given.dtype, (torch.int32, torch.int64), name)
-        check_same_device(self.name, input, given)
-        if len(given.shape) != 1:
-            raise RuntimeError(f"{op}: {name} must have one dim, but has shape {list(given.shape)}")
-        if self.by_index and known(given.shape[0] != shape[options.dim]):
-            raise RuntimeError(
-                f"{op}: index has {given.shape[0]} elements, but the input has {shape[options.dim]}"
-            )
-        shape[options.dim] = call.size if self.by_index else given.shape[0] - 1
-        if known(shape[options.dim] < 0):
-            raise RuntimeError(
-                f"{op}: {'size must not be negative' if self.by_index else 'offsets must not be empty'}"
-            )
-        return [Operand.contiguous(shape, dtype, input.device)]
-
-    def plan(self, call: Call, results: Sequence[Operand], choose: Planner) -> Kernel:
+    def results(self, call: GroupCall[Operand]) -> Sequence[Operand]:
         reduction, options = self._reduction(call)
-        rest = results[0].shape[options.dim], self.by_index
+        prefix, name, grouping = f"redux::{self.name}", self.grouping_name, getattr(call, self.grouping_name)
+        dtype = reduction.result_dtype(call.input.dtype, options.dtype)
+        reduction.steps(options.ord)  # It refuses any other `ord` than 1, 2 and inf.
+        check_dtype(self.name, grouping.dtype, (torch.int32, torch.int64), name)
+        check_same_device(self.name, call.input, grouping)
+        if len(grouping.shape) != 1:
+            raise RuntimeError(f"{prefix}: {name} must have one dim, but has shape {list(grouping.shape)}")
+        shape, count, length = list(call.input.shape), grouping.shape[0], call.input.shape[options.dim]
+        if call.index is None:
+            if known(count < 1):
+                raise RuntimeError(f"{prefix}: offsets must not be empty")
+        elif known(count != length):
+            raise RuntimeError(f"{prefix}: index has {count} elements, but the input has {length}")
+        elif known(call.size < 0):
+            raise RuntimeError(f"{prefix}: size must not be negative")
+        shape[options.dim] = count - 1 if call.index is None else call.size
+        return [Operand.contiguous(shape, dtype, call.input.device)]
 
-        def checked(along: AlongLines) -> Kernel:
-            kernel = choose(problem := GroupProblem(*along, *rest))
+    def plan(self, call: GroupCall[Operand], results: Sequence[Operand], planner: Planner) -> None:
+        """Even an empty call goes to a backend, since its offsets or its index must still be checked."""
+        reduction, options = self._reduction(call)
+        length, groups = call.input.shape[options.dim], results[0].shape[options.dim]
+        offsets = call.offsets
+        if offsets is not None and (offsets.dtype != torch.int64 or not offsets.dense_in([0])):
+            offsets = planner.copy_of(offsets, torch.int64)
+        with along_lines(planner, reduction, options, call.input, results[0]) as (along, input, out):
+            problem = GroupProblem(along.device, along.recipe, along.lines, along.aligned, groups, call.index)
+            planner.solve(problem, input=input, offsets=offsets, index=call.index, out=out)
 
-            def run(input: Tensor, given: Tensor, out: Tensor) -> None:
-                check_groups(problem, given)
-                kernel.run(input, given, out)
+        # A check on the host would wait for a GPU, so Triton's kernel asserts on the device instead.
+        if planner.device.type == "cpu" or planner.selector.backend_for(problem) == "reference":
+            if call.index is None:
+                planner.add_check(_check_offsets, call.offsets, length)
+            else:
+                planner.add_check(_check_index, call.index, length, groups)
 
-            return Kernel(kernel.name, run) if along.device.type == "cpu" else kernel
+    def saved_for(self, call: GroupCall[Any], needed: Collection[str]) -> Sequence[str]:
+        return self.saved_inputs if call.op in USE_THE_INPUT else [self.grouping_name]
 
-        return plan_along_lines(reduction, call.input, options, results[0], checked)
-
-    def saved_for(self, call: Call, needed: Sequence[bool]) -> Sequence[str]:
-        return self.saved_inputs[call.op not in USE_THE_INPUT :]
-
-    def _reduced(self, call: Call, result: Any) -> OverGroups:
-        return OverGroups(self, call, self._reduction(call)[1], result)
+    def _over_groups(self, call: GroupCall[Tensor], result: Any) -> OverGroups:
+        _, options = self._reduction(call)
+        return OverGroups(self, call, options, result)
 
     def backward(
-        self, call: Call, results: Sequence[Any], grads: Sequence[Any], needed: Sequence[bool]
-    ) -> Sequence[Tensor | None]:
-        reduced = self._reduced(call, results[0])
-        return reduced.inside(gradient(call.op, reduced, grads[0])), None
+        self, call: GroupCall[Tensor], results: Sequence[Any], grads: Sequence[Any], needed: Collection[str]
+    ) -> Mapping[str, Tensor]:
+        reduced = self._over_groups(call, results[0])
+        return {"input": reduced.zero_outside_groups(gradient(call.op, reduced, grads[0]))}
 
-    def jvp(self, call: Call, results: Sequence[Any], tangents: Sequence[Any]) -> Sequence[Tensor | None]:
+    def jvp(
+        self, call: GroupCall[Tensor], results: Sequence[Any], tangents: Mapping[str, Tensor]
+    ) -> Sequence[Tensor | None]:
         if not results[0].dtype.is_floating_point:
             return [None]
-        reduced = self._reduced(call, results[0])
-        return [reduced.unless_empty(tangent_of_result(call.op, reduced, tangents[0]))]
+        reduced = self._over_groups(call, results[0])
+        return [reduced.zero_empty_groups(tangent_of_result(call.op, reduced, tangents["input"]))]
 
-    def vmap(self, call: Call, batched: Sequence[bool], size: int) -> Any:
-        if batched[1] or call.input.dim() == 1:
+    def vmap(self, call: GroupCall[Tensor], batched: Collection[str], size: int) -> Any:
+        """Samples with the same groups make one call. The loop takes the rest, and refuses 0-d samples."""
+        if self.grouping_name in batched or call.input.dim() == 1:
             return super().vmap(call, batched, size)
-        return self(call._replace(dim=wrap_dims(self.name, call.input.dim() - 1, [call.dim])[0] + 1))
+        (dim,) = wrap_dims(self.name, call.input.dim() - 1, [call.dim])
+        return self(call._replace(dim=dim + 1))
 
-    def autocast(self, call: Call) -> Call:
+    def autocast(self, call: GroupCall[Tensor]) -> GroupCall[Tensor]:
         widens = call.input.device.type in AUTOCAST_DEVICES.get(call.op, ()) and call.input.dtype in HALVES
         return call._replace(dtype=torch.float32) if widens and call.dtype is None else call
 
 
-register(Groups(by_index=False))
-register(Groups(by_index=True))
+register(ReduceGroups("segment_reduce", "offsets", "Tensor offsets"))
+register(ReduceGroups("group_reduce", "index", "Tensor index, SymInt size"))

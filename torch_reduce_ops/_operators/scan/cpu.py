@@ -1,13 +1,13 @@
-"""The scan on the CPU, by csrc/cpu/scan/."""
+"""Plans the scan on the CPU. The kernel is csrc/cpu/scan/scan.cpp."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from torch_reduce_ops._backends import Kernel
-from torch_reduce_ops._backends.cpu import cpu_kernel
+from torch_reduce_ops._backends.cpu import cpu_launch
 from torch_reduce_ops._backends.native import mirrors
 from torch_reduce_ops._core.lines import Lines
+from torch_reduce_ops._core.program import Program
 from torch_reduce_ops._core.recipe import Recipe
 
 from ..along_lines import AlongLines
@@ -20,5 +20,6 @@ class ScanParams(NamedTuple):
     wide: bool
 
 
-def plan(problem: AlongLines) -> Kernel:
-    return cpu_kernel("tree", "scan", ScanParams(problem.recipe, problem.lines, problem.lines.wide))
+def plan(problem: AlongLines) -> Program:
+    params = ScanParams(problem.recipe, problem.lines, problem.lines.wide)
+    return Program.of_one_step("tree", cpu_launch("scan", params), "input", "out")

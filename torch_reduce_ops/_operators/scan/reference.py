@@ -1,38 +1,40 @@
-"""Prefixes of the fixed order, by Sklansky's scan."""
+"""The scan in plain torch operators: Sklansky's scan within each chunk, and a carry across chunks."""
 
 from __future__ import annotations
+
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from torch_reduce_ops._backends import Kernel
 from torch_reduce_ops._backends.reference import view_as
+from torch_reduce_ops._core.program import Program
 from torch_reduce_ops._core.recipe import CHUNK, Lift
 
 from ..along_lines import AlongLines
 
 
-def _within_chunk(values: Tensor) -> Tensor:
-    """At each level, an upper half adds its lower half's total to each of its elements."""
-    places = torch.arange(values.shape[1], device=values.device)
+def _scan_chunk(values: Tensor) -> Tensor:
+    """Scans along dim 1. At each level, a subtree's upper half adds its lower half's total."""
+    positions = torch.arange(values.shape[1], device=values.device)
     for level in range((values.shape[1] - 1).bit_length()):
-        lower = values[:, (places >> level << level) - 1]
-        values = torch.where((places >> level & 1 == 1)[:, None], lower + values, values)
+        half = 1 << level
+        lower_total = values[:, positions // half * half - 1]
+        is_upper = (positions & half) != 0
+        values = torch.where(is_upper[:, None], lower_total + values, values)
     return values
 
 
-def plan(problem: AlongLines) -> Kernel:
+def _scan(problem: AlongLines, input: Tensor, out: Tensor) -> None:
     recipe, lines = problem.recipe, problem.lines
+    values = view_as(input, recipe.element, lines.shape, lines.strides)
+    values = (values != 0 if recipe.lift is Lift.NONZERO else values).to(recipe.accumulator)
+    carry = torch.zeros_like(values[:, :1])
+    for start in range(0, lines.length, CHUNK):
+        prefixes = carry + _scan_chunk(values[:, start : start + CHUNK])
+        out.detach().view(lines.shape)[:, start : start + CHUNK] = prefixes
+        carry = prefixes[:, -1:]
 
-    def run(input: Tensor, out: Tensor) -> None:
-        values = view_as(input, recipe.element, lines[:3], lines[3:])
-        values = (values != 0 if recipe.lift is Lift.NONZERO else values).to(recipe.accumulator)
-        carry = torch.zeros_like(values[:, :1])
-        for chunk, results in zip(
-            values.split(CHUNK, 1), out.detach().view(lines[:3]).split(CHUNK, 1), strict=True
-        ):
-            prefixes = carry + _within_chunk(chunk)
-            results.copy_(prefixes)
-            carry = prefixes[:, -1:]
 
-    return Kernel("tree", run)
+def plan(problem: AlongLines) -> Program:
+    return Program.of_one_step("tree", partial(_scan, problem), "input", "out")

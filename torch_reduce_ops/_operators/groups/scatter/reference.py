@@ -1,4 +1,4 @@
-"""Scatters in plain torch operators. They read the index on the host."""
+"""Scatters in plain torch operators. They read the groups' lengths on the host."""
 
 from __future__ import annotations
 
@@ -7,49 +7,55 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from torch_reduce_ops._backends import Kernel
 from torch_reduce_ops._backends.reference import in_fixed_order
 from torch_reduce_ops._core.dtypes import converted, widened
+from torch_reduce_ops._core.program import Program
 from torch_reduce_ops._core.recipe import Combine
 
-from .problem import LastWritesProblem, Scatter, ScatterProblem, check_index
+from .problem import LastWritesProblem, Scatter, ScatterProblem
 
 
-def _scatter(s: Scatter, target: Tensor, index: Tensor, values: Tensor) -> None:
-    check_index(s, index)
-    target, wide = s.view(target, "target_stride"), widened(s.element)
-    terms = s.view(values, "values_stride").flatten(0, 2).to(wide) * s.scale
-    lines = torch.arange(s.line_count, device=index.device)[:, None]
-    places = s.view(index, "index_stride")[..., 0, 0].flatten(0, 1).long() % s.places
-    keys, order = (lines * s.places + places).flatten().sort(stable=True)
+def _scatter(scatter: Scatter, target: Tensor, index: Tensor, values: Tensor) -> None:
+    """Sorts the entries by line and destination, and reduces all the groups of one length at a time."""
+    shape, index_strides, values_strides, target_strides = zip(*scatter.axes, strict=True)
+    destinations, wide = scatter.destinations, widened(scatter.element)
+    target = target.detach().as_strided([*shape[:2], destinations, *shape[3:]], target_strides)
+    terms = values.detach().as_strided(shape, values_strides).flatten(0, 2).to(wide) * scatter.scale
+    index = index.as_strided(shape, index_strides)[..., 0, 0].flatten(0, 1).long() % destinations
+
+    lines = torch.arange(scatter.line_count, device=index.device)[:, None]
+    keys, order = (lines * destinations + index).flatten().sort(stable=True)
     keys, lengths = keys.unique_consecutive(return_counts=True)
     starts = lengths.cumsum(0) - lengths
     for length in set(lengths.tolist()):
-        chosen = lengths == length
-        members = terms[order[starts[chosen, None] + torch.arange(length, device=index.device)]].movedim(
-            1, -1
-        )
-        place = torch.unravel_index(keys[chosen], target.shape[:3])
-        if s.combine is Combine.MULTIPLY:
+        has_length = lengths == length
+        entries = order[starts[has_length, None] + torch.arange(length, device=index.device)]
+        members = terms[entries].movedim(1, -1)
+        where = torch.unravel_index(keys[has_length], target.shape[:3])
+        if scatter.combine is Combine.MULTIPLY:
             total = in_fixed_order(members, torch.mul, 1)
-            total = target[place].to(wide) * total if s.include_self else total
+            total = target[where].to(wide) * total if scatter.include_self else total
         else:
+            # Unlike adding the total, subtracting its negative keeps a -0.0 where the total is zero.
             total = in_fixed_order(members)
-            total = target[place].to(wide) - (0 - total) if s.include_self else total
-        if s.averages:
-            total = total / torch.full_like(total, length + s.include_self)
-        target[place] = converted(total, s.element)
+            total = target[where].to(wide) - (0 - total) if scatter.include_self else total
+        if scatter.averages:
+            total = total / torch.full_like(total, length + int(scatter.include_self))
+        target[where] = converted(total, scatter.element)
 
 
 def _last_writes(problem: LastWritesProblem, index: Tensor, out: Tensor) -> None:
+    """After a stable sort, a destination's last entry is the one just before the next destination's first."""
     lines = problem.lines
-    places = (index.as_strided(lines[:3], lines[3:]).mT.long() % problem.places).contiguous()
-    ascending, order = places.sort(stable=True)
-    last = order.gather(-1, torch.searchsorted(ascending, places, right=True) - 1)
-    out.view(lines[:3]).copy_(last.mT)
+    destinations = (
+        index.as_strided(lines.shape, lines.strides).mT.long() % problem.destinations
+    ).contiguous()
+    ascending, order = destinations.sort(stable=True)
+    last = order.gather(-1, torch.searchsorted(ascending, destinations, right=True) - 1)
+    out.view(lines.shape).copy_(last.mT)
 
 
-def plan(problem: ScatterProblem | LastWritesProblem) -> Kernel:
+def plan(problem: ScatterProblem | LastWritesProblem) -> Program:
     if isinstance(problem, LastWritesProblem):
-        return Kernel("sort", partial(_last_writes, problem))
-    return Kernel("sort", partial(_scatter, problem.scatter))
+        return Program.of_one_step("sort", partial(_last_writes, problem), "index", "out")
+    return Program.of_one_step("sort", partial(_scatter, problem.scatter), "target", "index", "values")

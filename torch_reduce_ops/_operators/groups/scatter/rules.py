@@ -1,14 +1,15 @@
-"""The rules of `_scatter_`, `_scatter` and `_last_writes`."""
+"""The rules of `_scatter_`, `_scatter` and `_last_writes`. `__init__.py` defines the terms."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import Any, Generic
 
 import torch
 from torch import Tensor
+from typing_extensions import NamedTuple
 
-from torch_reduce_ops._backends import Kernel
 from torch_reduce_ops._core.dims import wrap_dims
 from torch_reduce_ops._core.dtypes import FLOATS, check_dtype
 from torch_reduce_ops._core.geometry import collapse
@@ -17,67 +18,100 @@ from torch_reduce_ops._core.operand import Operand, broadcasts_to, check_same_de
 from torch_reduce_ops._core.overlap import overlaps_itself
 from torch_reduce_ops._core.recipe import Combine
 from torch_reduce_ops._core.torch_private.compiler import known
+from torch_reduce_ops._runtime.planner import Planner
 from torch_reduce_ops._runtime.registration import register
-from torch_reduce_ops._runtime.rules import Call, Operator, Planner, kernels_in
+from torch_reduce_ops._runtime.rules import Operator, TensorT, kernels_in
 
-from .problem import Axis, LastWritesProblem, Scatter, ScatterProblem, check_index
+from .problem import Axis, LastWritesProblem, Scatter, ScatterProblem
 
 _INDEX_DTYPES = torch.int32, torch.int64
 _KERNELS = kernels_in(__package__, ("triton", "cpu", "reference"))
-_EMPTY = Kernel("none (empty)", lambda *tensors: None)
 
 
-def _with_a_dim(operand: Operand) -> Operand:
+class ScatterCall(NamedTuple, Generic[TensorT]):
+    input: TensorT  # The target.
+    index: TensorT  # type: ignore[assignment]  # It hides `tuple.index`.
+    values: TensorT
+    dim: int
+    like: str  # The operator of torch whose shapes the call has: "index_add", "scatter" or "index_put".
+    op: str  # "sum", "mean" or "prod".
+    include_self: bool
+    scale: float
+
+
+class LastWritesCall(NamedTuple, Generic[TensorT]):
+    input: TensorT  # The index.
+    dim: int
+    size: int  # The number of destinations.
+
+
+def _wrap_dim(op: str, operand: Operand, dim: int) -> int:
+    """Checks the dim, and counts it from the front. A 0-d tensor counts as one of shape (1,)."""
+    return wrap_dims(op, max(len(operand.shape), 1), [dim])[0]
+
+
+def _at_least_1d(operand: Operand) -> Operand:
     return operand if operand.shape else operand._replace(shape=(1,), strides=(0,))
 
 
-def _entry_shape(call: Call, dim: int) -> list[int]:
-    """That of the values which the call reads. It raises unless the three shapes suit each other."""
-    target, index, values = map(_with_a_dim, (call.input, call.index, call.values))
+def _entry_shape(call: ScatterCall[Operand], dim: int) -> list[int]:
+    """Returns the shape of the values that the call reads. It raises if the three shapes do not suit."""
+    target, index, values = map(_at_least_1d, (call.input, call.index, call.values))
     if call.like == "scatter":
         shape = list(index.shape)
         fits = len(target.shape) == len(values.shape) == len(shape) and not any(
-            known(size > values.shape[at]) or (at != dim and known(size > target.shape[at]))
-            for at, size in enumerate(shape)
+            known(size > values.shape[axis]) or (axis != dim and known(size > target.shape[axis]))
+            for axis, size in enumerate(shape)
         )
     else:
-        shape = [index.shape[0] if at == dim else size for at, size in enumerate(target.shape)]
+        shape = list(target.shape)
+        shape[dim] = index.shape[0]
         suits = broadcasts_to if call.like == "index_put" else same_shape
         fits = len(index.shape) == 1 and suits(values.shape, shape)
     if not fits:
-        given = ", ".join(str(list(each.shape)) for each in (call.input, call.index, call.values))
+        shapes = ", ".join(str(list(operand.shape)) for operand in (call.input, call.index, call.values))
         raise RuntimeError(
-            f"{call.like}: the shapes of the target, the index and the values do not match: {given}"
+            f"{call.like}: the shapes of the target, the index and the values do not match: {shapes}"
         )
     return shape
 
 
-def _scatter_of(call: Call, dim: int, shape: Sequence[int]) -> Scatter | None:
-    """None if the dims do not merge into two of each sort."""
-    target, index, values = map(_with_a_dim, (call.input, call.index, call.values))
-    if call.like == "scatter":
-        index_strides, values_strides = index.strides, values.strides
-    else:
-        index_strides = [index.strides[0] * (at == dim) for at in range(len(shape))]
-        values_strides = values.strides_as(shape)
-    others = [*map(Axis, shape, index_strides, values_strides, target.strides)]
+def _collapse(call: ScatterCall[Operand], target: Operand, index: Operand, values: Operand) -> Scatter | None:
+    """Returns the layout of a call on these views, of which `values` has the shape that the call reads.
+
+    That is None if the dims do not merge into two of lines and two of slices.
+    """
+    dim, index_strides = _wrap_dim(call.like, call.input, call.dim), index.strides
+    if call.like != "scatter":  # The index is 1-d, and repeats along the other dims.
+        index_strides = [index.strides[0] if axis == dim else 0 for axis in range(len(values.shape))]
+    others = [*map(Axis, values.shape, index_strides, values.strides, target.strides)]
     entries = others.pop(dim)
-    others.sort(key=lambda each: -each.target_stride)
-    axes: list[Axis] = []
-    for shares_index in (False, True):
-        merged = collapse(each for each in others if (each.index_stride == 0) == shares_index)
-        if len(merged) > 2:
-            return None
-        axes += [Axis()] * (2 - len(merged)) + [Axis(*each) for each in merged]
+    others.sort(key=lambda axis: -axis.target_stride)
+    lines = [Axis(*axis) for axis in collapse(axis for axis in others if axis.index_stride != 0)]
+    slices = [Axis(*axis) for axis in collapse(axis for axis in others if axis.index_stride == 0)]
+    if len(lines) > 2 or len(slices) > 2:
+        return None
+    outer_lines, inner_lines = [Axis()] * (2 - len(lines)) + lines
+    outer_slices, inner_slices = [Axis()] * (2 - len(slices)) + slices
     combine = Combine.MULTIPLY if call.op == "prod" else Combine.ADD
-    options = call.op == "mean", call.include_self, call.like == "index_put", float(call.scale)
-    return Scatter(target.dtype, index.dtype, combine, *options, target.shape[dim], entries, *axes)
+    averages, wraps = call.op == "mean", call.like == "index_put"
+    arithmetic = target.dtype, index.dtype, combine, averages, call.include_self, wraps, float(call.scale)
+    return Scatter(
+        *arithmetic, target.shape[dim], outer_lines, inner_lines, entries, outer_slices, inner_slices
+    )
 
 
-class ScatterInPlace(Operator):
-    """Reduces the values of each place in the fixed order, combines that with what the place holds, and
-    rounds once. `like` names the operator of torch whose shapes it takes: `index_add`, `scatter` or
-    `index_put`. The caller sees to it that the target shares no memory with the other tensors.
+def _check_index(index: Tensor, destinations: int, wraps: bool) -> None:
+    lowest, highest = map(int, torch.aminmax(index))
+    if highest >= destinations or lowest < (-destinations if wraps else 0):
+        bad = highest if highest >= destinations else lowest
+        raise IndexError(f"index {bad} is out of bounds for a dimension of size {destinations}")
+
+
+class ScatterInPlace(Operator[ScatterCall[Any]]):
+    """Reduces each destination's values in the fixed order, combines that with the target, and rounds once.
+
+    The caller sees to it that the target shares no memory with the other tensors.
     """
 
     name = "_scatter_"
@@ -85,88 +119,74 @@ class ScatterInPlace(Operator):
         "Tensor(a!) self, Tensor index, Tensor values, int dim, "
         "str like, str op, bool include_self, float scale"
     )
-    kernels: Mapping[str, Planner] = _KERNELS
-    result_count = 0
+    call_type = ScatterCall
+    kernels = _KERNELS
+    result_names: Sequence[str] = ()
 
-    def _dim(self, call: Call) -> int:
-        return (*wrap_dims(call.like, len(call.input.shape), [call.dim]), 0)[0]
-
-    def results(self, call: Call) -> Sequence[Operand]:
+    def results(self, call: ScatterCall[Operand]) -> Sequence[Operand]:
         if call.like not in ("index_add", "scatter", "index_put") or call.op not in ("sum", "mean", "prod"):
             raise ValueError(f"redux::{self.name}: there is no scatter like {call.like} with {call.op}")
-        check_same_device(call.like, *self.inputs(call))
+        check_same_device(call.like, call.input, call.index, call.values)
         check_dtype(call.like, call.input.dtype, FLOATS)
         check_dtype(call.like, call.values.dtype, (call.input.dtype,), "values")
         check_dtype(call.like, call.index.dtype, _INDEX_DTYPES, "an index")
-        _entry_shape(call, self._dim(call))
+        _entry_shape(call, _wrap_dim(call.like, call.input, call.dim))
         return []
 
-    def plan(self, call: Call, results: Sequence[Operand], choose: Planner) -> Kernel:
-        target, dim = call.input, self._dim(call)
+    def plan(self, call: ScatterCall[Operand], results: Sequence[Operand], planner: Planner) -> None:
+        dim = _wrap_dim(call.like, call.input, call.dim)
         shape = _entry_shape(call, dim)
+        target, index, values = map(_at_least_1d, (call.input, call.index, call.values))
         if overlaps_itself(target.shape, target.strides):
             raise RuntimeError(
                 f"{call.like}: more than one element of the written-to tensor refers to a single memory "
                 "location"
             )
         if not math.prod(shape):
-            return _EMPTY
+            return
         if not math.prod(target.shape):
             raise IndexError(f"{call.like}: every index is out of bounds for a dimension of size 0")
-        scatter = _scatter_of(call, dim, shape)
+
+        # The call uses only these parts of the target and the values.
+        written = target.as_strided([*shape[:dim], target.shape[dim], *shape[dim + 1 :]], target.strides)
+        values = values.as_strided(shape, values.strides) if call.like == "scatter" else values.expand(shape)
+
+        target, scatter = written, _collapse(call, written, index, values)
         if scatter is None:
-            return self._plan_with_copies(call, dim, shape, choose)
-        kernel = choose(
-            ScatterProblem(target.device, scatter, not (target.misalignment or call.values.misalignment))
-        )
-        if target.device.type != "cpu":
-            return kernel
+            # Contiguous tensors always merge, to the dims before `dim` and those after it.
+            target, index, values = map(planner.copy_of, (written, index, values))
+            scatter = _collapse(call, target, index, values)
+            assert scatter is not None
+        problem = ScatterProblem(target.device, scatter, not (target.misalignment or values.misalignment))
+        planner.solve(problem, target=target, index=index, values=values)
+        if target is not written:
+            planner.copy(written, target)
 
-        # A native kernel refuses such an index too. The shortcut then leaves the call to this, for the error.
-        def check_and_run(target: Tensor, index: Tensor, values: Tensor) -> None:
-            check_index(scatter, index)
-            kernel.run(target, index, values)
-
-        return kernel._replace(run=check_and_run)
-
-    def _plan_with_copies(self, call: Call, dim: int, shape: Sequence[int], choose: Planner) -> Kernel:
-        """Contiguous tensors of one shape always merge, to the dims before `dim` and those after it."""
-        reached = [call.input.shape[dim] if at == dim else size for at, size in enumerate(shape)]
-        shapes = reached, shape if call.like == "scatter" else call.index.shape, shape
-        copies = [
-            Operand.contiguous(size, *each[2:4]) for size, each in zip(shapes, self.inputs(call), strict=True)
-        ]
-        kernel = ScatterInPlace.plan(self, self.with_inputs(call, copies), [], choose)
-
-        def run(target: Tensor, index: Tensor, values: Tensor) -> None:
-            part = target.detach()[tuple(map(slice, reached))]
-            values = values[tuple(map(slice, shape))] if call.like == "scatter" else values.expand(shape)
-            kernel.run(copy := part.contiguous(), index.contiguous(), values.detach().contiguous())
-            part.copy_(copy)
-
-        return Kernel(f"{kernel.name}, with copied operands", run)
+        # A check on the host would wait for a GPU, so Triton's kernel asserts on the device instead.
+        if planner.device.type == "cpu" or planner.selector.backend_for(problem) == "reference":
+            dims = zip(call.index.shape, call.index.strides, strict=True)
+            without_repeats = call.index._replace(shape=tuple(size if stride else 1 for size, stride in dims))
+            planner.add_check(_check_index, without_repeats, scatter.destinations, scatter.wraps)
 
 
 class ScatterToACopy(ScatterInPlace):
-    """For compiled graphs, which hold no operator that changes a tensor."""
+    """The same on a copy of the target, for compiled graphs, which hold no operator that changes a tensor."""
 
     name = "_scatter"
     parameters = ScatterInPlace.parameters.replace("Tensor(a!)", "Tensor")
-    result_count = 1
+    result_names = ("out",)
 
-    def results(self, call: Call) -> Sequence[Operand]:
+    def results(self, call: ScatterCall[Operand]) -> Sequence[Operand]:
         super().results(call)
         return [Operand.contiguous(call.input.shape, call.input.dtype, call.input.device)]
 
-    def plan(self, call: Call, results: Sequence[Operand], choose: Planner) -> Kernel:
-        kernel = super().plan(call._replace(input=results[0]), [], choose)
-        return Kernel(
-            kernel.name, lambda held, index, values, out: kernel.run(out.copy_(held.detach()), index, values)
-        )
+    def plan(self, call: ScatterCall[Operand], results: Sequence[Operand], planner: Planner) -> None:
+        planner.copy(results[0], call.input)
+        super().plan(call._replace(input=results[0]), [], planner)
 
 
-class LastWrites(Operator):
-    """For each entry, the position along `dim` of the last entry that names the same place.
+class LastWrites(Operator[LastWritesCall[Any]]):
+    """Returns, for each entry, the position along `dim` of the last entry with the same destination.
 
     If every entry writes that one's value, the order of the writes no longer matters. A negative index
     counts from `size`. One that is out of range gets some position, and is left for the write to refuse.
@@ -174,21 +194,24 @@ class LastWrites(Operator):
 
     name = "_last_writes"
     parameters = "Tensor self, int dim, SymInt size"
-    kernels: Mapping[str, Planner] = _KERNELS
+    call_type = LastWritesCall
+    kernels = _KERNELS
 
-    def results(self, call: Call) -> Sequence[Operand]:
+    def results(self, call: LastWritesCall[Operand]) -> Sequence[Operand]:
         check_dtype(self.name, call.input.dtype, _INDEX_DTYPES, "an index")
-        wrap_dims(self.name, len(call.input.shape), [call.dim])
+        _wrap_dim(self.name, call.input, call.dim)
         return [Operand.contiguous(call.input.shape, torch.int64, call.input.device)]
 
-    def plan(self, call: Call, results: Sequence[Operand], choose: Planner) -> Kernel:
-        index, dim = call.input, (*wrap_dims(self.name, len(call.input.shape), [call.dim]), 0)[0]
+    def plan(self, call: LastWritesCall[Operand], results: Sequence[Operand], planner: Planner) -> None:
+        index, dim = call.input, _wrap_dim(self.name, call.input, call.dim)
         if not math.prod(index.shape):
-            return _EMPTY
-        if lines := Lines.of(index, dim):
-            return choose(LastWritesProblem(index.device, index.dtype, lines, max(call.size, 1)))
-        kernel = self.plan(call._replace(input=results[0]), results, choose)
-        return Kernel(kernel.name, lambda index, out: kernel.run(out.new_empty(out.shape).copy_(index), out))
+            return
+        if Lines.of(index, dim) is None:
+            index = planner.copy_of(index, torch.int64)
+        lines = Lines.of(index, dim)
+        assert lines is not None
+        problem = LastWritesProblem(index.device, index.dtype, lines, max(call.size, 1))
+        planner.solve(problem, index=index, out=results[0])
 
 
 register(ScatterInPlace())

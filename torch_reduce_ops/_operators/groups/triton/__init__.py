@@ -1,102 +1,123 @@
-"""Reductions over groups in Triton: chooses the tile, and strings the launches together."""
+"""Plans reductions over groups in Triton. `kernels.py` explains the three launches."""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from torch_reduce_ops._backends import Kernel
 from torch_reduce_ops._backends.gpu import WARP, has_pdl
-from torch_reduce_ops._backends.triton import architecture_of, tuning
+from torch_reduce_ops._backends.triton import architecture_of
 from torch_reduce_ops._backends.triton.launch import Launch, Pointer, Variant
 from torch_reduce_ops._backends.triton.reducers import COMBINES, FINISHES, LIFTS
 from torch_reduce_ops._core.geometry import VECTOR_BYTES, ceil_div, next_power_of_two
-from torch_reduce_ops._core.lines import Lines
+from torch_reduce_ops._core.operand import Operand
+from torch_reduce_ops._core.program import Argument, Program, ProgramBuilder
 from torch_reduce_ops._core.recipe import CHUNK, Lift
 
-from ..problem import GroupProblem, with_offsets
+from ..problem import GroupProblem
+from ..sort import offsets_and_order
+from . import tuning
 from .kernels import CHUNKS, GROUPS, PIECES, group_kernel, store_group
 
 
-class Destination(NamedTuple):
-    """Where the kernel puts its totals: a Triton function that stores them, and what that is given."""
+class OutLayout(NamedTuple):
+    """The kernel's integers that say where the totals go. Only the epilogue's `store` reads them."""
 
-    store: Any
-    options: int
-    keys: torch.dtype
-    integers: tuple[int, ...]
+    size: int
+    inner: int
+    outer_line_stride: int = 0
+    inner_line_stride: int = 0
+    stride: int = 0
+    outer_stride: int = 0
+    inner_stride: int = 0
+
+
+class Epilogue(NamedTuple):
+    """What the kernel does with each group's total. A scatter brings its own."""
+
+    store: Any  # A Triton function with the parameters of `store_group`.
+    out: Argument
+    layout: OutLayout
+    options: int = 0  # A constant for `store`.
+    keys: Operand | None = None  # A tensor for `store`.
     allows_wide_rows: bool = True  # Whether the results of neighbouring lines are neighbours too.
-    has_short_groups: bool = False
-    order: torch.dtype = torch.int64
 
 
-def partial_sizes(lines: Lines) -> list[int]:
-    """The elements of scratch memory for the pieces' totals, and for the chunks'."""
-    return [lines.outer * (lines.length // each) * lines.inner for each in (tuning.GROUP_PIECE, CHUNK)]
-
-
-def plan_launches(problem: GroupProblem, architecture: int, to: Destination | None = None) -> list[Launch]:
-    recipe, lines, size = problem.recipe, problem.lines, problem.recipe.element.itemsize
-    to = to or Destination(store_group, 0, torch.int64, (problem.groups, lines.inner, 0, 0, 0, 0, 0))
-    is_wide = lines.wide and to.allows_wide_rows
-    usual_step = tuning.GROUP_STEP_ROWS if is_wide else tuning.GROUP_STEP_ELEMENTS
+def add_launches(
+    builder: ProgramBuilder,
+    problem: GroupProblem,
+    input: Argument,
+    offsets: Argument,
+    order: Operand | None,
+    epilogue: Epilogue,
+    has_short_groups: bool = False,
+) -> None:
+    """Adds the launches that reduce the groups of `input`, and hand each total to the epilogue."""
+    recipe, lines, architecture = problem.recipe, problem.lines, architecture_of(problem.device)
+    is_wide = lines.wide and epilogue.allows_wide_rows
     width, vector, warps = 1, 1, 1
     if is_wide:
-        width = min(next_power_of_two(lines.inner), tuning.WIDEST_GROUP_TILE)
-        vector = lines.vector(size, problem.misalignment)
-        warps = 1 if width == tuning.WIDEST_GROUP_TILE else tuning.GROUP_TILE_WARPS
-    numbers, partials = Pointer(torch.int64, 8), Pointer(recipe.accumulator, VECTOR_BYTES)
-    input, out = (Pointer(each, min(vector * each.itemsize, VECTOR_BYTES)) for each in recipe[:2])
+        width = min(next_power_of_two(lines.inner), tuning.MOST_TILE_COLUMNS)
+        vector = lines.elements_per_load(recipe.element.itemsize, problem.aligned)
+        warps = 1 if width == tuning.MOST_TILE_COLUMNS else tuning.WARPS_FOR_SHORT_ROWS
+    # There is at least one, so that the groups are checked even if there is nothing to reduce.
+    bands = max(lines.outer * ceil_div(lines.inner, width), 1)
 
-    def launch(stage: int, items: int) -> Launch:
-        step = tuning.SHORT_GROUP_STEP if to.has_short_groups and stage == GROUPS.value else usual_step
-        height = tuning.GROUP_TILE_ELEMENTS // step
-        if is_wide:
+    piece_windows, chunk_windows = lines.length // tuning.PIECE_ROWS, lines.length // CHUNK
+    piece_totals = builder.temporary([lines.outer, piece_windows, lines.inner], recipe.accumulator)
+    chunk_totals = builder.temporary([lines.outer, chunk_windows, lines.inner], recipe.accumulator)
+    order_dtype = torch.int64 if order is None else order.dtype
+    key_dtype = torch.int64 if epilogue.keys is None else epilogue.keys.dtype
+    pointers = (
+        Pointer(recipe.element, vector * recipe.element.itemsize),
+        Pointer(torch.int64, 8),
+        Pointer(order_dtype, order_dtype.itemsize),
+        Pointer(recipe.accumulator, VECTOR_BYTES),
+        Pointer(recipe.accumulator, VECTOR_BYTES),
+        Pointer(recipe.result, min(vector * recipe.result.itemsize, VECTOR_BYTES)),
+        Pointer(key_dtype, key_dtype.itemsize),
+    )
+
+    stages = {PIECES.value: piece_windows, CHUNKS.value: chunk_windows, GROUPS.value: max(problem.groups, 1)}
+    for stage, items in stages.items():
+        if not items:
+            continue
+        step = tuning.WIDE_STEP_ROWS if is_wide else tuning.NARROW_STEP_ELEMENTS
+        if has_short_groups and stage == GROUPS.value:
+            step = tuning.SHORT_GROUP_STEP_ROWS
+        height = tuning.NARROW_TILE_ELEMENTS // step
+        if is_wide:  # A thread takes one vector of a row, but no more columns than a vector of float32 has.
             height = max(warps * WARP * min(vector, VECTOR_BYTES // 4) // width, 1)
         constants = (
             ("STAGE", stage),
             ("HEIGHT", height),
             ("WIDTH", width),
             ("VECTOR", vector),
-            ("PIECE", tuning.GROUP_PIECE),
+            ("PIECE", tuning.PIECE_ROWS),
             ("STEP", step),
             ("LIFT", LIFTS[recipe.lift]),
             ("COMBINE", COMBINES[recipe.combine]),
             ("FINISH", FINISHES[recipe.finish]),
             ("IDENTITY", recipe.identity),
             ("IS_NORM", recipe.lift is Lift.SQUARE),
-            ("GATHERS", problem.by_index),
-            ("STORE", to.store),
-            ("STORE_OPTIONS", to.options),
+            ("GATHERS", order is not None),
+            ("STORE", epilogue.store),
+            ("STORE_OPTIONS", epilogue.options),
             ("PDL", has_pdl(architecture)),
         )
-        order, keys = (Pointer(each, each.itemsize) for each in (to.order, to.keys))
-        pointers = input, numbers, order, partials, partials, out, keys
-        variant = Variant(group_kernel, pointers, constants, warps, stage == GROUPS.value, stages=1)
-        # With nothing to reduce, the groups are still checked.
-        tasks = max(lines.outer * ceil_div(lines.inner, width), 1) * items
-        integers = *lines, problem.groups, items, problem.groups.bit_length(), *to.integers
-        return Launch(variant, ceil_div(tasks, height), integers, architecture)
-
-    stages = {PIECES.value: lines.length // tuning.GROUP_PIECE, CHUNKS.value: lines.length // CHUNK}
-    return [launch(*each) for each in {**stages, GROUPS.value: max(problem.groups, 1)}.items() if each[1]]
+        variant = Variant(group_kernel, pointers, constants, warps, asserts=stage == GROUPS.value, stages=1)
+        integers = *lines, problem.groups, items, problem.groups.bit_length(), *epilogue.layout
+        launch = Launch(variant, ceil_div(bands * items, height), integers, architecture)
+        builder.add_step(
+            launch, input, offsets, order, piece_totals, chunk_totals, epilogue.out, epilogue.keys
+        )
 
 
-def plan(problem: GroupProblem) -> Kernel:
-    lines, architecture = problem.lines, architecture_of(problem.device)
-    launches = plan_launches(problem, architecture)
-    sizes = partial_sizes(lines)
-
-    def reduce(input: Tensor, offsets: Tensor, order: Tensor | None, out: Tensor) -> None:
-        partials = [
-            input.new_empty(size, dtype=problem.recipe.accumulator) if size else None for size in sizes
-        ]
-        for launch in launches:
-            launch(input, offsets, order, *partials, out, None)
-
-    return Kernel(
-        ("across rows" if lines.wide else "along lines") + ", after a sort" * problem.by_index,
-        with_offsets(problem, reduce),
-    )
+def plan(problem: GroupProblem) -> Program:
+    builder = ProgramBuilder(problem.device)
+    offsets, order = offsets_and_order(builder, problem)
+    epilogue = Epilogue(store_group, "out", OutLayout(problem.groups, problem.lines.inner))
+    add_launches(builder, problem, "input", offsets, order, epilogue)
+    name = "across rows" if problem.lines.wide else "along lines"
+    return builder.build(name if order is None else f"{name}, after a sort")

@@ -1,11 +1,19 @@
-"""Reductions over groups in Triton, with a grid that does not depend on the groups' lengths.
+"""The Triton kernel that reduces groups, on a grid that does not depend on the groups' lengths.
 
-A group is cut, from its own start, into chunks and those into pieces: subtrees of the fixed order. Of the
-whole pieces of all groups, at most one starts in each aligned window of PIECE rows, which gives it a
-program and a slot. The same goes for whole chunks. A last launch adds what is left of each group.
+A group is cut, from its own start, into chunks, and those into *pieces* of PIECE rows. Both are subtrees of
+the fixed order. A *window* is an aligned run of PIECE rows of the input. Among the complete pieces of all
+groups, at most one starts in each window: the one that holds the window's last row. So a window gives that
+piece a program and a slot for its total, with no word from the host. The same goes for complete chunks, in
+windows of a chunk's length.
+
+The kernel is launched once for each of three stages:
+
+    PIECES  reduces each complete piece, from the input.
+    CHUNKS  reduces each complete chunk, from its pieces' totals.
+    GROUPS  reduces what is left of each group, and combines that with the totals of its pieces and chunks.
 """
 
-# mypy: disable-error-code="no-untyped-def"
+# mypy: disable-error-code="no-untyped-def, assignment"
 import triton
 import triton.language as tl
 
@@ -16,24 +24,28 @@ from torch_reduce_ops._backends.triton.trees import empty_stack, onto_stack, pus
 from torch_reduce_ops._core.recipe import CHUNK
 
 _CHUNK = tl.constexpr(CHUNK)
+_FOLD_LOADS = tl.constexpr(8)  # The totals of chunks that are in flight while they are added in turn.
 PIECES, CHUNKS, GROUPS = map(tl.constexpr, range(3))
 
 
 @triton.jit
-def _values(source, places, count, last, identity, LIFT: tl.constexpr, GATHERS: tl.constexpr):
-    """The first `count` rows from a source, then `last`, then the identity."""
-    base, stride, order, first, inside = source
-    rows, wanted = first + places, places < count
+def _load(source, positions, count, last, identity, LIFT: tl.constexpr, GATHERS: tl.constexpr):
+    """Returns these positions of a sequence: `count` lifted rows of a source, then `last`, then identities.
+
+    A *source* says where rows lie. With GATHERS, their numbers are looked up in its `order`.
+    """
+    base, stride, order, first_row, line_mask = source
+    rows, is_row = first_row + positions, positions < count
     if GATHERS:
-        rows = tl.load(order + rows, wanted, 0)
-    values = LIFT(tl.load(base + rows * stride, wanted & inside), identity.dtype)
-    return tl.where(wanted, values, tl.where(places == count, last, identity))
+        rows = tl.load(order + rows, is_row, 0)
+    values = LIFT(tl.load(base + rows * stride, is_row & line_mask), identity.dtype)
+    return tl.where(is_row, values, tl.where(positions == count, last, identity))
 
 
 @triton.jit
-def _leaf(
+def _reduce_step(
     source,
-    at,
+    start,
     count,
     last,
     identity,
@@ -42,18 +54,26 @@ def _leaf(
     COMBINE: tl.constexpr,
     GATHERS: tl.constexpr,
 ):
-    """The tree over STEP rows from `at`. Single values lie across threads; a thread takes wide rows alone."""
+    """Returns the tree over STEP positions of the sequence that `_load` describes, from `start` on.
+
+    Single values lie across threads. With wide rows, each thread builds the tree of its own columns.
+    """
     if identity.shape[1] == 1:
-        places = at + tl.arange(0, STEP)[None, :]
-        values = _values(source, places, count, last, identity, LIFT, GATHERS)
-        return reduce_tile(values, places, COMBINE, True, False)[0][:, None]
+        positions = start + tl.arange(0, STEP)[None, :]
+        values = _load(source, positions, count, last, identity, LIFT, GATHERS)
+        return reduce_tile(values, positions, COMBINE, True, False)[0][:, None]
     elif STEP == 1:
-        return _values(source, at, count, last, identity, LIFT, GATHERS)
+        return _load(source, start, count, last, identity, LIFT, GATHERS)
     else:
-        left = _leaf(source, at, count, last, identity, STEP // 2, LIFT, COMBINE, GATHERS)
-        return COMBINE(
-            left, _leaf(source, at + STEP // 2, count, last, identity, STEP // 2, LIFT, COMBINE, GATHERS)
-        )
+        HALF: tl.constexpr = STEP // 2
+        left = _reduce_step(source, start, count, last, identity, HALF, LIFT, COMBINE, GATHERS)
+        right = _reduce_step(source, start + HALF, count, last, identity, HALF, LIFT, COMBINE, GATHERS)
+        return COMBINE(left, right)
+
+
+@triton.constexpr_function
+def _bit_length(number):
+    return number.bit_length()
 
 
 @triton.jit
@@ -61,44 +81,43 @@ def _tree(
     source,
     count,
     last,
-    leaves,
+    longest,
     identity,
-    MOST: tl.constexpr,
+    LIMIT: tl.constexpr,
     STEP: tl.constexpr,
     LIFT: tl.constexpr,
     COMBINE: tl.constexpr,
     GATHERS: tl.constexpr,
 ):
-    """Over `count` rows and then `last`. No item has more than `leaves` of those, nor more than MOST."""
-    steps, stack = tl.cdiv(leaves, STEP), empty_stack(identity, _levels(MOST // STEP))
+    """Returns the tree over `count` rows of a source and then `last`, for each of the program's items.
+
+    `longest` is the most leaves that any of those trees has, and is at most LIMIT.
+    """
+    steps, stack = tl.cdiv(longest, STEP), empty_stack(identity, _bit_length(LIMIT // STEP))
     for step in range(steps):
-        leaf = _leaf(source, step * STEP, count, last, identity, STEP, LIFT, COMBINE, GATHERS)
-        stack = push(stack, leaf, step, COMBINE)
+        subtree = _reduce_step(source, step * STEP, count, last, identity, STEP, LIFT, COMBINE, GATHERS)
+        stack = push(stack, subtree, step, COMBINE)
     return onto_stack(stack, identity, steps, COMBINE)
 
 
-@triton.constexpr_function
-def _levels(leaves):
-    return leaves.bit_length()
-
-
 @triton.jit
-def _group_at(offsets, groups, places, searches):
-    """The last group that starts at or before each place."""
-    low, high = tl.zeros_like(places), tl.zeros_like(places) + groups
-    for _ in range(searches):
+def _find_group(offsets, groups, rows, search_steps):
+    """Returns the last group that starts at or before each row, by a binary search."""
+    low, high = tl.zeros_like(rows), tl.zeros_like(rows) + groups
+    for _ in range(search_steps):
         middle = (low + high) >> 1
-        before = tl.load(offsets + middle) <= places
-        low, high = tl.where(before, middle, low), tl.where(before, high, middle)
+        starts_before = tl.load(offsets + middle) <= rows
+        low, high = tl.where(starts_before, middle, low), tl.where(starts_before, high, middle)
     return low
 
 
 @triton.jit
-def store_group(out, result, destination, VECTOR: tl.constexpr, OPTIONS: tl.constexpr):
-    """The kernel's last step, unless a scatter brings its own: writes a contiguous result."""
-    total, _, group, matrix, column, inside = result
-    groups, inner = destination[1], whole(destination[2], VECTOR)
-    tl.store(out + (matrix * groups + group) * inner + column, narrow(total, out.dtype.element_ty), inside)
+def store_group(out, result, out_layout, VECTOR: tl.constexpr, OPTIONS: tl.constexpr):
+    """The usual epilogue: writes each total to a contiguous `out` of shape (outer, groups, inner)."""
+    total, _group_length, group, outer_index, column, mask = result
+    _keys, groups, inner, _strides = out_layout
+    inner = whole(inner, VECTOR)
+    tl.store(out + (outer_index * groups + group) * inner + column, narrow(total, out.dtype.element_ty), mask)
 
 
 @triton.jit
@@ -106,8 +125,8 @@ def group_kernel(
     input,
     offsets,
     order,
-    pieces,
-    chunks,
+    piece_totals,
+    chunk_totals,
     out,
     keys,
     outer,
@@ -118,7 +137,7 @@ def group_kernel(
     inner_stride,
     groups,
     items,
-    searches,
+    search_steps,
     out_size,
     out_inner,
     out_outer_line_stride,
@@ -142,94 +161,86 @@ def group_kernel(
     STORE_OPTIONS: tl.constexpr,
     PDL: tl.constexpr,
 ):
-    """A program takes HEIGHT of the `items`, which are windows or groups, in WIDTH lines each.
+    """Runs one stage. Its `items` are groups in the stage GROUPS, and windows in the other two.
 
-    `keys` and the numbers that start with `out_` say where the results go. Only STORE reads them.
+    A task is one item in a band of WIDTH neighbouring lines (`_core/lines.py`), and a program takes HEIGHT
+    tasks. `keys` and the integers that start with `out_` say where the results go, and only STORE reads them.
     """
     # The later stages start early, and wait only before they read the totals of an earlier one.
     begin_launch(0 if STAGE == PIECES else length >= PIECE, PDL)
+    CHUNK_PIECES: tl.constexpr = _CHUNK // PIECE
     length, groups, inner = tl.cast(length, tl.int64), tl.cast(groups, tl.int64), whole(inner, VECTOR)
     task = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
-    blocks = tl.maximum(tl.cdiv(inner, WIDTH), 1)
-    item, matrix = task % items, task // items // blocks
-    column = task // items % blocks * WIDTH + tl.arange(0, WIDTH)[None, :]
-    inside = (column < inner) & (matrix < outer)
-    lines = input + whole(matrix * outer_stride, VECTOR) + (column * inner_stride if WIDTH == 1 else column)
-    pieces += matrix * (length // PIECE) * inner + column
-    chunks += matrix * (length // _CHUNK) * inner + column
-    identity = tl.full((HEIGHT, WIDTH), IDENTITY, pieces.dtype.element_ty)
+    bands_per_row = tl.maximum(tl.cdiv(inner, WIDTH), 1)
+    item, outer_index = task % items, task // items // bands_per_row
+    column = task // items % bands_per_row * WIDTH + tl.arange(0, WIDTH)[None, :]
+    line_mask = (column < inner) & (outer_index < outer)
+    lines = (
+        input + whole(outer_index * outer_stride, VECTOR) + (column * inner_stride if WIDTH == 1 else column)
+    )
+    piece_totals += outer_index * (length // PIECE) * inner + column
+    chunk_totals += outer_index * (length // _CHUNK) * inner + column
+    identity = tl.full((HEIGHT, WIDTH), IDENTITY, piece_totals.dtype.element_ty)
 
-    SPAN: tl.constexpr = PIECE if STAGE == PIECES else _CHUNK
-    place = item * SPAN + SPAN - 1
-    group = item if STAGE == GROUPS else _group_at(offsets, groups, place, searches)
+    WINDOW: tl.constexpr = PIECE if STAGE == PIECES else _CHUNK
+    window_last = item * WINDOW + WINDOW - 1
+    group = item if STAGE == GROUPS else _find_group(offsets, groups, window_last, search_steps)
     start, end = tl.load(offsets + group), tl.load(offsets + tl.minimum(group + 1, groups))
     if STAGE == GROUPS:
-        tl.device_assert(
-            (start >= 0) & (start <= end) & (end <= length), "redux: offsets decrease, or leave the input"
-        )
+        in_order = (start >= 0) & (start <= end) & (end <= length)
+        tl.device_assert(in_order, "redux: offsets decrease, or leave the input")
         if GATHERS:
-            covers = (tl.load(offsets) == 0) & (tl.load(offsets + groups) == length)
-            tl.device_assert(covers, "redux::group_reduce: an index is out of bounds")
+            covers_all_rows = (tl.load(offsets) == 0) & (tl.load(offsets + groups) == length)
+            tl.device_assert(covers_all_rows, "redux::group_reduce: an index is out of bounds")
     # Whatever the offsets hold, no address leaves a tensor.
     start = tl.minimum(tl.maximum(start, 0), length)
     end = tl.minimum(tl.maximum(end, start), length)
 
     if STAGE == GROUPS:
-        size = end - start
-        count = (size % PIECE).to(tl.int32)
-        source = lines, whole(stride, VECTOR), order, end - count, inside
-        total = _tree(source, count, identity, tl.max(count), identity, PIECE, STEP, LIFT, COMBINE, GATHERS)
-        count = (size % _CHUNK // PIECE).to(tl.int32)
-        if tl.max(size) >= PIECE:
+        # First come the rows after the last complete piece.
+        group_length = end - start
+        count = (group_length % PIECE).to(tl.int32)
+        rows = lines, whole(stride, VECTOR), order, end - count, line_mask
+        total = _tree(rows, count, identity, tl.max(count), identity, PIECE, STEP, LIFT, COMBINE, GATHERS)
+        count = (group_length % _CHUNK // PIECE).to(tl.int32)
+        if tl.max(group_length) >= PIECE:
+            # Their total is the last leaf of the tree over the pieces after the last complete chunk.
             wait_for_previous(PDL)
-            slots = pieces, inner, order, (end - size % _CHUNK) // PIECE, inside
-            total = _tree(
-                slots, count, total, tl.max(count) + 1, identity, _CHUNK // PIECE, STEP, widen, COMBINE, False
-            )
-            folded, whole_chunks = identity, size // _CHUNK
-            for at in range(0, tl.max(whole_chunks), 8):
-                for more in tl.static_range(8):
-                    totals = chunks, inner, order, start // _CHUNK, inside
-                    chunk = _values(totals, at + more, whole_chunks, identity, identity, widen, False)
+            pieces = piece_totals, inner, order, (end - group_length % _CHUNK) // PIECE, line_mask
+            longest = tl.max(count) + 1
+            total = _tree(pieces, count, total, longest, identity, CHUNK_PIECES, STEP, widen, COMBINE, False)
+            # The complete chunks are folded from left to right.
+            folded, complete_chunks = identity, group_length // _CHUNK
+            for first_chunk in range(0, tl.max(complete_chunks), _FOLD_LOADS):
+                for load in tl.static_range(_FOLD_LOADS):
+                    chunks = chunk_totals, inner, order, start // _CHUNK, line_mask
+                    chunk = _load(
+                        chunks, first_chunk + load, complete_chunks, identity, identity, widen, False
+                    )
                     folded = COMBINE(folded, chunk)
             total = COMBINE(folded, total)
-        total = FINISH(COMBINE(identity, total), size)
-        if IS_NORM:  # That of one element is its size, even where its square is out of range.
-            alone = _values(source, 0, (size == 1).to(tl.int32), identity, identity, widen, GATHERS)
-            total = tl.where(size == 1, tl.abs(alone), total)
-        destination = (
-            keys,
-            out_size,
-            out_inner,
-            out_outer_line_stride,
-            out_inner_line_stride,
-            out_stride,
-            out_outer_stride,
-            out_inner_stride,
-        )
-        STORE(
-            out,
-            (total, size, group, matrix, column, inside & (group < groups)),
-            destination,
-            VECTOR,
-            STORE_OPTIONS,
-        )
+        total = FINISH(COMBINE(identity, total), group_length)
+        if IS_NORM:  # The norm of one element is its absolute value, even where its square is out of range.
+            only_row = _load(rows, 0, (group_length == 1).to(tl.int32), identity, identity, widen, GATHERS)
+            total = tl.where(group_length == 1, tl.abs(only_row), total)
+        strides = out_outer_line_stride, out_inner_line_stride, out_stride, out_outer_stride, out_inner_stride
+        result = total, group_length, group, outer_index, column, line_mask & (group < groups)
+        STORE(out, result, (keys, out_size, out_inner, strides), VECTOR, STORE_OPTIONS)
     else:
-        first = place - (place - start) % SPAN
-        is_whole = (start <= place) & (first + SPAN <= end)
+        # This is the first row of the piece or the chunk that holds the window's last row.
+        first = window_last - (window_last - start) % WINDOW
+        is_complete = (start <= window_last) & (first + WINDOW <= end)
         if STAGE == PIECES:
-            source, count = (lines, whole(stride, VECTOR), order, first, inside), tl.where(is_whole, PIECE, 0)
-            total = _tree(
-                source, count, identity, tl.max(count), identity, PIECE, STEP, LIFT, COMBINE, GATHERS
-            )
-            tl.store(pieces + item * inner, total, inside & is_whole)
+            rows = lines, whole(stride, VECTOR), order, first, line_mask
+            count = tl.where(is_complete, PIECE, 0)
+            total = _tree(rows, count, identity, tl.max(count), identity, PIECE, STEP, LIFT, COMBINE, GATHERS)
+            tl.store(piece_totals + item * inner, total, line_mask & is_complete)
         else:
             wait_for_previous(PDL)
-            slots, count = (
-                (pieces, inner, order, first // PIECE, inside),
-                tl.where(is_whole, _CHUNK // PIECE, 0),
-            )
+            pieces = piece_totals, inner, order, first // PIECE, line_mask
+            count = tl.where(is_complete, CHUNK_PIECES, 0)
+            longest = tl.max(count)
             total = _tree(
-                slots, count, identity, tl.max(count), identity, _CHUNK // PIECE, STEP, widen, COMBINE, False
+                pieces, count, identity, longest, identity, CHUNK_PIECES, STEP, widen, COMBINE, False
             )
-            tl.store(chunks + item * inner, total, inside & is_whole)
+            tl.store(chunk_totals + item * inner, total, line_mask & is_complete)

@@ -1,67 +1,71 @@
-"""The scan in Triton. Few long lines are split into chunks, which reads them twice."""
+"""Plans the scan in Triton.
+
+Usually one launch does it, in which a program walks whole lines. If that would leave multiprocessors idle,
+long lines are split into their chunks and read twice: a first launch sums each chunk, a second adds those
+totals from left to right, and a third scans each chunk from its carry.
+"""
 
 from __future__ import annotations
 
-from torch_reduce_ops._backends import Kernel
-from torch_reduce_ops._backends.gpu import WARP, DeviceInfo
-from torch_reduce_ops._backends.triton import target_of, tuning
+from torch_reduce_ops._backends.gpu import WARP
+from torch_reduce_ops._backends.triton import target_of
 from torch_reduce_ops._backends.triton.launch import Launch, Pointer, Variant
 from torch_reduce_ops._backends.triton.reducers import LIFTS
-from torch_reduce_ops._backends.triton.steps import Scratch, Step, kernel_of_steps
 from torch_reduce_ops._core.geometry import VECTOR_BYTES, ceil_div, next_power_of_two
+from torch_reduce_ops._core.program import Program, ProgramBuilder
 from torch_reduce_ops._core.recipe import CHUNK
 
 from ...along_lines import AlongLines
+from . import tuning
 from .kernels import carry_kernel, scan_kernel
 
-_SHORTEST_TILE = 8
 
+def plan(problem: AlongLines) -> Program:
+    recipe, lines, gpu = problem.recipe, problem.lines, target_of(problem.device)
+    line_count, chunks = lines.outer * lines.inner, ceil_div(lines.length, CHUNK)
+    has_many_long_lines = chunks > 1 and not lines.wide and line_count >= gpu.multiprocessors
+    factor = tuning.LONG_LINE_FACTOR if has_many_long_lines else 1
 
-def plan_launches(problem: AlongLines, gpu: DeviceInfo) -> list[Launch]:
-    recipe, lines = problem.recipe, problem.lines
-    is_long = lines.length > CHUNK and not lines.wide and lines.outer * lines.inner >= gpu.multiprocessors
-    factor = tuning.LONG_SCAN_FACTOR if is_long else 1
-    elements = factor * tuning.SCAN_TILE_ELEMENTS * 4 // recipe.accumulator.itemsize
-    width = min(next_power_of_two(lines.inner), tuning.SCAN_TILE_COLUMNS) if lines.wide else 1
-    tile = min(max(next_power_of_two(lines.length), _SHORTEST_TILE), elements // width)
-    height, vector = elements // width // tile, lines.vector(recipe.element.itemsize, problem.misalignment)
-    programs, chunks = (
-        ceil_div(lines.outer * ceil_div(lines.inner, width), height),
-        ceil_div(lines.length, CHUNK),
-    )
+    # A tile has the shape (height, tile_length, width), and is scanned along its middle dim.
+    tile_elements = factor * tuning.TILE_ACCUMULATOR_BYTES // recipe.accumulator.itemsize
+    width = min(next_power_of_two(lines.inner), tuning.MOST_TILE_COLUMNS) if lines.wide else 1
+    padded_length = max(next_power_of_two(lines.length), tuning.SHORTEST_TILE_ELEMENTS)
+    tile_length = min(padded_length, tile_elements // width)
+    height = tile_elements // width // tile_length
+    programs = ceil_div(lines.outer * ceil_div(lines.inner, width), height)
     splits = chunks if programs < gpu.multiprocessors else 1
-    input, out = (Pointer(each, min(vector * each.itemsize, VECTOR_BYTES)) for each in recipe[:2])
-    carries = Pointer(recipe.accumulator, VECTOR_BYTES)
+
+    vector = lines.elements_per_load(recipe.element.itemsize, problem.aligned)
+    carries_pointer = Pointer(recipe.accumulator, VECTOR_BYTES)
+    pointers = (
+        Pointer(recipe.element, vector * recipe.element.itemsize),
+        carries_pointer,
+        Pointer(recipe.result, min(vector * recipe.result.itemsize, VECTOR_BYTES)),
+    )
 
     def scan(only_totals: bool) -> Launch:
         constants = (
             ("HEIGHT", height),
-            ("TILE", tile),
+            ("TILE", tile_length),
             ("WIDTH", width),
-            ("LEVELS", (CHUNK // tile).bit_length() - 1 if height == 1 else 0),
+            ("LEVELS", (CHUNK // tile_length).bit_length() - 1 if height == 1 else 0),
             ("VECTOR", vector),
             ("IS_LAST_DIM", lines.inner == 1),
             ("LIFT", LIFTS[recipe.lift]),
             ("SPLIT", splits > 1),
             ("ONLY_TOTALS", only_totals),
         )
-        variant = Variant(scan_kernel, (input, carries, out), constants, factor * tuning.SCAN_WARPS, stages=1)
+        variant = Variant(scan_kernel, pointers, constants, factor * tuning.WARPS, stages=1)
         return Launch(variant, programs * splits, (*lines, splits), gpu.architecture)
 
     if splits == 1:
-        return [scan(False)]
-    count = lines.outer * lines.inner
-    variant = Variant(carry_kernel, (carries,), (("WIDTH", WARP), ("LOADS", tuning.CARRY_LOADS)), 1, stages=1)
-    return [scan(True), Launch(variant, count, (chunks, count), gpu.architecture), scan(False)]
+        return Program.of_one_step("one pass", scan(only_totals=False), "input", None, "out")
 
-
-def plan(problem: AlongLines) -> Kernel:
-    lines, launches = problem.lines, plan_launches(problem, target_of(problem.device))
-    input, out, carries = range(3)
-    if len(launches) == 1:
-        return kernel_of_steps("one pass", problem.device, 2, [Step(launches[0], (input, -1, out))])
-    steps = [*map(Step, launches, [(input, carries, out), (carries,), (input, carries, out)])]
-    size = ceil_div(lines.length, CHUNK) * lines.outer * lines.inner
-    return kernel_of_steps(
-        "two passes", problem.device, 2, steps, [Scratch(problem.recipe.accumulator, size)]
-    )
+    builder = ProgramBuilder(problem.device)
+    carries = builder.temporary([chunks, line_count], recipe.accumulator)
+    constants = ("WIDTH", WARP), ("LOADS", tuning.CARRY_LOADS)
+    variant = Variant(carry_kernel, (carries_pointer,), constants, warps=1, stages=1)
+    builder.add_step(scan(only_totals=True), "input", carries, "out")
+    builder.add_step(Launch(variant, line_count, (chunks, line_count), gpu.architecture), carries)
+    builder.add_step(scan(only_totals=False), "input", carries, "out")
+    return builder.build("two passes")

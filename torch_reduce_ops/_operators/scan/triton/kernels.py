@@ -1,4 +1,4 @@
-"""Prefixes of the fixed order in Triton."""
+"""The Triton kernels of the scan. `_core/lines.py` defines lines, and `__init__.py` lists the launches."""
 
 # mypy: disable-error-code="no-untyped-def, assignment"
 import triton
@@ -14,20 +14,22 @@ _CHUNK = tl.constexpr(CHUNK)
 
 @triton.jit
 def _scan_tile(values, totals):
-    """Along the second of three dims: Sklansky's scan, where `totals` are those of one level's subtrees."""
+    """Returns the prefixes of a tile along the second of its three dims, and the tile's total.
+
+    This is Sklansky's scan. `values` are already scanned within the subtrees of one level, whose sums are
+    `totals`. Each call pairs those subtrees, and adds the lower one's total to the upper one's elements.
+    """
     HEIGHT: tl.constexpr = values.shape[0]
-    COUNT: tl.constexpr = totals.shape[1]
+    SUBTREES: tl.constexpr = totals.shape[1]
     WIDTH: tl.constexpr = values.shape[2]
-    if COUNT == 1:
+    if SUBTREES == 1:
         return values, totals
     else:
-        pairs, is_upper = (
-            tl.reshape(totals, (HEIGHT, COUNT // 2, 2, WIDTH)),
-            tl.arange(0, 2)[None, None, :, None] == 1,
-        )
-        lower = tl.sum(tl.where(is_upper, 0, pairs), 2, keep_dims=True)
-        addends = tl.reshape(tl.where(is_upper, lower, 0), (HEIGHT, COUNT, 1, WIDTH))
-        added = tl.reshape(values, (HEIGHT, COUNT, values.shape[1] // COUNT, WIDTH)) + addends
+        pairs = tl.reshape(totals, (HEIGHT, SUBTREES // 2, 2, WIDTH))
+        is_upper = tl.arange(0, 2)[None, None, :, None] == 1
+        lower_total = tl.sum(tl.where(is_upper, 0, pairs), 2, keep_dims=True)
+        addends = tl.reshape(tl.where(is_upper, lower_total, 0), (HEIGHT, SUBTREES, 1, WIDTH))
+        added = tl.reshape(values, (HEIGHT, SUBTREES, values.shape[1] // SUBTREES, WIDTH)) + addends
         return _scan_tile(tl.reshape(added, values.shape), tl.sum(pairs, 2))
 
 
@@ -46,70 +48,80 @@ def scan_kernel(
     HEIGHT: tl.constexpr,
     TILE: tl.constexpr,
     WIDTH: tl.constexpr,
-    LEVELS: tl.constexpr,
+    LEVELS: tl.constexpr,  # Of the tree over a chunk's tiles, or 0 if a line fits in one tile.
     VECTOR: tl.constexpr,
     IS_LAST_DIM: tl.constexpr,
     LIFT: tl.constexpr,
     SPLIT: tl.constexpr,
     ONLY_TOTALS: tl.constexpr,
 ):
-    """A program takes HEIGHT times WIDTH lines, a tile at a time. If they are SPLIT, it takes one chunk."""
+    """Writes the prefixes of each line to `out`.
+
+    A program takes HEIGHT bands of WIDTH neighbouring lines, and walks along them TILE elements at a time.
+    With SPLIT it takes only one chunk of them, and starts from that chunk's entry in `carries`, which has the
+    shape (chunks, lines). With ONLY_TOTALS it writes its chunk's total there instead, and no prefixes.
+    """
     if WIDTH == 1:
         length, stride = whole(length, VECTOR), 1 if VECTOR > 1 else stride
     else:
         inner, stride = whole(inner, VECTOR), whole(stride, VECTOR)
-    split, blocks = tl.program_id(0).to(tl.int64) % splits, tl.cdiv(inner, WIDTH)
+    split, bands_per_row = tl.program_id(0).to(tl.int64) % splits, tl.cdiv(inner, WIDTH)
     band = tl.program_id(0).to(tl.int64) // splits * HEIGHT + tl.arange(0, HEIGHT)[:, None, None]
-    matrix, column = band // blocks, band % blocks * WIDTH + tl.arange(0, WIDTH)[None, None, :]
-    inside = (matrix < outer) & (column < inner)
-    input += whole(matrix * outer_stride, VECTOR) + (
-        whole(column * inner_stride, VECTOR) if WIDTH == 1 else column
-    )
-    out += matrix * length if IS_LAST_DIM else matrix * length * inner + column
-    carries += (split * outer + matrix) * inner + column
-    carry = tl.zeros((HEIGHT, 1, WIDTH), carries.dtype.element_ty)
+    outer_index = band // bands_per_row
+    column = band % bands_per_row * WIDTH + tl.arange(0, WIDTH)[None, None, :]
+    line_mask = (outer_index < outer) & (column < inner)
+    outer_offset = whole(outer_index * outer_stride, VECTOR)
+    input += outer_offset + (whole(column * inner_stride, VECTOR) if WIDTH == 1 else column)
+    out += outer_index * length if IS_LAST_DIM else outer_index * length * inner + column
+    carries += (split * outer + outer_index) * inner + column
+    carry = tl.zeros((HEIGHT, 1, WIDTH), carries.dtype.element_ty)  # The sum of the earlier chunks.
     if SPLIT and not ONLY_TOTALS:
-        carry = tl.load(carries, inside, 0)
+        carry = tl.load(carries, line_mask, 0)
 
-    # One more level than a chunk has: once that is filled, the chunk is whole.
+    # The stack holds the finished subtrees of this chunk. Its extra level receives the whole chunk's total.
     stack, begin = empty_stack(carry, LEVELS + 1), split * _CHUNK
     for start in range(begin, tl.minimum(begin + _CHUNK, length) if SPLIT else length, TILE):
-        at = whole(start, TILE)
-        places = at + tl.arange(0, TILE)[None, :, None]
-        present, tiles = inside & (places < length), (at % _CHUNK // TILE).to(tl.int32)
-        values = LIFT(tl.load(input + places * stride, present, 0), carry.dtype)
-        values, total = _scan_tile(values, values)
+        tile_start = whole(start, TILE)
+        positions = tile_start + tl.arange(0, TILE)[None, :, None]
+        mask, earlier_tiles = line_mask & (positions < length), (tile_start % _CHUNK // TILE).to(tl.int32)
+        values = LIFT(tl.load(input + positions * stride, mask, 0), carry.dtype)
+        within_tile, total = _scan_tile(values, values)
         if not ONLY_TOTALS:
-            prefixes = narrow(carry + onto_stack(stack[:LEVELS], values, tiles, _add), out.dtype.element_ty)
-            tl.store(out + (places if IS_LAST_DIM else places * inner), prefixes, present)
-        stack = push(stack, total, tiles, _add)
-        carry = tl.where(tiles == _CHUNK // TILE - 1, carry + stack[LEVELS], carry)
+            within_chunk = onto_stack(stack[:LEVELS], within_tile, earlier_tiles, _add)
+            prefixes = narrow(carry + within_chunk, out.dtype.element_ty)
+            tl.store(out + (positions if IS_LAST_DIM else positions * inner), prefixes, mask)
+        stack = push(stack, total, earlier_tiles, _add)
+        carry = tl.where(earlier_tiles == _CHUNK // TILE - 1, carry + stack[LEVELS], carry)
     if ONLY_TOTALS:
-        tl.store(carries, carry, inside)
+        tl.store(carries, carry, line_mask)
 
 
 @triton.jit
-def _ahead(carries, at, chunks, lines, WIDTH: tl.constexpr, LOADS: tl.constexpr):
+def _load_totals(carries, first_chunk, chunks, lines, WIDTH: tl.constexpr, LOADS: tl.constexpr):
+    """Returns a tuple of LOADS vectors, with the totals of WIDTH chunks in each."""
     totals = ()
     for load in tl.static_range(LOADS):
-        chunk = at + load * WIDTH + tl.arange(0, WIDTH)
+        chunk = first_chunk + load * WIDTH + tl.arange(0, WIDTH)
         totals += (tl.load(carries + chunk * lines, chunk < chunks, 0),)
     return totals
 
 
 @triton.jit
 def carry_kernel(carries, chunks, lines, WIDTH: tl.constexpr, LOADS: tl.constexpr):
-    """Turns each chunk's total into the sum of those before it, from left to right. A warp takes a line."""
+    """Replaces each chunk's total with the sum of those before it, added from left to right.
+
+    One warp takes a line. Its lanes load a total each, and then all of them add every total in turn, while
+    the next loads are in flight.
+    """
     carries, lanes = carries + tl.program_id(0), tl.arange(0, WIDTH)
-    carry, ahead = (
-        tl.zeros((WIDTH,), carries.dtype.element_ty),
-        _ahead(carries, 0, chunks, lines, WIDTH, LOADS),
-    )
-    for at in range(0, chunks, LOADS * WIDTH):
-        totals, ahead = ahead, _ahead(carries, at + LOADS * WIDTH, chunks, lines, WIDTH, LOADS)
+    carry = tl.zeros((WIDTH,), carries.dtype.element_ty)
+    next_totals = _load_totals(carries, 0, chunks, lines, WIDTH, LOADS)
+    for first_chunk in range(0, chunks, LOADS * WIDTH):
+        totals = next_totals
+        next_totals = _load_totals(carries, first_chunk + LOADS * WIDTH, chunks, lines, WIDTH, LOADS)
         for load in tl.static_range(LOADS):
-            before, chunk = carry, at + load * WIDTH + lanes
+            own_carry, chunk = carry, first_chunk + load * WIDTH + lanes
             for lane in tl.static_range(WIDTH):
-                before = tl.where(lanes == lane, carry, before)
+                own_carry = tl.where(lanes == lane, carry, own_carry)
                 carry = _add(carry, tl.gather(totals[load], tl.full((WIDTH,), lane, tl.int32), 0))
-            tl.store(carries + chunk * lines, before, chunk < chunks)
+            tl.store(carries + chunk * lines, own_carry, chunk < chunks)

@@ -1,0 +1,107 @@
+// The two kernels that read the index of `group_reduce`, which is contiguous int64.
+//
+// `streams` reduces single values with no sort: a thread reads a line in order, and keeps a running
+// state for each group. `sort_by_group` prepares any other call for the kernel in segments.cpp.
+// Both refuse an index that is out of range before they write anything.
+#include <numeric>
+
+#include "common/catalog.h"
+#include "cpu/groups/open_trees.h"
+#include "cpu/groups/params.h"
+#include "cpu/reduce/loops.h"
+#include "cpu/room.h"
+
+namespace redux::cpu {
+namespace {
+
+constexpr int64_t kLiftedAtOnce = 1024;
+constexpr char kBadIndex[] = "an index is out of bounds";
+
+bool has_bad_index(const GroupParams& params, const int64_t* index) {
+  const uint64_t last_group = params.groups - 1;
+  uint64_t signs = 0;  // An index that is negative, or beyond the last group, sets the top bit.
+  for (int64_t i = 0; i < params.lines.length; ++i) signs |= index[i] | (last_group - index[i]);
+  return signs >> 63;
+}
+
+// A stable counting sort. The buffers are the index, and then the offsets and the order to fill.
+const char* sort_by_group(const GroupParams& params, void* const* buffers, void*) {
+  const auto* const index = static_cast<const int64_t*>(buffers[0]);
+  auto* const offsets = static_cast<int64_t*>(buffers[1]);
+  auto* const order = static_cast<int64_t*>(buffers[2]);
+  const int64_t length = params.lines.length, groups = params.groups;
+  if (has_bad_index(params, index)) return kBadIndex;
+  std::fill_n(offsets, groups + 1, 0);
+  for (int64_t position = 0; position < length; ++position) ++offsets[index[position]];
+  // Each offset starts at its group's end, and moves to its start as the group is filled backwards.
+  std::partial_sum(offsets, offsets + groups + 1, offsets);
+  for (int64_t position = length - 1; position >= 0; --position) {
+    order[--offsets[index[position]]] = position;
+  }
+  return nullptr;
+}
+
+template <class Combiner>
+const char* stream_lines(const GroupParams& params, const char* input, const int64_t* index,
+                         void* out) {
+  using Acc = typename Combiner::Acc;
+  const Loops loops = find_loops(params.recipe);
+  const Lines& lines = params.lines;
+  const Bands bands(lines, 1);
+  const int64_t groups = params.groups;
+  const int64_t scratch_bytes =
+      Combiner::kOrdered ? OpenTrees<Combiner>::scratch_bytes(groups) : groups * sizeof(Acc);
+  const auto reduce_line = [&](int64_t line, char* scratch) {
+    // Calls `visit(group, lifted value)` for each element of the line, in order.
+    const auto for_each_value = [&](auto visit) {
+      Acc values[kLiftedAtOnce];
+      for (int64_t first = 0; first < lines.length; first += kLiftedAtOnce) {
+        const int64_t count = std::min(kLiftedAtOnce, lines.length - first);
+        const int64_t offset = bands[line].input_offset(lines) + first * lines.stride;
+        loops.lift({input + offset * loops.element_size, count, lines.stride},
+                   reinterpret_cast<char*>(values));
+        for (int64_t i = 0; i < count; ++i) visit(index[first + i], values[i]);
+      }
+    };
+    const int64_t out_offset = bands[line].out_offset(lines, groups);
+    if constexpr (Combiner::kOrdered) {
+      const OpenTrees<Combiner> trees(scratch, groups);
+      for_each_value([&](int64_t group, Acc value) { trees.push(group, value); });
+      for (int64_t group = 0; group < groups; ++group) {
+        const Acc total = trees.total(group);
+        loops.store(reinterpret_cast<const char*>(&total), 1, out, out_offset + group * lines.inner,
+                    1, &params.recipe, trees.count(group));
+      }
+    } else {
+      Acc* const totals = reinterpret_cast<Acc*>(scratch);
+      loops.lift_padding(groups, scratch);
+      for_each_value([&](int64_t group, Acc value) {
+        totals[group] = Combiner::combine(totals[group], value);
+      });
+      loops.store(scratch, groups, out, out_offset, lines.inner, &params.recipe, 0);
+    }
+  };
+  return for_each_task<char>(bands.count, lines.length, scratch_bytes, reduce_line);
+}
+
+// The buffers are the input, the index and the result.
+const char* run_streams(const GroupParams& params, void* const* buffers, void*) {
+  const auto* const index = static_cast<const int64_t*>(buffers[1]);
+  if (has_bad_index(params, index)) return kBadIndex;
+  if (!params.has_results()) return nullptr;
+  using Run = decltype(&stream_lines<Add<float>>);
+  const Run run = visit_scalar(params.recipe.element, [&](auto element) -> Run {
+    return visit_reducer<typename decltype(element)::type>(params.recipe, [](auto reducer) -> Run {
+      using Combiner = typename decltype(reducer)::type::Operation;
+      if constexpr (!Combiner::kIndexed) return stream_lines<Combiner>;
+      return nullptr;
+    });
+  });
+  return run ? run(params, static_cast<const char*>(buffers[0]), index, buffers[2]) : kOutOfDate;
+}
+
+const RegisterLauncher sorter("sort_by_group", unpacking<GroupParams, sort_by_group>);
+const RegisterLauncher streamer("streams", unpacking<GroupParams, run_streams>);
+
+}  // namespace
+}  // namespace redux::cpu
