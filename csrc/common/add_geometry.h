@@ -1,3 +1,4 @@
+// The layout of an elementwise `add`, as the CPU's and the GPU's kernels both take it.
 #pragma once
 
 #include <cstdint>
@@ -6,7 +7,8 @@ namespace redux {
 
 constexpr int kAddRank = 4;
 
-// Dims run from the fastest to the slowest; unused ones have size 1.
+// The dims run from the fastest to the slowest, and unused ones have size 1. Strides count
+// elements, and are 0 where an input is broadcast.
 struct AddGeometry {
   int64_t sizes[kAddRank];
   int64_t left_strides[kAddRank];

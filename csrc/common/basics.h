@@ -1,15 +1,20 @@
-// What host and device code share. Every field of a struct that Python fills is 8 bytes wide, so
-// that it can be packed as a flat list of integers. A test holds each against its Python twin.
+// The few definitions that all host and device code needs.
+//
+// Every field of a struct that Python fills is 8 bytes wide, enums included, so that the struct can
+// be packed as a flat list of integers. tests/backends/test_structs.py checks that the two
+// languages agree on each field.
 #pragma once
 
 #include <cstdint>
 
+// Marks a function that is always inlined, and that nvcc compiles for both host and device.
 #ifdef __CUDACC__
 #define REDUX_INLINE __host__ __device__ __forceinline__
 #else
 #define REDUX_INLINE inline __attribute__((always_inline))
 #endif
 
+// Unrolls the next loop: fully on a GPU, and four times in the CPU's kernels.
 #ifdef __CUDA_ARCH__
 #define REDUX_UNROLL _Pragma("unroll")
 #elif defined(__CUDACC__)
@@ -20,11 +25,14 @@
 
 namespace redux {
 
-// A sum is a tree within each chunk of this many elements, and left to right across chunks.
+// The fixed order (docs/order.md) cuts a row into chunks of this many elements. It sums each chunk
+// as a binary tree, and then adds the chunks' totals from left to right.
 constexpr int64_t kChunk = 8192;
 
+// A dtype that kernels are compiled for. Python passes bool as kU8.
 enum class Scalar : int64_t { kU8, kI8, kI16, kI32, kI64, kF16, kBF16, kF32, kF64 };
 
+// Like std::min, which device code cannot call.
 template <class T>
 REDUX_INLINE constexpr T smaller(T a, T b) {
   return b < a ? b : a;

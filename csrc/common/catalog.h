@@ -1,95 +1,103 @@
-// The reducers that are compiled, and the recipe that names each.
+// Turns a Recipe (recipe.h), which is known at run time, into the Reducer type (reducers.h) that
+// implements it. So this file is also the list of all the reducers that are compiled.
+//
+// `visit_reducer` is the entry. Each function returns `visit(Tag<the reducer>{})`, or a
+// value-initialized result, such as a null pointer, if no reducer matches the recipe.
 #pragma once
 
 #include "common/reducers.h"
 
 namespace redux {
 
-// Each function returns `visit(Tag<Reducer>{})`, or a value-initialized result for no match.
+// What `visit` returns, which must be the same type for every reducer.
 template <class Visit>
 using Visited = std::invoke_result_t<Visit, Tag<Reducer<float, Lift::kSame, Add<float>, float>>>;
 
-template <class E, class Acc, class Result, class Visit>
+// Visits a sum or a product of floats.
+template <class Element, class Acc, class Result, class Visit>
 Visited<Visit> visit_ordered(const Recipe& recipe, Visit visit) {
   if (recipe.combine == Combine::kMultiply) {
-    return visit(Tag<Reducer<E, Lift::kSame, Multiply<Acc>, Result>>{});
+    return visit(Tag<Reducer<Element, Lift::kSame, Multiply<Acc>, Result>>{});
   }
   switch (recipe.lift) {
     case Lift::kSame:
-      return visit(Tag<Reducer<E, Lift::kSame, Add<Acc>, Result>>{});
+      return visit(Tag<Reducer<Element, Lift::kSame, Add<Acc>, Result>>{});
     case Lift::kDropNan:
-      return visit(Tag<Reducer<E, Lift::kDropNan, Add<Acc>, Result>>{});
+      return visit(Tag<Reducer<Element, Lift::kDropNan, Add<Acc>, Result>>{});
     case Lift::kAbs:
-      return visit(Tag<Reducer<E, Lift::kAbs, Add<Acc>, Result>>{});
+      return visit(Tag<Reducer<Element, Lift::kAbs, Add<Acc>, Result>>{});
     case Lift::kSquare:
-      return visit(Tag<Reducer<E, Lift::kSquare, Add<Acc>, Result>>{});
+      return visit(Tag<Reducer<Element, Lift::kSquare, Add<Acc>, Result>>{});
     case Lift::kNonzero:
       break;
   }
   return {};
 }
 
-template <class E, class Visit>
+// Visits any sum or product. Integers accumulate in uint64_t, whose overflow is defined.
+template <class Element, class Visit>
 Visited<Visit> visit_arithmetic(const Recipe& recipe, Visit visit) {
-  if constexpr (kIsFloat<E>) {
-    if (recipe.result == Scalar::kF64) return visit_ordered<E, double, double>(recipe, visit);
-    return visit_ordered<E, Register<E>, E>(recipe, visit);
+  if constexpr (kIsFloat<Element>) {
+    if (recipe.result == Scalar::kF64) return visit_ordered<Element, double, double>(recipe, visit);
+    return visit_ordered<Element, Register<Element>, Element>(recipe, visit);
   } else {
     if (recipe.combine == Combine::kMultiply) {
-      return visit(Tag<Reducer<E, Lift::kSame, Multiply<uint64_t>, int64_t>>{});
+      return visit(Tag<Reducer<Element, Lift::kSame, Multiply<uint64_t>, int64_t>>{});
     }
     if (recipe.lift == Lift::kSame) {
-      return visit(Tag<Reducer<E, Lift::kSame, Add<uint64_t>, int64_t>>{});
+      return visit(Tag<Reducer<Element, Lift::kSame, Add<uint64_t>, int64_t>>{});
     }
-    if constexpr (std::is_same_v<E, uint8_t>) {
-      return visit(Tag<Reducer<E, Lift::kNonzero, Add<uint64_t>, int64_t>>{});
+    if constexpr (std::is_same_v<Element, uint8_t>) {  // This counts the true values of a bool.
+      return visit(Tag<Reducer<Element, Lift::kNonzero, Add<uint64_t>, int64_t>>{});
     }
     return {};
   }
 }
 
-// Python names int8 as uint8 here, since only the width matters.
-template <class E, template <class> class Combiner, class Visit>
+// Visits an or, an and or an xor, of bits or of truth values. There is none for int8: only the
+// width matters, so Python asks for uint8.
+template <class Element, template <class> class Combiner, class Visit>
 Visited<Visit> visit_bitwise(const Recipe& recipe, Visit visit) {
-  if constexpr (!std::is_same_v<E, int8_t>) {
-    // Only bool has a parity.
-    if constexpr (std::is_same_v<E, uint8_t> || !std::is_same_v<Combiner<int>, Xor<int>>) {
+  if constexpr (!std::is_same_v<Element, int8_t>) {
+    // An xor of truth values exists only for bool.
+    if constexpr (std::is_same_v<Element, uint8_t> || !std::is_same_v<Combiner<int>, Xor<int>>) {
       if (recipe.lift == Lift::kNonzero) {
-        return visit(Tag<Reducer<E, Lift::kNonzero, Combiner<Register<int8_t>>, uint8_t>>{});
+        return visit(Tag<Reducer<Element, Lift::kNonzero, Combiner<Register<int8_t>>, uint8_t>>{});
       }
     }
-    if constexpr (!kIsFloat<E>) {
-      return visit(Tag<Reducer<E, Lift::kSame, Combiner<Register<E>>, E>>{});
+    if constexpr (!kIsFloat<Element>) {
+      return visit(Tag<Reducer<Element, Lift::kSame, Combiner<Register<Element>>, Element>>{});
     }
   }
   return {};
 }
 
-template <class E, class Visit>
+// Visits the reducer for a recipe whose elements have the type Element.
+template <class Element, class Visit>
 Visited<Visit> visit_reducer(const Recipe& recipe, Visit visit) {
   switch (recipe.combine) {
     case Combine::kAdd:
     case Combine::kMultiply:
-      return visit_arithmetic<E>(recipe, visit);
+      return visit_arithmetic<Element>(recipe, visit);
     case Combine::kMax:
-      if constexpr (kIsFloat<E>) {
+      if constexpr (kIsFloat<Element>) {
         if (recipe.lift == Lift::kAbs) {
-          return visit(Tag<Reducer<E, Lift::kAbs, Extreme<E, true>, E>>{});
+          return visit(Tag<Reducer<Element, Lift::kAbs, Extreme<Element, true>, Element>>{});
         }
       }
-      return visit(Tag<Reducer<E, Lift::kSame, Extreme<E, true>, E>>{});
+      return visit(Tag<Reducer<Element, Lift::kSame, Extreme<Element, true>, Element>>{});
     case Combine::kMin:
-      return visit(Tag<Reducer<E, Lift::kSame, Extreme<E, false>, E>>{});
+      return visit(Tag<Reducer<Element, Lift::kSame, Extreme<Element, false>, Element>>{});
     case Combine::kOr:
-      return visit_bitwise<E, Or>(recipe, visit);
+      return visit_bitwise<Element, Or>(recipe, visit);
     case Combine::kAnd:
-      return visit_bitwise<E, And>(recipe, visit);
+      return visit_bitwise<Element, And>(recipe, visit);
     case Combine::kXor:
-      return visit_bitwise<E, Xor>(recipe, visit);
+      return visit_bitwise<Element, Xor>(recipe, visit);
     case Combine::kArgmax:
-      return visit(Tag<Reducer<E, Lift::kSame, ArgExtreme<E, true>, int64_t>>{});
+      return visit(Tag<Reducer<Element, Lift::kSame, ArgExtreme<Element, true>, int64_t>>{});
     case Combine::kArgmin:
-      return visit(Tag<Reducer<E, Lift::kSame, ArgExtreme<E, false>, int64_t>>{});
+      return visit(Tag<Reducer<Element, Lift::kSame, ArgExtreme<Element, false>, int64_t>>{});
   }
   return {};
 }

@@ -1,6 +1,10 @@
-// How two accumulators become one. Every combiner is commutative; an ordered one is not
-// associative, so kernels must follow the fixed tree for it. An indexed one carries an element's
-// place beside its value.
+// The combiners, each of which says how two accumulators become one. A combiner has:
+//
+//   Acc         the type of an accumulator
+//   identity()  the accumulator that changes no other
+//   combine()   the operation, which is always commutative
+//   kOrdered    whether it is not associative, so that kernels must follow the fixed order
+//   kIndexed    whether an accumulator carries an element's position beside its value
 #pragma once
 
 #include <cmath>
@@ -49,7 +53,7 @@ struct Xor {
   static REDUX_INLINE Acc combine(Acc a, Acc b) { return a ^ b; }
 };
 
-// The greatest or least Element. Any NaN wins, and +0.0 is greater than -0.0.
+// Keeps the greatest or the least Element. Any NaN wins, and +0.0 is greater than -0.0.
 template <class Element, bool kGreatest>
 struct Extreme {
   using Acc = Register<Element>;
@@ -78,11 +82,13 @@ struct Extreme {
 #endif
     const Acc a_or_else_b = (kGreatest ? a > b : a < b) ? a : b;
     if constexpr (kIsFloat<Element>) {
-      // The two differ only for a NaN or for opposite zeros, where their bits settle it.
-      const auto x = same_bits<Bits<Acc>>(a_or_else_b);
-      const auto y = same_bits<Bits<Acc>>((kGreatest ? b > a : b < a) ? b : a);
+      // Comparing the other way round picks another operand only for a NaN or for opposite zeros.
+      // An or of the two picks is then a NaN or -0.0, and an and of the zeros is +0.0.
+      const auto first_bits = same_bits<Bits<Acc>>(a_or_else_b);
+      const auto second_bits = same_bits<Bits<Acc>>((kGreatest ? b > a : b < a) ? b : a);
       const bool has_nan = (a != a) | (b != b);
-      return same_bits<Acc>(kGreatest && !has_nan ? x & y : x | y);
+      return same_bits<Acc>(kGreatest && !has_nan ? first_bits & second_bits
+                                                  : first_bits | second_bits);
     } else {
       return a_or_else_b;
     }
@@ -95,7 +101,7 @@ struct Indexed {
   int64_t index;
 };
 
-// The first NaN, else the first of the greatest or least values.
+// Keeps the first NaN with its index, or else the first of the greatest or least values.
 template <class Element, bool kGreatest>
 struct ArgExtreme {
   using Value = Register<Element>;
@@ -105,6 +111,7 @@ struct ArgExtreme {
 
   static REDUX_INLINE Acc identity() { return {Values::identity(), INT64_MAX}; }
 
+  // Whether `a` is strictly better than `b`. A NaN beats any number, and nothing beats a NaN.
   static REDUX_INLINE bool beats(Value a, Value b) {
     return !(kGreatest ? a <= b : a >= b) & (b == b);
   }
@@ -115,7 +122,8 @@ struct ArgExtreme {
   }
 };
 
-// Neighbours first, then neighbours of those.
+// Returns the binary tree over kCount values, a power of two: it combines neighbours first, and
+// then neighbours among those results.
 template <class Combiner, int kCount>
 REDUX_INLINE typename Combiner::Acc combine_subtree(const typename Combiner::Acc* values) {
   static_assert((kCount & (kCount - 1)) == 0);
@@ -127,6 +135,7 @@ REDUX_INLINE typename Combiner::Acc combine_subtree(const typename Combiner::Acc
   }
 }
 
+// The same for a whole array.
 template <class Combiner, int kCount>
 REDUX_INLINE typename Combiner::Acc combine_tree(typename Combiner::Acc (&values)[kCount]) {
   return combine_subtree<Combiner, kCount>(values);

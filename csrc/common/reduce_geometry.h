@@ -1,11 +1,16 @@
+// The layout of a reduction whose dims have been merged, as the CPU's and the GPU's kernels take
+// it.
 #pragma once
 
 #include <cstdint>
 
 namespace redux {
 
-// One result for each (outer, inner). Strides count elements. A row is `length / run_length`
-// contiguous runs, `run_stride` apart; there is more than one only where `reduce_stride` is 1.
+// There are two kept dims, and each pair (outer, inner) has one row of `length` elements and one
+// result. Strides count elements.
+//
+// A row consists of `length / run_length` runs, which start `run_stride` apart. Usually it is one
+// run. If there are several, each is contiguous: `reduce_stride` is 1.
 struct Geometry {
   int64_t outer, inner, length;
   int64_t outer_stride, inner_stride, reduce_stride;

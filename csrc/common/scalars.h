@@ -17,7 +17,8 @@ using BFloat16 = torch::headeronly::BFloat16;
 template <class T>
 constexpr bool kIsFloat = !std::is_integral_v<T>;
 
-// A GPU has no narrow registers, while a CPU's vectors hold more of a narrow integer.
+// A GPU has no narrow registers, so it widens a narrow integer. A CPU keeps it narrow, since its
+// vectors then hold more.
 #ifdef __CUDACC__
 template <class T>
 using IntegerRegister = std::conditional_t<(sizeof(T) < 4), int32_t, T>;
@@ -26,17 +27,19 @@ template <class T>
 using IntegerRegister = T;
 #endif
 
-// Holds every value of T exactly.
+// The type in which a T is held while it is worked on. It has every value of T.
 template <class T>
 using Register = std::conditional_t<kIsFloat<T>, std::conditional_t<sizeof(T) == 8, double, float>,
                                     IntegerRegister<T>>;
 
+// The unsigned integer of T's size.
 template <class T>
 using Bits =
     std::conditional_t<sizeof(T) == 1, uint8_t,
                        std::conditional_t<sizeof(T) == 2, uint16_t,
                                           std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>>>;
 
+// Like C++20's std::bit_cast.
 template <class To, class From>
 REDUX_INLINE To same_bits(From from) {
   static_assert(sizeof(To) == sizeof(From));
@@ -45,7 +48,7 @@ REDUX_INLINE To same_bits(From from) {
   return to;
 }
 
-// Integers wrap; floats are rounded once.
+// Returns the sum that `add` stores. Integers wrap, and floats are rounded once.
 template <class T>
 REDUX_INLINE T add_elements(T left, T right) {
   if constexpr (kIsFloat<T>) {
@@ -55,12 +58,13 @@ REDUX_INLINE T add_elements(T left, T right) {
   }
 }
 
+// Passes a type to a generic lambda, which reads it as `typename decltype(tag)::type`.
 template <class T>
 struct Tag {
   using type = T;
 };
 
-// Calls `visit(Tag<T>{})` for the type that `scalar` names.
+// Returns `visit(Tag<T>{})` for the type that `scalar` names.
 template <class Visit>
 auto visit_scalar(Scalar scalar, Visit visit) -> decltype(visit(Tag<float>{})) {
   switch (scalar) {

@@ -1,4 +1,7 @@
-// A reduction's layout as the caller has it, for the launchers that plan for themselves.
+// A view is a reduction's layout as the caller has it: sizes, strides and the dims to reduce.
+//
+// Most launchers get a layout that Python has simplified. Those that take a view simplify it
+// themselves, with `collapse`. That lets the C++ runtime run a new shape without entering Python.
 #pragma once
 
 #include <algorithm>
@@ -12,33 +15,35 @@ constexpr int kMaxViewDims = 8;
 // Strides count elements. The result is contiguous.
 struct View {
   int64_t rank;
-  int64_t reduced;  // A bit for each dim.
+  int64_t reduced;  // Bit d is set if dim d is reduced.
   int64_t sizes[kMaxViewDims], strides[kMaxViewDims];
 };
 
-// A launcher of views has a companion that takes the same parameters and launches nothing. To
-// buffers[0] it writes an int64_t: the scratch memory that the call needs, or this.
+// Each launcher of views has a companion that takes the same parameters and only measures the call.
+// It writes an int64_t to buffers[0]: the bytes of scratch memory that the call needs, or this.
 constexpr int64_t kCannotTakeView = -1;
 
 struct Dim {
-  int64_t size, stride, out_stride;
+  int64_t size, stride, out_stride;  // The `out_stride` of a reduced dim is 0.
 };
 
-// Fastest first, with no dim of size 1.
+// A list of dims, fastest first, none of which has size 1. Reading past its end gives dims that do.
 struct Dims {
   int count = 0;
   Dim dims[kMaxViewDims];
 
   Dim* begin() { return dims; }
   Dim* end() { return dims + count; }
-  Dim operator[](int at) const { return at < count ? dims[at] : Dim{1, 0, 0}; }
+  Dim operator[](int index) const { return index < count ? dims[index] : Dim{1, 0, 0}; }
 
+  // Returns the product of the sizes of the first dims.
   int64_t elements(int first_dims = kMaxViewDims) const {
     int64_t product = 1;
-    for (int at = 0; at < smaller(count, first_dims); ++at) product *= dims[at].size;
+    for (int index = 0; index < smaller(count, first_dims); ++index) product *= dims[index].size;
     return product;
   }
 
+  // A stable insertion sort. std::stable_sort would allocate memory.
   void sort_by_stride() {
     for (Dim* next = begin(); next != end(); ++next) {
       const auto is_faster = [](const Dim& a, const Dim& b) { return a.stride < b.stride; };
@@ -46,10 +51,11 @@ struct Dims {
     }
   }
 
+  // Returns the list in which each dim that continues the previous one in memory has joined it.
   Dims merged() const {
     Dims result;
-    for (int at = 0; at < count; ++at) {
-      const Dim dim = dims[at], last = result.count ? result[result.count - 1] : Dim{0, 0, 0};
+    for (int index = 0; index < count; ++index) {
+      const Dim dim = dims[index], last = result.count ? result[result.count - 1] : Dim{0, 0, 0};
       const bool continues = result.count && dim.stride == last.size * last.stride &&
                              dim.out_stride == last.size * last.out_stride;
       if (continues) {
@@ -64,14 +70,16 @@ struct Dims {
 
 struct Collapsed {
   Dims kept;     // In the order of the input's memory.
-  Dims reduced;  // In the row's order, unless any will do.
+  Dims reduced;  // In the row's own order, unless any order will do.
 };
 
+// Sorts a view's dims into kept and reduced ones, and merges all that it can. `any_order` says that
+// the reduced dims may be reordered, since the result does not depend on their order.
 inline Collapsed collapse(const View& view, bool any_order) {
   Dims kept, reduced;
   for (int dim = view.rank - 1; dim >= 0; --dim) {
     if (view.sizes[dim] == 1) continue;
-    const bool is_kept = !(view.reduced >> dim & 1);
+    const bool is_kept = !((view.reduced >> dim) & 1);
     Dims& dims = is_kept ? kept : reduced;
     dims.dims[dims.count] = {view.sizes[dim], view.strides[dim], is_kept ? kept.elements() : 0};
     ++dims.count;

@@ -1,4 +1,5 @@
-// Loops in blocks of a fixed size, which the compiler turns into whole vectors with no scalar tail.
+// Loops over blocks of a fixed size, which the compiler turns into whole vectors with no scalar
+// tail.
 #pragma once
 
 #include <algorithm>
@@ -7,11 +8,13 @@
 
 namespace redux::cpu {
 
-constexpr int kBlock = 32;  // The widest vector of 16-bit floats.
+constexpr int kBlock = 32;  // In elements. It fills the widest vector with 16-bit floats.
 
+// Returns `count`, rounded up to whole blocks.
 REDUX_INLINE int64_t padded(int64_t count) { return (count + kBlock - 1) & -kBlock; }
 
-// Unrolled before it is vectorized, this would often stay scalar.
+// Calls `visit(i)` for each element of a block. The calls must be independent. Unrolling is turned
+// off, since a loop that is unrolled before it is vectorized often stays scalar.
 template <int kCount = kBlock, class Visit>
 REDUX_INLINE void for_each_in_block(Visit visit) {
 #pragma GCC ivdep

@@ -1,4 +1,4 @@
-// Between a tensor's own dtype and the one that arithmetic on it is done in.
+// Converts floats between a tensor's own dtype and the one that arithmetic on it is done in.
 #pragma once
 
 #include "cpu/halves.h"
@@ -6,16 +6,19 @@
 
 namespace redux::cpu {
 
+// Returns the bytes in an element of a floating dtype.
 REDUX_INLINE int64_t size_of(Scalar dtype) {
   return dtype == Scalar::kF64 ? 8 : dtype == Scalar::kF32 ? 4 : 2;
 }
 
+// Converts one value, and rounds to the nearest, with ties to even.
 template <class To, class From>
 REDUX_INLINE To converted(From value) {
   if constexpr (std::is_same_v<To, BFloat16>) {
-    // With no branch, so that it vectorizes.
+    // Unlike BFloat16's own constructor this has no branch, so loops over it are vectorized.
+    constexpr uint32_t kQuietNan = 0x7fc00000;
     const uint32_t bits = same_bits<uint32_t>(value);
-    const uint32_t rounded = value != value ? 0x7fc00000 : bits + 0x7fff + (bits >> 16 & 1);
+    const uint32_t rounded = value != value ? kQuietNan : bits + 0x7fff + ((bits >> 16) & 1);
     return BFloat16(rounded >> 16, BFloat16::from_bits());
   } else {
     return To(value);
@@ -23,7 +26,7 @@ REDUX_INLINE To converted(From value) {
 }
 
 template <class From, class To>
-REDUX_INLINE void convert_each(const From* __restrict from, To* __restrict to, int64_t count) {
+REDUX_INLINE void convert_loop(const From* __restrict from, To* __restrict to, int64_t count) {
   for (int64_t i = 0; i < count; ++i) to[i] = converted<To>(from[i]);
 }
 
@@ -33,18 +36,18 @@ REDUX_CONVERTS_HALVES inline void convert_eight(const Half* from, float* to) {
 }
 
 REDUX_CONVERTS_HALVES inline void convert_eight(const float* from, Half* to) {
-  const __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(from), _MM_FROUND_TO_NEAREST_INT);
-  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), halves);
+  narrow_eight(_mm256_loadu_ps(from), to);
 }
 
 template <class From, class To>
 REDUX_CONVERTS_HALVES void convert_halves(const From* from, To* to, int64_t count) {
   int64_t i = 0;
   for (; i + 8 <= count; i += 8) convert_eight(from + i, to + i);
-  convert_each(from + i, to + i, count - i);
+  convert_loop(from + i, to + i, count - i);
 }
 #endif
 
+// Converts `count` contiguous values, with the best instructions that this processor has.
 template <class From, class To>
 void convert(const From* from, To* to, int64_t count) {
 #ifdef REDUX_CONVERTS_HALVES
@@ -52,11 +55,12 @@ void convert(const From* from, To* to, int64_t count) {
     if (converts_halves()) return convert_halves(from, to, count);
   }
 #endif
-  static const auto loop = widest<convert_each<From, To>>();
+  static const auto loop = widest<convert_loop<From, To>>();
   loop(from, to, count);
 }
 
-// Not inlined, since every formula would carry these loops for each set of instructions.
+// These two convert between float and a dtype that is known only at run time. They are not inlined,
+// since every caller would then carry their loops once for each set of instructions.
 __attribute__((noinline)) inline void load_floats(const void* from, Scalar dtype, int64_t count,
                                                   float* to) {
   if (dtype == Scalar::kF32) convert(static_cast<const float*>(from), to, count);
@@ -71,7 +75,7 @@ __attribute__((noinline)) inline void store_floats(const float* from, Scalar dty
   if (dtype == Scalar::kBF16) convert(from, static_cast<BFloat16*>(to), count);
 }
 
-// float64 is never converted. These let one template serve both types of arithmetic.
+// float64 is never converted. These overloads let one template serve both float and double.
 inline void load_floats(const void* from, Scalar, int64_t count, double* to) {
   std::memcpy(to, from, count * sizeof(double));
 }
@@ -80,6 +84,7 @@ inline void store_floats(const double* from, Scalar, int64_t count, void* to) {
   std::memcpy(to, from, count * sizeof(double));
 }
 
+// The Scalar for T, which is double, BFloat16 or float.
 template <class T>
 constexpr Scalar kDtype = std::is_same_v<T, double>     ? Scalar::kF64
                           : std::is_same_v<T, BFloat16> ? Scalar::kBF16

@@ -1,4 +1,4 @@
-// torch's thread pool, which the bindings supply.
+// Runs a loop on torch's own thread pool, so that `torch.set_num_threads` applies to it.
 #pragma once
 
 #include "common/basics.h"
@@ -6,17 +6,19 @@
 
 namespace redux::cpu {
 
+// csrc/bindings/cpu_module.cpp defines these two, since only it links to torch.
 int64_t thread_count();
 bool run_in_parallel(int64_t count, int64_t grain, void (*work)(int64_t, int64_t, void*),
                      void* context);
 
-// Calls `work(begin, end)` on parts of [0, count). `work` must not throw. Returns null, or an
-// error.
+// Calls `work(begin, end)` on parts of the items [0, count), and returns null or what went wrong.
+// `elements_per_item` is a measure of the work, which keeps a small loop on one thread. `work` must
+// not throw.
 template <class Work>
-const char* parallel_for(int64_t count, int64_t elements_each, Work work) {
+const char* parallel_for(int64_t count, int64_t elements_per_item, Work work) {
   constexpr int64_t kElementsWorthAThread = 1 << 15;
   const bool done = run_in_parallel(
-      count, ceil_div(kElementsWorthAThread, elements_each),
+      count, ceil_div(kElementsWorthAThread, elements_per_item),
       [](int64_t begin, int64_t end, void* context) { (*static_cast<Work*>(context))(begin, end); },
       &work);
   return done ? nullptr : "torch's thread pool failed";

@@ -10,16 +10,7 @@
 
 namespace redux::cpu {
 
-constexpr int64_t kCacheLineBytes = 64;
-
 constexpr int64_t round_up(int64_t n, int64_t step) { return ceil_div(n, step) * step; }
-
-// Asks the processor to load these bytes into its cache, where it could not guess their address.
-REDUX_INLINE void prefetch(const void* first, int64_t bytes) {
-  for (int64_t offset = 0; offset < bytes; offset += kCacheLineBytes) {
-    __builtin_prefetch(static_cast<const char*>(first) + offset);
-  }
-}
 
 template <class T>
 using Allocation = std::unique_ptr<T[], void (*)(void*)>;
@@ -27,7 +18,7 @@ using Allocation = std::unique_ptr<T[], void (*)(void*)>;
 // Returns uninitialized memory that starts at a pair of cache lines, or null if there is none.
 template <class T>
 Allocation<T> allocate(int64_t count) {
-  constexpr int64_t kAlignment = 2 * kCacheLineBytes;
+  constexpr int64_t kAlignment = 128;
   const int64_t bytes = round_up(std::max<int64_t>(count * sizeof(T), 1), kAlignment);
   return {static_cast<T*>(std::aligned_alloc(kAlignment, bytes)), std::free};
 }

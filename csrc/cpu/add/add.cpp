@@ -1,3 +1,7 @@
+// The elementwise sum of two tensors with any strides.
+//
+// A row is the fastest dim of the geometry. A task is up to kTaskLength elements of one row, and
+// threads share the tasks.
 #include <algorithm>
 
 #include "common/scalars.h"
@@ -25,57 +29,63 @@ REDUX_INLINE void add_strided(const T* left, int64_t left_stride, const T* right
 REDUX_CONVERTS_HALVES inline void add_halves(const Half* left, const Half* right, Half* out,
                                              int64_t count) {
   int64_t i = 0;
-  for (; i + 8 <= count; i += 8) {
-    const __m256 sums = widen_eight(left + i) + widen_eight(right + i);
-    _mm_storeu_si128(reinterpret_cast<__m128i*>(out + i),
-                     _mm256_cvtps_ph(sums, _MM_FROUND_TO_NEAREST_INT));
-  }
+  for (; i + 8 <= count; i += 8)
+    narrow_eight(widen_eight(left + i) + widen_eight(right + i), out + i);
   for (; i < count; ++i) out[i] = add_elements(left[i], right[i]);
 }
 #endif
 
+// Adds `count` elements of one row. The usual strides are passed on as constants, which lets the
+// compiler use whole vectors.
 template <class T>
-REDUX_INLINE void add_range(const T* left, const T* right, T* out, const AddGeometry* g,
+REDUX_INLINE void add_range(const T* left, const T* right, T* out, const AddGeometry* geometry,
                             int64_t count) {
-  const int64_t a = g->left_strides[0], b = g->right_strides[0], c = g->out_strides[0];
+  const int64_t left_stride = geometry->left_strides[0], right_stride = geometry->right_strides[0];
+  const int64_t out_stride = geometry->out_strides[0];
+  const auto strides_are = [&](int64_t of_left, int64_t of_right) {
+    return left_stride == of_left && right_stride == of_right && out_stride == 1;
+  };
 #ifdef REDUX_CONVERTS_HALVES
   if constexpr (std::is_same_v<T, Half>) {
-    if (a == 1 && b == 1 && c == 1 && converts_halves()) return add_halves(left, right, out, count);
+    if (strides_are(1, 1) && converts_halves()) return add_halves(left, right, out, count);
   }
 #endif
-  if (a == 1 && b == 1 && c == 1) return add_strided(left, 1, right, 1, out, 1, count);
-  if (a == 1 && b == 0 && c == 1) return add_strided(left, 1, right, 0, out, 1, count);
-  if (a == 0 && b == 1 && c == 1) return add_strided(left, 0, right, 1, out, 1, count);
-  add_strided(left, a, right, b, out, c, count);
+  if (strides_are(1, 1)) return add_strided(left, 1, right, 1, out, 1, count);
+  if (strides_are(1, 0)) return add_strided(left, 1, right, 0, out, 1, count);
+  if (strides_are(0, 1)) return add_strided(left, 0, right, 1, out, 1, count);
+  add_strided(left, left_stride, right, right_stride, out, out_stride, count);
 }
 
 template <class T>
-const char* add_all(const AddGeometry& g, const T* left, const T* right, T* out) {
+const char* add_all(const AddGeometry& geometry, const T* left, const T* right, T* out) {
   const auto add = vectorized<add_range<T>>();
-  const int64_t tasks_per_row = ceil_div(g.sizes[0], kTaskLength);
-  const int64_t tasks = tasks_per_row * g.sizes[1] * g.sizes[2] * g.sizes[3];
-  return parallel_for(tasks, std::min(g.sizes[0], kTaskLength), [&](int64_t begin, int64_t end) {
+  const int64_t* const sizes = geometry.sizes;
+  const int64_t tasks_per_row = ceil_div(sizes[0], kTaskLength);
+  const int64_t tasks = tasks_per_row * sizes[1] * sizes[2] * sizes[3];
+  return parallel_for(tasks, std::min(sizes[0], kTaskLength), [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
       const int64_t first = task % tasks_per_row * kTaskLength;
-      int64_t a = first * g.left_strides[0], b = first * g.right_strides[0];
-      int64_t c = first * g.out_strides[0];
-      int64_t rest = task / tasks_per_row;
-      for (int dim = 1; rest > 0; rest /= g.sizes[dim++]) {
-        const int64_t place = rest % g.sizes[dim];
-        a += place * g.left_strides[dim];
-        b += place * g.right_strides[dim];
-        c += place * g.out_strides[dim];
+      int64_t left_offset = first * geometry.left_strides[0];
+      int64_t right_offset = first * geometry.right_strides[0];
+      int64_t out_offset = first * geometry.out_strides[0];
+      for (int64_t dim = 1, row = task / tasks_per_row; row > 0; row /= sizes[dim], ++dim) {
+        const int64_t coordinate = row % sizes[dim];
+        left_offset += coordinate * geometry.left_strides[dim];
+        right_offset += coordinate * geometry.right_strides[dim];
+        out_offset += coordinate * geometry.out_strides[dim];
       }
-      add(left + a, right + b, out + c, &g, std::min(kTaskLength, g.sizes[0] - first));
+      const int64_t count = std::min(kTaskLength, sizes[0] - first);
+      add(left + left_offset, right + right_offset, out + out_offset, &geometry, count);
     }
   });
 }
 
-const char* run_add(const AddParams& p, void* const* buffers, void*) {
-  return visit_scalar(p.element, [&](auto tag) {
+// The buffers are the two inputs and the result.
+const char* run_add(const AddParams& params, void* const* buffers, void*) {
+  return visit_scalar(params.element, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    return add_all(p.geometry, static_cast<const T*>(buffers[0]), static_cast<const T*>(buffers[1]),
-                   static_cast<T*>(buffers[2]));
+    return add_all(params.geometry, static_cast<const T*>(buffers[0]),
+                   static_cast<const T*>(buffers[1]), static_cast<T*>(buffers[2]));
   });
 }
 

@@ -1,3 +1,4 @@
+// The parameters of the CPU's `add`. torch_reduce_ops/_operators/add/cpu.py packs them.
 #pragma once
 
 #include "common/add_geometry.h"

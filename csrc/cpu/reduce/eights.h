@@ -1,5 +1,6 @@
-// The lowest three levels of the tree over contiguous elements, in 32-byte vectors. Compilers do
-// not find these shuffles by themselves, and most of a row's additions are here.
+// Builds three levels of the tree at once, over contiguous values, in 32-byte vectors: each group
+// of eight values becomes one total. Most of a row's additions are in these levels, and compilers
+// do not find the shuffles by themselves. loops.h describes `lift_eights` and `combine_eights`.
 #pragma once
 
 #include "common/reducers.h"
@@ -8,7 +9,8 @@
 
 namespace redux::cpu {
 
-// A combiner that is one plain operator works on whole vectors too.
+// The tree's steps on whole vectors. They exist for a combiner that is one plain operator, such as
+// Add<T>, on a T of at least 4 bytes, and only where the compiler has __builtin_shufflevector.
 template <class Combiner>
 struct Lanewise {
   static constexpr bool kExists = false;
@@ -19,7 +21,7 @@ template <template <class> class Operator, class T>
 struct Lanewise<Operator<T>> {
   static constexpr bool kExists = sizeof(T) >= 4;
   using Vector = typename VectorOf<T, 32>::type;
-  using Quarters = VectorOf<uint64_t, 32>::type;
+  using Quarters = VectorOf<uint64_t, 32>::type;  // The same bytes, for moving 8 at a time.
 
   // Combines neighbours within each 16-byte half: first those of `a`, then those of `b`.
   static REDUX_INLINE Vector pairs_in_halves(const Vector& a, const Vector& b) {
@@ -32,14 +34,15 @@ struct Lanewise<Operator<T>> {
     }
   }
 
-  // Combines the halves of `a`, and then those of `b`. Moves between halves are the slow ones, and
-  // this has one; every combiner is commutative.
+  // Combines the two halves of `a`, and then those of `b`. Moves between halves are the slow ones.
+  // This needs only one, by taking the halves of `b` in the other order, which no combiner minds.
   static REDUX_INLINE Vector halves(const Vector& a, const Vector& b) {
     const Quarters first = Quarters(a), second = Quarters(b);
     return Operator<Vector>::combine(Vector(__builtin_shufflevector(first, second, 0, 1, 6, 7)),
                                      Vector(__builtin_shufflevector(first, second, 2, 3, 4, 5)));
   }
 
+  // Returns `pairs_in_halves` of two neighbouring vectors in memory, from this vector on.
   static REDUX_INLINE Vector pairs_at(const T* values, int vector) {
     Vector first, second;
     std::memcpy(&first, values + vector * 32 / sizeof(T), 32);
@@ -47,13 +50,13 @@ struct Lanewise<Operator<T>> {
     return pairs_in_halves(first, second);
   }
 
-  // The totals of eight groups of four, which are 4 bytes wide.
+  // Returns the totals of eight groups of four values. T must be 4 bytes wide.
   static REDUX_INLINE Vector fours(const T* values) {
     const Vector mixed = pairs_in_halves(pairs_at(values, 0), pairs_at(values, 2));
     return __builtin_shufflevector(mixed, mixed, 0, 4, 1, 5, 2, 6, 3, 7);
   }
 
-  // The totals of eight groups of eight, or of four if they are 8 bytes wide.
+  // Returns the totals of as many groups of eight values as fill a vector: eight groups, or four.
   static REDUX_INLINE Vector eights(const T* values) {
     const Vector a = pairs_at(values, 0), b = pairs_at(values, 2);
     const Vector c = pairs_at(values, 4), d = pairs_at(values, 6);
@@ -67,75 +70,76 @@ struct Lanewise<Operator<T>> {
 };
 #endif
 
-// Calls `visit(i)` for each multiple of kStep below `count`, which reads kStep groups of eight
-// from `elements + 8 * i`.
+// Calls `visit(i)` for each multiple of kStep below `count`. That call is to read kStep groups of
+// eight, from `elements + 8 * i` on. A long range is read as several streams at once (vectorize.h),
+// and a shorter one is prefetched half a page ahead.
 template <int kStep, class Element, class Visit>
 REDUX_INLINE void visit_groups(const Element* elements, int64_t count, Visit visit) {
-  constexpr int kCacheLine = 64, kBytes = 8 * sizeof(Element);
-  const bool streams = count % (kStreams * kStep) == 0 && suits_streams(count * kBytes);
-  const int64_t each = streams ? count / kStreams : count;
-  for (int64_t first = 0; first < each; first += kStep) {
-    for (int at = 0; !streams && at < kStep * kBytes; at += kCacheLine) {
-      __builtin_prefetch(reinterpret_cast<const char*>(elements + 8 * first) + kPageBytes / 2 + at);
-    }
-    for (int64_t i = first; i < count; i += each) visit(i);
+  constexpr int kGroupBytes = 8 * sizeof(Element);
+  const bool has_streams = count % (kStreams * kStep) == 0 && suits_streams(count * kGroupBytes);
+  const int64_t per_stream = has_streams ? count / kStreams : count;
+  for (int64_t first = 0; first < per_stream; first += kStep) {
+    const char* const ahead = reinterpret_cast<const char*>(elements + 8 * first) + kPageBytes / 2;
+    if (!has_streams) prefetch(ahead, kStep * kGroupBytes);
+    for (int64_t i = first; i < count; i += per_stream) visit(i);
   }
 }
 
-template <class Operation>
+template <class Combiner>
 REDUX_INLINE void combine_eights(const char* from, int64_t count, char* to) {
-  using Acc = typename Operation::Acc;
+  using Acc = typename Combiner::Acc;
   for (int64_t i = 0; i < count; i += 32 / sizeof(Acc)) {
-    const auto totals = Lanewise<Operation>::eights(reinterpret_cast<const Acc*>(from) + 8 * i);
+    const auto totals = Lanewise<Combiner>::eights(reinterpret_cast<const Acc*>(from) + 8 * i);
     std::memcpy(to + i * sizeof(Acc), &totals, sizeof(totals));
   }
 }
 
-// The totals of as many groups of eight elements as fill a vector.
-template <class R>
-REDUX_INLINE auto lifted_eights(const typename R::Element* elements) {
-  using Acc = typename R::Acc;
-  using Lanes = Lanewise<typename R::Operation>;
-  if constexpr (R::kLift == Lift::kSame && sizeof(*elements) == sizeof(Acc)) {
-    // The last case would copy them in 16-byte moves, which stall the wider loads that follow.
+// Lifts as many groups of eight elements as fill a vector with their totals, and returns that.
+template <class Reducer>
+REDUX_INLINE auto lifted_eights(const typename Reducer::Element* elements) {
+  using Acc = typename Reducer::Acc;
+  using Lanes = Lanewise<typename Reducer::Operation>;
+  if constexpr (Reducer::kLift == Lift::kSame && sizeof(*elements) == sizeof(Acc)) {
+    // These need no lifting. The general case below would copy them in 16-byte moves, which stall
+    // the wider loads that follow.
     return Lanes::eights(reinterpret_cast<const Acc*>(elements));
-  } else if constexpr (std::is_same_v<typename R::Element, BFloat16> && sizeof(Acc) == 4) {
-    // Each half of a word is the top of a float, so neighbours meet with no shuffle.
+  } else if constexpr (std::is_same_v<typename Reducer::Element, BFloat16> && sizeof(Acc) == 4) {
+    // Each half of a 32-bit word is the top of a float, so neighbours meet with no shuffle.
     Acc pairs[32];
     for (int i = 0; i < 32; ++i) {
       uint32_t word;
       std::memcpy(&word, elements + 2 * i, sizeof(word));
-      pairs[i] = R::combine(R::lift(same_bits<float>(word << 16), 0),
-                            R::lift(same_bits<float>(word & 0xffff0000), 0));
+      pairs[i] = Reducer::combine(Reducer::lift(same_bits<float>(word << 16), 0),
+                                  Reducer::lift(same_bits<float>(word & 0xffff0000), 0));
     }
     return Lanes::fours(pairs);
   } else {
     Acc lifted[256 / sizeof(Acc)];
-    for (size_t i = 0; i < 256 / sizeof(Acc); ++i) lifted[i] = R::lift(elements[i], 0);
+    for (size_t i = 0; i < 256 / sizeof(Acc); ++i) lifted[i] = Reducer::lift(elements[i], 0);
     return Lanes::eights(lifted);
   }
 }
 
-template <class R>
+template <class Reducer>
 REDUX_INLINE void lift_eights(const char* first, int64_t count, char* accs) {
-  const auto* elements = reinterpret_cast<const typename R::Element*>(first);
-  visit_groups<32 / sizeof(typename R::Acc)>(elements, count, [&](int64_t i) {
-    const auto totals = lifted_eights<R>(elements + 8 * i);
-    std::memcpy(accs + i * sizeof(typename R::Acc), &totals, sizeof(totals));
+  const auto* elements = reinterpret_cast<const typename Reducer::Element*>(first);
+  visit_groups<32 / sizeof(typename Reducer::Acc)>(elements, count, [&](int64_t i) {
+    const auto totals = lifted_eights<Reducer>(elements + 8 * i);
+    std::memcpy(accs + i * sizeof(typename Reducer::Acc), &totals, sizeof(totals));
   });
 }
 
 #ifdef REDUX_CONVERTS_HALVES
-// As lift_eights, for float32 accumulators.
-template <class R>
+// The same as lift_eights, for float16 elements and float32 accumulators.
+template <class Reducer>
 REDUX_CONVERTS_HALVES void lift_eights_of_halves(const char* first, int64_t count, char* accs) {
   const auto* elements = reinterpret_cast<const Half*>(first);
   visit_groups<8>(elements, count, [&](int64_t i) REDUX_CONVERTS_HALVES {
     float lifted[64];
 #pragma GCC unroll 8
     for (int j = 0; j < 64; j += 8) _mm256_storeu_ps(lifted + j, widen_eight(elements + 8 * i + j));
-    for (float& value : lifted) value = R::lift(value, 0);
-    const auto totals = Lanewise<typename R::Operation>::eights(lifted);
+    for (float& value : lifted) value = Reducer::lift(value, 0);
+    const auto totals = Lanewise<typename Reducer::Operation>::eights(lifted);
     std::memcpy(accs + i * sizeof(float), &totals, sizeof(totals));
   });
 }

@@ -1,4 +1,5 @@
-// The last step of a sum whose chunks were reduced already: in pieces, or on several ranks.
+// The last step of a sum or a product of floats whose chunks have been reduced already, in pieces
+// or on several ranks. It combines each row's chunk totals from left to right, on one thread.
 #include "common/launcher.h"
 #include "cpu/reduce/loops.h"
 #include "cpu/reduce/params.h"
@@ -6,24 +7,27 @@
 namespace redux::cpu {
 namespace {
 
-template <class T>
-void fold(const FoldParams& p, const Loops& loops, const T* chunks, void* out) {
-  for (int64_t row = 0; row < p.rows; ++row, chunks += p.chunks) {
-    T total = chunks[0];
-    for (int64_t at = 1; at < p.chunks; ++at) {
-      total = p.recipe.combine == Combine::kMultiply ? total * chunks[at] : total + chunks[at];
+template <class Acc>
+void fold(const FoldParams& params, const Loops& loops, const Acc* totals, void* out) {
+  const bool multiplies = params.recipe.combine == Combine::kMultiply;
+  for (int64_t row = 0; row < params.rows; ++row, totals += params.chunks) {
+    Acc total = totals[0];
+    for (int64_t chunk = 1; chunk < params.chunks; ++chunk) {
+      total = multiplies ? total * totals[chunk] : total + totals[chunk];
     }
-    loops.store(reinterpret_cast<const char*>(&total), 1, out, row, 1, &p.recipe, p.length);
+    loops.store(reinterpret_cast<const char*>(&total), 1, out, row, 1, &params.recipe,
+                params.length);
   }
 }
 
-const char* run_fold(const FoldParams& p, void* const* buffers, void*) {
-  const Loops loops = find_loops(p.recipe);
+// The buffers are the chunks' totals and the result.
+const char* run_fold(const FoldParams& params, void* const* buffers, void*) {
+  const Loops loops = find_loops(params.recipe);
   if (!loops.ordered) return kOutOfDate;
   if (loops.acc_size == sizeof(double)) {
-    fold(p, loops, static_cast<const double*>(buffers[0]), buffers[1]);
+    fold(params, loops, static_cast<const double*>(buffers[0]), buffers[1]);
   } else {
-    fold(p, loops, static_cast<const float*>(buffers[0]), buffers[1]);
+    fold(params, loops, static_cast<const float*>(buffers[0]), buffers[1]);
   }
   return nullptr;
 }

@@ -1,56 +1,63 @@
-// The few flat loops that a reducer supplies. reduce.cpp builds every layout's tree from them, and
-// is itself compiled once for all reducers.
+// The few flat loops that are compiled for each reducer (common/reducers.h), behind pointers.
+//
+// The kernels for reductions, groups and scans build the trees of every layout from these loops. So
+// they are compiled once, and not once for each reducer. They see elements and accumulators only as
+// bytes. Below, `accs` is an array of accumulators.
 #pragma once
 
 #include "common/recipe.h"
 
 namespace redux::cpu {
 
-// `count` elements, `stride` elements apart, whose places in their rows are `index`,
-// `index + index_step`, ...
+// A strip is `count` elements that lie `stride` elements apart. It may run along one row, or across
+// many. The elements' positions in their rows are `index`, `index + index_step`, and so on, which
+// only argmax and argmin use.
 struct Strip {
   const char* first;
   int64_t count, stride, index, index_step;
 };
 
 struct Loops {
-  int64_t element_size, acc_size;
-  bool ordered, indexed;
-  int64_t padding;  // Starts with an element that changes no result.
-  // accs[i] = lift(strip[i])
+  int64_t element_size, acc_size;  // In bytes.
+  bool ordered, indexed;           // As in common/combiners.h.
+  int64_t padding;                 // Its first bytes are an element that changes no result.
+
+  // Sets accs[i] = lift(strip[i]).
   void (*lift)(Strip strip, char* accs);
-  // accs[i * span + j] = lift(element j of the contiguous row that starts at strip[i]), or the
-  // identity from `length` on
+  // Lifts the contiguous row of `length` elements that starts at strip[i] to accs[i * span], and
+  // pads it to `span` with the identity.
   void (*lift_padded)(Strip strip, int64_t length, int64_t span, char* accs);
-  // accs[i] = the tree over strip[i] and three more elements of its row, `gap` apart
+  // Sets accs[i] to the tree over strip[i] and the next three elements of its row, `gap` apart.
   void (*lift_fours)(Strip strip, int64_t gap, char* accs);
-  // accs[i] = the tree over contiguous elements 8i to 8i + 7. `count` is a multiple of 8. May be
-  // null.
+  // Sets accs[i] to the tree over the contiguous elements 8i to 8i + 7, for `count` values of i,
+  // which is a multiple of 8. It is null for some reducers.
   void (*lift_eights)(const char* first, int64_t count, char* accs);
-  // The same over accumulators. Null if that is.
+  // Does the same over accumulators. It is null if `lift_eights` is.
   void (*combine_eights)(const char* from, int64_t count, char* to);
-  // accs[0] = the reduction of a whole strip of one row. Null if there is an order to keep.
+  // Sets accs[0] to the reduction of a strip along one row. It is null for an ordered reducer.
   void (*reduce_strip)(Strip strip, char* accs);
-  // to[i] = combine(from[2i], from[2i + 1]); an odd last one is copied
+  // Builds the next level of a tree: to[i] = combine(from[2i], from[2i + 1]). If `count` is odd,
+  // the last accumulator is copied.
   void (*halve)(const char* from, int64_t count, char* to);
-  // to[i] = combine(to[i], from[i])
+  // Sets to[i] = combine(to[i], from[i]).
   void (*merge)(const char* from, int64_t count, char* to);
-  // out[offset + i * stride] = finish(accs[i])
+  // Sets out[offset + i * stride] = finish(accs[i]), for rows of `length` elements.
   void (*store)(const char* accs, int64_t count, void* out, int64_t offset, int64_t stride,
                 const Recipe* recipe, int64_t length);
 
-  // accs[i] = lift(padding), which is the total of no elements
+  // Sets `count` accumulators to the total of no elements.
   void lift_padding(int64_t count, char* accs) const {
     lift({reinterpret_cast<const char*>(&padding), count, 0}, accs);
   }
 };
 
-// The greatest power of two below `count`: where a tree over `count` leaves splits.
+// Returns how many of a tree's `count` leaves are in its left subtree: the greatest power of two
+// below `count`, which is at least 2.
 inline int64_t left_subtree(int64_t count) {
   return int64_t(1) << (63 - __builtin_clzll(count - 1));
 }
 
-// All null if there is no such reducer.
+// Returns the recipe's loops. They are all null if no reducer is compiled for it.
 Loops find_loops(const Recipe& recipe);
 
 }  // namespace redux::cpu

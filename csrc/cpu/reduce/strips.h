@@ -1,4 +1,5 @@
-// Reduces a whole strip of one row at once, for the reducers that have no order to keep.
+// `Loops::reduce_strip` (loops.h): reduces a strip of one row in a single pass, for the reducers
+// whose result does not depend on the order.
 #pragma once
 
 #include "common/reducers.h"
@@ -7,85 +8,92 @@
 
 namespace redux::cpu {
 
-// Calls `take(offset)` for each element of the strip, in loops that can be vectorized.
-template <class Element, class Take>
-REDUX_INLINE void take_in_any_order(Strip strip, Take take) {
+// Calls `visit(offset)` for each element of the strip, in loops that can be vectorized. A long
+// contiguous strip is read as several streams at once (vectorize.h).
+template <class Element, class Visit>
+REDUX_INLINE void for_each_in_any_order(Strip strip, Visit visit) {
   if (strip.stride != 1) {
-    for (int64_t i = 0; i < strip.count; ++i) take(i * strip.stride);
+    for (int64_t i = 0; i < strip.count; ++i) visit(i * strip.stride);
     return;
   }
-  const int64_t each =
+  const int64_t per_stream =
       suits_streams(strip.count * sizeof(Element)) ? strip.count / (64 * kStreams) * 64 : 0;
-  for (int64_t i = 0; i < each; ++i) {
+  for (int64_t i = 0; i < per_stream; ++i) {
 #pragma GCC unroll 4
-    for (int stream = 0; stream < kStreams; ++stream) take(stream * each + i);
+    for (int stream = 0; stream < kStreams; ++stream) visit(stream * per_stream + i);
   }
-  for (int64_t i = kStreams * each; i < strip.count; ++i) take(i);
+  for (int64_t i = kStreams * per_stream; i < strip.count; ++i) visit(i);
 }
 
-template <class R>
+// Reduces into an integer accumulator, which the compiler vectorizes by itself.
+template <class Reducer>
 REDUX_INLINE void combine_integers(Strip strip, char* buffer) {
-  using Element = typename R::Element;
+  using Element = typename Reducer::Element;
   const auto* elements = reinterpret_cast<const Element*>(strip.first);
-  typename R::Acc total = R::identity();
-  take_in_any_order<Element>(
-      strip, [&](int64_t at) { total = R::combine(total, R::lift(elements[at], 0)); });
-  *reinterpret_cast<typename R::Acc*>(buffer) = total;
+  typename Reducer::Acc total = Reducer::identity();
+  for_each_in_any_order<Element>(strip, [&](int64_t offset) {
+    total = Reducer::combine(total, Reducer::lift(elements[offset], 0));
+  });
+  *reinterpret_cast<typename Reducer::Acc*>(buffer) = total;
 }
 
-// Any NaN and both extremes are among the three elements whose bits are greatest or least as
-// integers, which compare in one instruction.
-template <class R>
+// Finds the maximum or the minimum of floats by comparing their bits as integers, which takes one
+// instruction. Three elements are kept: the least and the greatest as unsigned integers, and the
+// greatest as a signed one. Both extremes are among those, and so is a NaN if there is any.
+template <class Reducer>
 REDUX_INLINE void find_float_extreme(Strip strip, char* buffer) {
-  using Element = typename R::Element;
+  using Element = typename Reducer::Element;
   using Unsigned = Bits<Element>;
   using Signed = std::make_signed_t<Unsigned>;
-  // Two views, since a conversion in the loop would keep it from being vectorized.
+  // There are two views of the elements, since a conversion in the loop would keep it from being
+  // vectorized.
   const auto* bits = reinterpret_cast<const Unsigned*>(strip.first);
   const auto* signed_bits = reinterpret_cast<const Signed*>(strip.first);
   Unsigned least = bits[0], greatest = bits[0];
   Signed greatest_signed = signed_bits[0];
-  take_in_any_order<Element>(strip, [&](int64_t at) {
-    least = bits[at] < least ? bits[at] : least;
-    greatest = bits[at] > greatest ? bits[at] : greatest;
-    greatest_signed = signed_bits[at] > greatest_signed ? signed_bits[at] : greatest_signed;
+  for_each_in_any_order<Element>(strip, [&](int64_t offset) {
+    least = bits[offset] < least ? bits[offset] : least;
+    greatest = bits[offset] > greatest ? bits[offset] : greatest;
+    greatest_signed = signed_bits[offset] > greatest_signed ? signed_bits[offset] : greatest_signed;
   });
-  const auto lift = [](Unsigned each) { return R::lift(same_bits<Element>(each), 0); };
-  *reinterpret_cast<typename R::Acc*>(buffer) =
-      R::combine(R::combine(lift(least), lift(greatest)), lift(greatest_signed));
+  const auto lift = [](Unsigned word) { return Reducer::lift(same_bits<Element>(word), 0); };
+  *reinterpret_cast<typename Reducer::Acc*>(buffer) =
+      Reducer::combine(Reducer::combine(lift(least), lift(greatest)), lift(greatest_signed));
 }
 
-// The value first and then its place, since a loop that carries an index is not vectorized.
-template <class R>
+// Finds argmax or argmin in two passes: first the best value, and then its first position. A loop
+// that carried an index would not be vectorized.
+template <class Reducer>
 REDUX_INLINE void find_indexed_extreme(Strip strip, char* buffer) {
-  using Value = typename R::Value;
+  using Value = typename Reducer::Value;
   constexpr int kLanes = 32;
-  const auto* __restrict elements = reinterpret_cast<const typename R::Element*>(strip.first);
-  const auto better = [](Value a, Value b) { return R::beats(b, a) ? b : a; };
+  const auto* __restrict elements = reinterpret_cast<const typename Reducer::Element*>(strip.first);
+  const auto better = [](Value a, Value b) { return Reducer::beats(b, a) ? b : a; };
   Value best = elements[0];
-  int64_t place = 0;
+  int64_t position = 0;
   if (strip.stride == 1 && strip.count >= 2 * kLanes) {
     Value lanes[kLanes];
     for (Value& lane : lanes) lane = best;
-    for (; place + kLanes <= strip.count; place += kLanes) {
+    for (; position + kLanes <= strip.count; position += kLanes) {
 #pragma GCC unroll 1
-      for (int i = 0; i < kLanes; ++i) lanes[i] = better(lanes[i], elements[place + i]);
+      for (int i = 0; i < kLanes; ++i) lanes[i] = better(lanes[i], elements[position + i]);
     }
     for (const Value lane : lanes) best = better(best, lane);
   }
-  for (; place < strip.count; ++place) best = better(best, elements[place * strip.stride]);
-  for (place = 0; R::beats(best, elements[place * strip.stride]);) ++place;
-  *reinterpret_cast<typename R::Acc*>(buffer) = {best, strip.index + place};
+  for (; position < strip.count; ++position) best = better(best, elements[position * strip.stride]);
+  position = 0;
+  while (Reducer::beats(best, elements[position * strip.stride])) ++position;
+  *reinterpret_cast<typename Reducer::Acc*>(buffer) = {best, strip.index + position};
 }
 
-template <class R>
+template <class Reducer>
 REDUX_INLINE void reduce_strip(Strip strip, char* buffer) {
-  if constexpr (R::kIndexed) {
-    find_indexed_extreme<R>(strip, buffer);
-  } else if constexpr (kIsFloat<typename R::Acc>) {
-    find_float_extreme<R>(strip, buffer);
+  if constexpr (Reducer::kIndexed) {
+    find_indexed_extreme<Reducer>(strip, buffer);
+  } else if constexpr (kIsFloat<typename Reducer::Acc>) {
+    find_float_extreme<Reducer>(strip, buffer);
   } else {
-    combine_integers<R>(strip, buffer);
+    combine_integers<Reducer>(strip, buffer);
   }
 }
 

@@ -1,5 +1,12 @@
-// Prefixes of the fixed order. Within a chunk, a prefix is its last element added to the finished
-// subtrees before it, smallest first; the chunks before it come last.
+// `cumsum`: each prefix of a line has the bits of a sum over it in the fixed order. cpu/lines.h
+// defines lines, rows and bands, and threads share the bands.
+//
+// Within a chunk, a prefix is its last element added to the finished subtrees before it, smallest
+// first. The total of the earlier chunks comes last. Each line keeps those sums in a stack, whose
+// level i holds a subtree of 2^i elements, and whose level kLevels holds the earlier chunks. The
+// bits of an element's position in its chunk say which levels are occupied.
+//
+// Integers have no order to keep, so they use only a running total, at level kLevels.
 #include <cstring>
 #include <type_traits>
 #include <utility>
@@ -13,8 +20,8 @@
 namespace redux::cpu {
 namespace {
 
-constexpr int kLevels = 13;
-constexpr int64_t kWidestBand = 256, kBatch = 1024;
+constexpr int kLevels = 13;  // Of a chunk's tree.
+constexpr int64_t kWidestBand = 256, kLiftedAtOnce = 1024;
 static_assert(1 << kLevels == kChunk);
 
 template <class Acc>
@@ -22,146 +29,159 @@ using Vector = typename VectorOf<Acc, 16>::type;  // Any processor shuffles thes
 template <class Acc>
 constexpr int kLanes = sizeof(Vector<Acc>) / sizeof(Acc);
 
-// In each subtree of 2 * kHalf lanes, the lower half's total in the upper half, and zeros below.
-// Adding those zeros loses only the sign of -0, as every prefix does when it is added to +0 last.
+// Takes a vector that is scanned within runs of kHalf lanes. For each subtree of 2 * kHalf lanes,
+// it returns the lower half's total in the upper half, and zeros in the lower. Adding those zeros
+// loses only the sign of -0, as every prefix does anyway when it is added to +0 last.
 template <int kHalf, class Acc, int... kLane>
-REDUX_INLINE Vector<Acc> lower_totals(const Vector<Acc>& v, std::integer_sequence<int, kLane...>) {
-  const Vector<Acc> totals{v[(kLane & -2 * kHalf) + kHalf - 1]...}, upper{Acc(kLane & kHalf)...};
-  return upper != 0 ? totals : 0;
+REDUX_INLINE Vector<Acc> lower_totals(const Vector<Acc>& vector,
+                                      std::integer_sequence<int, kLane...>) {
+  const Vector<Acc> totals{vector[kLane / (2 * kHalf) * (2 * kHalf) + kHalf - 1]...};
+  const Vector<Acc> is_upper{Acc(kLane & kHalf)...};
+  return is_upper != 0 ? totals : 0;
 }
 
-// The upper half of each subtree adds the lower half's total to its elements, from the leaves up.
+// Scans a block of kBlock values in place, by Sklansky's scan. From the leaves up, the upper half
+// of each subtree adds the lower half's total to its elements.
 template <class Acc, int kHalf = 1>
 REDUX_INLINE void scan_block(Vector<Acc>* block) {
-  constexpr int kWidth = kLanes<Acc>;
+  constexpr int kWidth = kLanes<Acc>, kVectorsPerHalf = kHalf / kWidth;
   for (int i = 0; i < kBlock / kWidth; ++i) {
     if constexpr (kHalf < kWidth) {
       block[i] += lower_totals<kHalf, Acc>(block[i], std::make_integer_sequence<int, kWidth>());
-    } else if (i * kWidth & kHalf) {
-      block[i] += block[(i & -kHalf / kWidth) - 1][kWidth - 1];
+    } else if ((i * kWidth) & kHalf) {  // This vector lies in an upper half.
+      block[i] += block[(i & -kVectorsPerHalf) - 1][kWidth - 1];
     }
   }
   if constexpr (2 * kHalf < kBlock) scan_block<Acc, 2 * kHalf>(block);
 }
 
-// `held` has a place for each level of a chunk's tree, and then one for the chunks so far.
-// `values` start at `first`, and have room for whole blocks.
+// Scans `count` values of one line in place, a block at a time, and updates the line's stack. They
+// start at position `first` of the line, and are padded to whole blocks.
 template <class Acc>
-REDUX_INLINE void scan_along(Acc* values, int64_t first, int64_t count, Acc* held) {
+REDUX_INLINE void scan_along(Acc* values, int64_t first, int64_t count, Acc* stack) {
   if constexpr (std::is_integral_v<Acc>) {
-    Acc total = held[kLevels];
-    for (int64_t i = 0; i < count; ++i) values[i] = total += values[i];
-    held[kLevels] = total;
+    Acc total = stack[kLevels];
+    for (int64_t i = 0; i < count; ++i) values[i] = (total += values[i]);
+    stack[kLevels] = total;
   } else {
-    for (int64_t at = first; at < first + count; at += kBlock, values += kBlock) {
+    for (int64_t position = first; position < first + count; position += kBlock, values += kBlock) {
       constexpr int kWidth = kLanes<Acc>, kVectors = kBlock / kWidth;
       Vector<Acc> block[kVectors];
       for (int i = 0; i < kVectors; ++i)
         std::memcpy(&block[i], values + i * kWidth, sizeof(*block));
       scan_block<Acc>(block);
-      const uint64_t before = at % kChunk | kChunk;
+      const uint64_t occupied = position % kChunk | kChunk;  // A bit for each level.
       // The lowest level that is free takes this block's subtree. If none is, the chunk is whole.
-      const int free = __builtin_ctzll(~(before | (kBlock - 1)));
+      const int free_level = __builtin_ctzll(~(occupied | (kBlock - 1)));
       Acc subtree = block[kVectors - 1][kWidth - 1];
-      for (uint64_t bits = before; bits; bits &= bits - 1) {
+      for (uint64_t bits = occupied; bits; bits &= bits - 1) {
         const int level = __builtin_ctzll(bits);
-        const Acc lower = held[level];
+        const Acc lower = stack[level];
         for (auto& vector : block) vector += lower;
-        if (level < free) subtree += lower;
+        if (level < free_level) subtree += lower;
       }
-      held[std::min(free, kLevels)] = subtree;
+      stack[std::min(free_level, kLevels)] = subtree;
       for (int i = 0; i < kVectors; ++i)
         std::memcpy(values + i * kWidth, &block[i], sizeof(*block));
     }
   }
 }
 
-// The same for one row of many lines.
+// Turns one row of `width` lines into their prefixes, and updates their stacks. The stacks of a
+// block of lines lie together, with the shape (kLevels + 1, kBlock).
 template <class Acc>
-REDUX_INLINE void scan_across(Acc* row, int64_t at, int64_t width, Acc* held) {
-  const uint64_t before = (std::is_integral_v<Acc> ? 0 : at % kChunk) | kChunk;
-  const int free = std::is_integral_v<Acc> ? kLevels + 1 : __builtin_ctzll(~before);
+REDUX_INLINE void scan_across(Acc* row, int64_t position, int64_t width, Acc* stack) {
+  const uint64_t occupied = (std::is_integral_v<Acc> ? 0 : position % kChunk) | kChunk;
+  const int free_level = std::is_integral_v<Acc> ? kLevels + 1 : __builtin_ctzll(~occupied);
   for (int64_t first = 0; first < width; first += kBlock) {
     Acc block[kBlock];
-    const auto place = [&](int level) { return held + (first * (kLevels + 1) + level * kBlock); };
+    const auto level_of = [&](int level) {
+      return stack + (first * (kLevels + 1) + level * kBlock);
+    };
     const auto add = [&](uint64_t bits) {
       for (; bits; bits &= bits - 1) {
-        const Acc* const lower = place(__builtin_ctzll(bits));
+        const Acc* const lower = level_of(__builtin_ctzll(bits));
         for_each_in_block([&](int i) { block[i] += lower[i]; });
       }
     };
     for_each_in_block([&](int i) { block[i] = row[first + i]; });
-    add(before & ((1 << free) - 1));
-    for_each_in_block([&](int i) { place(std::min(free, kLevels))[i] = block[i]; });
-    add(before >> free << free);
+    // The levels below the free one merge with this row into the subtree that goes there.
+    add(occupied & ((1 << free_level) - 1));
+    for_each_in_block([&](int i) { level_of(std::min(free_level, kLevels))[i] = block[i]; });
+    add(occupied >> free_level << free_level);
     for_each_in_block([&](int i) { row[first + i] = block[i]; });
   }
 }
 
+// Scans each band: a row at a time if rows are wide, and otherwise one line in long runs.
 template <class Acc>
-const char* scan_lines(const ScanParams& p, const Loops& loops, void* const* buffers) {
-  const Lines& l = p.lines;
-  const Bands bands(l, p.wide ? kWidestBand : 1);
-  const int64_t held_size = (kLevels + 1) * (p.wide ? padded(bands.width) : 1);
-  static const auto along = widest<scan_along<Acc>>(), across = widest<scan_across<Acc>>();
-  return with_room<Acc>(
-      bands.count, l.length * bands.width, kBatch + held_size,
-      [&](int64_t begin, int64_t end, Acc* values) {
-        char* const accs = reinterpret_cast<char*>(values);
-        for (int64_t index = begin; index < end; ++index) {
-          const Band band = bands[index];
-          std::fill_n(values + kBatch, held_size, Acc(0));
-          for (int64_t at = 0; at < l.length; at += p.wide ? 1 : kBatch) {
-            const int64_t count = p.wide ? band.width : std::min(kBatch, l.length - at);
-            const char* const input = static_cast<char*>(buffers[0]) +
-                                      (band.input_offset(l) + at * l.stride) * loops.element_size;
-            loops.lift({input, count, p.wide ? 1 : l.stride}, accs);
-            std::fill(values + count, values + padded(count), Acc(0));
-            (p.wide ? across : along)(values, at, count, values + kBatch);
-            loops.store(accs, count, buffers[1], band.out_offset(l, l.length) + at * l.inner,
-                        p.wide ? 1 : l.inner, &p.recipe, 0);
-          }
-        }
-      });
-}
-
-// Lines that are shorter than a block are taken side by side, an element of each at a time.
-template <class Acc>
-const char* scan_short_lines(const ScanParams& p, const Loops& loops, void* const* buffers) {
-  const Lines& l = p.lines;
-  static const auto across = widest<scan_across<Acc>>();
+const char* scan_lines(const ScanParams& params, const Loops& loops, const char* input, void* out) {
+  const Lines& lines = params.lines;
+  const bool wide = params.wide;
+  const Bands bands(lines, wide ? kWidestBand : 1);
+  const int64_t stack_size = (kLevels + 1) * (wide ? padded(bands.width) : 1);
+  const auto scan = wide ? widest<scan_across<Acc>>() : widest<scan_along<Acc>>();
   const auto work = [&](int64_t begin, int64_t end, Acc* values) {
+    Acc* const stack = values + kLiftedAtOnce;
     char* const accs = reinterpret_cast<char*>(values);
     for (int64_t index = begin; index < end; ++index) {
-      const Band first{index / l.inner * kWidestBand, index % l.inner, 1};
-      const int64_t count = std::min(kWidestBand, l.outer - first.outer);
-      std::fill_n(values, kWidestBand + (kLevels + 1) * padded(count), Acc(0));
-      for (int64_t at = 0; at < l.length; ++at) {
-        const int64_t offset = first.input_offset(l) + at * l.stride;
-        loops.lift(
-            {static_cast<char*>(buffers[0]) + offset * loops.element_size, count, l.outer_stride},
-            accs);
-        across(values, at, count, values + kWidestBand);
-        loops.store(accs, count, buffers[1], first.out_offset(l, l.length) + at * l.inner,
-                    l.length * l.inner, &p.recipe, 0);
+      const Band band = bands[index];
+      std::fill_n(stack, stack_size, Acc(0));
+      for (int64_t position = 0; position < lines.length; position += wide ? 1 : kLiftedAtOnce) {
+        const int64_t count = wide ? band.width : std::min(kLiftedAtOnce, lines.length - position);
+        const int64_t offset = band.input_offset(lines) + position * lines.stride;
+        const int64_t out_offset = band.out_offset(lines, lines.length) + position * lines.inner;
+        loops.lift({input + offset * loops.element_size, count, wide ? 1 : lines.stride}, accs);
+        std::fill(values + count, values + padded(count), Acc(0));
+        scan(values, position, count, stack);
+        loops.store(accs, count, out, out_offset, wide ? 1 : lines.inner, &params.recipe, 0);
       }
     }
   };
-  return with_room<Acc>(ceil_div(l.outer, kWidestBand) * l.inner, kWidestBand * l.length,
-                        (kLevels + 2) * kWidestBand, work);
+  return with_room<Acc>(bands.count, lines.length * bands.width, kLiftedAtOnce + stack_size, work);
+}
+
+// Scans lines that are shorter than a block. Those of neighbouring `outer` are taken side by side,
+// as if they formed wide rows.
+template <class Acc>
+const char* scan_short_lines(const ScanParams& params, const Loops& loops, const char* input,
+                             void* out) {
+  const Lines& lines = params.lines;
+  const auto scan = widest<scan_across<Acc>>();
+  const auto work = [&](int64_t begin, int64_t end, Acc* values) {
+    char* const accs = reinterpret_cast<char*>(values);
+    for (int64_t index = begin; index < end; ++index) {
+      const Band first{index / lines.inner * kWidestBand, index % lines.inner, 1};
+      const int64_t count = std::min(kWidestBand, lines.outer - first.outer);
+      std::fill_n(values, kWidestBand + (kLevels + 1) * padded(count), Acc(0));
+      for (int64_t position = 0; position < lines.length; ++position) {
+        const int64_t offset = first.input_offset(lines) + position * lines.stride;
+        const int64_t out_offset = first.out_offset(lines, lines.length) + position * lines.inner;
+        loops.lift({input + offset * loops.element_size, count, lines.outer_stride}, accs);
+        scan(values, position, count, values + kWidestBand);
+        loops.store(accs, count, out, out_offset, lines.length * lines.inner, &params.recipe, 0);
+      }
+    }
+  };
+  return with_room<Acc>(ceil_div(lines.outer, kWidestBand) * lines.inner,
+                        kWidestBand * lines.length, (kLevels + 2) * kWidestBand, work);
 }
 
 template <class Acc>
-const char* scan(const ScanParams& p, const Loops& loops, void* const* buffers) {
-  const bool is_short = !p.wide && p.lines.length < kBlock && p.lines.outer >= p.lines.length;
-  return (is_short ? scan_short_lines<Acc> : scan_lines<Acc>)(p, loops, buffers);
+const char* scan_all(const ScanParams& params, const Loops& loops, void* const* buffers) {
+  const bool is_short =
+      !params.wide && params.lines.length < kBlock && params.lines.outer >= params.lines.length;
+  const auto scan = is_short ? scan_short_lines<Acc> : scan_lines<Acc>;
+  return scan(params, loops, static_cast<const char*>(buffers[0]), buffers[1]);
 }
 
-const char* run_scan(const ScanParams& p, void* const* buffers, void*) {
-  const Loops loops = find_loops(p.recipe);
+// The buffers are the input and the result.
+const char* run_scan(const ScanParams& params, void* const* buffers, void*) {
+  const Loops loops = find_loops(params.recipe);
   if (loops.lift == nullptr) return kOutOfDate;
-  if (!loops.ordered) return scan<uint64_t>(p, loops, buffers);
-  return loops.acc_size == 8 ? scan<double>(p, loops, buffers) : scan<float>(p, loops, buffers);
+  if (!loops.ordered) return scan_all<uint64_t>(params, loops, buffers);
+  return loops.acc_size == 8 ? scan_all<double>(params, loops, buffers)
+                             : scan_all<float>(params, loops, buffers);
 }
 
 const RegisterLauncher launcher("scan", unpacking<ScanParams, run_scan>);
