@@ -1,5 +1,9 @@
-// The exp and log of docs/rows.md. Each step is one IEEE operation, so every processor gives the
-// same bits.
+// Our own exp and log, for the CPU and for CUDA. A library's results differ between processors.
+// Here each step is one IEEE operation, so all give the same bits. docs/rows.md lists the steps,
+// and _core/elementary.py and _backends/triton/elementary.py make the same ones.
+//
+// exp splits x into n * ln(2) + r with an integer n, and returns 2^n times a polynomial in r. ln(2)
+// is the sum of a high and a low part, so that r keeps its digits.
 #pragma once
 
 #include <cmath>
@@ -14,12 +18,14 @@ struct Exponential {
   float fraction, power;
 };
 
-// For x = units * kUnit, from -128 to 0. Scaling by a power of two changes no rounding. Below
-// -104.5, `power` is 0 or negative.
+// Returns the float32 exp of x = units * kUnit, for x from -128 to 0. kUnit is a power of two or
+// minus one such, so folding it into the constants changes no rounding. Below -104.5, `power` is 0
+// or negative.
 template <int kUnit>
 REDUX_INLINE Exponential exp_in_units(float units) {
   // Adding this rounds to an integer, and leaves the power's biased exponent in the low bits.
   constexpr float kShift = 0x1.8p23f + 127 + 24;
+  // k0 makes the fraction 2^24 too small, and k1 to k3 are the powers of kUnit.
   constexpr float k0 = 0x1p-24f, k1 = kUnit, k2 = k1 * k1, k3 = k2 * k1;
   const float shifted = fmaf(units, 0x1.715476p0f * k1, kShift), n = shifted - kShift;
   const float r = fmaf(n, 0x1.05c61p-29f / k1, fmaf(n, -0x1.62e43p-1f / k1, units));
@@ -32,7 +38,7 @@ REDUX_INLINE Exponential exp_in_units(float units) {
   return {p, same_bits<float>(same_bits<uint32_t>(shifted) << 23)};
 }
 
-// For x <= 0, or NaN.
+// Returns exp(x), for x <= 0 or NaN. From -104.5 down, that rounds to 0.
 REDUX_INLINE float exp_of(float x) {
 #if __CUDA_ARCH__ >= 800
   asm("max.NaN.f32 %0, %0, 0fC2D10000;" : "+f"(x));  // -104.5
@@ -48,42 +54,43 @@ REDUX_INLINE float exp_of(float x) {
 #endif
 }
 
-// For x <= 0, or NaN. Its power of two is 2^53 too large, as the float32 one's is 2^24.
+// The same in float64, from a Taylor series. Its power of two is 2^53 too large, for the reason
+// that Exponential gives.
 REDUX_INLINE double exp_of(double x) {
-  // Adding this rounds to an integer. With the bias, it leaves the power's exponent in the low
-  // bits.
+  // Adding kShift rounds to an integer. With kBias, the low bits are then the power's exponent.
   constexpr double kShift = 0x1.8p52, kBias = 1023 + 53;
   x = x < -746 ? -746 : x;
   const double n = (x * 0x1.71547652b82fep0 + kShift) - kShift;
   const double r = (x - n * 0x1.62e42feep-1) - n * 0x1.a39ef35793c76p-33;
-  double factorial = 6227020800, series = 1 / factorial;
+  double factorial = 6227020800, series = 1 / factorial;  // 13!
 #ifndef __CUDACC__
 #pragma GCC unroll 16
 #endif
-  for (int power = 13; power > 2; --power) series = series * r + 1 / (factorial /= power);
+  for (int degree = 13; degree > 2; --degree) series = series * r + 1 / (factorial /= degree);
   const double fraction = (1 + (r + r * r * series)) * 0x1p-53;
   return fraction * same_bits<double>(same_bits<uint64_t>(n + (kShift + kBias)) << 52);
 }
 
-// `exp_of(x - m)` for x <= m, if m is finite. A GPU saves an instruction, since it can clamp any
-// result to [0, 1] for nothing.
-REDUX_INLINE float exp_below(float x, float m) {
+// Returns `exp_of(x - max)`, for x <= max and a finite `max`. A GPU saves an instruction, since it
+// can clamp any result to [0, 1] for nothing: one fma gives (max - x) / 128, already clamped.
+REDUX_INLINE float exp_below(float x, float max) {
 #ifdef __CUDA_ARCH__
   float units, result;
-  asm("fma.rn.sat.f32 %0, %1, 0fBC000000, %2;" : "=f"(units) : "f"(x), "f"(m * (1.0f / 128)));
+  asm("fma.rn.sat.f32 %0, %1, 0fBC000000, %2;" : "=f"(units) : "f"(x), "f"(max * (1.0f / 128)));
   const auto [fraction, power] = exp_in_units<-128>(units);
   asm("mul.rn.sat.f32 %0, %1, %2;" : "=f"(result) : "f"(fraction), "f"(power));
   return result;
 #else
-  return exp_of(x - m);
+  return exp_of(x - max);
 #endif
 }
 
-REDUX_INLINE double exp_below(double x, double m) { return exp_of(x - m); }
+REDUX_INLINE double exp_below(double x, double max) { return exp_of(x - max); }
 
-// For finite x >= 1, or NaN.
+// Returns log(x), for finite x >= 1 or NaN.
 REDUX_INLINE float log_of(float x) {
-  // x is 2^n * (1 + f), with 1 + f between the roots of 1/2 and 2.
+  // x is 2^n * (1 + f), with 1 + f between the roots of 1/2 and 2. Then log(1 + f) is
+  // 2 * atanh(z), which has a series in z * z.
   const uint32_t bits = same_bits<uint32_t>(x), n = (bits - 0x3f3504f3) >> 23;
   const float f = same_bits<float>(bits - (n << 23)) - 1.0f;
   const float z = f / (f + 2.0f), w = z * z;
@@ -92,6 +99,7 @@ REDUX_INLINE float log_of(float x) {
   return x != x ? x : small + float(n) * 0x1.62e4p-1f;
 }
 
+// The same in float64, with a longer series.
 REDUX_INLINE double log_of(double x) {
   const uint64_t bits = same_bits<uint64_t>(x), n = (bits - 0x3fe6a09e667f3bcd) >> 52;
   const double f = same_bits<double>(bits - (n << 52)) - 1;

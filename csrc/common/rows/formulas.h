@@ -1,13 +1,21 @@
-// Every row operator, written once for the CPU and for CUDA. Each backend supplies a Row:
+// Every row operator, written once for the CPU and for CUDA as a few passes over one row. The
+// operations and their order are those of _operators/rows/formulas.py, which fixes the bits.
 //
-//   max()             of the elements' `x`
-//   sum(f)            over f(element), in the fixed order
-//   keep(f)           f again, for a backend that would rather store its values than recompute them
-//   write(f)          the result's row
-//   add_to(which, f)  this row's terms of the gradient of the weight (0) or the bias (1)
-//   write_one(value)  the row's one result
-//   any(condition)    true if it holds for this row, or for one that must make the same passes
-//   length(), constant(), row_grad(), target() (negative if the row is ignored), at_column(column)
+// Each kernel supplies a Row: a class that holds the data between passes. Below, `f` is a function
+// from an Element to a number.
+//
+//   max()                         returns the greatest `x` of the row's elements
+//   sum(f)                        returns the sum of `f` over the row, in the fixed order
+//   cache(f)                      returns a function with the values of `f`. A Row may store them,
+//                                 even in place of `x`, rather than compute them again.
+//   write(f)                      writes `f` of each element to the result's row
+//   write_scalar(value)           writes the row's one result
+//   add_parameter_grad(which, f)  adds `f` to the gradient of the weight (0) or the bias (1)
+//   any(condition)                returns whether it holds for this row, or for another row that
+//                                 must make the same passes
+//   x_at(column)                  returns one element of the input
+//   target()                      returns the row's class, or a negative number if it is ignored
+//   length(), eps_or_divisor(), row_grad()
 #pragma once
 
 #include "common/elementary.h"
@@ -15,26 +23,31 @@
 
 namespace redux::rows {
 
-// A missing weight is 1, and a missing bias -0.0, which change no bit.
+// All that a pass may read at one column of a row. A missing weight is 1, and a missing bias -0.0,
+// which change no bit.
 template <class Real>
 struct ElementOf {
   Real x, grad, weight, bias;
-  int64_t first;  // Its column is `first + place`. Neighbours share `first`.
-  int place;
+  // The column is `base_column + offset`. Neighbours have the same base, so that they can share the
+  // 64-bit arithmetic of `is_at`.
+  int64_t base_column;
+  int offset;
 
-  // In this form, they also share the 64-bit arithmetic.
   REDUX_INLINE bool is_at(int64_t column) const {
-    return int(smaller<uint64_t>(column - first, INT32_MAX)) == place;
+    return int(smaller<uint64_t>(column - base_column, INT32_MAX)) == offset;
   }
 };
 
 using Element = ElementOf<float>;
 
-#define REDUX_EACH(value) [=](const Element& e) __attribute__((always_inline)) { return value; }
+// Makes a function of an Element, which `value` knows by the name `element`.
+#define REDUX_LAMBDA(value) \
+  [=](const Element& element) __attribute__((always_inline)) { return value; }
 
-// `Real` is the type that arithmetic is done in.
+// The passes of one formula in one direction, and what a kernel must know of them. `Real` is the
+// type of the arithmetic.
 template <Formula kFormula_, bool kBackward_, class Real_>
-struct Program {
+struct Passes {
   using Real = Real_;
   using Element = ElementOf<Real>;
   static constexpr Formula kFormula = kFormula_;
@@ -42,14 +55,15 @@ struct Program {
   static constexpr bool kSoftmax =
       kFormula == Formula::kSoftmax || kFormula == Formula::kLogSoftmax;
   static constexpr bool kVariance = kFormula == Formula::kVar || kFormula == Formula::kStd;
-  static constexpr bool kNorm = kFormula == Formula::kRmsNorm || kFormula == Formula::kLayerNorm;
+  static constexpr bool kLayerNorm = kFormula == Formula::kLayerNorm;
+  static constexpr bool kNorm = kFormula == Formula::kRmsNorm || kLayerNorm;
+  static constexpr bool kReadsBias = kLayerNorm && !kBackward;
   static constexpr bool kReadsGrad = kBackward && (kSoftmax || kNorm);
-  static constexpr int kParameterGrads =
-      kNorm && kBackward ? 1 + (kFormula == Formula::kLayerNorm) : 0;
+  static constexpr int kParameterGrads = !(kNorm && kBackward) ? 0 : kLayerNorm ? 2 : 1;
   static constexpr bool kTakesMax = !kNorm && !kVariance && !kReadsGrad;
-  static constexpr bool kKeeps = kTakesMax && (kBackward || kFormula == Formula::kSoftmax);
+  static constexpr bool kCachesExp = kTakesMax && (kBackward || kFormula == Formula::kSoftmax);
   static constexpr bool kWritesRow = kBackward || kSoftmax || kNorm;
-  static constexpr int kMostReductions = kVariance || (kNorm && kBackward) ? 4 : 2;
+  static constexpr int kMaxReductions = kVariance || (kNorm && kBackward) ? 4 : 2;
 
   template <class Row>
   static REDUX_INLINE void run(Row& row) {
@@ -65,44 +79,49 @@ struct Program {
   }
 
  private:
+  // The formulas that sum `exp(x - max)`: both softmaxes forward, and logsumexp and cross-entropy
+  // in both directions.
   template <class Row>
   static REDUX_INLINE void exponentials(Row& row) {
     // These loads come first, so that they overlap the row's.
     decltype(row.target()) target = -1;
-    Real g = 0, at_target = 0;
+    Real row_grad = 0, target_logit = 0;
     if constexpr (kFormula == Formula::kCrossEntropy) target = row.target();
-    if constexpr (kBackward) g = row.row_grad();
-    if (!kBackward && target >= 0) at_target = row.at_column(target);
-    const Real m = row.max();
-    // Only logsumexp's gradient shows the single terms where `m` is not finite. Their sum is NaN.
+    if constexpr (kBackward) row_grad = row.row_grad();
+    if (!kBackward && target >= 0) target_logit = row.x_at(target);
+    const Real row_max = row.max();
+    // The quicker `exp_below` needs a finite maximum. With any other, `zero_or_nan` makes the sum
+    // NaN, and only logsumexp's gradient still shows the single terms.
     constexpr bool kShowsTerms = kFormula == Formula::kLogsumexp && kBackward;
-    const auto exp = REDUX_EACH(kShowsTerms ? exp_of(e.x - m) : exp_below(e.x, m));
-    const Real zero_or_nan = m - m;
-    if constexpr (kKeeps) {
-      const auto kept = row.keep(exp);
-      const Real share = 1.0f / (row.sum(kept) + zero_or_nan);
+    const auto exp =
+        REDUX_LAMBDA(kShowsTerms ? exp_of(element.x - row_max) : exp_below(element.x, row_max));
+    const Real zero_or_nan = row_max - row_max;
+    if constexpr (kCachesExp) {
+      const auto cached_exp = row.cache(exp);
+      const Real inverse_sum = 1.0f / (row.sum(cached_exp) + zero_or_nan);
       if constexpr (kFormula == Formula::kSoftmax) {
-        row.write(REDUX_EACH(kept(e) * share));
+        row.write(REDUX_LAMBDA(cached_exp(element) * inverse_sum));
       } else if constexpr (kFormula == Formula::kLogsumexp) {
-        const Real finite_share = std::isinf(m) ? 1.0f : share;
-        row.write(REDUX_EACH(kept(e) * finite_share * g));
+        const Real factor = std::isinf(row_max) ? 1.0f : inverse_sum;
+        row.write(REDUX_LAMBDA(cached_exp(element) * factor * row_grad));
       } else {
         // An ignored row gets zeros by a mask, where `?:` would become a branch for each element.
         const Bits<Real> mask = target < 0 ? 0 : ~Bits<Real>(0);
-        row.write([=](const Element& e) __attribute__((always_inline)) {
-          const Real softmax = kept(e) * share, slope = e.is_at(target) ? softmax - 1 : softmax;
-          return same_bits<Real>(same_bits<Bits<Real>>(slope * g) & mask);
+        row.write([=](const Element& element) __attribute__((always_inline)) {
+          const Real softmax = cached_exp(element) * inverse_sum;
+          const Real slope = element.is_at(target) ? softmax - 1 : softmax;
+          return same_bits<Real>(same_bits<Bits<Real>>(slope * row_grad) & mask);
         });
       }
     } else {
-      const Real log = log_of(row.sum(exp) + zero_or_nan);
+      const Real log_sum = log_of(row.sum(exp) + zero_or_nan);
       if constexpr (kFormula == Formula::kLogSoftmax) {
-        row.write(REDUX_EACH((e.x - m) - log));
+        row.write(REDUX_LAMBDA((element.x - row_max) - log_sum));
       } else if constexpr (kFormula == Formula::kLogsumexp) {
-        row.write_one(std::isinf(m) ? m : m + log);
+        row.write_scalar(std::isinf(row_max) ? row_max : row_max + log_sum);
       } else {
         static_assert(kFormula == Formula::kCrossEntropy);
-        row.write_one(target < 0 ? 0.0f : -((at_target - m) - log));
+        row.write_scalar(target < 0 ? 0.0f : -((target_logit - row_max) - log_sum));
       }
     }
   }
@@ -111,11 +130,11 @@ struct Program {
   template <class Row>
   static REDUX_INLINE void softmax_backward(Row& row) {
     if constexpr (kFormula == Formula::kSoftmax) {
-      const Real total = row.sum(REDUX_EACH(e.grad * e.x));
-      row.write(REDUX_EACH((e.grad - total) * e.x));
+      const Real total = row.sum(REDUX_LAMBDA(element.grad * element.x));
+      row.write(REDUX_LAMBDA((element.grad - total) * element.x));
     } else {
-      const Real total = row.sum(REDUX_EACH(e.grad));
-      row.write(REDUX_EACH(e.grad - exp_of(e.x) * total));
+      const Real total = row.sum(REDUX_LAMBDA(element.grad));
+      row.write(REDUX_LAMBDA(element.grad - exp_of(element.x) * total));
     }
   }
 
@@ -124,21 +143,22 @@ struct Program {
     return row.sum(f) / Real(row.length());
   }
 
-  // A mean that is large beside the spread would lose the spread's digits to its own rounding. So a
-  // row is first moved by this number: of its first, middle and last elements the one nearest to
-  // zero, or zero if their signs differ. That is close to a large mean, equal to a constant row,
-  // and not led astray by two outliers.
+  // Returns the pivot: the number to subtract from a row before its mean is taken. Without it, a
+  // large mean would round away the differences between the elements. Of the row's first, middle
+  // and last elements it is the one nearest to zero, or zero if their signs differ. That is close
+  // to a large mean, equal to a constant row, and not led astray by two outliers.
   template <class Row>
   static REDUX_INLINE Real pivot_of(const Row& row) {
-    const Real first = row.at_column(0), middle = row.at_column(row.length() / 2),
-               last = row.at_column(row.length() - 1);
+    const Real first = row.x_at(0), middle = row.x_at(row.length() / 2),
+               last = row.x_at(row.length() - 1);
     const Real low = smaller(first, smaller(middle, last)),
                high = -smaller(-first, smaller(-middle, -last));
     // As a sum it is never -0.0, even where a compiler turns a choice into a minimum.
     return (low > 0 ? low : 0) + (high < 0 ? high : 0);
   }
 
-  // The power of two that brings a row's squares into float32's range: 1 if they are there already.
+  // Returns the power of two that brings a row's squares into float32's range, or 1 if they are
+  // there already.
   static REDUX_INLINE Real scale_for(Real squares, Real pivot) {
     if constexpr (sizeof(Real) == 8) return 1;
     // With tiny squares and a pivot that is not small, the row is constant.
@@ -146,76 +166,82 @@ struct Program {
     return is_tiny ? 0x1p90f : squares < INFINITY ? 1.0f : 0x1p-90f;
   }
 
+  // `var` and `std`, in both directions.
   template <class Row>
   static REDUX_INLINE void variance(Row& row) {
-    const Real pivot = pivot_of(row), divisor = row.constant();
-    Real offset = mean(row, REDUX_EACH(e.x - pivot));
-    const auto centred = REDUX_EACH((e.x - pivot) - offset);
+    const Real pivot = pivot_of(row), divisor = row.eps_or_divisor();
+    Real shifted_mean = mean(row, REDUX_LAMBDA(element.x - pivot));
+    const auto centred = REDUX_LAMBDA((element.x - pivot) - shifted_mean);
     if constexpr (kBackward && kFormula == Formula::kVar) {
       const Real slope = 2 * row.row_grad() / divisor;
-      row.write(REDUX_EACH(centred(e) * slope));
+      row.write(REDUX_LAMBDA(centred(element) * slope));
     } else {
-      Real squares = row.sum(REDUX_EACH(centred(e) * centred(e)));
+      Real squares = row.sum(REDUX_LAMBDA(centred(element) * centred(element)));
       const Real scale = scale_for(squares, pivot);
-      const auto moved = REDUX_EACH(e.x * scale - pivot * scale);
+      const auto scaled = REDUX_LAMBDA(element.x * scale - pivot * scale);
       if (sizeof(Real) == 4 && row.any(scale != 1)) {
-        offset = mean(row, moved);
-        squares = row.sum(REDUX_EACH((moved(e) - offset) * (moved(e) - offset)));
+        shifted_mean = mean(row, scaled);
+        squares = row.sum(
+            REDUX_LAMBDA((scaled(element) - shifted_mean) * (scaled(element) - shifted_mean)));
       }
       const Real var = squares / divisor;
       if constexpr (kBackward) {
         const Real slope = var == 0 ? 0 : row.row_grad() / (divisor * std::sqrt(var));
-        row.write(REDUX_EACH((moved(e) - offset) * slope));
+        row.write(REDUX_LAMBDA((scaled(element) - shifted_mean) * slope));
       } else {
         const Real unscale = scale == 1 ? 1.0f : scale < 1 ? 0x1p90f : 0x1p-90f;
-        row.write_one((kFormula == Formula::kVar ? var * unscale : std::sqrt(var)) * unscale);
+        row.write_scalar((kFormula == Formula::kVar ? var * unscale : std::sqrt(var)) * unscale);
       }
     }
   }
 
-  template <bool kKeep, class Row, class F>
-  static REDUX_INLINE auto keep_if(Row& row, F f) {
-    if constexpr (kKeep) {
-      return row.keep(f);
+  template <bool kCache, class Row, class F>
+  static REDUX_INLINE auto cache_if(Row& row, F f) {
+    if constexpr (kCache) {
+      return row.cache(f);
     } else {
       return f;
     }
   }
 
+  // `rms_norm` and `layer_norm`, in both directions.
   template <class Row>
   static REDUX_INLINE void norm(Row& row) {
-    constexpr bool kCentres = kFormula == Formula::kLayerNorm;
-    Real pivot = 0, shift = 0;  // Subtracting +0.0 changes no bit, so the compiler drops it.
-    if constexpr (kCentres) pivot = pivot_of(row);
-    const auto moved = keep_if < kCentres && kBackward > (row, REDUX_EACH(e.x - pivot));
-    if constexpr (kCentres) shift = mean(row, moved);
-    const auto centred = REDUX_EACH(moved(e) - shift);
-    const Real r = 1 / std::sqrt(mean(row, REDUX_EACH(centred(e) * centred(e))) + row.constant());
-    const auto normalized = REDUX_EACH(centred(e) * r);
+    // For `rms_norm` both stay +0.0. Subtracting that changes no bit, so the compiler drops it.
+    Real pivot = 0, shifted_mean = 0;
+    if constexpr (kLayerNorm) pivot = pivot_of(row);
+    const auto shifted = cache_if<(kLayerNorm && kBackward)>(row, REDUX_LAMBDA(element.x - pivot));
+    if constexpr (kLayerNorm) shifted_mean = mean(row, shifted);
+    const auto centred = REDUX_LAMBDA(shifted(element) - shifted_mean);
+    const Real var = mean(row, REDUX_LAMBDA(centred(element) * centred(element)));
+    const Real inverse_std = 1 / std::sqrt(var + row.eps_or_divisor());
+    const auto normalized = REDUX_LAMBDA(centred(element) * inverse_std);
     if constexpr (kBackward) {
-      const auto normal = row.keep(normalized);
-      const auto scaled = REDUX_EACH(e.grad * e.weight);
-      const Real along = mean(row, REDUX_EACH(scaled(e) * normal(e)));
-      Real offset = 0;
-      if constexpr (kCentres) offset = mean(row, scaled);
-      row.add_to(0, REDUX_EACH(e.grad * normal(e)));
-      if constexpr (kCentres) row.add_to(1, REDUX_EACH(e.grad));
-      row.write(REDUX_EACH(((scaled(e) - offset) - normal(e) * along) * r));
+      const auto x_hat = row.cache(normalized);
+      const auto weighted_grad = REDUX_LAMBDA(element.grad * element.weight);
+      const Real projection = mean(row, REDUX_LAMBDA(weighted_grad(element) * x_hat(element)));
+      Real grad_mean = 0;
+      if constexpr (kLayerNorm) grad_mean = mean(row, weighted_grad);
+      row.add_parameter_grad(0, REDUX_LAMBDA(element.grad * x_hat(element)));
+      if constexpr (kLayerNorm) row.add_parameter_grad(1, REDUX_LAMBDA(element.grad));
+      row.write(REDUX_LAMBDA(((weighted_grad(element) - grad_mean) - x_hat(element) * projection) *
+                             inverse_std));
     } else {
-      row.write(
-          REDUX_EACH(kCentres ? normalized(e) * e.weight + e.bias : normalized(e) * e.weight));
+      row.write(REDUX_LAMBDA(kLayerNorm ? normalized(element) * element.weight + element.bias
+                                        : normalized(element) * element.weight));
     }
   }
 };
 
-// Returns `visit(Program<...>{})`.
+// Returns `visit(Passes<...>{})` for the formula and direction that are known only at run time. A
+// group norm has a layer norm's passes.
 template <class Real = float, class Visit>
-auto visit_program(const Rows& rows, Visit visit)
-    -> decltype(visit(Program<Formula{}, false, Real>{})) {
-#define REDUX_CASE(formula)                                      \
-  case formula:                                                  \
-    return rows.backward ? visit(Program<formula, true, Real>{}) \
-                         : visit(Program<formula, false, Real>{})
+auto visit_passes(const Rows& rows, Visit visit)
+    -> decltype(visit(Passes<Formula{}, false, Real>{})) {
+#define REDUX_CASE(formula)                                     \
+  case formula:                                                 \
+    return rows.backward ? visit(Passes<formula, true, Real>{}) \
+                         : visit(Passes<formula, false, Real>{})
   switch (rows.formula) {
     REDUX_CASE(Formula::kSoftmax);
     REDUX_CASE(Formula::kLogSoftmax);

@@ -1,4 +1,6 @@
-// A row operator, as Python describes it to the CPU and CUDA kernels.
+// The problem that the CPU and CUDA row kernels solve: a formula, and where its rows lie. A row is
+// a set of elements that are reduced together. The first three types must match those in
+// _operators/rows/problem.py, which packs them.
 #pragma once
 
 #include "common/basics.h"
@@ -17,54 +19,48 @@ enum class Formula : int64_t {
   kGroupNorm,  // A layer norm whose parameters have one number for each channel of a row.
 };
 
-// Of cross-entropy's losses. With one, `out` is a single number.
+// What becomes of cross-entropy's losses. With kSum or kMean, `out` is a single number.
 enum class Reduction : int64_t { kNone, kSum, kMean };
 
-// Where each tensor is among the launcher's buffers, or -1. All but `input` and `grad` are dense.
-struct Places {
-  int64_t input;
-  int64_t grad;      // Of a result that has the input's shape. It has the input's dtype too.
-  int64_t row_grad;  // Of a result with one number for each row, in the arithmetic's type.
-  int64_t weight, bias, target;
-  int64_t out;
-  int64_t parameter_grads;  // The weight's and then any bias's, in the arithmetic's type.
-};
-
+// A formula, forward or backward, over `count` rows of `length` elements.
 struct Rows {
   Formula formula;
   int64_t backward;
-  Scalar element, result, weight, bias;
+  Scalar element, result, weight, bias;  // `element` is the dtype of both `input` and `grad`.
   int64_t count, length;
-  int64_t input_stride, grad_stride;  // From row to row.
-  double constant;                    // A norm's eps, or a variance's divisor.
+  int64_t input_stride, grad_stride;  // In elements, from one row to the next.
+  double eps_or_divisor;              // A norm's eps, or what a variance divides its squares by.
   int64_t ignore_index;
-  int64_t inner;  // If over 1, the rows are the columns of dense (count / inner, length, inner)
-                  // tensors.
-  Places places;
+  // If this is over 1, the rows are the columns of contiguous (count / inner, length, inner)
+  // tensors, and the strides are not used.
+  int64_t inner;
+  int64_t parameter_grads;  // How many of a norm's parameters get a gradient: none, or all.
   Reduction reduction;
-  // For a group norm: row i is group `i % groups`, and is `channels` equal runs of elements.
+  // For a group norm: row i is group `i % groups`, and consists of `channels` equal runs.
   int64_t groups, channels;
 };
 
-// `Real` is the type that arithmetic is done in.
+// A problem's tensors, in the order in which every row launcher is given them. One that is not
+// used is null. All but `input` and `grad` are contiguous. `Real` is the type of the arithmetic.
 template <class Real>
-struct BuffersOf {
-  const void *input, *grad;
-  const Real* row_grad;
+struct Buffers {
+  const void* input;     // For a softmax's backward, this is the forward's result.
+  const void* grad;      // The gradient of a result that has the input's shape.
+  const Real* row_grad;  // The gradient of a result that has one number for each row.
   const void *weight, *bias;
   const int64_t* target;
   void* out;
-  Real* parameter_grads;
+  Real* parameter_grads;  // The weight's gradient, followed by any bias's.
 
-  BuffersOf(const Places& at, void* const* buffers) {
-    const auto find = [&](int64_t place) { return place < 0 ? nullptr : buffers[place]; };
-    input = find(at.input), grad = find(at.grad), weight = find(at.weight), bias = find(at.bias);
-    row_grad = static_cast<Real*>(find(at.row_grad));
-    target = static_cast<int64_t*>(find(at.target));
-    out = find(at.out), parameter_grads = static_cast<Real*>(find(at.parameter_grads));
-  }
+  explicit Buffers(void* const* addresses)
+      : input(addresses[0]),
+        grad(addresses[1]),
+        row_grad(static_cast<Real*>(addresses[2])),
+        weight(addresses[3]),
+        bias(addresses[4]),
+        target(static_cast<int64_t*>(addresses[5])),
+        out(addresses[6]),
+        parameter_grads(static_cast<Real*>(addresses[7])) {}
 };
-
-using Buffers = BuffersOf<float>;
 
 }  // namespace redux::rows

@@ -1,4 +1,5 @@
-// Between a strip of a tensor's columns and rows of floats.
+// For a formula over a dim that is not the last. The tensor is (outer, length, inner), and each
+// formula runs down a column. The CPU transposes a few columns at a time into contiguous rows.
 #pragma once
 
 #include "common/rows/problem.h"
@@ -7,37 +8,43 @@
 
 namespace redux::cpu {
 
-constexpr int64_t kNarrowestStrip = 16, kWidestStrip = 64;
+constexpr int64_t kMinStripColumns = 16, kMaxStripColumns = 64;
 
-struct Columns {
-  const rows::Rows& p;
+// `count` neighbouring columns from column `first`. They are numbered through all the outers.
+struct ColumnStrip {
+  const rows::Rows& rows;
   int64_t first, count;
 
+  // Copies the columns of an input to rows of floats that lie `stride` apart.
   template <class Real>
-  void gather(const void* tensor, Real* rows, int64_t stride) const {
-    for_each_patch(static_cast<const char*>(tensor), p.element, [&](const char* from, Patch patch) {
-      Real values[kPatch];
-      load_floats(from, p.element, patch.lines * patch.width, values);
-      patch.for_each(stride, [&](int64_t in_rows, int64_t at) { rows[in_rows] = values[at]; });
+  void gather(const void* tensor, Real* transposed, int64_t stride) const {
+    const char* const bytes = static_cast<const char*>(tensor);
+    for_each_patch(bytes, rows.element, [&](const char* from, Patch patch) {
+      Real values[kPatchElements];
+      load_floats(from, rows.element, patch.lines * patch.width, values);
+      patch.for_each(stride, [&](int64_t in_rows, int64_t i) { transposed[in_rows] = values[i]; });
     });
   }
 
+  // Copies such rows back, to the columns of the result.
   template <class Real>
-  void scatter(const Real* rows, int64_t stride, void* tensor) const {
-    for_each_patch(static_cast<char*>(tensor), p.result, [&](char* to, Patch patch) {
-      Real values[kPatch];
-      patch.for_each(stride, [&](int64_t in_rows, int64_t at) { values[at] = rows[in_rows]; });
-      store_floats(values, p.result, patch.lines * patch.width, to);
+  void scatter(const Real* transposed, int64_t stride, void* tensor) const {
+    for_each_patch(static_cast<char*>(tensor), rows.result, [&](char* to, Patch patch) {
+      Real values[kPatchElements];
+      patch.for_each(stride, [&](int64_t in_rows, int64_t i) { values[i] = transposed[in_rows]; });
+      store_floats(values, rows.result, patch.lines * patch.width, to);
     });
   }
 
  private:
-  static constexpr int64_t kPatch = 1024;
+  static constexpr int64_t kPatchElements = 1024;
 
-  // Contiguous in the tensor: a line across some columns, or several lines across all.
+  // A part of the strip that is contiguous in the tensor, and so is converted in one go. It is one
+  // line across some of an outer's columns, or several lines across all of them.
   struct Patch {
     int64_t column, width, line, lines;
 
+    // Calls `visit` with each element's index in the transposed rows, and its index in the patch.
     template <class Visit>
     void for_each(int64_t stride, Visit visit) const {
       const int64_t corner = column * stride + line;
@@ -48,19 +55,21 @@ struct Columns {
     }
   };
 
+  // Calls `visit(address, patch)` for patches that cover the strip.
   template <class Byte, class Visit>
   void for_each_patch(Byte* tensor, Scalar dtype, Visit visit) const {
+    constexpr int64_t kCacheLineBytes = 64, kPrefetchLines = 8;
     const int64_t size = size_of(dtype);
     for (int64_t column = 0, width; column < count; column += width) {
-      const int64_t outer = (first + column) / p.inner, inner = (first + column) % p.inner;
-      width = std::min(count - column, p.inner - inner);
-      const int64_t lines = width == p.inner ? kPatch / width : 1;
-      for (int64_t line = 0; line < p.length; line += lines) {
-        Byte* const address = tensor + ((outer * p.length + line) * p.inner + inner) * size;
+      const int64_t outer = (first + column) / rows.inner, inner = (first + column) % rows.inner;
+      width = std::min(count - column, rows.inner - inner);
+      const int64_t lines = width == rows.inner ? kPatchElements / width : 1;
+      for (int64_t line = 0; line < rows.length; line += lines) {
+        Byte* const address = tensor + ((outer * rows.length + line) * rows.inner + inner) * size;
         // The processor's own prefetcher does not follow a stride from page to page.
-        for (int64_t at = 0; at < width * size; at += 64)
-          __builtin_prefetch(address + 8 * p.inner * size + at);
-        visit(address, Patch{column, width, line, std::min(lines, p.length - line)});
+        for (int64_t byte = 0; byte < width * size; byte += kCacheLineBytes)
+          __builtin_prefetch(address + kPrefetchLines * rows.inner * size + byte);
+        visit(address, Patch{column, width, line, std::min(lines, rows.length - line)});
       }
     }
   }

@@ -1,15 +1,11 @@
-// The row operators whose arithmetic is in float32.
-#include "cpu/rows/params.h"
+// Compiles the row operators whose arithmetic is in float32. threads.h has the code. The two types
+// have a file each, so that they build in parallel.
 #include "cpu/rows/threads.h"
 
 namespace redux::cpu {
 namespace {
 
-const char* run_rows(const RowsParams& params, void* const* buffers, void*) {
-  return run_rows_in<float>(params.rows, buffers);
-}
-
-const RegisterLauncher launcher("rows_float32", unpacking<RowsParams, run_rows>);
+const RegisterLauncher launcher("rows_float32", unpacking<RowsParams, launch_rows<float>>);
 
 }  // namespace
 }  // namespace redux::cpu

@@ -1,15 +1,11 @@
-// The row operators whose arithmetic is in float64.
-#include "cpu/rows/params.h"
+// Compiles the row operators whose arithmetic is in float64. threads.h has the code. The two types
+// have a file each, so that they build in parallel.
 #include "cpu/rows/threads.h"
 
 namespace redux::cpu {
 namespace {
 
-const char* run_rows(const RowsParams& params, void* const* buffers, void*) {
-  return run_rows_in<double>(params.rows, buffers);
-}
-
-const RegisterLauncher launcher("rows_float64", unpacking<RowsParams, run_rows>);
+const RegisterLauncher launcher("rows_float64", unpacking<RowsParams, launch_rows<double>>);
 
 }  // namespace
 }  // namespace redux::cpu

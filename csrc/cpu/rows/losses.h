@@ -1,4 +1,5 @@
-// What cross-entropy does around its rows on the CPU: it checks the targets, and sums the losses.
+// What cross-entropy's forward does around its rows on the CPU: it checks the targets first, and
+// takes the sum or the mean of the losses afterwards.
 #pragma once
 
 #include <utility>
@@ -10,28 +11,30 @@
 
 namespace redux::cpu {
 
-// `run(rows, buffers)` gives a result for each row. Any other operator is only passed on to it.
+// Calls `run(rows, buffers)`, which writes a result for each row, and adds those two steps if the
+// problem needs them. Returns null or an error. A bad target is refused before anything is written.
 template <class Real, class Run>
-const char* with_losses_summed(rows::Rows p, rows::BuffersOf<Real> at, Run run) {
-  if (p.formula != rows::Formula::kCrossEntropy || p.backward) return run(p, at);
-  int64_t counted = 0;
-  for (const int64_t* target = at.target; target < at.target + p.count; ++target) {
-    if (*target == p.ignore_index) continue;
-    if (*target < 0 || *target >= p.length) return "a target is out of bounds";
-    ++counted;
+const char* with_losses_summed(rows::Rows rows, rows::Buffers<Real> buffers, Run run) {
+  if (rows.formula != rows::Formula::kCrossEntropy || rows.backward) return run(rows, buffers);
+  int64_t counted_rows = 0;
+  for (const int64_t* target = buffers.target; target < buffers.target + rows.count; ++target) {
+    if (*target == rows.ignore_index) continue;
+    if (*target < 0 || *target >= rows.length) return "a target is out of bounds";
+    ++counted_rows;
   }
-  if (p.reduction == rows::Reduction::kNone) return run(p, at);
+  if (rows.reduction == rows::Reduction::kNone) return run(rows, buffers);
 
-  const auto losses = allocate<Real>(round_up(p.count, kTreeStep));
+  // The rows' unrounded losses go to memory of our own, in place of the result.
+  const auto losses = allocate<Real>(round_up(rows.count, kTreePadding));
   if (!losses) return kOutOfHostMemory;
-  void* const out = std::exchange(at.out, losses.get());
-  const Scalar dtype = std::exchange(p.result, kDtype<Real>);
-  if (const char* error = run(p, at)) return error;
+  void* const out = std::exchange(buffers.out, losses.get());
+  const Scalar out_dtype = std::exchange(rows.result, kDtype<Real>);
+  if (const char* error = run(rows, buffers)) return error;
   Real total = 0;
-  for (int64_t chunk = 0; chunk < p.count; chunk += kChunk)
-    total += tree(&losses[chunk], std::min(kChunk, p.count - chunk));
-  if (p.reduction == rows::Reduction::kMean) total /= Real(counted);
-  store_floats(&total, dtype, 1, out);
+  for (int64_t chunk = 0; chunk < rows.count; chunk += kChunk)
+    total += tree_sum(&losses[chunk], std::min(kChunk, rows.count - chunk));
+  if (rows.reduction == rows::Reduction::kMean) total /= Real(counted_rows);
+  store_floats(&total, out_dtype, 1, out);
   return nullptr;
 }
 

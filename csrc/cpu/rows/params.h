@@ -1,3 +1,4 @@
+// The parameters of the CPU's row launchers, which _operators/rows/cpu.py packs.
 #pragma once
 
 #include "common/rows/problem.h"

@@ -1,4 +1,6 @@
-// The passes over one row on the CPU. Each is a flat loop.
+// The CPU's general Row: the class through which common/rows/formulas.h makes its passes. One
+// thread takes a whole row. Each pass is a flat loop over blocks of kBlock elements, which the
+// compiler vectorizes, and which find the row in the cache after the first pass.
 #pragma once
 
 #include <limits>
@@ -9,222 +11,242 @@
 
 namespace redux::cpu {
 
-// The loops read `In`. It is `Real` for a row that must be converted or padded first.
-template <class Program, class In>
+// The loops read `In`. Where that is `Real`, a row of another dtype, or one shorter than a block,
+// is first converted and padded in the thread's workspace.
+template <class Passes, class In>
 class Row {
-  using Real = typename Program::Real;
-  using Element = typename Program::Element;
-  using Buffers = rows::BuffersOf<Real>;
+  using Real = typename Passes::Real;
+  using Element = typename Passes::Element;
+  using Buffers = rows::Buffers<Real>;
 
-  static constexpr int kLeaf = 1024;  // Elements whose values are in the L1 cache at once.
-  static constexpr int kLongestPrefetched = 1 << 15;  // A longer row would evict this one from L2.
-  static constexpr bool kCentres = Program::kFormula == rows::Formula::kLayerNorm;
-  static constexpr bool kHasBias = kCentres && !Program::kBackward;
-  enum Array { kInput, kSecond, kWeight, kBias, kArrays };
+  // A leaf is a part of a row whose values fit the L1 cache. It is a subtree of the fixed order.
+  static constexpr int kLeaf = 1024;
+  // Prefetching a longer row would evict the present one from the L2 cache.
+  static constexpr int kMaxPrefetchedLength = 1 << 15;
+  // The workspace has these arrays of a padded row each, and then the RowStack's levels.
+  enum Array { kInput, kGradOrCache, kWeight, kBias, kArrays };
 
  public:
-  // In numbers of `Real`, for a thread that sums the parameters' gradients over `group` rows at a
-  // time.
-  static int64_t room_for(int64_t length, int64_t group) {
+  // Returns how many `Real`s a thread needs, if it sums parameter gradients over `group_rows`.
+  static int64_t workspace_size(int64_t length, int64_t group_rows) {
     return padded(length) *
-           (kArrays + Program::kParameterGrads * RowStack<Real>::levels_for(group));
+           (kArrays + Passes::kParameterGrads * RowStack<Real>::levels_for(group_rows));
   }
 
-  REDUX_INLINE Row(const rows::Rows& p, const Buffers& at, Real* room)
-      : p_(p),
-        at_(at),
-        room_(room),
-        stack_{array(kArrays), Program::kParameterGrads * padded(p.length), 0} {
-    if constexpr (Program::kNorm) weight_ = parameter(at.weight, p.weight, 1, array(kWeight));
-    if constexpr (kHasBias) bias_ = parameter(at.bias, p.bias, -0.0f, array(kBias));
+  REDUX_INLINE Row(const rows::Rows& rows, const Buffers& buffers, Real* workspace)
+      : rows_(rows),
+        buffers_(buffers),
+        workspace_(workspace),
+        stack_{array(kArrays), Passes::kParameterGrads * padded(rows.length), 0} {
+    if constexpr (Passes::kNorm)
+      weight_ = parameter(buffers.weight, rows.weight, 1, array(kWeight));
+    if constexpr (Passes::kReadsBias)
+      bias_ = parameter(buffers.bias, rows.bias, -0.0f, array(kBias));
   }
 
-  // `subtree` takes these rows' share of the parameters' gradients, each padded.
+  // Runs the formula on rows `begin` to `end`. If `subtree` is not null, it gets their sum of the
+  // parameters' gradients, as a padded row for each parameter.
   REDUX_INLINE void run(int64_t begin, int64_t end, Real* subtree) {
-    for (index_ = begin; index_ < end; ++index_) {
-      x_ = readable(input_row(index_), array(kInput));
-      if constexpr (Program::kReadsGrad) grad_ = readable(grad_row(index_), array(kSecond));
+    for (row_index_ = begin; row_index_ < end; ++row_index_) {
+      x_ = readable(input_row(row_index_), array(kInput));
+      if constexpr (Passes::kReadsGrad) grad_ = readable(grad_row(row_index_), array(kGradOrCache));
       if (is_group_norm()) {
-        spread_over_channels(at_.weight, p_.weight, array(kWeight));
-        if constexpr (kHasBias) spread_over_channels(at_.bias, p_.bias, array(kBias));
+        expand_channels(buffers_.weight, rows_.weight, array(kWeight));
+        if constexpr (Passes::kReadsBias) expand_channels(buffers_.bias, rows_.bias, array(kBias));
       }
-      passes_ = 0;
-      Program::run(*this);
-      if (Program::kParameterGrads && subtree) stack_.push();
+      passes_made_ = 0;
+      Passes::run(*this);
+      if (Passes::kParameterGrads && subtree) stack_.push();
     }
-    if (Program::kParameterGrads && subtree) stack_.drain(subtree);
+    if (Passes::kParameterGrads && subtree) stack_.drain(subtree);
   }
 
-  REDUX_INLINE int64_t length() const { return p_.length; }
+  // formulas.h says what the other public methods do.
+
+  REDUX_INLINE int64_t length() const { return rows_.length; }
   REDUX_INLINE bool any(bool condition) const { return condition; }
-  REDUX_INLINE Real constant() const { return Real(p_.constant); }
-  REDUX_INLINE Real row_grad() const { return at_.row_grad[index_]; }
-  REDUX_INLINE Real at_column(int64_t column) const { return x_[column]; }
+  REDUX_INLINE Real eps_or_divisor() const { return Real(rows_.eps_or_divisor); }
+  REDUX_INLINE Real row_grad() const { return buffers_.row_grad[row_index_]; }
+  REDUX_INLINE Real x_at(int64_t column) const { return x_[column]; }
 
-  // The range has been checked; this keeps a target that changed since from being an address.
+  // The range has been checked, but a target that has changed since must not become an address.
   REDUX_INLINE int64_t target() const {
-    const int64_t target = at_.target[index_];
-    return target == p_.ignore_index || target >= p_.length ? -1 : target;
+    const int64_t target = buffers_.target[row_index_];
+    return target == rows_.ignore_index || target >= rows_.length ? -1 : target;
   }
 
+  // The compiler does not vectorize a maximum of floats. So it compares integer keys, which are in
+  // the same order once a negative float's other bits are flipped. A NaN has the greatest key.
   REDUX_INLINE Real max() const {
-    // As integers, floats of either sign can be put in order, and the compiler vectorizes those.
     using Key = std::make_signed_t<Bits<Real>>;
     using Limits = std::numeric_limits<Key>;
-    const auto in_order = [](Key bits) { return bits ^ (bits >> Limits::digits & Limits::max()); };
+    const auto flip = [](Key bits) { return bits ^ (bits >> Limits::digits & Limits::max()); };
     Key lanes[kBlock], greatest = Limits::min();
     for_each_in_block([&](int i) { lanes[i] = Limits::min(); });
-    for_each_block(0, p_.length, [&, x = x_](int64_t at) {
+    for_each_block(0, rows_.length, [&, x = x_](int64_t start) {
       for_each_in_block([&](int i) {
-        const Real value = x[at + i];
-        const Key key = in_order(same_bits<Key>(value != value ? NAN : value));
+        const Real value = x[start + i];
+        const Key key = flip(same_bits<Key>(value != value ? NAN : value));
         lanes[i] = key > lanes[i] ? key : lanes[i];
       });
     });
     for_each_in_block([&](int i) { greatest = lanes[i] > greatest ? lanes[i] : greatest; });
-    return same_bits<Real>(in_order(greatest));
+    return same_bits<Real>(flip(greatest));
   }
 
   template <class F>
   REDUX_INLINE Real sum(F f) {
     begin_pass();
-    return sum_range(f, 0, p_.length);
+    return sum_range(f, 0, rows_.length);
   }
 
   template <class F>
-  REDUX_INLINE auto keep(F f) {
-    if constexpr (Program::kNorm) {
-      return f;  // It is as quick to compute as to load.
+  REDUX_INLINE auto cache(F f) {
+    if constexpr (Passes::kNorm) {
+      return f;  // A norm's values are as quick to compute as to load.
     } else {
       begin_pass();
-      evaluate(f, 0, p_.length, array(kSecond));
-      return [kept = array(kSecond)](const Element& e)
-                 __attribute__((always_inline)) { return kept[e.first + e.place]; };
+      evaluate(f, 0, rows_.length, array(kGradOrCache));
+      return [cached = array(kGradOrCache)](const Element& element) __attribute__((always_inline)) {
+        return cached[element.base_column + element.offset];
+      };
     }
   }
 
   template <class F>
   REDUX_INLINE void write(F f) {
     begin_pass();
-    char* const out = out_row(index_);
-    if (p_.length >= kBlock && p_.result == kDtype<In>) {
-      evaluate(f, 0, p_.length, reinterpret_cast<In*>(out));
+    char* const out = out_row(row_index_);
+    if (rows_.length >= kBlock && rows_.result == kDtype<In>) {
+      evaluate(f, 0, rows_.length, reinterpret_cast<In*>(out));
     } else {
-      for_each_leaf(f, 0, p_.length, [&](Real* values, int64_t first, int count) {
-        store_floats(values, p_.result, count, out + first * size_of(p_.result));
+      for_each_leaf(f, 0, rows_.length, [&](Real* values, int64_t first, int count) {
+        store_floats(values, rows_.result, count, out + first * size_of(rows_.result));
       });
     }
   }
 
   template <class F>
-  REDUX_INLINE void add_to(int which, F f) {
-    if (!at_.parameter_grads) return;
+  REDUX_INLINE void add_parameter_grad(int which, F f) {
+    if (!buffers_.parameter_grads) return;
     if (!is_group_norm())
-      return evaluate(f, 0, p_.length, stack_.next() + which * padded(p_.length));
-    // Its gradients are (sample, which, channel), and Python sums them over the samples.
-    const int64_t sample = index_ / p_.groups, group = index_ % p_.groups,
-                  run = p_.length / p_.channels;
+      return evaluate(f, 0, rows_.length, stack_.next() + which * padded(rows_.length));
+    // A group norm writes (sample, parameter, channel), and a later step sums over the samples.
+    const int64_t sample = row_index_ / rows_.groups, group = row_index_ % rows_.groups;
+    const int64_t positions = rows_.length / rows_.channels;
     Real* const sums =
-        at_.parameter_grads + ((2 * sample + which) * p_.groups + group) * p_.channels;
-    for (int64_t i = 0; i < p_.channels; ++i) sums[i] = sum_range(f, i * run, (i + 1) * run);
+        buffers_.parameter_grads + ((2 * sample + which) * rows_.groups + group) * rows_.channels;
+    for (int64_t channel = 0; channel < rows_.channels; ++channel)
+      sums[channel] = sum_range(f, channel * positions, (channel + 1) * positions);
   }
 
-  REDUX_INLINE void write_one(Real value) const {
-    store_floats(&value, p_.result, 1, static_cast<char*>(at_.out) + index_ * size_of(p_.result));
+  REDUX_INLINE void write_scalar(Real value) const {
+    char* const out = static_cast<char*>(buffers_.out) + row_index_ * size_of(rows_.result);
+    store_floats(&value, rows_.result, 1, out);
   }
 
  private:
   REDUX_INLINE bool is_group_norm() const {
-    return kCentres && p_.formula == rows::Formula::kGroupNorm;
+    return Passes::kLayerNorm && rows_.formula == rows::Formula::kGroupNorm;
   }
 
-  // Gives each element of this row its channel's weight or bias.
-  REDUX_INLINE void spread_over_channels(const void* given, Scalar dtype, Real* to) const {
-    const int64_t first = index_ % p_.groups * p_.channels, run = p_.length / p_.channels;
-    for (int64_t i = 0; given && i < p_.channels; ++i) {
+  // Gives each element of a group norm's row its channel's weight or bias, unless there is none.
+  REDUX_INLINE void expand_channels(const void* tensor, Scalar dtype, Real* expanded) const {
+    const int64_t first = row_index_ % rows_.groups * rows_.channels;
+    const int64_t positions = rows_.length / rows_.channels;
+    for (int64_t i = 0; tensor && i < rows_.channels; ++i) {
       Real value;
-      load_floats(static_cast<const char*>(given) + (first + i) * size_of(dtype), dtype, 1, &value);
-      std::fill_n(to + i * run, run, value);
+      load_floats(static_cast<const char*>(tensor) + (first + i) * size_of(dtype), dtype, 1,
+                  &value);
+      std::fill_n(expanded + i * positions, positions, value);
     }
   }
 
+  // Returns the sum of `f` from `begin` to `end`, in the fixed order.
   template <class F>
   REDUX_INLINE Real sum_range(F f, int64_t begin, int64_t end) const {
     Real total = 0;
     for (int64_t chunk = begin; chunk < end; chunk += kChunk) {
       Real leaves[kChunk / kLeaf] = {}, *leaf = leaves;
       for_each_leaf(f, chunk, std::min(chunk + kChunk, end),
-                    [&](Real* values, int64_t, int count) { *leaf++ = tree(values, count); });
+                    [&](Real* values, int64_t, int count) { *leaf++ = tree_sum(values, count); });
       total += end - begin <= kLeaf ? leaves[0] : combine_tree<Add<Real>>(leaves);
     }
     return total;
   }
 
-  REDUX_INLINE Real* array(Array which) const { return room_ + which * padded(p_.length); }
+  REDUX_INLINE Real* array(Array which) const { return workspace_ + which * padded(rows_.length); }
 
   REDUX_INLINE const char* input_row(int64_t index) const {
-    return static_cast<const char*>(at_.input) + index * p_.input_stride * size_of(p_.element);
+    return static_cast<const char*>(buffers_.input) +
+           index * rows_.input_stride * size_of(rows_.element);
   }
 
   REDUX_INLINE const char* grad_row(int64_t index) const {
-    return static_cast<const char*>(at_.grad) + index * p_.grad_stride * size_of(p_.element);
+    return static_cast<const char*>(buffers_.grad) +
+           index * rows_.grad_stride * size_of(rows_.element);
   }
 
   REDUX_INLINE char* out_row(int64_t index) const {
-    return static_cast<char*>(at_.out) + index * p_.length * size_of(p_.result);
+    return static_cast<char*>(buffers_.out) + index * rows_.length * size_of(rows_.result);
   }
 
-  // Where they are, or else in `spare`. A short row is padded with an element, which changes no
-  // maximum.
+  // Returns a row as at least a block of `Real`s: where it is, or else converted into `spare`. A
+  // short row is padded with its first element, which changes no maximum.
   REDUX_INLINE const Real* as_floats(const void* row, Scalar dtype, Real* spare) const {
-    if (dtype == kDtype<Real> && p_.length >= kBlock) return static_cast<const Real*>(row);
-    load_floats(row, dtype, p_.length, spare);
-    if (p_.length < kBlock) std::fill(spare + p_.length, spare + kBlock, spare[0]);
+    if (dtype == kDtype<Real> && rows_.length >= kBlock) return static_cast<const Real*>(row);
+    load_floats(row, dtype, rows_.length, spare);
+    if (rows_.length < kBlock) std::fill(spare + rows_.length, spare + kBlock, spare[0]);
     return spare;
   }
 
+  // Returns a row of the input or of its gradient in the form that the loops read.
   REDUX_INLINE const In* readable(const void* row, Real* spare) const {
-    return static_cast<const In*>(std::is_same_v<In, Real> ? as_floats(row, p_.element, spare)
-                                                           : row);
+    if constexpr (std::is_same_v<In, Real>) return as_floats(row, rows_.element, spare);
+    return static_cast<const In*>(row);
   }
 
-  REDUX_INLINE const Real* parameter(const void* given, Scalar dtype, Real neutral,
+  // Returns a weight or a bias as floats. If there is none, they are all `neutral`.
+  REDUX_INLINE const Real* parameter(const void* tensor, Scalar dtype, Real neutral,
                                      Real* spare) const {
-    if (given && !is_group_norm()) return as_floats(given, dtype, spare);
-    std::fill_n(spare, padded(p_.length), neutral);
+    if (tensor && !is_group_norm()) return as_floats(tensor, dtype, spare);
+    std::fill_n(spare, padded(rows_.length), neutral);
     return spare;
   }
 
-  // Each pass prefetches one tensor's part of a later row, so that memory is busy throughout.
+  // Chooses what the next pass prefetches. Each pass takes one tensor's part of a later row, so
+  // that memory is busy throughout.
   REDUX_INLINE void begin_pass() {
-    const int64_t later = std::min(index_ + ahead_, p_.count - 1);
-    const int pass = passes_++;
+    const int64_t later = std::min(row_index_ + prefetch_rows_, rows_.count - 1);
+    const int pass = passes_made_++;
     if (pass == 0) {
-      wanted_ = {input_row(later), size_of(p_.element)};
-    } else if (pass == 1 && Program::kReadsGrad) {
-      wanted_ = {grad_row(later), size_of(p_.element)};
-    } else if (Program::kWritesRow) {
-      wanted_ = {out_row(later), size_of(p_.result)};
+      prefetch_ = {input_row(later), size_of(rows_.element)};
+    } else if (pass == 1 && Passes::kReadsGrad) {
+      prefetch_ = {grad_row(later), size_of(rows_.element)};
+    } else if (Passes::kWritesRow) {
+      prefetch_ = {out_row(later), size_of(rows_.result)};
     }
   }
 
-  // `values` stands for the elements from `begin`.
+  // The loop of every pass but `max`. It stores `f` of element `begin + i` in `values[i]`.
   template <class F, class Value>
   REDUX_INLINE void evaluate(F f, int64_t begin, int64_t end, Value* values) const {
-    const In *x = x_, *grad = Program::kReadsGrad ? grad_ : x_;
+    const In *x = x_, *grad = Passes::kReadsGrad ? grad_ : x_;
     const Real *weight = weight_, *bias = bias_;
-    const char* next = wanted_.first + begin * wanted_.second;
-    const int64_t step = kBlock * wanted_.second;
-    for_each_block(begin, end, [&](int64_t at) {
-      __builtin_prefetch(next, 0, 2), __builtin_prefetch(next + step / 2, 0, 2), next += step;
+    const char* prefetched = prefetch_.row + begin * prefetch_.element_bytes;
+    const int64_t block_bytes = kBlock * prefetch_.element_bytes;
+    for_each_block(begin, end, [&](int64_t start) {
+      __builtin_prefetch(prefetched, 0, 2);
+      __builtin_prefetch(prefetched + block_bytes / 2, 0, 2);
+      prefetched += block_bytes;
       for_each_in_block([&](int i) {
-        values[at - begin + i] = converted<Value>(
-            f(Element{x[at + i], grad[at + i], weight[at + i], bias[at + i], at, i}));
+        values[start - begin + i] = converted<Value>(f(
+            Element{x[start + i], grad[start + i], weight[start + i], bias[start + i], start, i}));
       });
     });
   }
 
-  // Calls `use(values, first, count)`.
+  // Calls `use(values, first, count)` with the values of `f` for each leaf from `begin` to `end`.
   template <class F, class Use>
   REDUX_INLINE void for_each_leaf(F f, int64_t begin, int64_t end, Use use) const {
     alignas(64) Real values[kBlock + kLeaf];  // A last block may start before its leaf.
@@ -235,16 +257,20 @@ class Row {
     }
   }
 
-  const rows::Rows p_;
-  const Buffers at_;
-  Real* const room_;
+  const rows::Rows rows_;
+  const Buffers buffers_;
+  Real* const workspace_;
   RowStack<Real> stack_;
   const In *x_, *grad_;
-  const Real *weight_ = room_, *bias_ = room_;
-  const int64_t ahead_ = p_.length > kLongestPrefetched ? 0 : ceil_div<int64_t>(kLeaf, p_.length);
-  int64_t index_;
-  int passes_;
-  std::pair<const char*, int64_t> wanted_;  // A row to prefetch, and the size of its elements.
+  const Real *weight_ = workspace_, *bias_ = workspace_;  // Only a norm uses their values.
+  const int64_t prefetch_rows_ =
+      rows_.length > kMaxPrefetchedLength ? 0 : ceil_div<int64_t>(kLeaf, rows_.length);
+  int64_t row_index_;
+  int passes_made_;
+  struct {
+    const char* row;
+    int64_t element_bytes;
+  } prefetch_ = {};
 };
 
 }  // namespace redux::cpu

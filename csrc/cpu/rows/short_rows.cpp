@@ -1,5 +1,6 @@
-// Softmax and its kin over a few classes. Such a row would fill only a part of a vector, so here
-// each lane of a vector takes a whole row.
+// Softmaxes, logsumexp and cross-entropy over rows of under kBlock elements, such as a few classes.
+// Such a row would fill only a part of a vector. So a batch of rows is transposed, and each lane of
+// a vector takes a whole row.
 #include "common/combiners.h"
 #include "common/rows/formulas.h"
 #include "cpu/blocks.h"
@@ -16,23 +17,27 @@ template <int kLength>
 struct Batch {
   float x[kLength][kBlock], grad[kLength][kBlock], out[kLength][kBlock], row_grad[kBlock];
   int32_t target[kBlock];
-  float at_target[kBlock];
+  float target_logit[kBlock];
 };
 
-// One row of a batch. Its loops are unrolled, so that the compiler can vectorize the one over rows.
+// One row of a batch, as the Row of common/rows/formulas.h. Its own loops are unrolled, so that the
+// compiler can vectorize the loop over the rows.
 template <int kLength>
-struct Lane {
-  Batch<kLength>& batch;
-  int lane;
+class LaneRow {
+ public:
+  REDUX_INLINE LaneRow(Batch<kLength>& batch, int lane)
+      : batch_(batch), lane_(lane), target_logit_(batch.target_logit[lane]) {
+    for_each([&](int i) __attribute__((always_inline)) { x_[i] = batch.x[i][lane]; });
+  }
 
-  REDUX_INLINE float row_grad() const { return batch.row_grad[lane]; }
-  REDUX_INLINE int32_t target() const { return batch.target[lane]; }
-  REDUX_INLINE void write_one(float value) const { batch.out[0][lane] = value; }
+  REDUX_INLINE float row_grad() const { return batch_.row_grad[lane_]; }
+  REDUX_INLINE int32_t target() const { return batch_.target[lane_]; }
+  REDUX_INLINE void write_scalar(float value) const { batch_.out[0][lane_] = value; }
 
-  // These formulas ask only for the target's.
-  REDUX_INLINE float at_column(int64_t) const { return at_target_; }
+  // These formulas ask only for the element at the target.
+  REDUX_INLINE float x_at(int64_t) const { return target_logit_; }
 
-  REDUX_INLINE float max() const { return combine_subtree<Extreme<float, true>, kLength>(values_); }
+  REDUX_INLINE float max() const { return combine_subtree<Extreme<float, true>, kLength>(x_); }
 
   // The padding adds nothing: it is -inf where an `exp` is summed, and its gradient is 0.
   template <class F>
@@ -43,19 +48,14 @@ struct Lane {
   }
 
   template <class F>
-  REDUX_INLINE auto keep(F f) {
-    for_each([&](int i) __attribute__((always_inline)) { values_[i] = f(element(i)); });
-    return [](const rows::Element& e) __attribute__((always_inline)) { return e.x; };
+  REDUX_INLINE auto cache(F f) {
+    for_each([&](int i) __attribute__((always_inline)) { x_[i] = f(element(i)); });
+    return [](const rows::Element& cached) __attribute__((always_inline)) { return cached.x; };
   }
 
   template <class F>
   REDUX_INLINE void write(F f) const {
-    for_each([&](int i) __attribute__((always_inline)) { batch.out[i][lane] = f(element(i)); });
-  }
-
-  REDUX_INLINE Lane(Batch<kLength>& batch, int lane)
-      : batch(batch), lane(lane), at_target_(batch.at_target[lane]) {
-    for_each([&](int i) __attribute__((always_inline)) { values_[i] = batch.x[i][lane]; });
+    for_each([&](int i) __attribute__((always_inline)) { batch_.out[i][lane_] = f(element(i)); });
   }
 
  private:
@@ -66,29 +66,31 @@ struct Lane {
   }
 
   REDUX_INLINE rows::Element element(int i) const {
-    return {values_[i], batch.grad[i][lane], 1, 0, 0, i};
+    return {x_[i], batch_.grad[i][lane_], 1, 0, 0, i};
   }
 
-  float at_target_, values_[kLength];
+  Batch<kLength>& batch_;
+  int lane_;
+  float target_logit_, x_[kLength];
 };
 
-template <class Program, int kLength>
+template <class Passes, int kLength>
 REDUX_INLINE void run_batch(Batch<kLength>* batch) {
   // A lambda that is not inlined is compiled without the vector instructions.
   for_each_in_block([&](int lane) __attribute__((always_inline)) {
-    Lane<kLength> row(*batch, lane);
-    Program::run(row);
+    LaneRow<kLength> row(*batch, lane);
+    Passes::run(row);
   });
 }
 
-// Where up to `kBlock` consecutive rows lie in a tensor, in elements. They are the rows of a
-// matrix, or neighbouring columns of one.
-struct Place {
+// Where a batch's `count` rows lie in a tensor, in elements. They are the rows of a matrix, or, if
+// `row_stride` is 1, neighbouring columns of one, which need no transposing.
+struct BatchLayout {
   int64_t first, count, length, row_stride, element_stride;
 
   void load(const void* tensor, Scalar dtype, float (*to)[kBlock]) const {
-    const auto address = [&](int64_t at) {
-      return static_cast<const char*>(tensor) + (first + at) * size_of(dtype);
+    const auto address = [&](int64_t offset) {
+      return static_cast<const char*>(tensor) + (first + offset) * size_of(dtype);
     };
     if (row_stride == 1) {
       for (int64_t i = 0; i < length; ++i)
@@ -96,18 +98,18 @@ struct Place {
       return;
     }
     float rows[kBlock * kBlock];
-    const int64_t at_once = row_stride == length ? count : 1;
-    for (int64_t row = 0; row < count; row += at_once)
-      load_floats(address(row * row_stride), dtype, at_once * length, rows + row * length);
+    const int64_t rows_per_load = row_stride == length ? count : 1;
+    for (int64_t row = 0; row < count; row += rows_per_load)
+      load_floats(address(row * row_stride), dtype, rows_per_load * length, rows + row * length);
     for (int64_t i = 0; i < length; ++i) {
       for (int64_t row = 0; row < count; ++row) to[i][row] = rows[row * length + i];
     }
   }
 
-  // Results are dense.
+  // A result has no gaps between its rows.
   void store(const float (*from)[kBlock], Scalar dtype, void* tensor) const {
-    const auto address = [&](int64_t at) {
-      return static_cast<char*>(tensor) + (first + at) * size_of(dtype);
+    const auto address = [&](int64_t offset) {
+      return static_cast<char*>(tensor) + (first + offset) * size_of(dtype);
     };
     if (row_stride == 1) {
       for (int64_t i = 0; i < length; ++i)
@@ -122,60 +124,61 @@ struct Place {
   }
 };
 
-template <class Program, int kLength>
-const char* run_batches(const rows::Rows& p, const rows::Buffers& at) {
-  // No batch takes columns from two matrices.
-  const int64_t side_by_side = p.inner > 1 ? p.inner : p.count;
-  const int64_t per_matrix = ceil_div<int64_t>(side_by_side, kBlock);
-  const auto run = vectorized<run_batch<Program, kLength>>();
-  return parallel_for(
-      p.count / side_by_side * per_matrix, kBlock * kLength, [&](int64_t begin, int64_t end) {
-        Batch<kLength> batch{};
-        if constexpr (Program::kTakesMax)
-          std::fill(batch.x[0] + p.length * kBlock, batch.x[0] + kLength * kBlock, -INFINITY);
-        for (int64_t index = begin; index < end; ++index) {
-          const int64_t matrix = index / per_matrix, column = index % per_matrix * kBlock;
-          const int64_t row = matrix * side_by_side + column,
-                        count = std::min<int64_t>(kBlock, side_by_side - column);
-          const auto place = [&](int64_t row_stride) {
-            if (p.inner > 1)
-              return Place{matrix * p.length * p.inner + column, count, p.length, 1, p.inner};
-            return Place{row * row_stride, count, p.length, row_stride, 1};
-          };
-          place(p.input_stride).load(at.input, p.element, batch.x);
-          if constexpr (Program::kReadsGrad)
-            place(p.grad_stride).load(at.grad, p.element, batch.grad);
-          if (at.row_grad) std::copy_n(at.row_grad + row, count, batch.row_grad);
-          for (int64_t i = 0; at.target && i < count; ++i) {
-            const int64_t target = at.target[row + i];
-            batch.target[i] =
-                target == p.ignore_index || target < 0 || target >= p.length ? -1 : target;
-            batch.at_target[i] = batch.x[std::max(batch.target[i], 0)][i];
-          }
-          run(&batch);
-          const Place result = Program::kWritesRow ? place(p.length) : Place{row, count, 1, 1, 0};
-          result.store(batch.out, p.result, at.out);
-        }
-      });
+// Shares the batches among the threads. Each is loaded, run and stored in turn.
+template <class Passes, int kLength>
+const char* run_batches(const rows::Rows& rows, const rows::Buffers<float>& buffers) {
+  // Where the rows are the columns of several matrices, no batch takes columns from two of them.
+  const int64_t matrix_rows = rows.inner > 1 ? rows.inner : rows.count;
+  const int64_t matrix_batches = ceil_div<int64_t>(matrix_rows, kBlock);
+  const auto run = vectorized<run_batch<Passes, kLength>>();
+  const auto work = [&](int64_t begin, int64_t end) {
+    Batch<kLength> batch{};
+    if constexpr (Passes::kTakesMax)
+      std::fill(batch.x[0] + rows.length * kBlock, batch.x[0] + kLength * kBlock, -INFINITY);
+    for (int64_t index = begin; index < end; ++index) {
+      const int64_t matrix = index / matrix_batches, in_matrix = index % matrix_batches * kBlock;
+      const int64_t row = matrix * matrix_rows + in_matrix;
+      const int64_t count = std::min<int64_t>(kBlock, matrix_rows - in_matrix);
+      const auto layout = [&](int64_t row_stride) -> BatchLayout {
+        if (rows.inner == 1) return {row * row_stride, count, rows.length, row_stride, 1};
+        return {matrix * rows.length * rows.inner + in_matrix, count, rows.length, 1, rows.inner};
+      };
+      layout(rows.input_stride).load(buffers.input, rows.element, batch.x);
+      if constexpr (Passes::kReadsGrad)
+        layout(rows.grad_stride).load(buffers.grad, rows.element, batch.grad);
+      if (buffers.row_grad) std::copy_n(buffers.row_grad + row, count, batch.row_grad);
+      for (int64_t i = 0; buffers.target && i < count; ++i) {
+        const int64_t target = buffers.target[row + i];
+        const bool is_ignored = target == rows.ignore_index || target < 0 || target >= rows.length;
+        batch.target[i] = is_ignored ? -1 : target;
+        batch.target_logit[i] = batch.x[std::max(batch.target[i], 0)][i];
+      }
+      run(&batch);
+      const auto out = Passes::kWritesRow ? layout(rows.length) : BatchLayout{row, count, 1, 1, 0};
+      out.store(batch.out, rows.result, buffers.out);
+    }
+  };
+  return parallel_for(rows.count / matrix_rows * matrix_batches, kBlock * kLength, work);
 }
 
-const char* run_by_length(const rows::Rows& p, const rows::Buffers& at) {
-  return visit_program(p, [&](auto program) -> const char* {
-    using Program = decltype(program);
-    if constexpr (!Program::kNorm && !Program::kVariance) {
-      if (p.length <= 4) return run_batches<Program, 4>(p, at);
-      if (p.length <= 16) return run_batches<Program, 16>(p, at);
-      if (p.length <= 32) return run_batches<Program, 32>(p, at);
+// Chooses the smallest compiled length that holds the rows.
+const char* run_by_length(const rows::Rows& rows, const rows::Buffers<float>& buffers) {
+  return visit_passes(rows, [&](auto passes) -> const char* {
+    using Passes = decltype(passes);
+    if constexpr (!Passes::kNorm && !Passes::kVariance) {
+      if (rows.length <= 4) return run_batches<Passes, 4>(rows, buffers);
+      if (rows.length <= 16) return run_batches<Passes, 16>(rows, buffers);
+      if (rows.length <= 32) return run_batches<Passes, 32>(rows, buffers);
     }
     return kOutOfDate;
   });
 }
 
-const char* run_short_rows(const RowsParams& params, void* const* buffers, void*) {
-  return with_losses_summed<float>(params.rows, {params.rows.places, buffers}, run_by_length);
+const char* launch_short_rows(const RowsParams& params, void* const* addresses, void*) {
+  return with_losses_summed(params.rows, rows::Buffers<float>(addresses), run_by_length);
 }
 
-const RegisterLauncher launcher("short_rows", unpacking<RowsParams, run_short_rows>);
+const RegisterLauncher launcher("short_rows", unpacking<RowsParams, launch_short_rows>);
 
 }  // namespace
 }  // namespace redux::cpu

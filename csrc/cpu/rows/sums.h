@@ -1,4 +1,5 @@
-// The fixed order over floats in memory: along one row, and down many.
+// Sums of floats in memory, in the fixed order of docs/order.md: along one row, and down many rows
+// for the gradients of a norm's parameters. A block is the kBlock elements of cpu/blocks.h.
 #pragma once
 
 #include "common/combiners.h"
@@ -8,25 +9,27 @@
 
 namespace redux::cpu {
 
-constexpr int kTreeStep = 2 * kBlock;
+constexpr int kTreePadding = 2 * kBlock;
 
-// The tree over `count` values. It overwrites them, and more up to a multiple of kTreeStep.
+// Returns the sum of `count` values as one tree, which it builds level by level. It overwrites the
+// values, and what follows them up to a multiple of kTreePadding.
 template <class Real>
-REDUX_INLINE Real tree(Real* values, int count) {
-  if constexpr (Lanewise<Add<Real>>::kExists) {
+REDUX_INLINE Real tree_sum(Real* values, int count) {
+  if constexpr (Lanewise<Add<Real>>::kExists) {  // Vector shuffles make three levels at a time.
     while (count > kBlock) {
-      const int whole = (count + kTreeStep - 1) & -kTreeStep;
-      std::fill(values + count, values + whole, Real(0));
-      count = whole / 8;
+      const int padded_count = (count + kTreePadding - 1) & -kTreePadding;
+      std::fill(values + count, values + padded_count, Real(0));
+      count = padded_count / 8;
       combine_eights<Add<Real>>(reinterpret_cast<char*>(values), count,
                                 reinterpret_cast<char*>(values));
     }
   }
+  // Zeros fill the last block. Each level then adds neighbours, and halves the blocks.
   constexpr int kHalf = kBlock / 2;
   Real* const last = values + (count & -kBlock);
-  if (const int rest = count % kBlock) {
+  if (const int in_last = count % kBlock) {
     for_each_in_block([&](int i) {
-      last[i] = same_bits<Real>(same_bits<Bits<Real>>(last[i]) & -Bits<Real>(i < rest));
+      last[i] = same_bits<Real>(same_bits<Bits<Real>>(last[i]) & -Bits<Real>(i < in_last));
     });
   }
   for (int blocks = padded(count) / kBlock;; blocks = (blocks + 1) / 2) {
@@ -39,15 +42,15 @@ REDUX_INLINE Real tree(Real* values, int count) {
   }
 }
 
-// Here and below, rows are padded to whole blocks.
+// Adds one row to another. Here and below, `width` is a whole number of blocks.
 template <class Real>
 REDUX_INLINE void add_row(const Real* from, Real* to, int64_t width) {
-  for (int64_t at = 0; at < width; at += kBlock)
-    for_each_in_block([&](int i) { to[at + i] += from[at + i]; });
+  for (int64_t start = 0; start < width; start += kBlock)
+    for_each_in_block([&](int i) { to[start + i] += from[start + i]; });
 }
 
-// The tree down rows that arrive one by one. Bit k of their count says that level k holds a
-// subtree.
+// Sums rows as a tree while they arrive one by one. It works like a binary counter: bit k of
+// `count` says that level k holds the sum of 2^k rows.
 template <class Real>
 struct RowStack {
   Real* levels;
@@ -55,7 +58,7 @@ struct RowStack {
 
   static int levels_for(int64_t rows) { return 64 - __builtin_clzll(rows); }
 
-  // Where the caller puts the next row, before `push`.
+  // Returns where the caller must put the next row, before `push`: in the lowest empty level.
   REDUX_INLINE Real* next() const { return levels + __builtin_ctzll(~count) * width; }
 
   REDUX_INLINE void push() {
@@ -64,6 +67,7 @@ struct RowStack {
     ++count;
   }
 
+  // Writes the sum of all the rows to `total`, and leaves the stack empty.
   REDUX_INLINE void drain(Real* total) {
     std::fill_n(total, width, Real(0));
     for (const Real* level = levels; count > 0; count /= 2, level += width) {
@@ -72,7 +76,8 @@ struct RowStack {
   }
 };
 
-// Sums equal subtrees of a column, of which `per_chunk` make a chunk, into the first.
+// Sums `count` rows of equal subtrees into the first row. Each `per_chunk` of them make a chunk,
+// which is a tree, and the chunks are added in turn. Threads share the columns.
 template <class Real>
 const char* sum_subtrees(Real* subtrees, int64_t count, int64_t width, int64_t per_chunk) {
   return parallel_for(width / kBlock, count * kBlock, [=](int64_t begin, int64_t end) {
@@ -80,10 +85,10 @@ const char* sum_subtrees(Real* subtrees, int64_t count, int64_t width, int64_t p
     const auto add = [=](int64_t from, int64_t to) {
       add_row(first + from * width, first + to * width, (end - begin) * kBlock);
     };
-    for (int64_t step = 1; step < per_chunk; step *= 2) {
-      for (int64_t at = 0; at + step < count; at += 2 * step) add(at + step, at);
+    for (int64_t gap = 1; gap < per_chunk; gap *= 2) {
+      for (int64_t row = 0; row + gap < count; row += 2 * gap) add(row + gap, row);
     }
-    for (int64_t at = per_chunk; at < count; at += per_chunk) add(at, 0);
+    for (int64_t row = per_chunk; row < count; row += per_chunk) add(row, 0);
   });
 }
 

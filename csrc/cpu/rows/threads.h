@@ -1,116 +1,135 @@
-// Shares the rows of a row operator among the CPU's threads.
+// The general launcher of the row operators on the CPU. It shares the rows among torch's threads,
+// and each thread takes its rows one by one through the Row of row.h.
 #pragma once
 
 #include "cpu/room.h"
 #include "cpu/rows/columns.h"
 #include "cpu/rows/losses.h"
+#include "cpu/rows/params.h"
 #include "cpu/rows/row.h"
 
 namespace redux::cpu {
 
-// Enough that an odd one out costs a thread little.
+// With this many, one group more or less costs a thread little.
 constexpr int64_t kGroupsPerThread = 16;
-// Longer columns get narrower strips, to stay in the cache.
+// A strip of columns has about this many elements, so that it stays in the cache.
 constexpr int64_t kStripElements = 1 << 18;
 
-// A group is an aligned power of two of rows: a subtree of the parameters' gradients.
+// Threads take whole groups of rows. Where a norm's parameters need gradients, a group is an
+// aligned power of two of rows, so that its sum is a subtree of the fixed order.
 template <class Real>
-struct Job {
-  const rows::Rows& p;
-  const rows::BuffersOf<Real>& at;
-  int64_t group, subtree_width;
-  Real* subtrees;
+struct RowGroups {
+  const rows::Rows& rows;
+  const rows::Buffers<Real>& buffers;
+  int64_t group_rows, subtree_width;
+  Real* subtrees;  // Each group's sum, or null if there are no such gradients.
 };
 
-template <class Program, class In, class Real = typename Program::Real>
-REDUX_INLINE void run_groups(const Job<Real>* job, int64_t begin, int64_t end, Real* room) {
-  Row<Program, In> row(job->p, job->at, room);
-  for (int64_t at = begin; at < end; ++at) {
-    row.run(at * job->group, std::min((at + 1) * job->group, job->p.count),
-            job->subtrees ? job->subtrees + at * job->subtree_width : nullptr);
+// Runs groups `begin` to `end`. `workspace` is this thread's, of the size that Row asks for.
+template <class Passes, class In, class Real = typename Passes::Real>
+REDUX_INLINE void run_groups(const RowGroups<Real>* groups, int64_t begin, int64_t end,
+                             Real* workspace) {
+  Row<Passes, In> row(groups->rows, groups->buffers, workspace);
+  for (int64_t group = begin; group < end; ++group) {
+    row.run(group * groups->group_rows,
+            std::min((group + 1) * groups->group_rows, groups->rows.count),
+            groups->subtrees ? groups->subtrees + group * groups->subtree_width : nullptr);
   }
 }
 
-// Transposes the columns into rows of floats, `stride` apart after the row's own room, and back.
-template <class Program, class Real>
-void run_strip(const Columns& strip, rows::BuffersOf<Real> at, int64_t stride, Real* room) {
-  rows::Rows p = strip.p;
-  Real* const x = room + Row<Program, Real>::room_for(p.length, 1);
+// Transposes a strip of columns into rows of floats, runs those, and transposes the results back.
+// The rows lie `stride` apart in the workspace, after the Row's own part of it.
+template <class Passes, class Real>
+void run_strip(const ColumnStrip& strip, rows::Buffers<Real> buffers, int64_t stride,
+               Real* workspace) {
+  rows::Rows rows = strip.rows;
+  Real* const x = workspace + Row<Passes, Real>::workspace_size(rows.length, 1);
   Real* const grad = x + strip.count * stride;
   Real* const out = grad + strip.count * stride;
-  strip.gather(at.input, x, stride);
-  if constexpr (Program::kReadsGrad) strip.gather(at.grad, grad, stride);
+  strip.gather(buffers.input, x, stride);
+  if constexpr (Passes::kReadsGrad) strip.gather(buffers.grad, grad, stride);
 
-  void* const result = at.out;
-  p.count = strip.count, p.element = kDtype<Real>, p.input_stride = p.grad_stride = stride;
-  at.input = x, at.grad = grad;
-  if (at.row_grad) at.row_grad += strip.first;
-  if (at.target) at.target += strip.first;
-  if constexpr (Program::kWritesRow) {
-    at.out = out, p.result = kDtype<Real>;
+  // From here on, `rows` and `buffers` describe the transposed strip.
+  void* const result = buffers.out;
+  rows.count = strip.count, rows.element = kDtype<Real>;
+  rows.input_stride = rows.grad_stride = stride;
+  buffers.input = x, buffers.grad = grad;
+  if (buffers.row_grad) buffers.row_grad += strip.first;
+  if (buffers.target) buffers.target += strip.first;
+  if constexpr (Passes::kWritesRow) {
+    buffers.out = out, rows.result = kDtype<Real>;
   } else {
-    at.out = static_cast<char*>(result) + strip.first * size_of(p.result);
+    buffers.out = static_cast<char*>(result) + strip.first * size_of(rows.result);
   }
-  const Job<Real> job{p, at, strip.count, 0, nullptr};
-  widest<run_groups<Program, Real>>()(&job, 0, 1, room);
-  if constexpr (Program::kWritesRow) strip.scatter(out, p.length, result);
+  const RowGroups<Real> one_group{rows, buffers, strip.count, 0, nullptr};
+  widest<run_groups<Passes, Real>>()(&one_group, 0, 1, workspace);
+  if constexpr (Passes::kWritesRow) strip.scatter(out, rows.length, result);
 }
 
-template <class Program, class Real>
-const char* run_columns(const rows::Rows& p, const rows::BuffersOf<Real>& at) {
-  int64_t width = std::clamp(kStripElements / p.length, kNarrowestStrip, kWidestStrip);
-  // Whole lines are contiguous.
-  if (p.inner <= kWidestStrip) width = std::max(width - width % p.inner, p.inner);
-  width = std::min(width, p.count);
-  // Odd in blocks, so that a strip's rows do not compete for a few sets of the cache.
-  const int64_t stride = padded(p.length) | kBlock;
-  const auto work = [&](int64_t begin, int64_t end, Real* room) {
+// For a dim that is not the last: threads take strips of columns.
+template <class Passes, class Real>
+const char* run_columns(const rows::Rows& rows, const rows::Buffers<Real>& buffers) {
+  int64_t width = std::clamp(kStripElements / rows.length, kMinStripColumns, kMaxStripColumns);
+  // A strip of whole outers is contiguous.
+  if (rows.inner <= kMaxStripColumns) width = std::max(width - width % rows.inner, rows.inner);
+  width = std::min(width, rows.count);
+  // An odd number of blocks, so that a strip's rows do not compete for a few sets of the cache.
+  const int64_t stride = padded(rows.length) | kBlock;
+  const auto work = [&](int64_t begin, int64_t end, Real* workspace) {
     for (int64_t first = begin * width; first < end * width; first += width) {
-      run_strip<Program>({p, first, std::min(width, p.count - first)}, at, stride, room);
+      const ColumnStrip strip{rows, first, std::min(width, rows.count - first)};
+      run_strip<Passes>(strip, buffers, stride, workspace);
     }
   };
-  const int64_t floats = Row<Program, Real>::room_for(p.length, 1) + 3 * width * stride;
-  return with_room<Real>(ceil_div(p.count, width), width * p.length, floats, work);
+  const int64_t floats = Row<Passes, Real>::workspace_size(rows.length, 1) + 3 * width * stride;
+  return with_room<Real>(ceil_div(rows.count, width), width * rows.length, floats, work);
 }
 
-template <class Program, class Real>
-const char* run_all(const rows::Rows& p, const rows::BuffersOf<Real>& at) {
-  if (p.inner > 1) return run_columns<Program>(p, at);
-  Job<Real> job{p, at, 1, Program::kParameterGrads * padded(p.length), nullptr};
-  const bool sums_rows = at.parameter_grads && p.formula != rows::Formula::kGroupNorm;
+// For contiguous rows: threads take groups of rows, whose parameter gradients are then summed.
+template <class Passes, class Real>
+const char* run_rows(const rows::Rows& rows, const rows::Buffers<Real>& buffers) {
+  // A group norm's Row writes each sample's sums itself.
+  const bool sums_rows = rows.parameter_grads && rows.formula != rows::Formula::kGroupNorm;
+  int64_t group_rows = 1;
   if (sums_rows) {
-    const int64_t most_groups = thread_count() > 1 ? kGroupsPerThread * thread_count() : 1;
-    while (job.group < kChunk && job.group * most_groups < p.count) job.group *= 2;
+    const int64_t max_groups = thread_count() > 1 ? kGroupsPerThread * thread_count() : 1;
+    while (group_rows < kChunk && group_rows * max_groups < rows.count) group_rows *= 2;
   }
-  const int64_t groups = ceil_div(p.count, job.group);
-  const auto subtrees = allocate<Real>(sums_rows ? groups * job.subtree_width : kBlock);
+  const int64_t count = ceil_div(rows.count, group_rows);
+  const int64_t width = Passes::kParameterGrads * padded(rows.length);
+  const auto subtrees = allocate<Real>(sums_rows ? count * width : kBlock);
   if (!subtrees) return kOutOfHostMemory;
-  if (sums_rows) job.subtrees = subtrees.get();
+  const RowGroups<Real> groups{rows, buffers, group_rows, width,
+                               sums_rows ? subtrees.get() : nullptr};
 
-  auto run = widest<run_groups<Program, Real>>();
-  if constexpr (std::is_same_v<Real, float>) {
-    if (p.element == Scalar::kBF16 && p.length >= kBlock)
-      run = widest<run_groups<Program, BFloat16>>();
+  auto run = widest<run_groups<Passes, Real>>();
+  if constexpr (std::is_same_v<Real, float>) {  // Widening a bfloat16 is so cheap that loops do it.
+    if (rows.element == Scalar::kBF16 && rows.length >= kBlock)
+      run = widest<run_groups<Passes, BFloat16>>();
   }
   const char* error = with_room<Real>(
-      groups, job.group * p.length, Row<Program, Real>::room_for(p.length, job.group),
-      [&](int64_t begin, int64_t end, Real* room) { run(&job, begin, end, room); });
+      count, group_rows * rows.length, Row<Passes, Real>::workspace_size(rows.length, group_rows),
+      [&](int64_t begin, int64_t end, Real* workspace) { run(&groups, begin, end, workspace); });
   if (error || !sums_rows) return error;
 
-  error = sum_subtrees(job.subtrees, groups, job.subtree_width, kChunk / job.group);
-  for (int which = 0; which < Program::kParameterGrads; ++which) {
-    std::copy_n(job.subtrees + which * padded(p.length), p.length,
-                at.parameter_grads + which * p.length);
+  error = sum_subtrees(subtrees.get(), count, width, kChunk / group_rows);
+  for (int which = 0; which < Passes::kParameterGrads; ++which) {
+    std::copy_n(&subtrees[which * padded(rows.length)], rows.length,
+                buffers.parameter_grads + which * rows.length);
   }
   return error;
 }
 
+// `Real` is the type of the arithmetic. Returns null, or an error.
 template <class Real>
-const char* run_rows_in(const rows::Rows& p, void* const* buffers) {
-  return with_losses_summed<Real>(p, {p.places, buffers}, [](const auto& each, const auto& at) {
-    return rows::visit_program<Real>(
-        each, [&](auto program) { return run_all<decltype(program)>(each, at); });
-  });
+const char* launch_rows(const RowsParams& params, void* const* addresses, void*) {
+  const auto run = [](const rows::Rows& rows, const rows::Buffers<Real>& buffers) {
+    return rows::visit_passes<Real>(rows, [&](auto passes) {
+      using Passes = decltype(passes);
+      return rows.inner > 1 ? run_columns<Passes>(rows, buffers) : run_rows<Passes>(rows, buffers);
+    });
+  };
+  return with_losses_summed(params.rows, rows::Buffers<Real>(addresses), run);
 }
 
 }  // namespace redux::cpu

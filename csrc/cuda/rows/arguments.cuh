@@ -1,5 +1,5 @@
-// What the row operators' kernels share: their arguments, the numbers that a formula has for each
-// row, and a norm's weight and bias.
+// What the four CUDA row kernels share: their argument, the reading of a norm's weight and bias,
+// and RowBase, which has the parts of a Row (common/rows/formulas.h) that are not passes.
 #pragma once
 
 #include "common/combiners.h"
@@ -14,11 +14,21 @@ constexpr int kMaxRowThreads = 512;
 using Sum = Add<float>;
 using Max = Extreme<float, true>;
 
+// A row kernel's one argument: its parameters, and the addresses of its tensors.
 template <class Params>
 struct RowArgs : Params {
-  rows::Buffers at;
+  rows::Buffers<float> buffers;
 };
 
+// Launches a kernel that takes RowArgs. Returns null, or an error.
+template <class Params>
+const char* launch_row_kernel(const void* kernel, const Params& params, void* const* addresses,
+                              void* stream) {
+  RowArgs<Params> args{params, rows::Buffers<float>(addresses)};
+  return launch(kernel, params.config, &args, stream);
+}
+
+// Calls `visit` with a zero of the float type that `dtype` names.
 template <class Visit>
 REDUX_DEVICE void visit_float(Scalar dtype, Visit visit) {
   if (dtype == Scalar::kF32) return visit(float{});
@@ -26,34 +36,34 @@ REDUX_DEVICE void visit_float(Scalar dtype, Visit visit) {
   visit(BFloat16{});
 }
 
-// A weight or a bias. It has the input's dtype, or float32.
+// Reads a weight or a bias as floats. Its dtype is the input's, which is `In`, or float32.
 template <class In>
 struct Parameter {
   const void* base;  // Null if there is none.
   Scalar dtype;
-  float neutral;
+  float neutral;  // What every column reads if there is none.
 
   REDUX_DEVICE float operator[](int64_t column) const {
     if (base == nullptr) return neutral;
-    return is_wide() ? static_cast<const float*>(base)[column]
-                     : float(static_cast<const In*>(base)[column]);
+    return is_float32() ? static_cast<const float*>(base)[column]
+                        : float(static_cast<const In*>(base)[column]);
   }
 
-  // For a whole, aligned vector of the input.
+  // Reads the values for a whole, aligned vector of the input.
   REDUX_DEVICE void load(float (&values)[kPerVector<In>], int64_t column) const {
     if (base == nullptr) {
 #pragma unroll
       for (float& value : values) value = neutral;
-    } else if (is_wide()) {
+    } else if (is_float32()) {
       load(values, static_cast<const float*>(base) + column);
     } else {
       load(values, static_cast<const In*>(base) + column);
     }
   }
 
-  // The same from any column, of which `count` are left in the row.
+  // Reads as many values one by one, from any column. The row has `count` columns left.
   REDUX_DEVICE void gather(float (&values)[kPerVector<In>], int64_t column, int count) const {
-    const auto from = [&](const auto* address) {
+    const auto read = [&](const auto* address) {
 #pragma unroll
       for (int i = 0; i < kPerVector<In>; ++i) {
         if (i < count) values[i] = address[column + i];
@@ -62,11 +72,11 @@ struct Parameter {
 #pragma unroll
     for (float& value : values) value = neutral;
     if (base == nullptr) return;
-    is_wide() ? from(static_cast<const float*>(base)) : from(static_cast<const In*>(base));
+    is_float32() ? read(static_cast<const float*>(base)) : read(static_cast<const In*>(base));
   }
 
  private:
-  REDUX_DEVICE bool is_wide() const { return sizeof(In) == 4 || dtype == Scalar::kF32; }
+  REDUX_DEVICE bool is_float32() const { return sizeof(In) == 4 || dtype == Scalar::kF32; }
 
   template <class T>
   static REDUX_DEVICE void load(float (&values)[kPerVector<In>], const T* address) {
@@ -79,72 +89,80 @@ struct Parameter {
   }
 };
 
-template <class Program, class In>
-class RowScalars {
+// The base of each kernel's Row class. Every thread has one of those, for the row that it works on.
+// The derived class sets `row_index_`, `in_range_` and `is_leader_`.
+template <class Passes, class In>
+class RowBase {
  public:
-  REDUX_DEVICE int64_t length() const { return p_.length; }
-  REDUX_DEVICE float constant() const { return float(p_.constant); }
-  REDUX_DEVICE float row_grad() const { return at_.row_grad[index_]; }
+  REDUX_DEVICE int64_t length() const { return rows_.length; }
+  REDUX_DEVICE float eps_or_divisor() const { return float(rows_.eps_or_divisor); }
+  REDUX_DEVICE float row_grad() const { return buffers_.row_grad[row_index_]; }
 
-  REDUX_DEVICE float at_column(int64_t column) const {
-    return static_cast<const In*>(at_.input)[index_ * p_.input_stride + column];
+  REDUX_DEVICE float x_at(int64_t column) const {
+    return static_cast<const In*>(buffers_.input)[row_index_ * rows_.input_stride + column];
   }
 
-  REDUX_DEVICE int64_t target() const { return needs_target() ? checked(at_.target[index_]) : -1; }
+  REDUX_DEVICE int64_t target() const {
+    return needs_target() ? checked_target(buffers_.target[row_index_]) : -1;
+  }
 
-  // The rows of a block share its barriers, so they all make the same passes.
-  REDUX_DEVICE bool any(bool condition) const { return __syncthreads_or(present_ && condition); }
+  // The rows of a block share its barriers, so they must all make the same passes.
+  REDUX_DEVICE bool any(bool condition) const { return __syncthreads_or(in_range_ && condition); }
 
-  REDUX_DEVICE void write_one(float value) const {
-    if (!leads_ || !present_) return;
-    visit_float(p_.result,
-                [&](auto zero) { static_cast<decltype(zero)*>(at_.out)[index_] = value; });
+  REDUX_DEVICE void write_scalar(float value) const {
+    if (!is_leader_ || !in_range_) return;
+    visit_float(rows_.result,
+                [&](auto zero) { static_cast<decltype(zero)*>(buffers_.out)[row_index_] = value; });
   }
 
  protected:
-  // Past the row's end, where a formula has a maximum. Its `exp` adds nothing to a sum.
-  static constexpr float kPadding = Program::kTakesMax ? -INFINITY : 0.0f;
+  // The `x` of a column past the row's end. -inf changes no maximum, and its `exp` adds nothing.
+  static constexpr float kPadding = Passes::kTakesMax ? -INFINITY : 0.0f;
 
-  REDUX_DEVICE RowScalars(const rows::Rows& p, const rows::Buffers& at) : p_(p), at_(at) {}
+  REDUX_DEVICE RowBase(const rows::Rows& rows, const rows::Buffers<float>& buffers)
+      : rows_(rows), buffers_(buffers) {}
 
+  // Forward, only the thread that writes the loss needs the target.
   REDUX_DEVICE bool needs_target() const {
-    return Program::kFormula == rows::Formula::kCrossEntropy && (Program::kBackward || leads_);
+    return Passes::kFormula == rows::Formula::kCrossEntropy && (Passes::kBackward || is_leader_);
   }
 
-  REDUX_DEVICE int64_t checked(int64_t target) const {
-    if (target == p_.ignore_index) return -1;
-    if (target >= 0 && target < p_.length) return target;
-    if (leads_ && present_)
+  // Returns the target, or -1 if it is ignored. One that is out of range fails an assertion.
+  REDUX_DEVICE int64_t checked_target(int64_t target) const {
+    if (target == rows_.ignore_index) return -1;
+    if (target >= 0 && target < rows_.length) return target;
+    if (is_leader_ && in_range_)
       __assert_fail("redux::cross_entropy: a target is out of bounds", __FILE__, __LINE__, "");
     return -1;
   }
 
   // The compiler drops the loads of a parameter that a pass does not use.
   REDUX_DEVICE Parameter<In> weight() const {
-    return {Program::kNorm ? at_.weight : nullptr, p_.weight, 1.0f};
+    return {Passes::kNorm ? buffers_.weight : nullptr, rows_.weight, 1.0f};
   }
 
   REDUX_DEVICE Parameter<In> bias() const {
-    return {Program::kNorm && !Program::kBackward ? at_.bias : nullptr, p_.bias, -0.0f};
+    return {Passes::kNorm && !Passes::kBackward ? buffers_.bias : nullptr, rows_.bias, -0.0f};
   }
 
-  const rows::Rows& p_;
-  const rows::Buffers& at_;
-  int64_t index_;
-  // Spare threads run the formula too, so that all reach each shuffle and barrier.
-  bool present_;
-  bool leads_;  // One thread leads each row.
+  const rows::Rows& rows_;
+  const rows::Buffers<float>& buffers_;
+  int64_t row_index_;
+  // False for a spare thread past the last row. It runs the formula too, so that all threads reach
+  // each shuffle and barrier, but it writes nothing.
+  bool in_range_;
+  bool is_leader_;  // One thread of each row writes its scalar result.
 };
 
-// Element by element: NaN if either is. 16-bit ones are compared two at a time.
+// Returns the greater of each pair of elements, or NaN if either is.
 template <class T>
-REDUX_DEVICE Vector greater(Vector a, const Vector& b) {
+REDUX_DEVICE Vector elementwise_max(Vector a, const Vector& b) {
 #if __CUDA_ARCH__ >= 800
-  constexpr bool kInPairs = sizeof(T) == 2;
+  constexpr bool kTwoAtATime = sizeof(T) == 2;
 #else
-  constexpr bool kInPairs = false;
+  constexpr bool kTwoAtATime = false;
 #endif
-  if constexpr (kInPairs) {
+  if constexpr (kTwoAtATime) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if constexpr (std::is_same_v<T, Half>) {
@@ -163,8 +181,9 @@ REDUX_DEVICE Vector greater(Vector a, const Vector& b) {
   }
 }
 
+// Returns the greatest element of a vector, or NaN if it has one.
 template <class T>
-REDUX_DEVICE float greatest(const Vector& vector) {
+REDUX_DEVICE float max_of_vector(const Vector& vector) {
   float values[kPerVector<T>];
 #pragma unroll
   for (int i = 0; i < kPerVector<T>; ++i) values[i] = widened<T>(vector, i);

@@ -1,5 +1,8 @@
-// The row operators down a short dim that is not the last. Threads along x take neighbouring
-// columns, so their loads coalesce, and each holds a run of its column in registers.
+// The row operators down the short columns of an (outer, length, inner) tensor, held in registers.
+//
+// A block is (columns, threads down each). Threads along x take neighbouring columns, so that their
+// loads coalesce. Threads along y take consecutive runs of a column, which are subtrees of the
+// fixed order.
 #include "common/launcher.h"
 #include "cuda/collectives/warp.cuh"
 #include "cuda/rows/arguments.cuh"
@@ -7,163 +10,174 @@
 namespace redux::cuda {
 namespace {
 
-// Its dtypes are chosen at run time: only the loads and stores differ, and the build is shorter.
-template <class Program>
-class Column : public RowScalars<Program, float> {
-  using Scalars = RowScalars<Program, float>;
-  using Scalars::at_, Scalars::index_, Scalars::leads_, Scalars::p_, Scalars::present_;
+// A column as the Row of common/rows/formulas.h. Its dtypes are chosen at run time, since only the
+// loads and stores differ, and the build is then shorter.
+template <class Passes>
+class Column : public RowBase<Passes, float> {
+  using Base = RowBase<Passes, float>;
+  using Base::buffers_, Base::in_range_, Base::is_leader_, Base::row_index_, Base::rows_;
 
-  static constexpr int kPerThread = Program::kReadsGrad ? 16 : 32,
-                       kMostParts = kMaxRowThreads / kWarp;
-  static constexpr int kBatch = 8;  // A short column skips the batches that it does not reach.
+  static constexpr int kRun = Passes::kReadsGrad ? 16 : 32;  // The elements of one thread.
+  static constexpr int kBatch = 8;  // A run skips the batches that lie past the column's end.
+  static constexpr int kMaxWarps = kMaxRowThreads / kWarp;
 
  public:
-  REDUX_DEVICE explicit Column(const RowArgs<ColumnsParams>& args) : Scalars(args.rows, args.at) {
-    const int64_t wanted = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
-    present_ = wanted < p_.count, index_ = present_ ? wanted : p_.count - 1;
-    leads_ = threadIdx.y == 0, first_ = threadIdx.y * kPerThread, left_ = int(p_.length) - first_;
-    const auto [outer, inner] = divide(index_, args.inner);
-    start_ = (outer * p_.length + first_) * p_.inner + inner;
+  REDUX_DEVICE explicit Column(const RowArgs<ColumnsParams>& args) : Base(args.rows, args.buffers) {
+    const int64_t column = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
+    in_range_ = column < rows_.count;
+    row_index_ = in_range_ ? column : rows_.count - 1;
+    is_leader_ = threadIdx.y == 0;
+    first_line_ = threadIdx.y * kRun;
+    lines_left_ = int(rows_.length) - first_line_;
+    const auto [outer, inner] = divide(row_index_, args.inner);
+    run_offset_ = (outer * rows_.length + first_line_) * rows_.inner + inner;
     begin_launch(args);
-    load(x_, at_.input, Scalars::kPadding);
-    if constexpr (Program::kReadsGrad) load(grad_, at_.grad, 0.0f);
+    load(x_, buffers_.input, Base::kPadding);
+    if constexpr (Passes::kReadsGrad) load(grad_, buffers_.grad, 0.0f);
   }
 
-  REDUX_DEVICE float at_column(int64_t column) const {
+  REDUX_DEVICE float x_at(int64_t line) const {
     float value;
-    visit_float(p_.element, [&](auto zero) {
-      value = static_cast<const decltype(zero)*>(at_.input)[start_ + (column - first_) * p_.inner];
+    visit_float(rows_.element, [&](auto zero) {
+      const auto* input = static_cast<const decltype(zero)*>(buffers_.input);
+      value = input[run_offset_ + (line - first_line_) * rows_.inner];
     });
     return value;
   }
 
-  REDUX_DEVICE float max() { return reduce<Max>(combine_tree<Max>(x_)); }
+  REDUX_DEVICE float max() { return across_runs<Max>(combine_tree<Max>(x_)); }
 
   template <class F>
   REDUX_DEVICE float sum(F f) {
-    float totals[kPerThread / kBatch] = {};
+    float totals[kRun / kBatch] = {};
     for_each_batch([&](int first) {
       float values[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         // The padding of a formula with a maximum is -inf, whose `exp` adds nothing.
-        values[i] = Program::kTakesMax || first + i < left_ ? evaluate(f, first + i) : 0;
+        values[i] = Passes::kTakesMax || first + i < lines_left_ ? evaluate(f, first + i) : 0;
       }
       totals[first / kBatch] = combine_tree<Sum>(values);
     });
-    return 0.0f + reduce<Sum>(combine_tree<Sum>(totals));
+    return 0.0f + across_runs<Sum>(combine_tree<Sum>(totals));
   }
 
+  // The cached values take the place of `x`.
   template <class F>
-  REDUX_DEVICE auto keep(F f) {
+  REDUX_DEVICE auto cache(F f) {
     for_each_batch([&](int first) {
 #pragma unroll
       for (int i = first; i < first + kBatch; ++i) x_[i] = evaluate(f, i);
     });
-    return [](const rows::Element& e) { return e.x; };
+    return [](const rows::Element& element) { return element.x; };
   }
 
-  // A formula's last step, so it may overwrite the column.
+  // This is a formula's last pass, so it may overwrite `x`.
   template <class F>
   REDUX_DEVICE void write(F f) {
-    if (!present_) return;
-    keep(f);
-    visit_float(p_.result, [&](auto zero) {
+    if (!in_range_) return;
+    cache(f);
+    visit_float(rows_.result, [&](auto zero) {
       using Out = decltype(zero);
-      for_each_element(static_cast<Out*>(at_.out),
+      for_each_element(static_cast<Out*>(buffers_.out),
                        [&](int i, Out* address) { *address = Out(x_[i]); });
     });
   }
 
  private:
+  // Calls `visit` with the first index of each batch of the run that has any elements.
   template <class Visit>
   REDUX_DEVICE void for_each_batch(Visit visit) const {
 #pragma unroll
-    for (int first = 0; first < kPerThread; first += kBatch) {
-      if (first < left_) visit(first);
+    for (int first = 0; first < kRun; first += kBatch) {
+      if (first < lines_left_) visit(first);
     }
   }
 
+  // Calls `visit(index, address)` for each element of this thread's run in `tensor`.
   template <class T, class Visit>
   REDUX_DEVICE void for_each_element(T* tensor, Visit visit) const {
-    T* const address = tensor + start_;
-    const uint32_t step = p_.inner;
+    T* const address = tensor + run_offset_;
+    const uint32_t stride = rows_.inner;
     for_each_batch([&](int first) {
 #pragma unroll
       for (int i = first; i < first + kBatch; ++i) {
-        if (i < left_) visit(i, address + uint64_t(step) * i);
+        if (i < lines_left_) visit(i, address + uint64_t(stride) * i);
       }
     });
   }
 
-  // All loads are issued before any is converted.
-  REDUX_DEVICE void load(float (&values)[kPerThread], const void* tensor, float padding) const {
-    visit_float(p_.element, [&](auto zero) {
+  // Loads this thread's run. All the loads are issued before any is converted.
+  REDUX_DEVICE void load(float (&values)[kRun], const void* tensor, float padding) const {
+    visit_float(rows_.element, [&](auto zero) {
       using In = decltype(zero);
-      uint32_t words[kPerThread];
+      uint32_t words[kRun];
 #pragma unroll
       for (uint32_t& word : words) word = same_bits<Bits<In>>(In(padding));
       for_each_element(static_cast<const Bits<In>*>(tensor),
                        [&](int i, const Bits<In>* address) { words[i] = *address; });
 #pragma unroll
-      for (int i = 0; i < kPerThread; ++i) values[i] = same_bits<In>(Bits<In>(words[i]));
+      for (int i = 0; i < kRun; ++i) values[i] = same_bits<In>(Bits<In>(words[i]));
     });
   }
 
   template <class F>
   REDUX_DEVICE float evaluate(F f, int i) const {
-    return f(rows::Element{x_[i], Program::kReadsGrad ? grad_[i] : 0, 1, 0, first_, i});
+    return f(rows::Element{x_[i], Passes::kReadsGrad ? grad_[i] : 0, 1, 0, first_line_, i});
   }
 
-  // Down y: within a warp, and then across the parts of the block.
+  // Combines the totals of a column's runs, and returns the result to all its threads. The runs
+  // within one warp are combined by shuffles, and then the column's warps through shared memory.
   template <class Combiner>
-  REDUX_DEVICE float reduce(float subtree) {
-    __shared__ float shared[Program::kMostReductions][kMaxRowThreads];
-    float* const subtrees = shared[reductions_++] + threadIdx.x;
-    const int width = blockDim.x, per_part = width < kWarp ? log2_of(kWarp) - log2_of(width) : 0;
+  REDUX_DEVICE float across_runs(float total) {
+    __shared__ float shared[Passes::kMaxReductions][kMaxRowThreads];
+    float* const warp_totals = shared[reductions_made_++] + threadIdx.x;
+    const int width = blockDim.x;
+    const int log2_runs_per_warp = width < kWarp ? log2_of(kWarp) - log2_of(width) : 0;
 #pragma unroll 1
     for (int offset = width; offset < kWarp; offset *= 2)
-      subtree = Combiner::combine(subtree, shuffle_xor(subtree, offset));
-    const int parts = blockDim.y >> per_part, part = threadIdx.y >> per_part;
-    if (parts == 1) return subtree;
-    if (part << per_part == threadIdx.y) subtrees[part * width] = subtree;
+      total = Combiner::combine(total, shuffle_xor(total, offset));
+    const int warps = blockDim.y >> log2_runs_per_warp, warp = threadIdx.y >> log2_runs_per_warp;
+    if (warps == 1) return total;
+    if (warp << log2_runs_per_warp == threadIdx.y) warp_totals[warp * width] = total;
     __syncthreads();
-    float fours[kMostParts / 4];
+    // Four warps are taken at a time, so that a column with few of them skips the rest.
+    float fours[kMaxWarps / 4];
 #pragma unroll
-    for (int first = 0; first < kMostParts; first += 4) {
+    for (int first = 0; first < kMaxWarps; first += 4) {
       fours[first / 4] = Combiner::identity();
-      if (first >= parts) continue;
+      if (first >= warps) continue;
       float values[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        values[i] = first + i < parts ? subtrees[(first + i) * width] : Combiner::identity();
+        values[i] = first + i < warps ? warp_totals[(first + i) * width] : Combiner::identity();
       fours[first / 4] = combine_tree<Combiner>(values);
     }
     return combine_tree<Combiner>(fours);
   }
 
-  int64_t start_;
-  int first_, left_, reductions_ = 0;
-  float x_[kPerThread], grad_[kPerThread];
+  int64_t run_offset_;           // Of the run's first element in each tensor.
+  int first_line_, lines_left_;  // How many of the column's elements lie before it, and from it on.
+  int reductions_made_ = 0;
+  float x_[kRun], grad_[kRun];
 };
 
-template <class Program>
+template <class Passes>
 __global__ void __launch_bounds__(kMaxRowThreads, 2)
     column_kernel(const __grid_constant__ RowArgs<ColumnsParams> args) {
-  Column<Program> column(args);
-  Program::run(column);
+  Column<Passes> column(args);
+  Passes::run(column);
 }
 
-const char* launch_columns(const ColumnsParams& params, void* const* buffers, void* stream) {
-  const void* kernel = visit_program(params.rows, [](auto program) -> const void* {
-    if constexpr (decltype(program)::kNorm) {
-      return nullptr;  // A norm is over the last dims.
+const char* launch_columns(const ColumnsParams& params, void* const* addresses, void* stream) {
+  const void* kernel = visit_passes(params.rows, [](auto passes) -> const void* {
+    if constexpr (decltype(passes)::kNorm) {
+      return nullptr;  // A norm is always over the last dims.
     } else {
-      return reinterpret_cast<const void*>(column_kernel<decltype(program)>);
+      return reinterpret_cast<const void*>(column_kernel<decltype(passes)>);
     }
   });
-  RowArgs<ColumnsParams> args{params, {params.rows.places, buffers}};
-  return launch(kernel, params.config, &args, stream);
+  return launch_row_kernel(kernel, params, addresses, stream);
 }
 
 const RegisterLauncher launcher("columns", unpacking<ColumnsParams, launch_columns>);

@@ -1,4 +1,5 @@
-// Runs a formula on one of the classes that hold a row, and lists the instances.
+// The kernel that runs a formula on a Row, a LongRow or a Strip (see params.h), and the choice
+// among its instances.
 #pragma once
 
 #include "cuda/rows/long_row.cuh"
@@ -7,40 +8,42 @@
 
 namespace redux::cuda {
 
-template <class Program, class Holder>
+// `Holder` says how the threads share the rows. Its constructor starts to load this thread's first
+// row, and `next` moves on to any further one.
+template <class Passes, class Holder>
 __global__ void __launch_bounds__(kMaxRowThreads, Holder::kBlocksPerMultiprocessor)
     row_kernel(const __grid_constant__ RowArgs<typename Holder::Params> args) {
   Holder row(args);
-  do Program::run(row);
+  do Passes::run(row);
   while (row.next());
 }
 
-template <class Program, class In, class Out>
+template <class Passes, class In, class Out>
 const void* row_kernel_for(RowsKernel kernel) {
   switch (kernel) {
     case RowsKernel::kRow:
-      return reinterpret_cast<const void*>(row_kernel<Program, Row<Program, In, Out>>);
+      return reinterpret_cast<const void*>(row_kernel<Passes, Row<Passes, In, Out>>);
     case RowsKernel::kLongRow:
-      return reinterpret_cast<const void*>(row_kernel<Program, LongRow<Program, In, Out>>);
+      return reinterpret_cast<const void*>(row_kernel<Passes, LongRow<Passes, In, Out>>);
     case RowsKernel::kStrip:
-      return reinterpret_cast<const void*>(row_kernel<Program, Strip<Program, In, Out>>);
+      return reinterpret_cast<const void*>(row_kernel<Passes, Strip<Passes, In, Out>>);
   }
   return nullptr;
 }
 
-// Only a softmax writes rows of another dtype: its forward may widen, and then its backward
-// narrows.
+// Rows are written in the input's dtype, except by the softmaxes. Their forward may widen 16 bits
+// to float32, and their backward then narrows again.
 template <class In>
 const void* find_rows_kernel(RowsKernel kernel, const rows::Rows& rows) {
-  return visit_program(rows, [&](auto program) {
-    using Program = decltype(program);
-    if constexpr (Program::kSoftmax && Program::kBackward && sizeof(In) == 4) {
-      if (rows.result == Scalar::kF16) return row_kernel_for<Program, In, Half>(kernel);
-      if (rows.result == Scalar::kBF16) return row_kernel_for<Program, In, BFloat16>(kernel);
-    } else if constexpr (Program::kSoftmax && !Program::kBackward) {
-      if (rows.result == Scalar::kF32) return row_kernel_for<Program, In, float>(kernel);
+  return visit_passes(rows, [&](auto passes) {
+    using Passes = decltype(passes);
+    if constexpr (Passes::kSoftmax && Passes::kBackward && sizeof(In) == 4) {
+      if (rows.result == Scalar::kF16) return row_kernel_for<Passes, In, Half>(kernel);
+      if (rows.result == Scalar::kBF16) return row_kernel_for<Passes, In, BFloat16>(kernel);
+    } else if constexpr (Passes::kSoftmax && !Passes::kBackward) {
+      if (rows.result == Scalar::kF32) return row_kernel_for<Passes, In, float>(kernel);
     }
-    return row_kernel_for<Program, In, In>(kernel);
+    return row_kernel_for<Passes, In, In>(kernel);
   });
 }
 

@@ -1,6 +1,14 @@
-// A long row at any alignment, held in the shared memory of a block or a cluster. Threads loop over
-// it, so what a reduction costs is spread over far more elements than registers could hold. A row
-// too long even for that is staged again for each pass, a piece at a time.
+// The Row (common/rows/formulas.h) for a long row at any alignment, held in shared memory. Threads
+// loop over it, so the cost of a reduction is shared by far more elements than registers could
+// hold.
+//
+//   row      |  piece of block 0  |  piece of block 1  | ...     the blocks of one cluster
+//   piece    | tile | tile | ...  |                              its warps take tiles in turn
+//   tile     | lane 0 | lane 1 | ... | lane 31 |                 a run of 32 elements for each lane
+//
+// A piece is staged, that is, copied to shared memory, once. A row that is too long even for a
+// cluster is streamed: a lone block stages its pieces in turn, again for each pass. A staged piece
+// keeps its misalignment, so that the copy can move whole vectors.
 #pragma once
 
 #include "cuda/collectives/cluster.cuh"
@@ -9,13 +17,12 @@
 
 namespace redux::cuda {
 
-template <class Program, class In, class Out>
-class LongRow : public RowScalars<Program, In> {
-  using Scalars = RowScalars<Program, In>;
-  using Scalars::at_, Scalars::index_, Scalars::leads_, Scalars::p_, Scalars::present_;
+template <class Passes, class In, class Out>
+class LongRow : public RowBase<Passes, In> {
+  using Base = RowBase<Passes, In>;
+  using Base::buffers_, Base::in_range_, Base::is_leader_, Base::row_index_, Base::rows_;
 
   static constexpr int kSize = sizeof(In), kWidth = kPerVector<In>;
-  // In a sum, a warp takes a tile at a time, and each lane a run of it.
   static constexpr int kRun = 32, kTile = kRun * kWarp, kRunVectors = kRun / kWidth;
 
  public:
@@ -23,228 +30,261 @@ class LongRow : public RowScalars<Program, In> {
   static constexpr int kBlocksPerMultiprocessor = 2;
 
   REDUX_DEVICE explicit LongRow(const RowArgs<Params>& args)
-      : Scalars(args.rows, args.at),
+      : Base(args.rows, args.buffers),
         piece_(args.piece),
-        rows_ahead_(args.rows_ahead),
+        prefetch_rows_(args.prefetch_rows),
         cluster_(args.config.cluster_blocks) {
-    index_ = cluster_.index(), present_ = true, leads_ = cluster_.rank + threadIdx.x == 0;
-    streamed_ = piece_ * cluster_.blocks < p_.length;
+    row_index_ = cluster_.index(), in_range_ = true;
+    is_leader_ = cluster_.rank + threadIdx.x == 0;
+    is_streamed_ = piece_ * cluster_.blocks < rows_.length;
     begin_launch(args);
-    if (this->needs_target()) target_ = at_.target[index_];  // It would queue behind the row.
-    if (!streamed_) begin_staging(cluster_.rank * piece_);
+    // Loaded any later, the target would queue behind the row.
+    if (this->needs_target()) target_ = buffers_.target[row_index_];
+    if (!is_streamed_) begin_staging(cluster_.rank * piece_);
     if (cluster_.blocks == 1) return;
-    for (int i = 0; i < Program::kMostReductions; ++i) {
-      reduction(i).open(Program::kTakesMax && i == 0 ? cluster_.blocks * warps()
-                                                     : tiles(p_.length));
+    // A maximum gets one value from each warp of the cluster, and a sum one from each tile.
+    for (int i = 0; i < Passes::kMaxReductions; ++i) {
+      reduction(i).open(Passes::kTakesMax && i == 0 ? cluster_.blocks * warps()
+                                                    : tiles(rows_.length));
     }
     cluster_.announce_start();
   }
 
   REDUX_DEVICE bool next() const { return false; }
 
-  REDUX_DEVICE int64_t target() const { return this->needs_target() ? this->checked(target_) : -1; }
+  REDUX_DEVICE int64_t target() const {
+    return this->needs_target() ? this->checked_target(target_) : -1;
+  }
 
   REDUX_DEVICE float max() {
-    Vector top = repeated(In(-INFINITY));
+    Vector maxima = repeated(In(-INFINITY));
     for_each_piece([&] {
-      // In aligned vectors, since there is no order. A misaligned piece reaches into one more.
-      const int bytes = tiles(count_) * kTile * kSize, step = kWarp * kVectorBytes;
-      const auto take = [&](int at) { top = greater<In>(top, load_aligned(shared_ + at)); };
-      if (x_ > 0) take(bytes);
+      // A maximum has no order, so it reads aligned vectors. A misaligned piece ends in one more.
+      const int bytes = tiles(piece_length_) * kTile * kSize, warp_bytes = kWarp * kVectorBytes;
+      const auto take = [&](int offset) {
+        maxima = elementwise_max<In>(maxima, load_aligned(shared_ + offset));
+      };
+      if (x_offset_ > 0) take(bytes);
 #pragma unroll 1
-      for (int at = (threadIdx.x / kWarp * kTile + threadIdx.x % kWarp * kWidth) * kSize;
-           at < bytes; at += warps() * kTile * kSize) {
+      for (int offset = (threadIdx.x / kWarp * kTile + threadIdx.x % kWarp * kWidth) * kSize;
+           offset < bytes; offset += warps() * kTile * kSize) {
 #pragma unroll
-        for (int v = 0; v < kRunVectors; ++v) take(at + v * step);
+        for (int vector = 0; vector < kRunVectors; ++vector) take(offset + vector * warp_bytes);
       }
     });
-    const ClusterReduce reduce = reduction(reductions_++);
-    reduce.add(cluster_.rank * warps() + threadIdx.x / kWarp, butterfly<Max>(greatest<In>(top)));
+    const ClusterReduce reduce = reduction(reductions_made_++);
+    reduce.add(cluster_.rank * warps() + threadIdx.x / kWarp,
+               butterfly<Max>(max_of_vector<In>(maxima)));
     return reduce.total<Max, kChunk / kTile>(-INFINITY, cluster_.blocks * warps());
   }
 
   template <class F>
   REDUX_DEVICE float sum(F f) {
-    const ClusterReduce reduce = reduction(reductions_++);
+    const ClusterReduce reduce = reduction(reductions_made_++);
     const int lane = threadIdx.x % kWarp, first_tile = cluster_.rank * (piece_ / kTile);
     // Lanes start at different vectors of their runs, to use different banks. Addition commutes, so
     // the tree is the same under an XOR.
-    const int own = lane * kRun + lane / (8 / kRunVectors) % kRunVectors * kWidth;
+    const int lane_start = lane * kRun + lane / (8 / kRunVectors) % kRunVectors * kWidth;
     float total = 0;
     for_each_piece([&] {
-      with_shift(0, [&](auto shifted) {
+      with_alignment(0, [&](auto misaligned) {
 #pragma unroll 1
-        for (int tile = threadIdx.x / kWarp; tile < tiles(count_); tile += warps()) {
+        for (int tile = threadIdx.x / kWarp; tile < tiles(piece_length_); tile += warps()) {
           float totals[kRunVectors];
 #pragma unroll
-          for (int v = 0; v < kRunVectors; ++v) {
-            const int at = tile * kTile + (own ^ v * kWidth);
+          for (int vector = 0; vector < kRunVectors; ++vector) {
+            const int index = tile * kTile + (lane_start ^ vector * kWidth);
             float values[kWidth];
-            evaluate<shifted>(values, f, 0, at, count_ - at >= kWidth);
-            if (!Program::kTakesMax && count_ - at < kWidth) {
+            evaluate<misaligned>(values, f, 0, index, piece_length_ - index >= kWidth);
+            if (!Passes::kTakesMax && piece_length_ - index < kWidth) {
 #pragma unroll
-              for (int i = 0; i < kWidth; ++i) values[i] = at + i < count_ ? values[i] : 0;
+              for (int i = 0; i < kWidth; ++i)
+                values[i] = index + i < piece_length_ ? values[i] : 0;
             }
-            totals[v] = combine_tree<Sum>(values);
+            totals[vector] = combine_tree<Sum>(values);
           }
           reduce.add(first_tile + tile, butterfly<Sum>(combine_tree<Sum>(totals)));
         }
       });
-      total = reduce.total<Sum, kChunk / kTile>(total, tiles(streamed_ ? count_ : p_.length));
+      total = reduce.total<Sum, kChunk / kTile>(total,
+                                                tiles(is_streamed_ ? piece_length_ : rows_.length));
     });
     return total;
   }
 
-  // Computing it again takes less time than floats would lose by crowding shared memory.
+  // Nothing is cached. Computing again costs less than floats would, by crowding shared memory.
   template <class F>
-  REDUX_DEVICE F keep(F f) const {
+  REDUX_DEVICE F cache(F f) const {
     return f;
   }
 
   template <class F>
   REDUX_DEVICE void write(F f) {
-    write_to(static_cast<Out*>(at_.out) + index_ * p_.length, f);
+    write_to(static_cast<Out*>(buffers_.out) + row_index_ * rows_.length, f);
   }
 
+  // Each row is a group by itself, so its terms are only written out.
   template <class F>
-  REDUX_DEVICE void add_to(int which, F f) {
-    if (!at_.parameter_grads) return;
-    write_to(at_.parameter_grads + (index_ * Program::kParameterGrads + which) * p_.length, f);
+  REDUX_DEVICE void add_parameter_grad(int which, F f) {
+    if (!buffers_.parameter_grads) return;
+    write_to(
+        buffers_.parameter_grads + (row_index_ * Passes::kParameterGrads + which) * rows_.length,
+        f);
   }
 
  private:
   static REDUX_DEVICE int warps() { return blockDim.x / kWarp; }
   static REDUX_DEVICE int tiles(uint32_t elements) { return (elements + kTile - 1) / kTile; }
 
+  // Returns the exchange for one of the formula's reductions. Each has its own memory.
   REDUX_DEVICE ClusterReduce reduction(int which) const {
-    __shared__ ClusterReduce::Memory memory[Program::kMostReductions];
-    // A row's one result is the first block's to write, so the others may leave.
-    const bool is_last = !Program::kWritesRow && which == Program::kMostReductions - 1;
-    return {memory[which], cluster_, is_last ? 1 : cluster_.blocks};
+    __shared__ ClusterReduce::Memory memory[Passes::kMaxReductions];
+    // Only the first block writes a scalar result, so the others need not wait for the last total.
+    const bool only_first_block = !Passes::kWritesRow && which == Passes::kMaxReductions - 1;
+    return {memory[which], cluster_, only_first_block ? 1 : cluster_.blocks};
   }
 
-  // Returns where the piece starts in shared memory.
+  // Starts to copy the piece of one tensor to `offset` in shared memory, and prefetches that of a
+  // later row. Returns the offset of the piece's first element.
   REDUX_DEVICE int stage_piece(const void* tensor, int64_t stride, int offset) const {
     const char* const base = static_cast<const char*>(tensor);
-    const char* const address = base + (index_ * stride + start_) * kSize;
-    stage_many({base, ((p_.count - 1) * stride + p_.length) * kSize}, address, count_ * kSize,
-               shared_ + offset);
-    if (threadIdx.x == 0 && rows_ahead_ && index_ + rows_ahead_ < p_.count &&
-        count_ >= 2 * kWidth) {
-      const char* const later = aligned_down(address + rows_ahead_ * stride * kSize) + kVectorBytes;
-      prefetch_range(later, (count_ / kWidth - 1) * kVectorBytes);
+    const char* const address = base + (row_index_ * stride + piece_start_) * kSize;
+    stage_many({base, ((rows_.count - 1) * stride + rows_.length) * kSize}, address,
+               piece_length_ * kSize, shared_ + offset);
+    if (threadIdx.x == 0 && prefetch_rows_ && row_index_ + prefetch_rows_ < rows_.count &&
+        piece_length_ >= 2 * kWidth) {
+      const char* const later =
+          aligned_down(address + prefetch_rows_ * stride * kSize) + kVectorBytes;
+      prefetch_range(later, (piece_length_ / kWidth - 1) * kVectorBytes);
     }
     return offset + misalignment(address);
   }
 
   REDUX_DEVICE void begin_staging(int64_t start) {
-    start_ = start, count_ = smaller<int64_t>(p_.length - start, piece_), staged_ = false;
-    x_ = stage_piece(at_.input, p_.input_stride, 0);
-    if constexpr (Program::kReadsGrad)
-      grad_ = stage_piece(at_.grad, p_.grad_stride, piece_ * kSize + 2 * kVectorBytes);
+    piece_start_ = start;
+    piece_length_ = smaller<int64_t>(rows_.length - start, piece_);
+    is_staged_ = false;
+    x_offset_ = stage_piece(buffers_.input, rows_.input_stride, 0);
+    if constexpr (Passes::kReadsGrad)
+      grad_offset_ =
+          stage_piece(buffers_.grad, rows_.grad_stride, piece_ * kSize + 2 * kVectorBytes);
   }
 
+  // Waits for the piece. A formula with a maximum reads past both its ends, so those are padded.
   REDUX_DEVICE void end_staging() {
     await_staging();
     cluster_.await_starts();
-    staged_ = true;
-    if (!Program::kTakesMax || (x_ == 0 && count_ % kTile == 0)) return;
+    is_staged_ = true;
+    if (!Passes::kTakesMax || (x_offset_ == 0 && piece_length_ % kTile == 0)) return;
     In* const staged = reinterpret_cast<In*>(shared_);
-    const int head = x_ / kSize;
-    if (int(threadIdx.x) < head) staged[threadIdx.x] = Scalars::kPadding;
+    const int head = x_offset_ / kSize;
+    if (int(threadIdx.x) < head) staged[threadIdx.x] = Base::kPadding;
 #pragma unroll 1
-    for (int at = count_ + threadIdx.x; at < tiles(count_) * kTile + kWidth; at += blockDim.x)
-      staged[head + at] = Scalars::kPadding;
+    for (int index = piece_length_ + threadIdx.x; index < tiles(piece_length_) * kTile + kWidth;
+         index += blockDim.x)
+      staged[head + index] = Base::kPadding;
     __syncthreads();
   }
 
+  // Calls `visit()` with each of this block's pieces in shared memory.
   template <class Visit>
   REDUX_DEVICE void for_each_piece(Visit visit) {
     int64_t start = 0;
 #pragma unroll 1
     do {
-      if (streamed_) __syncthreads(), begin_staging(start);
-      if (!staged_) end_staging();
+      if (is_streamed_) {
+        __syncthreads();
+        begin_staging(start);
+      }
+      if (!is_staged_) end_staging();
       visit();
-    } while (streamed_ && (start += piece_) < p_.length);
+    } while (is_streamed_ && (start += piece_) < rows_.length);
   }
 
-  // Tells `visit` whether the vectors from element `first` on are misaligned in shared memory.
+  // Tells `visit`, as a constant, whether the staged vectors from element `first` are misaligned.
   template <class Visit>
-  REDUX_DEVICE void with_shift(int first, Visit visit) const {
-    const int places = (x_ + first * kSize) | (Program::kReadsGrad ? grad_ + first * kSize : 0);
-    places % kVectorBytes ? visit(std::true_type{}) : visit(std::false_type{});
+  REDUX_DEVICE void with_alignment(int first, Visit visit) const {
+    const int offsets =
+        (x_offset_ + first * kSize) | (Passes::kReadsGrad ? grad_offset_ + first * kSize : 0);
+    offsets % kVectorBytes ? visit(std::true_type{}) : visit(std::false_type{});
   }
 
-  template <bool kShifted>
-  REDUX_DEVICE Vector read(int piece, int at) const {
-    if constexpr (!kShifted) return load_aligned(shared_ + (piece + at * kSize));
+  // Returns the vector that starts `index` elements, which are whole vectors, after byte `offset`
+  // of shared memory. A misaligned one is shifted out of three aligned 8-byte loads.
+  template <bool kMisaligned>
+  REDUX_DEVICE Vector read(int offset, int index) const {
+    if constexpr (!kMisaligned) return load_aligned(shared_ + (offset + index * kSize));
     Words<8> words{};
 #pragma unroll
     for (int i = 0; i < 3; ++i) {
-      const uint2 pair = reinterpret_cast<uint2*>(shared_ + ((piece & -8) + at * kSize))[i];
+      const uint2 pair = reinterpret_cast<uint2*>(shared_ + ((offset & -8) + index * kSize))[i];
       words.word[2 * i] = pair.x, words.word[2 * i + 1] = pair.y;
     }
-    return shifted<In>(words, piece & 7);
+    return shifted<In>(words, offset & 7);
   }
 
-  // For a vector's worth of elements from `first + at`, where `at` is whole vectors. `whole` says
-  // that they are one of the parameters' vectors too.
-  template <bool kShifted, class F>
-  REDUX_DEVICE void evaluate(float (&values)[kWidth], F f, int first, int at, bool whole) const {
-    const Vector x = read<kShifted>(x_ + first * kSize, at);
-    const Vector grad = Program::kReadsGrad ? read<kShifted>(grad_ + first * kSize, at) : x;
-    at += first;
+  // Computes `f` for a vector's worth of elements from `first + index` of the piece, where `index`
+  // is whole vectors. `aligned_parameters` says that they are a whole vector of the weight too.
+  template <bool kMisaligned, class F>
+  REDUX_DEVICE void evaluate(float (&values)[kWidth], F f, int first, int index,
+                             bool aligned_parameters) const {
+    const Vector x = read<kMisaligned>(x_offset_ + first * kSize, index);
+    const Vector grad =
+        Passes::kReadsGrad ? read<kMisaligned>(grad_offset_ + first * kSize, index) : x;
+    index += first;
     float weights[kWidth], biases[kWidth];
-    if (whole) {
-      this->weight().load(weights, start_ + at), this->bias().load(biases, start_ + at);
+    if (aligned_parameters) {
+      this->weight().load(weights, piece_start_ + index);
+      this->bias().load(biases, piece_start_ + index);
     } else {
-      this->weight().gather(weights, start_ + at, count_ - at);
-      this->bias().gather(biases, start_ + at, count_ - at);
+      this->weight().gather(weights, piece_start_ + index, piece_length_ - index);
+      this->bias().gather(biases, piece_start_ + index, piece_length_ - index);
     }
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
       values[i] = f(rows::Element{widened<In>(x, i), widened<In>(grad, i), weights[i], biases[i],
-                                  start_ + at, i});
+                                  piece_start_ + index, i});
     }
   }
 
-  // In the result's own vectors, since nothing here has an order.
+  // Writes `f` of each element to `row`. Nothing here has an order, so the vectors follow the
+  // result's alignment. They cover the piece from `head` to `tail`, and the rest is written singly.
   template <class T, class F>
   REDUX_DEVICE void write_to(T* row, F f) {
     for_each_piece([&] {
-      T* const out = row + start_;
-      const int skew = misalignment(reinterpret_cast<char*>(out)) / sizeof(T);
-      const int head = min(count_, -skew & (kPerVector<T> - 1));
-      const int tail = count_ - ((count_ - head) & (kWidth - 1));
-      with_shift(head, [&](auto shifted) {
-#pragma unroll(Program::kNorm ? 1 : 2)
-        for (int at = threadIdx.x * kWidth; at < tail - head; at += blockDim.x * kWidth) {
+      T* const out = row + piece_start_;
+      const int past_alignment = misalignment(reinterpret_cast<char*>(out)) / sizeof(T);
+      const int head = min(piece_length_, -past_alignment & (kPerVector<T> - 1));
+      const int tail = piece_length_ - ((piece_length_ - head) & (kWidth - 1));
+      with_alignment(head, [&](auto misaligned) {
+#pragma unroll(Passes::kNorm ? 1 : 2)
+        for (int index = threadIdx.x * kWidth; index < tail - head; index += blockDim.x * kWidth) {
           float values[kWidth];
-          evaluate<shifted>(values, f, head, at, head % kWidth == 0);
-          store_words(out + head + at, rounded<T, kWidth>(values));
+          evaluate<misaligned>(values, f, head, index, head % kWidth == 0);
+          store_words(out + head + index, rounded<T, kWidth>(values));
         }
       });
-      const int edge = threadIdx.x + (int(threadIdx.x) < head ? 0 : tail - head);
-      if (edge >= count_) return;
-      const auto staged = [&](int piece) {
-        return float(*reinterpret_cast<In*>(shared_ + piece + edge * kSize));
+      const int single = threadIdx.x + (int(threadIdx.x) < head ? 0 : tail - head);
+      if (single >= piece_length_) return;
+      const auto staged = [&](int offset) {
+        return float(*reinterpret_cast<In*>(shared_ + offset + single * kSize));
       };
-      const int64_t column = start_ + edge;
-      out[edge] = f(rows::Element{staged(x_), Program::kReadsGrad ? staged(grad_) : 0,
-                                  this->weight()[column], this->bias()[column], column, 0});
+      const int64_t column = piece_start_ + single;
+      out[single] =
+          f(rows::Element{staged(x_offset_), Passes::kReadsGrad ? staged(grad_offset_) : 0,
+                          this->weight()[column], this->bias()[column], column, 0});
     });
   }
 
   char* const shared_ = pinned_shared_memory();
-  const int piece_, rows_ahead_;
+  const int piece_, prefetch_rows_;
   const Cluster cluster_;
   int64_t target_;
-  int64_t start_;  // Of the piece in the row,
-  int count_;      // and its elements.
-  int x_, grad_;   // Where its first element lies in shared memory, in bytes.
-  int reductions_ = 0;
-  bool streamed_, staged_;
+  int64_t piece_start_;         // The first column of the present piece.
+  int piece_length_;            // Its elements, which are fewer than `piece_` at the row's end.
+  int x_offset_, grad_offset_;  // Where its first element lies in shared memory, in bytes.
+  int reductions_made_ = 0;
+  bool is_streamed_, is_staged_;
 };
 
 }  // namespace redux::cuda

@@ -1,6 +1,14 @@
-// A row of whole, aligned vectors, held in registers. It has at most two chunks, so its order is
-// one tree. A group of lanes holds a tile of it in stripes: each lane has one vector of each
-// stripe.
+// The Row (common/rows/formulas.h) for rows of whole, aligned vectors that fit in registers.
+//
+// A block is (threads of a row, rows). Each warp of a row holds one contiguous tile of it, and a
+// short row needs only some lanes of one warp. A tile is read in stripes, so that loads coalesce:
+//
+//   row      |              tile of warp 0               |  tile of warp 1  | ...
+//   tile     |  stripe 0  |  stripe 1  | ...             |
+//   stripe   | lane 0 | lane 1 | ...   | lane 31 |          one vector for each lane
+//
+// A row has at most two chunks, so its fixed order is a single tree. Vectors, stripes and tiles are
+// all subtrees of that.
 #pragma once
 
 #include "cuda/collectives/block.cuh"
@@ -8,6 +16,7 @@
 
 namespace redux::cuda {
 
+// A combiner that makes four sums at a time.
 struct SumOfFour {
   using Acc = float4;
   static REDUX_DEVICE Acc identity() { return {0, 0, 0, 0}; }
@@ -16,19 +25,19 @@ struct SumOfFour {
   }
 };
 
-template <class Program, class In, class Out>
-class Row : public RowScalars<Program, In> {
-  using Scalars = RowScalars<Program, In>;
-  using Scalars::at_, Scalars::index_, Scalars::leads_, Scalars::p_, Scalars::present_;
+template <class Passes, class In, class Out>
+class Row : public RowBase<Passes, In> {
+  using Base = RowBase<Passes, In>;
+  using Base::buffers_, Base::in_range_, Base::is_leader_, Base::row_index_, Base::rows_;
 
-  static constexpr int kWidth = kPerVector<In>, kParameterGrads = Program::kParameterGrads;
-  // What fits the registers. `exp` leaves few instructions for a thread's own overhead, so a
-  // formula that keeps no floats takes twice as many 16-bit elements.
-  static constexpr int kStripes = kParameterGrads                          ? 4
-                                  : Program::kReadsGrad                    ? 16 / kWidth
-                                  : Program::kTakesMax && !Program::kKeeps ? 8
-                                                                           : 32 / kWidth;
-  static constexpr int kMostWarps = kMaxRowThreads / kWarp;
+  static constexpr int kWidth = kPerVector<In>, kParameterGrads = Passes::kParameterGrads;
+  // As many vectors as a thread's registers hold. `exp` leaves few instructions for a thread's own
+  // overhead, so a formula that caches no floats takes twice as many 16-bit elements.
+  static constexpr int kStripes = kParameterGrads                            ? 4
+                                  : Passes::kReadsGrad                       ? 16 / kWidth
+                                  : Passes::kTakesMax && !Passes::kCachesExp ? 8
+                                                                             : 32 / kWidth;
+  static constexpr int kMaxWarps = kMaxRowThreads / kWarp;
 
  public:
   using Params = RowParams;
@@ -36,189 +45,214 @@ class Row : public RowScalars<Program, In> {
   static constexpr int kBlocksPerMultiprocessor = kParameterGrads ? 1 : 2;
 
   REDUX_DEVICE explicit Row(const RowArgs<Params>& args)
-      : Scalars(args.rows, args.at), args_(args) {
-    const int lane = threadIdx.x % kWarp, start = (threadIdx.x - lane) * int(args.stripes) * kWidth;
-    lanes_ = smaller(int(blockDim.x), kWarp), first_ = start + lane * kWidth;
-    end_ = smaller(int(p_.length), start + lanes_ * int(args.stripes) * kWidth);
-    leads_ = threadIdx.x == 0;
+      : Base(args.rows, args.buffers), args_(args) {
+    const int lane = threadIdx.x % kWarp;
+    const int tile_start = (threadIdx.x - lane) * int(args.stripes) * kWidth;
+    lanes_ = smaller(int(blockDim.x), kWarp);
+    first_column_ = tile_start + lane * kWidth;
+    tile_end_ = smaller(int(rows_.length), tile_start + lanes_ * int(args.stripes) * kWidth);
+    is_leader_ = threadIdx.x == 0;
     begin_launch(args);
     begin_row();
+    // A norm's backward takes several rows in turn, so it keeps the weight in registers.
 #pragma unroll
-    for (int s = 0; kParameterGrads && s < kStripes; ++s) {
-      if (has(s)) this->weight().load(weights_[s], column(s));
+    for (int stripe = 0; kParameterGrads && stripe < kStripes; ++stripe) {
+      if (has(stripe)) this->weight().load(weights_[stripe], column(stripe));
     }
   }
 
-  // Moves on to this thread's next row, if it has one.
+  // Moves on to this thread's next row, and returns whether it has one.
   REDUX_DEVICE bool next() {
-    if (++step_ < steps()) return begin_row(), true;
-    if (kParameterGrads && at_.parameter_grads && blockDim.y > 1) write_terms_of_block();
+    if (++step_ < steps()) {
+      begin_row();
+      return true;
+    }
+    if (kParameterGrads && buffers_.parameter_grads && blockDim.y > 1) write_block_subtree();
     return false;
   }
 
   REDUX_DEVICE float max() {
-    Vector top = x_[0];
+    Vector maxima = x_[0];
 #pragma unroll
-    for (int s = 1; s < kStripes; ++s) top = greater<In>(top, x_[s]);
-    const float own = greatest<In>(top);
-    return across_warps<Max>(lanes_ == kWarp ? butterfly<Max>(own) : warp_reduce<Max>(own, lanes_));
+    for (int stripe = 1; stripe < kStripes; ++stripe)
+      maxima = elementwise_max<In>(maxima, x_[stripe]);
+    const float thread_max = max_of_vector<In>(maxima);
+    return across_warps<Max>(lanes_ == kWarp ? butterfly<Max>(thread_max)
+                                             : warp_reduce<Max>(thread_max, lanes_));
   }
 
   template <class F>
   REDUX_DEVICE float sum(F f) {
     float totals[kStripes] = {};
-    for_each_stripe(f, [&](int s, auto& values) { totals[s] = combine_tree<Sum>(values); });
+    for_each_stripe(f,
+                    [&](int stripe, auto& values) { totals[stripe] = combine_tree<Sum>(values); });
     if (lanes_ == kWarp) return across_warps<Sum>(warp_reduce_striped<Sum>(totals, threadIdx.x));
     warp_reduce<Sum>(totals, lanes_);
     return 0.0f + combine_tree<Sum>(totals);
   }
 
+  // The cached values take the place of `x`.
   template <class F>
-  REDUX_DEVICE auto keep(F f) {
-    for_each_stripe(f, [&](int s, auto& values) {
+  REDUX_DEVICE auto cache(F f) {
+    for_each_stripe(f, [&](int stripe, auto& values) {
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) kept_[s][i] = values[i];
+      for (int i = 0; i < kWidth; ++i) cached_[stripe][i] = values[i];
     });
-    has_kept_ = true;
-    return [](const rows::Element& e) { return e.x; };
+    has_cached_ = true;
+    return [](const rows::Element& element) { return element.x; };
   }
 
   template <class F>
   REDUX_DEVICE void write(F f) const {
-    if (!present_) return;
-    Out* const out = static_cast<Out*>(at_.out) + index_ * p_.length + first_;
-    for_each_stripe(f, [&](int s, auto& values) {
-      store_words(out + s * lanes_ * kWidth, rounded<Out, kWidth>(values));
+    if (!in_range_) return;
+    Out* const out = static_cast<Out*>(buffers_.out) + row_index_ * rows_.length + first_column_;
+    for_each_stripe(f, [&](int stripe, auto& values) {
+      store_words(out + stripe * lanes_ * kWidth, rounded<Out, kWidth>(values));
     });
   }
 
-  // Shared memory is (level, row of the block, term). Bit k of `step_` says that level k holds the
-  // subtree of some earlier rows. The last step leaves the total in level 0.
+  // Sums the terms of the rows that this thread takes in turn, as a tree. The tree's stack is in
+  // shared memory, as (level, threadIdx.y, parameter, column). Bit k of `step_` says that level k
+  // holds the sum of 2^k earlier rows. The last step leaves the total in level 0, or writes it out
+  // at once if the block has no other rows to add.
   template <class F>
-  REDUX_DEVICE void add_to(int which, F f) const {
-    if (!at_.parameter_grads) return;
-    const int length = p_.length, terms = kParameterGrads * length, level = blockDim.y * terms;
-    float* const bottom = shared_memory<float>() + threadIdx.y * terms + which * length;
-    const bool is_last = step_ + 1 == steps();
-    for_each_stripe(f, [&](int s, auto& values) {
-      // The halves of a vector lie apart, so that neighbouring lanes use neighbouring banks.
-      const int place = column(s) / (kWidth / 4);
-      const auto half = [&](float* base, int i) {
-        return reinterpret_cast<float4*>(base + place + i / 4 * (length / 2));
+  REDUX_DEVICE void add_parameter_grad(int which, F f) const {
+    if (!buffers_.parameter_grads) return;
+    const int length = rows_.length, row_floats = kParameterGrads * length;
+    const int level_floats = blockDim.y * row_floats;
+    float* const bottom = shared_memory<float>() + threadIdx.y * row_floats + which * length;
+    const bool is_last_step = step_ + 1 == steps();
+    for_each_stripe(f, [&](int stripe, auto& values) {
+      // A vector of 16-bit elements makes two float4s. Those lie half a row apart, so that
+      // neighbouring lanes use neighbouring banks.
+      const int offset = column(stripe) / (kWidth / 4);
+      const auto four_at = [&](float* level, int i) {
+        return reinterpret_cast<float4*>(level + offset + i / 4 * (length / 2));
       };
-      if (!present_) {
+      if (!in_range_) {
         asm volatile("");  // Keeps this rare case a branch, in place of a select for each value.
 #pragma unroll
         for (float& value : values) value = 0;
       }
-      float* base = bottom;
+      float* level = bottom;
 #pragma unroll 1
-      for (int held = step_; held & 1; held >>= 1, base += level) {
+      for (int full_levels = step_; full_levels & 1; full_levels >>= 1, level += level_floats) {
 #pragma unroll
         for (int i = 0; i < kWidth; i += 4) {
-          const float4 earlier = *half(base, i);
+          const float4 earlier = *four_at(level, i);
           values[i] += earlier.x, values[i + 1] += earlier.y;
           values[i + 2] += earlier.z, values[i + 3] += earlier.w;
         }
       }
-      if (is_last && blockDim.y == 1) {
-        store_words(subtree() + which * length + column(s), rounded<float, kWidth>(values));
+      if (is_last_step && blockDim.y == 1) {
+        store_words(block_subtree() + which * length + column(stripe),
+                    rounded<float, kWidth>(values));
         return;
       }
 #pragma unroll
       for (int i = 0; i < kWidth; i += 4)
-        *half(is_last ? bottom : base, i) = {values[i], values[i + 1], values[i + 2],
-                                             values[i + 3]};
+        *four_at(is_last_step ? bottom : level, i) = {values[i], values[i + 1], values[i + 2],
+                                                      values[i + 3]};
     });
   }
 
  private:
   REDUX_DEVICE int steps() const { return kParameterGrads ? int(args_.steps) : 1; }
-  REDUX_DEVICE int column(int stripe) const { return first_ + stripe * lanes_ * kWidth; }
-  REDUX_DEVICE bool has(int stripe) const { return column(stripe) < end_; }
-  REDUX_DEVICE float* subtree() const {
-    return at_.parameter_grads + int64_t(blockIdx.x) * 4 * args_.term_vectors.value;
+
+  // Returns the first column of this thread's vector in a stripe.
+  REDUX_DEVICE int column(int stripe) const { return first_column_ + stripe * lanes_ * kWidth; }
+  REDUX_DEVICE bool has(int stripe) const { return column(stripe) < tile_end_; }
+
+  // Returns where this block's sum of the parameters' gradients goes.
+  REDUX_DEVICE float* block_subtree() const {
+    return buffers_.parameter_grads + int64_t(blockIdx.x) * 4 * args_.parameter_grad_vectors.value;
   }
 
+  // Loads the row of this step. Spare threads load the last row.
   REDUX_DEVICE void begin_row() {
-    const int64_t wanted = (int64_t(blockIdx.x) * blockDim.y + threadIdx.y) * steps() + step_;
-    present_ = wanted < p_.count, index_ = present_ ? wanted : p_.count - 1;
-    reductions_ = 0, has_kept_ = false;
-    load(x_, at_.input, p_.input_stride);
-    if constexpr (Program::kReadsGrad) load(grad_, at_.grad, p_.grad_stride);
+    const int64_t row = (int64_t(blockIdx.x) * blockDim.y + threadIdx.y) * steps() + step_;
+    in_range_ = row < rows_.count;
+    row_index_ = in_range_ ? row : rows_.count - 1;
+    reductions_made_ = 0, has_cached_ = false;
+    load(x_, buffers_.input, rows_.input_stride);
+    if constexpr (Passes::kReadsGrad) load(grad_, buffers_.grad, rows_.grad_stride);
   }
 
-  REDUX_DEVICE void load(Vector (&vectors)[kStripes], const void* base, int64_t stride) const {
-    const In* const row = static_cast<const In*>(base) + index_ * stride;
-    const char* address = reinterpret_cast<const char*>(row + first_);
+  // Loads this thread's vectors of one tensor, and prefetches a later row of it.
+  REDUX_DEVICE void load(Vector (&vectors)[kStripes], const void* tensor, int64_t stride) const {
+    const In* const row = static_cast<const In*>(tensor) + row_index_ * stride;
+    const char* address = reinterpret_cast<const char*>(row + first_column_);
     pin(address);
     if (lanes_ == kWarp && has(kStripes - 1)) {  // The usual case, whose offsets are constants.
 #pragma unroll
-      for (int s = 0; s < kStripes; ++s)
-        vectors[s] = load_aligned(address + s * kWarp * kVectorBytes);
+      for (int stripe = 0; stripe < kStripes; ++stripe)
+        vectors[stripe] = load_aligned(address + stripe * kWarp * kVectorBytes);
     } else {
 #pragma unroll
-      for (int s = 0; s < kStripes; ++s) {
-        vectors[s] = repeated(In(Scalars::kPadding));
-        if (has(s)) vectors[s] = load_aligned(address + s * lanes_ * kVectorBytes);
+      for (int stripe = 0; stripe < kStripes; ++stripe) {
+        vectors[stripe] = repeated(In(Base::kPadding));
+        if (has(stripe)) vectors[stripe] = load_aligned(address + stripe * lanes_ * kVectorBytes);
       }
     }
-    const int ahead = step_ + 1 < steps() ? 1 : int(args_.rows_ahead);
-    if (leads_ && ahead && index_ + ahead < p_.count)
-      prefetch_range(row + ahead * stride, int(p_.length) * sizeof(In));
+    const int ahead = step_ + 1 < steps() ? 1 : int(args_.prefetch_rows);
+    if (is_leader_ && ahead && row_index_ + ahead < rows_.count)
+      prefetch_range(row + ahead * stride, int(rows_.length) * sizeof(In));
   }
 
-  // Calls `visit(stripe, values)` for each of this thread's vectors that is in the row.
+  // Calls `visit(stripe, values)` with the values of `f` for each of this thread's vectors.
   template <class F, class Visit>
   REDUX_DEVICE void for_each_stripe(F f, Visit visit) const {
 #pragma unroll
-    for (int s = 0; s < kStripes; ++s) {
-      if (!has(s)) continue;
+    for (int stripe = 0; stripe < kStripes; ++stripe) {
+      if (!has(stripe)) continue;
       float values[kWidth], weights[kWidth], biases[kWidth];
-      if constexpr (!kParameterGrads) this->weight().load(weights, column(s));
-      this->bias().load(biases, column(s));
+      if constexpr (!kParameterGrads) this->weight().load(weights, column(stripe));
+      this->bias().load(biases, column(stripe));
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
-        const float x = has_kept_ ? kept_[s][i] : widened<In>(x_[s], i);
-        const float grad = Program::kReadsGrad ? widened<In>(grad_[s], i) : 0;
-        const float weight = kParameterGrads ? weights_[s][i] : weights[i];
-        values[i] = f(rows::Element{x, grad, weight, biases[i], column(s), i});
+        const float x = has_cached_ ? cached_[stripe][i] : widened<In>(x_[stripe], i);
+        const float grad = Passes::kReadsGrad ? widened<In>(grad_[stripe], i) : 0;
+        const float weight = kParameterGrads ? weights_[stripe][i] : weights[i];
+        values[i] = f(rows::Element{x, grad, weight, biases[i], column(stripe), i});
       }
-      visit(s, values);
+      visit(stripe, values);
     }
   }
 
+  // Combines the totals of a row's warps, and returns the result to all their threads.
   template <class Combiner>
-  REDUX_DEVICE float across_warps(float subtree) {
-    // Each reduction has its own, so that none waits for the one before to be read. The next row
-    // finds it free, since a norm's backward has at least two.
-    __shared__ float subtrees[Program::kMostReductions][kMostWarps];
-    const int reduction = reductions_++, warps = blockDim.x / kWarp;
+  REDUX_DEVICE float across_warps(float total) {
+    // Each reduction has its own array, so that none waits for the one before to be read. The next
+    // row finds it free, since a norm's backward makes at least two reductions.
+    __shared__ float warp_totals[Passes::kMaxReductions][kMaxWarps];
+    const int reduction = reductions_made_++, warps = blockDim.x / kWarp;
     if (warps > 1)
-      subtree =
-          block_tree<Combiner, kMostWarps>(subtree, subtrees[reduction] + threadIdx.y * warps);
-    return Combiner::combine(Combiner::identity(), subtree);
+      total = block_tree<Combiner, kMaxWarps>(total, warp_totals[reduction] + threadIdx.y * warps);
+    return Combiner::combine(Combiner::identity(), total);
   }
 
-  REDUX_DEVICE void write_terms_of_block() const {
+  // Sums level 0 of the stack over threadIdx.y, and writes that out with its columns in order.
+  REDUX_DEVICE void write_block_subtree() const {
     float* const totals = shared_memory<float>();
-    reduce_columns<SumOfFour>(shared_memory<float4>(), blockDim.y, args_.term_vectors);
-    const int length = p_.length, threads = blockDim.x * blockDim.y;
+    reduce_columns<SumOfFour>(shared_memory<float4>(), blockDim.y, args_.parameter_grad_vectors);
+    const int length = rows_.length, threads = blockDim.x * blockDim.y;
 #pragma unroll 1
-    for (int at = 4 * (threadIdx.y * blockDim.x + threadIdx.x); at < kParameterGrads * length;
-         at += 4 * threads) {
-      const int first = at < length ? 0 : length, in_row = at - first;
-      const int place = in_row / kWidth * 4 + in_row % kWidth / 4 * (length / 2);
-      store_aligned(subtree() + at, load_aligned(reinterpret_cast<char*>(totals + first + place)));
+    for (int index = 4 * (threadIdx.y * blockDim.x + threadIdx.x); index < kParameterGrads * length;
+         index += 4 * threads) {
+      const int parameter_start = index < length ? 0 : length, in_row = index - parameter_start;
+      const int offset = in_row / kWidth * 4 + in_row % kWidth / 4 * (length / 2);
+      store_aligned(block_subtree() + index,
+                    load_aligned(reinterpret_cast<char*>(totals + parameter_start + offset)));
     }
   }
 
   const Params& args_;
-  int lanes_, first_, end_;  // This thread's first column, and the end of its warp's tile.
-  int step_ = 0, reductions_;
-  bool has_kept_;
+  int lanes_;  // How many lanes of this warp share the row.
+  int first_column_, tile_end_;
+  int step_ = 0, reductions_made_;
+  bool has_cached_;
   Vector x_[kStripes], grad_[kStripes];
-  float kept_[kStripes][kWidth] = {}, weights_[kStripes][kWidth];
+  float cached_[kStripes][kWidth] = {}, weights_[kStripes][kWidth];
 };
 
 }  // namespace redux::cuda

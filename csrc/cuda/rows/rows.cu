@@ -1,12 +1,15 @@
+// The launchers of the three kernels in kernel.cuh, whose code is compiled in instances/.
 #include "common/launcher.h"
 #include "cuda/rows/arguments.cuh"
 
 namespace redux::cuda {
 namespace {
 
-constexpr int kStaticSharedBytes = 5 << 10;  // No kernel declares more.
+constexpr int kStaticSharedBytes = 5 << 10;  // No row kernel declares more.
+// A kernel must ask for more than these.
+constexpr int kDefaultSharedBytes = 48 << 10, kPortableClusterBlocks = 8;
 
-// Always all that a block may have, since other threads launch the same kernel with other sizes.
+// Asks for all that a block may have, since other threads launch the same kernel with other sizes.
 void allow_all_shared_memory(const void* kernel) {
   int device = 0, bytes = 0;
   cudaGetDevice(&device);
@@ -16,17 +19,18 @@ void allow_all_shared_memory(const void* kernel) {
 }
 
 template <class Params, RowsKernel kKernel>
-const char* launch_rows(const Params& params, void* const* buffers, void* stream) {
+const char* launch_rows(const Params& params, void* const* addresses, void* stream) {
   const rows::Rows& rows = params.rows;
   const void* kernel = rows.element == Scalar::kF16    ? find_rows_kernel<Half>(kKernel, rows)
                        : rows.element == Scalar::kBF16 ? find_rows_kernel<BFloat16>(kKernel, rows)
                                                        : find_rows_kernel<float>(kKernel, rows);
-  if (params.config.cluster_blocks > 8) {
+  if (params.config.cluster_blocks > kPortableClusterBlocks) {
     cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
   }
-  if (params.config.shared_bytes + kStaticSharedBytes > 48 << 10) allow_all_shared_memory(kernel);
-  RowArgs<Params> args{params, {rows.places, buffers}};
-  return launch(kernel, params.config, &args, stream);
+  if (params.config.shared_bytes + kStaticSharedBytes > kDefaultSharedBytes) {
+    allow_all_shared_memory(kernel);
+  }
+  return launch_row_kernel(kernel, params, addresses, stream);
 }
 
 template <class Params, RowsKernel kKernel>

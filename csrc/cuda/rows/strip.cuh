@@ -1,7 +1,16 @@
-// Many columns of an (outer, length, inner) tensor, held in shared memory. Short rows that are not
-// whole vectors are the case of an inner of 1. Vectors move the data, and threads read it back by
-// elements, a run of a column each. Long columns are shared by a cluster; past that, they are
-// staged again for each pass.
+// The Row (common/rows/formulas.h) for many columns of an (outer, length, inner) tensor, held in
+// shared memory. Short rows that are not whole vectors are the case of an `inner` of 1. The data is
+// staged, that is, copied to shared memory, in vectors, and threads read it back by elements.
+//
+//   outer   one (length, inner) matrix. A line is one row of it.
+//   strip   some neighbouring columns of one outer. A block takes a strip, or several whole outers.
+//   piece   the lines that a block stages at a time
+//   run     32 lines of one column, which one thread takes, in batches of 8
+//
+// The blocks of a cluster share long columns, a piece to each. Columns that are too long even for
+// that are streamed: staged again for each pass. The cluster then moves down them in rounds, and in
+// each round every block takes several pieces in turn. A run, a piece and a block's share of a
+// round are all subtrees of the fixed order.
 #pragma once
 
 #include "cuda/collectives/block.cuh"
@@ -11,21 +20,22 @@
 
 namespace redux::cuda {
 
-constexpr int kMostSubtrees = 16;  // A block's pieces, or a cluster's blocks.
+constexpr int kMaxSubtrees = 16;  // A block's pieces in one round, or a cluster's blocks.
 
-// Adds to `total` the subtrees that lie `stride` apart. `per_chunk` of them make a chunk.
+// Returns `total` combined with `count` subtrees that lie `stride` floats apart, from byte `offset`
+// of shared memory. Each `per_chunk` of them make a chunk, and the chunks are added in turn.
 template <class Combiner>
 __device__ __noinline__ float add_subtrees(float total, int offset, int count, int stride,
                                            int per_chunk) {
   const float* const subtrees = reinterpret_cast<float*>(shared_memory<char>() + offset);
-  float values[kMostSubtrees];
+  float values[kMaxSubtrees];
 #pragma unroll
-  for (int i = 0; i < kMostSubtrees; ++i)
+  for (int i = 0; i < kMaxSubtrees; ++i)
     values[i] = i < count ? subtrees[i * stride] : Combiner::identity();
 #pragma unroll
-  for (int gap = 1; gap < kMostSubtrees; gap *= 2) {
+  for (int gap = 1; gap < kMaxSubtrees; gap *= 2) {
 #pragma unroll
-    for (int i = 0; i < kMostSubtrees && gap < per_chunk; i += 2 * gap) {
+    for (int i = 0; i < kMaxSubtrees && gap < per_chunk; i += 2 * gap) {
       values[i] = Combiner::combine(values[i], values[i + gap]);
       values[i + gap] = Combiner::identity();
     }
@@ -35,7 +45,8 @@ __device__ __noinline__ float add_subtrees(float total, int offset, int count, i
   return total;
 }
 
-// Each pass may stage, so this is kept out of line.
+// Starts to copy evenly spaced ranges to byte `offset` of shared memory. Every pass may stage, so
+// this is kept out of line.
 static __device__ __noinline__ void stage_ranges(Bounds tensor, const char* address, Ranges ranges,
                                                  SmallDivisor threads_per_range, int offset) {
   char* const staged = shared_memory<char>() + offset;
@@ -44,18 +55,17 @@ static __device__ __noinline__ void stage_ranges(Bounds tensor, const char* addr
   stage(tensor, address, ranges, threads_per_range, staged);
 }
 
-template <class Program, class In, class Out>
-class Strip : public RowScalars<Program, In> {
-  using Scalars = RowScalars<Program, In>;
-  using Scalars::at_, Scalars::index_, Scalars::leads_, Scalars::p_, Scalars::present_;
+template <class Passes, class In, class Out>
+class Strip : public RowBase<Passes, In> {
+  using Base = RowBase<Passes, In>;
+  using Base::buffers_, Base::in_range_, Base::is_leader_, Base::row_index_, Base::rows_;
 
   static constexpr int kSize = sizeof(In), kBatch = 8, kRun = 4 * kBatch;
-  static constexpr int kParameterGrads = Program::kParameterGrads;
+  static constexpr int kParameterGrads = Passes::kParameterGrads;
 
-  // In bytes of shared memory.
-  struct Staged {
-    int first;  // The thread's column.
-    int step;   // From line to line.
+  // Where this thread's column of one tensor lies in shared memory, in bytes.
+  struct StagedColumn {
+    int offset, line_stride;
   };
 
  public:
@@ -63,39 +73,45 @@ class Strip : public RowScalars<Program, In> {
   static constexpr int kBlocksPerMultiprocessor = 2;
 
   REDUX_DEVICE explicit Strip(const RowArgs<Params>& args)
-      : Scalars(args.rows, args.at),
+      : Base(args.rows, args.buffers),
         args_(args),
-        cluster_(Program::kNorm ? 1 : args.config.cluster_blocks) {
+        cluster_(Passes::kNorm ? 1 : args.config.cluster_blocks) {
     const auto [outer, strip] = divide(int64_t(cluster_.index()), args.strips);
     first_outer_ = outer * args.outers, first_column_ = strip * args.across.value;
     outers_ = smaller(args.outers, args.all_outers - first_outer_);
-    columns_ = smaller(args.across.value, p_.inner - first_column_);
+    columns_ = smaller(args.across.value, rows_.inner - first_column_);
     begin_launch(args);
     if (!is_streamed()) begin_staging(cluster_.rank * args.piece);
-    if constexpr (Program::kNorm) stage_parameters();
-    locate();
+    if constexpr (Passes::kNorm) stage_parameters();
+    choose_column();
     if (cluster_.blocks > 1) sync_cluster();
   }
 
+  // Moves on to this thread's next column, and returns whether it has one. After the last, the
+  // block sums its rows' terms of a norm's parameter gradients, and writes that subtree.
   REDUX_DEVICE bool next() {
-    if (++step_ < int(args_.steps)) return locate(), true;
-    if (kParameterGrads && at_.parameter_grads) {
-      float* const terms = floats(args_.memory.terms);
-      reduce_columns<Sum>(terms, outers_, args_.terms);
+    if (++step_ < int(args_.steps)) {
+      choose_column();
+      return true;
+    }
+    if (kParameterGrads && buffers_.parameter_grads) {
+      float* const terms = floats(args_.memory.parameter_grads);
+      reduce_columns<Sum>(terms, outers_, args_.parameter_grad_floats);
 #pragma unroll 1
-      for (int at = threadIdx.x; at < int(args_.terms.value); at += blockDim.x)
-        at_.parameter_grads[blockIdx.x * args_.terms.value + at] = terms[at];
+      for (int i = threadIdx.x; i < int(args_.parameter_grad_floats.value); i += blockDim.x)
+        buffers_.parameter_grads[blockIdx.x * args_.parameter_grad_floats.value + i] = terms[i];
     }
     return false;
   }
 
-  REDUX_DEVICE float at_column(int64_t line) const {
-    const int64_t first = (first_outer_ + outer_) * outer_stride(p_.input_stride) + first_column_;
-    return static_cast<const In*>(at_.input)[first + line * p_.inner + column_];
+  REDUX_DEVICE float x_at(int64_t line) const {
+    const int64_t first =
+        (first_outer_ + outer_) * outer_stride(rows_.input_stride) + first_column_;
+    return static_cast<const In*>(buffers_.input)[first + line * rows_.inner + column_];
   }
 
   REDUX_DEVICE float max() {
-    return reduce<Max>([](const rows::Element& e) { return e.x; });
+    return reduce<Max>([](const rows::Element& element) { return element.x; });
   }
 
   template <class F>
@@ -104,28 +120,30 @@ class Strip : public RowScalars<Program, In> {
   }
 
   template <class F>
-  REDUX_DEVICE F keep(F f) const {
-    return f;
+  REDUX_DEVICE F cache(F f) const {
+    return f;  // Nothing is cached.
   }
 
-  // Whole outers go through shared memory, where a warp's elements would lie far apart.
+  // A strip's lines are written directly. In whole outers a warp's elements would lie far apart, so
+  // those are collected in shared memory, and stored in vectors after the last step.
   template <class F>
   REDUX_DEVICE void write(F f) {
     for_each_piece([&] {
-      Out* const out = static_cast<Out*>(at_.out) + (first_outer_ * p_.length + start_) * p_.inner +
-                       first_column_;
+      Out* const out = static_cast<Out*>(buffers_.out) +
+                       (first_outer_ * rows_.length + first_line_) * rows_.inner + first_column_;
       Out* const staged = reinterpret_cast<Out*>(shared_memory<char>() + int(args_.memory.out) +
                                                  misalignment(reinterpret_cast<char*>(out)));
-      const int each = lines_ * int(args_.across.value);
-      store((is_strip() ? out : staged + outer_ * each) + column_, p_.inner, f);
-      if (!is_strip() && step_ + 1 == int(args_.steps)) unstage(out, staged, outers_ * each);
+      const int outer_size = lines_ * int(args_.across.value);
+      store((is_strip() ? out : staged + outer_ * outer_size) + column_, rows_.inner, f);
+      if (!is_strip() && step_ + 1 == int(args_.steps)) unstage(out, staged, outers_ * outer_size);
     });
   }
 
+  // Leaves this row's terms in shared memory, for `next` to sum.
   template <class F>
-  REDUX_DEVICE void add_to(int which, F f) const {
-    if (!at_.parameter_grads) return;
-    store(floats(args_.memory.terms) + (outer_ * kParameterGrads + which) * lines_, 1, f);
+  REDUX_DEVICE void add_parameter_grad(int which, F f) const {
+    if (!buffers_.parameter_grads) return;
+    store(floats(args_.memory.parameter_grads) + (outer_ * kParameterGrads + which) * lines_, 1, f);
   }
 
  private:
@@ -133,61 +151,68 @@ class Strip : public RowScalars<Program, In> {
     return reinterpret_cast<float*>(shared_memory<char>() + offset);
   }
 
-  // A norm has only short rows.
-  REDUX_DEVICE bool is_strip() const { return !Program::kNorm && int(args_.strips.shift) > 0; }
-  REDUX_DEVICE bool is_streamed() const { return !Program::kNorm && int(args_.visits) > 1; }
+  // A norm comes here only with short rows, so its kernels leave out both these cases.
+  REDUX_DEVICE bool is_strip() const { return !Passes::kNorm && int(args_.strips.shift) > 0; }
+  REDUX_DEVICE bool is_streamed() const { return !Passes::kNorm && int(args_.visits) > 1; }
 
-  REDUX_DEVICE int64_t outer_stride(int64_t of_rows) const {
-    return p_.inner > 1 ? p_.length * p_.inner : of_rows;
+  REDUX_DEVICE int64_t outer_stride(int64_t row_stride) const {
+    return rows_.inner > 1 ? rows_.length * rows_.inner : row_stride;
   }
 
-  // Threads go across an outer first, then down it.
-  REDUX_DEVICE void locate() {
-    const auto [line, column] = divide(int(step_ * blockDim.x + threadIdx.x), args_.across);
-    const auto [outer, run] = divide(line, args_.down);
-    present_ = outer < outers_ && column < columns_, leads_ = run + cluster_.rank == 0;
-    outer_ = present_ ? outer : 0, column_ = present_ ? column : 0, first_run_ = run;
-    index_ = (first_outer_ + outer_) * p_.inner + first_column_ + column_;
-    // Runs start at different elements, to use different banks. Addition commutes, so the tree is
-    // the same under an XOR.
+  // Finds this thread's column and first run for this step. Threads are (outer, run, column).
+  REDUX_DEVICE void choose_column() {
+    const auto [outer_and_run, column] =
+        divide(int(step_ * blockDim.x + threadIdx.x), args_.across);
+    const auto [outer, run] = divide(outer_and_run, args_.down);
+    in_range_ = outer < outers_ && column < columns_, is_leader_ = run + cluster_.rank == 0;
+    outer_ = in_range_ ? outer : 0, column_ = in_range_ ? column : 0, first_run_ = run;
+    row_index_ = (first_outer_ + outer_) * rows_.inner + first_column_ + column_;
+    // Runs start at different lines, to use different banks: a thread takes line i ^ rotation_ in
+    // place of line i. Addition commutes, so the tree is the same under an XOR.
     rotation_ = (outer * int(args_.rotation_per_outer) + run) & int(args_.rotation_mask);
   }
 
-  // Returns where the first element lies in shared memory.
-  REDUX_DEVICE int stage_piece(const void* tensor, int64_t of_rows, int pitch, int offset) const {
+  // Starts to copy the piece of one tensor to `offset` in shared memory. Returns the offset of the
+  // piece's first element.
+  REDUX_DEVICE int stage_piece(const void* tensor, int64_t row_stride, int pitch,
+                               int offset) const {
     const char* const base = static_cast<const char*>(tensor);
-    const int64_t stride = outer_stride(of_rows) * kSize, line = p_.inner * kSize;
+    const int64_t outer_bytes = outer_stride(row_stride) * kSize, line_bytes = rows_.inner * kSize;
     const char* const address =
-        base + first_outer_ * stride + start_ * line + first_column_ * kSize;
-    const int bytes = lines_ * line;
-    const Ranges ranges = is_strip() ? Ranges{lines_, columns_ * kSize, line, pitch}
-                                     : Ranges{outers_, bytes, outers_ > 1 ? stride : bytes, pitch};
+        base + first_outer_ * outer_bytes + first_line_ * line_bytes + first_column_ * kSize;
+    const int bytes = lines_ * line_bytes;
+    const Ranges ranges = is_strip()
+                              ? Ranges{lines_, columns_ * kSize, line_bytes, pitch}
+                              : Ranges{outers_, bytes, outers_ > 1 ? outer_bytes : bytes, pitch};
     if (lines_ > 0) {
-      stage_ranges({base, (args_.all_outers - 1) * stride + p_.length * line}, address, ranges,
-                   args_.threads_per_range, offset);
+      stage_ranges({base, (args_.all_outers - 1) * outer_bytes + rows_.length * line_bytes},
+                   address, ranges, args_.threads_per_range, offset);
     }
     return offset + misalignment(address);
   }
 
-  REDUX_DEVICE void begin_staging(int64_t start) {
-    start_ = smaller(start, p_.length), lines_ = smaller(p_.length - start_, args_.piece);
-    staged_ = false;
+  // Starts to stage the piece from this line on. Past the columns' end, a piece has no lines.
+  REDUX_DEVICE void begin_staging(int64_t line) {
+    first_line_ = smaller(line, rows_.length);
+    lines_ = smaller(rows_.length - first_line_, args_.piece);
+    is_staged_ = false;
     const StripMemory& memory = args_.memory;
-    x_ = stage_piece(at_.input, p_.input_stride, memory.input_pitch, 0);
-    if constexpr (Program::kReadsGrad)
-      grad_ = stage_piece(at_.grad, p_.grad_stride, memory.grad_pitch, memory.grad);
+    x_offset_ = stage_piece(buffers_.input, rows_.input_stride, memory.input_pitch, 0);
+    if constexpr (Passes::kReadsGrad)
+      grad_offset_ = stage_piece(buffers_.grad, rows_.grad_stride, memory.grad_pitch, memory.grad);
   }
 
   REDUX_DEVICE void stage_parameters() const {
     float* const weights = floats(args_.memory.parameters);
 #pragma unroll 1
-    for (int at = threadIdx.x; at < lines_; at += blockDim.x) {
-      weights[at] = this->weight()[at];
-      if constexpr (kHasBias) weights[lines_ + at] = this->bias()[at];
+    for (int line = threadIdx.x; line < lines_; line += blockDim.x) {
+      weights[line] = this->weight()[line];
+      if constexpr (Passes::kReadsBias) weights[lines_ + line] = this->bias()[line];
     }
   }
 
-  // The cluster moves down the columns in rounds. `visit` runs as often in each of its blocks.
+  // Calls `visit()` with each of this block's pieces in shared memory. Every block of the cluster
+  // makes the same number of visits.
   template <class Visit>
   REDUX_DEVICE void for_each_piece(Visit visit) {
     visit_ = 0;
@@ -200,163 +225,179 @@ class Strip : public RowScalars<Program, In> {
             (int64_t(visit_ - in_round) * cluster_.blocks + cluster_.rank * pieces + in_round) *
             args_.piece);
       }
-      if (!staged_) await_staging(), staged_ = true;
+      if (!is_staged_) {
+        await_staging();
+        is_staged_ = true;
+      }
       visit();
     } while (is_streamed() && ++visit_ < int(args_.visits));
   }
 
-  REDUX_DEVICE Staged column_of(int first, int pitch) const {
-    return {first + outer_ * pitch + column_ * kSize, is_strip() ? pitch : int(p_.inner) * kSize};
+  REDUX_DEVICE StagedColumn staged_column(int offset, int pitch) const {
+    return {offset + outer_ * pitch + column_ * kSize,
+            is_strip() ? pitch : int(rows_.inner) * kSize};
   }
 
-  REDUX_DEVICE int place(int i) const { return i ^ (rotation_ & (kBatch - 1)); }
+  // The two halves of the rotation: the first line of a run's batch, and a line within a batch.
+  REDUX_DEVICE int batch_start(int run, int line) const {
+    return run * kRun + (line ^ (rotation_ & -kBatch));
+  }
+  REDUX_DEVICE int rotated(int i) const { return i ^ (rotation_ & (kBatch - 1)); }
 
-  // For the batch of lines from `first`. Those past the end get the padding.
+  // Computes `f` for the batch from line `first`, in rotated order. Past the end, it gets padding.
   template <class F>
   REDUX_DEVICE void evaluate(float (&values)[kBatch], F f, int first) const {
-    const Staged x = column_of(x_, args_.memory.input_pitch);
-    const Staged grad = Program::kReadsGrad ? column_of(grad_, args_.memory.grad_pitch) : x;
+    const StagedColumn x = staged_column(x_offset_, args_.memory.input_pitch);
+    const StagedColumn grad =
+        Passes::kReadsGrad ? staged_column(grad_offset_, args_.memory.grad_pitch) : x;
     const float* const weights = floats(args_.memory.parameters) + first;
     rows::Element elements[kBatch];
     const auto load = [&](int i) {
-      const auto read = [&](Staged from) {
-        const char* const line = shared_memory<char>() + (from.first + first * from.step);
-        return float(*reinterpret_cast<const In*>(line + place(i) * from.step));
+      const auto read = [&](StagedColumn from) {
+        const char* const batch = shared_memory<char>() + (from.offset + first * from.line_stride);
+        return float(*reinterpret_cast<const In*>(batch + rotated(i) * from.line_stride));
       };
       elements[i].x = read(x), elements[i].grad = read(grad);
-      if constexpr (Program::kNorm) elements[i].weight = weights[place(i)];
-      if constexpr (kHasBias) elements[i].bias = weights[lines_ + place(i)];
+      if constexpr (Passes::kNorm) elements[i].weight = weights[rotated(i)];
+      if constexpr (Passes::kReadsBias) elements[i].bias = weights[lines_ + rotated(i)];
     };
 #pragma unroll
     for (int i = 0; i < kBatch; ++i)
-      elements[i] = {Scalars::kPadding, 0, 1, 0, start_ + first, place(i)};
-    if (first + kBatch <= lines_) {
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) load(i);
-    } else {
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (place(i) < lines_ - first) load(i);
-      }
-    }
+      elements[i] = {Base::kPadding, 0, 1, 0, first_line_ + first, rotated(i)};
+    for_each_in_batch(first, load);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) values[i] = f(elements[i]);
   }
 
+  // Calls `visit(i)` for each `i` whose rotated line of the batch is in the piece. A whole batch
+  // needs no tests.
+  template <class Visit>
+  REDUX_DEVICE void for_each_in_batch(int first, const Visit& visit) const {
+    if (first + kBatch <= lines_) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) visit(i);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (rotated(i) < lines_ - first) visit(i);
+      }
+    }
+  }
+
+  // Calls `visit(run)` for each of this thread's runs in the piece.
   template <class Visit>
   REDUX_DEVICE void for_each_run(Visit visit) const {
-    if (!present_) return;
+    if (!in_range_) return;
 #pragma unroll 1
     for (int run = first_run_; run * kRun < lines_; run += int(args_.down.value)) visit(run);
   }
 
-  REDUX_DEVICE int batch_of(int run, int line) const {
-    return run * kRun + (line ^ (rotation_ & -kBatch));
-  }
-
+  // Returns the tree over a run's four batches: (0 + 1) + (2 + 3).
   template <class Combiner, class F>
   REDUX_DEVICE float reduce_run(F f, int run) const {
-    float total = Combiner::identity(), pair = total;
+    float first_pair = Combiner::identity(), pair = first_pair;
 #pragma unroll 1
     for (int line = 0; line < int(args_.run_lines); line += kBatch) {
-      const int first = batch_of(run, line);
-      if (line == 2 * kBatch) total = pair, pair = Combiner::identity();
+      const int first = batch_start(run, line);
+      if (line == 2 * kBatch) first_pair = pair, pair = Combiner::identity();
       if (first >= lines_) continue;
       float values[kBatch];
       evaluate(values, f, first);
-      if (!Program::kTakesMax && first + kBatch > lines_) {
+      if (!Passes::kTakesMax && first + kBatch > lines_) {
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) values[i] = place(i) < lines_ - first ? values[i] : 0;
+        for (int i = 0; i < kBatch; ++i) values[i] = rotated(i) < lines_ - first ? values[i] : 0;
       }
       pair = Combiner::combine(pair, combine_tree<Combiner>(values));
     }
-    return Combiner::combine(total, pair);
+    return Combiner::combine(first_pair, pair);
   }
 
+  // Returns the total of `f` down this thread's whole column.
   template <class Combiner, class F>
   REDUX_DEVICE float reduce(F f) {
-    const int width = args_.width.value, slot = outer_ * int(args_.across.value) + column_;
+    const int width = args_.width.value, block_column = outer_ * int(args_.across.value) + column_;
     const int runs = (int(args_.piece) + kRun - 1) / kRun;
     float total = Combiner::identity();
     for_each_piece([&] {
-      // Two take turns, so that neither is written while its total is still being read.
-      float* const subtrees = floats(args_.memory.subtrees) + (reductions_++ & 1) * runs * width;
+      // Two arrays take turns, so that neither is written while its total is still being read.
+      float* const run_totals =
+          floats(args_.memory.run_totals) + (reductions_made_++ & 1) * runs * width;
       for_each_run([&](int run) {
-        const float subtree = reduce_run<Combiner>(f, run);
-        runs == 1 ? total = subtree : subtrees[run * width + slot] = subtree;
+        const float run_total = reduce_run<Combiner>(f, run);
+        if (runs == 1) {
+          total = run_total;
+        } else {
+          run_totals[run * width + block_column] = run_total;
+        }
       });
       if (runs == 1) return;
-      reduce_columns<Combiner>(subtrees, (lines_ + kRun - 1) / kRun, args_.width);
-      const float piece = lines_ > 0 ? subtrees[slot] : Combiner::identity();
-      total =
-          cluster_.blocks > 1 || is_streamed() ? with_piece<Combiner>(total, piece, slot) : piece;
+      reduce_columns<Combiner>(run_totals, (lines_ + kRun - 1) / kRun, args_.width);
+      const float piece_total = lines_ > 0 ? run_totals[block_column] : Combiner::identity();
+      total = cluster_.blocks > 1 || is_streamed()
+                  ? add_piece<Combiner>(total, piece_total, block_column)
+                  : piece_total;
     });
     return total;
   }
 
-  // After a block's last piece of a round, it sends their subtree to every block of the cluster.
+  // Returns the running total of a column that has several pieces. It changes only at the end of a
+  // round, when each block sends the tree over its own pieces to every block of the cluster.
   template <class Combiner>
-  REDUX_DEVICE float with_piece(float total, float piece, int slot) {
+  REDUX_DEVICE float add_piece(float total, float subtree, int block_column) {
     const StripMemory& memory = args_.memory;
     const int width = args_.width.value, pieces = args_.pieces, in_round = visit_ & (pieces - 1);
-    const bool sends = present_ && first_run_ == 0;
-    if (sends) floats(memory.pieces)[in_round * width + slot] = piece;
+    const bool sends = in_range_ && first_run_ == 0;
+    if (sends) floats(memory.piece_totals)[in_round * width + block_column] = subtree;
     if (in_round + 1 < pieces) return total;
-    const int inbox = memory.inbox + 4 * ((exchanges_++ & 1) * cluster_.blocks * width + slot);
+    const int inbox =
+        memory.inbox + 4 * ((exchanges_made_++ & 1) * cluster_.blocks * width + block_column);
     if (sends) {
       if (pieces > 1)
-        piece = add_subtrees<Combiner>(Combiner::identity(), memory.pieces + 4 * slot, pieces,
-                                       width, pieces);
-      cluster_.store_in_all(floats(inbox) + cluster_.rank * width, piece);
+        subtree = add_subtrees<Combiner>(
+            Combiner::identity(), memory.piece_totals + 4 * block_column, pieces, width, pieces);
+      cluster_.store_in_all(floats(inbox) + cluster_.rank * width, subtree);
     }
     cluster_.sync_memory();
     return add_subtrees<Combiner>(total, inbox, cluster_.blocks, width,
                                   kChunk >> log2_of(int(args_.piece) * pieces));
   }
 
-  // `column` is this thread's, and `step` the elements from line to line.
+  // Stores `f` of this thread's runs in the piece. `column` points to the column's first line, and
+  // the lines are `stride` elements apart.
   template <class T, class F>
-  REDUX_DEVICE void store(T* column, uint32_t step, F f) const {
-    const uint32_t bytes = step * sizeof(T);
+  REDUX_DEVICE void store(T* column, uint32_t stride, F f) const {
+    const uint32_t line_bytes = stride * sizeof(T);
     for_each_run([&](int run) {
 #pragma unroll 1
       for (int line = 0; line < int(args_.run_lines); line += kBatch) {
-        const int first = batch_of(run, line);
+        const int first = batch_start(run, line);
         if (first >= lines_) continue;
         float values[kBatch];
         evaluate(values, f, first);
         const auto words = rounded<T, kBatch>(values);
-        char* const address = reinterpret_cast<char*>(column) + uint64_t(bytes) * uint32_t(first);
-        const auto put = [&](int i) {
-          *reinterpret_cast<T*>(address + uint64_t(bytes) * uint32_t(place(i))) =
+        char* const batch =
+            reinterpret_cast<char*>(column) + uint64_t(line_bytes) * uint32_t(first);
+        for_each_in_batch(first, [&](int i) {
+          *reinterpret_cast<T*>(batch + uint64_t(line_bytes) * uint32_t(rotated(i))) =
               element_of<T>(words, i);
-        };
-        if (first + kBatch <= lines_) {
-#pragma unroll
-          for (int i = 0; i < kBatch; ++i) put(i);
-        } else {
-#pragma unroll
-          for (int i = 0; i < kBatch; ++i) {
-            if (place(i) < lines_ - first) put(i);
-          }
-        }
+        });
       }
     });
   }
 
-  static constexpr bool kHasBias =
-      Program::kFormula == rows::Formula::kLayerNorm && !Program::kBackward;
-
   const Params& args_;
   const Cluster cluster_;
-  int64_t first_outer_, first_column_;  // Of the block,
-  int outers_, columns_;                // and how many it has.
-  int64_t start_;                       // The piece's first line,
-  int lines_;                           // and how many it has.
-  int x_, grad_;                        // Where its first element lies in shared memory, in bytes.
-  int outer_, column_, first_run_, rotation_;  // Of the thread, within the block.
-  int step_ = 0, visit_, reductions_ = 0, exchanges_ = 0;
-  bool staged_;
+  // The block's outers, and its columns in each.
+  int64_t first_outer_, first_column_;
+  int outers_, columns_;
+  // The present piece, and where its first element lies in shared memory, in bytes.
+  int64_t first_line_;
+  int lines_;
+  int x_offset_, grad_offset_;
+  // This thread's part, counted within the block.
+  int outer_, column_, first_run_, rotation_;
+  int step_ = 0, visit_, reductions_made_ = 0, exchanges_made_ = 0;
+  bool is_staged_;
 };
 
 }  // namespace redux::cuda

@@ -1,4 +1,5 @@
-// The small launches that follow a row kernel, and add up what it wrote for each row or group.
+// The two small kernels that may follow a row kernel. One finishes the gradients of a norm's
+// parameters, and the other takes the sum or the mean of cross-entropy's losses.
 #include "common/launcher.h"
 #include "cuda/collectives/block.cuh"
 #include "cuda/rows/arguments.cuh"
@@ -7,10 +8,11 @@ namespace redux::cuda {
 namespace {
 
 struct FoldRowsArgs : FoldRowsParams {
-  const float* values;
-  float* totals;
+  const float* chunk_totals;  // (chunks, width)
+  float* totals;              // (width)
 };
 
+// Each thread adds one column from top to bottom, which is the fixed order across chunks.
 __global__ void fold_rows_kernel(const __grid_constant__ FoldRowsArgs args) {
   const int64_t column = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
   begin_launch(args);
@@ -18,47 +20,49 @@ __global__ void fold_rows_kernel(const __grid_constant__ FoldRowsArgs args) {
   float total = 0;
 #pragma unroll 16
   for (int64_t chunk = 0; chunk < args.chunks; ++chunk)
-    total += args.values[chunk * args.width + column];
+    total += args.chunk_totals[chunk * args.width + column];
   args.totals[column] = total;
 }
 
-const char* launch_fold(const FoldRowsParams& params, void* const* buffers, void* stream) {
-  FoldRowsArgs args{params, static_cast<const float*>(buffers[0]), static_cast<float*>(buffers[1])};
+const char* launch_fold(const FoldRowsParams& params, void* const* addresses, void* stream) {
+  FoldRowsArgs args{params, static_cast<float*>(addresses[0]), static_cast<float*>(addresses[1])};
   return launch(reinterpret_cast<const void*>(fold_rows_kernel), params.config, &args, stream);
 }
 
-// Its threads take a chunk at a time.
+// One block sums the losses a chunk at a time, with a run of neighbours to each thread. It also
+// counts the rows that are not ignored. A count has no order, so those loads are coalesced.
 __global__ void __launch_bounds__(kMaxRowThreads)
     total_loss_kernel(const __grid_constant__ RowArgs<TotalLossParams> args) {
   constexpr int kPerThread = kChunk / kMaxRowThreads, kWarps = kMaxRowThreads / kWarp;
-  __shared__ float subtrees[kWarps];
-  __shared__ int counts[kWarps];
+  __shared__ float warp_totals[kWarps];
+  __shared__ int warp_counts[kWarps];
   const int rows = args.rows.count;
   float total = 0;
-  int counted = 0;
+  int counted_rows = 0;
   begin_launch(args);
   for (int start = 0; start < rows; start += kChunk) {
     float losses[kPerThread];
 #pragma unroll
     for (int i = 0; i < kPerThread; ++i) {
-      const int row = start + threadIdx.x * kPerThread + i,
-                any = start + i * kMaxRowThreads + threadIdx.x;
-      losses[i] = row < rows ? static_cast<const float*>(args.at.input)[row] : 0;
-      counted += any < rows && args.at.target[any] != args.rows.ignore_index;
+      const int loss_row = start + threadIdx.x * kPerThread + i;
+      const int target_row = start + i * kMaxRowThreads + threadIdx.x;
+      losses[i] = loss_row < rows ? static_cast<const float*>(args.buffers.input)[loss_row] : 0;
+      counted_rows +=
+          target_row < rows && args.buffers.target[target_row] != args.rows.ignore_index;
     }
-    total += block_tree<Sum, kWarps>(butterfly<Sum>(combine_tree<Sum>(losses)), subtrees);
+    total += block_tree<Sum, kWarps>(butterfly<Sum>(combine_tree<Sum>(losses)), warp_totals);
     __syncthreads();
   }
-  counted = block_tree<Add<int>, kWarps>(butterfly<Add<int>>(counted), counts);
+  counted_rows = block_tree<Add<int>, kWarps>(butterfly<Add<int>>(counted_rows), warp_counts);
   if (threadIdx.x > 0) return;
-  if (args.rows.reduction == rows::Reduction::kMean) total /= float(counted);
+  if (args.rows.reduction == rows::Reduction::kMean) total /= float(counted_rows);
   visit_float(args.rows.result,
-              [&](auto zero) { *static_cast<decltype(zero)*>(args.at.out) = total; });
+              [&](auto zero) { *static_cast<decltype(zero)*>(args.buffers.out) = total; });
 }
 
-const char* launch_total_loss(const TotalLossParams& params, void* const* buffers, void* stream) {
-  RowArgs<TotalLossParams> args{params, {params.rows.places, buffers}};
-  return launch(reinterpret_cast<const void*>(total_loss_kernel), params.config, &args, stream);
+const char* launch_total_loss(const TotalLossParams& params, void* const* addresses, void* stream) {
+  const void* kernel = reinterpret_cast<const void*>(total_loss_kernel);
+  return launch_row_kernel(kernel, params, addresses, stream);
 }
 
 const RegisterLauncher fold("fold_rows", unpacking<FoldRowsParams, launch_fold>);

@@ -1,4 +1,8 @@
-"""The row operators from a backend's own reductions, for the calls that no fused kernel takes."""
+"""The fallback of `cuda` where it has no fused kernel: `reference`'s formulas, with `cuda`'s own reductions.
+
+Like `reference`, it runs in Python. It is reached only if Triton is missing or ruled out, or on a GPU before
+sm_80 for the backward of very long float32 rows.
+"""
 
 from __future__ import annotations
 
@@ -7,49 +11,26 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from torch_reduce_ops._backends import Kernel
+from torch_reduce_ops._core.program import Program
 from torch_reduce_ops._runtime.preference import use_backend
-from torch_reduce_ops._runtime.rules import Planner
 
-from .formulas import Steps, evaluate
-from .plan import reducing, transposing
-from .problem import Formula, Rows, RowsProblem
-
-_NATIVE = "cuda", "cpu"  # Only their kernels read columns in place, and sum the losses.
+from .formulas import Primitives, evaluate
+from .problem import BUFFERS, Rows
 
 
 def exact_root(values: Tensor) -> Tensor:
-    """Correctly rounded, which torch.sqrt is not on the CPU. It has no derivative."""
+    """Returns the correctly rounded square root, which torch.sqrt is not on the CPU. It has no derivative."""
     root: Tensor = torch.ops.redux._root_of_sum.default(values.unsqueeze(-1), [-1])
     return root
 
 
-_STEPS = Steps(
+_PRIMITIVES = Primitives(
     sum=lambda values: torch.ops.redux.sum.default(values, [-1], True),
     amax=lambda values: torch.ops.redux.amax.default(values, [-1], True),
     sqrt=exact_root,
 )
 
 
-def composed(backend: str, rows: Rows) -> Kernel:
-    run = use_backend(backend)(partial(evaluate, rows, _STEPS))
-    return Kernel("composed from sums and elementwise operators", run)
-
-
-def cuda_has_a_kernel(rows: Rows) -> bool:
-    return not (
-        rows.element == torch.float64 or rows.formula is Formula.GROUP_NORM or rows.are_few_long_variances
-    )
-
-
-def or_composed(backend: str, fused: Planner) -> Planner:
-    def plan(problem: RowsProblem) -> Kernel:
-        rows = problem.rows
-        is_fused = backend != "cuda" or cuda_has_a_kernel(rows)
-        if rows.reduction and not (is_fused and backend in _NATIVE):
-            return reducing(plan, problem)
-        if rows.inner > 1 and not (is_fused and backend in _NATIVE):
-            return transposing(plan, problem)
-        return fused(problem) if is_fused else composed(backend, rows)
-
-    return plan
+def plan_composed(rows: Rows) -> Program:
+    run = use_backend("cuda")(partial(evaluate, rows, _PRIMITIVES))
+    return Program.of_one_step("composed from sums and elementwise operators", run, *BUFFERS)

@@ -1,4 +1,4 @@
-"""The row operators on the CPU, by csrc/cpu/rows/."""
+"""The `cpu` backend of the row operators: chooses one of the kernels in csrc/cpu/rows/."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 import torch
 
-from torch_reduce_ops._backends import Kernel
-from torch_reduce_ops._backends.cpu import cpu_kernel
+from torch_reduce_ops._backends.cpu import cpu_launch
 from torch_reduce_ops._backends.native import mirrors
 from torch_reduce_ops._core.dtypes import dtype_name, widened
+from torch_reduce_ops._core.program import Program, ProgramBuilder
 
-from .problem import NORMS, VARIANCES, Formula, Rows, RowsProblem
-from .subtrees import summing_samples
+from .problem import BUFFERS, NORMS, VARIANCES, Formula, Rows, RowsProblem, kernel_arguments
+from .subtrees import sample_grads, sum_into_parameter_grads
 
-_VECTOR_BLOCK = 32  # The elements of one row that the other kernel takes at a time.
+_BLOCK_ELEMENTS = 32  # The general kernel takes so many of a row at a time, so a shorter row wastes lanes.
 
 
 @mirrors("cpu/rows/params.h")
@@ -22,14 +22,18 @@ class RowsParams(NamedTuple):
     rows: Rows
 
 
-def plan(problem: RowsProblem) -> Kernel:
+def plan(problem: RowsProblem) -> Program:
     rows, params = problem.rows, RowsParams(problem.rows)
-    if (
-        rows.element != torch.float64
-        and rows.formula not in NORMS + VARIANCES
-        and rows.length < _VECTOR_BLOCK
-    ):
-        return cpu_kernel("fused (a row to each lane)", "short_rows", params)
-    kernel = cpu_kernel("fused", f"rows_{dtype_name(widened(rows.element))}", params)
-    sums_channels = rows.parameter_grads and rows.formula is Formula.GROUP_NORM
-    return summing_samples("cpu", kernel, rows) if sums_channels else kernel
+    is_short = rows.length < _BLOCK_ELEMENTS
+    if is_short and rows.element != torch.float64 and rows.formula not in NORMS + VARIANCES:
+        return Program.of_one_step("fused (a row to each lane)", cpu_launch("short_rows", params), *BUFFERS)
+    launch = cpu_launch(f"rows_{dtype_name(widened(rows.element))}", params)
+    if not (rows.parameter_grads and rows.formula is Formula.GROUP_NORM):
+        return Program.of_one_step("fused", launch, *BUFFERS)
+
+    # The kernel sums the parameters' gradients of any other norm itself, but a group norm's only by sample.
+    builder = ProgramBuilder(problem.device)
+    by_sample = sample_grads(builder, rows)
+    builder.add_step(launch, *kernel_arguments(parameter_grads=by_sample))
+    sum_into_parameter_grads(builder, "cpu", by_sample)
+    return builder.build("fused")

@@ -1,5 +1,8 @@
-"""The row operators' derivatives. Values come from the fused backward kernels, and the derivatives of
-those from the same formulas in differentiable operators, whose sums are in the fixed order."""
+"""The derivatives of the row operators.
+
+A gradient's value always comes from the fused `_row_backward`. Forward mode, and the derivatives of a
+gradient, come from the same formulas written in differentiable operators, whose sums are in the fixed order.
+"""
 
 from __future__ import annotations
 
@@ -19,131 +22,145 @@ from .plan import RowCall
 from .problem import CENTRED_NORMS, NORMS, PARAMETERS, SOFTMAXES, Formula
 
 
-class Saved(NamedTuple):
+class SavedRows(NamedTuple):
+    """What a forward has saved, with differentiable operations on the rows of tensors of `x`'s shape."""
+
     call: RowCall
-    x: Tensor  # The input; for a softmax, its result.
+    x: Tensor  # The input, or a softmax's result.
     weight: Tensor | None = None
     target: Tensor | None = None
-
-    def sum(self, values: Tensor) -> Tensor:
-        """Over each row, keeping its dims."""
-        return sum_over(values, self.call.dims)
-
-    def spread(self, per_row: Tensor) -> Tensor:
-        return broadcast(per_row, self.x.shape)
-
-    def kept(self, per_row: Tensor) -> Tensor:
-        return per_row.reshape(
-            [1 if dim in self.call.dims else size for dim, size in enumerate(self.x.shape)]
-        )
 
     @property
     def length(self) -> int:
         return math.prod([self.x.shape[dim] for dim in self.call.dims])
 
-    def mean(self, values: Tensor) -> Tensor:
-        return self.spread(divided(self.sum(values), self.length))
-
-    def centred(self, values: Tensor) -> Tensor:
-        """The second mean is what rounding left of the first."""
-        values = values - self.mean(values)
-        return values - self.mean(values)
-
     @property
     def parameter_shape(self) -> tuple[int, ...]:
-        """In which a norm's weight or bias broadcasts against the input."""
+        """The shape in which a norm's weight or bias broadcasts against the input."""
         if self.call.formula is Formula.GROUP_NORM:
             return *self.x.shape[-3:-1], 1
         return tuple(self.x.shape[self.call.dims[0] :])
 
+    def widen(self, tensor: Tensor) -> Tensor:
+        """Converts to the dtype of the kernels' arithmetic."""
+        return converted(tensor, widened(self.call.element))
+
+    def sum(self, values: Tensor) -> Tensor:
+        """Returns each row's sum, with the row's dims kept in size 1."""
+        return sum_over(values, self.call.dims)
+
+    def unsqueeze(self, per_row: Tensor) -> Tensor:
+        """Gives a tensor with one number for each row the shape of a `sum`."""
+        shape = [1 if dim in self.call.dims else size for dim, size in enumerate(self.x.shape)]
+        return per_row.reshape(shape)
+
+    def expand(self, per_row: Tensor) -> Tensor:
+        """Repeats each row's number along its row."""
+        return broadcast(per_row, self.x.shape)
+
+    def mean(self, values: Tensor) -> Tensor:
+        """Returns each row's mean, repeated along the row."""
+        return self.expand(divided(self.sum(values), self.length))
+
+    def centred(self, values: Tensor) -> Tensor:
+        """Subtracts each row's mean, and then whatever mean rounding has left."""
+        values = values - self.mean(values)
+        return values - self.mean(values)
+
     def softmax(self, values: Tensor) -> Tensor:
+        """Returns the softmax of each row, which may span several dims."""
         dims = self.call.dims or (0,)
-        last = tuple(range(-len(dims), 0))
-        moved = torch.atleast_1d(values).movedim(dims, last)
-        flat: Tensor = torch.ops.redux.softmax.default(moved.flatten(last[0]), -1)
-        return flat.view(moved.shape).movedim(last, dims).reshape(values.shape)
+        last_dims = tuple(range(-len(dims), 0))
+        moved = torch.atleast_1d(values).movedim(dims, last_dims)
+        flat: Tensor = torch.ops.redux.softmax.default(moved.flatten(last_dims[0]), -1)
+        return flat.view(moved.shape).movedim(last_dims, dims).reshape(values.shape)
 
 
 def _root(values: Tensor) -> Tensor:
-    """The second factor is exactly 1, and carries the derivatives."""
+    """Returns a correctly rounded root. Its second factor is exactly 1, and carries the derivatives."""
     constant = values.detach()
     return exact_root(constant) * (values / constant).sqrt()
 
 
-def _wide(saved: Saved, tensor: Tensor) -> Tensor:
-    return converted(tensor, widened(saved.call.element))
-
-
-def normalized(saved: Saved) -> tuple[Tensor, Tensor]:
-    """A norm's input before its weight, and the factor `r`."""
-    x = _wide(saved, saved.x)
+def normalized(saved: SavedRows) -> tuple[Tensor, Tensor]:
+    """Returns a norm's result before its weight and bias, and the factor `1 / sqrt(variance + eps)` in it."""
+    x = saved.widen(saved.x)
     centred = saved.centred(x) if saved.call.formula in CENTRED_NORMS else x
-    r = saved.spread(
-        _root(divided(saved.sum(centred * centred), saved.length) + saved.call.option).reciprocal()
-    )
-    return centred * r, r
+    variance = divided(saved.sum(centred * centred), saved.length)
+    inverse_std = saved.expand(_root(variance + saved.call.eps_or_correction).reciprocal())
+    return centred * inverse_std, inverse_std
 
 
-def row_slope(saved: Saved) -> Tensor:
-    """The derivative of a row's one result by each of its elements."""
-    formula, x = saved.call.formula, _wide(saved, saved.x)
+def row_slope(saved: SavedRows) -> Tensor:
+    """Returns the derivative of each row's one result with respect to each of the row's elements."""
+    formula, x = saved.call.formula, saved.widen(saved.x)
     if formula is Formula.LOGSUMEXP:
         return saved.softmax(x)
     if saved.target is not None:
-        (dim,), target = saved.call.dims, saved.kept(saved.target.long())
+        (dim,), target = saved.call.dims, saved.unsqueeze(saved.target.long())
         classes = torch.arange(x.shape[dim], device=x.device).view(-1, *[1] * (x.dim() - dim - 1))
-        return (saved.softmax(x) - (classes == target).to(x.dtype)).masked_fill(
-            target == saved.call.ignore_index, 0
-        )
+        slope = saved.softmax(x) - (classes == target).to(x.dtype)
+        return slope.masked_fill(target == saved.call.ignore_index, 0)
     centred = saved.centred(x.double())  # The squares of float32 numbers may be out of its range.
-    divisor: Any = torch.sym_max(saved.length - saved.call.option, 0.0)
+    divisor: Any = torch.sym_max(saved.length - saved.call.eps_or_correction, 0.0)
     if formula is Formula.VAR:
         return divided(2 * centred, divisor).to(x.dtype)
-    var = divided(saved.sum(centred * centred), divisor)
-    slope = centred / saved.spread(_root(var.masked_fill(var == 0, 1)) * divisor)
-    return slope.masked_fill(var == 0, 0).to(x.dtype)
+    variance = divided(saved.sum(centred * centred), divisor)
+    slope = centred / saved.expand(_root(variance.masked_fill(variance == 0, 1)) * divisor)
+    return slope.masked_fill(variance == 0, 0).to(x.dtype)
 
 
-def along_rows(saved: Saved, vector: Tensor, transposed: bool) -> Tensor:
-    """The product of each row's Jacobian with a vector, for an operator that keeps its input's shape."""
-    formula, x, vector = saved.call.formula, _wide(saved, saved.x), _wide(saved, vector)
+def jacobian_product(saved: SavedRows, vector: Tensor, transposed: bool) -> Tensor:
+    """Multiplies each row of `vector` by that row's Jacobian, for a softmax or a norm with no weight.
+
+    Only the Jacobian of `log_softmax` differs from its transpose.
+    """
+    formula, x, vector = saved.call.formula, saved.widen(saved.x), saved.widen(vector)
     if formula is Formula.SOFTMAX:
-        return (vector - saved.spread(saved.sum(vector * x))) * x
+        return (vector - saved.expand(saved.sum(vector * x))) * x
     if formula is Formula.LOG_SOFTMAX:
-        shares = saved.softmax(x)  # The same as exp(x), since x is a log_softmax.
-        return vector - (
-            shares * saved.spread(saved.sum(vector))
-            if transposed
-            else saved.spread(saved.sum(shares * vector))
-        )
-    normal, r = normalized(saved)
+        probabilities = saved.softmax(x)  # The same as exp(x), since x is a log_softmax.
+        if transposed:
+            return vector - probabilities * saved.expand(saved.sum(vector))
+        return vector - saved.expand(saved.sum(probabilities * vector))
+    x_hat, inverse_std = normalized(saved)
     centred = vector - saved.mean(vector) if formula in CENTRED_NORMS else vector
-    return (centred - normal * saved.mean(vector * normal)) * r
+    return (centred - x_hat * saved.mean(vector * x_hat)) * inverse_std
 
 
-def weighted(saved: Saved, values: Tensor, weight: Tensor | None) -> Tensor:
+def weighted(saved: SavedRows, values: Tensor, weight: Tensor | None) -> Tensor:
+    """Returns `values` times a tensor that has the shape of a norm's weight, if there is one."""
     if weight is None:
-        return _wide(saved, values)
-    return _wide(saved, values) * broadcast(_wide(saved, weight).reshape(saved.parameter_shape), values.shape)
+        return saved.widen(values)
+    return saved.widen(values) * broadcast(saved.widen(weight).reshape(saved.parameter_shape), values.shape)
 
 
-def gradient(saved: Saved, grad: Tensor, dtype: torch.dtype, for_parameters: bool = False) -> list[Tensor]:
-    """The input's, and with `for_parameters` the weight's and any bias's, which are flat and wide."""
-    call, per_row = saved.call, saved.call.formula not in SOFTMAXES + NORMS
-    tensors = [saved.x, None if per_row else grad, grad if per_row else None, saved.weight, saved.target]
-    options = call.formula.name, list(call.dims), call.element, call.option, call.ignore_index, dtype
-    of_input, of_parameters = torch.ops.redux._row_backward.default(*tensors, *options, for_parameters)
-    values = [
-        of_input,
-        *(of_parameters[at] for at in range(PARAMETERS[call.formula] if for_parameters else 0)),
-    ]
+def gradients(
+    saved: SavedRows, grad: Tensor, dtype: torch.dtype, for_parameters: bool = False
+) -> dict[str, Tensor]:
+    """Returns the input's gradient in `dtype`, by name, given `grad`, the gradient of the result.
+
+    With `for_parameters` it also returns those of a norm's parameters, flat and in the arithmetic's dtype.
+    """
+    call, is_per_row = saved.call, saved.call.formula not in SOFTMAXES + NORMS
+    parameters = PARAMETERS[call.formula] if for_parameters else ()
+    grad_and_row_grad = (None, grad) if is_per_row else (grad, None)
+    tensors = [saved.x, *grad_and_row_grad, saved.weight, saved.target]
+    options = call.formula.name, list(call.dims), call.element, call.eps_or_correction, call.ignore_index
+    input_grad, parameter_grads = torch.ops.redux._row_backward.default(
+        *tensors, *options, dtype, for_parameters
+    )
+    fused = {"input": input_grad, **{name: parameter_grads[index] for index, name in enumerate(parameters)}}
     if not may_be_differentiated(tensors):
-        return values
-    if per_row:
-        twins = [row_slope(saved) * saved.spread(saved.kept(_wide(saved, grad)))]
+        return fused
+
+    if is_per_row:
+        composed = {"input": row_slope(saved) * saved.expand(saved.unsqueeze(saved.widen(grad)))}
     else:
-        twins = [along_rows(saved, weighted(saved, grad, saved.weight), transposed=True)]
+        composed = {"input": jacobian_product(saved, weighted(saved, grad, saved.weight), transposed=True)}
     if for_parameters:
-        terms = [_wide(saved, grad) * normalized(saved)[0], _wide(saved, grad)][: len(values) - 1]
-        twins += [sum_to_shape(each, saved.parameter_shape).reshape(-1) for each in terms]
-    return [with_derivatives_of(value, twin) for value, twin in zip(values, twins, strict=True)]
+        terms = {"weight": saved.widen(grad) * normalized(saved)[0], "bias": saved.widen(grad)}
+        composed |= {
+            name: sum_to_shape(terms[name], saved.parameter_shape).reshape(-1) for name in parameters
+        }
+    return {name: with_derivatives_of(value, composed[name]) for name, value in fused.items()}

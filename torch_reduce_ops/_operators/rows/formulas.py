@@ -1,4 +1,8 @@
-"""The definition of every row operator and its gradient, over wide tensors of (rows, length)."""
+"""The definition of every row operator and its gradient, in torch operators on matrices of (rows, length).
+
+Each written operation rounds once, so the order of operations here fixes the bits. The Triton kernels and
+csrc/common/rows/formulas.h make the same operations in the same order.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,6 @@ from .problem import (
     CENTRED_NORMS,
     NORMS,
     SMALL_PIVOT,
-    SOFTMAXES,
     TINY_SQUARES,
     VARIANCE_SCALE,
     VARIANCES,
@@ -24,142 +27,146 @@ from .problem import (
 )
 
 
-class Steps(NamedTuple):
-    """The three steps that are not elementwise torch operators. The first two keep their dim."""
+class Primitives(NamedTuple):
+    """The operations that torch's own would round differently. The first two keep the reduced last dim."""
 
     sum: Callable[[Tensor], Tensor]
     amax: Callable[[Tensor], Tensor]
     sqrt: Callable[[Tensor], Tensor]
 
-
-class _Call(NamedTuple):
-    rows: Rows
-    steps: Steps
-    x: Tensor
-    grad: Tensor
-    row_grad: Tensor
-    weight: Tensor | None
-    bias: Tensor | None
-    target: Tensor
-
     def mean(self, values: Tensor) -> Tensor:
-        return divided(self.steps.sum(values), self.rows.length)
+        return divided(self.sum(values), values.shape[-1])
 
     def centred(self, values: Tensor) -> Tensor:
         return values - self.mean(values)
 
 
 def divided(tensor: Tensor, number: float) -> Tensor:
-    """On a GPU, torch would multiply by the number's reciprocal."""
+    """Returns `tensor / number`. Given a plain number, torch on a GPU would multiply by its reciprocal."""
     return tensor / torch.full_like(tensor, number)
 
 
-def _exponentials(c: _Call) -> Tensor:
-    formula, m = c.rows.formula, c.steps.amax(c.x)
-    exps = exp(c.x - m)
-    s = c.steps.sum(exps)
-    if formula is Formula.SOFTMAX:
-        return exps * s.reciprocal()
-    if formula is Formula.LOG_SOFTMAX:
-        return (c.x - m) - log(s)
-    if formula is Formula.LOGSUMEXP:
-        if c.rows.backward:
-            return exps * torch.where(m.isinf(), 1, s.reciprocal()) * c.row_grad
-        return torch.where(m.isinf(), m, m + log(s))
-    ignored = c.target == c.rows.ignore_index
-    target = c.target.masked_fill(ignored, 0)
-    if c.rows.backward:
-        loss = (exps * s.reciprocal() - torch.zeros_like(exps).scatter_(1, target, 1)) * c.row_grad
+def _exponentials(rows: Rows, ops: Primitives, x: Tensor, row_grad: Tensor, target: Tensor) -> Tensor:
+    """Computes the formulas that sum `exp(x - max)`: softmaxes, and `logsumexp` and losses both ways."""
+    row_max = ops.amax(x)
+    exps = exp(x - row_max)
+    exp_sum = ops.sum(exps)
+    if rows.formula is Formula.SOFTMAX:
+        return exps * exp_sum.reciprocal()
+    if rows.formula is Formula.LOG_SOFTMAX:
+        return (x - row_max) - log(exp_sum)
+    if rows.formula is Formula.LOGSUMEXP:
+        if rows.backward:
+            return exps * torch.where(row_max.isinf(), 1, exp_sum.reciprocal()) * row_grad
+        return torch.where(row_max.isinf(), row_max, row_max + log(exp_sum))
+    ignored = target == rows.ignore_index
+    target = target.masked_fill(ignored, 0)
+    if rows.backward:
+        result = (exps * exp_sum.reciprocal() - torch.zeros_like(exps).scatter_(1, target, 1)) * row_grad
     else:
-        loss = -((c.x.gather(1, target) - m) - log(s))
-    return loss.masked_fill(ignored, 0)
+        result = -((x.gather(1, target) - row_max) - log(exp_sum))
+    return result.masked_fill(ignored, 0)
 
 
-def _softmax_backward(c: _Call) -> Tensor:
-    if c.rows.formula is Formula.SOFTMAX:
-        return (c.grad - c.steps.sum(c.grad * c.x)) * c.x
-    return c.grad - exp(c.x) * c.steps.sum(c.grad)
+def _softmax_backward(rows: Rows, ops: Primitives, result: Tensor, grad: Tensor) -> Tensor:
+    if rows.formula is Formula.SOFTMAX:
+        return (grad - ops.sum(grad * result)) * result
+    return grad - exp(result) * ops.sum(grad)
 
 
 def _pivot(x: Tensor) -> Tensor:
-    """Of each row's first, middle and last elements the one nearest to zero, or zero if their signs differ.
+    """Returns the number to subtract from each row before its mean is taken.
 
-    A row is moved by it before its mean is taken, so that a large mean rounds away none of the spread.
+    Without it, a large mean would round away the differences between the elements. Of the row's first,
+    middle and last elements it is the one nearest to zero, or zero if their signs differ.
     """
-    first, middle, last = x[:, :1], x[:, x.shape[1] // 2 :][:, :1], x[:, -1:]
+    first, middle, last = x[:, :1], x.narrow(1, x.shape[1] // 2, 1), x[:, -1:]
     low, high = first.minimum(middle).minimum(last), first.maximum(middle).maximum(last)
     return torch.where(low > 0, low, torch.where(high < 0, high, 0))
 
 
-def _variance(c: _Call) -> Tensor:
-    pivot, divisor = _pivot(c.x), c.rows.constant
-    centred = c.centred(c.x - pivot)
-    if c.rows.backward and c.rows.formula is Formula.VAR:
-        return centred * divided(2 * c.row_grad, divisor)
-    squares = c.steps.sum(centred * centred)
+def _variance(rows: Rows, ops: Primitives, x: Tensor, row_grad: Tensor) -> Tensor:
+    """Computes `var` or `std`, forward or backward."""
+    pivot, divisor = _pivot(x), rows.eps_or_divisor
+    centred = ops.centred(x - pivot)
+    if rows.backward and rows.formula is Formula.VAR:
+        return centred * divided(2 * row_grad, divisor)
+    squares = ops.sum(centred * centred)
     scale = torch.ones_like(squares)
-    if squares.dtype == torch.float32:
+    if squares.dtype == torch.float32:  # A row whose squares are out of range starts again, scaled.
         scale.masked_fill_(~squares.isfinite(), 1 / VARIANCE_SCALE)
         scale.masked_fill_((squares < TINY_SQUARES) & (pivot.abs() < SMALL_PIVOT), VARIANCE_SCALE)
-        centred = c.centred(c.x * scale - pivot * scale)
-        squares = c.steps.sum(centred * centred)
-    var = divided(squares, divisor)
-    if c.rows.backward:
-        return centred * (c.row_grad / (c.steps.sqrt(var) * divisor)).masked_fill(var == 0, 0)
-    return (var / scale if c.rows.formula is Formula.VAR else c.steps.sqrt(var)) / scale
+        centred = ops.centred(x * scale - pivot * scale)
+        squares = ops.sum(centred * centred)
+    variance = divided(squares, divisor)
+    if rows.backward:
+        return centred * (row_grad / (ops.sqrt(variance) * divisor)).masked_fill(variance == 0, 0)
+    return (variance / scale if rows.formula is Formula.VAR else ops.sqrt(variance)) / scale
 
 
-def _write(destination: Tensor, rows: Tensor) -> None:
-    """Its memory holds row after row, in whatever order its dims are numbered."""
-    destination.detach().as_strided(rows.shape, (rows.shape[1], 1)).copy_(rows)
-
-
-def _norm(c: _Call, parameter_grads: Tensor | None) -> Tensor:
-    centres = c.rows.formula in CENTRED_NORMS
-    centred = c.centred(c.x - _pivot(c.x)) if centres else c.x
-    r = c.steps.sqrt(c.mean(centred * centred) + c.rows.constant).reciprocal()
-    normal = centred * r
-    if not c.rows.backward:
-        scaled = normal if c.weight is None else normal * c.weight
-        return scaled if c.bias is None else scaled + c.bias
+def _norm(
+    rows: Rows,
+    ops: Primitives,
+    x: Tensor,
+    grad: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    parameter_grads: Tensor | None,
+) -> Tensor:
+    """Returns a norm's result, or backward its input's gradient. It also fills any `parameter_grads`."""
+    centres = rows.formula in CENTRED_NORMS
+    centred = ops.centred(x - _pivot(x)) if centres else x
+    inverse_std = ops.sqrt(ops.mean(centred * centred) + rows.eps_or_divisor).reciprocal()
+    x_hat = centred * inverse_std
+    if not rows.backward:
+        weighted = x_hat if weight is None else x_hat * weight
+        return weighted if bias is None else weighted + bias
     if parameter_grads is not None:
-        for total, terms in zip(parameter_grads.detach(), [c.grad * normal, c.grad], strict=False):
-            if c.rows.formula is Formula.GROUP_NORM:
-                by_channel = terms.view(c.rows.count // c.rows.groups, len(total), -1)
-                terms = c.steps.sum(by_channel).squeeze(-1)
-            total.copy_(c.steps.sum(terms.T).squeeze(-1))
-    scaled = c.grad if c.weight is None else c.grad * c.weight
-    return ((scaled - c.mean(scaled) if centres else scaled) - normal * c.mean(scaled * normal)) * r
+        for total, terms in zip(parameter_grads.detach(), [grad * x_hat, grad], strict=False):
+            if rows.formula is Formula.GROUP_NORM:  # First over each channel's positions, by sample.
+                terms = ops.sum(terms.view(rows.count // rows.groups, len(total), -1)).squeeze(-1)
+            total.copy_(ops.sum(terms.T).squeeze(-1))
+    weighted_grad = grad if weight is None else grad * weight
+    centred_grad = ops.centred(weighted_grad) if centres else weighted_grad
+    return (centred_grad - x_hat * ops.mean(weighted_grad * x_hat)) * inverse_std
 
 
-def evaluate(rows: Rows, steps: Steps, *tensors: Tensor | None) -> None:
-    """A kernel's `run`."""
-    shape, wide = (rows.count, rows.length), widened(rows.element)
-    *inputs, out, parameter_grads = rows.places.find(tensors)
-    layouts = [(shape, (rows.input_stride, 1)), (shape, (rows.grad_stride, 1))]
-    per_row, samples = ((rows.count, 1), (1, 0)), rows.count // rows.groups
-    per_column: Any = (rows.length,), (1,)
-    if rows.formula is Formula.GROUP_NORM:
-        sizes = samples, rows.groups, rows.channels, rows.length // rows.channels
-        per_column = sizes, (0, rows.channels, 1, 0)
-    views: list[Any] = [
-        None
-        if each is None
-        else each.detach().as_strided(*layout).to(wide if each.is_floating_point() else each.dtype)
-        for each, layout in zip(inputs, [*layouts, per_row, per_column, per_column, per_row], strict=True)
-    ]
-    if rows.formula is Formula.GROUP_NORM:
-        views = [each.reshape(shape) if each is not None else None for each in views]
-    call = _Call(rows, steps, *views)
+def evaluate(
+    rows: Rows,
+    ops: Primitives,
+    input: Tensor,
+    grad: Any,
+    row_grad: Any,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    target: Any,
+    out: Tensor,
+    parameter_grads: Tensor | None,
+) -> None:
+    """Runs as a row kernel does. It takes BUFFERS, and reads their memory as `rows` says, in any shape."""
+
+    def read(tensor: Tensor | None, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+        if tensor is None:
+            return None
+        view = tensor.detach().as_strided(shape, strides)
+        return view.to(widened(rows.element)) if view.is_floating_point() else view
+
+    def read_parameter(tensor: Tensor | None) -> Any:
+        if tensor is None or rows.formula is not Formula.GROUP_NORM:
+            return read(tensor, (rows.length,), (1,))
+        by_channel = rows.count // rows.groups, rows.groups, rows.channels, rows.length // rows.channels
+        return read(tensor, by_channel, (0, rows.channels, 1, 0)).reshape(rows.count, rows.length)
+
+    x = read(input, (rows.count, rows.length), (rows.input_stride, 1))
+    grad = read(grad, (rows.count, rows.length), (rows.grad_stride, 1))
+    row_grad, target = read(row_grad, (rows.count, 1), (1, 0)), read(target, (rows.count, 1), (1, 0))
     with torch.autocast(out.device.type, enabled=False):
         if rows.formula in NORMS:
-            result = _norm(call, parameter_grads)
+            result = _norm(rows, ops, x, grad, read_parameter(weight), read_parameter(bias), parameter_grads)
         elif rows.formula in VARIANCES:
-            result = _variance(call)
+            result = _variance(rows, ops, x, row_grad)
+        elif rows.reads_grad:
+            result = _softmax_backward(rows, ops, x, grad)
         else:
-            result = (
-                _softmax_backward(call)
-                if rows.formula in SOFTMAXES and rows.backward
-                else _exponentials(call)
-            )
-    _write(out, roundable(result, out.dtype))
+            result = _exponentials(rows, ops, x, row_grad, target)
+    out.detach().as_strided(result.shape, (result.shape[1], 1)).copy_(roundable(result, out.dtype))

@@ -1,29 +1,39 @@
-"""The rules of `cross_entropy`."""
+"""The rules of `cross_entropy`. A row is the logits of one sample, or of one pixel, over all classes."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from typing import Any, Generic
 
 import torch
 from torch import Tensor
+from typing_extensions import NamedTuple
 
-from torch_reduce_ops._backends import Kernel
 from torch_reduce_ops._core.dims import kept_shape
 from torch_reduce_ops._core.dtypes import check_dtype, converted, widened
 from torch_reduce_ops._core.operand import Operand, check_same_device, same_shape
+from torch_reduce_ops._runtime.planner import Planner
 from torch_reduce_ops._runtime.registration import register
-from torch_reduce_ops._runtime.rules import Call, Planner
+from torch_reduce_ops._runtime.rules import TensorT
 
 from ..broadcasting import broadcast
-from .derivatives import Saved, gradient, row_slope
+from .derivatives import SavedRows, gradients, row_slope
 from .plan import RowCall
 from .problem import Formula, Reduction
 from .rules import RowOperator, element_dtype
 
 
-def _check_targets(target: Tensor, classes: int, ignore_index: int) -> None:
-    """On the CPU. On a GPU the kernels assert it."""
+class LossCall(NamedTuple, Generic[TensorT]):
+    input: TensorT
+    target: TensorT
+    ignore_index: int
+    reduction: str
+    dtype: torch.dtype | None
+
+
+def _check_targets(classes: int, ignore_index: int, target: Tensor) -> None:
+    """Raises IndexError for a target that is neither a class nor ignored."""
     if not target.numel() or all(0 <= int(extreme) < classes for extreme in target.aminmax()):
         return
     wrong = (target.long() != ignore_index) & ((target < 0) | (target.long() >= classes))
@@ -31,30 +41,31 @@ def _check_targets(target: Tensor, classes: int, ignore_index: int) -> None:
         raise IndexError(f"redux::cross_entropy: Target {int(target[wrong][0])} is out of bounds.")
 
 
-def _counted(call: Call, values: Tensor) -> Tensor:
-    """Divides by the rows that are not ignored, for a mean."""
+def _divided_if_mean(call: LossCall[Tensor], values: Tensor) -> Tensor:
+    """For the reduction "mean", divides by the number of rows that are not ignored."""
     if call.reduction != "mean":
         return values
     count: Tensor = torch.ops.redux.sum.default(call.target.long() != call.ignore_index)
     return values / count
 
 
-class CrossEntropy(RowOperator):
+class CrossEntropy(RowOperator[LossCall[Any]]):
     parameters = (
         'Tensor self, Tensor target, *, int ignore_index=-100, str reduction="mean", ScalarType? dtype=None'
     )
+    call_type = LossCall
     saved_inputs = ("input", "target")
     autocast_devices = ("cuda", "cpu")
 
-    def row_call(self, call: Call) -> RowCall:
+    def row_call(self, call: LossCall[Any]) -> RowCall:
         element = element_dtype(self.name, call.input.dtype, call.dtype)
-        dims, reduction = (min(len(call.input.shape) - 1, 1),), Reduction[call.reduction.upper()]
-        return RowCall(self.formula, dims, element, 0.0, call.ignore_index, reduction=reduction)
+        class_dim, reduction = min(len(call.input.shape) - 1, 1), Reduction[call.reduction.upper()]
+        return RowCall(self.formula, (class_dim,), element, 0.0, call.ignore_index, reduction=reduction)
 
-    def _rows_shape(self, call: Call) -> tuple[int, ...]:
+    def _losses_shape(self, call: LossCall[Any]) -> tuple[int, ...]:
         return kept_shape(call.input.shape, self.row_call(call).dims, False)
 
-    def results(self, call: Call) -> Sequence[Operand]:
+    def results(self, call: LossCall[Operand]) -> Sequence[Operand]:
         op, input, target = "redux::cross_entropy", call.input, call.target
         if call.reduction not in ("none", "sum", "mean"):
             raise ValueError(
@@ -64,50 +75,49 @@ class CrossEntropy(RowOperator):
             raise IndexError(f"{op}: Dimension out of range: the input needs a dim of classes")
         check_dtype(self.name, target.dtype, (torch.int64, torch.uint8), "a target")
         check_same_device(self.name, input, target)
-        rows = self._rows_shape(call)
-        if not (same_shape(target.shape, rows) or (not rows and same_shape(target.shape, [1]))):
-            if rows and not same_shape(target.shape[:1], rows[:1]):
+        shape = self._losses_shape(call)
+        if not (same_shape(target.shape, shape) or (not shape and same_shape(target.shape, [1]))):
+            if shape and not same_shape(target.shape[:1], shape[:1]):
                 raise ValueError(
-                    f"{op}: Expected input batch_size ({rows[0]}) to match target {list(target.shape)}"
+                    f"{op}: Expected input batch_size ({shape[0]}) to match target {list(target.shape)}"
                 )
-            raise RuntimeError(f"{op}: Expected target size {list(rows)}, got {list(target.shape)}")
-        return [
-            Operand.contiguous(
-                rows if call.reduction == "none" else (), call.dtype or input.dtype, input.device
-            )
-        ]
+            raise RuntimeError(f"{op}: Expected target size {list(shape)}, got {list(target.shape)}")
+        result_shape = shape if call.reduction == "none" else ()
+        return [Operand.contiguous(result_shape, call.dtype or input.dtype, input.device)]
 
-    def plan(self, call: Call, results: Sequence[Operand], choose: Planner) -> Kernel:
-        kernel, classes = super().plan(call, results, choose), call.input.shape[self.row_call(call).dims[0]]
-        if call.input.device.type != "cpu":
-            return kernel
+    def plan(self, call: LossCall[Operand], results: Sequence[Operand], planner: Planner) -> None:
+        # On a GPU, the kernels assert that the targets are in range.
+        if call.input.device.type == "cpu":
+            (class_dim,) = self.row_call(call).dims
+            classes = call.input.shape[class_dim]
+            check = partial(_check_targets, classes, call.ignore_index)
+            if classes:
+                planner.add_check(check, call.target)
+            else:  # C++ would skip a check, and no kernel runs that could refuse the target in its place.
+                planner.add_step(check, call.target)
+        super().plan(call, results, planner)
 
-        # A native kernel refuses such a target too. The shortcut then leaves the call to this, for the error.
-        def run(input: Tensor, target: Tensor, out: Tensor) -> None:
-            _check_targets(target, classes, call.ignore_index)
-            kernel.run(input, target, out)
-
-        return kernel._replace(run=run)
-
-    def _saved(self, call: Call) -> Saved:
-        asked = self.row_call(call)
-        return Saved(asked, converted(call.input, asked.element), target=call.target)
+    def _saved(self, call: LossCall[Tensor]) -> SavedRows:
+        row_call = self.row_call(call)
+        return SavedRows(row_call, converted(call.input, row_call.element), target=call.target)
 
     def backward(
-        self, call: Call, results: Sequence[Any], grads: Sequence[Any], needed: Sequence[bool]
-    ) -> Sequence[Tensor | None]:
+        self, call: LossCall[Tensor], results: Sequence[Any], grads: Sequence[Any], needed: Collection[str]
+    ) -> Mapping[str, Tensor]:
         saved = self._saved(call)
-        each_row = broadcast(_counted(call, grads[0].to(widened(saved.x.dtype))), self._rows_shape(call))
-        return gradient(saved, each_row.contiguous(), saved.x.dtype)[0], None
+        grad = _divided_if_mean(call, grads[0].to(widened(saved.x.dtype)))
+        return gradients(saved, broadcast(grad, self._losses_shape(call)).contiguous(), saved.x.dtype)
 
-    def jvp(self, call: Call, results: Sequence[Any], tangents: Sequence[Any]) -> Sequence[Tensor]:
+    def jvp(
+        self, call: LossCall[Tensor], results: Sequence[Any], tangents: Mapping[str, Tensor]
+    ) -> Sequence[Tensor]:
         saved = self._saved(call)
-        losses = saved.sum(row_slope(saved) * tangents[0]).view(self._rows_shape(call))
-        # An ignored row's slope is 0, but its tangent may not be finite.
-        losses = losses.masked_fill(call.target.reshape(losses.shape).long() == call.ignore_index, 0)
+        tangent = saved.sum(row_slope(saved) * tangents["input"]).view(self._losses_shape(call))
+        # An ignored row's slope is 0, but its input's tangent may not be finite.
+        tangent = tangent.masked_fill(call.target.reshape(tangent.shape).long() == call.ignore_index, 0)
         if call.reduction != "none":
-            losses = _counted(call, torch.ops.redux.sum.default(losses))
-        return [converted(losses, results[0].dtype)]
+            tangent = _divided_if_mean(call, torch.ops.redux.sum.default(tangent))
+        return [converted(tangent, results[0].dtype)]
 
 
 register(CrossEntropy(Formula.CROSS_ENTROPY))

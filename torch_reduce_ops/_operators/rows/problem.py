@@ -1,12 +1,16 @@
-"""A row operator as its kernels see it. The twins of csrc/common/rows/problem.h."""
+"""The problem that every row operator hands to a backend: a formula, and where its rows lie.
+
+`Formula`, `Reduction` and `Rows` are packed for C++, so they must match csrc/common/rows/problem.h.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from enum import IntEnum, auto
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+
+from torch_reduce_ops._core.operand import Operand
 
 
 class Formula(IntEnum):
@@ -22,7 +26,7 @@ class Formula(IntEnum):
 
 
 class Reduction(IntEnum):
-    """Of cross-entropy's losses. With one, `out` is a single number."""
+    """What becomes of cross-entropy's losses. With SUM or MEAN, `out` is a single number."""
 
     NONE = 0
     SUM = auto()
@@ -31,80 +35,99 @@ class Reduction(IntEnum):
 
 SOFTMAXES = Formula.SOFTMAX, Formula.LOG_SOFTMAX
 VARIANCES = Formula.VAR, Formula.STD
-CENTRED_NORMS = Formula.LAYER_NORM, Formula.GROUP_NORM
+CENTRED_NORMS = Formula.LAYER_NORM, Formula.GROUP_NORM  # They subtract the row's mean.
 NORMS = Formula.RMS_NORM, *CENTRED_NORMS
-PARAMETERS = {Formula.RMS_NORM: 1, Formula.LAYER_NORM: 2, Formula.GROUP_NORM: 2}
+PARAMETERS = {Formula.RMS_NORM: ("weight",), **dict.fromkeys(CENTRED_NORMS, ("weight", "bias"))}
 
-# A float32 variance whose sum of squares overflows, or is under TINY_SQUARES with a pivot under
-# SMALL_PIVOT, is computed again on the row divided, or multiplied, by VARIANCE_SCALE.
+# A float32 variance is computed again on the row divided by VARIANCE_SCALE if its sum of squares overflows.
+# It is computed again on the row multiplied by that if the sum is under TINY_SQUARES, and the row's pivot
+# (see formulas.py) is under SMALL_PIVOT.
 TINY_SQUARES, SMALL_PIVOT, VARIANCE_SCALE = 2.0**-80, 2.0**-10, 2.0**90
 
-_LONG_ROW, _FEW_ROWS = 1 << 18, 64
+CUDA_MAX_INNER = (1 << 30) - 1  # The CUDA kernels hold the bytes between a column's elements in 32 bits.
+_LONG_ROW_ELEMENTS, _FEW_ROWS = 1 << 18, 64
+
+BUFFERS = (
+    "input",  # For a softmax's backward, this is the forward's result.
+    "grad",  # The gradient of a result that has the input's shape.
+    "row_grad",  # The gradient of a result that has one number for each row.
+    "weight",
+    "bias",
+    "target",
+    "out",
+    "parameter_grads",  # The weight's gradient, followed by any bias's.
+)
+"""A problem's tensors, in the order in which every row kernel takes them. One that is not used is None.
+
+All but `input` and `grad` are contiguous, and aligned to a vector.
+"""
 
 
-class Places(NamedTuple):
-    """Where each tensor is among a kernel's arguments, or -1. All but `input` and `grad` are dense."""
-
-    input: int = -1  # For a softmax's backward, its result.
-    grad: int = -1
-    row_grad: int = -1
-    weight: int = -1
-    bias: int = -1
-    target: int = -1
-    out: int = -1
-    parameter_grads: int = -1  # The weight's and then any bias's, in a row each.
-
-    def find(self, tensors: Sequence[Any]) -> list[Any]:
-        return [None if place < 0 else tensors[place] for place in self]
+def kernel_arguments(**replacements: Operand) -> list[str | Operand]:
+    """Returns the arguments of a row kernel's step: all BUFFERS, with the named ones replaced."""
+    return [replacements.get(name, name) for name in BUFFERS]
 
 
 class Rows(NamedTuple):
+    """A formula, forward or backward, over `count` rows of `length` elements."""
+
     formula: Formula
     backward: bool
-    element: torch.dtype
-    result: torch.dtype
+    element: torch.dtype  # The dtype of `input` and `grad`.
+    result: torch.dtype  # The dtype of `out`.
     weight: torch.dtype
     bias: torch.dtype
     count: int  # type: ignore[assignment]
     length: int
-    input_stride: int
+    input_stride: int  # In elements, from one row to the next. Both strides are 0 if `inner` is over 1.
     grad_stride: int
-    constant: float  # A norm's eps, or a variance's divisor.
+    eps_or_divisor: float  # A norm's eps, or what a variance divides its sum of squares by.
     ignore_index: int
-    inner: int  # If over 1, the rows are the columns of dense (count // inner, length, inner) tensors.
-    places: Places
+    inner: int  # If over 1, the rows are the columns of contiguous (count // inner, length, inner) tensors.
+    parameter_grads: int  # How many of a norm's parameters get a gradient: none, or all that it can have.
     reduction: Reduction
-    # For a group norm: row i is group `i % groups`, and is `channels` equal runs of elements.
-    groups: int = 1
-    channels: int = 1
+    # For a group norm: row i is group `i % groups`, and consists of `channels` equal runs of elements.
+    groups: int
+    channels: int
 
     @property
-    def parameter_grads(self) -> int:
-        """How many are wanted."""
-        return PARAMETERS[self.formula] if self.places.parameter_grads >= 0 else 0
+    def reads_grad(self) -> bool:
+        """Whether the kernel reads `grad`. Any other backward reads `row_grad`."""
+        return self.backward and self.formula in SOFTMAXES + NORMS
 
     @property
     def operands(self) -> int:
-        """How many tensors of the input's size are read."""
-        return 1 + (self.places.grad >= 0)
+        """How many tensors of the input's size the kernel reads."""
+        return 2 if self.reads_grad else 1
 
     @property
     def takes_max(self) -> bool:
-        return self.formula not in VARIANCES + NORMS and self.places.grad < 0
+        """Whether the formula starts with the row's maximum, and then sums `exp(x - max)`."""
+        return self.formula not in VARIANCES + NORMS and not self.reads_grad
+
+    @property
+    def writes_rows(self) -> bool:
+        """Whether `out` has the input's shape. Otherwise it has one number for each row."""
+        return self.backward or self.formula in SOFTMAXES + NORMS
 
     @property
     def are_few_long_variances(self) -> bool:
-        """Such as a whole tensor's. A kernel that gives each row to one block would leave a GPU idle."""
-        return self.formula in VARIANCES and self.length > _LONG_ROW and self.count < _FEW_ROWS
+        """Whether a GPU would be nearly idle with one block to each row, as for a whole tensor's variance."""
+        return self.formula in VARIANCES and self.length > _LONG_ROW_ELEMENTS and self.count < _FEW_ROWS
 
     @property
-    def one_result_each(self) -> bool:
-        return not self.backward and self.formula not in SOFTMAXES + NORMS
+    def have_a_cuda_kernel(self) -> bool:
+        """Whether csrc/cuda/rows/ takes these rows. Otherwise `triton` ranks before `cuda`."""
+        return not (
+            self.element == torch.float64 or self.formula is Formula.GROUP_NORM or self.are_few_long_variances
+        )
 
 
 class RowsProblem(NamedTuple):
-    """At least one row, of at least one element."""
+    """What a backend is asked to solve. There is at least one row, of at least one element."""
 
     device: torch.device
     rows: Rows
-    aligned: bool  # Whether every row of every tensor is whole, aligned vectors.
+    aligned: bool  # Whether every row of every tensor consists of whole, aligned vectors.
+    has_weight: bool
+    has_bias: bool

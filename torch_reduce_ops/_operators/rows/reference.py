@@ -1,4 +1,4 @@
-"""The row operators in plain torch operators."""
+"""The `reference` backend of the row operators: formulas.py, in nothing but elementwise torch operators."""
 
 from __future__ import annotations
 
@@ -6,18 +6,21 @@ from functools import partial
 
 import torch
 
-from torch_reduce_ops._backends import Kernel
 from torch_reduce_ops._backends.reference import in_fixed_order, square_root, tree
+from torch_reduce_ops._core.program import Program
 
-from .formulas import Steps, evaluate
-from .problem import RowsProblem
+from .formulas import Primitives, evaluate
+from .problem import BUFFERS, RowsProblem
+from .total_loss import plan_total_loss
 
-_STEPS = Steps(
+_PRIMITIVES = Primitives(
     sum=lambda values: in_fixed_order(values).unsqueeze(-1),
     amax=lambda values: tree(values, torch.maximum).unsqueeze(-1),
     sqrt=square_root,
 )
 
 
-def plan(problem: RowsProblem) -> Kernel:
-    return Kernel("formula", partial(evaluate, problem.rows, _STEPS))
+def plan(problem: RowsProblem) -> Program:
+    if problem.rows.reduction:
+        return plan_total_loss("reference", plan, problem)
+    return Program.of_one_step("formula", partial(evaluate, problem.rows, _PRIMITIVES), *BUFFERS)

@@ -1,131 +1,154 @@
-"""The rules that the row operators share, and those of their one backward operator."""
+"""The rules that all row operators share, and those of `_row_backward`, which gives all their gradients."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, Generic
 
 import torch
 from torch import Tensor
+from typing_extensions import NamedTuple
 
-from torch_reduce_ops._backends import Kernel
 from torch_reduce_ops._core.dims import wrap_dims
 from torch_reduce_ops._core.dtypes import BOOL, FLOATS, HALVES, INTEGERS, check_dtype, widened, widens
 from torch_reduce_ops._core.operand import Operand, check_same_device
 from torch_reduce_ops._core.torch_private.compiler import known
+from torch_reduce_ops._runtime.planner import Planner
 from torch_reduce_ops._runtime.registration import register
-from torch_reduce_ops._runtime.rules import Call, Operator, Planner, kernels_in
+from torch_reduce_ops._runtime.rules import CallT, Operator, TensorT, kernels_in
 
-from .composed import cuda_has_a_kernel, or_composed
 from .plan import RowCall, plan_rows
 from .problem import NORMS, PARAMETERS, SOFTMAXES, Formula, RowsProblem
 
 
-class RowOperator(Operator):
-    kernels: Mapping[str, Planner] = {
-        backend: or_composed(backend, fused)
-        for backend, fused in kernels_in(__package__, ("cuda", "triton", "cpu", "reference")).items()
-    }
+class RowOperator(Operator[CallT]):
+    """The base of the row operators. A subclass says in `row_call` what a call asks for."""
+
+    kernels = kernels_in(__package__, ("cuda", "triton", "cpu", "reference"))
     differentiable = True
-    saved_inputs: tuple[str, ...] = ("input",)
+    saved_inputs: Sequence[str] = ("input",)
 
     def __init__(self, formula: Formula) -> None:
         self.formula, self.name = formula, formula.name.lower()
 
-    def row_call(self, call: Call) -> RowCall:
+    def row_call(self, call: CallT) -> RowCall:
+        """Checks a call's dims and dtype, and returns its options in the form that planning takes."""
         raise NotImplementedError
 
-    def plan(self, call: Call, results: Sequence[Operand], choose: Planner) -> Kernel:
-        inputs = {call._fields[at]: call[at] for at in self.input_places}
-        return plan_rows(self.row_call(call), inputs, {"out": results[0]}, choose)
+    def plan(self, call: CallT, results: Sequence[Operand], planner: Planner) -> None:
+        plan_rows(self.row_call(call), {**self.tensors(call), "out": results[0]}, planner)
 
     def ranking(self, problem: RowsProblem) -> Sequence[str]:
-        return ("cuda", "triton") if cuda_has_a_kernel(problem.rows) else ("triton", "cuda")
+        return ("cuda", "triton") if problem.rows.have_a_cuda_kernel else ("triton", "cuda")
 
-    def autocast(self, call: Call) -> Call:
+    def autocast(self, call: Any) -> Any:
         """Asks for a float32 result, which copies nothing. An operator with no `dtype` overrides this."""
-        return (
-            call._replace(dtype=torch.float32) if call.dtype is None and call.input.dtype in HALVES else call
-        )
+        if call.dtype is None and call.input.dtype in HALVES:
+            return call._replace(dtype=torch.float32)
+        return call
 
 
-def element_dtype(op: str, source: torch.dtype, dtype: torch.dtype | None) -> torch.dtype:
-    """What a kernel reads. It widens a 16-bit float to float32 itself; other conversions come first."""
-    check_dtype(op, source, FLOATS if dtype is None else BOOL + INTEGERS + FLOATS)
-    if dtype is not None:
-        check_dtype(op, dtype, FLOATS, "a requested result")
-    return source if dtype is None or (dtype == torch.float32 and widens(source, dtype)) else dtype
+def element_dtype(op: str, input_dtype: torch.dtype, requested: torch.dtype | None = None) -> torch.dtype:
+    """Checks a call's dtypes, and returns the one in which the kernel reads the input.
+
+    A kernel widens a 16-bit float to float32 itself. Any other `requested` dtype needs a converted copy.
+    """
+    check_dtype(op, input_dtype, FLOATS if requested is None else BOOL + INTEGERS + FLOATS)
+    if requested is None:
+        return input_dtype
+    check_dtype(op, requested, FLOATS, "a requested result")
+    return input_dtype if requested == torch.float32 and widens(input_dtype, requested) else requested
 
 
-def shifted_dims(op: str, batch: Tensor, given: Sequence[int]) -> tuple[Tensor, list[int]]:
-    """Under vmap: a sample's dims as the batch's. A 0-d sample becomes a row of one."""
-    dims = wrap_dims(op, batch.dim() - 1, given)
-    return (batch, [dim + 1 for dim in dims]) if dims else (batch.unsqueeze(-1), [batch.dim()])
+def dims_in_batch(op: str, batch: Tensor, sample_dims: Sequence[int]) -> tuple[Tensor, list[int]]:
+    """Returns vmap's batch, and a sample's dims as dims of that. A 0-d sample becomes a row of one."""
+    dims = wrap_dims(op, batch.dim() - 1, sample_dims)
+    if not dims:
+        return batch.unsqueeze(-1), [batch.dim()]
+    return batch, [dim + 1 for dim in dims]
 
 
-class RowBackward(RowOperator):
+class RowBackwardCall(NamedTuple, Generic[TensorT]):
+    """The tensors are those of BUFFERS in problem.py, and the options are mostly those of a RowCall."""
+
+    input: TensorT
+    grad: TensorT | None
+    row_grad: TensorT | None
+    weight: TensorT | None
+    target: TensorT | None
+    formula: str  # The name of a Formula.
+    dims: Sequence[int]
+    element: torch.dtype
+    option: float  # A norm's eps, or a variance's correction.
+    ignore_index: int
+    dtype: torch.dtype  # Of the input's gradient.
+    for_parameters: bool  # Whether to compute `parameter_grads`. Otherwise that result is empty.
+
+
+class RowBackward(RowOperator[RowBackwardCall[Any]]):
+    """The backward of any row operator. It returns the gradients of the input, and of a norm's parameters."""
+
     parameters = (
         "Tensor self, Tensor? grad, Tensor? row_grad, Tensor? weight, Tensor? target, str formula, "
         "int[] dims, ScalarType element, float option, int ignore_index, ScalarType dtype, "
         "bool for_parameters"
     )
-    result_count = 2
+    call_type = RowBackwardCall
+    result_names = ("out", "parameter_grads")
     differentiable = False
 
     def __init__(self) -> None:
         self.name = "_row_backward"
 
-    def results(self, call: Call) -> Sequence[Operand]:
+    def results(self, call: RowBackwardCall[Operand]) -> Sequence[Operand]:
         shape, device, formula = call.input.shape, call.input.device, Formula[call.formula]
         dims = wrap_dims(self.name, len(shape), call.dims)
         count = math.prod([size for dim, size in enumerate(shape) if dim not in dims])
         length = math.prod([shape[dim] for dim in dims])
-        per_row = formula not in SOFTMAXES + NORMS
-        # The kernels trust these sizes.
-        wanted = [(call.row_grad, count) if per_row else (call.grad, count * length)]
-        wanted += [(call.target, count)] * (formula is Formula.CROSS_ENTROPY)
         is_group_norm = formula is Formula.GROUP_NORM
         parameter_size = math.prod(shape[-3:-1]) if is_group_norm else length
-        wanted += [(call.weight, parameter_size)] * bool(call.weight)
+
+        # The kernels trust that these tensors are there, and have so many elements.
+        sizes = [(call.grad, count * length) if formula in SOFTMAXES + NORMS else (call.row_grad, count)]
+        if formula is Formula.CROSS_ENTROPY:
+            sizes.append((call.target, count))
+        if call.weight is not None:
+            sizes.append((call.weight, parameter_size))
         narrows = formula in SOFTMAXES and call.element == torch.float32 and widens(call.dtype, call.element)
         if (
-            any(not each or known(math.prod(each.shape) != size) for each, size in wanted)
+            any(tensor is None or known(math.prod(tensor.shape) != size) for tensor, size in sizes)
             or not (narrows or call.dtype == call.element)
             or (call.for_parameters and formula not in NORMS)
             or (is_group_norm and (len(shape) < 3 or dims != (len(shape) - 2, len(shape) - 1)))
         ):
             raise RuntimeError(f"redux::{self.name}: the arguments do not suit {call.formula}")
         check_dtype(self.name, call.element, FLOATS)
-        check_same_device(self.name, *self.inputs(call))
-        parameters = [PARAMETERS[formula], parameter_size] if call.for_parameters else [0]
+        check_same_device(self.name, *self.tensors(call).values())
+        parameter_grads_shape = [len(PARAMETERS[formula]), parameter_size] if call.for_parameters else [0]
         return [
             Operand.contiguous(shape, call.dtype, device),
-            Operand.contiguous(parameters, widened(call.element), device),
+            Operand.contiguous(parameter_grads_shape, widened(call.element), device),
         ]
 
-    def plan(self, call: Call, results: Sequence[Operand], choose: Planner) -> Kernel:
-        dims = wrap_dims(self.name, len(call.input.shape), call.dims)
-        asked = RowCall(
-            Formula[call.formula], dims, call.element, call.option, call.ignore_index, backward=True
-        )
-        inputs = {call._fields[at]: call[at] for at in self.input_places}
-        return plan_rows(
-            asked,
-            inputs,
-            {"out": results[0], "parameter_grads": results[1] if call.for_parameters else None},
-            choose,
-        )
+    def plan(self, call: RowBackwardCall[Operand], results: Sequence[Operand], planner: Planner) -> None:
+        tensors = {**self.tensors(call), "out": results[0]}
+        if call.for_parameters:
+            tensors["parameter_grads"] = results[1]
+        formula, dims = Formula[call.formula], wrap_dims(self.name, len(call.input.shape), call.dims)
+        row_call = RowCall(formula, dims, call.element, call.option, call.ignore_index, backward=True)
+        plan_rows(row_call, tensors, planner)
 
-    def vmap(self, call: Call, batched: Sequence[bool], size: int) -> Any:
-        if batched[3] or call.for_parameters:  # Each sample has a weight, or a sum, of its own.
+    def vmap(self, call: RowBackwardCall[Tensor], batched: Collection[str], size: int) -> Any:
+        if "weight" in batched or call.for_parameters:  # Each sample has a weight, or a sum, of its own.
             return super().vmap(call, batched, size)
-        inputs = [
-            each if has or each is None or each is call.weight else each.expand(size, *each.shape)
-            for each, has in zip(self.inputs(call), batched, strict=True)
-        ]
-        of_input, empty = self(self.with_inputs(call, inputs)._replace(dims=[dim + 1 for dim in call.dims]))
-        return of_input, empty.expand(size, 0)
+        expanded: dict[str, Any] = {
+            name: tensor.expand(size, *tensor.shape)
+            for name, tensor in self.tensors(call).items()
+            if name not in batched and name != "weight"
+        }
+        input_grad, empty = self(call._replace(**expanded, dims=[dim + 1 for dim in call.dims]))
+        return input_grad, empty.expand(size, 0)
 
 
 register(RowBackward())

@@ -1,55 +1,63 @@
-"""The rules of `softmax` and `log_softmax`."""
+"""The rules of `softmax` and `log_softmax`. Their derivatives start from the result, as torch's do."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Generic
 
+import torch
 from torch import Tensor
+from typing_extensions import NamedTuple
 
 from torch_reduce_ops._core.dims import wrap_dims
 from torch_reduce_ops._core.dtypes import converted
 from torch_reduce_ops._core.operand import Operand
 from torch_reduce_ops._runtime.registration import register
-from torch_reduce_ops._runtime.rules import Call
+from torch_reduce_ops._runtime.rules import TensorT
 
-from .derivatives import Saved, along_rows, gradient
+from .derivatives import SavedRows, gradients, jacobian_product
 from .plan import RowCall
 from .problem import Formula
-from .rules import RowOperator, element_dtype, shifted_dims
+from .rules import RowOperator, dims_in_batch, element_dtype
 
 
-class Softmax(RowOperator):
+class SoftmaxCall(NamedTuple, Generic[TensorT]):
+    input: TensorT
+    dim: int
+    dtype: torch.dtype | None
+
+
+class Softmax(RowOperator[SoftmaxCall[Any]]):
     parameters = "Tensor self, int dim, ScalarType? dtype=None"
+    call_type = SoftmaxCall
     takes_out = saves_results = True
     saved_inputs = ()
     autocast_devices = ("cuda",)
 
-    def row_call(self, call: Call) -> RowCall:
+    def row_call(self, call: SoftmaxCall[Any]) -> RowCall:
         element = element_dtype(self.name, call.input.dtype, call.dtype)
         return RowCall(self.formula, wrap_dims(self.name, len(call.input.shape), [call.dim]), element)
 
-    def results(self, call: Call) -> Sequence[Operand]:
+    def results(self, call: SoftmaxCall[Operand]) -> Sequence[Operand]:
         element = self.row_call(call).element
         return [Operand.contiguous(call.input.shape, call.dtype or element, call.input.device)]
 
-    def _saved(self, call: Call, result: Tensor) -> Saved:
-        return Saved(self.row_call(call)._replace(element=result.dtype), result)
+    def _saved(self, call: SoftmaxCall[Tensor], result: Tensor) -> SavedRows:
+        return SavedRows(self.row_call(call)._replace(element=result.dtype), result)
 
     def backward(
-        self, call: Call, results: Sequence[Any], grads: Sequence[Any], needed: Sequence[bool]
+        self, call: SoftmaxCall[Tensor], results: Sequence[Any], grads: Sequence[Any], needed: Collection[str]
+    ) -> Mapping[str, Tensor]:
+        return gradients(self._saved(call, results[0]), grads[0], self.row_call(call).element)
+
+    def jvp(
+        self, call: SoftmaxCall[Tensor], results: Sequence[Any], tangents: Mapping[str, Tensor]
     ) -> Sequence[Tensor]:
-        return gradient(self._saved(call, results[0]), grads[0], self.row_call(call).element)
+        tangent = jacobian_product(self._saved(call, results[0]), tangents["input"], transposed=False)
+        return [converted(tangent, results[0].dtype)]
 
-    def jvp(self, call: Call, results: Sequence[Any], tangents: Sequence[Any]) -> Sequence[Tensor]:
-        return [
-            converted(
-                along_rows(self._saved(call, results[0]), tangents[0], transposed=False), results[0].dtype
-            )
-        ]
-
-    def vmap(self, call: Call, batched: Sequence[bool], size: int) -> Any:
-        batch, (dim,) = shifted_dims(self.name, call.input, [call.dim])
+    def vmap(self, call: SoftmaxCall[Tensor], batched: Collection[str], size: int) -> Any:
+        batch, (dim,) = dims_in_batch(self.name, call.input, [call.dim])
         return self(call._replace(input=batch, dim=dim)).view(call.input.shape)
 
 

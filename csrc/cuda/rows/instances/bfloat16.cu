@@ -1,3 +1,5 @@
+// Compiles the row kernels for bfloat16 inputs. Each dtype has a file, so that they build in
+// parallel.
 #include "cuda/rows/kernel.cuh"
 
 namespace redux::cuda {

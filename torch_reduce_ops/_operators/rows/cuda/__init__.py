@@ -1,27 +1,29 @@
-"""The row operators in CUDA C++, by csrc/cuda/rows/: chooses the kernel, and what follows it."""
+"""The `cuda` backend of the row operators: chooses a kernel of csrc/cuda/rows/, and the steps after it.
+
+csrc/cuda/rows/params.h compares the four kernels. Each has a planner of its name in this folder.
+"""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-import torch
-
-from torch_reduce_ops._backends import Kernel
-from torch_reduce_ops._backends.cuda import compiled_for, cuda_kernel, tuning
+from torch_reduce_ops._backends.cuda import compiled_for, cuda_launch
 from torch_reduce_ops._backends.cuda.launch import LaunchConfig, launch_config
 from torch_reduce_ops._backends.gpu import DeviceInfo
-from torch_reduce_ops._backends.native import mirrors, pack
+from torch_reduce_ops._backends.native import mirrors
 from torch_reduce_ops._core.geometry import ceil_div
+from torch_reduce_ops._core.program import Program
 
-from ..composed import composed
-from ..plan import reducing, transposing
-from ..problem import NORMS, Reduction, Rows, RowsProblem
-from ..subtrees import chunks_of, summing_subtrees
+from ..composed import plan_composed
+from ..problem import BUFFERS, NORMS, Rows, RowsProblem
+from ..subtrees import chunks_of, plan_in_groups
+from ..total_loss import plan_total_loss
+from . import tuning
 from .columns import plan_columns
-from .launch import MOST_THREADS, Launch, most_shared_bytes
+from .launch import MAX_THREADS, RowLaunch, max_shared_bytes
 from .long_row import plan_long_row
 from .row import plan_row
-from .strip import MOST_INNER, plan_strip
+from .strip import plan_strip
 
 
 @mirrors("cuda/rows/params.h")
@@ -37,45 +39,41 @@ class TotalLossParams(NamedTuple):
     rows: Rows
 
 
-def plan_launch(problem: RowsProblem, gpu: DeviceInfo) -> Launch:
+def plan_launch(problem: RowsProblem, gpu: DeviceInfo) -> RowLaunch:
+    """Returns the launch of the fastest kernel that takes these rows."""
     rows = problem.rows
     if rows.inner > 1:
         return plan_columns(rows, gpu) or plan_strip(rows, gpu)
     if problem.aligned and (launch := plan_row(rows, gpu)):
         return launch
-    is_dense = rows.input_stride == rows.length and (rows.places.grad < 0 or rows.grad_stride == rows.length)
-    is_tiny = rows.length <= tuning.LONGEST_ROW_OF_A_THREAD and rows.formula not in NORMS
-    if is_tiny and is_dense and (launch := plan_columns(rows, gpu)):  # Each is a column of its own.
+    # Tiny rows with no gaps between them are the columns of a (count, length, 1) tensor.
+    is_dense = rows.input_stride == rows.length and (not rows.reads_grad or rows.grad_stride == rows.length)
+    is_tiny = rows.length <= tuning.MAX_THREAD_ROW_ELEMENTS and rows.formula not in NORMS
+    if is_tiny and is_dense and (launch := plan_columns(rows, gpu)):
         return launch
-    writes_row = not (rows.one_result_each or rows.parameter_grads)
-    longest = tuning.LONGEST_WRITTEN_STRIP_ROW if writes_row else tuning.LONGEST_STRIP_ROW
-    return (plan_strip if rows.length <= longest else plan_long_row)(rows, gpu)
+    longest_in_a_strip = tuning.MAX_STRIP_ROW_ELEMENTS
+    if rows.writes_rows and not rows.parameter_grads:
+        longest_in_a_strip = tuning.MAX_WRITTEN_STRIP_ROW_ELEMENTS
+    return plan_strip(rows, gpu) if rows.length <= longest_in_a_strip else plan_long_row(rows, gpu)
 
 
-def _with_total_loss(problem: RowsProblem, gpu: DeviceInfo) -> Kernel:
-    rows, places, scratch = problem.rows, problem.rows.places, problem.rows.places.out + 1
-    each = rows._replace(reduction=Reduction.NONE, result=torch.float32, places=places._replace(out=scratch))
-    losses = plan_launch(problem._replace(rows=each), gpu)
-    config = launch_config(gpu, 1, (MOST_THREADS,))
-    total = TotalLossParams(config, rows._replace(places=places._replace(input=scratch)))
-    launches = [(losses.launcher, pack(losses.params)), ("total_loss", pack(total))]
-    return cuda_kernel(losses.name, problem.device, launches, 4 * rows.count)
-
-
-def plan(problem: RowsProblem) -> Kernel:
+def plan(problem: RowsProblem) -> Program:
     device, rows, gpu = problem.device, problem.rows, compiled_for(problem.device)
     if rows.reduction:
-        few = rows.count <= tuning.MOST_LOSSES_FOR_A_BLOCK
-        return _with_total_loss(problem, gpu) if few else reducing(plan, problem)
-    if rows.inner > MOST_INNER:
-        return transposing(plan, problem)
+        total_kernel = None
+        if rows.have_a_cuda_kernel and rows.count <= tuning.MAX_LOSSES_FOR_ONE_BLOCK:
+            params = TotalLossParams(launch_config(gpu, 1, (MAX_THREADS,)), rows)
+            total_kernel = cuda_launch("total_loss", params, device)
+        return plan_total_loss("cuda", plan, problem, total_kernel)
+    if not rows.have_a_cuda_kernel:
+        return plan_composed(rows)
     launch = plan_launch(problem, gpu)
-    if launch.params.config.shared_bytes > most_shared_bytes(gpu):
-        return composed("cuda", rows)  # Before sm_80, a chunk of floats and its gradient do not fit.
-    kernel = cuda_kernel(launch.name, device, [(launch.launcher, pack(launch.params))])
+    if launch.params.config.shared_bytes > max_shared_bytes(gpu):
+        return plan_composed(rows)  # Before sm_80, a chunk of floats and its gradient do not fit.
+    kernel = cuda_launch(launch.launcher, launch.params, device)
     if not rows.parameter_grads:
-        return kernel
+        return Program.of_one_step(launch.name, kernel, *BUFFERS)
     chunks, width = chunks_of(rows)
-    config = launch_config(gpu, ceil_div(width, tuning.SMALL_BLOCK), (tuning.SMALL_BLOCK,))
-    fold = cuda_kernel("fold", device, [("fold_rows", pack(FoldRowsParams(config, chunks, width)))])
-    return summing_subtrees("cuda", kernel, rows, launch.group, fold.run)
+    config = launch_config(gpu, ceil_div(width, tuning.SMALL_BLOCK_THREADS), (tuning.SMALL_BLOCK_THREADS,))
+    fold = cuda_launch("fold_rows", FoldRowsParams(config, chunks, width), device)
+    return plan_in_groups("cuda", problem, launch.name, kernel, launch.group, fold)

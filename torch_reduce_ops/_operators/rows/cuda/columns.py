@@ -1,4 +1,7 @@
-"""Plans csrc/cuda/rows/columns.cu, which holds short columns in registers."""
+"""Plans csrc/cuda/rows/columns.cu, which holds short columns in registers.
+
+A block is (columns, threads down each column), and each thread holds one run of its column's elements.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,9 @@ from torch_reduce_ops._backends.native import mirrors
 from torch_reduce_ops._core.geometry import ceil_div, next_power_of_two, round_up
 
 from ..problem import Rows
-from .launch import MOST_THREADS, SECTOR_BYTES, Launch
+from .launch import MAX_THREADS, SECTOR_BYTES, RowLaunch
+
+_FLOATS_PER_THREAD = 32  # Of the input and any gradient together. It must agree with the kernel.
 
 
 @mirrors("cuda/rows/params.h")
@@ -20,14 +25,15 @@ class ColumnsParams(NamedTuple):
     inner: Divisor
 
 
-def plan_columns(rows: Rows, gpu: DeviceInfo) -> Launch | None:
-    """None if a warp's loads would use only parts of sectors."""
-    down = ceil_div(rows.length, 16 if rows.places.grad >= 0 else 32)  # As the kernel is compiled.
-    widest = MOST_THREADS // next_power_of_two(down)
+def plan_columns(rows: Rows, gpu: DeviceInfo) -> RowLaunch | None:
+    """Returns None if a block would have so few columns that its loads used only parts of sectors."""
+    threads_down = ceil_div(rows.length, _FLOATS_PER_THREAD // rows.operands)
+    max_columns = MAX_THREADS // next_power_of_two(threads_down)
     # A column that one thread holds is so short that the L1 cache keeps the rest of its sectors.
-    if down > 1 and min(widest, rows.inner) * rows.element.itemsize < SECTOR_BYTES:
+    if threads_down > 1 and min(max_columns, rows.inner) * rows.element.itemsize < SECTOR_BYTES:
         return None
-    across = max(widest // 2, min(widest, WARP))  # Smaller blocks, while a warp's loads stay side by side.
-    block = across, round_up(down, ceil_div(WARP, across))
-    config = launch_config(gpu, ceil_div(rows.count, across), block)
-    return Launch("columns", ColumnsParams(config, rows, divisor(rows.inner)))
+    # Blocks are halved, as long as a whole warp's loads stay side by side.
+    columns = max(max_columns // 2, min(max_columns, WARP))
+    block = columns, round_up(threads_down, ceil_div(WARP, columns))
+    config = launch_config(gpu, ceil_div(rows.count, columns), block)
+    return RowLaunch("columns", ColumnsParams(config, rows, divisor(rows.inner)))

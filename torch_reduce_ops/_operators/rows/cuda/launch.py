@@ -1,4 +1,4 @@
-"""What the planners of the row kernels return, and the limits that they share."""
+"""What the planners of the CUDA row kernels return, and the limits that all those kernels share."""
 
 from __future__ import annotations
 
@@ -6,30 +6,33 @@ from typing import Any, NamedTuple
 
 from torch_reduce_ops._backends.gpu import DeviceInfo
 
-SECTOR_BYTES = 32
+SECTOR_BYTES = 32  # The least that a GPU reads from memory at a time.
 
-# As the kernels are compiled.
-MOST_THREADS = 512
-_MOST_CLUSTER_BLOCKS = 16
+# These must agree with csrc/cuda/rows/.
+MAX_THREADS = 512
+_MAX_CLUSTER_BLOCKS = 16
 _STATIC_SHARED_BYTES = 5 << 10
 
 
-class Launch(NamedTuple):
-    launcher: str
-    params: Any
-    group: int = 1  # The rows whose terms it sums for a norm's parameters.
-    streamed: bool = False
+class RowLaunch(NamedTuple):
+    launcher: str  # The name under which the library has registered the kernel.
+    params: Any  # That kernel's struct of csrc/cuda/rows/params.h.
+    group: int = 1  # How many rows make each partial sum of a norm's parameter gradients.
+    streamed: bool = False  # Whether rows are too long to hold, and are read again for each pass.
 
     @property
     def name(self) -> str:
-        clustered = self.params.config.cluster_blocks > 1
-        notes = [self.launcher.replace("_", " "), "in a cluster" * clustered, "streamed" * self.streamed]
-        return f"fused ({', '.join(filter(None, notes))})"
+        """What `explain` shows."""
+        notes = self.launcher.replace("_", " ")
+        if self.params.config.cluster_blocks > 1:
+            notes += ", in a cluster"
+        return f"fused ({notes}, streamed)" if self.streamed else f"fused ({notes})"
 
 
-def most_blocks(gpu: DeviceInfo) -> int:
-    return min(gpu.cluster_blocks, _MOST_CLUSTER_BLOCKS)
+def max_cluster_blocks(gpu: DeviceInfo) -> int:
+    return min(gpu.cluster_blocks, _MAX_CLUSTER_BLOCKS)
 
 
-def most_shared_bytes(gpu: DeviceInfo) -> int:
+def max_shared_bytes(gpu: DeviceInfo) -> int:
+    """Returns the most dynamic shared memory that a launch may ask for."""
     return gpu.shared_bytes - _STATIC_SHARED_BYTES

@@ -1,10 +1,13 @@
-"""Plans csrc/cuda/rows/long_row.cuh, which holds a row in shared memory."""
+"""Plans csrc/cuda/rows/long_row.cuh, which holds a long row in the shared memory of a block or a cluster.
+
+Each block of the cluster holds one piece of the row, and its warps take that piece a tile at a time. A row
+that is too long even for a cluster is streamed: one block stages its pieces in turn, again for each pass.
+"""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from torch_reduce_ops._backends.cuda import tuning
 from torch_reduce_ops._backends.cuda.launch import LaunchConfig, launch_config
 from torch_reduce_ops._backends.gpu import WARP, DeviceInfo
 from torch_reduce_ops._backends.native import mirrors
@@ -12,11 +15,14 @@ from torch_reduce_ops._core.geometry import VECTOR_BYTES, ceil_div, next_power_o
 from torch_reduce_ops._core.recipe import CHUNK
 
 from ..problem import Rows
-from .launch import MOST_THREADS, Launch, most_blocks, most_shared_bytes
+from . import tuning
+from .launch import MAX_THREADS, RowLaunch, max_cluster_blocks, max_shared_bytes
 
-# As the kernel is compiled.
-_TILE, _MOST_CHUNKS = 1024, 32
-_SCHEDULERS = 4
+# These two must agree with the kernel.
+_TILE_ELEMENTS = 1024
+_MAX_RESIDENT_ELEMENTS = 32 * CHUNK  # The longest row that one reduction across a cluster takes.
+
+_WARP_SCHEDULERS = 4  # Of a multiprocessor.
 
 
 @mirrors("cuda/rows/params.h")
@@ -24,34 +30,40 @@ class LongRowParams(NamedTuple):
     config: LaunchConfig
     rows: Rows
     piece: int
-    rows_ahead: int
+    prefetch_rows: int
 
 
 def _shared_bytes(rows: Rows, piece: int) -> int:
+    """Returns the room for a piece of each tensor that is read. Two more vectors allow for misalignment."""
     return (piece * rows.element.itemsize + 2 * VECTOR_BYTES) * rows.operands
 
 
-def _cluster_blocks(rows: Rows, gpu: DeviceInfo, tiles: int, tile_bytes: int) -> int:
-    fewest, most = (ceil_div(tiles, each // tile_bytes) for each in tuning.LONG_PIECE_BYTES)
-    # Of those, the number whose pieces leave the fewest warps idle.
-    even = min(range(fewest, most + 1), key=lambda blocks: blocks * ceil_div(tiles, blocks * _SCHEDULERS))
-    spread = min(gpu.multiprocessors // rows.count, tiles // tuning.FEWEST_PIECE_TILES)
-    return min(max(even, spread), most_blocks(gpu))
+def _blocks_per_row(rows: Rows, gpu: DeviceInfo, tiles: int, tile_bytes: int) -> int:
+    fewest = ceil_div(tiles, tuning.MAX_PIECE_BYTES // tile_bytes)
+    most = ceil_div(tiles, tuning.MIN_PIECE_BYTES // tile_bytes)
+    # Of those, this number leaves the fewest warps idle.
+    evenest = min(
+        range(fewest, most + 1), key=lambda blocks: blocks * ceil_div(tiles, blocks * _WARP_SCHEDULERS)
+    )
+    to_fill_the_gpu = min(gpu.multiprocessors // rows.count, tiles // tuning.MIN_PIECE_TILES)
+    return min(max(evenest, to_fill_the_gpu), max_cluster_blocks(gpu))
 
 
-def plan_long_row(rows: Rows, gpu: DeviceInfo) -> Launch:
-    tiles, tile_bytes = ceil_div(rows.length, _TILE), _TILE * rows.element.itemsize * rows.operands
-    piece = ceil_div(tiles, _cluster_blocks(rows, gpu, tiles, tile_bytes)) * _TILE
-    blocks, ahead = ceil_div(rows.length, piece), ceil_div(tuning.PREFETCH_BYTES, tiles * tile_bytes)
-    streamed = rows.length > _MOST_CHUNKS * CHUNK or _shared_bytes(rows, piece) > most_shared_bytes(gpu)
+def plan_long_row(rows: Rows, gpu: DeviceInfo) -> RowLaunch:
+    tiles = ceil_div(rows.length, _TILE_ELEMENTS)
+    tile_bytes = _TILE_ELEMENTS * rows.element.itemsize * rows.operands
+    piece = ceil_div(tiles, _blocks_per_row(rows, gpu, tiles, tile_bytes)) * _TILE_ELEMENTS
+    blocks, prefetch_rows = ceil_div(rows.length, piece), ceil_div(tuning.PREFETCH_BYTES, tiles * tile_bytes)
+    streamed = rows.length > _MAX_RESIDENT_ELEMENTS or _shared_bytes(rows, piece) > max_shared_bytes(gpu)
     if streamed:
-        chunks = min(tuning.LONG_PIECE_BYTES) // tile_bytes * _TILE // CHUNK
-        blocks, piece, ahead = 1, max(chunks, 1) * CHUNK, 0
-    per_warp = tuning.EXP_BYTES_PER_WARP if rows.takes_max else tuning.LONG_BYTES_PER_WARP
-    if rows.count * blocks <= 2 * gpu.multiprocessors:
-        per_warp = tile_bytes
+        chunks_per_piece = max(tuning.MIN_PIECE_BYTES // tile_bytes * _TILE_ELEMENTS // CHUNK, 1)
+        blocks, piece, prefetch_rows = 1, chunks_per_piece * CHUNK, 0
+
+    bytes_per_warp = tuning.EXP_BYTES_PER_WARP if rows.takes_max else tuning.BYTES_PER_WARP
+    if rows.count * blocks <= 2 * gpu.multiprocessors:  # The GPU has room for a warp to each tile.
+        bytes_per_warp = tile_bytes
     # A power of two loads a multiprocessor's schedulers evenly.
-    warps = next_power_of_two(ceil_div(piece // _TILE * tile_bytes, max(per_warp, tile_bytes)))
-    block, shared_bytes = (min(warps * WARP, MOST_THREADS),), _shared_bytes(rows, piece)
-    config = launch_config(gpu, rows.count * blocks, block, shared_bytes, cluster_blocks=blocks)
-    return Launch("long_row", LongRowParams(config, rows, piece, ahead), streamed=streamed)
+    warps = next_power_of_two(ceil_div(piece // _TILE_ELEMENTS * tile_bytes, max(bytes_per_warp, tile_bytes)))
+    block = (min(warps * WARP, MAX_THREADS),)
+    config = launch_config(gpu, rows.count * blocks, block, _shared_bytes(rows, piece), cluster_blocks=blocks)
+    return RowLaunch("long_row", LongRowParams(config, rows, piece, prefetch_rows), streamed=streamed)

@@ -1,10 +1,13 @@
-"""Plans csrc/cuda/rows/row.cuh, which holds aligned rows in registers."""
+"""Plans csrc/cuda/rows/row.cuh, which holds aligned rows in registers.
+
+A block is (threads of a row, rows). Each thread holds up to `stripes` vectors of its row. In a norm's
+backward the threads take `steps` rows in turn, and sum the parameters' gradients in shared memory.
+"""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from torch_reduce_ops._backends.cuda import tuning
 from torch_reduce_ops._backends.cuda.launch import LaunchConfig, SmallDivisor, launch_config, small_divisor
 from torch_reduce_ops._backends.gpu import WARP, DeviceInfo
 from torch_reduce_ops._backends.native import mirrors
@@ -18,7 +21,8 @@ from torch_reduce_ops._core.geometry import (
 from torch_reduce_ops._core.recipe import CHUNK
 
 from ..problem import NORMS, Formula, Rows
-from .launch import MOST_THREADS, Launch, most_shared_bytes
+from . import tuning
+from .launch import MAX_THREADS, RowLaunch, max_shared_bytes
 
 
 @mirrors("cuda/rows/params.h")
@@ -27,70 +31,76 @@ class RowParams(NamedTuple):
     rows: Rows
     stripes: int
     steps: int
-    rows_ahead: int
-    term_vectors: SmallDivisor
+    prefetch_rows: int
+    parameter_grad_vectors: SmallDivisor
 
 
-def _most_stripes(rows: Rows) -> int:
-    """As the kernel is compiled."""
-    width = VECTOR_BYTES // rows.element.itemsize
+def _max_stripes(rows: Rows) -> int:
+    """Returns the most vectors that a thread holds. It must agree with `kStripes` in the kernel."""
+    per_vector = VECTOR_BYTES // rows.element.itemsize
     if rows.backward:
-        return 4 if rows.formula in NORMS else (16 if rows.places.grad >= 0 else 32) // width
-    keeps_no_floats = rows.formula in (Formula.LOG_SOFTMAX, Formula.LOGSUMEXP, Formula.CROSS_ENTROPY)
-    return 8 if keeps_no_floats else 32 // width
+        return 4 if rows.formula in NORMS else 32 // rows.operands // per_vector
+    caches_no_floats = rows.formula in (Formula.LOG_SOFTMAX, Formula.LOGSUMEXP, Formula.CROSS_ENTROPY)
+    return 8 if caches_no_floats else 32 // per_vector
 
 
-def _stack_bytes(rows: Rows, per_block: int, steps: int) -> int:
-    levels = max(steps.bit_length() - 1, per_block > 1)
-    return levels * per_block * rows.parameter_grads * rows.length * 4
+def _stack_bytes(rows: Rows, rows_at_once: int, steps: int) -> int:
+    """Returns the shared memory in which a block sums the float32 gradients of a norm's parameters."""
+    levels = max(steps.bit_length() - 1, 1 if rows_at_once > 1 else 0)
+    return levels * rows_at_once * rows.parameter_grads * rows.length * 4
 
 
-def _steps(rows: Rows, gpu: DeviceInfo, threads: int, per_block: int) -> int:
-    """More rows to a block leave fewer subtrees to write and read, but take more shared memory."""
-    room = min(threads * per_block * tuning.STACK_BYTES_PER_THREAD, most_shared_bytes(gpu))
-    group = tuning.GROUP_BYTES_PER_TERM * rows.parameter_grads // rows.element.itemsize
-    group, steps = min(group, rows.count // (2 * gpu.multiprocessors)), 1
-    while 2 * steps * per_block <= group and _stack_bytes(rows, per_block, 2 * steps) <= room:
+def _threads_per_row(rows: Rows, vectors: int, stripes: int) -> int:
+    # Even a short row gets so many that neighbouring lanes cover whole sectors, and more where they write.
+    fewest = min(vectors // 2, 2 * rows.element.itemsize) if rows.writes_rows else min(rows.length // 32, 4)
+    threads = max(ceil_div(vectors, stripes), fewest)
+    return next_power_of_two(threads) if threads <= WARP else round_up(threads, WARP)
+
+
+def _rows_at_once(rows: Rows, gpu: DeviceInfo, threads_per_row: int) -> int:
+    threads = tuning.SMALL_BLOCK_THREADS
+    if rows.parameter_grads:
+        threads = min(max(tuning.GROUP_BLOCK_THREADS, threads_per_row * tuning.GROUP_BLOCK_ROWS), MAX_THREADS)
+    rows_at_once = previous_power_of_two(threads // threads_per_row)
+    if threads_per_row >= WARP:  # Few rows get a multiprocessor each.
+        rows_at_once = min(rows_at_once, previous_power_of_two(rows.count // gpu.multiprocessors))
+    while _stack_bytes(rows, rows_at_once, 1) > max_shared_bytes(gpu):
+        rows_at_once //= 2
+    return rows_at_once
+
+
+def _steps(rows: Rows, gpu: DeviceInfo, threads: int, rows_at_once: int) -> int:
+    """More steps leave fewer partial sums to write and to read again, but take more shared memory."""
+    max_bytes = min(threads * tuning.STACK_BYTES_PER_THREAD, max_shared_bytes(gpu))
+    max_group = tuning.GROUP_BYTES_PER_PARTIAL * rows.parameter_grads // rows.element.itemsize
+    max_group = min(max_group, rows.count // (2 * gpu.multiprocessors))
+    steps = 1
+    while 2 * steps * rows_at_once <= max_group and _stack_bytes(rows, rows_at_once, 2 * steps) <= max_bytes:
         steps *= 2
     return steps
 
 
-def _threads(rows: Rows, vectors: int, stripes: int) -> int:
-    # Neighbouring lanes of a short row still cover whole sectors, and more where they write.
-    reading, writing = min(rows.length // 32, 4), min(vectors // 2, 2 * rows.element.itemsize)
-    threads = max(ceil_div(vectors, stripes), reading if rows.one_result_each else writing)
-    return next_power_of_two(threads) if threads <= WARP else round_up(threads, WARP)
-
-
-def _rows_per_block(rows: Rows, gpu: DeviceInfo, threads: int) -> int:
-    block = tuning.SMALL_BLOCK
-    if rows.parameter_grads:
-        block = min(max(tuning.GROUP_BLOCK, threads * tuning.GROUP_BLOCK_ROWS), MOST_THREADS)
-    per_block = previous_power_of_two(block // threads)
-    if threads >= WARP:  # Few rows get a multiprocessor each.
-        per_block = min(per_block, previous_power_of_two(rows.count // gpu.multiprocessors))
-    while _stack_bytes(rows, per_block, 1) > most_shared_bytes(gpu):
-        per_block //= 2
-    return per_block
-
-
-def plan_row(rows: Rows, gpu: DeviceInfo) -> Launch | None:
-    """None if the row is too long."""
-    row_bytes, stripes = rows.length * rows.element.itemsize, _most_stripes(rows)
+def plan_row(rows: Rows, gpu: DeviceInfo) -> RowLaunch | None:
+    """Returns None if a row is too long for the registers of a block."""
+    row_bytes, stripes = rows.length * rows.element.itemsize, _max_stripes(rows)
     vectors = row_bytes // VECTOR_BYTES
-    if vectors > stripes * MOST_THREADS or rows.length > 2 * CHUNK:
+    if vectors > stripes * MAX_THREADS or rows.length > 2 * CHUNK:
         return None
-    spare = min(MOST_THREADS, gpu.multiprocessors * tuning.FEW_ROW_THREADS // rows.count)
-    while stripes > 1 and ceil_div(vectors, stripes // 2) <= spare:
+    threads_to_spare = min(MAX_THREADS, gpu.multiprocessors * tuning.FEW_ROWS_THREADS // rows.count)
+    while stripes > 1 and ceil_div(vectors, stripes // 2) <= threads_to_spare:
         stripes //= 2
-    threads = _threads(rows, vectors, stripes)
-    per_block = _rows_per_block(rows, gpu, threads)
-    steps = _steps(rows, gpu, threads, per_block)
-    if steps > 1:  # To the first row of the block that will take this one's place.
-        ahead = gpu.multiprocessors * (MOST_THREADS // (threads * per_block)) * per_block * steps + 1
-    else:
-        ahead = ceil_div(tuning.PREFETCH_BYTES, row_bytes * rows.operands) if threads >= WARP else 0
-    blocks, group = ceil_div(rows.count, per_block * steps), per_block * steps
-    config = launch_config(gpu, blocks, (threads, per_block), _stack_bytes(rows, per_block, steps))
-    terms = small_divisor(max(1, rows.parameter_grads * rows.length // 4))
-    return Launch("row", RowParams(config, rows, stripes, steps, ahead, terms), group)
+    threads_per_row = _threads_per_row(rows, vectors, stripes)
+    rows_at_once = _rows_at_once(rows, gpu, threads_per_row)
+    threads = threads_per_row * rows_at_once
+    steps = _steps(rows, gpu, threads, rows_at_once)
+    group = rows_at_once * steps
+
+    prefetch_rows = 0
+    if steps > 1:  # The last step prefetches the first row of the block that will replace this one.
+        prefetch_rows = gpu.multiprocessors * (MAX_THREADS // threads) * group + 1
+    elif threads_per_row >= WARP:
+        prefetch_rows = ceil_div(tuning.PREFETCH_BYTES, row_bytes * rows.operands)
+    block, shared_bytes = (threads_per_row, rows_at_once), _stack_bytes(rows, rows_at_once, steps)
+    config = launch_config(gpu, ceil_div(rows.count, group), block, shared_bytes)
+    grad_vectors = small_divisor(max(1, rows.parameter_grads * rows.length // 4))
+    return RowLaunch("row", RowParams(config, rows, stripes, steps, prefetch_rows, grad_vectors), group)

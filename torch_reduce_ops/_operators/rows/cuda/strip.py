@@ -1,4 +1,13 @@
-"""Plans csrc/cuda/rows/strip.cuh, which holds many columns, or short rows, in shared memory."""
+"""Plans csrc/cuda/rows/strip.cuh, which holds many columns, or short misaligned rows, in shared memory.
+
+The tensor is (outer, length, inner), and each formula runs down a column of `length` elements. Short rows are
+the case of an `inner` of 1. These terms are the kernel's too:
+
+- An outer is one (length, inner) matrix, and a line is one row of that matrix.
+- A block takes several whole outers, or else a strip: some neighbouring columns of one outer.
+- A piece is the lines that a block stages at a time. The blocks of a cluster share long columns by pieces.
+- A run is 32 lines of one column, which one thread reduces, in batches of 8.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +16,6 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from torch_reduce_ops._backends.cuda import tuning
 from torch_reduce_ops._backends.cuda.launch import (
     LaunchConfig,
     SmallDivisor,
@@ -27,11 +35,12 @@ from torch_reduce_ops._core.geometry import (
 from torch_reduce_ops._core.recipe import CHUNK
 
 from ..problem import NORMS, Formula, Rows
-from .launch import MOST_THREADS, SECTOR_BYTES, Launch, most_blocks, most_shared_bytes
+from . import tuning
+from .launch import MAX_THREADS, SECTOR_BYTES, RowLaunch, max_cluster_blocks, max_shared_bytes
 
-# As the kernel is compiled.
-MOST_INNER = (1 << 30) - 1
-_BATCH, _RUN, _MOST_PIECES = 8, 32, 16
+# These must agree with the kernel.
+_BATCH_LINES, _RUN_LINES, _MAX_PIECES_PER_ROUND = 8, 32, 16
+_FLOAT_BYTES = 4
 
 
 class StripMemory(NamedTuple):
@@ -40,14 +49,16 @@ class StripMemory(NamedTuple):
     grad: int
     out: int
     parameters: int
-    terms: int
-    subtrees: int
-    pieces: int
+    parameter_grads: int
+    run_totals: int
+    piece_totals: int
     inbox: int
 
 
 @mirrors("cuda/rows/params.h")
 class StripParams(NamedTuple):
+    """The header says what each field means."""
+
     config: LaunchConfig
     rows: Rows
     strips: Divisor
@@ -64,163 +75,184 @@ class StripParams(NamedTuple):
     rotation_per_outer: int
     rotation_mask: int
     threads_per_range: SmallDivisor
-    terms: SmallDivisor
+    parameter_grad_floats: SmallDivisor
     memory: StripMemory
 
 
 class _Tile(NamedTuple):
-    """What a block stages at a time, and how its cluster covers the length."""
+    """The (outers, piece, across) that a block stages at a time, and how a cluster covers the length."""
 
     outers: int
     piece: int
     across: int
-    blocks: int = 1
-    pieces: int = 1
+    cluster_blocks: int = 1
+    pieces: int = 1  # A block stages so many in turn, before the cluster combines its blocks' totals.
 
 
-def _pitch(stride: int, length: int) -> int:
-    """In bytes, between staged ranges that lie `stride` apart."""
-    return length if stride == length else staging_pitch(length, stride)
+def _pitch(stride_bytes: int, range_bytes: int) -> int:
+    """Returns the step in shared memory between contiguous ranges that lie `stride_bytes` apart."""
+    return range_bytes if stride_bytes == range_bytes else staging_pitch(range_bytes, stride_bytes)
 
 
 def _lay_out(rows: Rows, tile: _Tile) -> tuple[StripMemory, int]:
-    """And its size."""
-    size, is_strip, width = rows.element.itemsize, tile.across < rows.inner, tile.outers * tile.across
+    """Returns the layout of a block's shared memory, and its size in bytes."""
+    itemsize, is_strip, width = rows.element.itemsize, tile.across < rows.inner, tile.outers * tile.across
+    outer_bytes = tile.piece * rows.inner * itemsize
     if is_strip:
-        ranges, pitches = tile.piece, [_pitch(rows.inner * size, tile.across * size)] * 2
+        input_pitch = grad_pitch = _pitch(rows.inner * itemsize, tile.across * itemsize)
+    elif rows.inner > 1:
+        input_pitch = grad_pitch = outer_bytes
     else:
-        each = tile.piece * rows.inner * size
-        strides = [each] * 2 if rows.inner > 1 else [rows.input_stride * size, rows.grad_stride * size]
-        ranges, pitches = tile.outers, [_pitch(stride, each) for stride in strides]
-    runs, shared = ceil_div(tile.piece, _RUN), tile.piece < rows.length
-    parameters = (rows.formula in NORMS) + (rows.formula is Formula.LAYER_NORM and not rows.backward)
+        input_pitch = _pitch(rows.input_stride * itemsize, outer_bytes)
+        grad_pitch = _pitch(rows.grad_stride * itemsize, outer_bytes)
+    ranges, runs = tile.piece if is_strip else tile.outers, ceil_div(tile.piece, _RUN_LINES)
+    stages_out, has_several_pieces = rows.writes_rows and not is_strip, tile.piece < rows.length
+    parameters = int(rows.formula in NORMS) + int(rows.formula is Formula.LAYER_NORM and not rows.backward)
+    # The input, and then the arrays in StripMemory's order. A spare vector allows for misalignment.
     sizes = [
-        ranges * pitches[0] + VECTOR_BYTES,
-        (ranges * pitches[1] + VECTOR_BYTES) * (rows.places.grad >= 0),
-        (width * tile.piece * rows.result.itemsize + VECTOR_BYTES)
-        * (not is_strip and not rows.one_result_each),
-        4 * parameters * rows.length,
-        4 * rows.parameter_grads * width * rows.length,
-        4 * 2 * runs * width * (runs > 1),
-        4 * tile.pieces * width * shared,
-        4 * 2 * tile.blocks * width * shared,
+        ranges * input_pitch + VECTOR_BYTES,
+        ranges * grad_pitch + VECTOR_BYTES if rows.reads_grad else 0,
+        width * tile.piece * rows.result.itemsize + VECTOR_BYTES if stages_out else 0,
+        _FLOAT_BYTES * parameters * rows.length,
+        _FLOAT_BYTES * rows.parameter_grads * width * rows.length,
+        _FLOAT_BYTES * 2 * runs * width if runs > 1 else 0,
+        _FLOAT_BYTES * tile.pieces * width if has_several_pieces else 0,
+        _FLOAT_BYTES * 2 * tile.cluster_blocks * width if has_several_pieces else 0,
     ]
-    *offsets, total = itertools.accumulate(round_up(each, VECTOR_BYTES) for each in sizes)
-    return StripMemory(*pitches, *offsets), total
+    *offsets, total = itertools.accumulate(round_up(size, VECTOR_BYTES) for size in sizes)
+    return StripMemory(input_pitch, grad_pitch, *offsets), total
 
 
-def _evenly(rows: Rows, most: int) -> int:
-    """The columns in each of the fewest strips of up to `most`, in whole sectors where it can."""
-    step = min(previous_power_of_two(most), SECTOR_BYTES // rows.element.itemsize)
-    return min(round_up(ceil_div(rows.inner, ceil_div(rows.inner, most // step * step)), step), rows.inner)
-
-
-def _bytes(rows: Rows, tile: _Tile) -> int:
+def _shared_bytes(rows: Rows, tile: _Tile) -> int:
     return _lay_out(rows, tile)[1]
 
 
-def _whole_columns(rows: Rows, gpu: DeviceInfo, room: int) -> _Tile:
-    """As many as fit the room, and leave blocks for the whole GPU. One, if none fits."""
+def _even_strip_columns(rows: Rows, max_columns: int) -> int:
+    """Returns the width that cuts an outer evenly into the fewest strips, in whole sectors if it can."""
+    step = min(previous_power_of_two(max_columns), SECTOR_BYTES // rows.element.itemsize)
+    strips = ceil_div(rows.inner, max_columns // step * step)
+    return min(round_up(ceil_div(rows.inner, strips), step), rows.inner)
+
+
+def _strip_columns(rows: Rows, line_bytes: int) -> int:
+    """Returns the width of strips of about `line_bytes`. Lines up to half as long again are not cut."""
+    max_columns = line_bytes // rows.element.itemsize
+    return rows.inner if 2 * rows.inner <= 3 * max_columns else _even_strip_columns(rows, max_columns)
+
+
+def _whole_columns_tile(rows: Rows, gpu: DeviceInfo) -> _Tile:
+    """Returns the most whole columns that fit a block and leave blocks for the whole GPU, or else one."""
 
     def tile_of(width: int) -> _Tile:
         if width < rows.inner:
-            return _Tile(1, rows.length, _evenly(rows, width))
+            return _Tile(1, rows.length, _even_strip_columns(rows, width))
         outers = width // rows.inner
+        # The rows whose parameter gradients a block sums must make a subtree, so a power of two.
         step = previous_power_of_two(outers if rows.parameter_grads else min(outers, WARP))
         return _Tile(outers // step * step, rows.length, rows.inner)
 
-    most = MOST_THREADS if rows.length > _RUN else MOST_THREADS * tuning.MOST_STRIP_STEPS
-    most = min(most, rows.count, max(rows.count // gpu.multiprocessors, WARP))
-    fitting = bisect.bisect(range(1, most + 1), room, key=lambda width: _bytes(rows, tile_of(width)))
-    return tile_of(max(fitting, 1))
+    max_width = MAX_THREADS if rows.length > _RUN_LINES else MAX_THREADS * tuning.MAX_STRIP_STEPS
+    max_width = min(max_width, rows.count, max(rows.count // gpu.multiprocessors, WARP))
+    widest = bisect.bisect(
+        range(1, max_width + 1),
+        tuning.STRIP_TILE_BYTES,
+        key=lambda width: _shared_bytes(rows, tile_of(width)),
+    )
+    return tile_of(max(widest, 1))
 
 
-def _across(rows: Rows, line_bytes: int) -> int:
-    """Lines a little longer than that are not cut."""
-    most = line_bytes // rows.element.itemsize
-    return rows.inner if 2 * rows.inner <= 3 * most else _evenly(rows, most)
-
-
-def _best(rows: Rows, gpu: DeviceInfo, tiles: Iterable[_Tile]) -> _Tile | None:
-    """Of tiles that grow: the last that is as small as we like them, else the first if it fits at all."""
-    best, most = None, min(tuning.LARGEST_STRIP_BYTES, most_shared_bytes(gpu))
-    for tile in tiles:
-        if _bytes(rows, tile) > (tuning.STRIP_PIECE_BYTES if best else most):
-            break
-        best = tile
-    return best
-
-
-def _held(rows: Rows, gpu: DeviceInfo, across: int) -> Iterator[_Tile]:
-    """Those whose cluster holds the whole length at once."""
-    piece = max(next_power_of_two(ceil_div(rows.length, most_blocks(gpu))), tuning.SHORTEST_STRIP_PIECE)
+def _resident_tiles(rows: Rows, gpu: DeviceInfo, line_bytes: int) -> Iterator[_Tile]:
+    """Yields ever larger tiles with which a cluster holds the whole length at once."""
+    shortest = next_power_of_two(ceil_div(rows.length, max_cluster_blocks(gpu)))
+    piece, across = max(shortest, tuning.MIN_STRIP_PIECE_LINES), _strip_columns(rows, line_bytes)
     while piece <= CHUNK:
         yield _Tile(1, min(piece, rows.length), across, ceil_div(rows.length, piece))
         piece *= 2
 
 
-def _streamed(rows: Rows, gpu: DeviceInfo, across: int) -> Iterator[_Tile]:
-    """In each round, a block's pieces make a chunk, or its whole share of the length."""
-    piece = CHUNK // _MOST_PIECES
-    span = min(max(next_power_of_two(ceil_div(rows.length, most_blocks(gpu))), piece), CHUNK)
-    while piece <= span:
-        yield _Tile(1, piece, across, min(most_blocks(gpu), ceil_div(rows.length, span)), span // piece)
+def _streamed_tiles(rows: Rows, gpu: DeviceInfo, line_bytes: int) -> Iterator[_Tile]:
+    """Yields ever larger tiles that are staged again for each pass.
+
+    In each round, a block's pieces together make a chunk, or else its whole share of the length.
+    """
+    piece, across = CHUNK // _MAX_PIECES_PER_ROUND, _strip_columns(rows, line_bytes)
+    round_lines = min(max(next_power_of_two(ceil_div(rows.length, max_cluster_blocks(gpu))), piece), CHUNK)
+    cluster_blocks = min(max_cluster_blocks(gpu), ceil_div(rows.length, round_lines))
+    while piece <= round_lines:
+        yield _Tile(1, piece, across, cluster_blocks, round_lines // piece)
         piece *= 2
 
 
+def _best_tile(rows: Rows, gpu: DeviceInfo, growing_tiles: Iterable[_Tile]) -> _Tile | None:
+    """Returns the largest tile within the preferred size, or else the smallest if it fits at all."""
+    best, max_bytes = None, min(tuning.MAX_STRIP_BYTES, max_shared_bytes(gpu))
+    for tile in growing_tiles:
+        if _shared_bytes(rows, tile) > max_bytes:
+            break
+        best, max_bytes = tile, tuning.STRIP_PIECE_BYTES
+    return best
+
+
 def _choose_tile(rows: Rows, gpu: DeviceInfo) -> _Tile:
-    whole = _whole_columns(rows, gpu, tuning.STRIP_TILE_BYTES)
-    if rows.inner == 1 or whole.across >= _across(rows, tuning.HELD_LINE_BYTES[0]):
-        return whole
-    ways = [(_held, line) for line in tuning.HELD_LINE_BYTES]
-    ways += [(_streamed, line) for line in (tuning.STREAMED_LINE_BYTES, VECTOR_BYTES)]
-    return next(filter(None, (_best(rows, gpu, way(rows, gpu, _across(rows, line))) for way, line in ways)))
+    """Prefers whole columns in one block, then columns that a cluster holds, and last streamed ones."""
+    tile = _whole_columns_tile(rows, gpu)
+    if rows.inner == 1 or tile.across >= _strip_columns(rows, tuning.RESIDENT_LINE_BYTES[0]):
+        return tile
+    families = [_resident_tiles(rows, gpu, width) for width in tuning.RESIDENT_LINE_BYTES]
+    families += [_streamed_tiles(rows, gpu, width) for width in (tuning.STREAMED_LINE_BYTES, VECTOR_BYTES)]
+    return next(filter(None, (_best_tile(rows, gpu, tiles) for tiles in families)))
 
 
-def _threads_down(lines: int, most: int) -> int:
-    """From half of `most` on, the number that leaves the fewest lanes idle."""
+def _threads_down(lines: int, max_threads: int) -> int:
+    """Returns the threads for each column: from half of `max_threads` on, the number that idles least."""
 
-    def cost(down: int) -> int:
-        each = round_up(lines, _BATCH) if down == 1 else ceil_div(lines, down * _RUN) * _RUN
-        return down * (each + tuning.STRIP_THREAD_COST)
+    def cost(threads: int) -> int:
+        if threads == 1:
+            return round_up(lines, _BATCH_LINES) + tuning.STRIP_THREAD_COST_ELEMENTS
+        return round_up(lines, threads * _RUN_LINES) + threads * tuning.STRIP_THREAD_COST_ELEMENTS
 
-    return min(range(ceil_div(most, 2), most + 1), key=cost)
+    return min(range(ceil_div(max_threads, 2), max_threads + 1), key=cost)
 
 
-def plan_strip(rows: Rows, gpu: DeviceInfo) -> Launch:
-    tile, size = _choose_tile(rows, gpu), rows.element.itemsize
+def plan_strip(rows: Rows, gpu: DeviceInfo) -> RowLaunch:
+    tile = _choose_tile(rows, gpu)
     memory, shared_bytes = _lay_out(rows, tile)
-    width, runs = tile.outers * tile.across, ceil_div(tile.piece, _RUN)
+    width, runs = tile.outers * tile.across, ceil_div(tile.piece, _RUN_LINES)
     strips, all_outers = ceil_div(rows.inner, tile.across), rows.count // rows.inner
-    blocks = ceil_div(all_outers, tile.outers) * strips * tile.blocks
-    wanted = MOST_THREADS if blocks <= gpu.multiprocessors else shared_bytes // tuning.STRIP_BYTES_PER_THREAD
-    wanted = min(max(wanted, WARP), MOST_THREADS)
-    down = _threads_down(tile.piece, max(1, min(ceil_div(wanted, width), MOST_THREADS // width, runs)))
-    steps = ceil_div(width, round_up(wanted, WARP)) if runs == 1 else 1
+    blocks = ceil_div(all_outers, tile.outers) * strips * tile.cluster_blocks
+
+    ideal_threads = MAX_THREADS
+    if blocks > gpu.multiprocessors:
+        ideal_threads = min(max(shared_bytes // tuning.STRIP_BYTES_PER_THREAD, WARP), MAX_THREADS)
+    down = _threads_down(tile.piece, max(1, min(ceil_div(ideal_threads, width), MAX_THREADS // width, runs)))
+    steps = ceil_div(width, round_up(ideal_threads, WARP)) if runs == 1 else 1
     threads = round_up(ceil_div(width * down, steps), WARP)
-    # Outers that are whole vectors apart would start in the same banks.
-    outer_rotates = strips == 1 and memory.input_pitch % VECTOR_BYTES == 0
-    rotations = min(previous_power_of_two(tile.piece), _RUN) if outer_rotates or down > 1 else 1
-    range_bytes = (tile.across if strips > 1 else tile.piece * rows.inner) * size
-    visits = ceil_div(rows.length, tile.piece * tile.pieces * tile.blocks) * tile.pieces
+
+    # Outers that are whole vectors apart would start in the same banks, and so would the runs of a column.
+    # Their threads therefore start at different lines.
+    outers_rotate = strips == 1 and memory.input_pitch % VECTOR_BYTES == 0
+    rotations = min(previous_power_of_two(tile.piece), _RUN_LINES) if outers_rotate or down > 1 else 1
+
+    range_bytes = (tile.across if strips > 1 else tile.piece * rows.inner) * rows.element.itemsize
+    visits = ceil_div(rows.length, tile.piece * tile.pieces * tile.cluster_blocks) * tile.pieces
     params = StripParams(
-        launch_config(gpu, blocks, (threads,), shared_bytes, cluster_blocks=tile.blocks),
-        rows,
-        divisor(strips),
-        all_outers,
-        tile.outers,
-        small_divisor(tile.across),
-        small_divisor(width),
-        small_divisor(down),
-        steps,
-        tile.piece,
-        tile.pieces,
-        visits,
-        min(round_up(tile.piece, max(rotations, _BATCH)), _RUN),
-        down * outer_rotates,
-        rotations - 1,
-        small_divisor(min(ceil_div(range_bytes + VECTOR_BYTES - 1, VECTOR_BYTES), threads)),
-        small_divisor(max(1, rows.parameter_grads * rows.length)),
-        memory,
+        config=launch_config(gpu, blocks, (threads,), shared_bytes, cluster_blocks=tile.cluster_blocks),
+        rows=rows,
+        strips=divisor(strips),
+        all_outers=all_outers,
+        outers=tile.outers,
+        across=small_divisor(tile.across),
+        width=small_divisor(width),
+        down=small_divisor(down),
+        steps=steps,
+        piece=tile.piece,
+        pieces=tile.pieces,
+        visits=visits,
+        run_lines=min(round_up(tile.piece, max(rotations, _BATCH_LINES)), _RUN_LINES),
+        rotation_per_outer=down if outers_rotate else 0,
+        rotation_mask=rotations - 1,
+        threads_per_range=small_divisor(min(ceil_div(range_bytes + VECTOR_BYTES - 1, VECTOR_BYTES), threads)),
+        parameter_grad_floats=small_divisor(max(1, rows.parameter_grads * rows.length)),
+        memory=memory,
     )
-    return Launch("strip", params, tile.outers, visits > 1)
+    return RowLaunch("strip", params, group=tile.outers, streamed=visits > 1)

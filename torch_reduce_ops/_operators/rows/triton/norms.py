@@ -12,7 +12,7 @@ from torch_reduce_ops._backends.triton.reducers import _add
 from . import elements
 from .passes import STREAMED, evaluate, locate, pivot_of, row_sum, write
 
-LARGEST_GROUP = tl.constexpr(16)  # Each level of its tree takes registers.
+MAX_GROUP_ROWS = tl.constexpr(16)  # Each level of its tree takes registers.
 
 
 @triton.jit
@@ -67,7 +67,7 @@ def backward_in_groups(tensors, groups, group, subtrees, n, eps, CENTRES: tl.con
         if CENTRES:
             write(rows, subtrees + length, present, elements.the_grad, known, FLAGS)
     else:
-        of_weight, of_bias = _subtree(tensors, groups * group, group, n, eps, LARGEST_GROUP, CENTRES, FLAGS)
+        of_weight, of_bias = _subtree(tensors, groups * group, group, n, eps, MAX_GROUP_ROWS, CENTRES, FLAGS)
         tl.store(subtrees + lanes, of_weight, present & (lanes < length))
         if CENTRES:
             tl.store(subtrees + length + lanes, of_bias, present & (lanes < length))
