@@ -62,7 +62,7 @@ def _search(terms: list[_Term], total: int) -> Iterator[bool]:
     yield not terms and total == 0
     choices = [(term, terms[:position] + terms[position + 1 :]) for position, term in enumerate(terms)]
     if choices:
-        term, others = min(choices, key=lambda choice: len(_candidate_indices(*choice, total)))
+        term, others = min(choices, key=lambda choice: len(_candidate_indices(choice[0], choice[1], total)))
         for index in _candidate_indices(term, others, total):
             yield from _search(others, total - index * term.stride)
 

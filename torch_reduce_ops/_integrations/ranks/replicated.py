@@ -132,4 +132,4 @@ class ReplicatedSum:
         for total, size in zip(received.view(len(sizes), slice_length), sizes, strict=True):
             tree.push(total, size)
         own_slice: Any = tree.finish(dtype)
-        return ranks.gather(own_slice, [slice_length] * ranks.count)[: sum(lengths)].split(lengths)
+        return torch.split(ranks.gather(own_slice, [slice_length] * ranks.count)[: sum(lengths)], lengths)
