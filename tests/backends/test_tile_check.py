@@ -22,7 +22,7 @@ def untested(target, monkeypatch, tmp_path):
 
 
 def kernels(target, dtype=torch.bfloat16):
-    """Those of a short and of a tall product."""
+    """Returns the names of the kernels that a short product and a tall one get."""
     weight = randn(target, dtype, 512, 512)
     with replanning():
         return {redux.explain("linear", randn(target, dtype, rows, 512), weight).kernel for rows in (1, 4096)}

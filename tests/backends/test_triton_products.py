@@ -34,8 +34,8 @@ def attention_launches(gpu, batch, queries, keys, masked=False, backward=False, 
     return [step.action for step in attention.program_of(problem, gpu).steps]
 
 
-def assert_the_shortcut_knows_its_arguments(launch, kernel):
-    """csrc/shortcut/triton.cpp passes these, and then zeros for up to four more."""
+def assert_the_cpp_runtime_knows_its_arguments(launch, kernel):
+    """Checks that the kernel takes what csrc/runtime/triton.cpp passes, and at most four more zeros."""
     passed = []
     for shape, _ in launch.layouts:
         passed += ["b8", *["u32"] * len(shape), *["u64"] * len(shape)]
@@ -50,18 +50,18 @@ def assert_the_shortcut_knows_its_arguments(launch, kernel):
 
 
 def unset_uniform_registers(code):
-    """Those that a listing reads before it writes them. ptxas 12 can drop the setup of wgmma's descriptor."""
+    """Returns the instructions that read a uniform register too early. ptxas 12 can drop wgmma's setup."""
     written, unset = set(), []
     for name, text in re.findall(r"\*/\s+(?:@\S+ )?([A-Z][\w.]*) ([^;]*);", code):
-        read, own = [int(each) for each in re.findall(r"UR(\d+)", text)], set()
+        read, own = [int(number) for number in re.findall(r"UR(\d+)", text)], set()
         if name.startswith("HGMMA"):
-            read = [each + word for each in read for word in (2, 3)]
+            read = [register + word for register in read for word in (2, 3)]
         elif re.match(r"(U?P[T\d], )?UR\d", text):
             first = read.pop(0)
             own = set(range(first, first + (4 if ".128" in name else 2 if re.search("64|WIDE", name) else 1)))
         elif not name.startswith("U"):
             continue
-        unset += [f"{name} {text}" for each in read if each not in written]
+        unset += [f"{name} {text}" for register in read if register not in written]
         written |= own
     return unset
 
@@ -82,7 +82,7 @@ def check_machine_code(architecture):
         assert kernel.metadata.shared <= gpu.shared_bytes, launch.variant
         assert not re.search(r"tf32|\batom\.|\bred\.", kernel.asm["ptx"]), launch.variant
         assert_additions_keep_their_order(kernel)
-        assert_the_shortcut_knows_its_arguments(launch, kernel)
+        assert_the_cpp_runtime_knows_its_arguments(launch, kernel)
         if "wgmma" in kernel.asm["ptx"]:
             assert not unset_uniform_registers(listing(kernel)), launch.variant
         return kernel
@@ -97,7 +97,8 @@ def check_machine_code(architecture):
         assert re.search(loads, kernel.asm["ptx"]), "its loads are not whole vectors"
         code = listing(kernel)
         assert "HMMA" in code or code.count("WARPGROUP.DEPBAR") < code.count("HGMMA"), "wgmma is serialized"
-    for right in (operand(8, 512, 256), operand(512, 256))[: 1 + (architecture == 90)]:
+    experts, matrix = operand(8, 512, 256), operand(512, 256)
+    for right in (experts, matrix) if architecture == 90 else (experts,):
         problem = problem_of("_grouped_matmul", operand(999, 512), right, operand(8, dtype=torch.int32))
         check, _ = map(built, product_launches(problem, gpu))
         assert "__assertfail" in check.asm["ptx"]
@@ -111,9 +112,9 @@ def check_machine_code(architecture):
         assert set(re.findall(rf"\b(fma|mul|add|mma)\b[.\w]*\.{name}\b", ptx)) == {wanted}, name
     for dtype, size in ((torch.bfloat16, 1), (torch.float32, 1), (torch.float64, 1), (torch.float32, 16)):
         left, right = operand(size, 1 << 22, dtype=dtype), operand(1 << 22, size, dtype=dtype)
-        assert (
-            len([*map(built, product_launches(problem_of("matmul", left, right), gpu))]) == 2
-        )  # And a fold.
+        totals, fold = product_launches(problem_of("matmul", left, right), gpu)
+        built(totals)
+        built(fold)
 
 
 @pytest.mark.parametrize("architecture", GPUS)
@@ -133,7 +134,9 @@ def test_many_sizes_need_few_kernels():
     gpu, sizes = GPUS[90], [*range(1, 300), *range(300, 9000, 37)]
     assert len({linear_launch(gpu, rows).variant for rows in sizes}) <= 20
     calls = [(batch, queries, n) for n in sizes[::3] for batch in (1, 8) for queries in (1, n)]
-    assert len({each.variant for call in calls for each in attention_launches(gpu, *call, masked=True)}) <= 6
+    assert (
+        len({launch.variant for call in calls for launch in attention_launches(gpu, *call, masked=True)}) <= 6
+    )
 
 
 def test_a_float32_value_head_takes_kernels_that_read_whole_vectors():

@@ -111,35 +111,35 @@ class Passes {
     if (!statistics_) return kOutOfHostMemory;
     if (const char* error = masks_.find_spans()) return error;
     const int64_t scratch_size = Scratch<T>::size(width_), work = width_ + 1;
-    const int64_t query_tiles = ceil_div(call_.queries * packed_heads_, kTileLanes);
+    // A matrix is one sequence's pack of heads here, and its head of keys below.
     const int64_t packs = call_.heads / packed_heads_;
-    const char* error = for_each_task<T>(
-        call_.batch * packs * query_tiles, call_.keys * work, scratch_size,
-        [&](int64_t task, T* memory) {
-          // The last tiles of a causal head are the longest, so they come first.
-          const int64_t matrix = task / query_tiles, tile = query_tiles - 1 - task % query_tiles;
-          run_query_tile(matrix / packs, matrix % packs * packed_heads_, tile * kTileLanes,
-                         {memory, width_});
-        });
+    const int64_t query_tiles = ceil_div(call_.queries * packed_heads_, kTileLanes);
+    const auto query_task = [&](int64_t task, T* memory) {
+      // The last tiles of a causal head are the longest, so they come first.
+      const int64_t matrix = task / query_tiles, tile = query_tiles - 1 - task % query_tiles;
+      run_query_tile(matrix / packs, matrix % packs * packed_heads_, tile, {memory, width_});
+    };
+    int64_t tasks = call_.batch * packs * query_tiles;
+    const char* error = for_each_task<T>(tasks, call_.keys * work, scratch_size, query_task);
     if (error || !call_.backward) return error;
-    const int64_t key_tiles = ceil_div(call_.keys, kTileLanes),
-                  key_heads = call_.heads / call_.group_size;
-    return for_each_task<T>(call_.batch * key_heads * key_tiles, call_.queries * work, scratch_size,
-                            [&](int64_t task, T* memory) {
-                              const int64_t matrix = task / key_tiles, tile = task % key_tiles;
-                              run_key_tile(matrix / key_heads, matrix % key_heads,
-                                           tile * kTileLanes, {memory, width_});
-                            });
+
+    const int64_t key_heads = call_.heads / call_.group_size;
+    const int64_t key_tiles = ceil_div(call_.keys, kTileLanes);
+    const auto key_task = [&](int64_t task, T* memory) {
+      const int64_t matrix = task / key_tiles, first_key = task % key_tiles * kTileLanes;
+      run_key_tile(matrix / key_heads, matrix % key_heads, first_key, {memory, width_});
+    };
+    tasks = call_.batch * key_heads * key_tiles;
+    return for_each_task<T>(tasks, call_.queries * work, scratch_size, key_task);
   }
 
  private:
   // Returns one head of a tensor, from `row` on.
   View rows_of(Buffer buffer, int64_t batch, int64_t head, int64_t row) const {
-    static constexpr Strides Attention::* kStrides[] = {
-        &Attention::query,      &Attention::key,      &Attention::value,
-        &Attention::mask,       &Attention::out,      &Attention::grad,
-        &Attention::query_grad, &Attention::key_grad, &Attention::value_grad};
-    const Strides& strides = call_.*kStrides[buffer];
+    const Strides* by_buffer[] = {&call_.query,      &call_.key,      &call_.value,
+                                  &call_.mask,       &call_.out,      &call_.grad,
+                                  &call_.query_grad, &call_.key_grad, &call_.value_grad};
+    const Strides& strides = *by_buffer[buffer];
     const View tensor{buffers_[buffer], call_.element, strides.row, 1};
     return tensor.moved(batch * strides.batch + head * strides.head + row * strides.row);
   }
@@ -148,10 +148,10 @@ class Passes {
     return &statistics_[(batch * call_.heads + head) * call_.queries + query];
   }
 
-  // The tile's rows, from `first_row` on, go through the packed heads and then on to the next
+  // Computes one tile of queries. Its rows go through the packed heads, and then on to the next
   // query.
-  void run_query_tile(int64_t batch, int64_t first_head, int64_t first_row,
-                      const Scratch<T>& scratch) const {
+  void run_query_tile(int64_t batch, int64_t first_head, int64_t tile, Scratch<T> scratch) const {
+    const int64_t first_row = tile * kTileLanes;
     const int64_t count = std::min(kTileLanes, call_.queries * packed_heads_ - first_row);
     const int64_t lanes = lanes_for(count);
     const auto head_of = [&](int64_t lane) {
@@ -174,8 +174,7 @@ class Passes {
         copy(gathered.from(i, 0), rows_of(buffer, batch, head_of(i), query_of(i)), 1, size);
     };
 
-    T *const queries = scratch.held[0], *const grads = scratch.held[1],
-             *const totals = scratch.totals[0];
+    T *queries = scratch.held[0], *grads = scratch.held[1], *totals = scratch.totals[0];
     T deltas[kTileLanes], inverse_sums[kTileLanes];
     load(kQuery, call_.head_size, queries);
     if (call_.backward) {
@@ -196,8 +195,8 @@ class Passes {
     const int64_t result_size = call_.backward ? call_.head_size : call_.value_size;
     OnlineSoftmax<T> softmax;
     std::fill_n(softmax.row_max, lanes, kHidden<T>), std::fill_n(softmax.row_sum, lanes, T(0));
-    std::fill_n(totals, result_size * lanes, T(0)),
-        std::fill_n(scratch.scores, kKeysPerBlock * lanes, T(0));
+    std::fill_n(totals, result_size * lanes, T(0));
+    std::fill_n(scratch.scores, kKeysPerBlock * lanes, T(0));
     static const auto advance_narrow = vectorized<advance_softmax<T, kLanes>>();
     static const auto advance_wide = widest<advance_softmax<T, 2 * kLanes>>();
 
@@ -242,18 +241,18 @@ class Passes {
       *statistics(batch, head_of(i), query_of(i)) = {softmax.shift(i), inverse_sums[i], deltas[i]};
   }
 
-  // The tile has one head's keys from `key` on. It takes the heads of its group, and their queries,
-  // in order.
-  void run_key_tile(int64_t batch, int64_t key_head, int64_t key, const Scratch<T>& scratch) const {
+  // Computes the gradients of one head's keys and values from `key` on. It takes the heads of the
+  // group in order, and each head's queries in order.
+  void run_key_tile(int64_t batch, int64_t key_head, int64_t key, Scratch<T> scratch) const {
     const int64_t keys = std::min(kTileLanes, call_.keys - key), lanes = lanes_for(keys);
     const int64_t head_size = call_.head_size, value_size = call_.value_size;
     for (T* part : {scratch.held[0], scratch.held[1], scratch.totals[0], scratch.totals[1]})
       std::fill_n(part, width_ * lanes, T(0));
     const View k = view_of(scratch.held[0], lanes), v = view_of(scratch.held[1], lanes);
-    const View key_total = view_of(scratch.totals[0], lanes),
-               value_total = view_of(scratch.totals[1], lanes);
-    const View weights = view_of(scratch.scores, lanes),
-               score_grads = view_of(scratch.weight_grads, lanes);
+    const View key_total = view_of(scratch.totals[0], lanes);
+    const View value_total = view_of(scratch.totals[1], lanes);
+    const View weights = view_of(scratch.scores, lanes);
+    const View score_grads = view_of(scratch.weight_grads, lanes);
     copy(rows_of(kKey, batch, key_head, key), k.transposed(), keys, head_size);
     copy(rows_of(kValue, batch, key_head, key), v.transposed(), keys, value_size);
     std::fill_n(scratch.added, kTileLanes * lanes, kHidden<T>);
@@ -292,9 +291,8 @@ class Passes {
   const Attention& call_;
   void* const* buffers_;
   Masks masks_;
-  int64_t
-      packed_heads_;  // How many heads share a tile of queries. They read the same keys and mask.
-  int64_t width_;     // The longer of a key and a value.
+  int64_t packed_heads_;  // The heads that share a tile of queries, with the same keys and mask.
+  int64_t width_;         // The longer of a key and a value.
   decltype(allocate<Statistics<T>>(0)) statistics_;
 };
 

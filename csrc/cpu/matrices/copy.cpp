@@ -53,8 +53,7 @@ __attribute__((target("avx2"))) void transpose_floats(View source, View target, 
     const float* source_strip = static_cast<const float*>(source.from(0, column).data);
     float* target_strip = static_cast<float*>(target.from(0, column).data);
     for (int64_t row = 0; row < rows; row += 4) {
-      // Vector i starts with four rows of columns i and i + 4, and ends with eight columns of row
-      // i.
+      // Vector i first holds four rows of columns i and i + 4, and then eight columns of row i.
       __m256 v[4];
       for (int i = 0; i < 4; ++i) {
         const float* low = source_strip + i * source.column_stride + row;

@@ -11,6 +11,7 @@ namespace redux::cpu {
 // The shared dim is accumulated in runs of this length, whose totals are added from left to right.
 constexpr int64_t kRunLength = 32768;
 
+// The parameters, and the addresses of the launcher's first four buffers.
 struct Product : ProductParams {
   void *left_data, *right_data, *bias_data, *out_data;  // An absent bias is null.
 
@@ -24,6 +25,11 @@ struct Product : ProductParams {
   // Returns the offset, in elements, of the batch's matrix `index` in a tensor with these strides.
   int64_t offset(const MatrixStrides& strides, int64_t index) const {
     return index / inner * strides.outer + index % inner * strides.inner;
+  }
+
+  // Returns the batch's matrix `index` in one of the four tensors.
+  View matrix(void* data, const MatrixStrides& strides, int64_t index) const {
+    return View{data, element, strides.row, strides.column}.moved(offset(strides, index));
   }
 
   // Becomes `out.T = right.T @ left.T`, which computes the same sums into the same memory.

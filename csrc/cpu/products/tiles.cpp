@@ -62,11 +62,6 @@ class TiledProduct {
   }
   int64_t strip_size() const { return 2 * kStripRows * pitch_of(block_depth_); }
 
-  View matrix(void* data, const MatrixStrides& strides, int64_t index) const {
-    return View{data, product_.element, strides.row, strides.column}.moved(
-        product_.offset(strides, index));
-  }
-
   // As `multiply`, for a left operand of any dtype and layout. Each of its elements is broadcast,
   // so it only has to be of T and in the cache. Where it is not, it passes through `strip`.
   void multiply_block(View left, View right, View sums, int64_t rows, int64_t columns,
@@ -99,8 +94,8 @@ class TiledProduct {
     const int64_t rows = std::min(height_, product_.rows - row);
     const int64_t columns = std::min(width_, product_.columns - column);
     const int64_t lanes = round_up(columns, kLanes);
-    const View left = matrix(product_.left_data, product_.left, index).from(row, 0);
-    const View right = matrix(product_.right_data, product_.right, index).from(0, column);
+    const View left = product_.matrix(product_.left_data, product_.left, index).from(row, 0);
+    const View right = product_.matrix(product_.right_data, product_.right, index).from(0, column);
     T *const right_block = scratch, *const strip = right_block + block_depth_ * pitch_;
     T *const total = strip + strip_size(), *const addend = total + height_ * pitch_;
     const auto add_to_total = [&](int64_t addend_pitch) {
@@ -127,13 +122,13 @@ class TiledProduct {
     }
     scale(total, rows, columns, product_.alpha);
     if (product_.bias_data) {
-      const View bias = matrix(product_.bias_data, product_.bias, index).from(row, column);
+      const View bias = product_.matrix(product_.bias_data, product_.bias, index).from(row, column);
       const int64_t bias_rows = bias.row_stride == 0 ? 1 : rows;
       copy(bias, view_of(addend, pitch_), bias_rows, columns);
       scale(addend, bias_rows, columns, product_.beta);
       add_to_total(bias.row_stride == 0 ? 0 : pitch_);
     }
-    const View out = matrix(product_.out_data, product_.out, index).from(row, column);
+    const View out = product_.matrix(product_.out_data, product_.out, index).from(row, column);
     copy(view_of(total, pitch_), out, rows, columns);
   }
 
@@ -155,9 +150,11 @@ const char* run_tiled(const ProductParams& params, void* const* buffers, void*) 
   return multiply_in_tiles({params, buffers});
 }
 
+// Computes one product for each group, once it has checked all the offsets.
 // Group g is matrix g of the inner batch dim, and takes [offsets[g - 1], offsets[g]) of the ragged
 // dim. Rows past the last group are not written.
 const char* run_grouped(const ProductParams& params, void* const* buffers, void*) {
+  const Product groups(params, buffers);
   const auto* const offsets = static_cast<const int32_t*>(buffers[4]);
   const bool cuts_rows = params.ragged == Ragged::kRows;
   for (int64_t group = 0, start = 0; group < params.inner; start = offsets[group++]) {
@@ -167,19 +164,13 @@ const char* run_grouped(const ProductParams& params, void* const* buffers, void*
   }
   for (int64_t group = 0, start = 0; group < params.inner; start = offsets[group++]) {
     const int64_t row = cuts_rows ? start : 0, k = cuts_rows ? 0 : start;
-    const auto move = [&](void*& data, const MatrixStrides& strides, int64_t i, int64_t j) {
-      data = View{data, params.element, strides.row, strides.column}
-                 .moved(group * strides.inner)
-                 .from(i, j)
-                 .data;
-    };
-    Product product(params, buffers);
+    Product product = groups;
     product.inner = 1;
     (cuts_rows ? product.rows : product.depth) = offsets[group] - start;
     if (product.rows == 0 || product.columns == 0) continue;
-    move(product.left_data, params.left, row, k);
-    move(product.right_data, params.right, k, 0);
-    move(product.out_data, params.out, row, 0);
+    product.left_data = groups.matrix(groups.left_data, groups.left, group).from(row, k).data;
+    product.right_data = groups.matrix(groups.right_data, groups.right, group).from(k, 0).data;
+    product.out_data = groups.matrix(groups.out_data, groups.out, group).from(row, 0).data;
     if (const char* error = multiply_in_tiles(product)) return error;
   }
   return nullptr;

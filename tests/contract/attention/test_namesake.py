@@ -21,14 +21,14 @@ def test_op_db_samples(device, dtype):
         options.pop("dropout_p", None)
         actual, wide = (
             attend(*inputs, **options),
-            [each.detach().double().requires_grad_() for each in inputs],
+            [tensor.detach().double().requires_grad_() for tensor in inputs],
         )
         if (mask := options.get("attn_mask")) is not None:
             options["attn_mask"] = mask.double()
         expected, grad = F.scaled_dot_product_attention(*wide, **options), torch.randn_like(actual)
-        found = actual, *torch.autograd.grad(actual, inputs, grad)
+        ours = actual, *torch.autograd.grad(actual, inputs, grad)
         for got, wanted in zip(
-            found, (expected, *torch.autograd.grad(expected, wide, grad.double())), strict=True
+            ours, (expected, *torch.autograd.grad(expected, wide, grad.double())), strict=True
         ):
             scale = wanted.abs().max().item() + 1 if wanted.numel() else 0
             torch.testing.assert_close(
@@ -56,7 +56,7 @@ def test_every_derivative(shapes, options):
     )
     assert torch.autograd.gradgradcheck(function, inputs, check_fwd_over_rev=True, **checks)
     plain, again = (
-        torch.autograd.grad(function(*inputs).sum(), inputs, create_graph=each) for each in (False, True)
+        torch.autograd.grad(function(*inputs).sum(), inputs, create_graph=flag) for flag in (False, True)
     )
     for got, wanted in zip(again, plain, strict=True):
         assert_same_bits(got, wanted)
@@ -67,10 +67,12 @@ def test_every_derivative(shapes, options):
 )
 def test_vmap(dims):
     inputs = *torch.randn(3, 5, 2, 3, 4), torch.rand(5, 3, 3) < 0.7
-    given = [each if dim == 0 else each[0] for each, dim in zip(inputs, dims, strict=True)]
+    arguments = [tensor if dim == 0 else tensor[0] for tensor, dim in zip(inputs, dims, strict=True)]
     for function in (attend, torch.func.grad(lambda *inputs: attend(*inputs).sum(), 1)):
-        each = [function(*(x[i * (dim == 0)] for x, dim in zip(inputs, dims, strict=True))) for i in range(5)]
-        assert_same_bits(torch.vmap(function, dims)(*given), torch.stack(each))
+        samples = [
+            function(*(x[i * (dim == 0)] for x, dim in zip(inputs, dims, strict=True))) for i in range(5)
+        ]
+        assert_same_bits(torch.vmap(function, dims)(*arguments), torch.stack(samples))
 
 
 def test_the_result_keeps_heads_inside_rows():
@@ -111,12 +113,12 @@ def test_the_limits_of_a_gpu():
 def test_autocast(device):
     x, mask = torch.randn(1, 2, 5, 8, device=device), torch.randn(5, 5, device=device)
     with torch.autocast(device, torch.bfloat16):
-        found = attend(x, x.bfloat16(), x, mask)
-    assert_same_bits(found, attend(*[x.bfloat16()] * 3, mask.bfloat16()))
+        actual = attend(x, x.bfloat16(), x, mask)
+    assert_same_bits(actual, attend(*[x.bfloat16()] * 3, mask.bfloat16()))
 
 
 @pytest.mark.parametrize("make", [causal_lower_right, causal_upper_left])
-def test_torchs_causal_biases(make):
+def test_the_causal_biases_of_torch(make):
     query, (key, value) = torch.randn(1, 2, 3, 4), torch.randn(2, 1, 2, 5, 4)
     expected = F.scaled_dot_product_attention(query, key, value, make(3, 5))
     torch.testing.assert_close(attend(query, key, value, make(3, 5)), expected)
@@ -124,5 +126,5 @@ def test_torchs_causal_biases(make):
 
 def test_the_gradients_of_an_empty_batch():
     inputs = [torch.randn(0, heads, 5, 8, requires_grad=True) for heads in (6, 2, 3)]
-    found = torch.autograd.grad(attend(*inputs, enable_gqa=True).sum(), inputs, create_graph=True)
-    assert [each.shape for each in found] == [each.shape for each in inputs]
+    actual = torch.autograd.grad(attend(*inputs, enable_gqa=True).sum(), inputs, create_graph=True)
+    assert [tensor.shape for tensor in actual] == [tensor.shape for tensor in inputs]

@@ -22,8 +22,9 @@ def operands(target, dtype, batch, queries, keys, heads=(4, 2), sizes=(32, 32)):
     return [randn(target, dtype, batch, *shape) for shape in shapes]
 
 
-def both_ways(inputs, grad, *args, function=attend, **options):
-    inputs = [each.detach().requires_grad_() for each in inputs]
+def result_and_grads(inputs, grad, *args, function=attend, **options):
+    """Returns the result, and the gradients of the query, key and value."""
+    inputs = [tensor.detach().requires_grad_() for tensor in inputs]
     result = function(*inputs, *args, enable_gqa=True, **options)
     return result, *torch.autograd.grad(result, inputs, grad)
 
@@ -36,14 +37,15 @@ def check(target, inputs, mask=None, **options):
     )
     expected = oracle.attention.gradients(grad, *inputs, enable_gqa=True, **options)
     expected = oracle.expected(ATTENTION, *inputs, enable_gqa=True, **options), *expected
-    found = both_ways(
+    actual = result_and_grads(
         inputs, grad, function=lambda *args, **kwargs: target.run(ATTENTION, *args, **kwargs), **options
     )
-    for name, got, wanted in zip(("result", "query", "key", "value"), found, expected, strict=True):
+    for name, got, wanted in zip(("result", "query", "key", "value"), actual, expected, strict=True):
         assert_same_bits(got, wanted, name)
 
 
 def holes(queries, keys):
+    """Returns a random mask that also hides the first keys, a whole block, and everything from one query."""
     seen = torch.rand(queries, keys) < 0.7
     seen[:, :5] = seen[3] = seen[:, 69:133] = False
     return seen
@@ -102,69 +104,79 @@ def test_a_query_that_sees_no_key_gives_zeros(target, dtype):
         torch.tensor(-torch.inf),
         torch.tensor(torch.finfo(dtype).min, dtype=dtype),
     ):
-        found = both_ways(inputs, torch.ones_like(inputs[0]), hidden.to(target.device).expand(2, 3))
-        for each in found:
-            assert_same_bits(each, torch.zeros_like(each))
+        actual = result_and_grads(inputs, torch.ones_like(inputs[0]), hidden.to(target.device).expand(2, 3))
+        for tensor in actual:
+            assert_same_bits(tensor, torch.zeros_like(tensor))
     assert_same_bits(attend(inputs[0], inputs[1][:, :, :0], inputs[2][:, :, :0]), torch.zeros_like(inputs[0]))
 
 
 @each_dtype
 def test_prefilled_in_chunks_and_decoded(kernel_target, dtype):
     query, key, value = operands(kernel_target, dtype, 2, 260, 260)
-    whole = attend(query, key, value, is_causal=True, enable_gqa=True)
+    prefilled = attend(query, key, value, is_causal=True, enable_gqa=True)
     causal = torch.ones(260, 260, dtype=torch.bool, device=query.device).tril()
     edges = [edge + step for edge in (2, 16, 32, 64, 128, 192, 256) for step in (-1, 0, 1)]
     for begin, end in itertools.pairwise([0, *edges]):
         decoded = attend(query[1:, :, end - 1 : end], key[1:, :, :end], value[1:, :, :end], enable_gqa=True)
-        assert_same_bits(decoded, whole[1:, :, end - 1 : end], f"decoded at {end}")
-        short = attend(*(each[:, :, :end] for each in (query, key, value)), is_causal=True, enable_gqa=True)
-        assert_same_bits(short, whole[:, :, :end], f"the first {end}")
+        assert_same_bits(decoded, prefilled[1:, :, end - 1 : end], f"decoded at {end}")
+        short = attend(
+            *(tensor[:, :, :end] for tensor in (query, key, value)), is_causal=True, enable_gqa=True
+        )
+        assert_same_bits(short, prefilled[:, :, :end], f"the first {end}")
         for keys in (end, 260):  # A cache that grows, and one of a fixed length.
             chunk = query[:, :, begin:end], key[:, :, :keys], value[:, :, :keys], causal[begin:end, :keys]
-            assert_same_bits(attend(*chunk, enable_gqa=True), whole[:, :, begin:end], f"chunk to {end}")
-    repeated = [each.repeat_interleave(2, 1) for each in (key, value)]
-    assert_same_bits(attend(query[:, 3:], *(each[:, 3:] for each in repeated), is_causal=True), whole[:, 3:])
+            assert_same_bits(attend(*chunk, enable_gqa=True), prefilled[:, :, begin:end], f"chunk to {end}")
+    repeated = [tensor.repeat_interleave(2, 1) for tensor in (key, value)]
+    assert_same_bits(
+        attend(query[:, 3:], *(tensor[:, 3:] for tensor in repeated), is_causal=True), prefilled[:, 3:]
+    )
 
 
 @each_dtype
 @pytest.mark.parametrize("additive", [False, True], ids=["boolean", "additive"])
 def test_padded_on_either_side_in_a_batch(kernel_target, dtype, additive):
-    """Gradients too."""
+    """The gradients are checked too."""
     spans = [(0, 200), (1, 64), (63, 128), (65, 200), (71, 72), (0, 129)]
     inputs = operands(kernel_target, dtype, len(spans), 200, 200)
-    places = torch.arange(200, device=kernel_target.device)
-    real = torch.stack([(places >= begin) & (places < end) for begin, end in spans])[:, None]
-    mask, grad = real[:, :, None] & (places <= places[:, None]), torch.randn_like(inputs[0]) * real[..., None]
+    positions = torch.arange(200, device=kernel_target.device)
+    real = torch.stack([(positions >= begin) & (positions < end) for begin, end in spans])[:, None]
+    mask, grad = (
+        real[:, :, None] & (positions <= positions[:, None]),
+        torch.randn_like(inputs[0]) * real[..., None],
+    )
     if additive:
         mask = torch.zeros_like(mask, dtype=dtype).masked_fill(~mask, torch.finfo(dtype).min)
-    padded = both_ways(inputs, grad, mask)
+    padded = result_and_grads(inputs, grad, mask)
     for row, span in enumerate(spans):
-        own = slice(row, row + 1), slice(None), slice(*span)
+        part = slice(row, row + 1), slice(None), slice(*span)
         for got, wanted in zip(
-            padded, both_ways([each[own] for each in inputs], grad[own], is_causal=True), strict=True
+            padded,
+            result_and_grads([tensor[part] for tensor in inputs], grad[part], is_causal=True),
+            strict=True,
         ):
-            assert_same_bits(got[own], wanted, span)
+            assert_same_bits(got[part], wanted, span)
 
 
 @pytest.mark.parametrize("size", [96, 128])
 def test_a_decoded_query_in_a_large_batch_and_a_misaligned_cache(kernel_target, size):
     """On an H100, few queries share out the values' columns, and only aligned keys go through wgmma."""
     query, key, value = operands(kernel_target, torch.bfloat16, 40, 130, 130, sizes=(size, size))
-    whole = attend(query, key, value, is_causal=True, enable_gqa=True)
+    prefilled = attend(query, key, value, is_causal=True, enable_gqa=True)
     for batch, offset in ((1, 0), (40, 0), (1, 1)):
         cache = (
-            Fenced(each[:batch], each.device, 1, offset).out.copy_(each[:batch]) for each in (key, value)
+            Fenced(tensor[:batch], tensor.device, 1, offset).out.copy_(tensor[:batch])
+            for tensor in (key, value)
         )
         decoded = attend(query[:batch, :, -1:], *cache, enable_gqa=True)
-        assert_same_bits(decoded, whole[:batch, :, -1:], (batch, offset))
+        assert_same_bits(decoded, prefilled[:batch, :, -1:], (batch, offset))
 
 
 @pytest.mark.parametrize("sizes", [(128, 32), (64, 16), (32, 128)], ids=name_of)
 def test_misaligned_heads_of_two_sizes(kernel_target, sizes):
     inputs = operands(kernel_target, torch.float16, 1, 70, 130, sizes=sizes)
     grad = randn(kernel_target, torch.float16, 1, 4, 70, sizes[1])
-    moved = [Fenced(each, each.device, 1, 1).out.copy_(each) for each in inputs]
-    for got, wanted in zip(both_ways(moved, grad), both_ways(inputs, grad), strict=True):
+    moved = [Fenced(tensor, tensor.device, 1, 1).out.copy_(tensor) for tensor in inputs]
+    for got, wanted in zip(result_and_grads(moved, grad), result_and_grads(inputs, grad), strict=True):
         assert_same_bits(got, wanted)
 
 
@@ -173,12 +185,12 @@ def test_every_layout(target):
         target, torch.float32 if target.backend == "reference" else torch.bfloat16, 2, 5, 9, (2, 1), (8, 8)
     )
     grad = torch.randn_like(inputs[0])
-    expected = both_ways(inputs, grad)
+    expected = result_and_grads(inputs, grad)
     for layout in [(1, 0, (0, 2, 1, 3)), (1, 1, None), (2, 0, None), (1, 0, (0, 1, 3, 2))]:
         *moved, moved_grad = (
-            Fenced(each, target.device, *layout).out.copy_(each) for each in (*inputs, grad)
+            Fenced(tensor, target.device, *layout).out.copy_(tensor) for tensor in (*inputs, grad)
         )
-        for got, wanted in zip(both_ways(moved, moved_grad), expected, strict=True):
+        for got, wanted in zip(result_and_grads(moved, moved_grad), expected, strict=True):
             assert_same_bits(got, wanted, layout)
     cache = torch.cat([inputs[1]] * 2, 2)[:, :, :9]
     assert "copy" not in redux.explain(ATTENTION, inputs[0], cache, cache, enable_gqa=True).kernel
@@ -198,17 +210,17 @@ def test_other_ranks_and_broadcasts(target):
 def test_any_number_of_threads():
     inputs = operands(Target("cpu", "cpu"), torch.float32, 1, 300, 300)
     grad = torch.randn_like(inputs[0])
-    expected = both_ways(inputs, grad, is_causal=True)
+    expected = result_and_grads(inputs, grad, is_causal=True)
     for count in (1, 3, 7):
         with threads(count):
-            for got, wanted in zip(both_ways(inputs, grad, is_causal=True), expected, strict=True):
+            for got, wanted in zip(result_and_grads(inputs, grad, is_causal=True), expected, strict=True):
                 assert_same_bits(got, wanted)
 
 
 def test_over_65535_heads(kernel_target):
     inputs = operands(kernel_target, torch.float32, 2, 1, 2, (35000, 35000), (4, 4))
     assert_same_bits(
-        attend(*inputs)[1:, -3:], oracle.expected(ATTENTION, *(each[1:, -3:] for each in inputs))
+        attend(*inputs)[1:, -3:], oracle.expected(ATTENTION, *(tensor[1:, -3:] for tensor in inputs))
     )
 
 
@@ -216,18 +228,24 @@ def test_over_65535_heads(kernel_target):
 def test_offsets_over_2_to_the_31(kernel_target):
     small = operands(kernel_target, torch.bfloat16, 1, 3, 3, (1, 1))[0]
     storage = small.new_empty(2**31 + 4096)
-    spread = storage.as_strided(small.shape, (0, 0, 2**30 + 8, 1)).copy_(small)
-    for got, wanted in zip(both_ways([spread] * 3, spread), both_ways([small] * 3, small), strict=True):
+    far_apart = storage.as_strided(small.shape, (0, 0, 2**30 + 8, 1)).copy_(small)
+    for got, wanted in zip(
+        result_and_grads([far_apart] * 3, far_apart), result_and_grads([small] * 3, small), strict=True
+    ):
         assert_same_bits(got, wanted)
 
 
 def errors(function, inputs, grad, **options):
-    exact = both_ways(
-        [each.double() for each in inputs], grad.double(), function=F.scaled_dot_product_attention, **options
+    """Returns the root mean square error of the result and of each gradient, against float64."""
+    exact = result_and_grads(
+        [tensor.double() for tensor in inputs],
+        grad.double(),
+        function=F.scaled_dot_product_attention,
+        **options,
     )
-    found = both_ways(inputs, grad, function=function, **options)
+    actual = result_and_grads(inputs, grad, function=function, **options)
     return torch.stack(
-        [(got - wanted).square().mean().sqrt() for got, wanted in zip(found, exact, strict=True)]
+        [(got - wanted).square().mean().sqrt() for got, wanted in zip(actual, exact, strict=True)]
     )
 
 
@@ -236,10 +254,11 @@ def errors(function, inputs, grad, **options):
 def test_the_error_is_at_most_twice_that_of_torch(kernel_target, dtype, size):
     inputs = operands(kernel_target, dtype, 1, 300, 300, sizes=(size, size))
     grad = torch.randn_like(inputs[0])
-    ours, torchs = (
-        errors(each, inputs, grad, is_causal=True) for each in (attend, F.scaled_dot_product_attention)
+    ours, of_torch = (
+        errors(function, inputs, grad, is_causal=True)
+        for function in (attend, F.scaled_dot_product_attention)
     )
-    assert (ours <= 2 * torchs).all(), (ours, torchs)
+    assert (ours <= 2 * of_torch).all(), (ours, of_torch)
 
 
 def test_the_16_bit_steps_of_a_gpu_in_the_interpreter(target):
@@ -250,8 +269,8 @@ def test_the_16_bit_steps_of_a_gpu_in_the_interpreter(target):
     inputs = operands(target, torch.float16, 1, 20, 70, (1, 1), (8, 8))
     grad, mask = torch.randn_like(inputs[0]), torch.randn(20, 70).masked_fill(~holes(20, 70), -9)
     with replanning(), mock.patch.object(triton, "target_of", lambda _: DeviceInfo(2, 90, 0)):
-        found = both_ways(inputs, grad, mask)
+        actual = result_and_grads(inputs, grad, mask)
     with redux.use_backend("cpu"):
-        expected = both_ways(inputs, grad, mask)
-    assert not torch.equal(found[0], expected[0])
-    torch.testing.assert_close(found, expected, atol=2e-3, rtol=2e-3)
+        expected = result_and_grads(inputs, grad, mask)
+    assert not torch.equal(actual[0], expected[0])
+    torch.testing.assert_close(actual, expected, atol=2e-3, rtol=2e-3)

@@ -15,12 +15,12 @@ def test_op_db_samples(device, name, dtype):
     info, ours = op_info(name), getattr(redux, name.rpartition(".")[2])
     for case in info.sample_inputs(device, dtype, requires_grad=True):
         inputs = case.input, *case.args
-        wide = [each.detach().double().requires_grad_() for each in inputs]
+        wide = [tensor.detach().double().requires_grad_() for tensor in inputs]
         actual, expected = ours(*inputs), info.op(*wide)
         grad = torch.randn_like(actual)
-        found = actual, *torch.autograd.grad(actual, inputs, grad)
+        outputs = actual, *torch.autograd.grad(actual, inputs, grad)
         for got, wanted in zip(
-            found, (expected, *torch.autograd.grad(expected, wide, grad.double())), strict=True
+            outputs, (expected, *torch.autograd.grad(expected, wide, grad.double())), strict=True
         ):
             scale = 8 * torch.finfo(dtype).eps * (wanted.abs().max().item() if wanted.numel() else 0)
             torch.testing.assert_close(
@@ -58,15 +58,15 @@ def test_every_derivative(op, shapes):
 def test_vmap(left, right):
     a, b = torch.randn(5, *left), torch.randn(5, *right)
     for dims, inputs in (((0, 0), (a, b)), ((0, None), (a, b[0])), ((None, 0), (a[0], b))):
-        each = [redux.matmul(a[i * (dims[0] == 0)], b[i * (dims[1] == 0)]) for i in range(5)]
-        assert_same_bits(torch.vmap(redux.matmul, dims)(*inputs), torch.stack(each))
+        samples = [redux.matmul(a[i * (dims[0] == 0)], b[i * (dims[1] == 0)]) for i in range(5)]
+        assert_same_bits(torch.vmap(redux.matmul, dims)(*inputs), torch.stack(samples))
 
 
 def test_a_frozen_weight_saves_no_activation():
     x, weight, saved = torch.randn(3, 4, requires_grad=True), torch.randn(5, 4), []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: weight):
         result = redux.linear(x, weight)
-    assert [each.shape for each in saved] == [weight.shape]
+    assert [tensor.shape for tensor in saved] == [weight.shape]
     assert_same_bits(torch.autograd.grad(result.sum(), x)[0], redux.matmul(torch.ones(3, 5), weight))
 
 
@@ -109,10 +109,10 @@ def test_other_bad_arguments():
 def test_autocast(device):
     x, weight = torch.randn(2, 8, 8, device=device).requires_grad_().unbind()
     with torch.autocast(device, torch.bfloat16):
-        found = redux.linear(x, weight, weight[0]), redux.matmul(x, weight.bfloat16())
+        actual = redux.linear(x, weight, weight[0]), redux.matmul(x, weight.bfloat16())
         assert redux.matmul(x.double(), x.double()).dtype == torch.float64
-    assert_same_bits(found[0], redux.linear(x.bfloat16(), weight.bfloat16(), weight[0].bfloat16()))
-    assert_same_bits(found[1], redux.matmul(x.bfloat16(), weight.bfloat16()))
+    assert_same_bits(actual[0], redux.linear(x.bfloat16(), weight.bfloat16(), weight[0].bfloat16()))
+    assert_same_bits(actual[1], redux.matmul(x.bfloat16(), weight.bfloat16()))
 
 
 @pytest.mark.gpu

@@ -27,8 +27,8 @@ def test_alpha_and_beta_come_before_the_only_rounding(target, op, dtype):
     target.require("matmul", dtype, oracle=True)
     left, right, bias = (randn(target, dtype, *shape) for shape in SHAPES[op])
     for beta, alpha in [(1, 1), (-0.3, 0.7)]:
-        found = run(target, op, left, right, bias, beta=beta, alpha=alpha)
-        assert_same_bits(found, oracle.scaled_product(bias, left, right, beta, alpha))
+        actual = run(target, op, left, right, bias, beta=beta, alpha=alpha)
+        assert_same_bits(actual, oracle.scaled_product(bias, left, right, beta, alpha))
 
 
 def test_a_term_whose_factor_is_zero_is_not_read(target):

@@ -111,7 +111,7 @@ def test_special_values(target, dtype):
         limits.max,
         math.inf,
     ]
-    values = torch.tensor([math.nan, *positive, *(-each for each in positive)], dtype=dtype)
+    values = torch.tensor([math.nan, *positive, *(-value for value in positive)], dtype=dtype)
     pairs = torch.cartesian_prod(values, values).to(target.device)
     target.check("matmul", pairs[::3], pairs[::4].T)
     tiny = torch.full((1, 1), limits.tiny, dtype=dtype, device=target.device)
@@ -125,22 +125,26 @@ def test_a_16_bit_product_accumulates_wide(target):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "depth"), [*((each, 136) for each in FLOATS), (torch.float32, 512)], ids=name_of
+    ("dtype", "depth"), [*((dtype, 136) for dtype in FLOATS), (torch.float32, 512)], ids=name_of
 )
 def test_a_row_in_every_batch(kernel_target, dtype, depth):
     """On a GPU, deep float32 rows are taken one by one if they are few, and else from a copy."""
     kernel_target.require("linear", dtype)
     x, weight = randn(kernel_target, dtype, 8192, depth), randn(kernel_target, dtype, 200, depth)
-    whole = redux.linear(x, weight, weight[:, 0])
+    all_rows = redux.linear(x, weight, weight[:, 0])
     for rows in [*range(1, 301), 5000]:
-        assert_same_bits(redux.linear(x[-rows:], weight, weight[:, 0]), whole[-rows:], rows)
+        assert_same_bits(redux.linear(x[-rows:], weight, weight[:, 0]), all_rows[-rows:], rows)
 
 
 def layouts(matrix):
+    """Yields the same matrix transposed in memory, misaligned, stepped, and lazily negated."""
+
     def placed(step, offset, order):
         return Fenced(matrix, matrix.device, step, offset, order).out.copy_(matrix)
 
-    yield from (placed(*each) for each in [(1, 0, (1, 0)), (1, 1, (0, 1)), (2, 0, (0, 1)), (1, 3, (1, 0))])
+    yield from (
+        placed(*layout) for layout in [(1, 0, (1, 0)), (1, 1, (0, 1)), (2, 0, (0, 1)), (1, 3, (1, 0))]
+    )
     yield torch._neg_view(-matrix)
 
 
@@ -191,13 +195,13 @@ def test_gradients_are_products_and_ordered_sums(target):
         randn(target, torch.float32, *shape).requires_grad_() for shape in [(3, 5, 7), (9, 7), (9,)]
     )
     grad = randn(target, torch.float32, 3, 5, 9)
-    found, rows = (
+    gradients, rows = (
         torch.autograd.grad(target.run("linear", x, weight, bias), (x, weight, bias), grad),
         grad.view(15, 9),
     )
-    assert_same_bits(found[0], oracle.expected("matmul", grad, weight))
-    assert_same_bits(found[1], oracle.expected("matmul", rows.T, x.view(15, 7)))
-    assert_same_bits(found[2], oracle.expected("sum", rows, 0))
+    assert_same_bits(gradients[0], oracle.expected("matmul", grad, weight))
+    assert_same_bits(gradients[1], oracle.expected("matmul", rows.T, x.view(15, 7)))
+    assert_same_bits(gradients[2], oracle.expected("sum", rows, 0))
 
 
 def test_over_65535_matrices(kernel_target):
@@ -210,9 +214,9 @@ def test_offsets_over_2_to_the_31(kernel_target):
     kernel_target.require("matmul", torch.bfloat16)
     storage = torch.empty(2**31 + 4096, dtype=torch.bfloat16, device=kernel_target.device)
     small = randn(kernel_target, torch.bfloat16, 3, 16)
-    spread = storage.as_strided((3, 16), (2**30 + 8, 1)).copy_(small)
-    assert_same_bits(redux.matmul(spread, spread.T), redux.matmul(small, small.T))
-    assert_same_bits(redux.matmul(spread.T, spread), redux.matmul(small.T, small))
+    far_apart = storage.as_strided((3, 16), (2**30 + 8, 1)).copy_(small)
+    assert_same_bits(redux.matmul(far_apart, far_apart.T), redux.matmul(small, small.T))
+    assert_same_bits(redux.matmul(far_apart.T, far_apart), redux.matmul(small.T, small))
 
 
 @pytest.mark.parametrize("dtype", FLOATS[1:3], ids=name_of)
@@ -221,14 +225,17 @@ def test_the_grouped_product_is_one_product_for_each_group(target, dtype, cut):
     target.require("matmul", dtype)
     ends = [0, 3, 3, 140, 141, 205]
     parts = [*map(slice, [0, *ends], ends)]
-    long, each = randn(target, dtype, 208, 16), randn(target, dtype, len(ends), 16, 24)
+    long, experts = randn(target, dtype, 208, 16), randn(target, dtype, len(ends), 16, 24)
     offsets = torch.tensor(ends, dtype=torch.int32, device=target.device)
     expected = torch.cat(
-        [*(redux.matmul(long[part], each[at]) for at, part in enumerate(parts)), each[0, :3] * 0 + 0]
+        [
+            *(redux.matmul(long[part], experts[group]) for group, part in enumerate(parts)),
+            experts[0, :3] * 0 + 0,
+        ]
     )
-    operands = long, each
+    operands = long, experts
     if cut == "columns":
-        operands, expected = (each.mT, long.T.contiguous()), expected.T
+        operands, expected = (experts.mT, long.T.contiguous()), expected.T
     elif cut == "depth":
         operands, expected = (
             (long.T.contiguous(), long),
@@ -237,6 +244,8 @@ def test_the_grouped_product_is_one_product_for_each_group(target, dtype, cut):
     with watching("_grouped_matmul") as ran:
         assert_same_bits(torch.ops.redux._grouped_matmul(*operands, offsets), expected)
     assert ran == [target.backend]
+    torch.ops.redux._grouped_matmul(*operands, offsets)  # The next call with these layouts may run in C++.
+    assert_same_bits(torch.ops.redux._grouped_matmul(*operands, offsets), expected)
     if not target.on_gpu:
         for bad in (offsets.flip(0), offsets + 4):
             with pytest.raises(RuntimeError, match="offsets must"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -23,8 +24,9 @@ def _in_four_dims(planner: Planner, operand: Operand, batch: Sequence[int], head
     """
     if len(batch) == 1 and operand.shape[:-2] == (*batch, heads):
         return operand
-    own_heads, (rows, columns) = heads_of(operand.shape), (1, 1, *operand.shape)[-2:]
-    if own_heads not in (1, heads):
+    own_heads = heads_of(operand.shape)
+    rows, columns = (1, 1, *operand.shape)[-2:]  # A mask may have fewer than two dims.
+    if own_heads not in (1, heads):  # Copy a view that has a new dim of repeats after the heads.
         own_batch, strides = operand.shape[:-3], (*operand.strides[:-2], 0, *operand.strides[-2:])
         repeated = operand.as_strided((*own_batch, own_heads, heads // own_heads, rows, columns), strides)
         operand = planner.copy_of(repeated).view(*own_batch, heads, rows, columns)
@@ -47,10 +49,10 @@ def _problem(
     """Describes tensors of four dims. `tensors` has all the program's buffers except the mask, by name."""
     query, value = tensors["query"], tensors["value"]
     (batch, heads, queries, head_size), (_, key_heads, keys, value_size) = query.shape, value.shape
-    strides = {name: Strides(*_broadcasting_strides(tensor)[:3]) for name, tensor in tensors.items()}
+    strides: Any = {name: Strides(*_broadcasting_strides(tensor)[:3]) for name, tensor in tensors.items()}
     vector = VECTOR_BYTES // query.dtype.itemsize
-    steps = head_size, value_size, *(stride for three in strides.values() for stride in three)
-    aligned = not any(tensor.misalignment for tensor in tensors.values()) and math.gcd(*steps) % vector == 0
+    alignment = math.gcd(head_size, value_size, *itertools.chain(*strides.values()))
+    aligned = alignment % vector == 0 and not any(tensor.misalignment for tensor in tensors.values())
 
     mask_kind, mask_element, mask_column_stride = MaskKind.NONE, torch.uint8, 0
     if mask:

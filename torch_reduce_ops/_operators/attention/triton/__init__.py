@@ -36,17 +36,13 @@ def _common_arguments(builder: TritonBuilder, problem: AttentionProblem) -> dict
     vector = VECTOR_BYTES // element.itemsize if problem.aligned else 1
     arguments: dict[str, Any] = {}
     for name in BACKWARD_BUFFERS:
-        arguments[name] = pointer(
-            name if name in attention.buffers else None, element, vector * element.itemsize
-        )
+        buffer = name if name in attention.buffers else None
+        arguments[name] = pointer(buffer, element, vector * element.itemsize)
         arguments[f"{name}_strides"] = getattr(attention, name)
     for name in ("heads", "group_size", "queries", "keys", "causal_offset", "mask_column_stride"):
         arguments[name] = getattr(attention, name)
-    statistics = None
-    if attention.backward:
-        statistics = builder.temporary(
-            (attention.batch, attention.heads, 3, attention.queries), torch.float32
-        )
+    statistics_shape = attention.batch, attention.heads, 3, attention.queries
+    statistics = builder.temporary(statistics_shape, torch.float32) if attention.backward else None
     return arguments | {
         "mask": pointer("mask", attention.mask_element),
         "spans": pointer(None, torch.int32),
@@ -64,22 +60,16 @@ def _common_arguments(builder: TritonBuilder, problem: AttentionProblem) -> dict
     }
 
 
-def _add_span_kernel(
-    builder: TritonBuilder, attention: Attention, arguments: dict[str, Any]
-) -> dict[str, Any]:
-    """Adds the launch that reads the mask. Returns the arguments with which later kernels find the spans."""
+def _add_span_kernel(builder: TritonBuilder, attention: Attention, arguments: dict[str, Any]) -> None:
+    """Adds the launch that reads the mask, and enters the spans that it writes in `arguments`."""
     # A mask that is broadcast over the batch or the heads is read only once.
-    batch, heads = (
-        attention.batch if attention.mask.batch else 1,
-        attention.heads if attention.mask.head else 1,
-    )
+    batch = attention.batch if attention.mask.batch else 1
+    heads = attention.heads if attention.mask.head else 1
     spans = builder.temporary((batch, heads, attention.queries, 3), torch.int32)
     strides = Strides(spans.strides[0] if batch > 1 else 0, spans.strides[1] if heads > 1 else 0)
-    spans_arguments = {"spans": pointer(spans, torch.int32), "spans_strides": strides}
+    arguments.update(spans=pointer(spans, torch.int32), spans_strides=strides)
     programs = batch * heads * ceil_div(attention.queries, tuning.SPAN_ROWS)
-    arguments = {**arguments, **spans_arguments, "mask_heads": heads, "HEIGHT": tuning.SPAN_ROWS}
-    builder.launch(span_kernel, programs, warps=4, stages=1, **arguments)
-    return spans_arguments
+    builder.launch(span_kernel, programs, 4, stages=1, **arguments, mask_heads=heads, HEIGHT=tuning.SPAN_ROWS)
 
 
 def _value_parts(attention: Attention, programs: int, gpu: DeviceInfo) -> int:
@@ -91,23 +81,19 @@ def _value_parts(attention: Attention, programs: int, gpu: DeviceInfo) -> int:
     return 1 if leftover or attention.backward or programs * parts > gpu.multiprocessors else parts
 
 
-def _tma_arguments(problem: AttentionProblem, gpu: DeviceInfo, value_width: int) -> dict[str, TensorArgument]:
+def _tma_arguments(problem: AttentionProblem, gpu: DeviceInfo, value_parts: int) -> dict[str, TensorArgument]:
     """Returns the key and the value as TMA fetches them, or nothing if it should not."""
     attention, arguments = problem.attention, {}
     is_worthwhile = attention.element in HALVES and attention.queries >= tuning.FEWEST_TMA_QUERIES
     if not (uses_tma(gpu.architecture) and problem.aligned and is_worthwhile):
         return {}
-    for name, size, width in (
-        ("key", attention.head_size, padded_width(attention.head_size)),
-        ("value", attention.value_size, value_width),
-    ):
+    for name, size in (("key", attention.head_size), ("value", attention.value_size)):
         shape = attention.batch, attention.key_heads, attention.keys, size
         layout = tma_layout(shape, (*getattr(attention, name), 1), attention.element)
         if not layout:
             return {}
-        arguments[name] = TensorArgument(
-            name, Tiled(attention.element, (1, 1, KEYS_PER_BLOCK, width)), layout
-        )
+        block = 1, 1, KEYS_PER_BLOCK, padded_width(size // value_parts if name == "value" else size)
+        arguments[name] = TensorArgument(name, Tiled(attention.element, block), layout)
     return arguments
 
 
@@ -116,7 +102,7 @@ def program_of(problem: AttentionProblem, gpu: DeviceInfo, tile_index: int | Non
     attention, builder = problem.attention, TritonBuilder(problem.device, gpu)
     arguments = _common_arguments(builder, problem)
     if attention.mask_kind is not MaskKind.NONE:
-        arguments |= _add_span_kernel(builder, attention, arguments)
+        _add_span_kernel(builder, attention, arguments)
 
     # A group's heads may share a tile of queries if they read the same keys in the same blocks.
     packed_heads = 1 if attention.mask.head else attention.group_size
@@ -126,7 +112,7 @@ def program_of(problem: AttentionProblem, gpu: DeviceInfo, tile_index: int | Non
     name, programs = f"fused, in tiles of {tile.height} queries", matrices * ceil_div(rows, tile.height)
     parts = _value_parts(attention, programs, gpu)
     part_size = attention.value_size // parts
-    by_tma = _tma_arguments(problem, gpu, padded_width(part_size))
+    by_tma = _tma_arguments(problem, gpu, parts)
     builder.launch(
         query_kernel,
         programs * parts,

@@ -69,7 +69,7 @@ def _query_range(
 def _accumulate(
     totals,
     tile,
-    head,
+    source,
     masking,
     begin,
     end,
@@ -83,7 +83,7 @@ def _accumulate(
     """Returns the totals of the two gradients, after one head's queries [begin, end) are added to them."""
     key_total, value_total = totals
     k, v, score_scale = tile
-    query, query_stride, grad, grad_stride, statistics, queries = head
+    query, query_stride, grad, grad_stride, statistics, queries = source
     key_index, spans, keys, causal_offset, mask_columns, mask_row_stride = masking
     step_rows = tl.arange(0, STEP)
     query = query + begin * query_stride + step_rows * query_stride
@@ -183,31 +183,29 @@ def key_kernel(
     key_total = tl.zeros((HEIGHT, HEAD_WIDTH), tl.float32)
     value_total = tl.zeros((HEIGHT, VALUE_WIDTH), tl.float32)
     for member in range(group_size):
-        head_index = key_head * group_size + member
-        head_spans = spans + batch * spans_batch_stride + head_index * spans_head_stride
+        head = key_head * group_size + member
+        head_spans = spans + batch * spans_batch_stride + head * spans_head_stride
         key_end = tl.minimum(key_begin + HEIGHT, keys)
         begin, plain_begin, end = _query_range(
             head_spans, key_begin, key_end, queries, keys, causal_offset, STEP, MASKED
         )
-        head = (
-            query + whole(batch * query_batch_stride + head_index * query_head_stride, VECTOR),
+        source = (
+            query + whole(batch * query_batch_stride + head * query_head_stride, VECTOR),
             whole(query_row_stride, VECTOR),
-            grad + whole(batch * grad_batch_stride + head_index * grad_head_stride, VECTOR),
+            grad + whole(batch * grad_batch_stride + head * grad_head_stride, VECTOR),
             whole(grad_row_stride, VECTOR),
-            statistics + (batch * heads + head_index) * 3 * queries,
+            statistics + (batch * heads + head) * 3 * queries,
             queries,
         )
-        mask_columns = (
-            mask + batch * mask_batch_stride + head_index * mask_head_stride + row * mask_column_stride
-        )
+        mask_columns = mask + batch * mask_batch_stride + head * mask_head_stride + row * mask_column_stride
         masking = key_index, head_spans, keys, causal_offset, mask_columns, mask_row_stride
         # First come the queries from which some keys are hidden, and then the plain ones.
         totals, masked_end = (key_total, value_total), tl.minimum(plain_begin, end)
         totals = _accumulate(
-            totals, tile, head, masking, begin, masked_end, STEP, HEAD_SIZE, VALUE_SIZE, False, MASKED, FAST
+            totals, tile, source, masking, begin, masked_end, STEP, HEAD_SIZE, VALUE_SIZE, False, MASKED, FAST
         )
         key_total, value_total = _accumulate(
-            totals, tile, head, masking, plain_begin, end, STEP, HEAD_SIZE, VALUE_SIZE, True, MASKED, FAST
+            totals, tile, source, masking, plain_begin, end, STEP, HEAD_SIZE, VALUE_SIZE, True, MASKED, FAST
         )
 
     head_offset = batch * key_grad_batch_stride + key_head * key_grad_head_stride

@@ -141,10 +141,10 @@ def query_kernel(
     tiles, tile = tl.cdiv(queries * PACKED_HEADS, HEIGHT), tl.program_id(0) // VALUE_PARTS
     # The last tiles of a causal head are the longest, so they come first.
     matrix, first_row = tile // tiles, (tiles - 1 - tile % tiles) * HEIGHT
-    batch_int32 = matrix // (heads // PACKED_HEADS)
+    batch32 = matrix // (heads // PACKED_HEADS)  # TMA takes its coordinates in 32 bits.
     first_head = matrix % (heads // PACKED_HEADS) * PACKED_HEADS
     rows, column = first_row + tl.arange(0, HEIGHT), tl.program_id(0) % VALUE_PARTS * VALUE_SIZE
-    present, batch = rows // PACKED_HEADS < queries, batch_int32.to(tl.int64)
+    present, batch = rows // PACKED_HEADS < queries, batch32.to(tl.int64)
     row, head = (rows // PACKED_HEADS).to(tl.int64), (first_head + rows % PACKED_HEADS).to(tl.int64)
     begin_launch(0, PDL)
 
@@ -171,16 +171,8 @@ def query_kernel(
         out_rows = load_rows(out, present, VALUE_SIZE, VALUE_WIDTH)
         delta = sum_rows(multiply(widen(grad_rows, tl.float32), widen(out_rows, tl.float32))) + 0.0
     key_head = first_head // group_size
-    key_source = key, batch_int32, key_head, 0, key_batch_stride, key_head_stride, key_row_stride
-    value_source = (
-        value,
-        batch_int32,
-        key_head,
-        column,
-        value_batch_stride,
-        value_head_stride,
-        value_row_stride,
-    )
+    key_source = key, batch32, key_head, 0, key_batch_stride, key_head_stride, key_row_stride
+    value_source = value, batch32, key_head, column, value_batch_stride, value_head_stride, value_row_stride
     mask += batch * mask_batch_stride + head * mask_head_stride + row * mask_row_stride
 
     row_max, row_sum, score_scale = zeros + HIDDEN, zeros, in_score_units(scale, FAST)

@@ -21,11 +21,8 @@ from .tuning import Tile
 
 def tiles_for(product: Product, gpu: DeviceInfo) -> list[Tile]:
     """Returns one tile if each matrix of the result is one number, and there are several runs in all."""
-    if (
-        product.ragged
-        or (product.rows, product.columns) != (1, 1)
-        or product.result_count * product.runs == 1
-    ):
+    is_dot_products = product.rows == product.columns == 1 and not product.ragged
+    if not is_dot_products or product.result_count * product.runs == 1:
         return []
     tile = tuning.DOT_PRODUCT_TILES[product.element.itemsize]
     if product.element == torch.float64 and not has_exact_float64_tensor_cores(gpu.architecture):
@@ -36,6 +33,7 @@ def tiles_for(product: Product, gpu: DeviceInfo) -> list[Tile]:
 
 
 def add_steps(builder: TritonBuilder, product: Product, tile: Tile) -> None:
+    """Adds the two launches. A chain is one run of one dot product, and a program takes a tile's height."""
     left, right, vector = product.left, product.right, VECTOR_BYTES // product.element.itemsize
     is_contiguous = left.strides.column == right.strides.row == 1
     batch_strides = left.strides.outer, left.strides.inner, right.strides.outer, right.strides.inner

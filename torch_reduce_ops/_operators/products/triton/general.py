@@ -89,6 +89,7 @@ def _should_copy_right(product: Product) -> bool:
 
 
 def tiles_for(product: Product, gpu: DeviceInfo) -> list[Tile]:
+    """Returns the tiles that fit the GPU for this product. There is always at least one."""
     if product.element == torch.float64 and not has_exact_float64_tensor_cores(gpu.architecture):
         return [tuning.ONE_DEEP_TILE]
     left_layout, right_layout, _ = _layouts(product)
@@ -109,7 +110,7 @@ def add_steps(
     """Adds the product's launches. If there are `totals`, each run's goes there, and `out` is not written."""
     offsets = pointer("offsets" if product.ragged else None, torch.int32)
     if product.ragged:
-        sizes: dict[str, Any] = {"groups": product.inner, "length": product.ragged_length, "WIDTH": WARP}
+        sizes: Any = {"groups": product.inner, "length": product.ragged_length, "WIDTH": WARP}
         programs = ceil_div(product.inner, WARP)
         builder.launch(kernel.offsets_kernel, programs, warps=1, asserts=True, offsets=offsets, **sizes)
     if _should_copy_right(product):

@@ -37,12 +37,10 @@ def _in_place(product: Product, matrices: Matrices, rows: int, columns: int) -> 
         return None
     row_stride, column_stride = matrices.strides.row, matrices.strides.column
     as_given = tma_layout((rows, columns), (row_stride, column_stride), product.element)
-    if as_given and columns > 1:
-        return _TmaView(matrices, ALONG_COLUMNS, as_given)
     transposed = tma_layout((columns, rows), (column_stride, row_stride), product.element)
-    if transposed:
+    if transposed and (columns == 1 or not as_given):  # A single column is best moved as one row.
         return _TmaView(matrices, ALONG_ROWS, transposed)
-    return as_given and _TmaView(matrices, ALONG_COLUMNS, as_given)
+    return _TmaView(matrices, ALONG_COLUMNS, as_given) if as_given else None
 
 
 def _in_place_or_copied(
@@ -68,22 +66,17 @@ def _written(product: Product) -> _TmaView | None:
 
 
 def tiles_for(product: Product, gpu: DeviceInfo) -> list[Tile]:
+    """Returns the tiles that suit the product, or none if this kernel cannot take it or would be slower."""
     rows, columns, depth = product.rows, product.columns, product.depth
     is_plain = product.matrix_count == 1 and not product.ragged and not product.is_scaled
-    if not (
-        uses_tma(gpu.architecture) and is_plain and depth > 0 and max(rows, columns, depth) < _LONGEST_DIM
-    ):
+    if not (uses_tma(gpu.architecture) and is_plain and depth) or max(rows, columns, depth) >= _LONGEST_DIM:
         return []
     tiles = fitting(tuning.TMA_TILES.get(product.element.itemsize, ()), product, gpu)
-    left, right = (
-        _in_place(product, product.left, rows, depth),
-        _in_place(product, product.right, depth, columns),
-    )
+    left = _in_place(product, product.left, rows, depth)
+    right = _in_place(product, product.right, depth, columns)
 
     if product.element not in HALVES:  # Both operands must be contiguous along the shared dim.
-        if not (
-            left and right and (left.contiguous_dim, right.contiguous_dim) == (ALONG_COLUMNS, ALONG_ROWS)
-        ):
+        if not (left and right) or left.contiguous_dim != ALONG_COLUMNS or right.contiguous_dim != ALONG_ROWS:
             return []
         if columns >= tuning.FEWEST_COLUMNS_FOR_A_WIDE_TILE:
             most_tiles = tuning.MOST_WAVES_OF_SINGLE_COLUMNS * gpu.multiprocessors
@@ -101,13 +94,12 @@ def tiles_for(product: Product, gpu: DeviceInfo) -> list[Tile]:
 
 
 def add_steps(builder: TritonBuilder, product: Product, tile: Tile) -> None:
+    """Adds the launch, after a copy of each operand that TMA cannot fetch where it lies."""
+
     def tiled(view: _TmaView, height: int, width: int, parts: int = 1) -> TensorArgument:
         """Returns the argument for a view that moves in tiles of this size, each in so many parts."""
-        if view.contiguous_dim == ALONG_ROWS:
-            height, width = width, height
-        return TensorArgument(
-            view.matrices.tensor, Tiled(product.element, (height, width // parts)), view.layout
-        )
+        block = (height, width // parts) if view.contiguous_dim == ALONG_COLUMNS else (width, height // parts)
+        return TensorArgument(view.matrices.tensor, Tiled(product.element, block), view.layout)
 
     left = _in_place_or_copied(builder, product, product.left, product.rows, product.depth)
     right = _in_place_or_copied(builder, product, product.right, product.depth, product.columns)
