@@ -17,9 +17,10 @@ def test_repeated_calls_stay_in_cpp(kernel_target):
 
     x, experts = matrices(9, 4), matrices(3, 4, 5)
     offsets = torch.tensor((2, 2, 7), dtype=torch.int32, device=x.device)
-    left, right, out = matrices(2, 1, 2, 3, 4), matrices(3, 1, 4, 5), matrices(5, 9).T
+    left, right, out = matrices(2, 1, 2, 4, 3).mT, matrices(3, 1, 4, 5), matrices(5, 9).T
     stepped_offsets = offsets.repeat_interleave(2)[::2]
     assert "with a copy of input and other" in redux.explain("matmul", left, right).kernel
+    kernel_target.check("matmul", left, right)
     calls = {
         "copies": lambda: redux.matmul(left, right),
         "no rows": lambda: redux.matmul(x[:0], experts),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +26,13 @@ def pointer(tensor: Argument, dtype: torch.dtype, alignment_bytes: int | None = 
     return TensorArgument(tensor, Pointer(dtype, alignment_bytes or dtype.itemsize))
 
 
+@cache
+def _stride_source(parameter: str) -> tuple[str, str]:
+    """Returns the argument and the field that hold a stride: ("key_strides", "row") for `key_row_stride`."""
+    tensor, dim, _ = parameter.rsplit("_", 2)
+    return f"{tensor}_strides", dim
+
+
 class TritonBuilder(ProgramBuilder):
     """A ProgramBuilder that can add the launches of Triton kernels, planned for `gpu`."""
 
@@ -41,18 +49,17 @@ class TritonBuilder(ProgramBuilder):
         capitals is a compile-time constant. A named tuple `<tensor>_strides` stands for one parameter
         `<tensor>_<field>_stride` for each of its fields.
         """
-        for name in [name for name in arguments if name.endswith("_strides")]:
-            for dim, stride in arguments[name]._asdict().items():
-                arguments[f"{name.removesuffix('_strides')}_{dim}_stride"] = stride
         tensors, integers, constants = [], [], []
         for name in kernel.arg_names:
-            value = arguments[name]
-            if isinstance(value, TensorArgument):
-                tensors.append(value)
+            if name not in arguments:
+                strides, dim = _stride_source(name)
+                integers.append(getattr(arguments[strides], dim))
             elif name.isupper():
-                constants.append((name, value))
+                constants.append((name, arguments[name]))
+            elif isinstance(arguments[name], TensorArgument):
+                tensors.append(arguments[name])
             else:
-                integers.append(value)
+                integers.append(arguments[name])
         forms = tuple(argument.form for argument in tensors)
         layouts = [argument.layout for argument in tensors if argument.layout]
         variant = Variant(kernel, forms, tuple(constants), warps, asserts, stages=stages)

@@ -17,7 +17,7 @@ from torch_reduce_ops._core.torch_private.compiler import known
 from torch_reduce_ops._runtime.autograd import may_be_differentiated, with_derivatives_of
 
 from ..broadcasting import broadcast, sum_over, sum_to_shape
-from .shapes import AttentionCall, LeadingDims, heads_of, scale_of
+from .shapes import AttentionCall, heads_of, key_heads_of, scale_of
 
 _redux = torch.ops.redux
 
@@ -37,16 +37,16 @@ def _sum_to_input(grad: Tensor, shape: Sequence[int]) -> Tensor:
 
 def _fused_gradients(call: AttentionCall[Tensor], result: Tensor, grad: Tensor) -> dict[str, Tensor]:
     """Returns the backward operator's results, with the call's batch dims, before any sum over those."""
-    leading = LeadingDims.of(call)
+    batch, query_heads = result.shape[:-3], heads_of(result.shape)
 
     def in_four_dims(tensor: Tensor, heads: int) -> Tensor:
         if _is_grouped(tensor.shape, heads):
             tensor = tensor.repeat_interleave(heads // tensor.shape[-3], -3)
         last_dims = heads, *tensor.shape[-2:]
-        return tensor.expand(*leading.batch, *last_dims).reshape(math.prod(leading.batch), *last_dims)
+        return tensor.expand(*batch, *last_dims).reshape(math.prod(batch), *last_dims)
 
-    query, result, grad = (in_four_dims(tensor, leading.heads) for tensor in (call.query, result, grad))
-    key, value = (in_four_dims(tensor, leading.key_heads) for tensor in (call.key, call.value))
+    query, result, grad = (in_four_dims(tensor, query_heads) for tensor in (call.query, result, grad))
+    key, value = (in_four_dims(tensor, key_heads_of(call, query_heads)) for tensor in (call.key, call.value))
     mask = call.attn_mask
     if mask is not None:  # It stays broadcast over its heads, queries and keys.
         mask = in_four_dims(torch.atleast_2d(mask), heads_of(mask.shape))
@@ -54,7 +54,7 @@ def _fused_gradients(call: AttentionCall[Tensor], result: Tensor, grad: Tensor) 
         query, key, value, mask, result, grad, call.is_causal, call.scale
     )
     return {
-        name: gradient.reshape(*leading.batch, *gradient.shape[1:])
+        name: gradient.reshape(*batch, *gradient.shape[1:])
         for name, gradient in zip(("query", "key", "value"), fused, strict=True)
     }
 
@@ -65,8 +65,8 @@ class _Composed:
     Its query, key and value are widened, and have all the result's leading dims.
     """
 
-    def __init__(self, call: AttentionCall[Tensor]) -> None:
-        self.leading, self.scale = LeadingDims.of(call), scale_of(call)
+    def __init__(self, call: AttentionCall[Tensor], result: Tensor) -> None:
+        self.result_shape, self.scale = result.shape, scale_of(call)
         self.dtype, mask = widened(call.query.dtype), call.attn_mask
         self.query, self.key, self.value = map(self.expanded, (call.query, call.key, call.value))
         scores = _redux.matmul(self.query, self.key.mT) * self.scale
@@ -84,11 +84,11 @@ class _Composed:
 
     def expanded(self, tensor: Tensor) -> Tensor:
         """Returns an input or its tangent, widened, and repeated to the result's leading dims."""
-        tensor, leading, matrix = tensor.to(self.dtype), self.leading, tensor.shape[-2:]
-        if not _is_grouped(tensor.shape, leading.heads):
-            return broadcast(tensor, (*leading.shape, *matrix))
-        grouped = *leading.batch, tensor.shape[-3], leading.heads // tensor.shape[-3], *matrix
-        return broadcast(tensor.unsqueeze(-3), grouped).reshape(*leading.shape, *matrix)
+        tensor, shape = tensor.to(self.dtype), (*self.result_shape[:-2], *tensor.shape[-2:])
+        if not _is_grouped(tensor.shape, heads_of(shape)):
+            return broadcast(tensor, shape)
+        grouped = *shape[:-3], tensor.shape[-3], shape[-3] // tensor.shape[-3], *shape[-2:]
+        return broadcast(tensor.unsqueeze(-3), grouped).reshape(shape)
 
     def through_softmax(self, vector: Tensor) -> Tensor:
         """Returns the product with the softmax's Jacobian. That is symmetric, so it serves both modes."""
@@ -107,7 +107,7 @@ def gradients(
     needs_derivatives = may_be_differentiated([call.query, call.key, call.value, call.attn_mask, grad])
     if not (needs_derivatives or "attn_mask" in needed):
         return input_grads
-    composed, grad = _Composed(call), grad.to(widened(grad.dtype))
+    composed, grad = _Composed(call, result), grad.to(widened(grad.dtype))
     scores_grad = composed.through_softmax(_redux.matmul(grad, composed.value.mT))
     # The gradients keep the fused kernels' bits, and take their own derivatives from these products.
     for name, left, right, scale in (
@@ -123,21 +123,18 @@ def gradients(
     return input_grads
 
 
-def tangent(call: AttentionCall[Tensor], tangents: Mapping[str, Tensor]) -> Tensor:
+def tangent(call: AttentionCall[Tensor], result: Tensor, tangents: Mapping[str, Tensor]) -> Tensor:
     """Returns the tangent of the result, given those of the inputs that have one."""
-    composed, score_terms, terms = _Composed(call), [], []
+    composed, score_terms, terms = _Composed(call, result), [], []
+    expanded, scale = composed.expanded, composed.scale
     if "query" in tangents:
-        score_terms.append(
-            _redux.matmul(composed.expanded(tangents["query"]), composed.key.mT) * composed.scale
-        )
+        score_terms.append(_redux.matmul(expanded(tangents["query"]), composed.key.mT) * scale)
     if "key" in tangents:
-        score_terms.append(
-            _redux.matmul(composed.query, composed.expanded(tangents["key"]).mT) * composed.scale
-        )
+        score_terms.append(_redux.matmul(composed.query, expanded(tangents["key"]).mT) * scale)
     if "attn_mask" in tangents:
         score_terms.append(broadcast(tangents["attn_mask"].to(composed.dtype), composed.weights.shape))
     if "value" in tangents:
-        terms.append(_redux.matmul(composed.weights, composed.expanded(tangents["value"])))
+        terms.append(_redux.matmul(composed.weights, expanded(tangents["value"])))
     if score_terms:
         weights_tangent = composed.through_softmax(sum(score_terms[1:], score_terms[0]))
         terms.append(_redux.matmul(weights_tangent, composed.value))

@@ -14,7 +14,7 @@ from torch_reduce_ops._core.operand import Operand
 from torch_reduce_ops._runtime.planner import Planner
 
 from .problem import Attention, AttentionProblem, MaskKind, Strides
-from .shapes import AttentionCall, LeadingDims, heads_of, scale_of
+from .shapes import AttentionCall, heads_of, key_heads_of, scale_of
 
 
 def _in_four_dims(planner: Planner, operand: Operand, batch: Sequence[int], heads: int) -> Operand:
@@ -77,12 +77,13 @@ def plan_attention(planner: Planner, call: AttentionCall[Operand], results: Sequ
     if call.grad:  # The backward operator's tensors have four dims already.
         tensors |= {"grad": call.grad, **{result.buffer: result for result in results}}
     else:
-        leading = LeadingDims.of(call)
+        batch, heads = out.shape[:-3], heads_of(out.shape)
+        key_heads = key_heads_of(call, heads)
         for name, tensor in tensors.items():
-            heads = leading.key_heads if name in ("key", "value") else leading.heads
-            tensors[name] = _in_four_dims(planner, tensor, leading.batch, heads)
+            wanted_heads = key_heads if name in ("key", "value") else heads
+            tensors[name] = _in_four_dims(planner, tensor, batch, wanted_heads)
         # The mask stays broadcast over its heads, queries and keys.
-        mask = mask and _in_four_dims(planner, mask, leading.batch, heads_of(mask.shape))
+        mask = mask and _in_four_dims(planner, mask, batch, heads_of(mask.shape))
     for name, tensor in tensors.items():
         if tensor.shape[-1] > 1 and tensor.strides[-1] != 1:  # Never a result, which we laid out ourselves.
             tensors[name] = planner.copy_of(tensor)

@@ -71,7 +71,7 @@ class Forward(_AttentionOperator):
         self, call: AttentionCall[Tensor], results: Sequence[Any], tangents: Mapping[str, Tensor]
     ) -> Sequence[Tensor]:
         with torch.autocast(call.query.device.type, enabled=False):
-            return [tangent(call, tangents)]
+            return [tangent(call, results[0], tangents)]
 
     def vmap(self, call: AttentionCall[Tensor], batched: Collection[str], size: int) -> Any:
         """Makes one call, in which vmap's dim comes before all the leading dims of every tensor."""

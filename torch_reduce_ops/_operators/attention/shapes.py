@@ -43,36 +43,29 @@ def scale_of(call: AttentionCall[Any]) -> Any:
     return 1 / torch.sym_sqrt(torch.sym_max(call.query.shape[-1], 1)) if call.scale is None else call.scale
 
 
-class LeadingDims(NamedTuple):
-    """The dims of a call before its last two, once its tensors are broadcast against each other."""
+def key_heads_of(call: AttentionCall[Any], heads: int) -> int:
+    """Returns the heads of the keys and the values. If they differ, both are repeated to the result's."""
+    key_heads = heads_of(call.key.shape)
+    return key_heads if known(key_heads == heads_of(call.value.shape)) else heads
 
-    shape: tuple[int, ...]  # The batch dims and then the heads. It is empty if the tensors have two dims.
-    heads: int
-    key_heads: int  # Those of the keys and the values. If the two differ, both are repeated to `heads`.
 
-    @property
-    def batch(self) -> tuple[int, ...]:
-        return self.shape[:-1]
-
-    @staticmethod
-    def of(call: AttentionCall[Any]) -> LeadingDims:
-        """Raises if the tensors cannot be broadcast."""
-        shapes = [tuple(tensor.shape) for tensor in (call.query, call.key, call.value)]
+def _result_shape(call: AttentionCall[Operand]) -> tuple[int, ...]:
+    """Broadcasts the batch dims and the heads of the query, key and value, or raises if they do not suit."""
+    shapes = [tuple(tensor.shape) for tensor in (call.query, call.key, call.value)]
+    if call.enable_gqa:
+        if min(map(len, shapes)) < 3:
+            raise IndexError(f"redux::{NAME}: enable_gqa needs a dim of heads, but got shapes {shapes}")
         query_heads, key_heads, value_heads = map(heads_of, shapes)
-        if call.enable_gqa:
-            if min(map(len, shapes)) < 3:
-                raise IndexError(f"redux::{NAME}: enable_gqa needs a dim of heads, but got shapes {shapes}")
-            for name, count in (("key", key_heads), ("value", value_heads)):
-                if known(count != query_heads) and (known(count == 0) or known(query_heads % count != 0)):
-                    raise RuntimeError(
-                        f"redux::{NAME}: Number of heads in {name} ({count}) must divide "
-                        f"the number of heads in query ({query_heads})"
-                    )
-            shapes = [(*shape[:-3], query_heads, *shape[-2:]) for shape in shapes]
-        query, key, value = (shape[:-2] for shape in shapes)
-        leading = broadcast_shapes(NAME, broadcast_shapes(NAME, query, key), value)
-        heads = leading[-1] if leading else 1
-        return LeadingDims(leading, heads, key_heads if known(key_heads == value_heads) else heads)
+        for name, heads in (("key", key_heads), ("value", value_heads)):
+            if known(heads != query_heads) and (known(heads == 0) or known(query_heads % heads != 0)):
+                raise RuntimeError(
+                    f"redux::{NAME}: Number of heads in {name} ({heads}) must divide "
+                    f"the number of heads in query ({query_heads})"
+                )
+        shapes = [(*shape[:-3], query_heads, *shape[-2:]) for shape in shapes]
+    query, key, value = shapes
+    leading = broadcast_shapes(NAME, broadcast_shapes(NAME, query[:-2], key[:-2]), value[:-2])
+    return *leading, query[-2], value[-1]
 
 
 def laid_out_as(model: Operand, shape: Sequence[int]) -> Operand:
@@ -111,8 +104,8 @@ def checked_result(call: AttentionCall[Operand]) -> Operand:
         raise RuntimeError(
             f"{op}: on a GPU the head size is at most {LARGEST_HEAD_ON_A_GPU}, but got shapes {shapes}"
         )
-    leading = LeadingDims.of(call)
-    if any(type(rows) is int and rows > _MOST_ROWS for rows in (leading.heads * queries, keys)):
+    shape = _result_shape(call)
+    if any(type(rows) is int and rows > _MOST_ROWS for rows in (heads_of(shape) * queries, keys)):
         raise RuntimeError(
             f"{op}: a batch element has at most 2^30 keys, and queries in all its heads: {shapes}"
         )
@@ -122,7 +115,7 @@ def checked_result(call: AttentionCall[Operand]) -> Operand:
                 f"{op}: Expected attn_mask dtype to be bool or float or to match query dtype, "
                 f"but got {mask.dtype} and {query.dtype}"
             )
-        scores = [*leading.shape, queries, keys]
+        scores = [*shape[:-1], keys]
         if not broadcasts_to(mask.shape, scores):
             raise RuntimeError(f"{op}: attn_mask of shape {list(mask.shape)} cannot be expanded to {scores}")
-    return laid_out_as(query, (*leading.shape, queries, value_size))
+    return laid_out_as(query, shape)

@@ -37,9 +37,10 @@ def _in_place(product: Product, matrices: Matrices, rows: int, columns: int) -> 
         return None
     row_stride, column_stride = matrices.strides.row, matrices.strides.column
     as_given = tma_layout((rows, columns), (row_stride, column_stride), product.element)
-    transposed = tma_layout((columns, rows), (column_stride, row_stride), product.element)
-    if transposed and (columns == 1 or not as_given):  # A single column is best moved as one row.
-        return _TmaView(matrices, ALONG_ROWS, transposed)
+    if columns == 1 or not as_given:  # A single column is best moved as one row.
+        transposed = tma_layout((columns, rows), (column_stride, row_stride), product.element)
+        if transposed:
+            return _TmaView(matrices, ALONG_ROWS, transposed)
     return _TmaView(matrices, ALONG_COLUMNS, as_given) if as_given else None
 
 
