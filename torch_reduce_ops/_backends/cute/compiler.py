@@ -1,4 +1,7 @@
-"""Finds a launch's kernel: in this process, on disk, or by compiling it. Imports the DSL on first use."""
+"""Gets the compiled kernel of a launch: from this process, from the disk cache, or by compiling it.
+
+The DSL is slow to import and may be missing, so it is imported only on first use.
+"""
 
 from __future__ import annotations
 
@@ -17,16 +20,16 @@ from .. import disk_cache
 from .launch import Launch
 
 _OLDEST_DSL = (4, 7)
-_OLDEST_DRIVER_CUDA = 12090
+_OLDEST_DRIVER_CUDA = 12090  # CUDA 12.9, as the driver reports it.
 _INSTALL = "pip install '.[cute]' in the checkout"
 
-# The DSL keeps global state while it traces.
-_lock = threading.Lock()
-_functions: dict[str, _Function] = {}
+_lock = threading.Lock()  # The DSL keeps global state while it traces.
+_functions: dict[str, _Function] = {}  # The kernels that this process has loaded, by their cache keys.
 
 
 @cache
 def why_no_dsl() -> str | None:
+    """Returns why the DSL cannot be used, or None if it imports and is new enough."""
     try:
         version = importlib.import_module("cutlass").__version__
         if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_DSL:
@@ -50,15 +53,13 @@ def why_driver_too_old() -> str | None:
 
 @cache
 def _toolchain() -> str:
-    """All that compiled code depends on, besides the variant and the GPU."""
+    """Returns the part of a cache key that all kernels share: a hash of our sources, and tool versions."""
     import cutlass
     import tvm_ffi
 
-    package, source = Path(__file__).parents[2], hashlib.sha256()
-    for path in sorted(
-        [*package.glob("_core/*.py"), package / "_backends/gpu.py", *package.glob("**/cute/**/*.py")]
-    ):
-        source.update(path.read_bytes())
+    package = Path(__file__).parents[2]
+    paths = [*package.glob("_core/*.py"), package / "_backends/gpu.py", *package.glob("**/cute/**/*.py")]
+    source = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths)))
     cuda = getattr(cutlass, "CUDA_VERSION", None)
     return f"{source.hexdigest()} {cutlass.__version__} {cuda} {tvm_ffi.__version__} {platform.machine()}"
 
@@ -70,7 +71,7 @@ class _Function:
     first launches take turns, and none follows one that failed.
     """
 
-    failure: str | None = None
+    failure: str | None = None  # Set on the class, once any first launch has failed.
 
     def __init__(self, compiled: Callable[..., None]) -> None:
         self._compiled = compiled
@@ -93,6 +94,7 @@ def why_broken() -> str | None:
 
 
 def _load(launch: Launch, architecture: int, key: str) -> Any:
+    """Returns the compiled function from the disk cache, after compiling it if it is not there."""
     from .dsl import entry
 
     # The DSL exports to a file and loads from one. Its name for the code must be unique in the process.
@@ -108,7 +110,7 @@ def _load(launch: Launch, architecture: int, key: str) -> Any:
 
 
 def bind(launch: Launch, architecture: int) -> Callable[..., None]:
-    """A function of three addresses and a stream."""
+    """Returns a function that makes this launch, given three addresses and a stream."""
     import tvm_ffi
 
     key = f"{launch.body} {launch.registers} {launch.variant!r} sm_{architecture} {_toolchain()}"

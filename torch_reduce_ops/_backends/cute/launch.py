@@ -1,4 +1,8 @@
-"""What the plans and the kernels agree on. A variant is compiled; everything else is an argument."""
+"""Describes launches of CuTe kernels, without importing the DSL.
+
+A kernel has two sorts of parameters. Its variant is compiled in, so each distinct one costs a compile. Its
+arguments are 64-bit integers in nested tuples, which are passed at each launch.
+"""
 
 from __future__ import annotations
 
@@ -7,11 +11,11 @@ from typing import Any, NamedTuple
 from ..gpu import divisor
 
 Int = Any
-"""An int in a plan, and the DSL's integer in a kernel."""
+"""A Python int while a launch is planned, and an Int64 of the DSL inside the kernel."""
 
 
 class SignedDivisor(NamedTuple):
-    """What `gpu.divisor` gives, with `magic` as the signed number of the same bits."""
+    """A `gpu.Divisor`, for dividing by multiplication. `magic` is the signed number with the same bits."""
 
     value: Int
     magic: Int
@@ -32,21 +36,24 @@ class LaunchConfig(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """`body(variant, thread, arguments, three addresses)` is traced into the kernel."""
+    """One launch. The kernel is traced from `body(variant, thread, arguments, *three_addresses)`."""
 
-    body: str  # As "module:function", so that planning does not import the DSL.
-    registers: int  # The most for a thread.
+    body: str  # The function as "module:name", so that planning need not import it.
+    registers: int  # The most that a thread may use.
     variant: Any
     config: LaunchConfig
     arguments: Any
 
     @property
     def numbers(self) -> tuple[int, ...]:
+        """The config and then the arguments, as the flat tuple that the compiled function takes."""
         return _flatten((self.config, self.arguments))
 
 
 class Launches(NamedTuple):
-    name: str
+    """The launches that solve one problem, in order."""
+
+    name: str  # What `explain` shows.
     launches: list[Launch]
     scratch_bytes: int = 0
 
@@ -56,6 +63,6 @@ def _flatten(value: Any) -> tuple[int, ...]:
 
 
 def signed(value: int, bits: int) -> int:
-    """The low bits of `value`, as a signed number."""
-    half = 1 << bits - 1
+    """Returns the low `bits` bits of `value`, read as a signed number."""
+    half = 1 << (bits - 1)
     return (value + half) % (2 * half) - half

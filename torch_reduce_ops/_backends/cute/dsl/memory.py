@@ -1,63 +1,61 @@
-"""Loads and stores of words: 64 bits each for elements of 8 bytes, and 32 bits for the rest.
+"""Loads and stores, in words. A word is a register of 64 bits for elements of 8 bytes, and of 32 otherwise.
 
-An Int64 address is global, and an Int32 one is shared.
+An Int64 address points to global memory, and an Int32 address to shared memory. Each access moves `size`
+bytes, and must be aligned to that. An `offset` is a constant number of bytes that is added to the address.
 """
 
 from __future__ import annotations
 
 from cutlass import Int32, Int64
 
-from .ptx import Value, Values, asm, constant, op, width_of
+from .ptx import Value, Values, asm, constant, emit, width_of
 
 
-def _instruction(verb: str, address: Value, size: int, words: int) -> str:
+def _access(verb: str, address: Value, size: int, words: int, offset: int) -> str:
+    """Returns the PTX of a load or a store. The words are $0, $1, ..., and the address comes after them."""
     space = "global" if isinstance(address, Int64) else "shared"
-    return f"{verb}.{space}{f'.v{words}' if words > 1 else ''}.u{8 * size // words}"
-
-
-def _registers(count: int) -> str:
-    names = ", ".join(f"${i}" for i in range(count))
-    return f"{{{names}}}" if count > 1 else names
+    vector, registers, memory = "", "$0", f"[${words}+{offset}]"
+    if words > 1:
+        vector, registers = f".v{words}", "{" + ", ".join(f"${i}" for i in range(words)) + "}"
+    operands = f"{registers}, {memory}" if verb == "ld" else f"{memory}, {registers}"
+    return f"{verb}.{space}{vector}.u{8 * size // words} {operands};"
 
 
 def load(address: Value, size: int, wide: bool, offset: int = 0) -> Values:
-    """`size` aligned bytes. Fewer than four are zero-extended."""
-    n = max(1, size // (8 if wide else 4))
-    code = f"{_instruction('ld', address, size, n)} {_registers(n)}, [${n}+{offset}];"
-    return asm(code, [Int64 if wide else Int32] * n, address, effects=True)
+    """Returns the words, which have 64 bits if `wide`. Fewer than four bytes are zero-extended."""
+    words = max(1, size // (8 if wide else 4))
+    code = _access("ld", address, size, words, offset)
+    return asm(code, [Int64 if wide else Int32] * words, address, effects=True)
 
 
-def load_if(address: Value, size: int, fill: Value, left: Value, beyond: int = 0, offset: int = 0) -> Values:
-    """As `load` if `left > beyond`; else each word is `fill`. No branch, so that loads overlap."""
+def load_if(address: Value, size: int, fill: Value, count: Value, above: int = 0, offset: int = 0) -> Values:
+    """Loads if `count > above`, and otherwise gives `fill` in each word.
+
+    This is a predicated load and not a branch, so several can be in flight.
+    """
     bits = width_of(fill)
-    n = max(1, 8 * size // bits)
-    code = (
-        f".reg .pred p; setp.gt.s32 p, ${n + 1}, {beyond}; "
-        + "".join(f"mov.b{bits} ${i}, ${n + 2}; " for i in range(n))
-        + f"@p {_instruction('ld', address, size, n)} {_registers(n)}, [${n}+{offset}];"
-    )
-    return asm(code, [type(fill)] * n, address, left, fill, effects=True)
+    words = max(1, 8 * size // bits)
+    fills = "".join(f"mov.b{bits} ${i}, ${words + 2}; " for i in range(words))
+    code = f".reg .pred p; setp.gt.s32 p, ${words + 1}, {above}; {fills}"
+    code += f"@p {_access('ld', address, size, words, offset)}"
+    return asm(code, [type(fill)] * words, address, count, fill, effects=True)
 
 
 def store(address: Value, size: int, words: Values, offset: int = 0) -> None:
-    n = len(words)
-    code = f"{_instruction('st', address, size, n)} [${n}+{offset}], {_registers(n)};"
-    asm(code, [], *words, address, effects=True)
+    asm(_access("st", address, size, len(words), offset), [], *words, address, effects=True)
 
 
-def store_if(address: Value, size: int, words: Values, left: Value, beyond: int = 0) -> None:
-    n = len(words)
-    code = (
-        f".reg .pred p; setp.gt.s32 p, ${n + 1}, {beyond}; "
-        f"@p {_instruction('st', address, size, n)} [${n}], {_registers(n)};"
-    )
-    asm(code, [], *words, address, left, effects=True)
+def store_if(address: Value, size: int, words: Values, count: Value, above: int = 0) -> None:
+    """Stores if `count > above`, with no branch."""
+    code = f".reg .pred p; setp.gt.s32 p, ${len(words) + 1}, {above}; "
+    asm(code + f"@p {_access('st', address, size, len(words), 0)}", [], *words, address, count, effects=True)
 
 
-def words_of(elements: Values, size: int) -> Values:
-    """Packs the low `size` bytes of each element, first element lowest."""
-    for width, selector in ((1, 0x0040), (2, 0x5410)):
-        if size <= width and len(elements) > 1:
+def pack_words(elements: Values, element_bytes: int) -> Values:
+    """Packs the low bytes of each register into words, with the first element lowest."""
+    # Each round halves the registers: first by pairing bytes, and then by pairing 16-bit halves.
+    for part_bytes, selector in ((1, 0x0040), (2, 0x5410)):
+        if element_bytes <= part_bytes and len(elements) > 1:
             pairs = zip(elements[::2], elements[1::2], strict=True)
-            elements = [op("prmt.b32", low, high, constant(selector)) for low, high in pairs]
+            elements = [emit("prmt.b32", low, high, constant(selector)) for low, high in pairs]
     return elements

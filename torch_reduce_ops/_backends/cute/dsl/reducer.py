@@ -1,6 +1,6 @@
-"""A recipe as instructions: lift an element, combine two accumulators, finish one.
+"""A recipe (`_core/recipe.py`) as PTX: lift an element, combine two accumulators, and finish the total.
 
-An accumulator is a list: its value, then an Int64 index if the recipe has one.
+An accumulator is a list of registers: its value, followed by an Int64 index for argmax and argmin.
 """
 
 from __future__ import annotations
@@ -16,97 +16,106 @@ from torch_reduce_ops._backends.gpu import accumulator_bytes
 from torch_reduce_ops._core.geometry import VECTOR_BYTES
 from torch_reduce_ops._core.recipe import Combine, Finish, Lift, Recipe
 
+from .control import grouped, joined, loop
 from .memory import load, load_if, store, store_if
-from .ptx import Value, Values, asm, constant, grouped, joined, log2, loop, op, width_of
+from .ptx import Value, Values, asm, constant, emit, log2, width_of
 
 T = TypeVar("T")
 
 _BITWISE = {Combine.OR: "or", Combine.AND: "and", Combine.XOR: "xor"}
 _FLOAT_FORMATS = {torch.float16: "<e", torch.float32: "<f", torch.float64: "<d"}
-_HALF_NAMES = {torch.float16: "f16", torch.bfloat16: "bf16"}
+_HALF_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16"}
 
 
-def _bits(number: float, dtype: torch.dtype) -> int:
+def _bits_of(number: float, dtype: torch.dtype) -> int:
     if dtype == torch.bfloat16:
-        return _bits(number, torch.float32) >> 16
+        return _bits_of(number, torch.float32) >> 16
     if dtype.is_floating_point:
         return int.from_bytes(struct.pack(_FLOAT_FORMATS[dtype], number), "little")
     return int(number) % (1 << 8 * dtype.itemsize)
 
 
 def tree(values: list[T], combine: Callable[[T, T], T]) -> T:
-    """Neighbours first, then neighbours of those. Takes a power of two of values."""
+    """Combines a power of two of values in the fixed order: neighbours first, then neighbours of those."""
     while len(values) > 1:
         values = [combine(a, b) for a, b in zip(values[::2], values[1::2], strict=True)]
     return values[0]
 
 
+def _shuffle_xor(value: Value, lane_mask: Value) -> Value:
+    if isinstance(value, Int32):
+        return Int32(cute.arch.shuffle_sync_bfly(value, lane_mask))
+    halves = asm("mov.b64 {$0, $1}, $2;", [Int32, Int32], value)
+    return asm("mov.b64 $0, {$1, $2};", [Int64], *(_shuffle_xor(half, lane_mask) for half in halves))[0]
+
+
 class Reducer:
+    """Emits the instructions of one recipe. Its inputs are words, as memory.py loads them."""
+
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self.ordered = recipe, recipe.ordered
-        self.size = recipe.element.itemsize
-        self.per_vector = VECTOR_BYTES // self.size
+        self.element_bytes = recipe.element.itemsize
+        self.per_vector = VECTOR_BYTES // self.element_bytes
         self.acc_bytes = accumulator_bytes(recipe)
-        self._float = recipe.accumulator.is_floating_point
-        self._bits = 8 * recipe.accumulator.itemsize
-        self._type = f"{'f' if self._float else 's'}{self._bits}"
+        self._is_float = recipe.accumulator.is_floating_point
+        self._acc_bits = 8 * recipe.accumulator.itemsize
+        self._type = f"{'f' if self._is_float else 's'}{self._acc_bits}"  # The accumulator's, in PTX.
         self._greatest = recipe.combine in (Combine.MAX, Combine.ARGMAX)
-        # Whether words can be combined before they are taken apart.
-        any_integer = recipe.combine is Combine.OR and not recipe.element.is_floating_point
-        self._wordwise = recipe.combine in _BITWISE and (recipe.lift is Lift.SAME or any_integer)
+        # Bitwise recipes, and `any` of integers, can combine whole words before taking them apart.
+        is_integer_or = recipe.combine is Combine.OR and not recipe.element.is_floating_point
+        self._combines_words = recipe.combine in _BITWISE and (recipe.lift is Lift.SAME or is_integer_or)
 
-        element = _bits(recipe.identity, recipe.element)
-        self.padding = constant(sum(element << at for at in range(0, 64, 8 * self.size)), self.size == 8)
-        """A word of elements that change no result."""
-        value = constant(_bits(recipe.identity, recipe.accumulator), self._bits == 64)
+        element = _bits_of(recipe.identity, recipe.element)
+        repeated = sum(element << shift for shift in range(0, 64, 8 * self.element_bytes))
+        self.padding = constant(repeated, self.element_bytes == 8)  # A word that changes no result.
+        value = constant(_bits_of(recipe.identity, recipe.accumulator), self._acc_bits == 64)
         self.identity = [value, Int64(2**63 - 1)] if recipe.indexed else [value]
 
-    def _element(self, word: Value, place: int) -> Value:
-        """Widened to a whole register."""
-        dtype, bits = self.recipe.element, 8 * self.size
-        if self.size >= 4:
+    def _extract(self, word: Value, position: int) -> Value:
+        """Returns one element of a word, widened to a whole register."""
+        dtype, bits = self.recipe.element, 8 * self.element_bytes
+        if bits >= 32:
             return word
         if dtype == torch.bfloat16:
-            code = "and.b32 $0, $1, 0xffff0000;" if place else "shl.b32 $0, $1, 16;"
+            code = "and.b32 $0, $1, 0xffff0000;" if position else "shl.b32 $0, $1, 16;"
         elif dtype == torch.float16:
-            code = f".reg .b16 h0, h1; mov.b32 {{h0, h1}}, $1; cvt.f32.f16 $0, h{place};"
+            code = f".reg .b16 h0, h1; mov.b32 {{h0, h1}}, $1; cvt.f32.f16 $0, h{position};"
         else:
-            code = f"bfe.{'s' if dtype.is_signed else 'u'}32 $0, $1, {place * bits}, {bits};"
+            code = f"bfe.{'s' if dtype.is_signed else 'u'}32 $0, $1, {position * bits}, {bits};"
         return asm(code, [Int32], word)[0]
 
     def _elements(self, words: Values, count: int) -> Values:
-        per_word = max(1, 4 // self.size)
-        return [self._element(words[i // per_word], i % per_word) for i in range(count)]
+        per_word = max(1, 4 // self.element_bytes)
+        return [self._extract(words[i // per_word], i % per_word) for i in range(count)]
 
     def _lift(self, value: Value) -> Value:
-        """Leaves an integer as wide as it came."""
+        """Lifts an element. A float gets the accumulator's width, and an integer keeps its own."""
         lift, bits = self.recipe.lift, width_of(value)
         if lift is Lift.NONZERO:
-            # The shift drops a float's sign.
-            shift = int(self.recipe.element.is_floating_point)
+            shift = int(self.recipe.element.is_floating_point)  # This drops the sign of -0.0.
             code = f".reg .pred p; .reg .b{bits} t; shl.b{bits} t, $1, {shift}; setp.ne.b{bits} p, t, 0; "
             return asm(code + "selp.b32 $0, 1, 0, p;", [Int32], value)[0]
-        if self._float and bits < self._bits:
-            value = op("cvt.f64.f32", value, to=Int64)
+        if self._is_float and bits < self._acc_bits:
+            value = emit("cvt.f64.f32", value, to=Int64)
         if lift is Lift.DROP_NAN:
-            code = f".reg .pred p; setp.num.{self._type} p, $1, $1; selp.b{self._bits} $0, $1, 0, p;"
+            code = f".reg .pred p; setp.num.{self._type} p, $1, $1; selp.b{self._acc_bits} $0, $1, 0, p;"
             return asm(code, [type(value)], value)[0]
         if lift is Lift.SQUARE:
-            return op(f"mul.rn.{self._type}", value, value)
-        return op(f"abs.{self._type}", value) if lift is Lift.ABS else value
+            return emit(f"mul.rn.{self._type}", value, value)
+        return emit(f"abs.{self._type}", value) if lift is Lift.ABS else value
 
     def _combine_values(self, a: Value, b: Value) -> Value:
         combine, bits = self.recipe.combine, width_of(a)
         if combine in _BITWISE:
-            return op(f"{_BITWISE[combine]}.b{bits}", a, b)
+            return emit(f"{_BITWISE[combine]}.b{bits}", a, b)
         if combine is Combine.ADD:
-            return op(f"add.rn.f{bits}" if self._float else f"add.s{bits}", a, b)
+            return emit(f"add.rn.f{bits}" if self._is_float else f"add.s{bits}", a, b)
         if combine is Combine.MULTIPLY:
-            return op(f"mul.rn.f{bits}" if self._float else f"mul.lo.s{bits}", a, b)
+            return emit(f"mul.rn.f{bits}" if self._is_float else f"mul.lo.s{bits}", a, b)
         name = "max" if self._greatest else "min"
         if self._type != "f64":
-            return op(f"{name}{'.NaN' * self._float}.{self._type}", a, b)
-        # float64 has no form that keeps NaN. Equal values differ only as opposite zeros.
+            return emit(f"{name}.NaN.f32" if self._is_float else f"{name}.{self._type}", a, b)
+        # float64 has no instruction that keeps NaN. Equal values can differ only as the two zeros.
         code = (
             f".reg .pred p; .reg .b64 t; {name}.f64 t, $1, $2; setp.eq.f64 p, $1, $2; "
             f"@p {'and' if self._greatest else 'or'}.b64 t, $1, $2; "
@@ -115,9 +124,9 @@ class Reducer:
         return asm(code, [Int64], a, b)[0]
 
     def _beats(self, predicate: str, a: str, b: str) -> str:
-        """Sets the predicate if `a` is strictly better than `b`. A NaN beats all but a NaN."""
+        """Returns PTX that sets the predicate if `a` is strictly better than `b`. A NaN beats any number."""
         better = "gt" if self._greatest else "lt"
-        if not self._float:
+        if not self._is_float:
             return f"setp.{better}.{self._type} {predicate}, {a}, {b}; "
         return (
             f"setp.num.{self._type} {predicate}, {b}, {b}; "
@@ -125,92 +134,90 @@ class Reducer:
         )
 
     def combine(self, a: Values, b: Values) -> Values:
+        """Combines two accumulators. Of two equal extremes, the one with the lower index wins."""
         if not self.recipe.indexed:
             return [self._combine_values(a[0], b[0])]
-        code = (
+        code = (  # `a` is $2 and $3, and `b` is $4 and $5.
             f".reg .pred p, q; {self._beats('p', '$4', '$2')}{self._beats('q', '$2', '$4')}"
             "setp.lt.and.s64 q, $5, $3, !q; or.pred p, p, q; "
-            f"selp.b{self._bits} $0, $4, $2, p; selp.b64 $1, $5, $3, p;"
+            f"selp.b{self._acc_bits} $0, $4, $2, p; selp.b64 $1, $5, $3, p;"
         )
         return asm(code, [type(a[0]), Int64], *a, *b)
 
     def _reduce(self, elements: Values, first: Value, step: Value) -> Values:
-        """The subtree over elements whose places in the row are `first`, `first + step`, ..."""
+        """Returns the accumulator of elements whose indices in the row are `first`, `first + step`, ..."""
         if self.recipe.indexed:
-            # In order, so that no 64-bit index is compared or moved.
-            best, place = elements[0], Int32(0)
+            # This goes from left to right, so that no 64-bit index needs to be compared or moved.
+            best, position = elements[0], Int32(0)
             for i, value in enumerate(elements[1:], 1):
-                code = (
-                    f".reg .pred p; {self._beats('p', '$4', '$2')}"
-                    f"selp.b{self._bits} $0, $4, $2, p; selp.b32 $1, {i}, $3, p;"
-                )
-                best, place = asm(code, [type(best), Int32], best, place, value)
-            return [best, first + Int64(place * step)]
-        values, kind = [self._lift(element) for element in elements], type(self.identity[0])
-        # So few narrow integers cannot overflow a 32-bit sum.
-        if not (self.recipe.combine is Combine.ADD and self.size <= 2):
-            values = [value if isinstance(value, kind) else kind(value) for value in values]
-        return [kind(tree(values, self._combine_values))]
+                code = f".reg .pred p; {self._beats('p', '$4', '$2')}"
+                code += f"selp.b{self._acc_bits} $0, $4, $2, p; selp.b32 $1, {i}, $3, p;"
+                best, position = asm(code, [type(best), Int32], best, position, value)
+            return [best, first + Int64(position * step)]
+        values, acc_type = [self._lift(element) for element in elements], type(self.identity[0])
+        # So few narrow integers cannot overflow a 32-bit sum, so only their total is widened.
+        if not (self.recipe.combine is Combine.ADD and self.element_bytes <= 2):
+            values = [value if isinstance(value, acc_type) else acc_type(value) for value in values]
+        return [acc_type(tree(values, self._combine_values))]
 
-    def along(self, units: list[Values], count: int, first: Value) -> Values:
-        """Reduces units of `count` elements each, which are neighbours in a row from `first`."""
-        if self._wordwise:
-            count, units = count // len(units[0]), [[tree(joined(units), self._combine_values)]]
-        return self._reduce(joined([self._elements(words, count) for words in units]), first, 1)
+    def along_row(self, loads: list[Values], count: int, first: Value) -> Values:
+        """Returns the accumulator of neighbouring loads of `count` elements each, from index `first` on."""
+        if self._combines_words:
+            count, loads = count // len(loads[0]), [[tree(joined(loads), self._combine_values)]]
+        return self._reduce(joined([self._elements(words, count) for words in loads]), first, 1)
 
-    def down(self, vectors: list[Values], count: int, first: Value, step: Value) -> list[Values]:
-        """Reduces each of `count` columns over vectors from the rows `first`, `first + step`, ..."""
-        if self._wordwise:
-            vectors = [[tree(list(words), self._combine_values) for words in zip(*vectors, strict=True)]]
-        rows = [self._elements(vector, count) for vector in vectors]
-        return [self._reduce(list(column), first, step) for column in zip(*rows, strict=True)]
+    def down_columns(self, loads: list[Values], count: int, first: Value, step: Value) -> list[Values]:
+        """Returns an accumulator for each of `count` columns. Load i has index `first + i * step` of each."""
+        if self._combines_words:
+            loads = [[tree(list(words), self._combine_values) for words in zip(*loads, strict=True)]]
+        elements = [self._elements(words, count) for words in loads]
+        return [self._reduce(list(column), first, step) for column in zip(*elements, strict=True)]
 
     def across_lanes(self, accs: list[Values], lanes: Value) -> list[Values]:
-        """Gives each lane the tree over its aligned group. The promised one needs ascending offsets."""
+        """Reduces each accumulator over aligned groups of `lanes` lanes. Every lane gets the total.
 
-        def level(index: Value, state: Values) -> Values:
-            offset = Int32(1) << index
-            mine = grouped(state, len(self.identity))
-            theirs = [[_shuffle(value, offset) for value in acc] for acc in mine]
-            return joined([self.combine(a, b) for a, b in zip(mine, theirs, strict=True)])
+        The shuffle distance ascends, so neighbours are combined first, as the fixed order demands.
+        """
 
-        return grouped(loop(0, log2(lanes), 1, joined(accs), level), len(self.identity))
+        def combine_level(level: Value, state: Values) -> Values:
+            distance = Int32(1) << level
+            own = grouped(state, len(self.identity))
+            partners = [[_shuffle_xor(value, distance) for value in acc] for acc in own]
+            return joined([self.combine(a, b) for a, b in zip(own, partners, strict=True)])
+
+        return grouped(loop(0, log2(lanes), 1, joined(accs), combine_level), len(self.identity))
 
     def finish(self, acc: Values, length: Value) -> Value:
-        """The result's bits."""
+        """Returns the bits of the result, for a row of `length` elements."""
         recipe, total = self.recipe, acc[-1]
         if self.ordered and recipe.combine is Combine.ADD:
-            # The fold over chunks starts from +0.0, which a lone -0.0 shows.
+            # The fold over chunks starts from +0.0, which turns a total of -0.0 into +0.0.
             total = self._combine_values(self.identity[0], total)
         if recipe.finish is Finish.DIVIDE_BY_LENGTH:
-            total = op(f"div.rn.{self._type}", total, op(f"cvt.rn.{self._type}.s64", length, to=type(total)))
+            divisor = emit(f"cvt.rn.{self._type}.s64", length, to=type(total))
+            total = emit(f"div.rn.{self._type}", total, divisor)
         elif recipe.finish is Finish.SQUARE_ROOT:
-            total = op(f"sqrt.rn.{self._type}", total)
-        if recipe.result in _HALF_NAMES:
-            return op(f"cvt.rn.{_HALF_NAMES[recipe.result]}x2.f32", Int32(0), total)
+            total = emit(f"sqrt.rn.{self._type}", total)
+        if recipe.result in _HALF_TYPES:
+            return emit(f"cvt.rn.{_HALF_TYPES[recipe.result]}x2.f32", Int32(0), total)
         return total
 
-    def save(self, address: Value, acc: Values) -> None:
+    # In memory an accumulator takes `acc_bytes`, and its index follows its value at byte 8.
+
+    def store(self, address: Value, acc: Values) -> None:
         for i, value in enumerate(acc):
             store(address, width_of(value) // 8, [value], 8 * i)
 
-    def save_if(self, address: Value, acc: Values, left: Value) -> None:
-        """Only if `left` is positive."""
+    def store_if(self, address: Value, acc: Values, count: Value) -> None:
+        """Stores the accumulator if `count` is positive."""
         for i, value in enumerate(acc):
-            store_if(address + 8 * i, width_of(value) // 8, [value], left)
+            store_if(address + 8 * i, width_of(value) // 8, [value], count)
 
-    def fetch(self, address: Value) -> Values:
+    def load(self, address: Value) -> Values:
         sizes = [width_of(value) // 8 for value in self.identity]
         return joined([load(address, size, size == 8, 8 * i) for i, size in enumerate(sizes)])
 
-    def fetch_if(self, address: Value, left: Value) -> Values:
-        """The identity unless `left` is positive."""
-        parts = enumerate(self.identity)
-        return joined([load_if(address, width_of(fill) // 8, fill, left, 0, 8 * i) for i, fill in parts])
-
-
-def _shuffle(value: Value, offset: Value) -> Value:
-    if isinstance(value, Int32):
-        return Int32(cute.arch.shuffle_sync_bfly(value, offset))
-    halves = asm("mov.b64 {$0, $1}, $2;", [Int32, Int32], value)
-    return asm("mov.b64 $0, {$1, $2};", [Int64], *(_shuffle(half, offset) for half in halves))[0]
+    def load_if(self, address: Value, count: Value) -> Values:
+        """Returns the accumulator at the address if `count` is positive, and otherwise the identity."""
+        fills = enumerate(self.identity)
+        return joined([load_if(address, width_of(fill) // 8, fill, count, 0, 8 * i) for i, fill in fills])

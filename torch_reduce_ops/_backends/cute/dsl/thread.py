@@ -1,14 +1,15 @@
-"""A thread's place in its launch, and the launch's place in the stream."""
+"""A thread's indices, its block's shared memory, and how its kernel overlaps with others in the stream."""
 
 from __future__ import annotations
 
 from cutlass import Int32, Int64, Uint8, cute
 
-from .ptx import Value, asm, when
+from .control import if_then
+from .ptx import Value, asm
 
 
-def _special(register: str) -> Value:
-    return asm(f"mov.u32 $0, %{register};", [Int32])[0]
+def _special_register(name: str) -> Value:
+    return asm(f"mov.u32 $0, %{name};", [Int32])[0]
 
 
 def sync_block() -> None:
@@ -16,15 +17,22 @@ def sync_block() -> None:
 
 
 def shared_memory() -> Value:
+    """Returns the address of the block's dynamic shared memory."""
     return Int32(cute.arch.get_dyn_smem(Uint8, 16).toint())
 
 
 class Thread:
+    """CUDA's threadIdx (`x`, `y`, `z`), blockDim (`size_x`, ...) and blockIdx.x (`block`).
+
+    With `pdl`, programmatic dependent launch, a kernel starts while the previous one still runs. It must
+    then wait for that one before it touches global memory.
+    """
+
     def __init__(self, pdl: bool) -> None:
         self._pdl = pdl
-        self.x, self.y, self.z = (_special(f"tid.{axis}") for axis in "xyz")
-        self.size_x, self.size_y, self.size_z = (_special(f"ntid.{axis}") for axis in "xyz")
-        self.block = Int64(_special("ctaid.x"))
+        self.x, self.y, self.z = (_special_register(f"tid.{axis}") for axis in "xyz")
+        self.size_x, self.size_y, self.size_z = (_special_register(f"ntid.{axis}") for axis in "xyz")
+        self.block = Int64(_special_register("ctaid.x"))
 
     def wait_for_previous_launch(self) -> None:
         if self._pdl:
@@ -35,14 +43,17 @@ class Thread:
             asm("griddepcontrol.launch_dependents;", [], effects=True)
 
     def begin(self) -> None:
-        # In this order, so that a later launch that does not wait still finds the input ready.
+        """Waits first, so that a later launch which does not wait still finds the input ready."""
         self.wait_for_previous_launch()
         self.let_next_launch_start()
 
     def begin_phase(self, first_split: Value) -> None:
-        """A phase after the first runs beside the fold before it."""
-        # Its last block still waits, so that this launch cannot end before that fold.
-        is_last = self.block == Int64(_special("nctaid.x") - 1)
-        when(first_split == 0, self.wait_for_previous_launch)
+        """Begins one phase of a long reduction (`_operators/reduce/splits.py`).
+
+        A phase after the first does not wait, and so runs beside the fold of the phase before. Only its last
+        block waits, so that this launch cannot end before that fold does.
+        """
+        is_last_block = self.block == Int64(_special_register("nctaid.x") - 1)
+        if_then(first_split == 0, self.wait_for_previous_launch)
         self.let_next_launch_start()
-        when(is_last, self.wait_for_previous_launch)
+        if_then(is_last_block, self.wait_for_previous_launch)

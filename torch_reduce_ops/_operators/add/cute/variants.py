@@ -1,4 +1,7 @@
-"""What the plans and the kernels agree on. A variant is compiled; the arguments are not."""
+"""The parameters of CuTe's two kernels for `add`, which the planner fills in and the kernels read.
+
+Each kernel has a variant, which is compiled in. Both take the same arguments, which are not.
+"""
 
 from __future__ import annotations
 
@@ -10,26 +13,28 @@ from torch_reduce_ops._backends.cute.launch import Int, SignedDivisor
 
 
 class AddUnits(NamedTuple):
+    """A unit is what a thread moves with one load: a vector of 16 bytes, or one element."""
+
     dtype: torch.dtype
-    width: int
+    width: int  # The elements in a unit.
     units_per_thread: int
     rank: int
-    flat: bool
-    broadcast: tuple[bool, bool]
+    flat: bool  # Whether all three operands are contiguous.
+    broadcast: tuple[bool, bool]  # For each input, whether it has only one element for a whole vector.
 
 
 class AddTiles(NamedTuple):
     dtype: torch.dtype
-    width: int
-    side: int
+    width: int  # The elements in a unit.
+    side: int  # Of the square tile, in elements.
 
 
 class AddArguments(NamedTuple):
-    """`extents` counts units or tiles along each dim, and `count` is their product."""
+    """How many units or tiles there are, and then the fields of an AddGeometry (../problem.py)."""
 
     count: Int
-    extents: tuple[SignedDivisor, ...]
+    extents: tuple[SignedDivisor, ...]  # The units or tiles along each dim. Their product is `count`.
     sizes: tuple[Int, ...]
-    left: tuple[Int, ...]
-    right: tuple[Int, ...]
-    out: tuple[Int, ...]
+    left_strides: tuple[Int, ...]
+    right_strides: tuple[Int, ...]
+    out_strides: tuple[Int, ...]

@@ -1,4 +1,7 @@
-"""How each family of reduction kernels covers a problem."""
+"""Chooses the CuTe kernel that reads a problem's input, and the shape of its blocks.
+
+Each kernel's file in kernels/ says how its threads share the work.
+"""
 
 from __future__ import annotations
 
@@ -10,25 +13,18 @@ from torch_reduce_ops._core.recipe import CHUNK
 
 from ..problem import ReduceProblem
 from ..splits import shortest_split
-from . import tuning
-from .variants import (
-    STACK_LEVELS,
-    VECTORS_PER_LANE,
-    Access,
-    Columns,
-    LongRows,
-    ShortRows,
-    Store,
-    TinyRows,
-    Variant,
-)
+from . import tuning, variants
+from .variants import Access, Columns, LongRows, ShortRows, Store, TinyRows, Variant
 
 _CACHE_LINE_BYTES = 128
-_MOST_TINY_UNITS = 4
+_MOST_LOADS_OF_A_TINY_ROW = 4
 
 
 class Schedule(NamedTuple):
-    """A launch over `n` splits of each row has ceil(n * tasks_per_split / tasks_per_block) blocks."""
+    """How one kernel covers a problem. A task is a block's work, or for long rows one split of one row.
+
+    A launch over `n` splits of each row has `ceil(n * tasks_per_split / tasks_per_block)` blocks.
+    """
 
     name: str
     variant: Variant
@@ -37,140 +33,146 @@ class Schedule(NamedTuple):
     split_length: int
     tasks_per_split: int
     tasks_per_block: int = 1
-    per_outer: int = 1
+    per_outer: int = 1  # As in ReduceArguments.
 
 
-def _enough_blocks(gpu: DeviceInfo) -> int:
-    return gpu.multiprocessors * tuning.BLOCKS_PER_MULTIPROCESSOR
+def _name(kernel: str, access: Access) -> str:
+    return kernel if access is Access.ALIGNED else f"{kernel}_{access.name.lower()}"
 
 
-def _whole_rows(problem: ReduceProblem, name: str, variant: Variant, lanes: int, rows_each: int) -> Schedule:
-    g, groups = problem.geometry, tuning.ROW_THREADS // lanes
-    blocks = ceil_div(g.inner, groups * rows_each)
-    return Schedule(name, variant, (lanes, groups, 1), 0, g.length, g.outer * blocks, per_outer=blocks)
-
-
-def _tiny_rows(problem: ReduceProblem, unit_bytes: int, units: int) -> Schedule:
-    units = 1 if units == 1 else _MOST_TINY_UNITS
-    rows = max(1, min(tuning.TINY_ROWS_PER_THREAD, tuning.TINY_BYTES_PER_THREAD // (unit_bytes * units)))
-    return _whole_rows(problem, "tiny_rows", TinyRows(problem.recipe, unit_bytes, units, rows), 1, rows)
+def _many_rows_per_block(
+    problem: ReduceProblem, name: str, variant: Variant, lanes: int, rows_per_group: int
+) -> Schedule:
+    """Returns the schedule of tiny or short rows, in which a group of `lanes` lanes takes several rows."""
+    geometry, groups = problem.geometry, tuning.ROW_THREADS // lanes
+    blocks = ceil_div(geometry.inner, groups * rows_per_group)
+    return Schedule(name, variant, (lanes, groups, 1), 0, geometry.length, geometry.outer * blocks, 1, blocks)
 
 
 def _row_split_length(problem: ReduceProblem, gpu: DeviceInfo) -> int:
-    g, size = problem.geometry, problem.element_size
-    if g.length * size <= tuning.LONGEST_UNSPLIT_BYTES:
-        return g.length
-    split = CHUNK if problem.recipe.ordered else tuning.UNORDERED_SPLIT_BYTES // size
-    while (
-        split * size > tuning.SHORTEST_SPLIT_BYTES
-        and g.rows * ceil_div(g.length, split) < gpu.multiprocessors
-    ):
+    rows, length, element_size = problem.geometry.rows, problem.geometry.length, problem.element_size
+    if length * element_size <= tuning.LONGEST_UNSPLIT_BYTES:
+        return length
+    split = CHUNK if problem.recipe.ordered else tuning.UNORDERED_SPLIT_BYTES // element_size
+    shortest = tuning.SHORTEST_SPLIT_BYTES // element_size
+    while split > shortest and rows * ceil_div(length, split) < gpu.multiprocessors:
         split //= 2
-    return min(split, g.length)
+    return min(split, length)
 
 
 def _long_rows(problem: ReduceProblem, gpu: DeviceInfo, access: Access) -> Schedule:
-    g, recipe = problem.geometry, problem.recipe
-    split = _row_split_length(problem, gpu)
-    lanes_wanted = ceil_div(split * problem.element_size, VECTOR_BYTES * VECTORS_PER_LANE)
-    lanes = min(WARP, next_power_of_two(lanes_wanted))
-    tiles = ceil_div(lanes_wanted, lanes)
-    # As few rounds as the block's warps allow, and no more warps than fill those rounds.
+    rows, recipe, split = problem.geometry.rows, problem.recipe, _row_split_length(problem, gpu)
+    wanted_lanes = ceil_div(split * problem.element_size, VECTOR_BYTES * variants.VECTORS_PER_LANE)
+    lanes = min(WARP, next_power_of_two(wanted_lanes))
+    tiles = ceil_div(wanted_lanes, lanes)
+    # A split takes as few rounds as the block's warps allow, and no more groups than fill those rounds.
     rounds = max(ceil_div(tiles, tuning.ROW_THREADS // WARP), min(tiles, tuning.TILES_PER_WARP))
     groups = ceil_div(tiles, rounds)
-    items = max(1, tuning.ROW_THREADS // (lanes * groups))
-    while items > 1 and items * lanes > WARP and g.rows < items * gpu.multiprocessors:
-        items //= 2
-    shared_bytes = items * (tiles if recipe.ordered else groups) * accumulator_bytes(recipe)
-    variant = LongRows(recipe, access, g.runs > 1, rounds == 1)
-    return Schedule(
-        _name("long_rows", access), variant, (lanes, items, groups), shared_bytes, split, g.rows, items
-    )
-
-
-def _name(family: str, access: Access) -> str:
-    return family if access is Access.ALIGNED else f"{family}_{access.name.lower()}"
+    # A block takes several splits, unless that would leave multiprocessors idle.
+    tasks = max(1, tuning.ROW_THREADS // (lanes * groups))
+    while tasks > 1 and tasks * lanes > WARP and rows < tasks * gpu.multiprocessors:
+        tasks //= 2
+    shared_bytes = tasks * (tiles if recipe.ordered else groups) * accumulator_bytes(recipe)
+    variant = LongRows(recipe, access, in_runs=problem.geometry.runs > 1, one_round=rounds == 1)
+    name = _name("long_rows", access)
+    return Schedule(name, variant, (lanes, tasks, groups), shared_bytes, split, rows, tasks)
 
 
 def _schedule_rows(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule:
-    g, row_bytes = problem.geometry, problem.geometry.length * problem.element_size
-    steps = g.run_length, g.run_stride, g.inner_stride, g.outer_stride
-    unit_bytes = next(n for n in (16, 8, 4, 2, 1) if problem.aligned(*steps, to=n))
-    if g.runs > 1:
-        return _long_rows(problem, gpu, Access.ALIGNED if unit_bytes == VECTOR_BYTES else Access.ELEMENTS)
-    access = {16: Access.ALIGNED, 8: Access.HALVES}.get(unit_bytes, Access.SHIFTED)
+    """Returns the schedule for rows that are contiguous in memory."""
+    geometry, row_bytes = problem.geometry, problem.geometry.length * problem.element_size
+    steps = geometry.run_length, geometry.run_stride, geometry.inner_stride, geometry.outer_stride
+    alignment = next(size for size in (16, 8, 4, 2, 1) if problem.aligned(*steps, to=size))
+    if geometry.runs > 1:
+        return _long_rows(problem, gpu, Access.ALIGNED if alignment == VECTOR_BYTES else Access.ELEMENTS)
+    access = {16: Access.ALIGNED, 8: Access.HALVES}.get(alignment, Access.SHIFTED)
     vectors = ceil_div(row_bytes, VECTOR_BYTES)
-    if vectors > tuning.SHORT_ROW_VECTORS or (g.outer > 1 and g.inner < tuning.FEWEST_SHORT_ROWS):
+    if vectors > tuning.SHORT_ROW_VECTORS or (
+        geometry.outer > 1 and geometry.inner < tuning.FEWEST_SHORT_ROWS
+    ):
         return _long_rows(problem, gpu, access)
-    if row_bytes <= unit_bytes * (1 if access is Access.ALIGNED else _MOST_TINY_UNITS):
-        return _tiny_rows(problem, unit_bytes, row_bytes // unit_bytes)
-    variant = ShortRows(problem.recipe, access, tuning.SHORT_ROWS_PER_GROUP)
-    name = _name("short_rows", access)
-    return _whole_rows(problem, name, variant, next_power_of_two(vectors), variant.rows_per_group)
+    loads = 1 if row_bytes == alignment or access is Access.ALIGNED else _MOST_LOADS_OF_A_TINY_ROW
+    if row_bytes <= loads * alignment:
+        rows = max(1, min(tuning.TINY_ROWS_PER_THREAD, tuning.TINY_BYTES_PER_THREAD // (loads * alignment)))
+        return _many_rows_per_block(
+            problem, "tiny_rows", TinyRows(problem.recipe, alignment, loads, rows), 1, rows
+        )
+    variant, lanes = (
+        ShortRows(problem.recipe, access, tuning.SHORT_ROWS_PER_GROUP),
+        next_power_of_two(vectors),
+    )
+    return _many_rows_per_block(problem, _name("short_rows", access), variant, lanes, variant.rows_per_group)
 
 
 def _column_access(problem: ReduceProblem) -> Access:
-    g, size = problem.geometry, problem.element_size
-    if g.inner_stride != 1 or g.inner * size < VECTOR_BYTES:
+    geometry = problem.geometry
+    if geometry.inner_stride != 1 or geometry.inner * problem.element_size < VECTOR_BYTES:
         return Access.ELEMENTS
-    if problem.aligned(g.inner, g.reduce_stride, g.outer_stride):
+    if problem.aligned(geometry.inner, geometry.reduce_stride, geometry.outer_stride):
         return Access.ALIGNED
-    return Access.SHIFTED if size < 8 else Access.ELEMENTS
+    return Access.SHIFTED if problem.element_size < 8 else Access.ELEMENTS
 
 
 def _column_store(problem: ReduceProblem, access: Access, width: int, split: int) -> Store:
-    g, size = problem.geometry, problem.recipe.result.itemsize
-    if split < g.length:
+    geometry, result_size = problem.geometry, problem.recipe.result.itemsize
+    if split < geometry.length:
         return Store.PARTIALS
-    unit = min(VECTOR_BYTES, width * size)
-    aligned = problem.out_misalignment % unit == 0 and g.out_outer_stride * size % unit == 0
-    return (
-        Store.VECTORS if access is Access.ALIGNED and g.out_inner_stride == 1 and aligned else Store.ELEMENTS
+    store_bytes = min(VECTOR_BYTES, width * result_size)
+    misaligned = (
+        problem.out_misalignment % store_bytes or geometry.out_outer_stride * result_size % store_bytes
     )
+    in_vectors = access is Access.ALIGNED and geometry.out_inner_stride == 1 and not misaligned
+    return Store.VECTORS if in_vectors else Store.ELEMENTS
 
 
 def _schedule_columns(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule:
-    g, recipe, access = problem.geometry, problem.recipe, _column_access(problem)
+    """Returns the schedule for rows that are strided, and so lie in memory as the columns of a matrix do.
+
+    A thread takes a vector of `width` columns, and goes down them in `batches` batches of `batch` loads. A
+    block is `across` by `down` threads, so a split is `down * batches * batch` long.
+    """
+    geometry, recipe, access = problem.geometry, problem.recipe, _column_access(problem)
     width = 1 if access is Access.ELEMENTS else VECTOR_BYTES // problem.element_size
     batch = tuning.COLUMN_BATCH_ROWS // (2 if access is Access.SHIFTED else 1)
-    per_outer = ceil_div(g.inner, width)
-    vectors, thread_bytes = g.outer * per_outer, width * accumulator_bytes(recipe)
+    vectors_per_outer = ceil_div(geometry.inner, width)
+    vectors, thread_bytes = geometry.outer * vectors_per_outer, width * accumulator_bytes(recipe)
     threads = tuning.COLUMN_THREADS
     while threads * thread_bytes > MAX_SHARED_BYTES:
         threads //= 2
 
-    all_batches = next_power_of_two(ceil_div(g.length, batch))
-    batches = min(tuning.COLUMN_BATCHES, all_batches)
-    narrowest = min(tuning.COLUMN_VECTORS, next_power_of_two(vectors), threads)
-    down = min(all_batches // batches, threads // narrowest)
+    column_batches = next_power_of_two(ceil_div(geometry.length, batch))
+    batches = min(tuning.COLUMN_BATCHES, column_batches)
+    fewest_across = min(tuning.COLUMN_VECTORS, next_power_of_two(vectors), threads)
+    down = min(column_batches // batches, threads // fewest_across)
 
-    # With too few blocks to go round, more threads go down each column, and then splits shrink.
+    # With too few blocks to fill the GPU, more threads go down each column, and then the splits shrink.
     while batches > 1:
         split = down * batches * batch
-        if ceil_div(vectors, threads // down) * ceil_div(g.length, split) >= _enough_blocks(gpu):
+        blocks = ceil_div(vectors, threads // down) * ceil_div(geometry.length, split)
+        if blocks >= gpu.multiprocessors * tuning.BLOCKS_PER_MULTIPROCESSOR:
             break
-        if threads // down > min(_CACHE_LINE_BYTES // VECTOR_BYTES, narrowest):
+        if threads // down > min(_CACHE_LINE_BYTES // VECTOR_BYTES, fewest_across):
             down *= 2
-        elif split >= g.length:
+        elif split >= geometry.length:
             break
         batches //= 2
+    # An ordered split must lie within a chunk, and no split may be so short that its partials are large.
     while recipe.ordered and down * batches * batch > CHUNK:
         batches //= 2
-    while down * batches * batch < min(g.length, shortest_split(problem)):
-        if recipe.ordered and batches >= 1 << STACK_LEVELS:
+    while down * batches * batch < min(geometry.length, shortest_split(problem)):
+        if recipe.ordered and batches >= 1 << variants.STACK_LEVELS:
             down *= 2
         else:
             batches *= 2
 
     split, across = down * batches * batch, min(threads // down, vectors)
-    narrow = g.inner * problem.element_size < _CACHE_LINE_BYTES and not recipe.indexed
-    variant = Columns(
-        recipe, access, _column_store(problem, access, width, split), batch, batches == 1, narrow
-    )
+    narrow = geometry.inner * problem.element_size < _CACHE_LINE_BYTES and not recipe.indexed
+    store = _column_store(problem, access, width, split)
+    variant = Columns(recipe, access, store, batch, one_batch=batches == 1, narrow=narrow)
     shared_bytes = across * down * thread_bytes if down > 1 else 0
-    blocks = ceil_div(vectors, across)
+    name, blocks = _name("columns", access), ceil_div(vectors, across)
     return Schedule(
-        _name("columns", access), variant, (across, down, 1), shared_bytes, split, blocks, 1, per_outer
+        name, variant, (across, down, 1), shared_bytes, split, blocks, per_outer=vectors_per_outer
     )
 
 

@@ -1,4 +1,7 @@
-"""What the plans and the kernels agree on. A variant is compiled; the arguments are not."""
+"""The parameters of CuTe's reduction kernels, which the planner fills in and the kernels read.
+
+Each kernel has a variant, which is compiled in. All take the same arguments, which are not.
+"""
 
 from __future__ import annotations
 
@@ -11,20 +14,24 @@ from torch_reduce_ops._core.recipe import Recipe
 from . import tuning
 
 VECTORS_PER_LANE = 4
+"""In a tile of a long row."""
+
 STACK_LEVELS = 3
-"""A thread of an ordered reduction takes at most 2^STACK_LEVELS batches of a column."""
+"""In an ordered reduction, a thread takes at most 2^STACK_LEVELS batches of a column."""
 
 
 class Access(IntEnum):
-    """How 16 bytes of the input are loaded."""
+    """How a vector, which is 16 bytes of the input, is loaded."""
 
     ALIGNED = 0
-    HALVES = 1  # Two aligned loads of 8 bytes.
-    SHIFTED = 2  # Two aligned loads of 16 bytes, and a funnel shift.
-    ELEMENTS = 3
+    HALVES = 1  # By two aligned loads of 8 bytes.
+    SHIFTED = 2  # By two aligned loads of 16 bytes, and a funnel shift.
+    ELEMENTS = 3  # By one load for each element.
 
 
 class Store(IntEnum):
+    """What the kernel for columns writes: partials for a fold, or else results by vectors or one by one."""
+
     PARTIALS = 0
     VECTORS = 1
     ELEMENTS = 2
@@ -32,8 +39,8 @@ class Store(IntEnum):
 
 class TinyRows(NamedTuple):
     recipe: Recipe
-    unit_bytes: int
-    units: int
+    load_bytes: int
+    loads_per_row: int
     rows_per_thread: int
 
 
@@ -46,17 +53,17 @@ class ShortRows(NamedTuple):
 class LongRows(NamedTuple):
     recipe: Recipe
     access: Access
-    in_runs: bool
-    one_round: bool
+    in_runs: bool  # Whether a row is made of several contiguous runs.
+    one_round: bool  # Whether each group of lanes takes only one tile, and so needs no loop.
 
 
 class Columns(NamedTuple):
     recipe: Recipe
     access: Access
     store: Store
-    batch_rows: int
-    one_batch: bool
-    narrow: bool
+    batch_rows: int  # The loads down a column that a thread has in flight.
+    one_batch: bool  # Whether a thread takes only one such batch, and so needs no loop.
+    narrow: bool  # Whether the columns together are narrower than a cache line.
 
 
 class Fold(NamedTuple):
@@ -64,6 +71,7 @@ class Fold(NamedTuple):
 
     @property
     def loads(self) -> int:
+        """The partials that a thread has in flight."""
         return tuning.ORDERED_FOLD_LOADS if self.recipe.ordered else tuning.FOLD_LOADS
 
 
@@ -71,7 +79,7 @@ Variant = TinyRows | ShortRows | LongRows | Columns | Fold
 
 
 class ReduceArguments(NamedTuple):
-    """Input strides count bytes, and `out`'s count its elements."""
+    """A problem's Geometry (../problem.py), its splits (../splits.py), and how blocks are numbered."""
 
     rows: Int
     outer: Int
@@ -88,7 +96,7 @@ class ReduceArguments(NamedTuple):
     split_length: Int
     splits: Int
     splits_per_chunk: Int
-    first_split: Int
-    covered_splits: SignedDivisor
-    per_outer: SignedDivisor  # Blocks for tiny and short rows; vectors for columns.
+    first_split: Int  # This launch covers `phase_splits` of each row's splits, from this one on.
+    phase_splits: SignedDivisor
+    per_outer: SignedDivisor  # For each outer index: the blocks of short rows, or the vectors of columns.
     blocks_per_split: SignedDivisor

@@ -1,7 +1,10 @@
-"""Reductions whose reduced dim is not the fastest. A thread takes neighbouring columns, a vector wide,
-and walks down them in batches.
+"""The kernel for a reduced dim that is not the fastest, so that each result belongs to a column of a matrix.
 
-Block: (threads across the columns, a power of two of threads down them).
+In this file a "row" is a row of that matrix. A block takes one split, and is (threads across the columns,
+a power of two of threads down them). A thread takes a vector of neighbouring columns, and walks down its
+share of the rows in batches. The threads down a column then combine their totals through shared memory.
+
+A thread's totals are one flat list, with an accumulator for each of its columns.
 """
 
 from __future__ import annotations
@@ -11,140 +14,139 @@ from functools import partial
 
 from cutlass import Int32, Int64
 
-from torch_reduce_ops._backends.cute.dsl.memory import load_if, store, words_of
-from torch_reduce_ops._backends.cute.dsl.ptx import (
-    Value,
-    Values,
-    clamped,
-    divide,
-    either,
-    grouped,
-    joined,
-    log2,
-    loop,
-    select,
-    smaller,
-    when,
-)
+from torch_reduce_ops._backends.cute.dsl.control import grouped, if_else, if_then, joined, loop
+from torch_reduce_ops._backends.cute.dsl.memory import load_if, pack_words, store
+from torch_reduce_ops._backends.cute.dsl.ptx import Value, Values, clamp, divide, log2, minimum, select
 from torch_reduce_ops._backends.cute.dsl.reducer import Reducer
 from torch_reduce_ops._backends.cute.dsl.thread import Thread, shared_memory, sync_block
 from torch_reduce_ops._core.geometry import VECTOR_BYTES
 
 from ..variants import STACK_LEVELS, Access, Columns, ReduceArguments, Store
-from .results import partial_address, result_address, store_result
-from .vectors import load_vectors, near_an_end
+from .buffers import Buffers
+from .vectors import load_vectors
 
 
-def _combine_each(r: Reducer, a: Values, b: Values) -> Values:
-    pairs = zip(grouped(a, len(r.identity)), grouped(b, len(r.identity)), strict=True)
-    return joined([r.combine(*pair) for pair in pairs])
+def _combine_totals(reducer: Reducer, a: Values, b: Values) -> Values:
+    pairs = zip(grouped(a, len(reducer.identity)), grouped(b, len(reducer.identity)), strict=True)
+    return joined([reducer.combine(*pair) for pair in pairs])
 
 
-def _combine_batches(r: Reducer, width: int, batches: Value, batch: Callable[[Value], Values]) -> Values:
-    if not r.ordered:
-        return loop(0, batches, 1, r.identity * width, lambda i, totals: _combine_each(r, totals, batch(i)))
+def _combine_batches(reducer: Reducer, width: int, count: Value, batch: Callable[[Value], Values]) -> Values:
+    """Returns the totals over `batch(0)`, `batch(1)`, ..., for a power of two of batches."""
+    if not reducer.ordered:
+        identity = reducer.identity * width
+        return loop(0, count, 1, identity, lambda i, totals: _combine_totals(reducer, totals, batch(i)))
 
-    # A binary counter: each level of the stack holds a finished subtree of 2^level batches.
+    # The tree is built as a binary counter counts. The loop's state is the latest subtree, and then a stack
+    # whose level k holds a subtree of 2^k batches that waits for its right-hand neighbour.
     def push(index: Value, state: Values) -> Values:
-        def carry(level: int, subtree: Values) -> Values:
-            def settle() -> Values:
-                return subtree + state[width : (level + 1) * width] + subtree + state[(level + 2) * width :]
+        stack = grouped(state, width)[1:]
 
+        def carry(level: int, subtree: Values) -> Values:
             if level == STACK_LEVELS:
-                return subtree + state[width:]
-            waiting = state[(level + 1) * width : (level + 2) * width]
-            occupied = (index & (1 << level)) != 0
-            return either(
-                occupied, lambda: carry(level + 1, _combine_each(r, waiting, subtree)), settle, state
+                return joined([subtree, *stack])
+            return if_else(
+                (index & (1 << level)) != 0,
+                lambda: carry(level + 1, _combine_totals(reducer, stack[level], subtree)),
+                lambda: joined([subtree, *stack[:level], subtree, *stack[level + 1 :]]),
+                state,
             )
 
         return carry(0, batch(index))
 
-    return loop(0, batches, 1, r.identity * (width * (STACK_LEVELS + 1)), push)[:width]
+    return loop(0, count, 1, reducer.identity * (width * (STACK_LEVELS + 1)), push)[:width]
 
 
-def _combine_over_y(r: Reducer, t: Thread, totals: Values) -> Values:
-    """Leaves the tree over y in the threads with y == 0."""
-    pitch = t.size_x * t.size_y * r.acc_bytes
-    mine = shared_memory() + (t.y * t.size_x + t.x) * r.acc_bytes
+def _combine_down_the_block(reducer: Reducer, thread: Thread, totals: Values) -> Values:
+    """Returns, in the threads with y == 0, the tree over y of all threads' totals."""
+    pitch = thread.size_x * thread.size_y * reducer.acc_bytes  # From one column's slots to the next one's.
+    own_slot = shared_memory() + (thread.y * thread.size_x + thread.x) * reducer.acc_bytes
 
-    def level(index: Value, state: Values) -> Values:
-        step, accs = Int32(1) << index, grouped(state, len(r.identity))
-        place = t.y & (step * 2 - 1)
+    def combine_level(level: Value, state: Values) -> Values:
+        distance, accs = Int32(1) << level, grouped(state, len(reducer.identity))
+        y_in_subtree = thread.y & (distance * 2 - 1)
 
-        def give() -> None:
+        def send() -> None:
             for i, acc in enumerate(accs):
-                r.save(mine + pitch * i, acc)
+                reducer.store(own_slot + pitch * i, acc)
 
-        def take() -> Values:
-            theirs = mine + step * t.size_x * r.acc_bytes
-            return _combine_each(r, state, joined([r.fetch(theirs + pitch * i) for i in range(len(accs))]))
+        def receive() -> Values:
+            partner_slot = own_slot + distance * thread.size_x * reducer.acc_bytes
+            received = joined([reducer.load(partner_slot + pitch * i) for i in range(len(accs))])
+            return _combine_totals(reducer, state, received)
 
-        when(place == step, give)
+        if_then(y_in_subtree == distance, send)
         sync_block()
-        return either(place == 0, take, lambda: state, state)
+        return if_else(y_in_subtree == 0, receive, lambda: state, state)
 
-    return loop(0, log2(t.size_y), 1, totals, level)
-
-
-def _store_vectors(r: Reducer, a: ReduceArguments, address: Value, totals: list[Values]) -> None:
-    size = r.recipe.result.itemsize
-    results = [r.finish(total, a.length) for total in totals]
-    for i, unit in enumerate(grouped(results, VECTOR_BYTES // size)):
-        store(address, len(unit) * size, words_of(unit, size), i * VECTOR_BYTES)
+    return loop(0, log2(thread.size_y), 1, totals, combine_level)
 
 
-def columns(v: Columns, t: Thread, a: ReduceArguments, input: Value, scratch: Value, out: Value) -> None:
-    r = Reducer(v.recipe)
-    width = 1 if v.access is Access.ELEMENTS else r.per_vector
-    split, block = divide(t.block, a.blocks_per_split)
-    split += a.first_split
-    outer, vector = divide(block * Int64(t.size_x) + Int64(t.x), a.per_outer)
-    inner, start, exists = vector * width, split * a.split_length, outer < a.outer
-    top = input + outer * a.outer_stride_bytes + inner * a.inner_stride_bytes + start * a.reduce_stride_bytes
-    length = select(exists, Int32(smaller(a.length - start, a.split_length)), Int32(0))
-    present = clamped(a.inner.value - inner, width)
+def _store_vectors(buffers: Buffers, outer: Value, inner: Value, accs: list[Values]) -> None:
+    """Stores the results of neighbouring columns, as few vectors."""
+    address, size = buffers.result_address(outer, inner), buffers.reducer.recipe.result.itemsize
+    results = [buffers.reducer.finish(acc, buffers.args.length) for acc in accs]
+    for i, vector in enumerate(grouped(results, VECTOR_BYTES // size)):
+        store(address, len(vector) * size, pack_words(vector, size), i * VECTOR_BYTES)
 
-    # Order needs a thread's rows to be neighbours. Without it, neighbouring threads' rows are.
-    rows_per_thread = Int32(a.split_length) >> log2(t.size_y)
-    first, step = (t.y * rows_per_thread, Int32(1)) if r.ordered else (t.y, t.size_y)
-    # In narrow columns, lanes would all read the same cache banks. So each takes its batch in its
-    # own order: XOR on the leaves of a tree only swaps operands, which changes no bit.
-    twist = (Int32(outer) + t.y if r.ordered else Int32(outer)) & (v.batch_rows - 1)
-    offsets = [(twist ^ i if v.narrow else Int32(i)) * step for i in range(v.batch_rows)]
-    t.begin_phase(a.first_split)
 
-    def batch(index: Value) -> Values:
-        row = first + index * v.batch_rows * step
-        lowest, left = top + Int64(row) * a.reduce_stride_bytes, length - row
-        addresses = [lowest + Int64(offset) * a.reduce_stride_bytes for offset in offsets]
-        if v.access is Access.SHIFTED:
-            highest = lowest + Int64(step * (v.batch_rows - 1)) * a.reduce_stride_bytes
-            near_end = near_an_end(input, a.span_bytes, lowest, highest) & (left > 0)
-            lefts = [select(left > offset, present * r.size, Int32(0)) for offset in offsets]
-            vectors = load_vectors(r, v.access, addresses, lefts, lambda: near_end)
+def columns(variant: Columns, thread: Thread, args: ReduceArguments, *addresses: Value) -> None:
+    reducer, batch_rows, row_stride = Reducer(variant.recipe), variant.batch_rows, args.reduce_stride_bytes
+    buffers = Buffers(reducer, args, *addresses)
+    width = 1 if variant.access is Access.ELEMENTS else reducer.per_vector
+    split, block = divide(thread.block, args.blocks_per_split)
+    split += args.first_split
+    outer, vector = divide(block * Int64(thread.size_x) + Int64(thread.x), args.per_outer)
+    inner, start, exists = vector * width, split * args.split_length, outer < args.outer
+    split_address = buffers.row_address(outer, inner) + start * row_stride
+    length = select(exists, Int32(minimum(args.length - start, args.split_length)), Int32(0))
+    own_columns = clamp(args.inner.value - inner, width)
+
+    # The fixed order needs a thread's rows to be neighbours. Otherwise neighbouring threads' rows are.
+    rows_per_thread = Int32(args.split_length) >> log2(thread.size_y)
+    first, step = (thread.y * rows_per_thread, Int32(1)) if reducer.ordered else (thread.y, thread.size_y)
+    # In narrow columns, all lanes would read the same cache banks. So each loads its batch in an order of its
+    # own. XOR on the leaves' indices only swaps the operands in a tree, which changes no bit.
+    swizzle = (Int32(outer) + thread.y if reducer.ordered else Int32(outer)) & (batch_rows - 1)
+    offsets = [(swizzle ^ i if variant.narrow else Int32(i)) * step for i in range(batch_rows)]
+    thread.begin_phase(args.first_split)
+
+    def reduce_batch(index: Value) -> Values:
+        row = first + index * batch_rows * step
+        lowest, remaining_rows = split_address + Int64(row) * row_stride, length - row
+        sources = [lowest + Int64(offset) * row_stride for offset in offsets]
+        if variant.access is Access.SHIFTED:
+            highest = lowest + Int64(step * (batch_rows - 1)) * row_stride
+            near_an_end = buffers.near_an_end(lowest, highest) & (remaining_rows > 0)
+            size = reducer.element_bytes
+            counts = [select(remaining_rows > offset, own_columns * size, Int32(0)) for offset in offsets]
+            loads = load_vectors(reducer, variant.access, sources, counts, lambda: near_an_end)
         else:
-            wanted = zip(addresses, offsets, strict=True)
-            vectors = [
-                load_if(address, width * r.size, r.padding, left - offset) for address, offset in wanted
+            loads = [
+                load_if(source, width * reducer.element_bytes, reducer.padding, remaining_rows - offset)
+                for source, offset in zip(sources, offsets, strict=True)
             ]
-        return joined(r.down(vectors, width, start + Int64(row), step))
+        return joined(reducer.down_columns(loads, width, start + Int64(row), step))
 
-    batches = rows_per_thread >> (v.batch_rows.bit_length() - 1)
-    own = batch(Int32(0)) if v.one_batch else _combine_batches(r, width, batches, batch)
-    totals = grouped(_combine_over_y(r, t, own), len(r.identity))
+    batches = rows_per_thread >> (batch_rows.bit_length() - 1)
+    own = (
+        reduce_batch(Int32(0))
+        if variant.one_batch
+        else _combine_batches(reducer, width, batches, reduce_batch)
+    )
+    accs = grouped(_combine_down_the_block(reducer, thread, own), len(reducer.identity))
 
     def store_column(i: int) -> None:
-        if v.store is Store.PARTIALS:
-            r.save(partial_address(r, a, scratch, outer * a.inner.value + inner + i, split), totals[i])
+        if variant.store is Store.PARTIALS:
+            reducer.store(buffers.partial_address(outer * args.inner.value + inner + i, split), accs[i])
         else:
-            store_result(r, a, result_address(r, a, out, outer, inner + i), totals[i])
+            buffers.store_result(outer, inner + i, accs[i])
 
-    def conclude() -> None:
-        if v.store is Store.VECTORS:
-            _store_vectors(r, a, result_address(r, a, out, outer, inner), totals)
-            return
-        for i in range(width):
-            when(present > i, partial(store_column, i))
+    def store_columns() -> None:
+        if variant.store is Store.VECTORS:
+            _store_vectors(buffers, outer, inner, accs)
+        else:
+            for i in range(width):
+                if_then(own_columns > i, partial(store_column, i))
 
-    when(exists & (t.y == 0), conclude)
+    if_then(exists & (thread.y == 0), store_columns)

@@ -1,112 +1,111 @@
-"""Combines the partials of each row: the tree within a chunk, then the chunks from left to right.
+"""The kernel that combines the partials of each row (`reduce/splits.py`).
 
-Block: (a power of two of threads to a row, at least the splits of a chunk; rows). A launch that stops
-short of the row's end leaves the running total in its last partial, for the next to start from.
+A block is (the threads of a row, rows). A row has a power of two of threads, and at least as many as a chunk
+has splits. They load the partials in rounds. For an ordered recipe, they make each chunk's tree by shuffles,
+and pass the chunks' totals through shared memory to the row's first thread, which adds them in turn.
+
+A launch that stops short of the row's end leaves the running total in its last partial, and the next launch
+starts from that.
 """
 
 from __future__ import annotations
 
 from cutlass import Int32, Int64
 
+from torch_reduce_ops._backends.cute.dsl.control import if_else, if_then, joined, loop
 from torch_reduce_ops._backends.cute.dsl.memory import load
-from torch_reduce_ops._backends.cute.dsl.ptx import (
-    Value,
-    Values,
-    clamped,
-    divide,
-    either,
-    joined,
-    log2,
-    loop,
-    select,
-    smaller,
-    when,
-)
+from torch_reduce_ops._backends.cute.dsl.ptx import Value, Values, clamp, divide, log2, minimum, select
 from torch_reduce_ops._backends.cute.dsl.reducer import Reducer, tree
 from torch_reduce_ops._backends.cute.dsl.thread import Thread, shared_memory, sync_block
 from torch_reduce_ops._backends.gpu import WARP
 from torch_reduce_ops._core.geometry import VECTOR_BYTES
 
 from ..variants import Fold, ReduceArguments
-from .results import partial_address, result_address, store_result
+from .buffers import Buffers
 
 
-def _in_order(r: Reducer, total: Values, shared: Value, count: Value, batch: int) -> Values:
-    """The one serial step of a long sum, so the next batch is fetched meanwhile.
+def _add_in_turn(reducer: Reducer, total: Values, slots: Value, count: Value, batch: int) -> Values:
+    """Returns `total` combined with `count` slots of shared memory, from left to right.
 
-    Slots from `count` to the end of their batch must hold the identity.
+    This is the one serial step of a long sum, so each `batch` of slots is loaded while the one before is
+    added. The slots from `count` to the end of the last batch must hold the identity.
     """
-    batch_bytes, end = batch * r.acc_bytes, count * r.acc_bytes
+    batch_bytes, end = batch * reducer.acc_bytes, count * reducer.acc_bytes
 
-    def fetch(offset: Value) -> Values:
+    def load_batch(offset: Value) -> Values:
         starts = range(0, batch_bytes, VECTOR_BYTES)
-        return joined([load(shared + offset, VECTOR_BYTES, r.acc_bytes == 8, start) for start in starts])
+        return joined([load(slots + offset, VECTOR_BYTES, reducer.acc_bytes == 8, start) for start in starts])
 
     def add_batch(offset: Value, state: Values) -> Values:
-        ahead = fetch(smaller(offset + batch_bytes, (end - 1) & -batch_bytes))
-        running = state[:1]
-        for value in state[1:]:
-            running = r.combine(running, [value])
-        return running + ahead
+        next_batch = load_batch(minimum(offset + batch_bytes, (end - 1) & -batch_bytes))
+        running, this_batch = state[:1], state[1:]
+        for value in this_batch:
+            running = reducer.combine(running, [value])
+        return running + next_batch
 
-    return loop(0, end, batch_bytes, total + fetch(Int32(0)), add_batch)[:1]
+    return loop(0, end, batch_bytes, total + load_batch(Int32(0)), add_batch)[:1]
 
 
-def _across_threads(r: Reducer, t: Thread, own: Values) -> Values:
-    """Leaves the row's total in thread 0."""
-    in_warp = r.across_lanes([own], smaller(t.size_x, WARP))[0]
+def _across_threads(reducer: Reducer, thread: Thread, own: Values) -> Values:
+    """Returns, in the row's first thread, the total of all its threads' accumulators."""
+    x, acc_bytes = thread.x, reducer.acc_bytes
+    warp_total = reducer.across_lanes([own], minimum(thread.size_x, WARP))[0]
 
     def across_warps() -> Values:
-        warps = t.size_x >> 5
-        shared = shared_memory() + t.y * warps * r.acc_bytes
-        when((t.x & (WARP - 1)) == 0, lambda: r.save(shared + (t.x >> 5) * r.acc_bytes, in_warp))
+        warps = thread.size_x >> 5
+        slots = shared_memory() + thread.y * warps * acc_bytes
+        if_then((x & (WARP - 1)) == 0, lambda: reducer.store(slots + (x >> 5) * acc_bytes, warp_total))
         sync_block()
-        return r.across_lanes([r.fetch_if(shared + t.x * r.acc_bytes, warps - t.x)], warps)[0]
+        return reducer.across_lanes([reducer.load_if(slots + x * acc_bytes, warps - x)], warps)[0]
 
-    return either(t.size_x > WARP, across_warps, lambda: in_warp, in_warp)
+    return if_else(thread.size_x > WARP, across_warps, lambda: warp_total, warp_total)
 
 
-def fold(v: Fold, t: Thread, a: ReduceArguments, _: Value, scratch: Value, out: Value) -> None:
-    r = Reducer(v.recipe)
-    row = t.block * Int64(t.size_y) + Int64(t.y)
-    count = select(row < a.rows, a.covered_splits.value, Int64(0))
-    partials = partial_address(r, a, scratch, row, a.first_split)
-    per_round, leads = t.size_x * v.loads, (t.x == 0) & (row < a.rows)
-    t.let_next_launch_start()
-    t.wait_for_previous_launch()
+def fold(variant: Fold, thread: Thread, args: ReduceArguments, *addresses: Value) -> None:
+    reducer = Reducer(variant.recipe)
+    buffers, acc_bytes = Buffers(reducer, args, *addresses), reducer.acc_bytes
+    row = thread.block * Int64(thread.size_y) + Int64(thread.y)
+    count = select(row < args.rows, args.phase_splits.value, Int64(0))
+    partials = buffers.partial_address(row, args.first_split)
+    per_round, is_leader = thread.size_x * variant.loads, (thread.x == 0) & (row < args.rows)
+    thread.let_next_launch_start()
+    thread.wait_for_previous_launch()
 
     def add_round(first: Value, total: Values) -> Values:
-        left = clamped(count - first, per_round)
-        places = [t.x + t.size_x * i for i in range(v.loads)]
-        base = partials + first * r.acc_bytes
-        accs = [r.fetch_if(base + Int64(place * r.acc_bytes), left - place) for place in places]
-        if not r.ordered:
-            return r.combine(total, tree(accs, r.combine))
-        per_chunk = Int32(a.splits_per_chunk)
-        shift = log2(per_chunk)
-        shared = shared_memory() + t.y * (per_round >> shift) * r.acc_bytes
-        chunks = r.across_lanes(accs, per_chunk)
+        remaining = clamp(count - first, per_round)
+        splits = [thread.x + thread.size_x * i for i in range(variant.loads)]
+        base = partials + first * acc_bytes
+        accs = [reducer.load_if(base + Int64(split * acc_bytes), remaining - split) for split in splits]
+        if not reducer.ordered:
+            return reducer.combine(total, tree(accs, reducer.combine))
+        per_chunk = Int32(args.splits_per_chunk)
+        chunk_shift = log2(per_chunk)
+        slots = shared_memory() + thread.y * (per_round >> chunk_shift) * acc_bytes
+        chunk_totals = reducer.across_lanes(accs, per_chunk)
 
-        def share() -> None:
-            for place, chunk in zip(places, chunks, strict=True):
-                r.save(shared + (place >> shift) * r.acc_bytes, chunk)
+        def fill_slots() -> None:
+            for split, chunk_total in zip(splits, chunk_totals, strict=True):
+                reducer.store(slots + (split >> chunk_shift) * acc_bytes, chunk_total)
 
         sync_block()
-        when((t.x & (per_chunk - 1)) == 0, share)
+        if_then((thread.x & (per_chunk - 1)) == 0, fill_slots)
         sync_block()
-        filled = (left + per_chunk - 1) >> shift
-        return either(leads, lambda: _in_order(r, total, shared, filled, v.loads), lambda: total, total)
+        chunks = (remaining + per_chunk - 1) >> chunk_shift
+        return if_else(
+            is_leader,
+            lambda: _add_in_turn(reducer, total, slots, chunks, variant.loads),
+            lambda: total,
+            total,
+        )
 
-    so_far = (
-        r.fetch_if(partials - r.acc_bytes, select(leads, clamped(a.first_split, 1), Int32(0)))
-        if r.ordered
-        else r.identity
-    )
-    total = loop(0, a.covered_splits.value, per_round, so_far, add_round)
-    if not r.ordered:
-        total = _across_threads(r, t, total)
-    ends = a.first_split + count == a.splits
-    when(leads & ends, lambda: store_result(r, a, result_address(r, a, out, *divide(row, a.inner)), total))
-    if r.ordered:
-        stops_short = a.first_split + count < a.splits
-        when(leads & stops_short, lambda: r.save(partials + (count - 1) * r.acc_bytes, total))
+    total = reducer.identity
+    if reducer.ordered:  # After the first phase, the running total is in the partial before ours.
+        total = reducer.load_if(partials - acc_bytes, select(is_leader, clamp(args.first_split, 1), Int32(0)))
+    total = loop(0, args.phase_splits.value, per_round, total, add_round)
+    if not reducer.ordered:
+        total = _across_threads(reducer, thread, total)
+    ends_the_row = args.first_split + count == args.splits
+    if_then(is_leader & ends_the_row, lambda: buffers.store_result(*divide(row, args.inner), total))
+    if reducer.ordered:
+        stops_short = args.first_split + count < args.splits
+        if_then(is_leader & stops_short, lambda: reducer.store(partials + (count - 1) * acc_bytes, total))

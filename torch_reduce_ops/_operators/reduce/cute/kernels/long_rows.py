@@ -1,131 +1,125 @@
-"""Longer rows, or splits of them. A group of lanes reduces a tile of four vectors to a lane; the groups
-of a split take its tiles in turn, and meet in shared memory.
+"""The kernel for longer contiguous rows, or for splits of them.
 
-Block: (lanes of a group, splits, groups of a split). A group smaller than a warp has a whole row in one tile.
+A block is (the lanes of a group, splits, the groups of a split). A group of lanes reduces a tile, which has
+four vectors for each lane. The groups of a split take its tiles in turn, and leave their totals in slots of
+shared memory: one for each tile if the order matters, and otherwise one for each group. The first group then
+combines the slots. A group is smaller than a warp only if one tile holds the whole row.
 """
 
 from __future__ import annotations
 
 from cutlass import Int32, Int64
 
-from torch_reduce_ops._backends.cute.dsl.ptx import (
-    Value,
-    Values,
-    divide,
-    either,
-    grouped,
-    joined,
-    log2,
-    loop,
-    smaller,
-    when,
-)
+from torch_reduce_ops._backends.cute.dsl.control import grouped, if_else, if_then, joined, loop
+from torch_reduce_ops._backends.cute.dsl.ptx import Value, Values, divide, log2, minimum
 from torch_reduce_ops._backends.cute.dsl.reducer import Reducer, tree
 from torch_reduce_ops._backends.cute.dsl.thread import Thread, shared_memory, sync_block
 from torch_reduce_ops._core.geometry import VECTOR_BYTES
 from torch_reduce_ops._core.recipe import CHUNK
 
 from ..variants import VECTORS_PER_LANE, Access, LongRows, ReduceArguments
-from .results import partial_address, result_address, store_result
-from .vectors import gather_vectors, load_vectors, near_an_end, padded
+from .buffers import Buffers
+from .vectors import gather_vectors, load_vectors, padded
 
 
-def _reduce_lane(
-    v: LongRows,
-    r: Reducer,
-    t: Thread,
-    a: ReduceArguments,
-    input: Value,
-    row: Value,
+def _reduce_own_vectors(
+    variant: LongRows,
+    buffers: Buffers,
+    lanes: Value,
+    row_address: Value,
     first: Value,
-    left: Value,
+    remaining_bytes: Value,
 ) -> list[Values]:
-    """Reduces each of this lane's vectors of a tile. `left` counts bytes from the element `first`."""
-    places = [first + Int64(t.size_x * (i * r.per_vector)) for i in range(VECTORS_PER_LANE)]
-    lefts = [left - t.size_x * (i * VECTOR_BYTES) for i in range(VECTORS_PER_LANE)]
+    """Returns an accumulator for each of this lane's vectors of a tile. Those start at element `first`."""
+    reducer, args = buffers.reducer, buffers.args
+    starts = [first + Int64(lanes * (i * reducer.per_vector)) for i in range(VECTORS_PER_LANE)]
+    remaining = [remaining_bytes - lanes * (i * VECTOR_BYTES) for i in range(VECTORS_PER_LANE)]
 
-    def address_of(place: Value) -> Value:
-        if not v.in_runs:
-            return row + place * r.size
-        run, place = divide(place, a.run_length)
-        return row + run * a.run_stride_bytes + place * r.size
+    def address_of(element: Value) -> Value:
+        if not variant.in_runs:
+            return row_address + element * reducer.element_bytes
+        run, element_in_run = divide(element, args.run_length)
+        return row_address + run * args.run_stride_bytes + element_in_run * reducer.element_bytes
 
-    if v.access is Access.ELEMENTS:
-        vectors = gather_vectors(r, lambda i, index: address_of(places[i] + Int64(index)), lefts)
+    if variant.access is Access.ELEMENTS:
+        vectors = gather_vectors(reducer, lambda i, j: address_of(starts[i] + Int64(j)), remaining)
     else:
-        at = [address_of(place) for place in places]
+        sources = [address_of(start) for start in starts]
         vectors = load_vectors(
-            r, v.access, at, lefts, lambda: near_an_end(input, a.span_bytes, at[0], at[-1])
+            reducer, variant.access, sources, remaining, lambda: buffers.near_an_end(sources[0], sources[-1])
         )
-    if v.access is Access.SHIFTED:
+    if variant.access is Access.SHIFTED:
         words = joined(vectors)
 
         def with_padding() -> Values:
-            return joined([padded(r, *pair) for pair in zip(vectors, lefts, strict=True)])
+            return joined([padded(reducer, *pair) for pair in zip(vectors, remaining, strict=True)])
 
-        vectors = grouped(
-            either(lefts[-1] < VECTOR_BYTES, with_padding, lambda: words, words), len(vectors[0])
-        )
-    return [r.along([vector], r.per_vector, place) for vector, place in zip(vectors, places, strict=True)]
+        passes_the_end = remaining[-1] < VECTOR_BYTES
+        vectors = grouped(if_else(passes_the_end, with_padding, lambda: words, words), len(vectors[0]))
+    return [reducer.along_row([vectors[i]], reducer.per_vector, starts[i]) for i in range(VECTORS_PER_LANE)]
 
 
-def _combine_slots(r: Reducer, t: Thread, shared: Value, filled: Value, per_tree: Value) -> Values:
-    """Trees over `per_tree` slots each, from left to right. Only lane 0 has the total."""
-    lanes = smaller(per_tree, filled)
-    lanes = Int32(2) << log2(lanes - 1)
+def _combine_slots(reducer: Reducer, lane: Value, slots: Value, count: Value, per_tree: Value) -> Values:
+    """Returns, in lane 0, the total of `count` slots: trees of `per_tree` slots each, from left to right."""
+    leaves = minimum(per_tree, count)
+    lanes = Int32(2) << log2(leaves - 1)
 
     def add_tree(first: Value, total: Values) -> Values:
-        subtree = r.fetch_if(shared + (first + t.x) * r.acc_bytes, filled - first - t.x)
-        return r.combine(total, r.across_lanes([subtree], lanes)[0])
+        leaf = reducer.load_if(slots + (first + lane) * reducer.acc_bytes, count - first - lane)
+        return reducer.combine(total, reducer.across_lanes([leaf], lanes)[0])
 
-    return loop(0, filled, per_tree, r.identity, add_tree)
+    return loop(0, count, per_tree, reducer.identity, add_tree)
 
 
-def long_rows(v: LongRows, t: Thread, a: ReduceArguments, input: Value, scratch: Value, out: Value) -> None:
-    r = Reducer(v.recipe)
-    lanes, group, groups = t.size_x, t.z, t.size_z
-    # Spare groups repeat the last split, so that every lane reaches each shuffle and barrier.
-    wanted = t.block * Int64(t.size_y) + Int64(t.y)
-    item = smaller(wanted, a.rows * a.covered_splits.value - 1)
-    row, split = divide(item, a.covered_splits)
-    split += a.first_split
-    outer, inner = divide(row, a.inner)
-    address = input + outer * a.outer_stride_bytes + inner * a.inner_stride_bytes
-    start = split * a.split_length
-    length = Int32(smaller(a.length - start, a.split_length))
-    tile_shift = log2(lanes * (VECTORS_PER_LANE * r.per_vector))
+def long_rows(variant: LongRows, thread: Thread, args: ReduceArguments, *addresses: Value) -> None:
+    reducer = Reducer(variant.recipe)
+    buffers = Buffers(reducer, args, *addresses)
+    lane, lanes, group, groups = thread.x, thread.size_x, thread.z, thread.size_z
+    # A task is one split of one row. Spare threads repeat the last, so that they reach each barrier too.
+    own_task = thread.block * Int64(thread.size_y) + Int64(thread.y)
+    task = minimum(own_task, args.rows * args.phase_splits.value - 1)
+    row, split = divide(task, args.phase_splits)
+    split += args.first_split
+    outer, inner = divide(row, args.inner)
+    row_address = buffers.row_address(outer, inner)
+    start = split * args.split_length
+    length = Int32(minimum(args.length - start, args.split_length))
+    tile_shift = log2(lanes * (VECTORS_PER_LANE * reducer.per_vector))
     tiles = ((length - 1) >> tile_shift) + 1
-    slots = ((Int32(a.split_length) - 1) >> tile_shift) + 1 if r.ordered else groups
-    shared = shared_memory() + t.y * slots * r.acc_bytes
-    t.begin_phase(a.first_split)
+    slot_count = ((Int32(args.split_length) - 1) >> tile_shift) + 1 if reducer.ordered else groups
+    slots = shared_memory() + thread.y * slot_count * reducer.acc_bytes
+    thread.begin_phase(args.first_split)
 
-    def share(slot: Value, total: Values) -> None:
-        # With a branch here, the compiler gives lane 0 a copy of the loop to itself.
-        r.save_if(shared + slot * r.acc_bytes, total, Int32(1) - t.x)
+    def fill_slot(slot: Value, total: Values) -> None:
+        # Lane 0 stores by a predicate. With a branch, the compiler would give it its own copy of the loop.
+        reducer.store_if(slots + slot * reducer.acc_bytes, total, Int32(1) - lane)
 
     def add_tile(tile: Value, total: Values) -> Values:
-        offset = (tile << tile_shift) + t.x * r.per_vector
-        accs = _reduce_lane(v, r, t, a, input, address, start + Int64(offset), (length - offset) * r.size)
-        if not r.ordered:
-            return r.combine(total, tree(accs, r.combine))
-        total = tree(r.across_lanes(accs, lanes), r.combine)
-        share(tile, total)
-        return total
+        offset = (tile << tile_shift) + lane * reducer.per_vector
+        first, remaining_bytes = start + Int64(offset), (length - offset) * reducer.element_bytes
+        accs = _reduce_own_vectors(variant, buffers, lanes, row_address, first, remaining_bytes)
+        if not reducer.ordered:
+            return reducer.combine(total, tree(accs, reducer.combine))
+        tile_total = tree(reducer.across_lanes(accs, lanes), reducer.combine)
+        fill_slot(tile, tile_total)
+        return tile_total
 
-    own = add_tile(group, r.identity) if v.one_round else loop(group, tiles, groups, r.identity, add_tile)
-    if not r.ordered:
-        own = r.across_lanes([own], lanes)[0]
-        share(group, own)
-    when(slots > 1, sync_block)
+    if variant.one_round:
+        own = add_tile(group, reducer.identity)
+    else:
+        own = loop(group, tiles, groups, reducer.identity, add_tile)
+    if not reducer.ordered:
+        own = reducer.across_lanes([own], lanes)[0]
+        fill_slot(group, own)
+    if_then(slot_count > 1, sync_block)
 
-    def conclude() -> None:
-        filled, per_tree = (tiles, Int32(CHUNK) >> tile_shift) if r.ordered else (groups, groups)
-        total = either(filled > 1, lambda: _combine_slots(r, t, shared, filled, per_tree), lambda: own, own)
-        writes = (t.x == 0) & (item == wanted)
-        when(writes & (a.splits > 1), lambda: r.save(partial_address(r, a, scratch, row, split), total))
-        when(
-            writes & (a.splits == 1),
-            lambda: store_result(r, a, result_address(r, a, out, outer, inner), total),
+    def write_total() -> None:
+        count, per_tree = (tiles, Int32(CHUNK) >> tile_shift) if reducer.ordered else (groups, groups)
+        total = if_else(
+            count > 1, lambda: _combine_slots(reducer, lane, slots, count, per_tree), lambda: own, own
         )
+        writes = (lane == 0) & (task == own_task)
+        if_then(writes & (args.splits > 1), lambda: reducer.store(buffers.partial_address(row, split), total))
+        if_then(writes & (args.splits == 1), lambda: buffers.store_result(outer, inner, total))
 
-    when(group == 0, conclude)
+    if_then(group == 0, write_total)

@@ -1,79 +1,83 @@
-"""Many short rows to a block. Block: (lanes of a row, groups); a group has several rows in flight."""
+"""The two kernels for short contiguous rows, of which a block takes many.
+
+A block is (the lanes of a group, groups). A group takes several rows, so that their loads are in flight
+together, and neighbouring groups take neighbouring rows. All rows of a block have the same outer index.
+"""
 
 from __future__ import annotations
 
 from cutlass import Int32, Int64
 
 from torch_reduce_ops._backends.cute.dsl.memory import load_if, store_if
-from torch_reduce_ops._backends.cute.dsl.ptx import Value, Values, clamped, divide, select
+from torch_reduce_ops._backends.cute.dsl.ptx import Value, Values, clamp, divide, select
 from torch_reduce_ops._backends.cute.dsl.reducer import Reducer
 from torch_reduce_ops._backends.cute.dsl.thread import Thread
 from torch_reduce_ops._core.geometry import VECTOR_BYTES
 
 from ..variants import Access, ReduceArguments, ShortRows, TinyRows
-from .results import result_address
-from .vectors import load_vectors, near_an_end, padded
+from .buffers import Buffers
+from .vectors import load_vectors, padded
 
 
-class _Rows:
-    """The rows of this thread's group. Neighbouring groups take neighbouring rows."""
+class _GroupRows:
+    """The `count` rows of this thread's group. In the last block, some of them may not exist."""
 
-    def __init__(
-        self, r: Reducer, t: Thread, a: ReduceArguments, input: Value, out: Value, count: int
-    ) -> None:
-        self._r, self._length = r, a.length
-        outer, tile = divide(t.block, a.per_outer)
-        step = Int64(t.size_y)
-        inner = tile * step * count + Int64(t.y)
-        left = clamped(a.inner.value - inner, step * count)
-        self.present = [left > t.size_y * i for i in range(count)]
-        self.addresses = [input + outer * a.outer_stride_bytes + inner * a.inner_stride_bytes]
-        self._results = [result_address(r, a, out, outer, inner)]
-        stride, out_stride = step * a.inner_stride_bytes, step * a.out_inner_stride * r.recipe.result.itemsize
+    def __init__(self, buffers: Buffers, thread: Thread, count: int) -> None:
+        args, self._buffers = buffers.args, buffers
+        outer, block = divide(thread.block, args.per_outer)
+        groups = Int64(thread.size_y)
+        inner = block * groups * count + Int64(thread.y)
+        remaining = clamp(args.inner.value - inner, groups * count)
+        self._exists = [remaining > thread.size_y * i for i in range(count)]
+        self.addresses = [buffers.row_address(outer, inner)]
+        self._result_addresses = [buffers.result_address(outer, inner)]
+        step = groups * args.inner_stride_bytes
+        result_step = groups * args.out_inner_stride * buffers.reducer.recipe.result.itemsize
         for _ in range(count - 1):
-            self.addresses.append(self.addresses[-1] + stride)
-            self._results.append(self._results[-1] + out_stride)
+            self.addresses.append(self.addresses[-1] + step)
+            self._result_addresses.append(self._result_addresses[-1] + result_step)
 
-    def or_zero(self, value: Value) -> Values:
-        """For each row, `value` if the row exists."""
-        return [select(present, value, Int32(0)) for present in self.present]
+    def if_exists(self, count: Value) -> Values:
+        """Returns, for each row, `count` if the row exists and otherwise zero."""
+        return [select(exists, count, Int32(0)) for exists in self._exists]
 
-    def store(self, totals: list[Values], wanted: Values) -> None:
-        for address, total, left in zip(self._results, totals, wanted, strict=True):
-            store_if(address, self._r.recipe.result.itemsize, [self._r.finish(total, self._length)], left)
+    def store_results(self, totals: list[Values], counts: Values) -> None:
+        """Stores the result of each row whose count is positive."""
+        reducer, length = self._buffers.reducer, self._buffers.args.length
+        for address, total, count in zip(self._result_addresses, totals, counts, strict=True):
+            store_if(address, reducer.recipe.result.itemsize, [reducer.finish(total, length)], count)
 
 
-def tiny_rows(v: TinyRows, t: Thread, a: ReduceArguments, input: Value, _: Value, out: Value) -> None:
-    """A thread to a row of a few aligned units. A vector to a row would leave most of each load unused."""
-    r = Reducer(v.recipe)
-    rows = _Rows(r, t, a, input, out, v.rows_per_thread)
-    lefts = rows.or_zero(Int32(a.length) * r.size)
-    starts, per_unit = range(0, v.units * v.unit_bytes, v.unit_bytes), v.unit_bytes // r.size
-    t.begin()
+def tiny_rows(variant: TinyRows, thread: Thread, args: ReduceArguments, *addresses: Value) -> None:
+    """A group is one thread, and a row is a few narrow loads. A vector would be left mostly unused."""
+    reducer, load_bytes = Reducer(variant.recipe), variant.load_bytes
+    rows = _GroupRows(Buffers(reducer, args, *addresses), thread, variant.rows_per_thread)
+    row_bytes = rows.if_exists(Int32(args.length) * reducer.element_bytes)
+    starts = range(0, variant.loads_per_row * load_bytes, load_bytes)
+    thread.begin()
     loaded = [
-        [load_if(address, v.unit_bytes, r.padding, left, start, start) for start in starts]
-        for address, left in zip(rows.addresses, lefts, strict=True)
+        [load_if(address, load_bytes, reducer.padding, count, start, start) for start in starts]
+        for address, count in zip(rows.addresses, row_bytes, strict=True)
     ]
-    rows.store([r.along(units, per_unit, Int64(0)) for units in loaded], lefts)
+    per_load = load_bytes // reducer.element_bytes
+    rows.store_results([reducer.along_row(loads, per_load, Int64(0)) for loads in loaded], row_bytes)
 
 
-def short_rows(v: ShortRows, t: Thread, a: ReduceArguments, input: Value, _: Value, out: Value) -> None:
-    """A lane to a vector."""
-    r = Reducer(v.recipe)
-    rows = _Rows(r, t, a, input, out, v.rows_per_group)
-    start = t.x * VECTOR_BYTES
-    left = Int32(a.length) * r.size - start
-    addresses = [address + Int64(start) for address in rows.addresses]
-    t.begin()
+def short_rows(variant: ShortRows, thread: Thread, args: ReduceArguments, *addresses: Value) -> None:
+    """Each lane of a group takes one vector of a row. The lanes combine by shuffles, and lane 0 writes."""
+    reducer = Reducer(variant.recipe)
+    buffers = Buffers(reducer, args, *addresses)
+    rows = _GroupRows(buffers, thread, variant.rows_per_group)
+    start = thread.x * VECTOR_BYTES
+    remaining = Int32(args.length) * reducer.element_bytes - start
+    sources = [address + Int64(start) for address in rows.addresses]
+    thread.begin()
+    counts = rows.if_exists(remaining)
     vectors = load_vectors(
-        r,
-        v.access,
-        addresses,
-        rows.or_zero(left),
-        lambda: near_an_end(input, a.span_bytes, addresses[0], addresses[-1]),
+        reducer, variant.access, sources, counts, lambda: buffers.near_an_end(sources[0], sources[-1])
     )
-    if v.access is Access.SHIFTED:
-        vectors = [padded(r, vector, left) for vector in vectors]
-    first = Int64(t.x * r.per_vector)
-    totals = r.across_lanes([r.along([vector], r.per_vector, first) for vector in vectors], t.size_x)
-    rows.store(totals, rows.or_zero(Int32(1) - t.x))
+    if variant.access is Access.SHIFTED:
+        vectors = [padded(reducer, vector, remaining) for vector in vectors]
+    first = Int64(thread.x * reducer.per_vector)
+    accs = [reducer.along_row([vector], reducer.per_vector, first) for vector in vectors]
+    rows.store_results(reducer.across_lanes(accs, thread.size_x), rows.if_exists(Int32(1) - thread.x))

@@ -1,5 +1,8 @@
-"""Reading the input in vectors of 16 bytes. The tree counts from a row's start, so a vector does too,
-wherever that falls in memory."""
+"""Loads the input in vectors of 16 bytes, at any alignment.
+
+The fixed order counts from a row's start, so vectors do too, wherever that falls in memory. Each vector comes
+with its `remaining` bytes: how many of them still belong to the row. The rest must be the reducer's padding.
+"""
 
 from __future__ import annotations
 
@@ -7,19 +10,9 @@ from collections.abc import Callable
 
 from cutlass import Boolean, Int32, Int64
 
+from torch_reduce_ops._backends.cute.dsl.control import grouped, if_else, joined, loop
 from torch_reduce_ops._backends.cute.dsl.memory import load_if
-from torch_reduce_ops._backends.cute.dsl.ptx import (
-    Value,
-    Values,
-    asm,
-    either,
-    grouped,
-    joined,
-    loop,
-    op,
-    select,
-    smaller,
-)
+from torch_reduce_ops._backends.cute.dsl.ptx import Value, Values, asm, emit, minimum, select
 from torch_reduce_ops._backends.cute.dsl.reducer import Reducer
 from torch_reduce_ops._core.geometry import VECTOR_BYTES
 
@@ -28,74 +21,78 @@ from ..variants import Access
 _WORDS = VECTOR_BYTES // 4
 
 
-def near_an_end(input: Value, span_bytes: Value, lowest: Value, highest: Value) -> Boolean:
-    """Whether aligned loads around vectors from `lowest` to `highest` could reach outside the input."""
-    return (lowest < input + VECTOR_BYTES) | (highest > input + span_bytes - 2 * VECTOR_BYTES)
+def gather_vectors(
+    reducer: Reducer, address_of: Callable[[int, Value], Value], remaining: Values
+) -> list[Values]:
+    """Returns vectors that are loaded by single elements. Element j of vector i is at `address_of(i, j)`."""
+    size, padding = reducer.element_bytes, reducer.padding
+    words = 2 if size == 8 else _WORDS
 
-
-def gather_vectors(r: Reducer, address_of: Callable[[int, Value], Value], lefts: Values) -> list[Values]:
-    """Vector `i` gets the elements at `address_of(i, 0)`, `address_of(i, 1)`, ..., up to `lefts[i]` bytes."""
-    words = 2 if r.size == 8 else _WORDS
-
-    def shift_in(index: Value, state: Values) -> Values:
-        after = []
+    def shift_in_element(element: Value, state: Values) -> Values:
+        shifted = []
         for i, vector in enumerate(grouped(state, words)):
-            vector += load_if(address_of(i, index), r.size, r.padding, lefts[i] - index * r.size)
-            if r.size >= 4:
-                after += vector[1:]
+            vector += load_if(address_of(i, element), size, padding, remaining[i] - element * size)
+            if size >= 4:
+                shifted += vector[1:]
             else:
-                after += [op("shf.r.wrap.b32", *vector[j : j + 2], Int32(8 * r.size)) for j in range(words)]
-        return after
+                shifted += [emit("shf.r.wrap.b32", *vector[j : j + 2], Int32(8 * size)) for j in range(words)]
+        return shifted
 
-    return grouped(loop(0, Int32(r.per_vector), 1, [r.padding] * (words * len(lefts)), shift_in), words)
+    empty = [padding] * (words * len(remaining))
+    return grouped(loop(0, Int32(reducer.per_vector), 1, empty, shift_in_element), words)
 
 
-def _shifted(words: Values, shift: Value, size: int) -> Values:
-    """The 16 bytes from byte `shift` of the 32 in `words`."""
-    by_two, by_one = (shift & 8) != 0, (shift & 4) != 0
-    kept = _WORDS + (size < 4)
-    words = [select(by_two, words[i + 2], words[i]) for i in range(kept + 1)]
-    words = [select(by_one, words[i + 1], words[i]) for i in range(kept)]
-    if size == 4:
+def _funnel_shift(words: Values, shift: Value, element_bytes: int) -> Values:
+    """Returns the 16 bytes that start at byte `shift` of the 32 in `words`."""
+    by_two_words, by_one_word = (shift & 8) != 0, (shift & 4) != 0
+    needed = _WORDS if element_bytes == 4 else _WORDS + 1
+    words = [select(by_two_words, words[i + 2], words[i]) for i in range(needed + 1)]
+    words = [select(by_one_word, words[i + 1], words[i]) for i in range(needed)]
+    if element_bytes == 4:
         return words
     bits = shift * 8
-    return [op("shf.r.wrap.b32", words[i], words[i + 1], bits) for i in range(_WORDS)]
+    return [emit("shf.r.wrap.b32", words[i], words[i + 1], bits) for i in range(_WORDS)]
 
 
 def load_vectors(
-    r: Reducer, access: Access, addresses: Values, lefts: Values, near_end: Callable[[], Boolean]
+    reducer: Reducer, access: Access, addresses: Values, remaining: Values, near_an_end: Callable[[], Boolean]
 ) -> list[Values]:
-    """The first `lefts[i]` bytes of each vector, then padding. All loads are issued before any is used.
+    """Returns the vector at each address. All loads are issued before any is used.
 
-    A shifted vector that is only partly there has an unspecified tail: see `padded`.
+    With Access.SHIFTED, the bytes of a vector that lie past the row's end are unspecified until `padded`
+    replaces them. Where `near_an_end` says that its loads could leave the input, it loads single elements.
     """
-    wanted = list(zip(addresses, lefts, strict=True))
+    padding, size = reducer.padding, reducer.element_bytes
     if access is not Access.SHIFTED:
-        unit = VECTOR_BYTES if access is Access.ALIGNED else VECTOR_BYTES // 2
-        starts = range(0, VECTOR_BYTES, unit)
-        return [joined([load_if(at, unit, r.padding, left, n, n) for n in starts]) for at, left in wanted]
+        part = VECTOR_BYTES if access is Access.ALIGNED else VECTOR_BYTES // 2
+        starts = range(0, VECTOR_BYTES, part)
+        return [
+            joined([load_if(address, part, padding, count, start, start) for start in starts])
+            for address, count in zip(addresses, remaining, strict=True)
+        ]
 
     def by_elements() -> Values:
-        return joined(gather_vectors(r, lambda i, index: addresses[i] + Int64(index * r.size), lefts))
+        return joined(gather_vectors(reducer, lambda i, j: addresses[i] + Int64(j * size), remaining))
 
     def by_vectors() -> Values:
         loaded = []
-        for address, left in wanted:
-            shift, floor = Int32(address) & (VECTOR_BYTES - 1), address & -VECTOR_BYTES
-            reach = shift + smaller(left, VECTOR_BYTES)
-            low = load_if(floor, VECTOR_BYTES, r.padding, left)
-            loaded.append(
-                (low + load_if(floor, VECTOR_BYTES, r.padding, reach, VECTOR_BYTES, VECTOR_BYTES), shift)
-            )
-        return joined([_shifted(words, shift, r.size) for words, shift in loaded])
+        for address, count in zip(addresses, remaining, strict=True):
+            shift, aligned = Int32(address) & (VECTOR_BYTES - 1), address & -VECTOR_BYTES
+            end = shift + minimum(count, VECTOR_BYTES)
+            low = load_if(aligned, VECTOR_BYTES, padding, count)
+            high = load_if(aligned, VECTOR_BYTES, padding, end, above=VECTOR_BYTES, offset=VECTOR_BYTES)
+            loaded.append((low + high, shift))
+        return joined([_funnel_shift(words, shift, size) for words, shift in loaded])
 
-    return grouped(either(near_end(), by_elements, by_vectors, [r.padding] * (_WORDS * len(wanted))), _WORDS)
+    words = if_else(near_an_end(), by_elements, by_vectors, like=[padding] * (_WORDS * len(addresses)))
+    return grouped(words, _WORDS)
 
 
-def padded(r: Reducer, vector: Values, left: Value) -> Values:
-    """A shifted vector, with padding after its first `left` bytes."""
-    code = (
+def padded(reducer: Reducer, vector: Values, remaining: Value) -> Values:
+    """Returns a vector of 32-bit words, with padding after its first `remaining` bytes."""
+    code = (  # `m` becomes a mask of the word's bits to keep.
         ".reg .b32 m; mad.lo.s32 m, $2, 8, {}; max.s32 m, m, 0; shf.l.clamp.b32 m, 0xffffffff, 0, m; "
         "lop3.b32 $0, m, $1, $3, 0xca;"
     )
-    return [asm(code.format(-32 * i), [Int32], word, left, r.padding)[0] for i, word in enumerate(vector)]
+    words = enumerate(vector)
+    return joined([asm(code.format(-32 * i), [Int32], word, remaining, reducer.padding) for i, word in words])
