@@ -1,4 +1,8 @@
-"""Plain elementwise torch operators: the definition of every result. Slow, and runs anywhere."""
+"""The `reference` backend, which defines every result by plain elementwise torch operators.
+
+It is slow, but runs on any device. This module has the fixed order (docs/order.md) and the steps of a recipe
+(`_core/recipe.py`), which each kind's own reference.py builds on.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ from torch import Tensor
 
 from .._core.recipe import CHUNK, Combine, Finish, Lift, Recipe
 
-Pair = Callable[[Tensor, Tensor], Tensor]
+Combiner = Callable[[Tensor, Tensor], Tensor]
 
 
 def why_unavailable() -> str | None:
@@ -23,11 +27,12 @@ def why_not(device: torch.device) -> str | None:
 
 
 def view_as(tensor: Tensor, dtype: torch.dtype, sizes: Sequence[int], strides: Sequence[int]) -> Tensor:
+    """Returns a buffer as a kernel sees it: from its first element on, with the problem's own layout."""
     return tensor.detach().view(dtype).as_strided(sizes, strides)
 
 
-def tree(values: Tensor, combine: Pair) -> Tensor:
-    """Combines neighbours along the last dim until one is left."""
+def tree(values: Tensor, combine: Combiner) -> Tensor:
+    """Combines neighbours along the last dim, level by level. An odd one out moves up a level unchanged."""
     while values.shape[-1] > 1:
         paired = values.shape[-1] // 2 * 2
         level = combine(values[..., 0:paired:2], values[..., 1:paired:2])
@@ -35,35 +40,37 @@ def tree(values: Tensor, combine: Pair) -> Tensor:
     return values[..., 0]
 
 
-def in_fixed_order(values: Tensor, combine: Pair = torch.add, identity: float = 0) -> Tensor:
-    """Over the last dim, which is not empty."""
-    whole = values.shape[-1] // CHUNK * CHUNK
-    chunks = list(tree(values[..., :whole].unflatten(-1, (-1, CHUNK)), combine).unbind(-1)) if whole else []
-    if whole < values.shape[-1]:
-        chunks.append(tree(values[..., whole:], combine))
-    return functools.reduce(combine, chunks, torch.full_like(chunks[0], identity))
+def in_fixed_order(values: Tensor, combine: Combiner = torch.add, identity: float = 0) -> Tensor:
+    """Reduces the last dim, which is not empty: a tree in each chunk, then the chunks from left to right."""
+    tail = values.shape[-1] // CHUNK * CHUNK  # Where the last whole chunk ends.
+    totals = list(tree(values[..., :tail].unflatten(-1, (-1, CHUNK)), combine).unbind(-1)) if tail else []
+    if tail < values.shape[-1]:
+        totals.append(tree(values[..., tail:], combine))
+    return functools.reduce(combine, totals, torch.full_like(totals[0], identity))
 
 
 def square_root(value: Tensor) -> Tensor:
-    """Correctly rounded, which torch.sqrt is not on the CPU."""
+    """Returns the correctly rounded square root, which `torch.sqrt` does not on the CPU."""
     if value.device.type != "cpu":
         return value.sqrt()
     # Rounding a float64 root again to float32 is safe: float64 has over twice the digits.
-    roots = [math.nan if each < 0 else math.sqrt(each) for each in value.flatten().tolist()]
+    roots = [math.nan if number < 0 else math.sqrt(number) for number in value.flatten().tolist()]
     return torch.tensor(roots, dtype=torch.float64, device="cpu").view(value.shape).to(value.dtype)
 
 
-def _extreme(greatest: bool) -> Pair:
+def _extreme(greatest: bool) -> Combiner:
+    """Returns a maximum or a minimum in which NaN wins, and +0.0 is greater than -0.0."""
+
     def combine(a: Tensor, b: Tensor) -> Tensor:
-        first = a > b if greatest else a < b
+        a_wins = a > b if greatest else a < b
         if a.is_floating_point():
-            first |= a.isnan() | ((a == b) & (a.signbit() != greatest))
-        return torch.where(first, a, b)
+            a_wins |= a.isnan() | ((a == b) & (a.signbit() != greatest))
+        return torch.where(a_wins, a, b)
 
     return combine
 
 
-_COMBINE: dict[Combine, Pair] = {
+_COMBINE: dict[Combine, Combiner] = {
     Combine.ADD: torch.add,
     Combine.MULTIPLY: torch.mul,
     Combine.MAX: _extreme(True),
@@ -82,14 +89,15 @@ _LIFT: dict[Lift, Callable[[Tensor], Tensor]] = {
 
 
 def _first_extreme(values: Tensor, greatest: bool) -> Tensor:
+    """Returns the index along the last dim of the first NaN, or else of the first extreme."""
     extreme = tree(values, _extreme(greatest)).unsqueeze(-1)
-    places = torch.arange(values.shape[-1], device=values.device)
-    hits = (values == extreme) | values.isnan()
-    return tree(torch.where(hits, places, values.shape[-1]), torch.minimum)
+    indices = torch.arange(values.shape[-1], device=values.device)
+    is_extreme = (values == extreme) | values.isnan()
+    return tree(torch.where(is_extreme, indices, values.shape[-1]), torch.minimum)
 
 
 def reduce_rows(rows: Tensor, recipe: Recipe) -> Tensor:
-    """Over the last dim, which is not empty."""
+    """Applies a recipe to the last dim, which is not empty. The results are not rounded to their dtype."""
     if recipe.lift is Lift.NONZERO:
         values = (rows != 0).to(recipe.accumulator)
     else:
@@ -102,13 +110,14 @@ def reduce_rows(rows: Tensor, recipe: Recipe) -> Tensor:
 
 
 def fold_chunks(chunks: Tensor, recipe: Recipe) -> Tensor:
-    """Their totals lie along the last dim."""
+    """Combines the totals of chunks, which lie along the last dim, from left to right."""
     start = torch.full_like(chunks[..., 0], recipe.identity)
     return functools.reduce(_COMBINE[recipe.combine], chunks.unbind(-1), start)
 
 
 def finished(total: Tensor, recipe: Recipe, length: int) -> Tensor:
+    """Applies the recipe's last step to the totals of rows of `length` elements."""
     if recipe.finish is Finish.DIVIDE_BY_LENGTH:
-        # By a tensor: torch multiplies by the reciprocal of a number.
+        # The divisor is a tensor, because torch would multiply by the reciprocal of a number.
         return total / torch.full_like(total, length)
     return square_root(total) if recipe.finish is Finish.SQUARE_ROOT else total

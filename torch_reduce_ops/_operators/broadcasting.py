@@ -1,4 +1,8 @@
-"""Broadcasting and undoing it, for every kind's derivatives. The sums are in the fixed order."""
+"""Broadcasting and its gradient, for the derivatives of every kind.
+
+The gradient of a broadcast is a sum. torch's own would add in an order that depends on the shape, so these
+functions use `redux.sum`.
+"""
 
 from __future__ import annotations
 
@@ -13,23 +17,24 @@ from .._core.torch_private.compiler import known
 
 
 def sum_over(tensor: Tensor, dims: Sequence[int]) -> Tensor:
+    """Returns the sum over `dims`, which stay in the result with size 1."""
     total: Tensor = torch.ops.redux.sum.default(tensor, list(dims), True)
     return total
 
 
 def sum_to_shape(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """Undoes a broadcast."""
-    extra = tensor.dim() - len(shape)
-    grown = [
+    """Returns the gradient of a broadcast from `shape`, given the gradient of its result."""
+    new_dims = tensor.dim() - len(shape)
+    broadcast_dims = [
         dim
         for dim, size in enumerate(tensor.shape)
-        if dim < extra or (known(shape[dim - extra] == 1) and not known(size == 1))
+        if dim < new_dims or (known(shape[dim - new_dims] == 1) and not known(size == 1))
     ]
-    return sum_over(tensor, grown).view(shape) if grown else tensor
+    return sum_over(tensor, broadcast_dims).view(shape) if broadcast_dims else tensor
 
 
 class _Broadcast(torch.autograd.Function):
-    """`expand`, whose own backward would use torch's sum."""
+    """`Tensor.expand`, with a backward that sums in the fixed order."""
 
     generate_vmap_rule = True
 
@@ -40,24 +45,22 @@ class _Broadcast(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, list[int]], output: Tensor) -> None:
         ctx.set_materialize_grads(False)
-        ctx.shape, ctx.grown_shape = tuple(inputs[0].shape), inputs[1]
+        ctx.input_shape, ctx.result_shape = tuple(inputs[0].shape), inputs[1]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
-        return None if grad is None else sum_to_shape(grad, ctx.shape), None
+        return None if grad is None else sum_to_shape(grad, ctx.input_shape), None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
-        return tangent.expand(ctx.grown_shape)
+        return tangent.expand(ctx.result_shape)
 
 
 def broadcast(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """`expand`, for a backward that may be differentiated again."""
+    """Returns `tensor.expand(shape)`, for use in a backward that may itself be differentiated."""
     if not (tensor.requires_grad and torch.is_grad_enabled()):
         return tensor.expand(shape)
-    expanded: Tensor
     if function_may_return_a_view(tensor):
-        expanded = _Broadcast.apply(tensor, list(shape))
-    else:  # Adding -0.0 changes no bit, and its backward sums in the fixed order too.
-        expanded = torch.ops.redux.add.default(tensor, tensor.new_full((), -0.0).expand(shape))
-    return expanded  # type: ignore[no-any-return]
+        return _Broadcast.apply(tensor, list(shape))  # type: ignore[no-any-return]
+    # Adding -0.0 changes no bit, and the backward of our `add` sums in the fixed order too.
+    return torch.ops.redux.add.default(tensor, tensor.new_full((), -0.0).expand(shape))  # type: ignore[no-any-return]

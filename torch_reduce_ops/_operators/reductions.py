@@ -1,4 +1,7 @@
-"""One row for each reduction. Schemas, checks and kernels all follow from this table."""
+"""The table of reductions, from which their schemas, their checks and their kernels' recipes all follow.
+
+It is shared by every kind that reduces: over dims, over groups, and along a scan.
+"""
 
 from __future__ import annotations
 
@@ -24,40 +27,46 @@ from torch_reduce_ops._core.recipe import Combine, Finish, Lift, Recipe
 
 
 class Result(Enum):
+    """How the result's dtype follows from the input's."""
+
     SAME = auto()
-    ARITHMETIC = auto()  # `dtype=` if given; else floats stay and the rest widen to int64.
-    TRUTH = auto()  # bool, but uint8 stays.
-    INDEX = auto()
+    ARITHMETIC = auto()  # It is `dtype=` if given. Otherwise a float stays, and the rest widen to int64.
+    TRUTH = auto()  # It is bool, except that uint8 stays.
+    INDEX = auto()  # It is int64.
 
 
 class Options(NamedTuple):
-    """A reduction's arguments after its input, whichever of them its schema has."""
+    """A reduction's arguments besides its input. Those that its schema lacks keep their defaults."""
 
-    dim: Any = None  # An int for argmax and argmin, else a list; or None.
+    dim: Any = None  # None, or an int for argmax and argmin, or else a list of ints.
     keepdim: bool = False
     dtype: torch.dtype | None = None
     ord: float = 2
 
     @staticmethod
     def of(call: Any) -> Options:
-        return Options(call.dim, call.keepdim, getattr(call, "dtype", None), getattr(call, "ord", 2))
+        """Returns the options of a `ReduceCall` (reduce/rules.py)."""
+        return Options(call.dim, call.keepdim, call.dtype, call.ord)
 
 
 @dataclass(frozen=True)
 class Reduction:
+    """One row of the table. `lift`, `combine` and `finish` are the steps of a recipe (`_core/recipe.py`)."""
+
     name: str
-    takes: tuple[torch.dtype, ...]
+    takes: tuple[torch.dtype, ...]  # The dtypes that its input may have.
     result: Result
     combine: Combine
     lift: Lift = Lift.SAME
     finish: Finish = Finish.NONE
-    takes_ord: bool = False
+    takes_ord: bool = False  # If so, the steps above are those of the 2-norm.
 
     @property
     def takes_dtype(self) -> bool:
         return self.result is Result.ARITHMETIC
 
     def __call__(self, input: Tensor, options: Options, out: Tensor | None = None) -> Tensor:
+        """Calls the operator `torch.ops.redux.<name>`."""
         overloads, (dim, keepdim, dtype, ord) = getattr(torch.ops.redux, self.name), options
         args = (input, ord, dim, keepdim) if self.takes_ord else (input, dim, keepdim)
         keywords = {} if dtype is None else {"dtype": dtype}
@@ -67,7 +76,8 @@ class Reduction:
         return out
 
     def result_dtype(self, source: torch.dtype, dtype: torch.dtype | None) -> torch.dtype:
-        """Also refuses the dtypes that this reduction does not take."""
+        """Checks the input's dtype and the argument `dtype`, and returns the result's dtype."""
+        # A mean takes integers only if it is told which float to convert them to.
         converts_integers = self.finish is Finish.DIVIDE_BY_LENGTH and dtype is not None
         check_dtype(self.name, source, self.takes + INTEGERS + BOOL if converts_integers else self.takes)
         if dtype is not None:
@@ -83,6 +93,7 @@ class Reduction:
         return torch.bool if self.result is Result.TRUTH and source != torch.uint8 else source
 
     def steps(self, ord: float) -> tuple[Lift, Combine, Finish]:
+        """Checks `ord`, and returns the steps that it selects. Only the norm looks at it."""
         if not self.takes_ord or ord == 2:
             return self.lift, self.combine, self.finish
         if ord not in (1, math.inf):
@@ -93,10 +104,11 @@ class Reduction:
 _NUMBERS = INTEGERS + FLOATS
 _ALL = BOOL + _NUMBERS
 _BITS = BOOL + INTEGERS + WIDE_UNSIGNED
+_TWO_NORM = Combine.ADD, Lift.SQUARE, Finish.SQUARE_ROOT
 
 REDUCTIONS = {
-    row.name: row
-    for row in (
+    reduction.name: reduction
+    for reduction in (
         Reduction("bitwise_or_reduce", _BITS, Result.SAME, Combine.OR),
         Reduction("bitwise_and_reduce", _BITS, Result.SAME, Combine.AND),
         Reduction("bitwise_xor_reduce", _BITS, Result.SAME, Combine.XOR),
@@ -108,31 +120,33 @@ REDUCTIONS = {
         Reduction("nansum", _ALL, Result.ARITHMETIC, Combine.ADD, Lift.DROP_NAN),
         Reduction("prod", _ALL, Result.ARITHMETIC, Combine.MULTIPLY),
         Reduction("mean", FLOATS, Result.ARITHMETIC, Combine.ADD, finish=Finish.DIVIDE_BY_LENGTH),
-        Reduction(
-            "vector_norm", FLOATS, Result.ARITHMETIC, Combine.ADD, Lift.SQUARE, Finish.SQUARE_ROOT, True
-        ),
+        Reduction("vector_norm", FLOATS, Result.ARITHMETIC, *_TWO_NORM, takes_ord=True),
         Reduction("argmax", _NUMBERS, Result.INDEX, Combine.ARGMAX),
         Reduction("argmin", _NUMBERS, Result.INDEX, Combine.ARGMIN),
     )
 }
 
 PARTS_OF_A_NORM = {
-    row.name: row
-    for row in (
+    reduction.name: reduction
+    for reduction in (
         Reduction("_sum_of_squares", FLOATS, Result.ARITHMETIC, Combine.ADD, Lift.SQUARE),
         Reduction("_root_of_sum", FLOATS, Result.ARITHMETIC, Combine.ADD, finish=Finish.SQUARE_ROOT),
     )
 }
-"""Private operators: a sharded norm runs one on each rank, and the other after the exchange."""
+"""Private operators. A sharded norm runs the first on each rank, and the second after the exchange."""
 
 AUTOCAST_DEVICES = {"sum": ("cuda",), "prod": ("cuda", "cpu"), "vector_norm": ("cuda",)}
-"""Where autocast gives torch's namesake a float32 result."""
+"""The devices on which autocast gives torch's operator of the same name a float32 result."""
 
-_ON_TRUTH_VALUES = {Combine.MAX: Combine.OR, Combine.MIN: Combine.AND, Combine.MULTIPLY: Combine.AND}
+_COMBINE_OF_BOOLS = {Combine.MAX: Combine.OR, Combine.MIN: Combine.AND, Combine.MULTIPLY: Combine.AND}
 
 
 def converts_first(source: torch.dtype, dtype: torch.dtype | None) -> bool:
-    """Whether `dtype=` needs a converted copy. Wrapping commutes with integer sums and products."""
+    """Returns whether the argument `dtype` needs a converted copy of an input of dtype `source`.
+
+    Kernels widen a float as they read it. Integers need no copy either, since wrapping their sum or product
+    gives the same as wrapping each of them first.
+    """
     if dtype is None or dtype == source or widens(source, dtype):
         return False
     return source in FLOATS or dtype not in INTEGERS
@@ -141,17 +155,20 @@ def converts_first(source: torch.dtype, dtype: torch.dtype | None) -> bool:
 def recipe_for(
     steps: tuple[Lift, Combine, Finish], source: torch.dtype, result: torch.dtype, length: int
 ) -> Recipe:
-    """The recipe's result may be another dtype than `result`; converting it is then exact, or wraps."""
+    """Returns the recipe that reduces rows of `length` elements from dtype `source` to dtype `result`.
+
+    Equivalent reductions get the same recipe, so that few kernels are compiled. Its own result may therefore
+    have another dtype than `result`. Converting that is exact, or wraps as integers do.
+    """
     lift, combine, finish = steps
     if lift is Lift.DROP_NAN and source not in FLOATS:
         lift = Lift.SAME
     if lift is Lift.SQUARE and finish is Finish.SQUARE_ROOT and length == 1:
-        lift, finish = Lift.ABS, Finish.NONE
+        lift, finish = Lift.ABS, Finish.NONE  # The norm is exact, even if the square would overflow.
     if source == torch.bool:
-        # Any nonzero byte is true.
-        lift = Lift.NONZERO
+        lift = Lift.NONZERO  # Any byte but zero means True.
         combine = Combine.OR if combine is Combine.ADD and result == torch.bool else combine
-        combine = _ON_TRUTH_VALUES.get(combine, combine)
+        combine = _COMBINE_OF_BOOLS.get(combine, combine)
 
     if combine in (Combine.OR, Combine.AND, Combine.XOR):
         element = source if source in FLOATS else INTEGER_OF_SIZE[source.itemsize]

@@ -1,4 +1,8 @@
-"""Each reduction's derivative, with torch's values. Every sum in here is in the fixed order."""
+"""The derivative of each reduction, for reductions over dims and over groups alike.
+
+A slope is the derivative of a row's result by each of the row's elements. Both the gradient and the tangent
+follow from it. The values are torch's, but every sum is made in the fixed order.
+"""
 
 from __future__ import annotations
 
@@ -15,9 +19,11 @@ from torch_reduce_ops._runtime.autograd import may_be_differentiated
 
 
 class Reduced(Protocol):
-    """One call of a reduction, over rows or groups. A "total" has one number for each, with its dims kept.
+    """One call of a reduction, as the formulas here see it. A row is the elements that share a result.
 
-    `input` and `result` are only described, unless the derivative uses them.
+    A "total" is a tensor with one number for each row, in which the reduced dims are kept. `result` is one.
+    `input` and `result` have only a shape and a dtype, unless USE_THE_INPUT or USE_THE_RESULT names the
+    reduction.
     """
 
     ord: float
@@ -25,37 +31,40 @@ class Reduced(Protocol):
     result: Tensor
 
     def reduce(self, name: str, values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """From values like the input to a total."""
+        """Reduces a tensor of the input's shape to a total, by the reduction of this name."""
 
     def spread(self, total: Tensor) -> Tensor:
-        """To the input's shape. Its own backward sums in the fixed order."""
+        """Gives each element its row's number. The backward of this sums in the fixed order."""
 
     def beside(self, total: Tensor) -> Tensor:
-        """To something that broadcasts against the input, where no gradient passes."""
+        """Like `spread`, for a total that needs no gradient. The result need only broadcast to the input."""
 
     def by_length(self, total: Tensor) -> Tensor:
-        """Divided by the number of elements."""
+        """Divides each row's number by the row's length."""
 
 
 class Slope(NamedTuple):
-    """The derivative by each element is `factor / divisor`. The divisor is a total."""
+    """The derivative by each element is `factor / divisor`. The divisor is a total, and None stands for 1."""
 
     factor: Tensor | None = None
     divisor: Tensor | None = None
 
 
 def quotient(dividend: Tensor, divisor: Tensor) -> Tensor:
-    """`dividend / divisor`. On a GPU, Inductor rounds only a float64 division correctly."""
-    plain = dividend / divisor
-    dtype = plain.dtype  # Dynamo cannot trace `torch.result_type`.
+    """Returns `dividend / divisor`, correctly rounded.
+
+    On a GPU, Inductor rounds only a float64 division correctly, so a call that is being traced uses that.
+    """
+    result = dividend / divisor
+    dtype = result.dtype  # Dynamo cannot trace `torch.result_type`.
     traced = torch.compiler.is_compiling() or type(dividend) is not Tensor
     if not traced or not dividend.is_cuda or dtype == torch.float64:
-        return plain
+        return result
     return (dividend.to(dtype).double() / divisor.to(dtype).double()).float().to(dtype)
 
 
 def divided_by_count(total: Tensor, count: int) -> Tensor:
-    """`total / count` with the CPU's bits. Given a number, a GPU would multiply by its reciprocal."""
+    """Returns `total / count` with the CPU's bits. Given a number, a GPU would multiply by its reciprocal."""
     if not total.is_cuda:
         return total / count
     wide = total.to(widened(total.dtype))
@@ -63,52 +72,67 @@ def divided_by_count(total: Tensor, count: int) -> Tensor:
 
 
 def _extreme(call: Reduced) -> Slope:
+    """Returns the slope of a maximum or a minimum, which the elements that equal it share evenly."""
     ties = call.input == call.beside(call.result)
     return Slope(ties, call.reduce("sum", ties))
 
 
-def _over_others(call: Reduced, values: Tensor) -> Tensor:
+def _sum_of_others(call: Reduced, values: Tensor) -> Tensor:
+    """Returns, for each element, the sum of the other values in its row."""
     return call.spread(call.reduce("sum", values)) - values
 
 
 def _product_of_other_zeros(call: Reduced, zeros: Tensor, count: Tensor) -> Tensor:
-    """1 or 0, written as a polynomial in the zeros, so that it has their first two derivatives."""
-    total = _over_others(call, zeros)
-    of_two = (total * total - _over_others(call, zeros * zeros)) / 2
-    return torch.where(count == 0, 1, torch.where(count == 1, total, torch.where(count == 2, of_two, 0)))
+    """Returns, for each element, the product of the `count` other zeros in its row.
+
+    Its value is 1 or 0. It is written as a polynomial in the zeros, so that its first two derivatives by them
+    are right. `zeros` is the input where that is zero, and the constant 0 elsewhere.
+    """
+    total = _sum_of_others(call, zeros)
+    product_of_two = (total * total - _sum_of_others(call, zeros * zeros)) / 2
+    return torch.where(
+        count == 0, 1, torch.where(count == 1, total, torch.where(count == 2, product_of_two, 0))
+    )
 
 
 def _scaled_product(call: Reduced, nonzeros: Tensor) -> tuple[Tensor, Tensor | int]:
-    """Each row's product as two factors, since it may be out of range where its quotients are not."""
+    """Returns each row's product as a total and a scale to multiply it by.
+
+    The product itself may overflow or underflow although its quotients by the elements do not. Such rows are
+    multiplied in float64, and scaled into range.
+    """
     product = partial(call.reduce, "prod")
     if nonzeros.dtype == torch.float64:
         return product(nonzeros), 1
-    limits, size = torch.finfo(nonzeros.dtype), product(nonzeros).abs()
+    limits, magnitude = torch.finfo(nonzeros.dtype), product(nonzeros).abs()
     # A denormal will do while it has half of its digits.
-    in_range = call.beside((size >= limits.tiny * math.sqrt(limits.eps)) & (size <= limits.max))
+    in_range = call.beside((magnitude >= limits.tiny * math.sqrt(limits.eps)) & (magnitude <= limits.max))
     # Each row counts in one of the two products, and is 1 in the other.
     narrow = product(torch.where(in_range, nonzeros, 1))
     wide = product(torch.where(in_range, 1, nonzeros), torch.float64)
-    size = wide.detach().abs()
-    scale = (size / size.clamp(2 * limits.tiny, limits.max / 2)).clamp(limits.tiny * limits.eps, limits.max)
-    scale = converted(scale, narrow.dtype)
+    magnitude = wide.detach().abs()
+    scale = magnitude / magnitude.clamp(2 * limits.tiny, limits.max / 2)
+    scale = converted(scale.clamp(limits.tiny * limits.eps, limits.max), narrow.dtype)
     return narrow * converted(wide / scale, narrow.dtype), call.beside(scale)
 
 
 def _count_others(call: Reduced, marked: Tensor) -> Tensor:
-    """Exact up to 2. In bytes, since there is one for each element."""
+    """Returns, for each element, how many others in its row are marked. It is a uint8, exact up to 2."""
     return call.beside(call.reduce("sum", marked).clamp(max=4).byte()) - marked.byte()
 
 
 def _not_finite(values: Tensor) -> Tensor:
-    """Without the copy of the values that `isfinite` makes."""
+    """Returns `~values.isfinite()`, without the copy of the values that `isfinite` makes."""
     return ~((values > -math.inf) & (values < math.inf))
 
 
 def _product(call: Reduced) -> Slope:
+    """Returns the slope of a product, which for each element is the product of the others in its row."""
     input = converted(call.input, call.result.dtype)
     other_zeros = _count_others(call, input == 0)
-    others = torch.where(input == 0, 1, input)  # One name, so that each step frees the last.
+    # Zeros are left out at first, so that the product can be divided by each element. The steps share one
+    # name, so that each frees the tensor of the step before.
+    others = torch.where(input == 0, 1, input)
     product, scale = _scaled_product(call, others)
     others = quotient(call.spread(product), others)
     # Beside a zero, a product of finite numbers is zero even if it overflowed.
@@ -123,6 +147,7 @@ def _product(call: Reduced) -> Slope:
 
 
 def _norm(call: Reduced) -> Slope:
+    """Returns the slope of the 1-norm, the 2-norm or the inf-norm. It is 0 where the norm is."""
     input, norm = call.input.to(call.result.dtype), call.result
     if call.ord == 1:
         return Slope(input.sgn())
@@ -142,12 +167,14 @@ SLOPES: dict[str, Callable[[Reduced], Slope]] = {
     "prod": _product,
     "vector_norm": _norm,
 }
+
+# The reductions whose slopes need the values of the result or of the input, which autograd must then save.
 USE_THE_RESULT = ("amax", "amin", "vector_norm")
 USE_THE_INPUT = (*USE_THE_RESULT, "nansum", "prod")
 
 
 def _divided(total: Tensor, count: Tensor, unrounded: Callable[[], Tensor]) -> Tensor:
-    """As torch divides, except where float16 cannot hold the total or the count."""
+    """Returns `total / count` as torch would. Where float16 overflows, it divides `unrounded()` instead."""
     if total.dtype != torch.float16:
         return quotient(total, count)
     overflows = total.isinf() | count.half().isinf()
@@ -155,6 +182,7 @@ def _divided(total: Tensor, count: Tensor, unrounded: Callable[[], Tensor]) -> T
 
 
 def gradient(name: str, call: Reduced, grad: Tensor) -> Tensor:
+    """Returns the gradient of the input, given that of the result as a total."""
     factor, divisor = SLOPES[name](call)
     if factor is None:
         # As in torch 2.11, a sum's gradient is a broadcast view, and a mean's can be written to.
@@ -165,6 +193,7 @@ def gradient(name: str, call: Reduced, grad: Tensor) -> Tensor:
 
 
 def tangent_of_result(name: str, call: Reduced, tangent: Tensor) -> Tensor:
+    """Returns the tangent of the result as a total, given that of the input."""
     factor, divisor = SLOPES[name](call)
     if factor is not None:
         tangent = torch.where(factor, tangent, 0) if factor.dtype == torch.bool else tangent * factor

@@ -1,4 +1,4 @@
-"""Telling the compiler what the planner knows of an address."""
+"""Tells the Triton compiler what the planner knows about the alignment of an address."""
 
 # mypy: disable-error-code="no-untyped-def"
 import triton
@@ -7,5 +7,8 @@ import triton.language as tl
 
 @triton.jit
 def whole(offset, VECTOR: tl.constexpr):
-    """Rounding changes no value here. It tells the compiler how wide a load may be."""
+    """Returns an offset or a stride that is already a multiple of VECTOR elements, as an int64.
+
+    Rounding it down changes no value, but lets the compiler prove that it may load VECTOR elements at once.
+    """
     return tl.cast(offset, tl.int64) // VECTOR * VECTOR

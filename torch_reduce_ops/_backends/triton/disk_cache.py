@@ -11,29 +11,34 @@ from typing import Any
 
 from triton import knobs
 
-# Triton's settings are global.
-_lock = threading.Lock()
+_lock = threading.Lock()  # Triton's settings are global.
 
 
-def _whole(kernel: Any) -> Any:
-    """The driver is not told a binary's size, and would read past the end of a truncated one."""
+def _checked(kernel: Any) -> Any:
+    """Returns the kernel, unless its binary is shorter than its ELF header says.
+
+    The driver is not told a binary's size, and would read past the end of a truncated one.
+    """
     binary = kernel.asm["cubin"]
-    slices, sections, _, _, slice_size, slice_count, section_size, section_count = struct.unpack_from(
-        "<QQIHHHHH", binary, 32
-    )
-    if len(binary) < max(slices + slice_size * slice_count, sections + section_size * section_count):
+    # These are the offset, the entry size and the length of the header tables of segments and of sections.
+    segments, sections = struct.unpack_from("<QQ", binary, 32)
+    segment_size, segment_count, section_size, section_count = struct.unpack_from("<HHHH", binary, 54)
+    if len(binary) < max(segments + segment_size * segment_count, sections + section_size * section_count):
         raise ValueError("the cached kernel is truncated")
     return kernel
 
 
 def despite_the_cache(build: Callable[[], Any], load: Callable[[Any], Any]) -> Any:
-    """`load(build())`: as cached, else compiled over the cached files, else in a temporary folder."""
+    """Returns `load(build())`, where `build` compiles a kernel through Triton's cache.
+
+    It tries the cache as it is, then compiles anew over the cached files, and lastly uses a temporary folder.
+    """
     with suppress(Exception):
-        return load(_whole(build()))
+        return load(_checked(build()))
     with _lock:
         with suppress(Exception), knobs.compilation.scope():
             knobs.compilation.always_compile = True
-            return load(_whole(build()))
+            return load(_checked(build()))
         with tempfile.TemporaryDirectory() as folder, knobs.cache.scope():
             knobs.cache.dir = folder
             return load(build())

@@ -1,4 +1,8 @@
-"""The steps of a recipe in Triton. Kernels take one of each as a compile-time argument."""
+"""The steps of a recipe (`_core/recipe.py`) in Triton, and conversions between dtypes.
+
+A kernel takes one function from each of LIFTS, COMBINES and FINISHES as a compile-time argument. ACC is the
+dtype of the accumulator.
+"""
 
 # mypy: disable-error-code="no-untyped-def"
 import triton
@@ -7,11 +11,12 @@ import triton.language as tl
 from torch_reduce_ops._core.recipe import Combine, Finish, Lift
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+"""Whether kernels run on the CPU in Triton's interpreter, as they do in tests without a GPU."""
 
 
 @triton.jit
 def widen(x, ACC: tl.constexpr):
-    # By hand, since the interpreter does not convert bfloat16 as a GPU does.
+    """Converts to a wider dtype. bfloat16 goes by its bits, so that the interpreter matches a GPU."""
     if x.dtype == tl.bfloat16:
         x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     return x.to(ACC)
@@ -19,17 +24,13 @@ def widen(x, ACC: tl.constexpr):
 
 @triton.jit
 def narrow(x, DTYPE: tl.constexpr):
+    """Converts to a narrower dtype, rounding to nearest even. The interpreter needs help with bfloat16."""
     if INTERPRETED and tl.bfloat16 == DTYPE:
         bits = x.to(tl.uint32, bitcast=True)
         rounded = tl.where(x != x, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
         return rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
     else:
         return x.to(DTYPE)
-
-
-@triton.jit
-def _same(x, ACC: tl.constexpr):
-    return widen(x, ACC)
 
 
 @triton.jit
@@ -45,7 +46,10 @@ def _abs(x, ACC: tl.constexpr):
 
 @triton.jit
 def multiply(a, b):
-    """For a product that may be added to. On sm_100 the compiler pairs products, which ptxas then fuses."""
+    """Returns `a * b`, rounded before anything is added to it.
+
+    On sm_100 the compiler would pair float32 products, and ptxas would then fuse them with an addition.
+    """
     if a.dtype == tl.float32 and not INTERPRETED:
         return tl.inline_asm_elementwise("mul.rn.f32 $0, $1, $2;", "=r,r,r", [a, b], tl.float32, True, 1)
     else:
@@ -67,7 +71,7 @@ def _nonzero(x, ACC: tl.constexpr):
 
 @triton.jit
 def _add(a, b):
-    """The vectorizer of Triton 3.8 can reorder a chain of float additions, but not of these instructions."""
+    """Returns `a + b`. Floats use inline PTX, since Triton 3.8 can reorder a chain of plain additions."""
     if INTERPRETED or not a.dtype.is_floating():
         return a + b
     elif a.dtype == tl.float64:
@@ -97,15 +101,15 @@ def _xor(a, b):
 
 
 @triton.jit
-def _is_negative(x):
+def _has_sign_bit(x):
     return x.to(tl.int64 if x.dtype == tl.float64 else tl.int32, bitcast=True) < 0
 
 
 @triton.jit
 def _max(a, b):
-    # Only a GPU's float32 instruction is known to order the two zeros.
+    """Returns the maximum, where NaN wins and +0.0 > -0.0. Only a GPU's float32 `max` does so itself."""
     if a.dtype.is_floating() and (INTERPRETED or a.dtype == tl.float64):
-        return tl.where((a > b) | (a != a) | ((a == b) & _is_negative(b)), a, b)
+        return tl.where((a > b) | (a != a) | ((a == b) & _has_sign_bit(b)), a, b)
     else:
         return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
@@ -113,19 +117,19 @@ def _max(a, b):
 @triton.jit
 def _min(a, b):
     if a.dtype.is_floating() and (INTERPRETED or a.dtype == tl.float64):
-        return tl.where((a < b) | (a != a) | ((a == b) & _is_negative(a)), a, b)
+        return tl.where((a < b) | (a != a) | ((a == b) & _has_sign_bit(a)), a, b)
     else:
         return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
-def least(a, b):
+def min_index(a, b):
     return tl.minimum(a, b)
 
 
 @triton.jit
 def reduce_axis(values, AXIS: tl.constexpr, COMBINE: tl.constexpr):
-    """In no promised order. tl.reduce takes a function only by its name."""
+    """Reduces one axis in no promised order. `tl.reduce` takes a function only by name, hence the cases."""
     if COMBINE == _add:
         return tl.reduce(values, AXIS, _add)
     elif COMBINE == _multiply:
@@ -141,12 +145,12 @@ def reduce_axis(values, AXIS: tl.constexpr, COMBINE: tl.constexpr):
     elif COMBINE == _min:
         return tl.reduce(values, AXIS, _min)
     else:
-        tl.static_assert(COMBINE == least)
-        return tl.reduce(values, AXIS, least)
+        tl.static_assert(COMBINE == min_index)
+        return tl.reduce(values, AXIS, min_index)
 
 
 @triton.jit
-def _as_it_is(total, length):
+def _unchanged(total, length):
     return total
 
 
@@ -167,7 +171,7 @@ def _square_root(total, length):
 
 
 LIFTS = {
-    Lift.SAME: _same,
+    Lift.SAME: widen,
     Lift.DROP_NAN: _drop_nan,
     Lift.ABS: _abs,
     Lift.SQUARE: _square,
@@ -185,7 +189,7 @@ COMBINES = {
     Combine.ARGMIN: _min,
 }
 FINISHES = {
-    Finish.NONE: _as_it_is,
+    Finish.NONE: _unchanged,
     Finish.DIVIDE_BY_LENGTH: _divide_by_length,
     Finish.SQUARE_ROOT: _square_root,
 }

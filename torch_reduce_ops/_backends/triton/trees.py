@@ -1,15 +1,19 @@
-"""Combining accumulators. Each carries an index, which the compiler drops unless it is INDEXED."""
+"""Reduces values in Triton kernels, in the fixed order (docs/order.md) where that matters.
+
+LIFT, COMBINE and FINISH are functions from reducers.py. Each value carries an index for argmax and argmin,
+which the compiler drops unless INDEXED is set.
+"""
 
 # mypy: disable-error-code="no-untyped-def, assignment"
 import triton
 import triton.language as tl
 
-from .reducers import INTERPRETED, _add, least, narrow, reduce_axis
+from .reducers import INTERPRETED, _add, min_index, narrow, reduce_axis
 
 
 @triton.jit
 def combine(a, a_index, b, b_index, COMBINE: tl.constexpr, INDEXED: tl.constexpr):
-    """`a` comes before `b` in the row."""
+    """Returns the combined value and its index. `a` comes before `b` in the row, and so wins a tie."""
     value = COMBINE(a, b)
     if INDEXED:
         a_index = tl.where((a == value) | (a != a), a_index, b_index)
@@ -17,54 +21,55 @@ def combine(a, a_index, b, b_index, COMBINE: tl.constexpr, INDEXED: tl.constexpr
 
 
 @triton.jit
-def _in_pairs(values, COMBINE: tl.constexpr):
+def _tree(values, COMBINE: tl.constexpr):
+    """Reduces each row of a 2-D tile as a tree: neighbours first, then neighbours of those."""
     if values.shape[1] == 1:
         return tl.reshape(values, (values.shape[0],))
     else:
         pairs = tl.reshape(values, (values.shape[0], values.shape[1] // 2, 2))
         if INTERPRETED:
             left, right = tl.split(pairs)
-            return _in_pairs(COMBINE(left, right), COMBINE)
+            return _tree(COMBINE(left, right), COMBINE)
         else:
-            # The same as splitting, which takes ten times as long to compile.
-            return _in_pairs(reduce_axis(pairs, 2, COMBINE), COMBINE)
+            # This gives the same as `tl.split`, which takes ten times as long to compile.
+            return _tree(reduce_axis(pairs, 2, COMBINE), COMBINE)
 
 
 @triton.jit
 def sum_rows(values):
-    """In the fixed order, over the second of two dims."""
-    return _in_pairs(values, _add)
+    """Returns the sum of each row of a 2-D tile, in the fixed order."""
+    return _tree(values, _add)
 
 
 @triton.jit
-def _along_rows(values, COMBINE: tl.constexpr, ORDERED: tl.constexpr):
-    # The interpreter runs tl.reduce an element at a time.
+def _reduce_rows(values, COMBINE: tl.constexpr, ORDERED: tl.constexpr):
+    # The interpreter takes the tree too, because it runs `tl.reduce` one element at a time.
     if ORDERED or INTERPRETED:
-        return _in_pairs(values, COMBINE)
+        return _tree(values, COMBINE)
     else:
         return reduce_axis(values, 1, COMBINE)
 
 
 @triton.jit
 def reduce_tile(values, indices, COMBINE: tl.constexpr, ORDERED: tl.constexpr, INDEXED: tl.constexpr):
-    """Over the second of two dims."""
-    total = _along_rows(values, COMBINE, ORDERED)
+    """Returns the total of each row of a 2-D tile, and the least of `indices` at which that occurs."""
+    total = _reduce_rows(values, COMBINE, ORDERED)
     index = tl.zeros(total.shape, indices.dtype)
     if INDEXED:
-        hits = (values == total[:, None]) | (values != values)
-        never: tl.constexpr = 2 ** (indices.dtype.primitive_bitwidth - 1) - 1
-        index = _along_rows(tl.where(hits, indices, never), least, False)
+        is_extreme = (values == total[:, None]) | (values != values)
+        no_index: tl.constexpr = 2 ** (indices.dtype.primitive_bitwidth - 1) - 1
+        index = _reduce_rows(tl.where(is_extreme, indices, no_index), min_index, False)
     return total, index
 
 
 @triton.jit
 def load_unrolled(
     pointers,
-    step,
-    places,
-    left,
-    inside,
-    fill,
+    stride,
+    indices,
+    end,
+    mask,
+    padding,
     FIRST: tl.constexpr,
     COUNT: tl.constexpr,
     LIFT: tl.constexpr,
@@ -72,32 +77,42 @@ def load_unrolled(
     INDEXED: tl.constexpr,
     ACC: tl.constexpr,
 ):
-    """The tree over COUNT neighbours of each place, a load for each, so that it needs no shuffle."""
+    """Returns the tree over COUNT neighbouring elements for each pointer, and the index of their extreme.
+
+    `indices` are those of the elements at `pointers`, and the tree starts FIRST elements after them. Each
+    element has a load of its own, so the tree needs no shuffle. Elements from index `end` on, and those that
+    `mask` excludes, count as `padding`.
+    """
     if COUNT == 1:
-        values = LIFT(tl.load(pointers + FIRST * step, inside & (places < left - FIRST), fill), ACC)
-        return values, tl.broadcast_to(places + FIRST, values.shape)
+        values = LIFT(tl.load(pointers + FIRST * stride, mask & (indices < end - FIRST), padding), ACC)
+        return values, tl.broadcast_to(indices + FIRST, values.shape)
     else:
         HALF: tl.constexpr = COUNT // 2
         a, a_index = load_unrolled(
-            pointers, step, places, left, inside, fill, FIRST, HALF, LIFT, COMBINE, INDEXED, ACC
+            pointers, stride, indices, end, mask, padding, FIRST, HALF, LIFT, COMBINE, INDEXED, ACC
         )
         b, b_index = load_unrolled(
-            pointers, step, places, left, inside, fill, FIRST + HALF, HALF, LIFT, COMBINE, INDEXED, ACC
+            pointers, stride, indices, end, mask, padding, FIRST + HALF, HALF, LIFT, COMBINE, INDEXED, ACC
         )
         return combine(a, a_index, b, b_index, COMBINE, INDEXED)
 
 
 @triton.jit
-def store_result(pointers, total, index, length, inside, FINISH: tl.constexpr, INDEXED: tl.constexpr):
+def store_result(pointers, total, index, length, mask, FINISH: tl.constexpr, INDEXED: tl.constexpr):
+    """Stores the results of rows of `length` elements: their indices, or their finished, rounded totals."""
     if INDEXED:
-        tl.store(pointers, index, inside)
+        tl.store(pointers, index, mask)
     else:
-        tl.store(pointers, narrow(FINISH(total, length), pointers.dtype.element_ty), inside)
+        tl.store(pointers, narrow(FINISH(total, length), pointers.dtype.element_ty), mask)
+
+
+# A stack builds a tree one leaf at a time, as a binary counter counts. It is a tuple. If bit i of the number
+# of leaves so far is set, entry i holds a finished subtree of 2^i leaves.
 
 
 @triton.jit
 def empty_stack(like, LEVELS: tl.constexpr):
-    """For a tree that is built a leaf at a time. Level i holds a finished subtree of 2^i leaves."""
+    """Returns a stack for fewer than 2^LEVELS leaves, which have the shape and dtype of `like`."""
     stack = ()
     for _ in tl.static_range(LEVELS):
         stack += (like,)
@@ -106,7 +121,7 @@ def empty_stack(like, LEVELS: tl.constexpr):
 
 @triton.jit
 def push(stack, leaf, leaves, COMBINE: tl.constexpr):
-    """`leaves` is how many came before."""
+    """Returns the stack with one more leaf. `leaves` is the number that it held before."""
     pushed = ()
     for level in tl.static_range(len(stack)):
         pushed += (tl.where(leaves % (2 << level) == (1 << level) - 1, leaf, stack[level]),)
@@ -116,7 +131,7 @@ def push(stack, leaf, leaves, COMBINE: tl.constexpr):
 
 @triton.jit
 def onto_stack(stack, last, leaves, COMBINE: tl.constexpr):
-    """The tree over the leaves so far, and then `last`."""
+    """Returns the tree over the stack's `leaves` leaves followed by `last`. The stack is not changed."""
     for level in tl.static_range(len(stack)):
         last = tl.where((leaves >> level) % 2 == 1, COMBINE(stack[level], last), last)
     return last

@@ -1,4 +1,4 @@
-"""An add as its kernels see it: a dtype, and a layout collapsed to a few dims."""
+"""An add as a backend sees it: one dtype, and a layout that is collapsed to at most four dims."""
 
 from __future__ import annotations
 
@@ -12,10 +12,14 @@ import torch
 from torch_reduce_ops._core.geometry import VECTOR_BYTES, Dim, collapse
 
 ADD_RANK = 4
+_SHORTEST_TRANSPOSED_SIDE = 16
 
 
 class AddGeometry(NamedTuple):
-    """Sizes and each operand's strides, from `out`'s fastest dim. Unused dims have size 1, stride 0."""
+    """The sizes and each operand's strides, from the fastest dim of `out` on.
+
+    There are always ADD_RANK dims. An unused one has size 1 and strides of 0.
+    """
 
     sizes: tuple[int, ...]
     left_strides: tuple[int, ...]
@@ -32,54 +36,58 @@ class AddGeometry(NamedTuple):
 
     @property
     def flat(self) -> bool:
+        """Whether all three operands are contiguous."""
         return self.rank == 1 and self.left_strides[0] == self.right_strides[0] == self.out_strides[0] == 1
 
     @property
     def transposed(self) -> bool:
-        """Whether `right` is fastest along dim 1, so that square tiles pay."""
-        return min(self.sizes[:2]) >= 16 and 0 < self.right_strides[1] < self.right_strides[0]
+        """Whether `right` is fastest along dim 1, and both dims are long enough for square tiles to pay."""
+        is_large = min(self.sizes[:2]) >= _SHORTEST_TRANSPOSED_SIDE
+        return is_large and 0 < self.right_strides[1] < self.right_strides[0]
 
     @property
     def strides(self) -> tuple[tuple[int, ...], ...]:
-        return self[1:]
+        return self.left_strides, self.right_strides, self.out_strides
 
 
-def _fastest(dims: Sequence[Dim], operand: int) -> int:
-    moving = [(dim[operand], index) for index, dim in enumerate(dims) if dim[operand]]
-    return min(moving)[1] if moving and dims[0][operand] else 0
+def _fastest_dim(strides: Sequence[int]) -> int:
+    """Returns the dim with an input's smallest stride other than 0, or 0 if it is broadcast along dim 0."""
+    return strides.index(min(stride for stride in strides if stride)) if strides[0] else 0
 
 
 def add_geometry(dims: Sequence[Dim]) -> tuple[AddGeometry, bool] | None:
-    """The geometry, and whether it swaps the inputs. None if the layout has too many dims.
+    """Returns the collapsed layout and whether it swaps the inputs, or None if too many dims are left.
 
-    `dims` has left, right and out strides. An input that lies across `out` becomes `right`, with its
-    fastest dim second.
+    Each of `dims` is (size, left stride, right stride, out stride). If an input is transposed against `out`,
+    it becomes `right`, and its fastest dim becomes dim 1.
     """
-    dims = collapse(sorted(dims, key=lambda dim: dim[3], reverse=True))[::-1]
-    if not dims:
-        dims.append((1, 1, 1, 1))
+    dims = collapse(sorted(dims, key=lambda dim: dim[-1], reverse=True))[::-1] or [(1, 1, 1, 1)]
     if len(dims) > ADD_RANK:
         return None
-    swapped = _fastest(dims, 1) > 0 and _fastest(dims, 2) == 0
-    if across := _fastest(dims, 1 if swapped else 2):
-        dims.insert(1, dims.pop(across))
-    sizes, left, right, out = zip(*dims, *[(1, 0, 0, 0)] * (ADD_RANK - len(dims)), strict=True)
-    return AddGeometry(sizes, *((right, left) if swapped else (left, right)), out), swapped
+    dims += [(1, 0, 0, 0)] * (ADD_RANK - len(dims))
+    _, left, right, _ = zip(*dims, strict=True)
+    swaps_inputs = _fastest_dim(left) > 0 and _fastest_dim(right) == 0
+    if transposed_dim := _fastest_dim(left if swaps_inputs else right):
+        dims.insert(1, dims.pop(transposed_dim))
+    sizes, left, right, out = zip(*dims, strict=True)
+    geometry = AddGeometry(sizes, right, left, out) if swaps_inputs else AddGeometry(sizes, left, right, out)
+    return geometry, swaps_inputs
 
 
 @dataclass(frozen=True)
 class AddProblem:
+    """An add of at least one element. Its buffers are "left", "right" and "out", which all have `dtype`."""
+
     device: torch.device
     dtype: torch.dtype
     geometry: AddGeometry
-    misalignments: tuple[int, int, int]
+    misalignments: tuple[int, int, int]  # Each buffer's address modulo VECTOR_BYTES.
 
     @property
     def in_vectors(self) -> bool:
-        """Whether every operand moves in aligned vectors along the fastest dim, or is broadcast along it."""
-        g, per_vector = self.geometry, VECTOR_BYTES // self.dtype.itemsize
-        return (g.flat or g.sizes[0] % per_vector == 0) and all(
-            strides[0] == 0
-            or (strides[0] == 1 and not offset and not any(s % per_vector for s in strides[1:]))
-            for strides, offset in zip(g.strides, self.misalignments, strict=True)
-        )
+        """Whether each operand can be moved in aligned vectors along dim 0, or is broadcast along it."""
+        width = VECTOR_BYTES // self.dtype.itemsize
+        for (stride, *others), misalignment in zip(self.geometry.strides, self.misalignments, strict=True):
+            if stride != 0 and (stride != 1 or misalignment or any(other % width for other in others)):
+                return False
+        return self.geometry.flat or self.geometry.sizes[0] % width == 0

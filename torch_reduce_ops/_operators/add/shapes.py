@@ -1,4 +1,7 @@
-"""The shape, strides and dtype of an add's result, by torch's rules. Sizes may be symbolic."""
+"""The shape, strides, dtype and device of an add's result, which are those that `torch.add` would give.
+
+Sizes may be symbolic. `known` is true only of a condition that holds for all their values.
+"""
 
 from __future__ import annotations
 
@@ -12,12 +15,15 @@ from torch_reduce_ops._core.geometry import dense_strides
 from torch_reduce_ops._core.operand import Operand, broadcast_shapes
 from torch_reduce_ops._core.torch_private.compiler import known
 
+_CHANNELS_LAST = 1, 3, 2, 0  # The dims of NCHW, fastest first.
 
-def _dim_order(shape: Sequence[int], operands: Sequence[Sequence[int]]) -> list[int]:
-    """Fastest first, by torch's rule: the first operand with a view on two dims orders them."""
 
-    def slower(a: int, b: int) -> bool | None:
-        for strides in operands:
+def _dim_order(shape: Sequence[int], strides_of_inputs: Sequence[Sequence[int]]) -> list[int]:
+    """Returns the result's dims, fastest first, by the insertion sort of torch's TensorIterator."""
+
+    def is_slower(a: int, b: int) -> bool | None:
+        """The first input that tells the two dims apart decides. None means that no input does."""
+        for strides in strides_of_inputs:
             if known(strides[a] == 0) or known(strides[b] == 0):
                 continue
             if known(strides[a] < strides[b]):
@@ -30,41 +36,42 @@ def _dim_order(shape: Sequence[int], operands: Sequence[Sequence[int]]) -> list[
     for start in range(1, len(order)):
         moving = start
         for other in reversed(range(start)):
-            verdict = slower(order[other], order[moving])
-            if verdict:
+            slower = is_slower(order[other], order[moving])
+            if slower:
                 order[other], order[moving] = order[moving], order[other]
                 moving = other
-            elif verdict is not None:
+            elif slower is not None:
                 break
     return order
 
 
-def _add_strides(shape: Sequence[int], left: Operand, right: Operand) -> tuple[int, ...]:
+def _known_equal(first: Sequence[int], second: Sequence[int]) -> bool:
+    return len(first) == len(second) and all(known(a == b) for a, b in zip(first, second, strict=True))
+
+
+def _result_strides(shape: Sequence[int], left: Operand, right: Operand) -> tuple[int, ...]:
+    """Returns torch's strides. Its special cases for inputs of one shape show in dims of size 0 or 1."""
     row_major = list(reversed(range(len(shape))))
     not_empty: list[Any] = [torch.sym_max(size, 1) for size in shape]
-    same_shape = len(left.shape) == len(right.shape) and all(
-        known(a == b) for a, b in zip(left.shape, right.shape, strict=True)
-    )
-    if same_shape:
-        if any(known(size == 0) for size in shape) or (
-            left.dense_in(row_major) and right.dense_in(row_major)
-        ):
+    if _known_equal(left.shape, right.shape):
+        is_empty = any(known(size == 0) for size in shape)
+        if is_empty or (left.dense_in(row_major) and right.dense_in(row_major)):
             return dense_strides(not_empty, row_major)
-        channels_last = [1, 3, 2, 0]
-        if len(shape) == 4 and left.dense_in(channels_last) and right.dense_in(channels_last):
-            return dense_strides(shape, channels_last)
-        if all(known(a == b) for a, b in zip(left.strides, right.strides, strict=True)):
-            moving = [dim for dim in row_major if not known(shape[dim] == 1)]
-            order = _dim_order([shape[dim] for dim in moving], [[left.strides[dim] for dim in moving]])
-            if left.dense_in([moving[each] for each in order]):
+        if len(shape) == 4 and left.dense_in(_CHANNELS_LAST) and right.dense_in(_CHANNELS_LAST):
+            return dense_strides(shape, _CHANNELS_LAST)
+        if _known_equal(left.strides, right.strides):
+            long_dims = [dim for dim in row_major if not known(shape[dim] == 1)]
+            order = _dim_order([shape[dim] for dim in long_dims], [[left.strides[dim] for dim in long_dims]])
+            if left.dense_in([long_dims[position] for position in order]):
                 return tuple(left.strides)
     order = _dim_order(shape, [left.strides_as(shape), right.strides_as(shape)])
     return dense_strides(not_empty if order == row_major else shape, order)
 
 
 def add_dtype(left: Operand, right: Operand) -> torch.dtype:
-    for operand in (left, right):
-        check_dtype("add", operand.dtype, INTEGERS + FLOATS)
+    """Checks the inputs' dtypes, and returns the one that they promote to."""
+    for input in (left, right):
+        check_dtype("add", input.dtype, INTEGERS + FLOATS)
     if bool(left.shape) == bool(right.shape):
         return torch.promote_types(left.dtype, right.dtype)
     # A 0-d tensor decides only if it is a float and the other is not.
@@ -73,12 +80,15 @@ def add_dtype(left: Operand, right: Operand) -> torch.dtype:
 
 
 def add_result(left: Operand, right: Operand) -> Operand:
+    """Checks the inputs, and returns the result's layout. A 0-d CPU tensor goes with any device."""
     dtype = add_dtype(left, right)
-    devices = {each.device for each in (left, right) if each.shape or each.device.type != "cpu"}
+    devices = {input.device for input in (left, right) if input.shape or input.device.type != "cpu"}
     if len(devices) > 1:
         raise RuntimeError(
             "redux::add: Expected all tensors to be on the same device, "
             f"but found at least two devices, {left.device} and {right.device}"
         )
     shape = broadcast_shapes("add", left.shape, right.shape)
-    return Operand(shape, _add_strides(shape, left, right), dtype, devices.pop() if devices else left.device)
+    return Operand(
+        shape, _result_strides(shape, left, right), dtype, devices.pop() if devices else left.device
+    )

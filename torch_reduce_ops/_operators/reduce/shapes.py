@@ -11,26 +11,30 @@ from torch_reduce_ops._core.torch_private.compiler import known
 
 from ..reductions import Reduction, Result
 
+_EXTREMES = Combine.MAX, Combine.MIN, Combine.ARGMAX, Combine.ARGMIN
+
 
 def reduced_dims(reduction: Reduction, rank: int, dim: Dims) -> tuple[int, ...]:
-    given = () if dim is None else dim if isinstance(dim, Sequence) else (dim,)
-    everything = not given and (dim is None or reduction.result is not Result.TRUTH)
-    return wrap_dims(reduction.name, rank, range(rank) if everything else given)
+    """Checks the argument `dim`, and returns the dims that it names, ascending and not negative.
+
+    As in torch, an empty list means all dims, except for `any` and `all`, where it means none.
+    """
+    named = () if dim is None else dim if isinstance(dim, Sequence) else (dim,)
+    means_all = not named and (dim is None or reduction.result is not Result.TRUTH)
+    return wrap_dims(reduction.name, rank, range(rank) if means_all else named)
 
 
-def _check_not_empty(reduction: Reduction, shape: Sequence[int], dims: Sequence[int], dim: Dims) -> None:
-    empty = [each for each in dims if known(shape[each] == 0)]
-    if not empty:
-        return
+def _error_for_an_empty_extreme(reduction: Reduction, dim: Dims, empty_dim: int) -> Exception:
+    """Returns the error that torch raises for a maximum or a minimum of no elements."""
     op = f"redux::{reduction.name}"
     if reduction.takes_ord:
-        raise RuntimeError(
-            f"{op}: cannot compute the inf norm over the empty dim {empty[0]}: it has no identity"
+        return RuntimeError(
+            f"{op}: cannot compute the inf norm over the empty dim {empty_dim}: it has no identity"
         )
     if dim is None or (isinstance(dim, Sequence) and not dim):
         error = IndexError if reduction.result is Result.INDEX else RuntimeError
-        raise error(f"{op}: Expected reduction dim to be specified for input.numel() == 0")
-    raise IndexError(f"{op}: Expected reduction dim {empty[0]} to have non-zero size")
+        return error(f"{op}: Expected reduction dim to be specified for input.numel() == 0")
+    return IndexError(f"{op}: Expected reduction dim {empty_dim} to have non-zero size")
 
 
 class ReducedShape(NamedTuple):
@@ -41,7 +45,10 @@ class ReducedShape(NamedTuple):
 def reduced_shape(
     reduction: Reduction, shape: Sequence[int], dim: Dims, keepdim: bool, ord: float
 ) -> ReducedShape:
+    """Checks a call on an input of this shape, and returns the reduced dims and the result's shape."""
     dims = reduced_dims(reduction, len(shape), dim)
-    if reduction.steps(ord)[1] in (Combine.MAX, Combine.MIN, Combine.ARGMAX, Combine.ARGMIN):
-        _check_not_empty(reduction, shape, dims, dim)
+    _, combine, _ = reduction.steps(ord)
+    for reduced_dim in dims:
+        if combine in _EXTREMES and known(shape[reduced_dim] == 0):
+            raise _error_for_an_empty_extreme(reduction, dim, reduced_dim)
     return ReducedShape(dims, kept_shape(shape, dims, keepdim))

@@ -15,7 +15,7 @@ from . import tuning
 from .kernel import add_kernel
 
 
-def _contiguous_dim(strides: Sequence[int]) -> int:
+def _dense_dim(strides: Sequence[int]) -> int:
     """Returns which of a tile's two dims has a stride of 1, or -1 if neither has."""
     return strides.index(1) if 1 in strides[:2] else -1
 
@@ -24,7 +24,7 @@ def _elements_per_load(problem: AddProblem) -> int:
     """Returns the elements of a vector if each operand can be read in aligned vectors, and otherwise 1."""
     vector = VECTOR_BYTES // problem.dtype.itemsize
     for strides in problem.geometry.strides:
-        if any(stride % vector for dim, stride in enumerate(strides) if dim != _contiguous_dim(strides)):
+        if any(stride % vector for dim, stride in enumerate(strides) if dim != _dense_dim(strides)):
             return 1
     return 1 if any(problem.misalignments) else vector
 
@@ -42,11 +42,11 @@ def plan_launch(problem: AddProblem, architecture: int) -> Launch:
         ("PDL", has_pdl(architecture)),
         ("TILE0", tile0),
         ("TILE1", tile1),
-        ("LEFT_FASTEST", _contiguous_dim(geometry.left_strides)),
-        ("RIGHT_FASTEST", _contiguous_dim(geometry.right_strides)),
-        ("OUT_FASTEST", _contiguous_dim(geometry.out_strides)),
+        ("LEFT_DENSE_DIM", _dense_dim(geometry.left_strides)),
+        ("RIGHT_DENSE_DIM", _dense_dim(geometry.right_strides)),
+        ("OUT_DENSE_DIM", _dense_dim(geometry.out_strides)),
         ("VECTOR", vector),
-        ("WHOLE_VECTORS", geometry.rank > 1 and size0 % vector == 0),
+        ("SIZE0_IN_VECTORS", geometry.rank > 1 and size0 % vector == 0),
     )
     pointer = Pointer(problem.dtype, vector * problem.dtype.itemsize)
     warps = tuning.TRANSPOSED_WARPS if geometry.transposed else tuning.WARPS

@@ -1,4 +1,7 @@
-"""Elementwise addition over tiles of the two fastest dims."""
+"""The Triton kernel for `add`. A program adds one tile of TILE1 x TILE0 elements of the two fastest dims.
+
+The operands have four dims, numbered from the fastest of `out` (AddGeometry in ../problem.py).
+"""
 
 # mypy: disable-error-code="no-untyped-def"
 import triton
@@ -9,21 +12,22 @@ from torch_reduce_ops._backends.triton.reducers import narrow, widen
 
 
 @triton.jit
-def _tile_of(base, place, s0, s1, s2, s3, FASTEST: tl.constexpr, VECTOR: tl.constexpr):
-    """The stride of dim FASTEST is 1 and the others are multiples of VECTOR; -1 if no such dim."""
-    i0, i1, i2, i3 = place
-    s0 = 1 if FASTEST == 0 else s0 // VECTOR * VECTOR
-    s1 = 1 if FASTEST == 1 else s1 // VECTOR * VECTOR
-    return base + (i2 * (s2 // VECTOR * VECTOR) + i3 * (s3 // VECTOR * VECTOR) + i1 * s1 + i0 * s0)
+def _tile_pointers(base, index, strides, DENSE_DIM: tl.constexpr, VECTOR: tl.constexpr):
+    """Returns one operand's pointers. Rounding changes no stride, but shows how wide a load may be."""
+    index0, index1, index2, index3 = index
+    stride0 = 1 if DENSE_DIM == 0 else strides[0] // VECTOR * VECTOR
+    stride1 = 1 if DENSE_DIM == 1 else strides[1] // VECTOR * VECTOR
+    batch_offset = index2 * (strides[2] // VECTOR * VECTOR) + index3 * (strides[3] // VECTOR * VECTOR)
+    return base + (batch_offset + index1 * stride1 + index0 * stride0)
 
 
 @triton.jit
-def _add_tile(left, right, out, inside):
-    a, b = tl.load(left, inside), tl.load(right, inside)
+def _add_tile(left, right, out, mask):
+    a, b = tl.load(left, mask), tl.load(right, mask)
     if a.dtype.is_floating() and a.dtype.primitive_bitwidth == 16:
-        tl.store(out, narrow(widen(a, tl.float32) + widen(b, tl.float32), a.dtype), inside)
+        tl.store(out, narrow(widen(a, tl.float32) + widen(b, tl.float32), a.dtype), mask)
     else:
-        tl.store(out, a + b, inside)
+        tl.store(out, a + b, mask)
 
 
 @triton.jit
@@ -34,7 +38,7 @@ def add_kernel(
     size0,
     size1,
     size2,
-    left0,
+    left0,  # From here on are each operand's strides in the four dims.
     left1,
     left2,
     left3,
@@ -49,28 +53,25 @@ def add_kernel(
     PDL: tl.constexpr,
     TILE0: tl.constexpr,
     TILE1: tl.constexpr,
-    LEFT_FASTEST: tl.constexpr,
-    RIGHT_FASTEST: tl.constexpr,
-    OUT_FASTEST: tl.constexpr,
-    VECTOR: tl.constexpr,
-    WHOLE_VECTORS: tl.constexpr,
+    LEFT_DENSE_DIM: tl.constexpr,  # Which of dims 0 and 1 has a stride of 1, or -1 if neither has.
+    RIGHT_DENSE_DIM: tl.constexpr,
+    OUT_DENSE_DIM: tl.constexpr,
+    VECTOR: tl.constexpr,  # The elements of one load. All other strides are multiples of it.
+    SIZE0_IN_VECTORS: tl.constexpr,  # Whether `size0` is a multiple of it too.
 ):
     program = tl.program_id(0)
     tiles0, tiles1 = tl.cast(tl.cdiv(size0, TILE0), tl.int32), tl.cast(tl.cdiv(size1, TILE1), tl.int32)
-    first0, first1 = (
-        (program % tiles0).to(tl.int64) * TILE0,
-        (program // tiles0 % tiles1).to(tl.int64) * TILE1,
-    )
-    batch, batches = program // tiles0 // tiles1, tl.cast(size2, tl.int32)
-    i0, i1 = first0 + tl.arange(0, TILE0)[None, :], first1 + tl.arange(0, TILE1)[:, None]
-    place = (i0, i1, (batch % batches).to(tl.int64), (batch // batches).to(tl.int64))
-    lefts = _tile_of(left, place, left0, left1, left2, left3, LEFT_FASTEST, VECTOR)
-    rights = _tile_of(right, place, right0, right1, right2, right3, RIGHT_FASTEST, VECTOR)
-    outs = _tile_of(out, place, out0, out1, out2, out3, OUT_FASTEST, VECTOR)
+    start0 = (program % tiles0).to(tl.int64) * TILE0
+    start1 = (program // tiles0 % tiles1).to(tl.int64) * TILE1
+    batch, size2 = program // tiles0 // tiles1, tl.cast(size2, tl.int32)
+    index0, index1 = start0 + tl.arange(0, TILE0)[None, :], start1 + tl.arange(0, TILE1)[:, None]
+    index = (index0, index1, (batch % size2).to(tl.int64), (batch // size2).to(tl.int64))
+    left = _tile_pointers(left, index, (left0, left1, left2, left3), LEFT_DENSE_DIM, VECTOR)
+    right = _tile_pointers(right, index, (right0, right1, right2, right3), RIGHT_DENSE_DIM, VECTOR)
+    out = _tile_pointers(out, index, (out0, out1, out2, out3), OUT_DENSE_DIM, VECTOR)
     begin_launch(0, PDL)
-    if (first0 + TILE0 <= size0) & (first1 + TILE1 <= size1):
-        _add_tile(lefts, rights, outs, None)
+    if (start0 + TILE0 <= size0) & (start1 + TILE1 <= size1):
+        _add_tile(left, right, out, None)
     else:
-        _add_tile(
-            lefts, rights, outs, (i0 < (size0 // VECTOR * VECTOR if WHOLE_VECTORS else size0)) & (i1 < size1)
-        )
+        end0 = size0 // VECTOR * VECTOR if SIZE0_IN_VECTORS else size0
+        _add_tile(left, right, out, (index0 < end0) & (index1 < size1))

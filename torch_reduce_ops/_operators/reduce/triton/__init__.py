@@ -52,8 +52,8 @@ def _variants(
         "LOOPED": strategy.looped,
         "ALONG": strategy.along,
         "ACROSS": strategy.across,
-        "OUTERS": geometry.outer > 1,
-        "RUNS": geometry.runs > 1,
+        "HAS_OUTER": geometry.outer > 1,
+        "HAS_RUNS": geometry.runs > 1,
         "DENSE_OUT": geometry.rows == 1
         or (geometry.out_inner_stride == 1 and geometry.out_outer_stride in (0, geometry.inner)),
     }

@@ -1,4 +1,11 @@
-"""Combines the partials of each row: the tree within a chunk, then the chunks from left to right."""
+"""The Triton kernel that combines the partials of each row (../splits.py). One warp takes one row.
+
+For an ordered recipe, each lane makes the tree over the splits of one chunk. All lanes then combine those
+totals from left to right, so each holds the same running total. Any other recipe takes its partials in tiles.
+
+A launch that stops short of the row's end leaves the running total in its last partial, and the next launch
+starts from that.
+"""
 
 # mypy: disable-error-code="no-untyped-def, assignment"
 import triton
@@ -14,43 +21,34 @@ _UNORDERED_TILE = tl.constexpr(512)
 
 @triton.jit
 def _load_chunks(
-    partials, first, end, fill, COMBINE: tl.constexpr, PER_CHUNK: tl.constexpr, TILES: tl.constexpr
+    partials, first, end, identity, COMBINE: tl.constexpr, PER_CHUNK: tl.constexpr, TILES: tl.constexpr
 ):
-    """A tuple of TILES tiles, each with a chunk's total in every lane."""
-    places = tl.arange(0, _LANES) * PER_CHUNK
+    """Returns a tuple of TILES tiles from split `first` on. Each lane of a tile has one chunk's total."""
+    ACC: tl.constexpr = identity.dtype
+    positions = tl.arange(0, _LANES) * PER_CHUNK
     tiles = ()
     for tile in tl.static_range(TILES):
         start = first + tile * _LANES * PER_CHUNK
-        left = tl.maximum(tl.minimum(end - start, _LANES * PER_CHUNK), 0).to(tl.int32)
+        remaining = tl.maximum(tl.minimum(end - start, _LANES * PER_CHUNK), 0).to(tl.int32)
+        pointers = partials + start + positions
         totals, _ = load_unrolled(
-            partials + start + places,
-            1,
-            places,
-            left,
-            True,
-            fill,
-            0,
-            PER_CHUNK,
-            widen,
-            COMBINE,
-            False,
-            fill.dtype,
+            pointers, 1, positions, remaining, True, identity, 0, PER_CHUNK, widen, COMBINE, False, ACC
         )
-        tiles = tiles + (totals,)  # noqa: RUF005  (Triton cannot unpack into a tuple)
+        tiles += (totals,)
     return tiles
 
 
 @triton.jit
 def fold_kernel(
     out,
-    partials,
-    partial_indices,
+    partials,  # A contiguous [row][split] of accumulators.
+    partial_indices,  # The same for the indices of argmax and argmin.
     inner,
     length,
     out_outer_stride,
     out_inner_stride,
     splits,
-    first,
+    first,  # This launch takes the splits from `first` up to `end`.
     end,
     COMBINE: tl.constexpr,
     FINISH: tl.constexpr,
@@ -58,52 +56,47 @@ def fold_kernel(
     INDEXED: tl.constexpr,
     IDENTITY: tl.constexpr,
     PDL: tl.constexpr,
-    PER_CHUNK: tl.constexpr,
-    TILES: tl.constexpr,
+    PER_CHUNK: tl.constexpr,  # The splits in a chunk.
+    TILES: tl.constexpr,  # How many tiles of 32 chunks are loaded ahead.
 ):
-    """One warp folds a row's splits [first, end).
-
-    A launch that stops short of the row's end leaves the running total in its last partial, for the
-    next to start from.
-    """
     ACC: tl.constexpr = partials.dtype.element_ty
     row = tl.program_id(0).to(tl.int64)
     partials += row * splits
-    fill = tl.full((1,), IDENTITY, ACC)
+    identity = tl.full((1,), IDENTITY, ACC)
     start = tl.cast(first, tl.int64)
     begin_fold(PDL)
 
     if ORDERED:
-        lanes = tl.zeros((_LANES,), tl.int32)
-        total = tl.load(partials + start - 1 + lanes, start + lanes > 0, fill)
-        index = lanes
-        tiles = _load_chunks(partials, start, end, fill, COMBINE, PER_CHUNK, TILES)
+        zeros = tl.zeros((_LANES,), tl.int32)  # Adding this gives a scalar the shape of `total`.
+        total = tl.load(partials + start - 1 + zeros, start + zeros > 0, identity)
+        index = zeros
+        tiles = _load_chunks(partials, start, end, identity, COMBINE, PER_CHUNK, TILES)
         while start < end:
             start += TILES * _LANES * PER_CHUNK
             # This is the one serial step of a long sum, so the next values are fetched meanwhile.
-            next_tiles = _load_chunks(partials, start, end, fill, COMBINE, PER_CHUNK, TILES)
-            if length > 0:  # Always so. The branch keeps the compiler from putting the loads off.
+            next_tiles = _load_chunks(partials, start, end, identity, COMBINE, PER_CHUNK, TILES)
+            if length > 0:  # This is always true. The branch keeps the compiler from delaying the loads.
                 for tile in tl.static_range(TILES):
                     for lane in tl.static_range(_LANES):
-                        total = COMBINE(total, tl.gather(tiles[tile], lanes + lane, 0))
+                        total = COMBINE(total, tl.gather(tiles[tile], zeros + lane, 0))
             tiles = next_tiles
     else:
-        lanes = tl.zeros((1,), tl.int32)
-        total = fill
+        zeros = tl.zeros((1,), tl.int32)
+        total = identity
         index = tl.zeros((1,), tl.int64)
         while start < end:
-            places = start + tl.arange(0, _UNORDERED_TILE)[None, :]
-            values = tl.load(partials + places, places < end, fill[None, :])
+            split = start + tl.arange(0, _UNORDERED_TILE)[None, :]
+            values = tl.load(partials + split, split < end, identity[None, :])
             indices = (
-                tl.load(partial_indices + row * splits + places, places < end, length) if INDEXED else places
+                tl.load(partial_indices + row * splits + split, split < end, length) if INDEXED else split
             )
-            subtree, place = reduce_tile(values, indices, COMBINE, False, INDEXED)
-            total, index = combine(total, index, subtree, place, COMBINE, INDEXED)
+            tile_total, tile_index = reduce_tile(values, indices, COMBINE, False, INDEXED)
+            total, index = combine(total, index, tile_total, tile_index, COMBINE, INDEXED)
             start += _UNORDERED_TILE
 
-    first_lane = tl.arange(0, lanes.shape[0]) == 0
+    first_lane = tl.arange(0, zeros.shape[0]) == 0
     if end < splits:
-        tl.store(partials + end - 1 + lanes, total, first_lane)
+        tl.store(partials + end - 1 + zeros, total, first_lane)
     else:
         offset = row // inner * out_outer_stride + row % inner * out_inner_stride
-        store_result(out + offset + lanes, total, index, length, first_lane, FINISH, INDEXED)
+        store_result(out + offset + zeros, total, index, length, first_lane, FINISH, INDEXED)

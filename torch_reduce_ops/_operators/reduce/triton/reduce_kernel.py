@@ -1,4 +1,9 @@
-"""The one kernel that reads a reduction's input. Its compile-time arguments make each strategy."""
+"""The one Triton kernel that reads a reduction's input. strategies.py chooses its compile-time arguments.
+
+A program reduces one split of ROWS rows. It reads them a span at a time, as a tile of ROWS x WIDTH positions
+that each stand for UNROLL neighbouring elements. If a row has only one split, the program writes its result.
+Otherwise it writes a partial, for fold_kernel.py.
+"""
 
 # mypy: disable-error-code="no-untyped-def"
 import triton
@@ -14,11 +19,8 @@ _CHUNK = tl.constexpr(CHUNK)
 
 @triton.jit
 def _reduce_span(
-    row_pointers,
-    inside,
-    start,
-    end,
     source,
+    start,
     LIFT: tl.constexpr,
     COMBINE: tl.constexpr,
     ORDERED: tl.constexpr,
@@ -26,31 +28,29 @@ def _reduce_span(
     ACC: tl.constexpr,
     WIDTH: tl.constexpr,
     UNROLL: tl.constexpr,
-    RUNS: tl.constexpr,
+    HAS_RUNS: tl.constexpr,
     FLAT: tl.constexpr,
 ):
-    step, run_length, run_stride, fill = source
-    places = tl.arange(0, WIDTH)[None, :] * UNROLL
-    if RUNS:
-        offsets = (start + places) // run_length * run_stride + (start + places) % run_length
+    """Returns each row's total over the span from element `start` on, and the index of its extreme."""
+    row_pointers, row_mask, end, stride, run_length, run_stride, padding = source
+    positions = tl.arange(0, WIDTH)[None, :] * UNROLL
+    if HAS_RUNS:
+        offsets = (start + positions) // run_length * run_stride + (start + positions) % run_length
     else:
-        offsets = (start + places) * step
-    left = tl.minimum(end - start, WIDTH * UNROLL).to(tl.int32)
-    pointers, inside = row_pointers[:, None] + offsets, inside[:, None]
+        offsets = (start + positions) * stride
+    remaining = tl.minimum(end - start, WIDTH * UNROLL).to(tl.int32)
+    pointers, mask = row_pointers[:, None] + offsets, row_mask[:, None]
     tile: tl.constexpr = pointers.shape
     if FLAT:
-        flat: tl.constexpr = tile[0] * tile[1]
-        pointers = tl.reshape(pointers, flat)
-        places, inside = (
-            tl.reshape(tl.broadcast_to(places, tile), flat),
-            tl.reshape(tl.broadcast_to(inside, tile), flat),
-        )
-        fill = tl.reshape(fill, (1,))
+        size: tl.constexpr = tile[0] * tile[1]
+        pointers = tl.reshape(pointers, size)
+        positions = tl.reshape(tl.broadcast_to(positions, tile), size)
+        mask = tl.reshape(tl.broadcast_to(mask, tile), size)
+        padding = tl.reshape(padding, (1,))
     values, indices = load_unrolled(
-        pointers, step, places, left, inside, fill, 0, UNROLL, LIFT, COMBINE, INDEXED, ACC
+        pointers, stride, positions, remaining, mask, padding, 0, UNROLL, LIFT, COMBINE, INDEXED, ACC
     )
-    values, indices = tl.reshape(values, tile), tl.reshape(indices, tile)
-    total, index = reduce_tile(values, indices, COMBINE, ORDERED, INDEXED)
+    total, index = reduce_tile(tl.reshape(values, tile), tl.reshape(indices, tile), COMBINE, ORDERED, INDEXED)
     return total, start + index
 
 
@@ -58,10 +58,10 @@ def _reduce_span(
 def reduce_kernel(
     input,
     out,
-    partials,
-    partial_indices,
+    partials,  # A contiguous [row][split] of accumulators.
+    partial_indices,  # The same for the indices of argmax and argmin.
     rows,
-    inner,
+    inner,  # From here to `run_stride` are the fields of a Geometry (../problem.py).
     length,
     outer_stride,
     inner_stride,
@@ -72,7 +72,7 @@ def reduce_kernel(
     run_stride,
     split_length,
     splits,
-    first_split,
+    first_split,  # Of this launch's phase (../splits.py).
     LIFT: tl.constexpr,
     COMBINE: tl.constexpr,
     FINISH: tl.constexpr,
@@ -83,18 +83,13 @@ def reduce_kernel(
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     UNROLL: tl.constexpr,
-    LOOPED: tl.constexpr,
-    ALONG: tl.constexpr,
-    ACROSS: tl.constexpr,
-    OUTERS: tl.constexpr,
-    RUNS: tl.constexpr,
-    DENSE_OUT: tl.constexpr,
+    LOOPED: tl.constexpr,  # Whether a split may be longer than a span.
+    ALONG: tl.constexpr,  # If rows are contiguous, what their sizes and strides are multiples of; else 0.
+    ACROSS: tl.constexpr,  # The same, if memory is contiguous from each row to the next.
+    HAS_OUTER: tl.constexpr,  # Whether there are two kept dims.
+    HAS_RUNS: tl.constexpr,  # Whether a row is made of several contiguous runs.
+    DENSE_OUT: tl.constexpr,  # Whether the result of row r goes to out[r].
 ):
-    """A program takes one split of ROWS rows, in spans of WIDTH threads that each take UNROLL.
-
-    If memory is contiguous along the rows or across them, ALONG or ACROSS is the number of elements
-    that sizes and strides are a multiple of; else it is 0.
-    """
     ACC: tl.constexpr = partials.dtype.element_ty
     ELEMENT: tl.constexpr = input.dtype.element_ty
     SPAN: tl.constexpr = WIDTH * UNROLL
@@ -116,91 +111,53 @@ def reduce_kernel(
     programs_per_split = tl.cast(tl.cdiv(rows, ROWS), tl.int32)
     split = (program // programs_per_split).to(tl.int64) + first_split
     row = (program % programs_per_split).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    inside = row < rows
-    if OUTERS:
+    row_mask = row < rows
+    if HAS_OUTER:
         row_pointers = input + (row // inner * outer_stride + row % inner * inner_stride)
     else:
         row_pointers = input + row * inner_stride
     start = split * split_length
     end = tl.minimum(start + split_length, length)
     total = tl.full((ROWS,), IDENTITY, ACC)
-    fill = narrow(tl.full((1, 1), IDENTITY, tl.float32 if ELEMENT.is_floating() else ACC), ELEMENT)
+    padding = narrow(tl.full((1, 1), IDENTITY, tl.float32 if ELEMENT.is_floating() else ACC), ELEMENT)
     if ELEMENT.is_int() and ELEMENT.primitive_bitwidth < 32:
-        # Adds zero. Triton packs a negative constant wrongly into the words of a masked vector load.
-        fill += tl.cast(length < 0, ELEMENT)
+        # Adding zero hides the constant. Triton packs a negative one wrongly for a masked vector load.
+        padding += tl.cast(length < 0, ELEMENT)
     index = tl.zeros((ROWS,), tl.int64) + start
-    source = (reduce_stride, run_length, run_stride, fill)
+    source = (row_pointers, row_mask, end, reduce_stride, run_length, run_stride, padding)
     begin_launch(first_split, PDL)
 
     if not LOOPED:
-        subtree, index = _reduce_span(
-            row_pointers,
-            inside,
-            start,
-            end,
-            source,
-            LIFT,
-            COMBINE,
-            ORDERED,
-            INDEXED,
-            ACC,
-            WIDTH,
-            UNROLL,
-            RUNS,
-            FLAT,
+        span_total, index = _reduce_span(
+            source, start, LIFT, COMBINE, ORDERED, INDEXED, ACC, WIDTH, UNROLL, HAS_RUNS, FLAT
         )
-        total = COMBINE(total, subtree) if ORDERED else subtree
+        total = COMBINE(total, span_total) if ORDERED else span_total
     elif ORDERED:
+        # The spans of a chunk are collected and combined as a tree. The chunks are then combined in turn.
         slots = tl.arange(0, _CHUNK // SPAN)[None, :]
         while start < end:
-            subtrees = tl.full((ROWS, _CHUNK // SPAN), IDENTITY, ACC)
+            span_totals = tl.full((ROWS, _CHUNK // SPAN), IDENTITY, ACC)
             slot = 0
             while (slot < _CHUNK // SPAN) & (start < end):
-                subtree, _ = _reduce_span(
-                    row_pointers,
-                    inside,
-                    start,
-                    end,
-                    source,
-                    LIFT,
-                    COMBINE,
-                    True,
-                    False,
-                    ACC,
-                    WIDTH,
-                    UNROLL,
-                    RUNS,
-                    FLAT,
+                span_total, _ = _reduce_span(
+                    source, start, LIFT, COMBINE, ORDERED, INDEXED, ACC, WIDTH, UNROLL, HAS_RUNS, FLAT
                 )
-                subtrees = tl.where(slots == slot, subtree[:, None], subtrees)
+                span_totals = tl.where(slots == slot, span_total[:, None], span_totals)
                 slot += 1
                 start += SPAN
-            total = COMBINE(total, reduce_tile(subtrees, slots, COMBINE, True, False)[0])
+            total = COMBINE(total, reduce_tile(span_totals, slots, COMBINE, ORDERED, INDEXED)[0])
     else:
         while start < end:
-            subtree, place = _reduce_span(
-                row_pointers,
-                inside,
-                start,
-                end,
-                source,
-                LIFT,
-                COMBINE,
-                False,
-                INDEXED,
-                ACC,
-                WIDTH,
-                UNROLL,
-                RUNS,
-                FLAT,
+            span_total, span_index = _reduce_span(
+                source, start, LIFT, COMBINE, ORDERED, INDEXED, ACC, WIDTH, UNROLL, HAS_RUNS, FLAT
             )
-            total, index = combine(total, index, subtree, place, COMBINE, INDEXED)
+            total, index = combine(total, index, span_total, span_index, COMBINE, INDEXED)
             start += SPAN
 
     if splits > 1:
-        tl.store(partials + row * splits + split, total, inside)
+        tl.store(partials + row * splits + split, total, row_mask)
         if INDEXED:
-            tl.store(partial_indices + row * splits + split, index, inside)
+            tl.store(partial_indices + row * splits + split, index, row_mask)
     else:
         offsets = row if DENSE_OUT else row // inner * out_outer_stride + row % inner * out_inner_stride
-        store_result(out + offsets, total, index, length, inside, FINISH, INDEXED)
+        store_result(out + offsets, total, index, length, row_mask, FINISH, INDEXED)
