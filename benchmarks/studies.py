@@ -1,4 +1,8 @@
-"""Studies that take a kernel apart, or set strategies against each other."""
+"""Studies that take a kernel apart, or set strategies against each other.
+
+Each returns a table of microseconds, by case and then by contender. The "floor" is the time that moving the
+case's bytes through memory takes by itself.
+"""
 
 from __future__ import annotations
 
@@ -29,11 +33,12 @@ Times = dict[str, dict[str, float]]
 
 
 def _rotation(case: Case, device: torch.device) -> list[torch.Tensor]:
+    """Returns enough copies of the case's input that taking them in turn defeats the cache."""
     return [case.inputs(device)[0] for _ in range(copies_to_rotate(case.input_bytes))]
 
 
 def naive_or_study(device: torch.device) -> Times:
-    """Where the naive OR kernels lose their time: each whole, only loading, and only writing."""
+    """Shows where the naive OR kernels lose time, by timing them in full, only loading, and only writing."""
     from .naive_kernels import KERNELS, launch, write_only
 
     times: Times = {}
@@ -42,18 +47,18 @@ def naive_or_study(device: torch.device) -> Times:
         inputs, ours = _rotation(case, device), contenders.ours(case, "auto")
         out = ours(inputs[0])
         row = times[case.name] = {"floor": floor_microseconds(case.input_bytes + out.nbytes, device)}
-        row["ours"] = gpu_microseconds([partial(ours, each) for each in inputs])
+        row["ours"] = gpu_microseconds([partial(ours, input) for input in inputs])
         for name, kernel in KERNELS.items():
-            whole, loading = (launch(kernel, inputs[0], out, stores) for stores in (True, False))
-            if len({len(re.findall(r"ld\.global", each.asm["ptx"])) for each in (whole, loading)}) != 1:
+            full, loads_only = (launch(kernel, inputs[0], out, stores) for stores in (True, False))
+            if len({len(re.findall(r"ld\.global", each.asm["ptx"])) for each in (full, loads_only)}) != 1:
                 raise RuntimeError(f"the compiler dropped loads of {name} when it had nothing to write")
             for label, stores in ((name, True), (f"{name}, loads only", False)):
                 row[label] = gpu_microseconds(
-                    [partial(launch, kernel, each, out.clone(), stores) for each in inputs], 5
+                    [partial(launch, kernel, input, out.clone(), stores) for input in inputs], 5
                 )
-            row[f"{name}, spilled registers"] = whole.n_spills
+            row[f"{name}, spilled registers"] = full.n_spills
         row["writes only"] = gpu_microseconds(
-            [partial(launch, write_only, each, out.clone()) for each in inputs]
+            [partial(launch, write_only, input, out.clone()) for input in inputs]
         )
     return times
 
@@ -63,7 +68,7 @@ def _run(program: Program, input: torch.Tensor, out: torch.Tensor) -> None:
 
 
 def triton_strategy_study(device: torch.device) -> Times:
-    """Each strategy of the Triton backend for rows, forced where it can run."""
+    """Times each of the Triton backend's strategies for rows, on every case that it can run."""
     from torch_reduce_ops._operators.reduce.triton import plan
     from torch_reduce_ops._operators.reduce.triton.strategies import Strategy
 
@@ -94,12 +99,12 @@ def triton_strategy_study(device: torch.device) -> Times:
             run(inputs[0], out)
             if not same_bits(out, expected):
                 raise RuntimeError(f"{strategy.name} gave a wrong result on {case.name}")
-            row[strategy.name] = gpu_microseconds([partial(run, each, out.clone()) for each in inputs])
+            row[strategy.name] = gpu_microseconds([partial(run, input, out.clone()) for input in inputs])
     return times
 
 
 def sharded_study(device: torch.device) -> Times:
-    """The second of eight ranks: its local step beside a plain sum, and the KiB that it sends a peer."""
+    """Times the local step of the second of eight ranks beside a plain sum, and gives the KiB that it sends."""
     times: Times = {}
     for text, start in itertools.product(("sum f32 1x[M]", "sum f32 64x[M]", "sum bf16 2048x[M]"), (0, 4321)):
         case = Case.parse(text)
@@ -115,8 +120,8 @@ def sharded_study(device: torch.device) -> Times:
             length=8 * length,
         )
         times[f"{text}, cut {'inside a chunk' if start else 'between chunks'}"] = {
-            "sum": gpu_microseconds([partial(contenders.ours(case, "auto"), each) for each in inputs]),
-            "local step": gpu_microseconds([partial(local, each) for each in inputs]),
+            "sum": gpu_microseconds([partial(contenders.ours(case, "auto"), input) for input in inputs]),
+            "local step": gpu_microseconds([partial(local, input) for input in inputs]),
             "KiB sent": local(inputs[0]).nbytes / 1024,
             "KiB to gather the input": case.input_bytes / 1024,
         }

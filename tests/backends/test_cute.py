@@ -87,8 +87,8 @@ def test_each_add_family_compiles(ptx_of, name):
 )
 @pytest.mark.parametrize("rows", [1, 24, 4099])
 def test_a_thousand_lengths_need_few_kernels(op, dtype, rows):
-    spread = random.Random(0)
-    lengths = [*range(1, 1001), *(int(2 ** spread.uniform(10, 24)) for _ in range(1000))]
+    rng = random.Random(0)
+    lengths = [*range(1, 1001), *(int(2 ** rng.uniform(10, 24)) for _ in range(1000))]
     for layout in (lambda n: ((rows, n), (n, 1)), lambda n: ((rows, 1), (n, rows))):
         plans = [reduction(op, dtype, *layout(n)) for n in lengths]
         assert len({launch.variant for plan in plans for launch in plan.launches}) <= 20
@@ -153,9 +153,9 @@ def test_threads_compile_a_kernel_once(compiles):
 
 def test_first_launches_take_turns_and_none_follows_a_failure(monkeypatch):
     monkeypatch.setattr(compiler._Function, "failure", None)
-    held = []
+    was_locked = []
     loaded, failing, later = map(
-        compiler._Function, [lambda: held.append(compiler._lock.locked()), lambda: 1 / 0, lambda: None]
+        compiler._Function, [lambda: was_locked.append(compiler._lock.locked()), lambda: 1 / 0, lambda: None]
     )
     loaded.launch()
     with pytest.raises(ZeroDivisionError):
@@ -163,7 +163,7 @@ def test_first_launches_take_turns_and_none_follows_a_failure(monkeypatch):
     with pytest.raises(RuntimeError, match="no more kernels"):
         later.launch()
     loaded.launch()
-    assert held == [True, False]
+    assert was_locked == [True, False]
 
 
 def test_writers_that_race_leave_a_whole_file(cache):

@@ -90,9 +90,8 @@ def _product_of_other_zeros(call: Reduced, zeros: Tensor, count: Tensor) -> Tens
     """
     total = _sum_of_others(call, zeros)
     product_of_two = (total * total - _sum_of_others(call, zeros * zeros)) / 2
-    return torch.where(
-        count == 0, 1, torch.where(count == 1, total, torch.where(count == 2, product_of_two, 0))
-    )
+    of_several = torch.where(count == 2, product_of_two, 0)
+    return torch.where(count == 0, 1, torch.where(count == 1, total, of_several))
 
 
 def _scaled_product(call: Reduced, nonzeros: Tensor) -> tuple[Tensor, Tensor | int]:

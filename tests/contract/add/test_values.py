@@ -1,3 +1,5 @@
+"""`add` has the bits, dtype and strides of `torch.add`, in every layout and with `out=`."""
+
 import itertools
 
 import pytest
@@ -77,6 +79,8 @@ def test_promotes_as_torch_does(target):
 
 def test_a_0d_cpu_tensor_joins_any_device(target):
     left = sample("add", torch.float16, (20,)).to(target.device)
-    for scalar in (torch.tensor(0.1, dtype=torch.float64), torch.tensor(3)):
+    # The last two overflow float16.
+    for scalar in (torch.tensor(0.1, dtype=torch.float64), *map(torch.tensor, (3, 1e10, 2**40))):
         assert target.check("add", left, scalar).device == left.device
         assert target.check("add", scalar, left).device == left.device
+    target.check("add", sample("add", torch.int8, (20,)).to(target.device), torch.tensor(1000))  # It wraps.

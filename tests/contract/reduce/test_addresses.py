@@ -1,3 +1,5 @@
+"""Reductions at every alignment, and at sizes and offsets past the limits of 16 and 32 bits."""
+
 import pytest
 import torch
 from samples import sample, strided

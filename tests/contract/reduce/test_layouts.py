@@ -1,3 +1,5 @@
+"""Every reduction and dtype has the oracle's bits in every layout of tests/layouts.py."""
+
 import math
 
 import pytest

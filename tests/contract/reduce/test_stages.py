@@ -175,10 +175,10 @@ def test_scratch_stays_under_32_mib(device, call):
         assert_same_bits(function(input), function(input.contiguous()))
 
 
-def test_the_backward_of_prod_takes_about_the_memory_of_torchs(device):
+def test_the_backward_of_prod_takes_about_the_memory_of_torch(device):
     x = torch.rand(512, 512, device=device, requires_grad=True)
-    ours, torchs = (
-        peak_bytes(lambda each=each: torch.autograd.grad(each, x, each.detach()), device)
-        for each in (redux.prod(x, 1), x.prod(1))
+    our_peak, torch_peak = (
+        peak_bytes(lambda y=y: torch.autograd.grad(y, x, y.detach()), device)
+        for y in (redux.prod(x, 1), x.prod(1))
     )
-    assert ours <= 1.5 * torchs
+    assert our_peak <= 1.5 * torch_peak

@@ -1,3 +1,5 @@
+"""On a GPU, reductions and adds keep to the current stream, can be captured, and never synchronize."""
+
 import oracle
 import pytest
 import torch

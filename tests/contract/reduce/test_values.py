@@ -1,3 +1,5 @@
+"""Reductions of chosen values, such as single bits, NaNs, signed zeros and ties."""
+
 import math
 
 import pytest

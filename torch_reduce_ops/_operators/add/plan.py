@@ -56,8 +56,7 @@ def plan_add(planner: Planner, left: Operand, right: Operand, out: Operand) -> N
     if swaps_inputs:
         left, right = right, left
     misalignments = left.misalignment, right.misalignment, result.misalignment
-    planner.solve(
-        AddProblem(out.device, out.dtype, geometry, misalignments), left=left, right=right, out=result
-    )
+    problem = AddProblem(out.device, out.dtype, geometry, misalignments)
+    planner.solve(problem, left=left, right=right, out=result)
     if result is not out:
         planner.copy(out, result)

@@ -89,6 +89,5 @@ def add_result(left: Operand, right: Operand) -> Operand:
             f"but found at least two devices, {left.device} and {right.device}"
         )
     shape = broadcast_shapes("add", left.shape, right.shape)
-    return Operand(
-        shape, _result_strides(shape, left, right), dtype, devices.pop() if devices else left.device
-    )
+    device = devices.pop() if devices else left.device
+    return Operand(shape, _result_strides(shape, left, right), dtype, device)

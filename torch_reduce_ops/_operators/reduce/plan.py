@@ -10,9 +10,7 @@ These are the ways, best first:
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Sequence
 
 import torch
 
@@ -20,14 +18,14 @@ from torch_reduce_ops._core.dims import kept_shape
 from torch_reduce_ops._core.dtypes import rounds_through_float32
 from torch_reduce_ops._core.geometry import dense_strides
 from torch_reduce_ops._core.operand import Operand
-from torch_reduce_ops._core.recipe import Combine, Finish, Lift, Recipe
+from torch_reduce_ops._core.recipe import Combine, Finish, Lift
 from torch_reduce_ops._runtime.planner import Planner
 
 from ..reductions import Options, Reduction, converts_first, recipe_for
 from .pieces import Pieces
-from .problem import ReduceProblem, ViewProblem, view_of
+from .problem import ReduceProblem, ViewProblem, kept_and_reduced, view_of
 from .shapes import reduced_dims
-from .stages import SCRATCH_BYTES, contiguous_results, takes_contiguous_results, written_dtype
+from .stages import SCRATCH_BYTES, Task, contiguous_results
 from .subtrees import plan_by_subtrees
 
 _SMALLEST_IN_STAGES_BYTES = 4 << 20
@@ -65,92 +63,78 @@ def _conversion_bytes(source: torch.dtype, target: torch.dtype, drop_nan: bool =
     return cleaned_bytes + (4 if rounds_through_float32(source, target) else 0)
 
 
-def _input_copy_layout(input: Operand, dims: Sequence[int], dtype: torch.dtype) -> Operand:
+def _input_copy_layout(task: Task) -> Operand:
     """Returns the layout of a copy whose kept dims merge into one, and whose reduced dims do too.
 
     It stays close to the input's own order in memory, so that copying is fast.
     """
-    stride_of = input.strides.__getitem__
+    input, dims, stride_of = task.input, task.dims, task.input.strides.__getitem__
     kept = sorted((dim for dim in range(len(input.shape)) if dim not in dims), key=stride_of)
-    if min(map(stride_of, kept), default=0) < min(map(stride_of, dims), default=0):
-        fastest_first = [*kept, *reversed(dims)]
-    else:
-        fastest_first = [*reversed(dims), *kept]
-    return Operand(input.shape, dense_strides(input.shape, fastest_first), dtype, input.device)
+    kept_is_faster = min(map(stride_of, kept), default=0) < min(map(stride_of, dims), default=0)
+    fastest_first = [*kept, *reversed(dims)] if kept_is_faster else [*reversed(dims), *kept]
+    return Operand(input.shape, dense_strides(input.shape, fastest_first), task.element, input.device)
 
 
-def _out_copy_layout(input: Operand, dims: Sequence[int], out: Operand, dtype: torch.dtype) -> Operand:
+def _out_copy_layout(task: Task) -> Operand:
     """Returns the layout of a temporary for the results, whose dims lie in the same order as the input's."""
-    kept_strides = [
-        input.strides[dim] for dim, size in enumerate(input.shape) if size > 1 and dim not in dims
-    ]
+    out, (kept, _) = task.out, kept_and_reduced(task.input, task.dims, task.out)
     out_dims = [dim for dim, size in enumerate(out.shape) if size > 1]
-    fastest_first = [dim for _, dim in sorted(zip(kept_strides, out_dims, strict=True))]
-    return Operand(out.shape, dense_strides(out.shape, fastest_first), dtype, out.device)
+    input_stride = {dim: stride for dim, (_, stride, _) in zip(out_dims, kept, strict=True)}
+    strides = dense_strides(out.shape, sorted(out_dims, key=input_stride.__getitem__))
+    return Operand(out.shape, strides, task.written_dtype, out.device)
+
+
+def _collapse(task: Task) -> tuple[ReduceProblem, Operand, Operand]:
+    """Returns a problem, and the layouts that it reads and writes: the task's own, or those of copies."""
+    # A copy of the results is far cheaper than one of the input. With both, any layout collapses.
+    for copies_input in (task.element != task.input.dtype, True):
+        for copies_out in (task.written_dtype != task.out.dtype, True):
+            source = _input_copy_layout(task) if copies_input else task.input
+            target = _out_copy_layout(task) if copies_out else task.out
+            if problem := ReduceProblem.of(task.recipe, source, task.dims, target):
+                return problem, source, target
+    raise AssertionError(task)
 
 
 def _is_better_as_a_view(problem: ReduceProblem, saves_a_copy_of_out: bool) -> bool:
     """Returns whether the kernel for views is faster, for a problem that needs no copy of its input."""
-    geometry = problem.geometry
+    geometry, stride = problem.geometry, problem.geometry.reduce_stride
     if geometry.length < _SHORTEST_ROW_AS_A_VIEW:
         return saves_a_copy_of_out and geometry.rows <= _MOST_SHORT_ROWS_AS_A_VIEW
     # Where memory runs along the rows, but with gaps, the kernels for columns would scatter their loads.
-    has_gaps = geometry.reduce_stride != 1 and (
-        geometry.inner == 1 or 1 < geometry.reduce_stride < geometry.inner_stride
-    )
+    has_gaps = stride != 1 and (geometry.inner == 1 or 1 < stride < geometry.inner_stride)
     is_small = problem.input_bytes <= _LARGEST_TO_SAVE_A_LAUNCH_BYTES and problem.suits_single_loads
     return has_gaps or (saves_a_copy_of_out and is_small)
 
 
-def _plan_layout(
-    planner: Planner,
-    recipe: Recipe,
-    input: Operand,
-    dims: Sequence[int],
-    out: Operand,
-    element: torch.dtype,
-    drop_nan: bool,
-) -> None:
-    """Takes the best of the four ways, for an input that is not empty. The kernel must read `element`s."""
-    converts, result_dtype = element != input.dtype, written_dtype(recipe, out)
-    source, target = input, out
-    problem = None if converts or result_dtype != out.dtype else ReduceProblem.of(recipe, input, dims, out)
-    if problem is None:
-        # A copy of the results is far cheaper than one of the input. With both, any layout collapses.
-        input_copy = _input_copy_layout(input, dims, element)
-        out_copy = _out_copy_layout(input, dims, out, result_dtype)
-        sources = [input_copy] if converts else [input, input_copy]
-        targets = [out, out_copy] if result_dtype == out.dtype else [out_copy]
-        for source, target in itertools.product(sources, targets):
-            if problem := ReduceProblem.of(recipe, source, dims, target):
-                break
-    assert problem is not None
+def _plan_task(planner: Planner, task: Task) -> None:
+    """Adds the steps of the best of the four ways."""
+    input, out, converts = task.input, task.out, task.element != task.input.dtype
+    problem, source, target = _collapse(task)
     copies_input, copies_out = source is not input, target is not out
 
-    saves_a_copy_of_out = copies_out and takes_contiguous_results(recipe, out)
-    wants_view = not converts and (copies_input or _is_better_as_a_view(problem, saves_a_copy_of_out))
-    if wants_view and (view := view_of(input.shape, input.strides, dims)):
-        view_problem = ViewProblem(input.device, recipe, view)
+    wants_view = copies_input or _is_better_as_a_view(problem, copies_out and task.out_is_contiguous)
+    if wants_view and not converts and (view := view_of(input.shape, input.strides, task.dims)):
+        view_problem = ViewProblem(input.device, task.recipe, view)
+        # A view must not take the call away from the backend that would otherwise get it.
         if planner.selector.backend_for(view_problem) == planner.selector.backend_for(problem):
-            with contiguous_results(planner, recipe, out) as results:
+            with contiguous_results(planner, task) as results:
                 planner.solve(view_problem, input=input, out=results)
             return
 
     if copies_input:
         is_large = problem.input_bytes >= _SMALLEST_IN_STAGES_BYTES
-        if is_large and not converts and plan_by_subtrees(planner, recipe, input, dims, out):
+        if is_large and not converts and plan_by_subtrees(planner, task):
             return
-        # The last term is an element's share of its row's result, which matters for short rows.
-        bytes_per_element = (
-            element.itemsize + _conversion_bytes(input.dtype, element, drop_nan) + 8 / problem.geometry.length
-        )
-        most_elements = int(SCRATCH_BYTES / bytes_per_element)
+        # Besides its copy, an element needs its share of its row's result, which matters for short rows.
+        copy_bytes = task.element.itemsize + _conversion_bytes(input.dtype, task.element, task.drop_nan)
+        most_elements = int(SCRATCH_BYTES / (copy_bytes + 8 / task.length))
         if math.prod(input.shape) > most_elements:
-            Pieces(planner, recipe, input, dims, out, element, drop_nan, most_elements).plan()
+            Pieces(planner, task, most_elements).plan()
             return
-        source = planner.copy_of(input, element, source.strides, drop_nan)
+        source = planner.copy_of(input, source.dtype, source.strides, task.drop_nan)
     if copies_out:
-        target = planner.temporary(out.shape, result_dtype, target.strides)
+        target = planner.temporary(target.shape, target.dtype, target.strides)
     planner.solve(problem, input=source, out=target)
     if copies_out:
         planner.copy(out, target)
@@ -161,21 +145,17 @@ def plan_reduction(
 ) -> None:
     """Adds the steps of a call that has been checked."""
     dims = reduced_dims(reduction, len(input.shape), options.dim)
-    length = math.prod(input.shape[dim] for dim in dims)
-    converts = converts_first(input.dtype, options.dtype) and not _counts_exactly(
-        reduction, input, length, out
-    )
-    element = out.dtype if converts else input.dtype
+    length, element = math.prod(input.shape[dim] for dim in dims), input.dtype
+    if converts_first(input.dtype, options.dtype) and not _counts_exactly(reduction, input, length, out):
+        element = out.dtype
     recipe = recipe_for(reduction.steps(options.ord), element, out.dtype, length)
+    # This is the input's shape without the rows that a broadcast only repeats.
+    distinct = [size if dim in dims or input.strides[dim] else 1 for dim, size in enumerate(input.shape)]
     if 0 in input.shape:
         planner.fill(out, math.nan if recipe.finish is Finish.DIVIDE_BY_LENGTH else recipe.identity)
-        return
-
-    # Rows that a broadcast repeats are reduced once, and their results are then broadcast.
-    distinct = [size if dim in dims or input.strides[dim] else 1 for dim, size in enumerate(input.shape)]
-    if math.prod(input.shape) - math.prod(distinct) >= _FEWEST_REPEATS_TO_SKIP:
+    elif math.prod(input.shape) - math.prod(distinct) >= _FEWEST_REPEATS_TO_SKIP:
         results = planner.temporary(kept_shape(distinct, dims, options.keepdim), out.dtype)
         plan_reduction(planner, reduction, input.as_strided(distinct, input.strides), options, results)
         planner.copy(out, results)
     else:
-        _plan_layout(planner, recipe, input, dims, out, element, drop_nan=reduction.lift is Lift.DROP_NAN)
+        _plan_task(planner, Task(recipe, input, dims, length, out, element, reduction.lift is Lift.DROP_NAN))

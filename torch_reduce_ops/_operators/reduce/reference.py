@@ -12,10 +12,8 @@ from .problem import ReduceProblem
 
 def plan(problem: ReduceProblem) -> Program:
     geometry, recipe = problem.geometry, problem.recipe
-    kept_sizes, out_strides = (
-        (geometry.outer, geometry.inner),
-        (geometry.out_outer_stride, geometry.out_inner_stride),
-    )
+    kept_sizes = geometry.outer, geometry.inner
+    out_strides = geometry.out_outer_stride, geometry.out_inner_stride
 
     def fold(chunks: Tensor, out: Tensor) -> None:
         totals = finished(fold_chunks(chunks.view(*kept_sizes, -1), recipe), recipe, geometry.length)

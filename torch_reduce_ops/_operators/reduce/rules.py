@@ -111,11 +111,10 @@ class Reduce(Operator[ReduceCall[Any]]):
     ) -> Sequence[Tensor | None]:
         if not results[0].dtype.is_floating_point:
             return [None]
-        reduced = OverDims(
-            self._dims(call), call.keepdim, call.ord, call.input, results[0], in_backward=False
-        )
+        dims = self._dims(call)
+        reduced = OverDims(dims, call.keepdim, call.ord, call.input, results[0], in_backward=False)
         tangent = tangent_of_result(self.name, reduced, tangents["input"])
-        return [tangent if call.keepdim else tangent.squeeze(reduced.dims)]
+        return [tangent if call.keepdim else tangent.squeeze(dims)]
 
     def vmap(self, call: ReduceCall[Tensor], batched: Collection[str], size: int) -> Any:
         """The batch is one more kept dim, so it takes one call, which has the same bits as a loop."""

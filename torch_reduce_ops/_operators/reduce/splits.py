@@ -60,18 +60,12 @@ def plan_splits(problem: ReduceProblem, reader_name: str, split_length: int, arc
     """
     if problem.folds_only:
         split_length = CHUNK
-    count, per_chunk = (
-        ceil_div(problem.geometry.length, split_length),
-        splits_per_chunk(problem, split_length),
-    )
+    count = ceil_div(problem.geometry.length, split_length)
+    per_chunk = splits_per_chunk(problem, split_length)
     chunks, starts = count // per_chunk, [0]
     has_few_rows = problem.geometry.rows * problem.element_size <= _WIDEST_IN_PHASES_BYTES
-    if (
-        problem.recipe.ordered
-        and has_few_rows
-        and chunks >= _FEWEST_CHUNKS_IN_PHASES
-        and has_pdl(architecture)
-    ):
+    has_a_long_fold = problem.recipe.ordered and has_few_rows and chunks >= _FEWEST_CHUNKS_IN_PHASES
+    if has_a_long_fold and has_pdl(architecture):
         starts = [int(chunks * fraction) * per_chunk for fraction in _PHASE_STARTS]
     phases = [range(start, stop) for start, stop in pairwise([*starts, count])]
     if problem.folds_only:

@@ -1,13 +1,15 @@
-"""What reductions in several stages share (pieces.py and subtrees.py).
+"""What the ways of planning a reduction share (plan.py, pieces.py and subtrees.py).
 
-A first stage reduces parts of each row to partials, which are totals that have not been finished or rounded.
-Later stages reduce the partials. A last copy brings the results into `out`, if no kernel can write there.
+A reduction may take several stages. The first reduces parts of each row to partials, which are totals that
+have not been finished or rounded, and later stages reduce those. If no kernel can write the results into
+`out`, a last copy brings them there.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 
@@ -20,6 +22,30 @@ from .problem import ReduceProblem, reduce_geometry
 
 SCRATCH_BYTES = 24 << 20
 """The most memory for an input's copies and partials. With the kernels' own scratch it stays under 32 MiB."""
+
+
+class Task(NamedTuple):
+    """A call of a reduction with its options worked out. Its input is not empty."""
+
+    recipe: Recipe
+    input: Operand
+    dims: tuple[int, ...]  # The reduced ones.
+    length: int  # Of a row: the elements that are reduced to one result.
+    out: Operand
+    element: torch.dtype  # What a kernel must read. If the input has another dtype, it needs converting.
+    drop_nan: bool  # Whether that conversion must first turn each NaN into zero.
+
+    @property
+    def written_dtype(self) -> torch.dtype:
+        """The dtype of the results that a kernel writes: that of `out`, unless they need converting."""
+        computed, wanted = self.recipe.result, self.out.dtype
+        counts_for_a_float = computed in INTEGERS and wanted.is_floating_point
+        return computed if counts_for_a_float or computed.itemsize != wanted.itemsize else wanted
+
+    @property
+    def out_is_contiguous(self) -> bool:
+        """Whether a kernel that writes contiguous results can write them straight into `out`."""
+        return self.out.dense_in(range(len(self.out.shape))[::-1]) and self.written_dtype == self.out.dtype
 
 
 def first_stage(recipe: Recipe) -> Recipe:
@@ -40,11 +66,12 @@ def reduce_last_dim(planner: Planner, recipe: Recipe, input: Operand, out: Opera
     planner.solve(problem, input=input, out=out)
 
 
-def finish_partials(planner: Planner, recipe: Recipe, length: int, partials: Operand, out: Operand) -> None:
-    """Adds the last stage for rows of `length` elements, from `partials` [rows, any] to `out` [rows].
+def finish_partials(planner: Planner, task: Task, partials: Operand, out: Operand) -> None:
+    """Adds the last stage of some of the task's rows, from `partials` [rows, any] to `out` [rows].
 
     Both are contiguous. For an ordered recipe, the partials must be the totals of the rows' chunks.
     """
+    recipe, length = task.recipe, task.length
     if not recipe.ordered:
         reduce_last_dim(planner, later_stage(recipe), partials, out)
         return
@@ -54,22 +81,12 @@ def finish_partials(planner: Planner, recipe: Recipe, length: int, partials: Ope
     planner.solve(problem, input=partials, out=out)
 
 
-def written_dtype(recipe: Recipe, out: Operand) -> torch.dtype:
-    """Returns the dtype of the results that a kernel writes: that of `out`, unless they need converting."""
-    counts_for_a_float = recipe.result in INTEGERS and out.dtype.is_floating_point
-    return recipe.result if counts_for_a_float or recipe.result.itemsize != out.dtype.itemsize else out.dtype
-
-
-def takes_contiguous_results(recipe: Recipe, out: Operand) -> bool:
-    return out.dense_in(range(len(out.shape))[::-1]) and written_dtype(recipe, out) == out.dtype
-
-
 @contextmanager
-def contiguous_results(planner: Planner, recipe: Recipe, out: Operand) -> Iterator[Operand]:
+def contiguous_results(planner: Planner, task: Task) -> Iterator[Operand]:
     """Yields where a kernel can write contiguous results: `out`, or a temporary that is then copied to it."""
-    if takes_contiguous_results(recipe, out):
-        yield out
+    if task.out_is_contiguous:
+        yield task.out
     else:
-        results = planner.temporary(out.shape, written_dtype(recipe, out))
+        results = planner.temporary(task.out.shape, task.written_dtype)
         yield results
-        planner.copy(out, results)
+        planner.copy(task.out, results)

@@ -8,11 +8,10 @@ the subtrees as if they were rows. Their totals are then put in the row's order,
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 from torch_reduce_ops._core.geometry import collapse, contiguous_strides, dense_strides, round_up
 from torch_reduce_ops._core.operand import Operand
-from torch_reduce_ops._core.recipe import CHUNK, Recipe
+from torch_reduce_ops._core.recipe import CHUNK
 from torch_reduce_ops._runtime.planner import Planner
 
 from . import stages
@@ -22,22 +21,19 @@ _SMALLEST_SUBTREE = 8
 """The partials of smaller subtrees cost about as much as a copy of the input."""
 
 
-def plan_by_subtrees(
-    planner: Planner, recipe: Recipe, input: Operand, dims: Sequence[int], out: Operand
-) -> bool:
-    """Adds the reduction's steps and returns True. If the layout does not allow that, it adds nothing."""
-    kept, reduced = kept_and_reduced(input, dims, out)
+def plan_by_subtrees(planner: Planner, task: stages.Task) -> bool:
+    """Adds the task's steps and returns True. If the layout does not allow this way, it adds nothing."""
+    recipe, input, rows = task.recipe, task.input, math.prod(task.out.shape)
+    kept, reduced = kept_and_reduced(input, task.dims, task.out)
     reduced = collapse(reduced)
     if recipe.indexed or len(reduced) < 2:
         return False
     # Without an order to keep, the longest dim serves as one whole subtree.
     *other_reduced, (size, stride) = reduced if recipe.ordered else sorted(reduced)
     subtree = math.gcd(size, CHUNK) if recipe.ordered else size
-    rows, length = math.prod(out.shape), math.prod(input.shape[dim] for dim in dims)
-    per_row = length // subtree
+    per_row = task.length // subtree
     per_chunk = min(CHUNK // subtree, per_row) if recipe.ordered else 1
-    padded_per_row = round_up(per_row, per_chunk)
-    first_stage = stages.first_stage(recipe)
+    padded_per_row, first_stage = round_up(per_row, per_chunk), stages.first_stage(recipe)
     partials_bytes = rows * padded_per_row * first_stage.result.itemsize
     if subtree < _SMALLEST_SUBTREE or 2 * partials_bytes > stages.SCRATCH_BYTES:
         return False
@@ -54,23 +50,22 @@ def plan_by_subtrees(
     totals = planner.temporary(shape, totals.dtype, totals.strides)
     planner.solve(problem, input=input, out=totals)
 
+    # A copy puts them in the rows' order, and pads each row to whole chunks.
     partials = totals.view(rows, per_row)
     needs_copy = padded_per_row > per_row or not totals.dense_in(range(len(shape))[::-1])
     if needs_copy:
         partials = planner.temporary((rows, padded_per_row), totals.dtype)
-        # The same memory without the padding, with the dims of `totals`.
-        row_dims = len(shape) - len(kept)
-        row_strides = [step * padded_per_row for step in contiguous_strides(shape[:-row_dims])]
-        planner.copy(
-            partials.as_strided(shape, [*row_strides, *contiguous_strides(shape[-row_dims:])]), totals
-        )
+        kept_strides = [step * padded_per_row for step in contiguous_strides(shape[: len(kept)])]
+        unpadded = partials.as_strided(shape, [*kept_strides, *contiguous_strides(shape[len(kept) :])])
+        planner.copy(unpadded, totals)
         planner.fill(partials.narrow(1, per_row, padded_per_row - per_row), recipe.identity)
+
+    # The second stage makes the tree of each chunk. After a copy, it can reuse the memory of `totals`.
     if per_chunk > 1:
         chunks = rows, padded_per_row // per_chunk
-        chunk_totals = totals.view(*chunks) if needs_copy else planner.temporary(chunks, totals.dtype)
         by_chunk = partials.view(*chunks, per_chunk)
-        stages.reduce_last_dim(planner, stages.later_stage(recipe), by_chunk, chunk_totals)
-        partials = chunk_totals
-    with stages.contiguous_results(planner, recipe, out) as results:
-        stages.finish_partials(planner, recipe, length, partials, results.view(rows))
+        partials = totals.view(*chunks) if needs_copy else planner.temporary(chunks, totals.dtype)
+        stages.reduce_last_dim(planner, stages.later_stage(recipe), by_chunk, partials)
+    with stages.contiguous_results(planner, task) as results:
+        stages.finish_partials(planner, task, partials, results.view(rows))
     return True

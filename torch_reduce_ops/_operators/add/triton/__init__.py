@@ -57,6 +57,5 @@ def plan_launch(problem: AddProblem, architecture: int) -> Launch:
 
 def plan(problem: AddProblem) -> Program:
     name = "square tiles" if problem.geometry.transposed else "tiles"
-    return Program.of_one_step(
-        name, plan_launch(problem, architecture_of(problem.device)), "left", "right", "out"
-    )
+    launch = plan_launch(problem, architecture_of(problem.device))
+    return Program.of_one_step(name, launch, "left", "right", "out")

@@ -70,9 +70,8 @@ def plan_launches(problem: ReduceProblem, gpu: DeviceInfo) -> Launches:
         )
         if splits.has_reads:
             blocks = ceil_div(len(phase) * reader.tasks_per_split, reader.tasks_per_block)
-            launches.append(
-                _launch(reader.variant, LaunchConfig(blocks, *reader.block, reader.shared_bytes), arguments)
-            )
+            config = LaunchConfig(blocks, *reader.block, reader.shared_bytes)
+            launches.append(_launch(reader.variant, config, arguments))
         if splits.has_folds:
             launches.append(_fold_launch(Fold(problem.recipe), gpu, arguments))
     partials = geometry.rows * splits.count if splits.has_reads and splits.has_folds else 0

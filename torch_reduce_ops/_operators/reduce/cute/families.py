@@ -87,20 +87,16 @@ def _schedule_rows(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule:
         return _long_rows(problem, gpu, Access.ALIGNED if alignment == VECTOR_BYTES else Access.ELEMENTS)
     access = {16: Access.ALIGNED, 8: Access.HALVES}.get(alignment, Access.SHIFTED)
     vectors = ceil_div(row_bytes, VECTOR_BYTES)
-    if vectors > tuning.SHORT_ROW_VECTORS or (
-        geometry.outer > 1 and geometry.inner < tuning.FEWEST_SHORT_ROWS
-    ):
+    few_rows_per_outer = geometry.outer > 1 and geometry.inner < tuning.FEWEST_SHORT_ROWS
+    if vectors > tuning.SHORT_ROW_VECTORS or few_rows_per_outer:
         return _long_rows(problem, gpu, access)
     loads = 1 if row_bytes == alignment or access is Access.ALIGNED else _MOST_LOADS_OF_A_TINY_ROW
     if row_bytes <= loads * alignment:
         rows = max(1, min(tuning.TINY_ROWS_PER_THREAD, tuning.TINY_BYTES_PER_THREAD // (loads * alignment)))
-        return _many_rows_per_block(
-            problem, "tiny_rows", TinyRows(problem.recipe, alignment, loads, rows), 1, rows
-        )
-    variant, lanes = (
-        ShortRows(problem.recipe, access, tuning.SHORT_ROWS_PER_GROUP),
-        next_power_of_two(vectors),
-    )
+        tiny_rows = TinyRows(problem.recipe, alignment, loads, rows)
+        return _many_rows_per_block(problem, "tiny_rows", tiny_rows, 1, rows)
+    variant = ShortRows(problem.recipe, access, tuning.SHORT_ROWS_PER_GROUP)
+    lanes = next_power_of_two(vectors)
     return _many_rows_per_block(problem, _name("short_rows", access), variant, lanes, variant.rows_per_group)
 
 
@@ -114,14 +110,12 @@ def _column_access(problem: ReduceProblem) -> Access:
 
 
 def _column_store(problem: ReduceProblem, access: Access, width: int, split: int) -> Store:
-    geometry, result_size = problem.geometry, problem.recipe.result.itemsize
+    geometry, size = problem.geometry, problem.recipe.result.itemsize
     if split < geometry.length:
         return Store.PARTIALS
-    store_bytes = min(VECTOR_BYTES, width * result_size)
-    misaligned = (
-        problem.out_misalignment % store_bytes or geometry.out_outer_stride * result_size % store_bytes
-    )
-    in_vectors = access is Access.ALIGNED and geometry.out_inner_stride == 1 and not misaligned
+    store_bytes = min(VECTOR_BYTES, width * size)
+    aligned = problem.out_misalignment % store_bytes == geometry.out_outer_stride * size % store_bytes == 0
+    in_vectors = access is Access.ALIGNED and geometry.out_inner_stride == 1 and aligned
     return Store.VECTORS if in_vectors else Store.ELEMENTS
 
 
@@ -171,9 +165,7 @@ def _schedule_columns(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule:
     variant = Columns(recipe, access, store, batch, one_batch=batches == 1, narrow=narrow)
     shared_bytes = across * down * thread_bytes if down > 1 else 0
     name, blocks = _name("columns", access), ceil_div(vectors, across)
-    return Schedule(
-        name, variant, (across, down, 1), shared_bytes, split, blocks, per_outer=vectors_per_outer
-    )
+    return Schedule(name, variant, (across, down, 1), shared_bytes, split, blocks, 1, vectors_per_outer)
 
 
 def schedule(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule:

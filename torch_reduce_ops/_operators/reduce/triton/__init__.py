@@ -64,12 +64,9 @@ def _variants(
     input = Pointer(recipe.element, max(strategy.along, strategy.across, 1) * problem.element_size)
     out = Pointer(recipe.result, recipe.result.itemsize if problem.out_misalignment else VECTOR_BYTES)
     partials, indices = Pointer(recipe.accumulator, recipe.accumulator.itemsize), Pointer(torch.int64, 8)
-    return (
-        Variant(
-            reduce_kernel, (input, out, partials, indices), tuple(read_constants.items()), strategy.warps
-        ),
-        Variant(fold_kernel, (out, partials, indices), tuple(fold_constants.items()), warps=1),
-    )
+    outputs = out, partials, indices
+    read = Variant(reduce_kernel, (input, *outputs), tuple(read_constants.items()), strategy.warps)
+    return read, Variant(fold_kernel, outputs, tuple(fold_constants.items()), warps=1)
 
 
 def plan_launches(problem: ReduceProblem, architecture: int, strategy: Strategy | None = None) -> Launches:
@@ -82,16 +79,12 @@ def plan_launches(problem: ReduceProblem, architecture: int, strategy: Strategy 
     reads, folds = [], []
     for phase in splits.phases:
         if splits.has_reads:
-            integers = *read_layout, splits.length, splits.count, phase.start
-            reads.append(
-                Launch(read, ceil_div(geometry.rows, strategy.rows) * len(phase), integers, architecture)
-            )
+            programs = ceil_div(geometry.rows, strategy.rows) * len(phase)
+            read_integers = *read_layout, splits.length, splits.count, phase.start
+            reads.append(Launch(read, programs, read_integers, architecture))
         if splits.has_folds:
-            folds.append(
-                Launch(
-                    fold, geometry.rows, (*fold_layout, splits.count, phase.start, phase.stop), architecture
-                )
-            )
+            fold_integers = *fold_layout, splits.count, phase.start, phase.stop
+            folds.append(Launch(fold, geometry.rows, fold_integers, architecture))
     return Launches(splits.name, splits.count, reads, folds)
 
 

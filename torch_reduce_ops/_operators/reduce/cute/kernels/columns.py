@@ -129,11 +129,10 @@ def columns(variant: Columns, thread: Thread, args: ReduceArguments, *addresses:
         return joined(reducer.down_columns(loads, width, start + Int64(row), step))
 
     batches = rows_per_thread >> (batch_rows.bit_length() - 1)
-    own = (
-        reduce_batch(Int32(0))
-        if variant.one_batch
-        else _combine_batches(reducer, width, batches, reduce_batch)
-    )
+    if variant.one_batch:
+        own = reduce_batch(Int32(0))
+    else:
+        own = _combine_batches(reducer, width, batches, reduce_batch)
     accs = grouped(_combine_down_the_block(reducer, thread, own), len(reducer.identity))
 
     def store_column(i: int) -> None:

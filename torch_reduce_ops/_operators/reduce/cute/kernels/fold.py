@@ -10,6 +10,8 @@ starts from that.
 
 from __future__ import annotations
 
+from functools import partial
+
 from cutlass import Int32, Int64
 
 from torch_reduce_ops._backends.cute.dsl.control import if_else, if_then, joined, loop
@@ -91,12 +93,8 @@ def fold(variant: Fold, thread: Thread, args: ReduceArguments, *addresses: Value
         if_then((thread.x & (per_chunk - 1)) == 0, fill_slots)
         sync_block()
         chunks = (remaining + per_chunk - 1) >> chunk_shift
-        return if_else(
-            is_leader,
-            lambda: _add_in_turn(reducer, total, slots, chunks, variant.loads),
-            lambda: total,
-            total,
-        )
+        add_chunks = partial(_add_in_turn, reducer, total, slots, chunks, variant.loads)
+        return if_else(is_leader, add_chunks, lambda: total, total)
 
     total = reducer.identity
     if reducer.ordered:  # After the first phase, the running total is in the partial before ours.
