@@ -50,7 +50,7 @@ def naive_or_study(device: torch.device) -> Times:
         row["ours"] = gpu_microseconds([partial(ours, input) for input in inputs])
         for name, kernel in KERNELS.items():
             full, loads_only = (launch(kernel, inputs[0], out, stores) for stores in (True, False))
-            if len({len(re.findall(r"ld\.global", each.asm["ptx"])) for each in (full, loads_only)}) != 1:
+            if len({len(re.findall(r"ld\.global", built.asm["ptx"])) for built in (full, loads_only)}) != 1:
                 raise RuntimeError(f"the compiler dropped loads of {name} when it had nothing to write")
             for label, stores in ((name, True), (f"{name}, loads only", False)):
                 row[label] = gpu_microseconds(
@@ -104,7 +104,7 @@ def triton_strategy_study(device: torch.device) -> Times:
 
 
 def sharded_study(device: torch.device) -> Times:
-    """Times the local step of the second of eight ranks beside a plain sum, and gives the KiB that it sends."""
+    """Times the local step of the second of eight ranks and a plain sum, and gives the KiB that it sends."""
     times: Times = {}
     for text, start in itertools.product(("sum f32 1x[M]", "sum f32 64x[M]", "sum bf16 2048x[M]"), (0, 4321)):
         case = Case.parse(text)

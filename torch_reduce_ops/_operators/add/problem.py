@@ -61,7 +61,9 @@ def add_geometry(dims: Sequence[Dim]) -> tuple[AddGeometry, bool] | None:
     Each of `dims` is (size, left stride, right stride, out stride). If an input is transposed against `out`,
     it becomes `right`, and its fastest dim becomes dim 1.
     """
-    dims = collapse(sorted(dims, key=lambda dim: dim[-1], reverse=True))[::-1] or [(1, 1, 1, 1)]
+    dims = collapse(sorted(dims, key=lambda dim: dim[-1], reverse=True))[::-1]
+    if not dims:
+        dims.append((1, 1, 1, 1))
     if len(dims) > ADD_RANK:
         return None
     dims += [(1, 0, 0, 0)] * (ADD_RANK - len(dims))
