@@ -85,6 +85,9 @@ struct Call {
   }
 };
 
+// A test of a call, for the fast paths that take one and have nothing to test.
+inline bool never(const Call&) { return false; }
+
 // Returns true if it has finished the call, and false to leave it to Python.
 using FastPath = std::function<bool(const Call&)>;
 

@@ -169,7 +169,6 @@ class PaddedElementwise {
 bool is_number(const c10::IValue& argument, double value) {
   return (argument.isInt() || argument.isDouble()) && argument.toScalar().toDouble() == value;
 }
-bool never(const Call&) { return false; }
 bool alpha_is_one(const Call& call) { return is_number(call.arguments[2], 1); }
 bool is_square(const Call& call) { return is_number(call.arguments[1], 2); }
 bool has_no_16_bit_floats(const Call& call) {

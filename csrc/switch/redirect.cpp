@@ -56,7 +56,7 @@ bool rms_norm_might_save_a_copy(const Call& call) {
 
 // Calls our operator, whose parameters have the names of torch's, except perhaps for the first.
 // Those that torch's lacks keep their defaults.
-template <MightSaveACopy kMightSaveACopy = nullptr>
+template <MightSaveACopy kMightSaveACopy>
 FastPath make_redirect(const OperatorHandle& op, const OperatorHandle& ours) {
   // For each of our parameters, its position among torch's.
   std::vector<std::optional<int>> positions;
@@ -68,10 +68,7 @@ FastPath make_redirect(const OperatorHandle& op, const OperatorHandle& ours) {
     for (const c10::IValue& argument : call.arguments) {
       if (is_tensor(argument) && !is_float(argument.toTensor().scalar_type())) return false;
     }
-    if (!call.is_plain()) return false;
-    if constexpr (kMightSaveACopy != nullptr) {
-      if (needs_gradient(call) && kMightSaveACopy(call)) return false;
-    }
+    if (!call.is_plain() || (needs_gradient(call) && kMightSaveACopy(call))) return false;
     c10::SmallVector<c10::IValue, 5> converted;
     for (const c10::Argument& parameter : ours.schema().arguments()) {
       const std::optional<int> position = positions[converted.size()];
@@ -122,7 +119,7 @@ bool cross_entropy(const Call& call) {
 }
 
 const RegisterFastPath kRedirects[] = {
-    {"redirect", make_redirect<>},
+    {"redirect", make_redirect<never>},
     {"redirect_product", make_redirect<product_might_save_a_copy>},
     {"redirect_rms_norm", make_redirect<rms_norm_might_save_a_copy>},
     {"reduce_into", make_reduce_into},

@@ -1,3 +1,5 @@
+"""`override_torch`, which gives torch's plain reductions our order and changes nothing else."""
+
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -14,20 +16,20 @@ import torch_reduce_ops as redux
 OPS = ["sum", "mean", "nansum", "prod", "vector_norm"]
 
 
-def telling(device="cpu"):
-    """Rows on which torch's order and ours differ."""
+def order_sensitive_rows(device="cpu"):
+    """Returns rows on which torch's order and ours differ."""
     return sample("prod", torch.float32, (16, 30000), 30000).to(device)
 
 
 def is_overridden():
-    x = telling()
+    x = order_sensitive_rows()
     return torch.equal(x.sum(1), redux.sum(x, 1))
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 @pytest.mark.parametrize("op", OPS)
 def test_functions_methods_and_out(device, op, mode):
-    x, ours = telling(device), getattr(redux, op)
+    x, ours = order_sensitive_rows(device), getattr(redux, op)
     assert not torch.equal(namesake(op)(x, dim=1), ours(x, dim=1))
     method = torch.Tensor.norm if op == "vector_norm" else getattr(torch.Tensor, op)
     with mode(), redux.override_torch():
@@ -40,7 +42,7 @@ def test_functions_methods_and_out(device, op, mode):
 
 
 def test_the_sums_in_the_backward_of_torch(device):
-    grad, bias = telling(device), torch.zeros(16, 1, device=device, requires_grad=True)
+    grad, bias = order_sensitive_rows(device), torch.zeros(16, 1, device=device, requires_grad=True)
     with redux.override_torch():
         (torch.zeros_like(grad) + bias).backward(grad)
     assert_same_bits(bias.grad, redux.sum(grad, 1, keepdim=True))
@@ -48,7 +50,7 @@ def test_the_sums_in_the_backward_of_torch(device):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_other_calls_go_to_torch(device):
-    x = telling(device)[:, :500].requires_grad_()
+    x = order_sensitive_rows(device)[:, :500].requires_grad_()
 
     def results():
         jagged = torch.nested.as_nested_tensor([x, x[:3]], layout=torch.jagged)
@@ -66,8 +68,8 @@ def test_other_calls_go_to_torch(device):
 
     expected = results()
     with redux.override_torch():
-        for got, wanted in zip(results(), expected, strict=True):
-            assert_same_bits(got, wanted)
+        for got, reference in zip(results(), expected, strict=True):
+            assert_same_bits(got, reference)
 
 
 def test_the_errors_of_torch_remain():
@@ -111,13 +113,13 @@ def test_as_a_decorator():
     assert decorated() and decorated() and not is_overridden()
 
 
-@pytest.mark.parametrize("shortcut", [True, False], ids=["shortcut", "only Python"])
-def test_entering_and_leaving_while_other_threads_run_torch(shortcut):
+@pytest.mark.parametrize("cpp_runtime", [True, False], ids=["C++ runtime", "only Python"])
+def test_entering_and_leaving_while_other_threads_run_torch(cpp_runtime):
     run_python(
         script=f"""
         import threading, time, torch
         from concurrent.futures import ThreadPoolExecutor
-        if not {shortcut}:
+        if not {cpp_runtime}:
             torch.__version__ += ".other"
         import torch_reduce_ops as redux
 
@@ -134,7 +136,7 @@ def test_entering_and_leaving_while_other_threads_run_torch(shortcut):
             return torch.autograd.grad((x + b).sum(), b)[0][0] == 4
 
         with ThreadPoolExecutor(4) as pool:
-            threads = [pool.submit(work, each) for each in [train] * 3 + [lambda x, b: compiled(x)[0] == 8]]
+            threads = [pool.submit(work, job) for job in [train] * 3 + [lambda x, b: compiled(x)[0] == 8]]
             for _ in range(400):
                 with redux.override_torch():
                     time.sleep(0.001)
@@ -150,12 +152,14 @@ def test_entering_and_leaving_while_other_threads_run_torch(shortcut):
 
 @pytest.mark.parametrize("ord", [1, 2, math.inf])
 def test_foreach_norms(device, ord):
-    parameters = [torch.zeros_like(row, requires_grad=True) for row in telling(device)]
-    for parameter, grad in zip(parameters, telling(device), strict=True):
+    parameters = [torch.zeros_like(row, requires_grad=True) for row in order_sensitive_rows(device)]
+    for parameter, grad in zip(parameters, order_sensitive_rows(device), strict=True):
         parameter.grad = grad
-    norms = torch.stack([redux.vector_norm(each.grad, ord) for each in parameters])
+    norms = torch.stack([redux.vector_norm(parameter.grad, ord) for parameter in parameters])
     with redux.override_torch():
-        assert_same_bits(torch.stack(torch._foreach_norm([each.grad for each in parameters], ord)), norms)
+        assert_same_bits(
+            torch.stack(torch._foreach_norm([parameter.grad for parameter in parameters], ord)), norms
+        )
         assert_same_bits(torch.nn.utils.clip_grad_norm_(parameters, 1.0, ord), redux.vector_norm(norms, ord))
 
 
@@ -175,9 +179,9 @@ def test_compiled_code_has_the_inner_sums_of_eager_code(device, mode):
         ]
 
     with mode(), redux.override_torch():
-        x, y = telling(device), telling(device)
-        for got, wanted in zip(torch.compile(function, fullgraph=True)(x, y), function(x, y), strict=True):
-            assert_same_bits(got, wanted)
+        x, y = order_sensitive_rows(device), order_sensitive_rows(device)
+        for got, reference in zip(torch.compile(function, fullgraph=True)(x, y), function(x, y), strict=True):
+            assert_same_bits(got, reference)
 
 
 @pytest.mark.usefixtures("fresh_compiler")
@@ -189,13 +193,13 @@ def test_the_gradient_of_a_compiled_convolution_s_bias(device):
     )
     with redux.override_torch():
         assert_same_bits(
-            *(torch.autograd.grad(each(x), layer.bias, grad)[0] for each in (torch.compile(layer), layer))
+            *(torch.autograd.grad(module(x), layer.bias, grad)[0] for module in (torch.compile(layer), layer))
         )
 
 
 @pytest.mark.usefixtures("fresh_compiler")
 def test_a_compiled_subclass_that_holds_tensors():
-    x = telling()
+    x = order_sensitive_rows()
     with redux.override_torch():
         result = torch.compile(lambda pair: pair.sum(1), fullgraph=True)(TwoTensor(x, x * 2))
     assert_same_bits(result.a, redux.sum(x, 1))
@@ -219,7 +223,7 @@ def test_holds_for_every_thread_until_the_last_exit():
 
 
 def test_transforms_of_torch_calls():
-    x = telling()
+    x = order_sensitive_rows()
     with redux.override_torch():
         assert_same_bits(torch.vmap(torch.sum)(x), redux.sum(x, 1))
         assert_same_bits(torch.func.jvp(lambda x: x.sum(1), (x,), (x,))[1], redux.sum(x, 1))
@@ -234,16 +238,16 @@ def test_compiled_forward(device, mode):
         return [out, x.sum(), *(namesake(op)(x, dim=1) for op in OPS)]
 
     with mode(), redux.override_torch():
-        x = telling(device)
+        x = order_sensitive_rows(device)
         results = torch.compile(function, fullgraph=True)(x, x.new_empty(16))
     expected = [redux.sum(x, 1), redux.sum(x), *(getattr(redux, op)(x, dim=1) for op in OPS)]
-    for got, wanted in zip(results, expected, strict=True):
-        assert_same_bits(got, wanted)
+    for got, reference in zip(results, expected, strict=True):
+        assert_same_bits(got, reference)
 
 
 @pytest.mark.usefixtures("fresh_compiler")
 def test_compiled_backward(device):
-    grad, bias = telling(device), torch.zeros(16, 1, device=device, requires_grad=True)
+    grad, bias = order_sensitive_rows(device), torch.zeros(16, 1, device=device, requires_grad=True)
     with redux.override_torch():
         torch.compile(lambda x, bias: x + bias, fullgraph=True)(torch.zeros_like(grad), bias).backward(grad)
     assert_same_bits(bias.grad, redux.sum(grad, 1, keepdim=True))

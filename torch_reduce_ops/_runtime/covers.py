@@ -15,6 +15,7 @@ To cover an operator, write a function with its parameters. Its in-place and `ou
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -131,26 +132,21 @@ def add_covers(overloads: str, level: Level = BELOW_AUTOGRAD, **fields: Any) -> 
     COVERS.extend(Cover(overload, level, **fields) for overload in overloads.split())
 
 
-def covers(overloads: str, level: Level = BELOW_AUTOGRAD, **fields: Any) -> Callable[[FunctionT], FunctionT]:
-    """Returns a decorator that registers a function as the `compute` of these overloads."""
-
-    def register(compute: FunctionT) -> FunctionT:
-        add_covers(overloads, level, compute=compute, **fields)
-        return compute
-
-    return register
-
-
-def wraps_kernel(
-    overloads: str, level: Level = BELOW_AUTOGRAD, **fields: Any
+def _decorator(
+    field: str, overloads: str, level: Level = BELOW_AUTOGRAD, **fields: Any
 ) -> Callable[[FunctionT], FunctionT]:
-    """Returns a decorator that registers a function as the `wrapper` of these overloads."""
-
-    def register(wrapper: FunctionT) -> FunctionT:
-        add_covers(overloads, level, wrapper=wrapper, **fields)
-        return wrapper
+    def register(function: FunctionT) -> FunctionT:
+        add_covers(overloads, level, **fields, **{field: function})
+        return function
 
     return register
+
+
+covers = partial(_decorator, "compute")
+"""As `add_covers`, but as a decorator of the covers' `compute`."""
+
+wraps_kernel = partial(_decorator, "wrapper")
+"""As `add_covers`, but as a decorator of the covers' `wrapper`."""
 
 
 def redirect(overload: str, our_name: str, level: Level = BELOW_AUTOGRAD) -> None:

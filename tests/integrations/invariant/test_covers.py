@@ -1,4 +1,4 @@
-"""Each way in which torch reaches our operators has their bits."""
+"""Under `invariant`, every way to call a covered operator of torch gives the bits of our operator."""
 
 import contextlib
 
@@ -12,20 +12,21 @@ import torch_reduce_ops as redux
 attend = redux.scaled_dot_product_attention
 
 
-def rows_to(x, count):
+def repeating_index(x, count):
+    """Returns an index below `count` for each row of `x`."""
     return torch.arange(len(x), device=x.device) * 7 % count
 
 
 def summed(x, count=5):
-    return redux.group_reduce("sum", x, rows_to(x, count), count)
+    return redux.group_reduce("sum", x, repeating_index(x, count), count)
 
 
 def zeros(x):
     return x.new_zeros(5, x.shape[1])
 
 
-def spread_index(x):
-    return rows_to(x, 5)[:, None].expand_as(x)
+def expanded_index(x):
+    return repeating_index(x, 5)[:, None].expand_as(x)
 
 
 def heads(x):
@@ -68,46 +69,49 @@ PAIRS = {
         lambda x, w: redux.layer_norm((x * w).view(200, 3, 100), [100]).flatten(1),
     ),
     "cross_entropy": (
-        lambda x, w: F.cross_entropy(x * w, rows_to(x, 300)),
-        lambda x, w: redux.cross_entropy(x * w, rows_to(x, 300)),
+        lambda x, w: F.cross_entropy(x * w, repeating_index(x, 300)),
+        lambda x, w: redux.cross_entropy(x * w, repeating_index(x, 300)),
     ),
     "nll_loss": (
-        lambda x, w: F.nll_loss(x * w, rows_to(x, 1), reduction="sum"),
+        lambda x, w: F.nll_loss(x * w, repeating_index(x, 1), reduction="sum"),
         lambda x, w: redux.sum(-(x * w)[:, 0]),
     ),
     "cumsum": (lambda x, w: (x * w).cumsum(1), lambda x, w: redux.cumsum(x * w, 1)),
     "cumsum_": (lambda x, w: (x * w).cumsum_(0), lambda x, w: redux.cumsum(x * w, 0)),
-    "index_add_": (lambda x, w: zeros(x).index_add_(0, rows_to(x, 5), x * w), lambda x, w: summed(x * w)),
+    "index_add_": (
+        lambda x, w: zeros(x).index_add_(0, repeating_index(x, 5), x * w),
+        lambda x, w: summed(x * w),
+    ),
     "scatter_add": (
-        lambda x, w: zeros(x).scatter_add(0, spread_index(x).contiguous(), x * w),
+        lambda x, w: zeros(x).scatter_add(0, expanded_index(x).contiguous(), x * w),
         lambda x, w: summed(x * w),
     ),
     "scatter_reduce": (
-        lambda x, w: zeros(x).scatter_reduce(0, spread_index(x), x * w, "sum", include_self=False),
+        lambda x, w: zeros(x).scatter_reduce(0, expanded_index(x), x * w, "sum", include_self=False),
         lambda x, w: summed(x * w),
     ),
     "index_put_": (
-        lambda x, w: zeros(x).index_put_((rows_to(x, 5) - 5,), x * w, accumulate=True),
+        lambda x, w: zeros(x).index_put_((repeating_index(x, 5) - 5,), x * w, accumulate=True),
         lambda x, w: summed(x * w),
     ),
 }
 
 
-def both_ways(function, inputs):
-    inputs = [each.detach().requires_grad_() for each in inputs]
+def forward_and_backward(function, inputs):
+    inputs = [input.detach().requires_grad_() for input in inputs]
     result = function(*inputs)
     return result, *torch.autograd.grad(result, inputs, result.detach())
 
 
 @pytest.mark.parametrize("name", PAIRS)
 def test_eager_forward_and_backward(device, name):
-    (torchs, ours), inputs = PAIRS[name], torch.randn(2, 200, 300, device=device)
+    (through_torch, ours), inputs = PAIRS[name], torch.randn(2, 200, 300, device=device)
     with redux.invariant(strict=True):
-        expected, found = both_ways(ours, inputs), both_ways(torchs, inputs)
+        expected, actual = forward_and_backward(ours, inputs), forward_and_backward(through_torch, inputs)
         with torch.inference_mode():
-            assert_same_bits(torchs(*inputs), expected[0])
-    for got, wanted in zip(found, expected, strict=True):
-        assert_same_bits(got + 0, wanted + 0)  # A gradient's zeros may have either sign.
+            assert_same_bits(through_torch(*inputs), expected[0])
+    for got, reference in zip(actual, expected, strict=True):
+        assert_same_bits(got + 0, reference + 0)  # A gradient's zeros may have either sign.
 
 
 @pytest.mark.parametrize(
@@ -116,23 +120,24 @@ def test_eager_forward_and_backward(device, name):
 def test_compiled(device, mode, fresh_compiler):
     def everything(*inputs):
         return [
-            torchs(x, w) for (torchs, _), x, w in zip(PAIRS.values(), inputs[::2], inputs[1::2], strict=True)
+            through_torch(x, w)
+            for (through_torch, _), x, w in zip(PAIRS.values(), inputs[::2], inputs[1::2], strict=True)
         ]
 
     def run(function):
-        found = function(*inputs)
-        return found + list(
-            torch.autograd.grad(found, inputs, [each.detach() for each in found]) if wants else ()
+        actual = function(*inputs)
+        return actual + list(
+            torch.autograd.grad(actual, inputs, [result.detach() for result in actual]) if needs_grad else ()
         )
 
-    wants = mode is contextlib.nullcontext
-    inputs = [torch.randn(200, 300, device=device, requires_grad=wants) for _ in range(2 * len(PAIRS))]
+    needs_grad = mode is contextlib.nullcontext
+    inputs = [torch.randn(200, 300, device=device, requires_grad=needs_grad) for _ in range(2 * len(PAIRS))]
     names = [*PAIRS, *(f"a gradient of {name}" for name in PAIRS for _ in range(2))]
     with redux.invariant(strict=True), mode():
-        for name, got, wanted in zip(
+        for name, got, reference in zip(
             names, run(torch.compile(everything, fullgraph=True)), run(everything), strict=False
         ):
-            assert_same_bits(got + 0, wanted + 0, name)
+            assert_same_bits(got + 0, reference + 0, name)
 
 
 def test_out(device):
@@ -151,13 +156,13 @@ def test_out(device):
 
 def test_the_gradients_of_lookups(device):
     grad = torch.randn(200, 300, device=device)
-    table, index = zeros(grad).requires_grad_(), rows_to(grad, 5)
+    table, index = zeros(grad).requires_grad_(), repeating_index(grad, 5)
     with redux.invariant(strict=True):
         lookups = (
             F.embedding(index, table),
             table[index],
             table.index_select(0, index),
-            table.gather(0, spread_index(grad)),
+            table.gather(0, expanded_index(grad)),
         )
         for rows in lookups:
             assert_same_bits(torch.autograd.grad(rows, table, grad)[0], summed(grad))
@@ -170,11 +175,15 @@ def test_the_grouped_product(device, dtype):
         for shape in [(48, 64), (3, 32, 64)]
     )
     with redux.invariant(strict=True):
-        found = torch._grouped_mm(x, experts.mT, torch.tensor([16, 16, 48], dtype=torch.int32, device=device))
+        actual = torch._grouped_mm(
+            x, experts.mT, torch.tensor([16, 16, 48], dtype=torch.int32, device=device)
+        )
         expected = torch.cat([redux.linear(x[:16], experts[0]), redux.linear(x[16:], experts[2])])
-        gradients = [torch.autograd.grad(each, (x, experts), found.detach()) for each in (found, expected)]
-    for got, wanted in [(found, expected), *zip(*gradients, strict=True)]:
-        assert_same_bits(got, wanted)
+        gradients = [
+            torch.autograd.grad(result, (x, experts), actual.detach()) for result in (actual, expected)
+        ]
+    for got, reference in [(actual, expected), *zip(*gradients, strict=True)]:
+        assert_same_bits(got, reference)
 
 
 LAYERS = {

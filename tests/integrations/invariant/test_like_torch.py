@@ -97,8 +97,8 @@ RIGHT_VALUES = {
 def test_extreme_inputs_give_the_right_value(device, name):
     call, right = RIGHT_VALUES[name]
     with torch.device(device), redux.invariant(strict=True):
-        found = call().double()
-    torch.testing.assert_close(found, torch.full_like(found, right), rtol=2e-3, atol=0)
+        actual = call().double()
+    torch.testing.assert_close(actual, torch.full_like(actual, right), rtol=2e-3, atol=0)
 
 
 def transposed_heads(size=8, **options):
@@ -147,12 +147,12 @@ VALID_CALLS = {
 @pytest.mark.filterwarnings("ignore:Mismatch dtype")
 @pytest.mark.parametrize("name", VALID_CALLS)
 def test_what_torch_takes_gives_its_values_dtype_and_strides(device, name):
-    found = []
+    actual = []
     for switch in (contextlib.nullcontext(), redux.invariant(strict=True)):
         torch.manual_seed(0)
         with torch.device(device), switch:
-            found.append(VALID_CALLS[name]())
-    torch.testing.assert_close(found[1], found[0], check_stride=True)
+            actual.append(VALID_CALLS[name]())
+    torch.testing.assert_close(actual[1], actual[0], check_stride=True)
 
 
 def classes(x):
@@ -190,16 +190,16 @@ def test_what_torch_lets_a_program_edit_before_the_backward(device, name, dtype)
     ]
 
     def gradients(edit):
-        x, weight = (each.clone() for each in leaves)
+        x, weight = (leaf.clone() for leaf in leaves)
         result = SAVING_CALLS[name](x, weight)
         edit(x, weight, result)
         grad = torch.arange(result.numel(), device=device).view(result.shape).cos().to(dtype)
         return torch.autograd.grad(result, leaves, grad, allow_unused=True)
 
-    for place in range(3):
+    for position in range(3):
         edits = [
-            lambda *tensors, at=place: tensors[at].add_(1),
-            lambda *tensors, at=place: tensors[at].data.mul_(2),
+            lambda *tensors, index=position: tensors[index].add_(1),
+            lambda *tensors, index=position: tensors[index].data.mul_(2),
         ]
         try:
             gradients(edits[0])
@@ -211,7 +211,6 @@ def test_what_torch_lets_a_program_edit_before_the_backward(device, name, dtype)
                 torch.testing.assert_close(gradients(edit), gradients(lambda *_: None), rtol=0, atol=0)
 
 
-@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 @pytest.mark.parametrize("base_wants_gradient", [False, True])
 @pytest.mark.parametrize("reduce", ["amax", "mean", "prod"])
 @pytest.mark.parametrize("method", ["scatter_reduce_", "index_reduce_"])
@@ -250,6 +249,7 @@ def test_a_write_to_a_saved_tensor_is_noticed(device, write):
                 loss.backward()
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 @torch.no_grad()
 def test_nested_tensors_in_a_transformer(device):
     with torch.device(device):
@@ -257,9 +257,9 @@ def test_nested_tensors_in_a_transformer(device):
         x = torch.nested.nested_tensor([torch.randn(3, 16), torch.randn(7, 16)])
     expected = encoder(x)
     with redux.invariant(strict=True):
-        found = encoder(x)
-    assert found.is_nested
-    torch.testing.assert_close(found.unbind(), expected.unbind(), rtol=1e-4, atol=1e-4)
+        actual = encoder(x)
+    assert actual.is_nested
+    torch.testing.assert_close(actual.unbind(), expected.unbind(), rtol=1e-4, atol=1e-4)
 
 
 def test_flops_are_counted(device):
@@ -282,8 +282,8 @@ def test_a_model_can_be_copied_inside(device):
     layer = nn.TransformerEncoderLayer(16, 2, 32, 0).to(device)
     x = torch.randn(3, 2, 16, device=device)
     with redux.invariant(strict=True):
-        twin = copy.deepcopy(layer)
-    assert torch.equal(twin(x), layer(x))
+        duplicate = copy.deepcopy(layer)
+    assert torch.equal(duplicate(x), layer(x))
 
 
 @pytest.mark.parametrize(

@@ -49,8 +49,8 @@ def padded(tokens, left, right):
 
 def generated(model, **inputs):
     options = {"max_new_tokens": NEW, "min_new_tokens": NEW, "do_sample": False, "pad_token_id": 0}
-    found = model.generate(**inputs, **options, return_dict_in_generate=True, output_logits=True)
-    return found.sequences, log_probs(torch.stack(found.logits, 1))
+    actual = model.generate(**inputs, **options, return_dict_in_generate=True, output_logits=True)
+    return actual.sequences, log_probs(torch.stack(actual.logits, 1))
 
 
 def check_every_way(model):
@@ -63,9 +63,9 @@ def check_every_way(model):
         assert_same_bits(generated(model, **padded(prompt, 9, 0)[0])[1][1], decoded[0], "decoded in a batch")
         for left, right in ((0, 0), (13, 0), (0, 7)):
             inputs, own = padded(tokens, left, right)
-            places = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
-            found = log_probs(model(**inputs, position_ids=places).logits)
-            assert_same_bits(found[1, own], expected[0], f"padded by {left} and {right}")
+            positions = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
+            actual = log_probs(model(**inputs, position_ids=positions).logits)
+            assert_same_bits(actual[1, own], expected[0], f"padded by {left} and {right}")
         cache, chunks = transformers.DynamicCache(config=model.config), []
         for chunk in tokens.split([17, 48, 2], 1):
             chunks.append(log_probs(model(chunk, past_key_values=cache, use_cache=True).logits))
@@ -76,13 +76,13 @@ def check_every_way(model):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=name_of)
 @pytest.mark.parametrize("name", CONFIGS)
 def test_random_weights(device, name, dtype):
-    model, found = small(name, device, dtype), []
+    model, actual = small(name, device, dtype), []
     with redux.invariant(strict=True):
         for count in (1, 2)[: 1 + (device == "cpu")]:
             torch.manual_seed(1)
             with threads(count):
-                found.append(check_every_way(model))
-    assert_same_bits(found[0], found[-1])
+                actual.append(check_every_way(model))
+    assert_same_bits(actual[0], actual[-1])
 
 
 def test_the_readmes_first_snippet(device):
@@ -106,7 +106,7 @@ def test_smollm2():
 def test_minilm_embeddings():
     name = "sentence-transformers/all-MiniLM-L6-v2"
     model, tokenizer = (
-        pretrained(each, name) for each in (transformers.AutoModel, transformers.AutoTokenizer)
+        pretrained(loader, name) for loader in (transformers.AutoModel, transformers.AutoTokenizer)
     )
     sentences = ["Short.", "The same bits however it is run. " * 12, "A sentence of middling length, padded."]
 
@@ -116,7 +116,7 @@ def test_minilm_embeddings():
         return torch.nn.functional.normalize((model(**inputs).last_hidden_state * mask).sum(1) / mask.sum(1))
 
     with torch.no_grad(), redux.invariant(strict=True):
-        assert_same_bits(embedded(sentences), torch.cat([embedded([each]) for each in sentences]))
+        assert_same_bits(embedded(sentences), torch.cat([embedded([sentence]) for sentence in sentences]))
 
 
 @pytest.mark.parametrize("mode", ["default", pytest.param("reduce-overhead", marks=pytest.mark.gpu)])
@@ -132,11 +132,11 @@ def test_a_compiled_llama(device, mode, fresh_compiler):
         expected = model(tokens).logits[0]
         for left, right in ((0, 0), (13, 0), (0, 7)):
             inputs, own = padded(tokens, left, right)
-            places = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
-            found = compiled(**inputs, position_ids=places, use_cache=False).logits[1, own].clone()
+            positions = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
+            actual = compiled(**inputs, position_ids=positions, use_cache=False).logits[1, own].clone()
             equals_eager = device == "cpu" and torch.__version__ >= (2, 14)
-            expected = expected if equals_eager or left + right else found
-            assert_same_bits(found, expected, f"padded by {left} and {right}")
+            expected = expected if equals_eager or left + right else actual
+            assert_same_bits(actual, expected, f"padded by {left} and {right}")
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
@@ -161,9 +161,9 @@ def test_two_training_runs_end_alike(device, name):
 @torch.no_grad()
 def test_the_error_is_near_that_of_plain_torch(device, dtype):
     model, tokens = small("llama", device, dtype), torch.randint(500, (4, 200), device=device)
-    found = []
+    actual = []
     for switch in (redux.invariant, contextlib.nullcontext):
         with switch():
-            found.append(model(tokens).logits)
-    ours, torchs = ((each - model.double()(tokens).logits).norm() for each in found)
-    assert ours <= 1.5 * torchs
+            actual.append(model(tokens).logits)
+    ours, through_torch = ((logits - model.double()(tokens).logits).norm() for logits in actual)
+    assert ours <= 1.5 * through_torch

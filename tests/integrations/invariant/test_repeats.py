@@ -7,7 +7,7 @@ from support import assert_same_bits, name_of, threads
 
 import torch_reduce_ops as redux
 
-ENTRIES, PLACES = 100_000, 7
+ENTRIES, TARGET_SIZE = 100_000, 7
 
 
 def assigned(target, index, values):
@@ -17,7 +17,7 @@ def assigned(target, index, values):
 
 WRITES = {
     "subscript": assigned,
-    "negative subscript": lambda target, index, values: assigned(target, index - PLACES, values),
+    "negative subscript": lambda target, index, values: assigned(target, index - TARGET_SIZE, values),
     "two subscripts": lambda target, index, values: assigned(target[None], (index * 0, index), values)[0],
     "subscript of two dims": lambda target, index, values: assigned(
         target, index.view(100, -1), values.view(100, -1)
@@ -36,30 +36,32 @@ WRITES = {
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int32, torch.complex64], ids=name_of)
 @pytest.mark.parametrize("name", WRITES)
 def test_the_last_write_to_a_repeated_index_wins(device, name, dtype):
-    index, values = torch.randint(PLACES - 1, (ENTRIES,)), torch.arange(ENTRIES).to(dtype)
-    expected = np.zeros(PLACES, values.numpy().dtype)
+    index, values = torch.randint(TARGET_SIZE - 1, (ENTRIES,)), torch.arange(ENTRIES).to(dtype)
+    expected = np.zeros(TARGET_SIZE, values.numpy().dtype)
     expected[index.numpy()] = values.numpy()  # NumPy promises that the last one wins.
     with redux.invariant(strict=True), threads(4):
         for _ in range(5):
-            found = WRITES[name](
-                torch.zeros(PLACES, dtype=dtype, device=device), index.to(device), values.to(device)
+            actual = WRITES[name](
+                torch.zeros(TARGET_SIZE, dtype=dtype, device=device), index.to(device), values.to(device)
             )
-            assert found.tolist() == expected.tolist()
+            assert actual.tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize("name", ["index_put", "index_put_", "put", "put_"])
 def test_complex_values_are_added_in_order(device, name):
-    index = torch.randint(PLACES, (ENTRIES,), device=device)
-    held, values = (torch.randn(size, dtype=torch.complex64, device=device) for size in (PLACES, ENTRIES))
+    index = torch.randint(TARGET_SIZE, (ENTRIES,), device=device)
+    target, values = (
+        torch.randn(size, dtype=torch.complex64, device=device) for size in (TARGET_SIZE, ENTRIES)
+    )
 
-    def added(held, values):
-        return getattr(held.clone(), name)((index,) if "index" in name else index, values, accumulate=True)
+    def added(target, values):
+        return getattr(target.clone(), name)((index,) if "index" in name else index, values, accumulate=True)
 
     with redux.invariant(strict=True):
-        found = added(held, values)
-        assert_same_bits(found.real, added(held.real, values.real))
-        assert_same_bits(found.imag, added(held.imag, values.imag))
-    torch.testing.assert_close(found.cdouble(), added(held.cdouble(), values.cdouble()), rtol=0, atol=1e-3)
+        actual = added(target, values)
+        assert_same_bits(actual.real, added(target.real, values.real))
+        assert_same_bits(actual.imag, added(target.imag, values.imag))
+    torch.testing.assert_close(actual.cdouble(), added(target.cdouble(), values.cdouble()), rtol=0, atol=1e-3)
 
 
 def test_the_last_write_wins_in_compiled_code(device, fresh_compiler):
@@ -69,15 +71,15 @@ def test_the_last_write_wins_in_compiled_code(device, fresh_compiler):
         ]
 
     with torch.device(device):
-        inputs = torch.zeros(PLACES), torch.randint(PLACES, (ENTRIES,)), torch.randn(ENTRIES)
+        inputs = torch.zeros(TARGET_SIZE), torch.randint(TARGET_SIZE, (ENTRIES,)), torch.randn(ENTRIES)
     with redux.invariant(strict=True):
-        for found, expected in zip(
+        for actual, expected in zip(
             torch.compile(writes, fullgraph=True)(*inputs), writes(*inputs), strict=True
         ):
-            assert_same_bits(found, expected)
+            assert_same_bits(actual, expected)
 
 
-SUMS_AND_TAILS = {
+HIDDEN_SUMS = {
     "integers summed as floats": lambda x: (x * 1e7).long().sum(0, dtype=torch.float32),
     "mean of a mask": lambda x: (x > 0).mean(0, dtype=torch.bfloat16),
     "_powsum": lambda x: torch.ops.aten.linalg__powsum(x, 2, [0]),
@@ -86,9 +88,9 @@ SUMS_AND_TAILS = {
 }
 
 
-@pytest.mark.parametrize("name", SUMS_AND_TAILS)
+@pytest.mark.parametrize("name", HIDDEN_SUMS)
 def test_a_hidden_sum_is_the_same_on_any_threads_and_in_a_batch(device, name):
-    call, x = SUMS_AND_TAILS[name], torch.randn(300_001, 5, device=device)
+    call, x = HIDDEN_SUMS[name], torch.randn(300_001, 5, device=device)
     with redux.invariant(strict=True):
         with threads(1):
             expected = call(x[:, 0].clone())
@@ -108,8 +110,8 @@ def test_ranges_on_any_number_of_threads(dtype):
         with threads(1):
             expected = ranges()
         with threads(7):
-            for found, wanted in zip(ranges(), expected, strict=True):
-                assert_same_bits(found, wanted)
+            for actual, reference in zip(ranges(), expected, strict=True):
+                assert_same_bits(actual, reference)
     torch.testing.assert_close(expected[0], (torch.arange(300_000).double() * 0.1).to(dtype))
 
 
@@ -125,7 +127,7 @@ def test_a_fused_optimizer_updates_shards_as_it_does_the_whole(device, kind, opt
     weights, grads = torch.randn(3000, device=device), torch.randn(3, 3000, device=device)
 
     def trained(size, **fused):
-        shards = [each.clone() for each in weights.split(size)]
+        shards = [piece.clone() for piece in weights.split(size)]
         optimizer = getattr(torch.optim, kind)(shards, lr=0.1, **options, **fused)
         for grad in grads:
             for shard, part in zip(shards, grad.split(size), strict=True):

@@ -1,4 +1,4 @@
-"""Entering and leaving, warnings and audits."""
+"""Entering and leaving `invariant`, its warnings, and audits."""
 
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from support import run_python
 
 import torch_reduce_ops as redux
+from torch_reduce_ops._runtime.covers import Cover
 
 
 def is_covered():
@@ -67,7 +68,7 @@ def test_warns_once_and_strict_raises():
         with redux.invariant(), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             assert convolve().eq(6).all() and convolve().eq(6).all()
-        assert [("aten::convolution" in str(each.message), each.filename) for each in caught] == [
+        assert [("aten::convolution" in str(warning.message), warning.filename) for warning in caught] == [
             (True, __file__)
         ]
         x = torch.ones(4, 4)
@@ -80,6 +81,20 @@ def test_warns_once_and_strict_raises():
             with pytest.raises(RuntimeError, match="vouch"):
                 call()
         assert x.long().cumprod(0).sum() == 16 and torch.multinomial(x, 1).shape == (4, 1)
+
+
+def test_a_cover_that_passes_a_call_on_is_asked_only_once(monkeypatch):
+    x, index, values = torch.zeros(4), torch.tensor([[0, 0]]), torch.ones(1, 2)
+    asked, accepts = [], Cover.accepts
+
+    def record_and_accept(cover, args, kwargs):
+        asked.append(cover.overload)
+        return accepts(cover, args, kwargs)
+
+    with redux.invariant(strict=True):
+        monkeypatch.setattr(Cover, "accepts", record_and_accept)
+        x[index] = values
+    assert asked.count("_index_put_impl_") == 1
 
 
 def test_strict_raises_in_compiled_code(fresh_compiler):
@@ -110,13 +125,13 @@ def test_audit():
     assert str(report).splitlines()[1].split() == ["aten::convolution", "2", f"{__file__}:{line}"]
 
 
-@pytest.mark.parametrize("shortcut", [True, False], ids=["shortcut", "only Python"])
-def test_entering_and_leaving_while_other_threads_run_torch(shortcut):
+@pytest.mark.parametrize("cpp_runtime", [True, False], ids=["C++ runtime", "only Python"])
+def test_entering_and_leaving_while_other_threads_run_torch(cpp_runtime):
     run_python(
         script=f"""
         import threading, torch
         from concurrent.futures import ThreadPoolExecutor
-        if not {shortcut}:
+        if not {cpp_runtime}:
             torch.__version__ += ".other"
         import torch_reduce_ops as redux
 

@@ -1,4 +1,7 @@
-"""Holds the table of what `invariant` vouches for against PyTorch's own samples."""
+"""Checks the covers, and the table of operators that `invariant` calls safe, on PyTorch's own samples.
+
+The samples come from `op_db`. An `info` describes an operator, and a `case` holds one call's arguments.
+"""
 
 import contextlib
 import copy
@@ -46,11 +49,12 @@ RECOMPOSED_BY_VMAP = {
 
 
 def is_among(info, *lists):
-    """Each list has the beginnings of operators' names."""
+    """Whether an operator's name starts with a word in one of these lists."""
     return info.name.startswith(tuple(" ".join(lists).split()))
 
 
 def samples(part, dtype, device):
+    """Yields up to 8 small cases for each operator in this part of `op_db`."""
     pytest.importorskip("expecttest", reason="op_db needs the extra [test]")
     from torch.testing._internal.common_methods_invocations import op_db  # Slow to import.
 
@@ -69,31 +73,35 @@ def samples(part, dtype, device):
 
 
 def results(info, case, input):
+    """Returns the dense tensors that a case gives with this input in place of its own."""
     args, kwargs = tree_map_only(torch.Tensor, torch.clone, (case.args, case.kwargs))  # Some are written to.
-    found = tree_leaves(info.op(input, *args, **kwargs))
-    return [each for each in found if torch.is_tensor(each) and each.layout == torch.strided]
+    actual = tree_leaves(info.op(input, *args, **kwargs))
+    return [leaf for leaf in actual if torch.is_tensor(leaf) and leaf.layout == torch.strided]
 
 
 def with_gradient(info, case):
+    """Returns a case's results, followed by its input's gradient if it has one."""
     torch.manual_seed(0)
-    wants = info.supports_autograd and case.input.is_floating_point()
-    input = case.input.detach().requires_grad_(wants)
-    found = results(info, case, input)
-    if not (found and found[0].requires_grad and found[0].is_floating_point()):
-        return found
-    grad = torch.arange(found[0].numel(), device=input.device).view(found[0].shape).cos().to(found[0].dtype)
-    return [*found, *torch.autograd.grad(found[0], input, grad, allow_unused=True)]
+    needs_grad = info.supports_autograd and case.input.is_floating_point()
+    input = case.input.detach().requires_grad_(needs_grad)
+    actual = results(info, case, input)
+    if not (actual and actual[0].requires_grad and actual[0].is_floating_point()):
+        return actual
+    grad = (
+        torch.arange(actual[0].numel(), device=input.device).view(actual[0].shape).cos().to(actual[0].dtype)
+    )
+    return [*actual, *torch.autograd.grad(actual[0], input, grad, allow_unused=True)]
 
 
 def taken_by_torch(calls):
-    """Those of the (name, call) pairs that plain torch runs, each with its results."""
+    """Yields those of the (name, call) pairs that plain torch runs, each with its results."""
     for name, call in calls:
         with contextlib.suppress(RuntimeError, ValueError, IndexError, AssertionError):
             yield name, call, call()
 
 
-def if_vouched_for(call):
-    """None if `strict` refuses the call. Any other error is a fault, since plain torch runs it."""
+def unless_strict_refuses(call):
+    """Returns a call's results, or None if `strict` refuses it. Any other error is a fault."""
     try:
         return call()
     except RuntimeError as error:
@@ -102,29 +110,31 @@ def if_vouched_for(call):
         return None
 
 
-def are_same(found, expected):
+def are_same(actual, expected):
     def comparable(tensor):
         return bits(
             torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor.resolve_neg()
         )
 
     return all(
-        (comparable(one) == comparable(other)).all() for one, other in zip(found, expected, strict=True)
+        (comparable(one) == comparable(other)).all() for one, other in zip(actual, expected, strict=True)
     )
 
 
 def with_extremes(case):
-    """The sample with huge, tiny and special values in its input."""
+    """Returns the case with huge, tiny and special values in its input."""
     extremes = case.input.new_tensor([1e30, -0.0, 1e-40, -1e4, torch.inf, 1e4, torch.nan, -torch.inf])
-    places = torch.arange(case.input.numel(), device=extremes.device).view(case.input.shape)
+    positions = torch.arange(case.input.numel(), device=extremes.device).view(case.input.shape)
     case = copy.copy(case)
-    case.input = torch.where(places % 11 == 3, extremes[places // 11 % 8], case.input)
+    case.input = torch.where(positions % 11 == 3, extremes[positions // 11 % 8], case.input)
     return case
 
 
 @pytest.mark.parametrize("part", range(PARTS))
 def test_every_operator_keeps_its_meaning(device, part):
-    cases = [each for each in samples(part, torch.float64, device) if not each[1].kwargs.get("dropout_p")]
+    cases = [
+        sample for sample in samples(part, torch.float64, device) if not sample[1].kwargs.get("dropout_p")
+    ]
     cases += [
         (info, with_extremes(case))
         for info, case in cases[::2]
@@ -135,16 +145,16 @@ def test_every_operator_keeps_its_meaning(device, part):
     expected, wrong = list(taken_by_torch(calls)), []
     assert len(expected) > 0.95 * len(calls) > 500
     with redux.invariant():
-        for name, call, wanted in expected:
+        for name, call, reference in expected:
             try:
-                torch.testing.assert_close(call(), wanted, equal_nan=True, rtol=1e-5, atol=1e-5)
+                torch.testing.assert_close(call(), reference, equal_nan=True, rtol=1e-5, atol=1e-5)
             except AssertionError as error:
                 wrong.append(f"{name}: {str(error)[:200]}")
     assert not wrong, "\n".join(wrong)
 
 
 @pytest.mark.parametrize("part", range(PARTS))
-def test_what_is_vouched_for_has_the_same_bits_in_a_batch(device, part):
+def test_what_strict_allows_has_the_same_bits_in_a_batch(device, part):
     def alone_and_batched(info, case, input):
         call = partial(results, info, case)
         return call(input), torch.vmap(call)(torch.stack([input] * BATCH))
@@ -157,10 +167,10 @@ def test_what_is_vouched_for_has_the_same_bits_in_a_batch(device, part):
     compared, differing = set(), set()
     for name, call, _ in taken_by_torch(calls):
         with redux.invariant(strict=True):
-            found = if_vouched_for(call)
-        if found:
+            actual = unless_strict_refuses(call)
+        if actual:
             compared.add(name)
-            if not are_same(*([each for each in side if not each.is_complex()] for side in found)):
+            if not are_same(*([tensor for tensor in side if not tensor.is_complex()] for side in actual)):
                 differing.add(name)
     assert len(compared) > 80 and differing <= RECOMPOSED_BY_VMAP
 
@@ -170,13 +180,13 @@ def with_ties(tensor):
 
 
 def enlarged(case, dim):
-    """The sample with its tensors repeated along a dim, until threads share it. Indices repeat too."""
+    """Returns the case with its tensors, indices too, repeated along a dim until threads share the work."""
     size, times = case.input.shape[dim], LARGE // case.input.numel() + 1
 
     def repeated(tensor):
         if tensor.layout != torch.strided or not tensor.dim() or tensor.shape[dim] > size:
             return tensor
-        tensor = tensor.repeat([times if at == dim % tensor.dim() else 1 for at in range(tensor.dim())])
+        tensor = tensor.repeat([times if axis == dim % tensor.dim() else 1 for axis in range(tensor.dim())])
         return tensor * torch.randint_like(tensor, 1, 50) / 49 if tensor.is_floating_point() else tensor
 
     case = copy.copy(case)
@@ -187,9 +197,11 @@ def enlarged(case, dim):
 
 
 @pytest.mark.parametrize("part", range(PARTS))
-def test_what_is_vouched_for_has_the_same_bits_on_every_run_and_any_threads(device, part):
+def test_what_strict_allows_has_the_same_bits_on_every_run_and_any_threads(device, part):
     largest = {}
-    for info, case in sorted(samples(part, torch.float32, device), key=lambda each: each[1].input.numel()):
+    for info, case in sorted(
+        samples(part, torch.float32, device), key=lambda sample: sample[1].input.numel()
+    ):
         if (
             case.input.dim()
             and case.input.numel()
@@ -199,49 +211,52 @@ def test_what_is_vouched_for_has_the_same_bits_on_every_run_and_any_threads(devi
     compared, differing = set(), set()
     for (name, (info, case)), dim in itertools.product(largest.items(), (0, -1)):
         with redux.invariant(strict=True):
-            if not any(found for *_, found in taken_by_torch([(name, partial(with_gradient, info, case))])):
-                continue  # It is not vouched for. The test above checks that this is the only reason.
+            if not any(actual for *_, actual in taken_by_torch([(name, partial(with_gradient, info, case))])):
+                continue  # `strict` refuses it. The test above checks that this is the only reason.
         for _, call, _ in taken_by_torch([(name, partial(with_gradient, info, enlarged(case, dim)))]):
             runs = []
             for count in (1, 3, 7, 7):
                 with redux.invariant(strict=True), threads(count):
-                    runs.append(if_vouched_for(call))
+                    runs.append(unless_strict_refuses(call))
             if runs[0]:
                 compared.add(name)
                 if not all(
-                    are_same(filter(torch.is_tensor, each), filter(torch.is_tensor, runs[0])) for each in runs
+                    are_same(filter(torch.is_tensor, run), filter(torch.is_tensor, runs[0])) for run in runs
                 ):
                     differing.add(name)
     assert len(compared) > 70 and not differing
 
 
 def pointwise_operators():
+    """Yields the operators that torch tags as pointwise, and the backward operators that are like them."""
     for name in torch._C._dispatch_get_all_op_names():
         packet, _, overload = name.removeprefix("aten::").partition(".")
         if name.startswith("aten::") and "polynomial" not in name:
             operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
-            is_like = packet.endswith("_backward") and status_of(operator) is Status.INVARIANT
-            is_like &= "pool" not in packet and "slice" not in packet and "select" not in packet
-            if (torch.Tag.pointwise in operator.tags or is_like) and not operator._schema.is_mutable:
+            is_pointwise_backward = packet.endswith("_backward") and status_of(operator) is Status.INVARIANT
+            is_pointwise_backward &= "pool" not in packet and "slice" not in packet and "select" not in packet
+            if (
+                torch.Tag.pointwise in operator.tags or is_pointwise_backward
+            ) and not operator._schema.is_mutable:
                 yield operator
 
 
 def pointwise_call(operator, dtype, signed):
-    """From a function that picks elements to the result on those."""
+    """Returns `call(pick)`, which gives the operator's bits on what `pick` takes of each input."""
     numbers = {"number": 1.7, "float": 0.7, "int": 0, "bool": False}
     arguments = {}
-    for each in operator._schema.arguments:
-        kind = str(each.type)
+    for parameter in operator._schema.arguments:
+        kind = str(parameter.type)
         if kind == "Tensor":
-            arguments[each.name] = (torch.rand(1024) * 4 - 2 if signed else torch.rand(1024)).to(dtype)
-        elif each.name == "approximate":
-            arguments[each.name] = "tanh" if signed else "none"
-        elif kind in numbers or not each.has_default_value():
-            arguments[each.name] = numbers.get(kind)
+            arguments[parameter.name] = (torch.rand(1024) * 4 - 2 if signed else torch.rand(1024)).to(dtype)
+        elif parameter.name == "approximate":
+            arguments[parameter.name] = "tanh" if signed else "none"
+        elif kind in numbers or not parameter.has_default_value():
+            arguments[parameter.name] = numbers.get(kind)
 
     def call(pick):
         result = operator(
-            **{name: pick(each) if torch.is_tensor(each) else each for name, each in arguments.items()}
+            **{name: pick(value) if torch.is_tensor(value) else value for name, value in arguments.items()}
         )
         return bits(tree_leaves(result)[0].double())
 
@@ -249,23 +264,25 @@ def pointwise_call(operator, dtype, signed):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64], ids=str)
-def test_no_elementwise_operator_depends_on_an_elements_place(dtype):
-    def by_place():
+def test_no_elementwise_operator_depends_on_an_elements_position(dtype):
+    def position_dependent_operators():
         for operator, signed in itertools.product(pointwise_operators(), (False, True)):
             call = pointwise_call(operator, dtype, signed)
             try:
-                whole, strided = call(lambda x: x), call(lambda x: x.repeat_interleave(2)[::2])
-                if whole.shape != (1024,):
+                contiguous, strided = call(lambda x: x), call(lambda x: x.repeat_interleave(2)[::2])
+                if contiguous.shape != (1024,):
                     continue
-                short = torch.cat([call(lambda x, at=at: x[at : at + 31]) for at in range(0, 310, 31)])
+                short = torch.cat(
+                    [call(lambda x, start=start: x[start : start + 31]) for start in range(0, 310, 31)]
+                )
             except (RuntimeError, TypeError, AttributeError, IndexError):
                 continue  # It takes no such arguments.
-            if not (torch.equal(whole, strided) and torch.equal(whole[:310], short)):
+            if not (torch.equal(contiguous, strided) and torch.equal(contiguous[:310], short)):
                 yield operator.name()
 
-    assert any(by_place())
+    assert any(position_dependent_operators())
     with redux.invariant():
-        assert set(by_place()) == set()
+        assert set(position_dependent_operators()) == set()
 
 
 @pytest.mark.parametrize("count", [2, 3, 7])
@@ -280,7 +297,7 @@ def test_elementwise_operators_on_any_number_of_threads(count):
                     assert_same_bits(function(x[:length]), expected[:length])
 
 
-def test_in_place_and_out_forms_are_found():
+def test_in_place_and_out_forms_are_covered():
     names = {kernel.operator.name().removeprefix("aten::") for kernel in cover_kernels(in_override=False)}
-    wanted = "addmm_ addmm.out mm.out cumsum_ index_add_ scatter_add.out _index_put_impl_ index_copy_"
-    assert set(wanted.split()) <= names
+    reference = "addmm_ addmm.out mm.out cumsum_ index_add_ scatter_add.out _index_put_impl_ index_copy_"
+    assert set(reference.split()) <= names

@@ -42,14 +42,14 @@ def all_operators(is_wanted_namespace: Callable[[str], bool]) -> list[OpOverload
     return list(filter(None, map(find_operator, wanted)))
 
 
-def has_kernel_for(operator: OpOverload, key: str) -> bool:
+def _has_kernel_for(operator: OpOverload, key: str) -> bool:
     return bool(required(_FEATURE, "torch._C:_dispatch_has_kernel_for_dispatch_key")(operator.name(), key))
 
 
 def is_composite(operator: OpOverload) -> bool:
     """Whether an operator only calls other operators, on the CPU and on CUDA."""
-    has_device_kernel = has_kernel_for(operator, "CPU") or has_kernel_for(operator, "CUDA")
-    return has_kernel_for(operator, "CompositeImplicitAutograd") and not has_device_kernel
+    has_device_kernel = _has_kernel_for(operator, "CPU") or _has_kernel_for(operator, "CUDA")
+    return _has_kernel_for(operator, "CompositeImplicitAutograd") and not has_device_kernel
 
 
 def has_own_kernels(operator: OpOverload) -> bool:
@@ -66,18 +66,16 @@ def vmap_decomposition_keys(operator: OpOverload) -> list[str]:
     """Returns the dispatch keys at which vmap would take an operator apart. It does so to composite ones."""
     if not is_composite(operator):
         return []
-    has_mode_kernel = has_kernel_for(operator, "FuncTorchVmapMode")
+    has_mode_kernel = _has_kernel_for(operator, "FuncTorchVmapMode")
     return ["FuncTorchBatched", "FuncTorchVmapMode"] if has_mode_kernel else ["FuncTorchBatched"]
 
 
-@cache
 def tensor_parameters(operator: OpOverload) -> list[int]:
     """Returns the positions of the parameters that must be tensors."""
     parameters = schema_of(operator).arguments
     return [position for position, parameter in enumerate(parameters) if str(parameter.type) == "Tensor"]
 
 
-@cache
 def out_names(operator: OpOverload) -> list[str]:
     """Returns the names of an `out=` overload's outputs, and nothing for any other overload."""
     return [parameter.name for parameter in schema_of(operator).arguments if parameter.is_out]
@@ -96,6 +94,13 @@ def writing_forms(operator: OpOverload) -> list[OpOverload]:
     forms = [getattr(packet, overload) for packet in packets for overload in packet.overloads()]
     writing = [form for form in forms if form is not operator and schema_of(form).is_mutable]
     return [form for form in writing if _inputs_of(form) == _inputs_of(operator) and has_own_kernels(form)]
+
+
+def cpu_out_form(operator: OpOverload) -> OpOverload | None:
+    """Returns an aten operator's `out=` overload, if that has a CPU kernel."""
+    return next(
+        (form for form in writing_forms(operator) if out_names(form) and _has_kernel_for(form, "CPU")), None
+    )
 
 
 def define_like(library: torch.library.Library, operator: OpOverload) -> str:

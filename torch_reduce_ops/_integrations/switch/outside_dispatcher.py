@@ -13,11 +13,7 @@ from typing import Any
 import torch
 
 from torch_reduce_ops._core.after_import import after_import
-from torch_reduce_ops._core.torch_private.compiler import (
-    before_tracing,
-    is_compiling_here,
-    is_freshly_compiled,
-)
+from torch_reduce_ops._core.torch_private import compiler
 from torch_reduce_ops._core.torch_private.lookup import required
 
 from .watch import Watch
@@ -38,11 +34,11 @@ def _watch_higher_order_operator(watch: Watch, module: str, name: str) -> None:
     operator = required(_FEATURE, f"{module}:{name}")
 
     def notice() -> None:
-        if is_compiling_here():
+        if compiler.is_compiling_here():
             risk = "once it is compiled, its bits may depend on the batch and on the length"
             watch.notice(f"higher_order::{operator.name()}", risk)
 
-    before_tracing(operator, notice)
+    compiler.before_tracing(operator, notice)
 
 
 def _mark_when_made(
@@ -80,7 +76,7 @@ def _notice_when_run(watch: Watch, cls: type, method: str, risk: str) -> None:
 def _watch_aot_compile(watch: Watch) -> None:
     cls = required(_FEATURE, "torch._dynamo.aot_compile:AOTCompiledFunction")
     risk = "aot_compile made it outside invariant, or in another process. Compile it inside"
-    _mark_when_made(watch, cls, "__post_init__", is_freshly_compiled)
+    _mark_when_made(watch, cls, "__post_init__", compiler.is_freshly_compiled)
     _notice_when_run(watch, cls, "__call__", risk)
 
 

@@ -17,15 +17,7 @@ from typing import NamedTuple
 
 from torch_reduce_ops._core.after_import import after_import
 from torch_reduce_ops._core.swap import Swap
-from torch_reduce_ops._core.torch_private.compiler import (
-    INDUCTOR_CONFIG,
-    compile_lock,
-    compiler_cache_tag,
-    free_compile_lock_after_fork,
-    guard_compiled_code,
-    inductor_rounding_as_eager,
-    tracing_every_graph,
-)
+from torch_reduce_ops._core.torch_private import compiler
 from torch_reduce_ops._core.torch_private.lookup import OpOverload
 from torch_reduce_ops._core.torch_private.operators import all_operators, has_own_kernels, on_new_operators
 
@@ -78,10 +70,10 @@ def _add_compiler_settings() -> None:
         # An audit must see code being traced, so its tag matches nothing on disk.
         return f"torch_reduce_ops{_compiled_code_key()}{uuid.uuid4() if _watch.reports else ''}"
 
-    added = [(setting, is_covering) for setting in inductor_rounding_as_eager()]
-    added.append((compiler_cache_tag(cache_tag), lambda: bool(_kernel_table().active_layers)))
+    added = [(setting, is_covering) for setting in compiler.inductor_rounding_as_eager()]
+    added.append((compiler.compiler_cache_tag(cache_tag), lambda: bool(_kernel_table().active_layers)))
     # A warning comes while a graph is traced. Under `strict`, a graph that would warn never reaches the disk.
-    added.append((tracing_every_graph(), lambda: _watch.covering and not _watch.strict))
+    added.append((compiler.tracing_every_graph(), lambda: _watch.covering and not _watch.strict))
     with _lock:
         _settings.extend(added)
         _update_settings()
@@ -91,8 +83,8 @@ def _add_compiler_settings() -> None:
 def _hook_into_the_compiler() -> None:
     """Ties compiled code to the switch's state, once the program has imported the compiler, which is slow."""
     reason = "invariant, audit or override_torch was entered or left"
-    after_import("torch._dynamo", lambda: guard_compiled_code(_compiled_code_key, reason))
-    after_import(INDUCTOR_CONFIG, _add_compiler_settings)
+    after_import("torch._dynamo", lambda: compiler.guard_compiled_code(_compiled_code_key, reason))
+    after_import(compiler.INDUCTOR_CONFIG, _add_compiler_settings)
     prepare_inductor()
 
 
@@ -152,7 +144,7 @@ def set_request(key: object, request: Request | None) -> None:
 
     def change(request: Request | None) -> None:
         # Without the compiler's lock, a graph that is being traced would hold operators of both states.
-        with compile_lock(), _lock:
+        with compiler.compile_lock(), _lock:
             _requests.pop(key, None)
             if request:
                 _requests[key] = request
@@ -184,7 +176,7 @@ def _switch_off() -> None:
 def _after_fork_in_the_child() -> None:
     _lock.release()
     if _kernel_table.cache_info().currsize:  # Another thread may have been about to enter or leave.
-        free_compile_lock_after_fork()
+        compiler.free_compile_lock_after_fork()
 
 
 # A fork waits for an entry or an exit on another thread, which the child would otherwise inherit half done.

@@ -9,7 +9,7 @@ import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch_reduce_ops._core.torch_private.compiler import compiler_records_this_call
 from torch_reduce_ops._core.torch_private.lookup import OpOverload
@@ -54,37 +54,39 @@ class Watch:
             warnings.warn_explicit(message, RuntimeWarning, *callers_line())
 
 
-class Watcher:
+class Watcher(NamedTuple):
     """The kernel that watches one operator at one dispatch key. It passes every call on."""
 
-    def __init__(self, watch: Watch, operator: OpOverload, status: Status, only_when_compiling: bool) -> None:
-        self._watch, self._operator, self._status = watch, operator, status
-        self._only_when_compiling = only_when_compiling
+    watch: Watch
+    operator: OpOverload
+    status: Status
+    only_when_compiling: bool
 
     def _is_harmless(self, args: Args, kwargs: Kwargs) -> bool:
-        if self._only_when_compiling and not compiler_records_this_call():
+        """Whether a call needs no report."""
+        if self.only_when_compiling and not compiler_records_this_call():
             return True
-        tensors, cover = tensors_in(args, kwargs), computing_covers().get(self._operator)
+        tensors, cover = tensors_in(args, kwargs), computing_covers().get(self.operator)
         return (
-            getattr(self._watch.thread, "is_in_noticed_call", False)  # Only the outermost call is reported.
+            getattr(self.watch.thread, "is_in_noticed_call", False)  # Only the outermost call is reported.
             or not has_floats(tensors, kwargs)
             or all(tensor.is_meta for tensor in tensors)
             or (cover is not None and cover.accepts(args, kwargs))
-            or is_composite(self._operator)
+            or is_composite(self.operator)
         )
 
     def __call__(self, next_kernel: Function, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_harmless(args, kwargs):
             return next_kernel(*args, **kwargs)
         # An audit runs no covers, so it meets bypassed operators where `invariant` would not.
-        if self._watch.covering or self._status is not Status.BYPASSED:
-            is_collective = self._operator.namespace in COLLECTIVE_NAMESPACES
-            self._watch.notice(base_name(self._operator), _RANKS_RISK if is_collective else _BATCH_RISK)
-        self._watch.thread.is_in_noticed_call = True
+        if self.watch.covering or self.status is not Status.BYPASSED:
+            is_collective = self.operator.namespace in COLLECTIVE_NAMESPACES
+            self.watch.notice(base_name(self.operator), _RANKS_RISK if is_collective else _BATCH_RISK)
+        self.watch.thread.is_in_noticed_call = True
         try:
             return next_kernel(*args, **kwargs)
         finally:
-            self._watch.thread.is_in_noticed_call = False
+            self.watch.thread.is_in_noticed_call = False
 
 
 def skip_watcher(next_kernel: partial[Any]) -> partial[Any]:

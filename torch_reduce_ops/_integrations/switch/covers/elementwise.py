@@ -8,9 +8,8 @@ for the usual calls, in less time and with fewer copies.
 
 from __future__ import annotations
 
-import functools
 import math
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -19,14 +18,8 @@ from torch import Tensor
 from torch_reduce_ops._core.dtypes import HALVES
 from torch_reduce_ops._core.geometry import ceil_div, round_up
 from torch_reduce_ops._core.torch_private.lookup import OpOverload
-from torch_reduce_ops._core.torch_private.operators import (
-    aten_operator,
-    has_kernel_for,
-    out_names,
-    tensor_parameters,
-    writing_forms,
-)
-from torch_reduce_ops._runtime.cover_utils import is_supported, tensors_in, write_results
+from torch_reduce_ops._core.torch_private.operators import aten_operator, cpu_out_form, tensor_parameters
+from torch_reduce_ops._runtime.cover_utils import is_supported, tensors_in
 from torch_reduce_ops._runtime.covers import (
     CPU_KERNEL,
     Args,
@@ -100,14 +93,14 @@ def _number_as_tensor(number: Any, other: Any) -> Tensor:
     return exact if torch.result_type(exact, other) == dtype else exact.to(dtype)
 
 
-def _call_with_tensors(kernel: Function, operator: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
-    """Calls `kernel` with a tensor for each of the operator's tensor parameters.
+def _call_with_tensors(positions: list[int], kernel: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls `kernel` with a tensor at each of these positions among its arguments.
 
     In `x / 2`, torch wraps the number in a tensor. A Python kernel gets it as a number again, which torch's
     own kernel would not take. Only the two operands of a binary operator can be such numbers.
     """
     operands = list(args)
-    for position in tensor_parameters(operator):
+    for position in positions:
         if not isinstance(args[position], Tensor):
             operands[position] = _number_as_tensor(args[position], other=args[1 - position])
     return kernel(*operands, **kwargs)
@@ -150,44 +143,39 @@ def _run_padded(kernel: Function, /, *args: Any, **kwargs: Any) -> Any:
     if all(tensor.is_contiguous() for tensor in tensors):
         return result
     # Every elementwise operator lays its result out alike, so a cheap one shows torch's strides.
-    model = functools.reduce(torch.logical_and, tensors) if len(tensors) > 1 else torch.logical_not(*tensors)
+    model = reduce(torch.logical_and, tensors) if len(tensors) > 1 else torch.logical_not(*tensors)
     return result.new_empty_strided(shape, model.stride()).copy_(result)
 
 
-def _run_elementwise(
-    operator: OpOverload,
-    form: OpOverload,
-    is_exempt: Condition,
-    original_kernel: Function,
-    /,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    """The wrapper of `form`, which is `operator` itself, or its in-place or `out=` form."""
-    call_torch = partial(_call_with_tensors, original_kernel, operator)
+def _needs_padding(is_exempt: Condition, args: Args, kwargs: Kwargs) -> bool:
     tensors = tensors_in(args, kwargs)
     # Beside a 0-d tensor, `_number_as_tensor` would have to round a number. Padding gives that tensor a dim.
     may_round_a_number = all(tensor.dim() == 0 for tensor in tensors)
-    if not all(map(is_supported, tensors)) or (is_exempt(args, kwargs) and not may_round_a_number):
-        return call_torch(*args, **kwargs)
-    if form is operator:
-        return _run_padded(call_torch, *args, **kwargs)
-    outs = out_names(form)
-    options = {name: value for name, value in kwargs.items() if name not in outs}
-    result = _call_with_tensors(operator, operator, *args, **options)
-    return write_results(result, [kwargs[outs[0]] if outs else args[0]], partial(call_torch, *args, **kwargs))
+    return all(map(is_supported, tensors)) and (not is_exempt(args, kwargs) or may_round_a_number)
 
 
 def _prepare(cover: Cover, form: OpOverload) -> Cover:
-    """Gives a cover its wrapper for one form, and its fast path, which runs the `out=` form's kernel."""
+    """Completes an operator's cover for `form`, which is the operator, or its in-place or `out=` form."""
     operator: Any = aten_operator(cover.overload)
     is_exempt, fast_path_name = _EXEMPTIONS.get(cover.overload, _NO_EXEMPTION)
-    out_forms = [
-        other for other in writing_forms(operator) if out_names(other) and has_kernel_for(other, "CPU")
-    ]
-    fast_path = FastPath(fast_path_name, out_forms[0].name()) if out_forms else None
-    wrapper = partial(_run_elementwise, operator, form, is_exempt)
-    return cover._replace(wrapper=wrapper, fast_path=fast_path, writing_fast_path=fast_path)
+    needs_padding = partial(_needs_padding, is_exempt)
+    call_with_tensors = partial(_call_with_tensors, tensor_parameters(operator))
+    # For every form, the fast path runs the CPU kernel of the `out=` form.
+    out_form = cpu_out_form(operator)
+    fast_path = FastPath(fast_path_name, out_form.name()) if out_form else None
+    if form is not operator:  # It calls the operator, which pads, and the result is then copied.
+        compute = partial(call_with_tensors, operator)
+        return cover._replace(
+            compute=compute, condition=needs_padding, wrapper=call_with_tensors, writing_fast_path=fast_path
+        )
+
+    def pad_if_needed(original_kernel: Function, /, *args: Any, **kwargs: Any) -> Any:
+        kernel = partial(call_with_tensors, original_kernel)
+        if needs_padding(args, kwargs):
+            return _run_padded(kernel, *args, **kwargs)
+        return kernel(*args, **kwargs)
+
+    return cover._replace(wrapper=pad_if_needed, fast_path=fast_path)
 
 
 def _is_approximated_on_the_cpu(overload: str, args: Args, kwargs: Kwargs) -> bool:

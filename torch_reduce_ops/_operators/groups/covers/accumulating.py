@@ -79,35 +79,19 @@ def _index_add(
 
 
 def _index_reduce(
-    in_place: bool,
-    target: Tensor,
-    dim: int,
-    index: Tensor,
-    values: Tensor,
-    reduce: str,
-    *,
-    include_self: bool = True,
+    in_place: bool, target: Tensor, dim: int, index: Tensor, values: Tensor, reduce: str, **options: Any
 ) -> Any:
     if reduce not in ("prod", "mean") or not _has_our_dtypes(target, index, values):
         return NotImplemented
-    return _scatter(in_place, target, index, values, dim, "index_add", reduce, include_self)
+    return _scatter(in_place, target, index, values, dim, "index_add", reduce, **options)
 
 
 def _scatter_reduce(
-    in_place: bool,
-    target: Tensor,
-    dim: int,
-    index: Tensor,
-    values: Tensor,
-    reduce: str = "sum",
-    *,
-    include_self: bool = True,
+    in_place: bool, target: Tensor, dim: int, index: Tensor, values: Tensor, reduce: str, **options: Any
 ) -> Any:
     if reduce not in _ORDERED_REDUCTIONS or not _has_our_dtypes(target, index, values) or not index.numel():
         return NotImplemented
-    return _scatter(
-        in_place, target, index, values, dim, "scatter", _ORDERED_REDUCTIONS[reduce], include_self
-    )
+    return _scatter(in_place, target, index, values, dim, "scatter", _ORDERED_REDUCTIONS[reduce], **options)
 
 
 def _with_positive_zeros(
@@ -154,9 +138,10 @@ def _add_at_flat_index(
 
 
 def _add_at_masks(in_place: bool, target: Tensor, masks: Sequence[Any], values: Tensor) -> Any:
-    """No element is named twice, so this reads the elements, adds, and writes them back."""
+    """Reads the masked elements, adds the values, and writes them back. A mask names no element twice."""
     old = aten.index.Tensor(target, masks)
     put = aten.index_put_ if in_place else aten.index_put
+    # Unlike `old + values`, this keeps a -0.0 in the target where a zero is added.
     return put.default(target, masks, old - (0 - values.expand(old.shape)))
 
 
@@ -201,12 +186,8 @@ def _index_put(
 
 
 def _put(in_place: bool, target: Tensor, index: Tensor, values: Tensor, accumulate: bool = False) -> Any:
-    if (
-        not accumulate
-        or values.dtype != target.dtype
-        or index.dtype != torch.int64
-        or index.numel() != values.numel()
-    ):
+    is_valid = values.dtype == target.dtype and index.dtype == torch.int64 and index.numel() == values.numel()
+    if not accumulate or not is_valid:
         return NotImplemented
     if target.is_complex():
         real = _put(in_place, target.real, index, values.real, True)
@@ -218,26 +199,27 @@ def _put(in_place: bool, target: Tensor, index: Tensor, values: Tensor, accumula
     return target if in_place else result
 
 
-for _in_place, _suffix in ((False, ""), (True, "_")):
-    for _name, _compute in (("index_add", _index_add), ("scatter_add", _scatter_reduce)):
-        add_covers(_name + _suffix, compute=partial(_compute, _in_place), fast_path=FastPath(_name + _suffix))
-    add_covers(f"scatter{_suffix}.reduce", compute=partial(_scatter_reduce, _in_place))
-    add_covers(
-        f"scatter_reduce{_suffix}.two",
-        compute=partial(_scatter_reduce, _in_place),
-        wrapper=_with_positive_zeros,
-    )
-    add_covers(
-        f"index_reduce{_suffix}", compute=partial(_index_reduce, _in_place), wrapper=_with_positive_zeros
-    )
+def _cover_both_forms(name: str, compute: Function, has_fast_paths: bool = False, **fields: Any) -> None:
+    """Covers a functional overload, such as "scatter.reduce", and its in-place form, "scatter_.reduce"."""
+    packet, dot, overload = name.partition(".")
+    for in_place, form in ((False, name), (True, f"{packet}_{dot}{overload}")):
+        fast_path = FastPath(form) if has_fast_paths else None
+        add_covers(form, compute=partial(compute, in_place), fast_path=fast_path, **fields)
 
-# In eager code, the functional forms of these two copy the target and call the in-place ones.
-_cover_index_put = partial(add_covers, wrapper=index_put_in_order, with_integers=True, with_complex=True)
+
+_cover_both_forms("index_add", _index_add, has_fast_paths=True)
+_cover_both_forms("index_reduce", _index_reduce, wrapper=_with_positive_zeros)
+_cover_both_forms("scatter_add", partial(_scatter_reduce, reduce="sum"), has_fast_paths=True)
+_cover_both_forms("scatter.reduce", _scatter_reduce)
+_cover_both_forms("scatter_reduce.two", _scatter_reduce, wrapper=_with_positive_zeros)
+
+# In eager code, `put` and `index_put` copy the target and call the in-place forms.
+_cover_any_dtype = partial(add_covers, with_integers=True, with_complex=True)
+_cover_any_dtype("put", TRACED_ONLY, compute=partial(_put, False), wrapper=put_in_order)
+_cover_any_dtype("put_", compute=partial(_put, True), wrapper=put_in_order)
+_cover_index_put = partial(_cover_any_dtype, wrapper=index_put_in_order)
 _cover_index_put("index_put _unsafe_index_put", TRACED_ONLY, compute=partial(_index_put, False))
 _cover_index_put("_index_put_impl_", compute=partial(_index_put, True), fast_path=FastPath("index_put"))
-_cover_put = partial(add_covers, wrapper=put_in_order, with_integers=True, with_complex=True)
-_cover_put("put", TRACED_ONLY, compute=partial(_put, False))
-_cover_put("put_", compute=partial(_put, True))
 
 
 @covers("embedding_dense_backward")

@@ -23,19 +23,10 @@ def _softmax(name: str, input: Tensor, dim: int, half_to_float: bool) -> Any:
 
 def _softmax_backward(formula: str, grad: Tensor, result: Tensor, dim: int, input_dtype: torch.dtype) -> Any:
     """Returns the gradient of the input of a softmax or a log-softmax, from that operator's result."""
+    unused = {"row_grad": None, "weight": None, "target": None, "option": 0.0, "ignore_index": 0}
+    dtypes = {"element": result.dtype, "dtype": input_dtype}
     input_grad, _ = redux._row_backward.default(
-        result,
-        grad,
-        row_grad=None,
-        weight=None,
-        target=None,
-        formula=formula,
-        dims=[dim],
-        element=result.dtype,
-        option=0.0,
-        ignore_index=0,
-        dtype=input_dtype,
-        for_parameters=False,
+        result, grad, formula=formula, dims=[dim], for_parameters=False, **dtypes, **unused
     )
     return input_grad
 
@@ -49,10 +40,8 @@ for _name in ("softmax", "log_softmax"):
 @covers("_safe_softmax", ABOVE_AUTOGRAD)
 def _safe_softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
     """Returns a softmax that has zeros, and not NaNs, in a row whose elements are all -inf."""
-    is_masked_row = (input == -torch.inf).all(dim, keepdim=True)
-    return redux.softmax.default(input.masked_fill(is_masked_row, 0), dim, dtype).masked_fill(
-        is_masked_row, 0
-    )
+    is_masked = (input == -torch.inf).all(dim, keepdim=True)
+    return redux.softmax.default(input.masked_fill(is_masked, 0), dim, dtype).masked_fill(is_masked, 0)
 
 
 @covers("logsumexp", ABOVE_AUTOGRAD, with_integers=True, fast_path=FastPath("redirect", "redux::logsumexp"))
@@ -129,9 +118,8 @@ def _group_norm(
     if input.dim() < 2 or groups < 1:
         return NotImplemented
     batch, channels, *image = input.shape
-    if channels % groups or any(
-        tensor is not None and tensor.shape != (channels,) for tensor in (weight, bias)
-    ):
+    has_valid_parameters = all(tensor is None or tensor.shape == (channels,) for tensor in (weight, bias))
+    if channels % groups or not has_valid_parameters:
         return NotImplemented
     by_group = input.contiguous().view(batch, groups, channels // groups, math.prod(image))
     # Unlike `view`, this gives a tensor of its own, which a program may detach in place.
