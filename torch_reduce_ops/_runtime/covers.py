@@ -28,7 +28,8 @@ from .cover_utils import has_floats, is_supported, tensors_in
 Function = Callable[..., Any]
 FunctionT = TypeVar("FunctionT", bound=Function)
 
-Args, Kwargs = Sequence[Any], Mapping[str, Any]
+Args = Sequence[Any]
+Kwargs = Mapping[str, Any]
 Condition = Callable[[Args, Kwargs], bool]
 """A test of a call's positional and keyword arguments."""
 

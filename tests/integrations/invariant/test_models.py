@@ -78,7 +78,7 @@ def check_every_way(model):
 def test_random_weights(device, name, dtype):
     model, actual = small(name, device, dtype), []
     with redux.invariant(strict=True):
-        for count in (1, 2)[: 1 + (device == "cpu")]:
+        for count in (1, 2) if device == "cpu" else (1,):
             torch.manual_seed(1)
             with threads(count):
                 actual.append(check_every_way(model))
@@ -165,5 +165,5 @@ def test_the_error_is_near_that_of_plain_torch(device, dtype):
     for switch in (redux.invariant, contextlib.nullcontext):
         with switch():
             actual.append(model(tokens).logits)
-    ours, through_torch = ((logits - model.double()(tokens).logits).norm() for logits in actual)
-    assert ours <= 1.5 * through_torch
+    our_error, torch_error = ((logits - model.double()(tokens).logits).norm() for logits in actual)
+    assert our_error <= 1.5 * torch_error

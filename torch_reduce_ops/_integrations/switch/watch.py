@@ -8,8 +8,9 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch_reduce_ops._core.torch_private.compiler import compiler_records_this_call
 from torch_reduce_ops._core.torch_private.lookup import OpOverload
@@ -54,7 +55,8 @@ class Watch:
             warnings.warn_explicit(message, RuntimeWarning, *callers_line())
 
 
-class Watcher(NamedTuple):
+@dataclass(frozen=True)
+class Watcher:
     """The kernel that watches one operator at one dispatch key. It passes every call on."""
 
     watch: Watch
