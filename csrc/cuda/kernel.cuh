@@ -1,4 +1,9 @@
-// What every kernel needs: its launch, its place in the stream, and index arithmetic.
+// The helpers that every CUDA kernel needs: ordering against the previous launch, fast integer
+// division, dynamic shared memory, and the host's call that launches it.
+//
+// On sm_90 and later, kernels use programmatic dependent launch: each may start, and work out its
+// addresses, while the previous kernel in the stream is still ending. So a kernel must wait for
+// that one before it first touches global memory, usually by calling `begin_launch`.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -10,45 +15,47 @@
 
 namespace redux::cuda {
 
-constexpr int kWarp = 32;
-
-// A launch bound that allows 64 registers. Left to save registers, the compiler would wait for a
-// thread's first loads before it issued the rest.
+// As the second argument of __launch_bounds__, with kMaxThreads, this allows 64 registers a thread.
+// Left to save registers, the compiler would wait for a thread's first loads before it issued the
+// rest.
 constexpr int kBlocksOf64Registers = 4;
 
+// Blocks until the previous kernel has ended, and its writes are visible.
 REDUX_DEVICE void wait_for_previous_launch() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
+// Allows the next kernel to start, once every block of this one has called it or ended.
 REDUX_DEVICE void let_next_launch_start() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-// A kernel's parameters start outside the constant cache. Reading them before the wait hides those
-// misses behind the previous kernel.
+// Brings the kernel's parameters into the constant cache, by reading a word of each cache line.
+// Doing so before the wait hides those misses behind the previous kernel.
 template <class Params>
 REDUX_DEVICE void fetch_into_cache(const Params& params) {
   constexpr int kLineWords = 16, kWords = sizeof(Params) / 4;
   const auto* words = reinterpret_cast<const uint32_t*>(&params);
-  uint32_t mixed = gridDim.x ^ words[kWords - 1];
+  uint32_t checksum = gridDim.x ^ words[kWords - 1];
 #pragma unroll
-  for (int i = 0; i < kWords; i += kLineWords) mixed ^= words[i];
-  if (mixed == ~0u) __nanosleep(0);  // Without some effect, the reads would be dropped.
+  for (int i = 0; i < kWords; i += kLineWords) checksum ^= words[i];
+  if (checksum == ~0u) __nanosleep(0);  // Without some effect, the reads would be dropped.
 }
 
-// Call it before touching global memory. Returns whether this block has work to do.
+// Waits for the previous kernel as `params.config.pdl` asks, and lets the next one start. Returns
+// whether this block has work to do, which is false only for the extra block of Pdl::kNoWait.
 template <class Params>
 REDUX_DEVICE bool begin_launch(const Params& params) {
-  const bool early = params.config.pdl == Pdl::kNoWait;
+  const bool skips_wait = params.config.pdl == Pdl::kNoWait;
   fetch_into_cache(params);
-  // In this order, so that a later launch that does not wait still finds the input ready.
-  if (!early) wait_for_previous_launch();
+  // The wait comes first, so that a later launch that does not wait still finds its input ready.
+  if (!skips_wait) wait_for_previous_launch();
   let_next_launch_start();
-  if (!early || blockIdx.x < gridDim.x - 1) return true;
+  if (!skips_wait || blockIdx.x < gridDim.x - 1) return true;
   wait_for_previous_launch();  // So that this launch cannot end before the previous one.
   return false;
 }
@@ -58,34 +65,36 @@ struct Division {
   Integer quotient, remainder;
 };
 
-REDUX_DEVICE Division<int64_t> divide(int64_t value, const Divisor& by) {
-  const int64_t quotient = (__umul64hi(value, by.magic) + value) >> int(by.shift);
-  return {quotient, value - quotient * by.value};
+REDUX_DEVICE Division<int64_t> divide(int64_t value, const Divisor& divisor) {
+  const int64_t quotient = (__umul64hi(value, divisor.magic) + value) >> int(divisor.shift);
+  return {quotient, value - quotient * divisor.value};
 }
 
-REDUX_DEVICE Division<int> divide(int value, const SmallDivisor& by) {
-  const int quotient = __umulhi(2 * value, uint32_t(by.magic));
-  return {quotient, value - quotient * int(by.value)};
+REDUX_DEVICE Division<int> divide(int value, const SmallDivisor& divisor) {
+  const int quotient = __umulhi(2 * value, uint32_t(divisor.magic));
+  return {quotient, value - quotient * int(divisor.value)};
 }
 
-// Of a power of two.
+// Returns the base-2 logarithm of a power of two.
 REDUX_DEVICE int log2_of(int value) { return 31 - __clz(value); }
 
+// Returns the start of the block's dynamic shared memory, which is aligned to 16 bytes.
 template <class T>
 REDUX_DEVICE T* shared_memory() {
   extern __shared__ uint4 dynamic_shared[];
   return reinterpret_cast<T*>(dynamic_shared);
 }
 
-// The same, with the address held in a register. The compiler would compute it again in each
-// branch.
+// Returns the same address, held in a register. Otherwise the compiler would compute it again in
+// each branch.
 REDUX_DEVICE char* pinned_shared_memory() {
   uint32_t address = __cvta_generic_to_shared(shared_memory<char>());
   asm volatile("" : "+r"(address));
   return static_cast<char*>(__cvta_shared_to_generic(address));
 }
 
-// A store that another block may read at any time. A plain one would be a data race.
+// Stores a value that another block may be reading at the same time. A plain store would be a data
+// race.
 template <class T>
 REDUX_DEVICE void store_relaxed(T* address, T value) {
   const auto bits = same_bits<Bits<T>>(value);
@@ -96,33 +105,35 @@ REDUX_DEVICE void store_relaxed(T* address, T value) {
   }
 }
 
-// Null for success.
-inline const char* message(cudaError_t error) {
+// Returns the text of a CUDA error, or null for success, which is what a launcher returns.
+inline const char* error_message(cudaError_t error) {
   if (error == cudaSuccess) return nullptr;
   cudaGetLastError();  // Reported here, so the next call must not see it again.
   return cudaGetErrorString(error);
 }
 
-// Launches `kernel(*argument)`. It blocks while the device's queue is full.
-inline const char* launch(const void* kernel, const LaunchConfig& c, void* argument, void* stream) {
-  if (c.blocks > INT32_MAX) return message(cudaErrorInvalidConfiguration);
+// Launches `kernel(*argument)` on the stream, and returns null or an error. It blocks while the
+// device's queue is full.
+inline const char* launch(const void* kernel, const LaunchConfig& config, void* argument,
+                          void* stream) {
+  if (config.blocks > INT32_MAX) return error_message(cudaErrorInvalidConfiguration);
   cudaLaunchAttribute attributes[2]{};
-  unsigned count = 0;
-  if (c.pdl != Pdl::kOff) {
-    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  unsigned attribute_count = 0;
+  if (config.pdl != Pdl::kOff) {
+    attributes[attribute_count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[attribute_count++].val.programmaticStreamSerializationAllowed = 1;
   }
-  if (c.cluster_blocks > 1) {
-    attributes[count].id = cudaLaunchAttributeClusterDimension;
-    attributes[count++].val.clusterDim = {unsigned(c.cluster_blocks), 1, 1};
+  if (config.cluster_blocks > 1) {
+    attributes[attribute_count].id = cudaLaunchAttributeClusterDimension;
+    attributes[attribute_count++].val.clusterDim = {unsigned(config.cluster_blocks), 1, 1};
   }
-  const cudaLaunchConfig_t config{dim3(c.blocks),
-                                  dim3(c.block_x, c.block_y, c.block_z),
-                                  size_t(c.shared_bytes),
-                                  cudaStream_t(stream),
-                                  attributes,
-                                  count};
-  return message(cudaLaunchKernelExC(&config, kernel, &argument));
+  const cudaLaunchConfig_t native_config{dim3(config.blocks),
+                                         dim3(config.block_x, config.block_y, config.block_z),
+                                         size_t(config.shared_bytes),
+                                         cudaStream_t(stream),
+                                         attributes,
+                                         attribute_count};
+  return error_message(cudaLaunchKernelExC(&native_config, kernel, &argument));
 }
 
 }  // namespace redux::cuda

@@ -1,4 +1,5 @@
-// Sums a row with each collective, an element to a thread, and writes what every thread got.
+// A kernel for test_collectives.py. It sums a row, an element to a thread, with the warp's, the
+// block's or the cluster's reduction, and writes the total that every thread got.
 #include "cuda/collectives/block.cuh"
 #include "cuda/collectives/cluster.cuh"
 
@@ -27,5 +28,5 @@ extern "C" const char* run(const float* row, float* totals, int blocks, int warp
   cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
   cluster.val.clusterDim = {unsigned(blocks), 1, 1};
   const cudaLaunchConfig_t config{dim3(blocks), dim3(warps * kWarp), 0, nullptr, &cluster, blocks > 1};
-  return message(cudaLaunchKernelEx(&config, sum_row, row, totals, per_chunk));
+  return error_message(cudaLaunchKernelEx(&config, sum_row, row, totals, per_chunk));
 }

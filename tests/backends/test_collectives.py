@@ -1,4 +1,4 @@
-"""The CUDA building blocks, composed in a kernel of the tests' own."""
+"""The warp, block and cluster reductions of csrc/cuda/collectives/, run by the kernel in collectives.cu."""
 
 import ctypes
 import shutil
@@ -44,8 +44,7 @@ def test_every_thread_gets_the_total_in_the_fixed_order(library):
     ]:
         row = sample("sum", torch.float32, (blocks * warps * 32,)).cuda()
         totals = torch.empty_like(row)
-        assert not library.run(
-            *(ctypes.c_void_p(each.data_ptr()) for each in (row, totals)), blocks, warps, per_chunk
-        )
+        row_address, totals_address = ctypes.c_void_p(row.data_ptr()), ctypes.c_void_p(totals.data_ptr())
+        assert not library.run(row_address, totals_address, blocks, warps, per_chunk)
         expected = reduce(torch.add, [oracle.expected("sum", chunk) for chunk in row.split(32 * per_chunk)])
         assert_same_bits(totals, expected.expand(len(row)), (blocks, warps, per_chunk))

@@ -14,6 +14,7 @@ CUDA = Target("cuda", "cuda")
 
 @pytest.fixture(autouse=True)
 def _small_gpu():
+    """Plans for two multiprocessors, so that small inputs reach the kernels for large ones."""
     with redux.use_backend("cuda"), on_a_small_gpu():
         yield
 
@@ -27,15 +28,18 @@ def test_every_reducer(op, dtype):
 
 @pytest.mark.parametrize("name", CUDA_FAMILIES)
 def test_every_offset_into_a_fenced_out(name):
+    """A fenced `out` lies among bytes that the kernel must leave as they are."""
     kernel, op, dtype, layout = CUDA_FAMILIES[name]
-    # Rounding to 16 bits would hide a wrong order.
-    choices = [{}, {"dtype": torch.float32}] if (op, dtype) == ("sum", torch.bfloat16) else [{}]
+    choices = [{}]
+    if (op, dtype) == ("sum", torch.bfloat16):
+        choices.append({"dtype": torch.float32})  # Rounding to 16 bits would hide a wrong order.
     assert redux.explain(op, layout.make(op, dtype, "cuda"), dim=layout.dim).kernel == kernel
     for offset in range(16):
         input = layout._replace(offset=offset).make(op, dtype, "cuda")
         for options in choices:
             result = CUDA.check(op, input, dim=layout.dim, **options)
-            fenced = Fenced(result, "cuda", 1 + offset % 3 // 2, 15 - offset)
+            step = 2 if offset % 3 == 2 else 1
+            fenced = Fenced(result, "cuda", step, 15 - offset)
             CUDA.check(op, input, dim=layout.dim, out=fenced.out, **options)
             fenced.assert_intact()
 

@@ -22,7 +22,7 @@ needs_the_library = pytest.mark.skipif(
 
 
 @pytest.fixture(params=[nullcontext, on_a_small_gpu], ids=["this GPU", "a small GPU"])
-def _each_gpu(request):
+def _real_and_small_gpu(request):
     with redux.use_backend("cuda"), request.param():
         yield
 
@@ -37,7 +37,7 @@ def test_every_reducer(op, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.usefixtures("_each_gpu")
+@pytest.mark.usefixtures("_real_and_small_gpu")
 @pytest.mark.parametrize("name", STRIDED_VIEWS)
 def test_the_order_is_kept_into_a_fenced_out(name):
     layout = STRIDED_VIEWS[name]
@@ -60,6 +60,7 @@ def test_large_views_are_read_in_place(shape):
 
 
 def scratch_for(op, dtype, shape, strides, dims, gpu, monkeypatch):
+    """Returns the scratch bytes that C++ plans for a view on this GPU, which need not be present."""
     monkeypatch.setattr(strided, "compiled_for", lambda _: gpu)
     recipe = problem_of(op, torch.empty(2, dtype=dtype)).recipe
     return strided.scratch_bytes(strided.launchers(ViewProblem(None, recipe, view_of(shape, strides, dims))))
@@ -84,5 +85,5 @@ def test_scratch_is_small(gpu, monkeypatch):
     [((2**16, 2**15), (0, 1)), ((2, 99), (2**32, 1)), ((2, 2, 2, 2, 2), (1, 3, 9, 27, 81))],
     ids=["elements", "span", "dims"],
 )
-def test_what_it_cannot_count_is_refused(shape, strides, monkeypatch):
+def test_a_view_beyond_its_32_bit_indices_or_four_dims_is_refused(shape, strides, monkeypatch):
     assert scratch_for("sum", torch.float32, shape, strides, range(len(shape)), H100, monkeypatch) < 0

@@ -1,4 +1,4 @@
-"""What the GPU backends share: facts about the device, and its limits."""
+"""What the planners of the three GPU backends share: facts about the device, and what it can do."""
 
 from __future__ import annotations
 
@@ -14,19 +14,22 @@ MAX_THREADS = 256
 """The launch bound of most kernels."""
 
 MAX_SHARED_BYTES = 48 * 1024
-"""What a block may have without opting in to more."""
+"""The shared memory that a block may have without opting in to more."""
 
 
 class DeviceInfo(NamedTuple):
+    """All that a planner knows of a GPU. Tests plan for other GPUs by making one up."""
+
     multiprocessors: int
     architecture: int  # 90 for sm_90.
-    cache_bytes: int  # Of the L2 cache.
-    cluster_blocks: int = 1  # The most in a cluster. A MIG slice may hold fewer than the whole GPU.
-    shared_bytes: int = 99 * 1024  # What a block may have if it opts in. From sm_80 on, at least this.
+    cache_bytes: int  # The size of the L2 cache.
+    cluster_blocks: int = 1  # The most blocks in a cluster. A MIG slice may hold fewer than the whole GPU.
+    shared_bytes: int = 99 * 1024  # What a block may have if it opts in. From sm_80 on, it is at least this.
 
 
 @cache
 def device_info(device: torch.device) -> DeviceInfo:
+    """Returns what torch reports of a GPU. Only the `cuda` backend finds out its `cluster_blocks`."""
     properties = torch.cuda.get_device_properties(device)
     architecture = 10 * properties.major + properties.minor
     info = DeviceInfo(properties.multi_processor_count, architecture, properties.L2_cache_size)
@@ -34,6 +37,7 @@ def device_info(device: torch.device) -> DeviceInfo:
 
 
 def why_no_gpu() -> str | None:
+    """Returns why this process can use no NVIDIA GPU, or None if it can."""
     if torch.version.hip is not None:
         return "runs only on NVIDIA GPUs, and this torch is for ROCm"
     if torch.version.cuda is None:
@@ -43,7 +47,10 @@ def why_no_gpu() -> str | None:
 
 
 def why_too_old(device: torch.device) -> str | None:
-    """For the JIT backends. Comes before their other reasons, since no install would mend it."""
+    """Returns why Triton and CuTe cannot compile for this device, or None if they can.
+
+    Those backends give this reason before their others, since no install would mend it.
+    """
     if reason := why_no_gpu():
         return reason
     architecture = device_info(device).architecture
@@ -51,25 +58,29 @@ def why_too_old(device: torch.device) -> str | None:
 
 
 def has_pdl(architecture: int) -> bool:
-    """Whether it has programmatic dependent launch: a kernel may start before the previous one ends."""
+    """Returns whether a kernel may start before the previous one ends: programmatic dependent launch."""
     return architecture >= 90
 
 
 def uses_tma(architecture: int) -> bool:
-    """Later GPUs have it too, but there many drivers describe a small tensor to it wrongly."""
+    """Returns whether kernels may use TMA, the engine that copies tiles between global and shared memory.
+
+    GPUs after sm_90 have it too, but there many drivers describe a small tensor to it wrongly.
+    """
     return architecture == 90
 
 
 def has_exact_float64_tensor_cores(architecture: int) -> bool:
-    """Whether they are known to add float64 products as a chain of fused multiply-adds, in ascending order.
+    """Returns whether its tensor cores are known to add float64 products in a chain of fused multiply-adds.
 
-    NVIDIA does not document that order. The tests hold it against an oracle on sm_90.
+    The chain must run in ascending order. NVIDIA does not document that, so the tests check it against an
+    oracle on sm_90.
     """
     return architecture == 90
 
 
 class Divisor(NamedTuple):
-    """`n // value == ((n * magic >> 64) + n) >> shift` for every n below 2^63."""
+    """Lets a kernel compute `n // value` as `((n * magic >> 64) + n) >> shift`, for every n below 2^63."""
 
     value: int
     magic: int
@@ -77,9 +88,11 @@ class Divisor(NamedTuple):
 
 
 def divisor(value: int) -> Divisor:
+    """Prepares a division by a positive number, for which a GPU has no instruction."""
     shift = (value - 1).bit_length()
     return Divisor(value, (((1 << shift) - value) << 64) // value + 1, shift)
 
 
 def accumulator_bytes(recipe: Recipe) -> int:
+    """Returns the size of a partial result. With an index it is a value, padding, and a 64-bit index."""
     return 16 if recipe.indexed else recipe.accumulator.itemsize

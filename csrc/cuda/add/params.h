@@ -1,3 +1,4 @@
+// What Python (`_operators/add/cuda.py`) passes to the kernels in add.cu.
 #pragma once
 
 #include "common/add_geometry.h"
@@ -5,16 +6,17 @@
 
 namespace redux::cuda {
 
+// A flat add has one dim, along which every tensor has a stride of 1.
 enum class AddKernel : int64_t {
-  kFlatVectors,
-  kFlatShifted,
-  kFlatScalars,
-  kVectors,
-  kScalars,
-  kTiles
+  kFlatVectors,  // Flat, with all three tensors aligned.
+  kFlatShifted,  // Flat, with narrow elements, an aligned `out` and misaligned inputs.
+  kFlatScalars,  // Any other flat add.
+  kVectors,      // Each tensor has aligned vectors along the fastest dim, or is broadcast along it.
+  kScalars,      // Any strides.
+  kTiles,        // `right` is transposed against `out`.
 };
 
-// A kernel works in units: vectors, single elements or tiles.
+// A kernel divides the result into units: 16-byte vectors, single elements, or square tiles.
 struct AddParams {
   AddKernel kernel;
   LaunchConfig config;

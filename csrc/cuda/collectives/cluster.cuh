@@ -1,6 +1,9 @@
-// Exchanges between the blocks of a cluster, through distributed shared memory (sm_90 and later).
-// An Inbox uses an mbarrier, since the cluster's own barrier also waits for stores to global
-// memory.
+// Exchanges between the blocks of a thread block cluster (sm_90 and later), which can write to each
+// other's shared memory.
+//
+// - `Inbox` receives values from other blocks.
+// - `Cluster` says where this block is in its cluster, and also stands for a lone block.
+// - `ClusterReduce` is a reduction that is built from the two.
 #pragma once
 
 #include "cuda/collectives/warp.cuh"
@@ -8,53 +11,60 @@
 namespace redux::cuda {
 #if __CUDA_ARCH__ >= 900
 
-// An address in this block's shared memory, as PTX takes it, and the same place in another block's.
-REDUX_DEVICE uint32_t local(const void* address) { return __cvta_generic_to_shared(address); }
+// Returns an address in this block's shared memory, in the form that PTX takes.
+REDUX_DEVICE uint32_t local_address(const void* address) {
+  return __cvta_generic_to_shared(address);
+}
 
-REDUX_DEVICE uint32_t remote(const void* address, int block) {
+// Returns the matching address in the shared memory of another block of the cluster.
+REDUX_DEVICE uint32_t peer_address(const void* address, int block) {
   uint32_t mapped;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(local(address)), "r"(block));
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(mapped)
+      : "r"(local_address(address)), "r"(block));
   return mapped;
 }
 
-// Receives a known number of T in a block's shared memory, once.
+// Receives a known number of T into a block's shared memory, once. It counts their bytes with an
+// mbarrier, since the cluster's own barrier would also wait for stores to global memory.
 template <class T>
 class Inbox {
  public:
   REDUX_DEVICE explicit Inbox(uint64_t* barrier) : barrier_(barrier) {}
 
-  // Every thread of the cluster calls this, and then `sync_cluster`, before any sends.
+  // Prepares to receive `count` values. Every thread of the cluster calls this, and then
+  // `sync_cluster`, before any thread sends.
   REDUX_DEVICE void open(int count) const {
     if (threadIdx.x == 0) {
       asm volatile(
           "mbarrier.init.shared::cta.b64 [%0], 1;"
-          "fence.mbarrier_init.release.cluster;" ::"r"(local(barrier_))
+          "fence.mbarrier_init.release.cluster;" ::"r"(local_address(barrier_))
           : "memory");
     }
     __syncthreads();
     if (threadIdx.x == 0) {
-      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(local(barrier_)),
-                   "r"(count * bytes_sent(T{}))
-                   : "memory");
+      asm volatile(
+          "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(local_address(barrier_)),
+          "r"(count * bytes_sent(T{}))
+          : "memory");
     }
   }
 
-  // To the same address in the shared memory of `block`.
+  // Writes a value to the matching address in the shared memory of `block`, and counts it there.
   template <class Value>
   REDUX_DEVICE void send(Value* address, Value value, int block) const {
-    const uint32_t to = remote(address, block), barrier = remote(barrier_, block);
+    const uint32_t target = peer_address(address, block);
+    const uint32_t barrier = peer_address(barrier_, block);
     if constexpr (sizeof(Value) == 4) {
-      asm volatile(
-          "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
-              to),
-          "r"(same_bits<uint32_t>(value)), "r"(barrier)
-          : "memory");
+      asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
+                   :
+                   : "r"(target), "r"(same_bits<uint32_t>(value)), "r"(barrier)
+                   : "memory");
     } else {
-      asm volatile(
-          "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];" ::"r"(
-              to),
-          "l"(same_bits<uint64_t>(value)), "r"(barrier)
-          : "memory");
+      asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];"
+                   :
+                   : "r"(target), "l"(same_bits<uint64_t>(value)), "r"(barrier)
+                   : "memory");
     }
   }
 
@@ -64,6 +74,7 @@ class Inbox {
     send(&address->index, acc.index, block);
   }
 
+  // Blocks until every value has arrived.
   REDUX_DEVICE void await() const {
     for (int done = 0; !done;) {
       asm volatile(
@@ -71,12 +82,13 @@ class Inbox {
           "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%1], 0;"
           "selp.b32 %0, 1, 0, done; }"
           : "=r"(done)
-          : "r"(local(barrier_))
+          : "r"(local_address(barrier_))
           : "memory");
     }
   }
 
  private:
+  // Returns the bytes that `send` transfers for a value, which leave out any padding.
   template <class Value>
   static constexpr REDUX_DEVICE int bytes_sent(Value) {
     return sizeof(Value);
@@ -92,7 +104,7 @@ class Inbox {
 
 #endif
 
-// A block's shared memory exists only once the block has started.
+// Waits until every block of the cluster has started, since only then does its shared memory exist.
 REDUX_DEVICE void sync_cluster() {
 #if __CUDA_ARCH__ >= 900
   __cluster_barrier_arrive_relaxed();
@@ -100,16 +112,18 @@ REDUX_DEVICE void sync_cluster() {
 #endif
 }
 
-// This block's cluster. A launch with none, as any is before sm_90, has clusters of one block.
+// This block's cluster, and its rank there. A launch without clusters, as every launch before sm_90
+// is, counts as having clusters of one block.
 struct Cluster {
   int blocks = 1, rank = 0;
 
-  REDUX_DEVICE explicit Cluster(int launched) {
+  REDUX_DEVICE explicit Cluster(int launched_blocks) {
 #if __CUDA_ARCH__ >= 900
-    if (launched > 1) blocks = launched, rank = __clusterRelativeBlockRank();
+    if (launched_blocks > 1) blocks = launched_blocks, rank = __clusterRelativeBlockRank();
 #endif
   }
 
+  // Returns the cluster's index in the grid.
   REDUX_DEVICE uint32_t index() const {
 #if __CUDA_ARCH__ >= 900
     if (blocks > 1) return __clusterIdx().x;
@@ -117,7 +131,7 @@ struct Cluster {
     return blockIdx.x;
   }
 
-  // The two halves of `sync_cluster`.
+  // This and `await_starts` are the two halves of `sync_cluster`, so that work can go between them.
   REDUX_DEVICE void announce_start() const {
 #if __CUDA_ARCH__ >= 900
     if (blocks > 1) __cluster_barrier_arrive_relaxed();
@@ -130,18 +144,21 @@ struct Cluster {
 #endif
   }
 
-  // To the same address in each block's shared memory. They may read it after `sync_memory`.
+  // Writes a value to the same address in every block's shared memory. They may read it after
+  // `sync_memory`.
   REDUX_DEVICE void store_in_all(float* address, float value) const {
     if (blocks == 1) *address = value;
 #if __CUDA_ARCH__ >= 900
 #pragma unroll 1
     for (int block = 0; block < blocks && blocks > 1; ++block) {
-      asm volatile("st.shared::cluster.f32 [%0], %1;" ::"r"(remote(address, block)), "f"(value)
+      asm volatile("st.shared::cluster.f32 [%0], %1;" ::"r"(peer_address(address, block)),
+                   "f"(value)
                    : "memory");
     }
 #endif
   }
 
+  // A barrier for all threads of the cluster, which also makes their earlier writes visible.
   REDUX_DEVICE void sync_memory() const {
     if (blocks == 1) return __syncthreads();
 #if __CUDA_ARCH__ >= 900
@@ -151,8 +168,9 @@ struct Cluster {
   }
 };
 
-// A reduction across a cluster, in the fixed order, of equal subtrees that any of its warps supply.
-// They make at most 32 chunks. A lone block may use it again and again, and a cluster once.
+// Reduces a row across a cluster, in the fixed order (docs/order.md). Its warps `add` equal
+// subtrees of the row, which make at most 32 chunks, and then all threads ask for the `total`. A
+// lone block may use it again and again, but a cluster only once.
 struct ClusterReduce {
   struct Memory {
     __align__(16) float subtrees[256];
@@ -162,16 +180,18 @@ struct ClusterReduce {
 
   Memory& shared;
   Cluster cluster;
-  int receivers;  // Only so many blocks, from the first, get the total.
+  int receivers;  // The blocks with a rank below this get the total.
 
-  // In a cluster, every thread calls this, and then `sync_cluster`, before any adds.
+  // Prepares for `count` subtrees. In a cluster, every thread calls this, and then `sync_cluster`,
+  // before any thread adds.
   REDUX_DEVICE void open(int count) const {
 #if __CUDA_ARCH__ >= 900
     Inbox<float>(&shared.barrier).open(count);
 #endif
   }
 
-  // By a whole warp.
+  // Sends the row's subtree number `index` to the receivers. A whole warp calls it, and lane r
+  // sends to block r.
   REDUX_DEVICE void add(int index, float subtree) const {
     const int lane = threadIdx.x % kWarp;
     if (lane >= receivers) return;
@@ -182,7 +202,8 @@ struct ClusterReduce {
     shared.subtrees[index] = subtree;
   }
 
-  // Every thread gets `earlier`, with the chunks of the `count` subtrees added to it in turn.
+  // Returns `earlier` with the chunks of the `count` subtrees combined into it in turn. In the
+  // first warp, each lane takes the tree over one chunk of kPerChunk subtrees.
   template <class Combiner, int kPerChunk>
   REDUX_DEVICE float total(float earlier, int count) const {
     if (cluster.rank >= receivers) return earlier;
@@ -193,8 +214,8 @@ struct ClusterReduce {
 #endif
       float subtrees[kPerChunk];
 #pragma unroll
-      for (int i = 0, at = threadIdx.x * kPerChunk; i < kPerChunk; ++i, ++at)
-        subtrees[i] = at < count ? shared.subtrees[at] : Combiner::identity();
+      for (int i = 0, index = threadIdx.x * kPerChunk; i < kPerChunk; ++i, ++index)
+        subtrees[i] = index < count ? shared.subtrees[index] : Combiner::identity();
       const float chunk = combine_tree<Combiner>(subtrees);
       if constexpr (Combiner::kOrdered) {
 #pragma unroll 1

@@ -1,11 +1,16 @@
-// Reading an input in 16-byte vectors. The fixed order counts from a row's start, so a misaligned
-// row cannot be peeled: its vectors are made from aligned loads and a shift.
+// Reads an input in 16-byte vectors, from any address.
+//
+// The usual way to vectorize a misaligned row is to peel off its first elements. That would change
+// the bits of a sum, since the fixed order counts from the row's start. So a misaligned vector is
+// instead put together from the aligned vectors that cover it, and a shift. Nothing outside the
+// input is ever read.
 #pragma once
 
 #include "cuda/memory/vector.cuh"
 
 namespace redux::cuda {
 
+// Returns how many bytes the address lies past a multiple of 16.
 REDUX_DEVICE int misalignment(const char* address) {
   return reinterpret_cast<uintptr_t>(address) % kVectorBytes;
 }
@@ -14,25 +19,28 @@ REDUX_DEVICE const char* aligned_down(const char* address) {
   return reinterpret_cast<const char*>(reinterpret_cast<intptr_t>(address) & -kVectorBytes);
 }
 
-// Keeps the compiler from computing the address again for each load near it.
+// Forces a global address into a register. Otherwise the compiler would compute it again for each
+// load near it.
 template <class T>
 REDUX_DEVICE void pin(const T*& address) {
   asm volatile("" : "+l"(address));
   __builtin_assume(__isGlobal(address));
 }
 
+// Starts to bring the cache line of an address to the L2 cache.
 REDUX_DEVICE void prefetch(const char* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// Whole, aligned vectors, by one thread. Before sm_90 it does nothing.
+// Starts to bring a range of whole, aligned vectors to the L2 cache. One thread calls it. Before
+// sm_90 it does nothing.
 REDUX_DEVICE void prefetch_range(const void* address, int bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 #endif
 }
 
-// Also brings the 256 bytes around the vector to the L2 cache.
+// Loads an aligned vector, and brings the 256 bytes around it to the L2 cache.
 REDUX_DEVICE Vector load_with_neighbours(const char* address) {
 #if __CUDA_ARCH__ >= 800
   Vector vector;
@@ -46,39 +54,44 @@ REDUX_DEVICE Vector load_with_neighbours(const char* address) {
 #endif
 }
 
-// A request for bytes [from, to) after `address`. Any beyond the destination's size are ignored.
-struct Request {
+// Asks for the bytes [begin, end) after `address`. Any beyond the destination's size are ignored,
+// and nothing is read if `end` is not positive.
+struct ByteRequest {
   const char* address;
-  int to, from = 0;
+  int end, begin = 0;
 };
 
-// For the two ends of the input, where an aligned vector may reach past it.
+// Loads the requested bytes an element or a word at a time, and zeros for the rest. This slow path
+// is for the two ends of the input, where an aligned vector may reach outside it.
 template <class T, int kWords>
-REDUX_DEVICE Words<kWords> load_elements(const Request& request) {
+REDUX_DEVICE Words<kWords> load_elements(const ByteRequest& request) {
   using Unit = std::conditional_t<(sizeof(T) < 4), Bits<T>, uint32_t>;
   Words<kWords> words{};
 #pragma unroll
-  for (int at = 0; at < 4 * kWords; at += sizeof(Unit)) {
-    if (at >= request.from && at < request.to) {
-      words.word[at / 4] |= uint32_t(*reinterpret_cast<const Unit*>(request.address + at))
-                            << (at % 4 * 8);
+  for (int byte = 0; byte < 4 * kWords; byte += sizeof(Unit)) {
+    if (byte >= request.begin && byte < request.end) {
+      words.word[byte / 4] |= uint32_t(*reinterpret_cast<const Unit*>(request.address + byte))
+                              << (byte % 4 * 8);
     }
   }
   return words;
 }
 
+// Loads vectors from one input tensor. With `evict_first`, the L2 cache drops them before other
+// data, so that an input that is too large for the cache does not push out the result.
 class Reader {
  public:
   REDUX_DEVICE Reader(const char* input, int64_t bytes, bool evict_first)
       : begin_(input), end_(input + bytes) {
 #if __CUDA_ARCH__ >= 800
-    uint64_t first, normal;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-    policy_ = evict_first ? first : normal;
+    uint64_t evict_first_policy, normal_policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(evict_first_policy));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal_policy));
+    policy_ = evict_first ? evict_first_policy : normal_policy;
 #endif
   }
 
+  // Loads the vector at an aligned address.
   REDUX_DEVICE Vector aligned(const char* address) const {
 #if __CUDA_ARCH__ >= 800
     Vector vector;
@@ -92,52 +105,55 @@ class Reader {
 #endif
   }
 
-  // Fills each of `results` from any address, by aligned loads and a shift. Bytes that are not
-  // wanted are unspecified. All loads are issued before any is used.
+  // Fills each of `results` from its request, whose address need only be aligned for T. Bytes that
+  // were not requested are unspecified. All loads are issued before any is used, so that their
+  // latencies overlap.
   template <class T, int kWords, int kCount>
   REDUX_DEVICE void anywhere(Words<kWords> (&results)[kCount],
-                             const Request (&requests)[kCount]) const {
+                             const ByteRequest (&requests)[kCount]) const {
     constexpr int kVectors = kWords / 4 + 1;
-    Words<4 * kVectors> covers[kCount];
-    bool near_end[kCount];
+    Words<4 * kVectors> covering[kCount];
+    bool near_boundary[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const int shift = misalignment(requests[i].address);
-      const char* floor = aligned_down(requests[i].address);
-      near_end[i] = may_reach<kVectors>(floor, begin_) | may_reach<kVectors>(floor, end_);
-      const int to =
-          requests[i].to > 0 && !near_end[i] ? min(requests[i].to, 4 * kWords) + shift : 0;
-      pin(floor);
+      const char* base = aligned_down(requests[i].address);
+      near_boundary[i] = may_reach<kVectors>(base, begin_) | may_reach<kVectors>(base, end_);
+      const int end =
+          requests[i].end > 0 && !near_boundary[i] ? min(requests[i].end, 4 * kWords) + shift : 0;
+      pin(base);
 #pragma unroll
-      for (int at = 0; at < kVectors * kVectorBytes; at += kVectorBytes) {
+      for (int byte = 0; byte < kVectors * kVectorBytes; byte += kVectorBytes) {
         Vector vector = unspecified_vector();
-        if (at < to && (requests[i].from == 0 || requests[i].from + shift < at + kVectorBytes)) {
-          vector = aligned(floor + at);
+        if (byte < end &&
+            (requests[i].begin == 0 || requests[i].begin + shift < byte + kVectorBytes)) {
+          vector = aligned(base + byte);
         }
 #pragma unroll
-        for (int j = 0; j < 4; ++j) covers[i].word[at / 4 + j] = vector.word[j];
+        for (int j = 0; j < 4; ++j) covering[i].word[byte / 4 + j] = vector.word[j];
       }
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      results[i] = shifted<T>(covers[i], misalignment(requests[i].address));
+      results[i] = shifted<T>(covering[i], misalignment(requests[i].address));
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      if (near_end[i]) results[i] = load_elements<T, kWords>(requests[i]);
+      if (near_boundary[i]) results[i] = load_elements<T, kWords>(requests[i]);
     }
   }
 
  private:
-  // Whether `place` is in the kVectors from `floor`, or a multiple of 4 GiB from there.
+  // Returns whether `boundary` lies in the kVectors that start at `base`. Only the low 32 bits are
+  // compared, so it is also true a multiple of 4 GiB away, which only costs time.
   template <int kVectors>
-  static REDUX_DEVICE bool may_reach(const char* floor, const char* place) {
-    return uint32_t(reinterpret_cast<uintptr_t>(place)) -
-               uint32_t(reinterpret_cast<uintptr_t>(floor)) <
+  static REDUX_DEVICE bool may_reach(const char* base, const char* boundary) {
+    return uint32_t(reinterpret_cast<uintptr_t>(boundary)) -
+               uint32_t(reinterpret_cast<uintptr_t>(base)) <
            kVectors * kVectorBytes;
   }
 
-  // Costs no instruction, as zeros would.
+  // Returns whatever four registers hold. Unlike zeros, that costs no instruction.
   static REDUX_DEVICE Vector unspecified_vector() {
     Vector vector;
     asm(""

@@ -1,5 +1,9 @@
-// Copies between global and shared memory, made by a whole block. A byte keeps its place within a
-// vector, so that both sides move in aligned vectors.
+// Staging: a whole block copies data between global and shared memory. A kernel stages its input
+// when its threads want elements in a pattern that would be slow to load from global memory.
+//
+// Each byte keeps its position within a 16-byte vector, so that both sides move in aligned vectors.
+// The data of `address` therefore starts at `staged + misalignment(address)`. Copies into shared
+// memory are asynchronous, and `await_staging` waits for them.
 #pragma once
 
 #include <cuda_pipeline_primitives.h>
@@ -16,74 +20,84 @@ struct Bounds {
 
 // Starts to copy the vectors that cover `bytes` of the input from `address`.
 REDUX_DEVICE void stage(Bounds input, const char* address, int bytes, char* staged) {
-  const char *floor = aligned_down(address), *end = input.begin + input.bytes;
+  const char *base = aligned_down(address), *end = input.begin + input.bytes;
   const int vectors = uint32_t(bytes + misalignment(address) + kVectorBytes - 1) / kVectorBytes;
-  const int first = floor < input.begin, last = vectors - (floor + vectors * kVectorBytes > end);
+  const int first = base < input.begin, last = vectors - (base + vectors * kVectorBytes > end);
 #pragma unroll 2
   for (int i = first + threadIdx.x; i < last; i += blockDim.x) {
-    __pipeline_memcpy_async(staged + i * kVectorBytes, floor + uint32_t(i * kVectorBytes),
+    __pipeline_memcpy_async(staged + i * kVectorBytes, base + uint32_t(i * kVectorBytes),
                             kVectorBytes);
   }
   __pipeline_commit();
-  // A vector that reaches past an end of the input is copied by bytes.
+  // A vector that reaches past an end of the input is copied by bytes: the first vector by threads
+  // 0 to 15, and the last by threads 16 to 31.
   if (last - first < vectors && threadIdx.x < 2 * kVectorBytes) {
-    const int at = threadIdx.x + (threadIdx.x < kVectorBytes ? 0 : (vectors - 2) * kVectorBytes);
-    const bool left_out = threadIdx.x < kVectorBytes ? first > 0 : last < vectors && last >= first;
-    if (left_out && floor + at >= input.begin && floor + at < end) {
-      staged[at] = floor[at];
+    const int byte = threadIdx.x + (threadIdx.x < kVectorBytes ? 0 : (vectors - 2) * kVectorBytes);
+    const bool is_skipped =
+        threadIdx.x < kVectorBytes ? first > 0 : last < vectors && last >= first;
+    if (is_skipped && base + byte >= input.begin && base + byte < end) {
+      staged[byte] = base[byte];
     }
   }
 }
 
-// The same in fewer instructions, for many vectors. A warp copies several at constant offsets.
+// Does the same as `stage` in fewer instructions, for a long range. Each warp copies tiles of 2 KiB
+// at constant offsets, and `stage` takes what is left.
 REDUX_DEVICE void stage_many(Bounds input, const char* address, int bytes, char* staged) {
   constexpr int kStep = kWarp * kVectorBytes, kTile = 4 * kStep;
-  const char* const floor = aligned_down(address);
-  const int reach = bytes + misalignment(address), whole = floor < input.begin ? 0 : reach & -kTile;
+  const char* const base = aligned_down(address);
+  const int span = bytes + misalignment(address);
+  const int tiled_bytes = base < input.begin ? 0 : span & -kTile;
 #pragma unroll 1
-  for (int at = threadIdx.x / kWarp * kTile + threadIdx.x % kWarp * kVectorBytes; at < whole;
-       at += blockDim.x / kWarp * kTile) {
-    const char* from = floor + uint32_t(at);
+  for (int byte = threadIdx.x / kWarp * kTile + threadIdx.x % kWarp * kVectorBytes;
+       byte < tiled_bytes; byte += blockDim.x / kWarp * kTile) {
+    const char* from = base + uint32_t(byte);
     pin(from);
 #pragma unroll
     for (int i = 0; i < kTile; i += kStep)
-      __pipeline_memcpy_async(staged + at + i, from + i, kVectorBytes);
+      __pipeline_memcpy_async(staged + byte + i, from + i, kVectorBytes);
   }
-  if (whole == reach) return __pipeline_commit();
-  stage(input, whole ? floor + whole : address, whole ? reach - whole : bytes, staged + whole);
+  if (tiled_bytes == span) return __pipeline_commit();
+  stage(input, tiled_bytes ? base + tiled_bytes : address, tiled_bytes ? span - tiled_bytes : bytes,
+        staged + tiled_bytes);
 }
 
-// `count` ranges of `bytes`, which lie `stride` apart in the input and `pitch` apart once
-// staged. The two are equal modulo a vector, and no two ranges share a staged vector.
+// `count` ranges of `bytes` each, which lie `stride` bytes apart in the input and `pitch` bytes
+// apart once staged. The two are equal modulo a vector, and no two ranges share a staged vector.
 struct Ranges {
   int count, bytes;
   int64_t stride;
   int pitch;
 };
 
-REDUX_DEVICE void stage(Bounds input, const char* address, const Ranges& s,
+// Starts to copy several ranges, the first of which is at `address`. Each group of
+// `threads_per_range` threads copies one range at a time, so a thread takes the same vector of
+// several ranges.
+REDUX_DEVICE void stage(Bounds input, const char* address, const Ranges& ranges,
                         const SmallDivisor& threads_per_range, char* staged) {
-  // A thread takes the same vector of several ranges.
-  const int lanes = threads_per_range.value,
-            at_once = divide(blockDim.x, threads_per_range).quotient;
-  const Division<int> place = divide(threadIdx.x, threads_per_range);
+  const int lanes = threads_per_range.value;
+  const int groups = divide(blockDim.x, threads_per_range).quotient;
+  // The quotient is this thread's first range, and the remainder its first vector in that.
+  const Division<int> thread = divide(threadIdx.x, threads_per_range);
   const auto for_each_vector = [&](auto copy) {
-    const int first = place.quotient, reach = first < at_once ? s.bytes + kVectorBytes - 1 : 0;
+    const int first = thread.quotient;
+    const int span = first < groups ? ranges.bytes + kVectorBytes - 1 : 0;
 #pragma unroll 1
-    for (int at = place.remainder * kVectorBytes; at < reach; at += lanes * kVectorBytes) {
-      const char* from = address + first * s.stride + at;
-      const int top = misalignment(address) + at, bottom = top + s.count * s.pitch;
+    for (int byte = thread.remainder * kVectorBytes; byte < span; byte += lanes * kVectorBytes) {
+      const char* from = address + first * ranges.stride + byte;
+      const int top = misalignment(address) + byte, bottom = top + ranges.count * ranges.pitch;
 #pragma unroll 1
-      for (int to = top + first * s.pitch; to < bottom;
-           to += at_once * s.pitch, from += at_once * s.stride) {
+      for (int to = top + first * ranges.pitch; to < bottom;
+           to += groups * ranges.pitch, from += groups * ranges.stride) {
         const int skew = to & (kVectorBytes - 1);
-        if (at - skew < s.bytes) copy(staged + (to - skew), aligned_down(from));
+        if (byte - skew < ranges.bytes) copy(staged + (to - skew), aligned_down(from));
       }
     }
   };
   const char* end = input.begin + input.bytes;
+  // Only a block near an end of the input needs to check each vector.
   if (address - kVectorBytes >= input.begin &&
-      address + (s.count - 1) * s.stride + s.bytes + kVectorBytes <= end) {
+      address + (ranges.count - 1) * ranges.stride + ranges.bytes + kVectorBytes <= end) {
     for_each_vector(
         [](char* to, const char* from) { __pipeline_memcpy_async(to, from, kVectorBytes); });
   } else {
@@ -92,22 +106,24 @@ REDUX_DEVICE void stage(Bounds input, const char* address, const Ranges& s,
         return __pipeline_memcpy_async(to, from, kVectorBytes);
       }
 #pragma unroll 1
-      for (int at = 0; at < kVectorBytes; ++at) {
-        if (from + at >= input.begin && from + at < end) to[at] = from[at];
+      for (int byte = 0; byte < kVectorBytes; ++byte) {
+        if (from + byte >= input.begin && from + byte < end) to[byte] = from[byte];
       }
     });
   }
   __pipeline_commit();
 }
 
-// Waits for all but the `kPending` latest calls of `stage`.
+// Waits for all but the `kPending` latest calls of `stage`. Every thread of the block must call it.
 template <int kPending = 0>
 REDUX_DEVICE void await_staging() {
   __pipeline_wait_prior(kPending);
   __syncthreads();
 }
 
-// Once the block has written `count` values to `staged`, which is as misaligned as `out`.
+// Copies `count` values that the block has written at `staged` to `out`, which has the same
+// misalignment. The middle moves in vectors, and the two ends by elements. Every thread of the
+// block must call it.
 template <class T>
 REDUX_DEVICE void unstage(T* out, const T* staged, int count) {
   const int skew = misalignment(reinterpret_cast<const char*>(out)) / sizeof(T);
@@ -115,8 +131,9 @@ REDUX_DEVICE void unstage(T* out, const T* staged, int count) {
   const int tail = count - ((count - head) & (kPerVector<T> - 1));
   __syncthreads();
 #pragma unroll 1
-  for (int at = head + threadIdx.x * kPerVector<T>; at < tail; at += blockDim.x * kPerVector<T>) {
-    store_aligned(out + at, load_aligned(reinterpret_cast<const char*>(staged + at)));
+  for (int index = head + threadIdx.x * kPerVector<T>; index < tail;
+       index += blockDim.x * kPerVector<T>) {
+    store_aligned(out + index, load_aligned(reinterpret_cast<const char*>(staged + index)));
   }
   const int edge = threadIdx.x + (int(threadIdx.x) < head ? 0 : tail - head);
   if (edge < count) out[edge] = staged[edge];

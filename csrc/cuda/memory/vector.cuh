@@ -1,4 +1,6 @@
-// Elements held in 32-bit registers. Four of these words make a vector, the widest load or store.
+// Elements packed into 32-bit registers, which are called words here. Four words make a vector: 16
+// bytes, the widest load or store. Narrow elements stay packed for as long as they can, which saves
+// registers and lets one instruction move several.
 #pragma once
 
 #include "cuda/kernel.cuh"
@@ -16,6 +18,7 @@ struct alignas(kCount >= 4 ? 16 : 4) Words {
 };
 using Vector = Words<4>;
 
+// Returns element `i` of the words, read as an array of T.
 template <class T, int kCount>
 REDUX_DEVICE T element_of(const Words<kCount>& words, int i) {
   if constexpr (sizeof(T) == 8) {
@@ -26,7 +29,8 @@ REDUX_DEVICE T element_of(const Words<kCount>& words, int i) {
   }
 }
 
-// Exactly, and in one instruction for a bfloat16.
+// Returns element `i` as the type that arithmetic is done in, such as float for a half. That is
+// exact, and takes one instruction for a bfloat16.
 template <class T, int kCount>
 REDUX_DEVICE Register<T> widened(const Words<kCount>& words, int i) {
   if constexpr (std::is_same_v<T, BFloat16>) {
@@ -36,6 +40,7 @@ REDUX_DEVICE Register<T> widened(const Words<kCount>& words, int i) {
   }
 }
 
+// Returns words that are filled with copies of one element.
 template <class T, int kCount = 4>
 REDUX_DEVICE Words<kCount> repeated(T element) {
   constexpr uint64_t kOnes = ~uint64_t(0) / Bits<T>(-1);
@@ -46,7 +51,8 @@ REDUX_DEVICE Words<kCount> repeated(T element) {
   return words;
 }
 
-// The first `bytes` of `head` (any number, negative too), and the rest of `tail`.
+// Returns the first `bytes` of `head`, followed by the rest of `tail`. `bytes` may be any number,
+// even a negative one.
 template <int kCount>
 REDUX_DEVICE Words<kCount> splice(Words<kCount> head, const Words<kCount>& tail, int bytes) {
 #pragma unroll
@@ -57,7 +63,9 @@ REDUX_DEVICE Words<kCount> splice(Words<kCount> head, const Words<kCount>& tail,
   return head;
 }
 
-// From byte `shift` of `words`, which is under 16 and a multiple of T's size.
+// Returns the words that start at byte `shift` of `words`, one vector fewer in all. `shift` is
+// under 16 and a multiple of T's size. It selects in stages, since registers cannot be indexed by a
+// variable.
 template <class T, int kCount>
 REDUX_DEVICE Words<kCount - 4> shifted(Words<kCount> words, int shift) {
   uint32_t (&word)[kCount] = words.word;
@@ -75,18 +83,20 @@ REDUX_DEVICE Words<kCount - 4> shifted(Words<kCount> words, int shift) {
   return result;
 }
 
-// Left to copy a Vector itself, the compiler would load or store it in narrower parts.
+// Loads a vector with one instruction. Left to copy a Vector itself, the compiler would load or
+// store it in narrower parts.
 REDUX_DEVICE Vector load_aligned(const char* address) {
   const uint4 words = *reinterpret_cast<const uint4*>(address);
   return {{words.x, words.y, words.z, words.w}};
 }
 
+// Stores a vector to global memory with one instruction.
 REDUX_DEVICE void store_aligned(void* address, const Vector& vector) {
   asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(vector.word[0]),
                "r"(vector.word[1]), "r"(vector.word[2]), "r"(vector.word[3]));
 }
 
-// The values fill one or more vectors.
+// Packs values that fill one or more whole vectors, and stores them to an aligned address.
 template <class T, int kCount>
 REDUX_DEVICE void store_vectors(T* address, const T (&values)[kCount]) {
 #pragma unroll

@@ -1,10 +1,12 @@
-// Rounding floats to a result's dtype, and storing them.
+// Rounds float32 results to their output dtype, and stores them with the widest instructions.
 #pragma once
 
 #include "cuda/memory/reader.cuh"
 
 namespace redux::cuda {
 
+// Returns kCount floats as packed elements of T, rounded to nearest even. From sm_80 on, one
+// instruction converts a pair.
 template <class T, int kCount>
 REDUX_DEVICE auto rounded(const float* values) {
   Words<kCount * sizeof(T) / 4> words;
@@ -28,7 +30,8 @@ REDUX_DEVICE auto rounded(const float* values) {
   return words;
 }
 
-// To an address that is aligned to their size, or to a vector's.
+// Stores two words, or any number of whole vectors. The address must be aligned to 8 bytes for the
+// first case, and to 16 for the second.
 template <int kWords>
 REDUX_DEVICE void store_words(void* address, const Words<kWords>& words) {
   const uint32_t* word = words.word;

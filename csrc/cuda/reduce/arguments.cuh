@@ -1,4 +1,5 @@
-// The one argument of every reduction kernel, and the addressing that they share.
+// The one argument of every reduction kernel. Its methods do what all families share: finding a
+// block's task, addressing a row, and storing a result or a partial. params.h defines the terms.
 #pragma once
 
 #include "cuda/collectives/warp.cuh"
@@ -8,7 +9,8 @@
 
 namespace redux::cuda {
 
-// One split of a row, or of a group of rows.
+// The work of one block: one split of one group of neighbouring rows. Each family decides how many
+// rows make a group.
 struct Task {
   int64_t group, split;
 };
@@ -16,7 +18,7 @@ struct Task {
 struct ReduceArgs : ReduceParams {
   const char* input;
   void* out;
-  void* partials;  // [row][split], of the reducer's accumulator.
+  void* partials;  // An array [row][split] of the reducer's accumulators.
 
   REDUX_DEVICE Reader reader() const { return {input, span_bytes, int(evict_first) != 0}; }
 
@@ -24,16 +26,18 @@ struct ReduceArgs : ReduceParams {
 
   REDUX_DEVICE bool is_split() const { return splits.count > 1; }
 
-  // There are under 2^32 tasks if rows are split.
+  // Returns the task with this index, which is usually a block's index. There are under 2^32 tasks
+  // if rows are split.
   REDUX_DEVICE Task task(int64_t index) const {
     if (!is_split()) return {index, 0};
-    const auto place = divide(uint32_t(index), splits.fastest);
-    const uint32_t slow = place.quotient, fast = place.remainder;
+    const auto division = divide(uint32_t(index), splits.fast_count);
+    const uint32_t slow = division.quotient, fast = division.remainder;
     return int(splits.rows_first) ? Task{fast, slow} : Task{slow, fast};
   }
 
+  // Returns the elements in a split. A row's last split may be shorter than the others.
   REDUX_DEVICE int split_length(int64_t split) const {
-    return smaller(splits.length, splits.row_length - split * splits.length);
+    return smaller(splits.length, splits.padded_row_length - split * splits.length);
   }
 
   template <class Element>
@@ -41,25 +45,28 @@ struct ReduceArgs : ReduceParams {
     return input + offset_of(row, geometry.inner_stride, outer_jump) * sizeof(Element);
   }
 
-  // For a block that takes many neighbouring rows: `row_address(first + more)`, more cheaply.
+  // Returns a function from `i` to `row_address(first + i)`. It is cheaper for a block that takes
+  // many neighbouring rows.
   template <class Element>
   REDUX_DEVICE auto rows_from(int64_t first) const {
     const int64_t stride = geometry.inner_stride * sizeof(Element);
-    return [=, base = input + first * stride](uint32_t more) {
-      const char* address = base + more * stride;
+    return [=, base = input + first * stride](uint32_t i) {
+      const char* address = base + i * stride;
       if (outer_jump != 0) {
-        address += divide(first + more, inner).quotient * outer_jump * sizeof(Element);
+        address += divide(first + i, inner).quotient * outer_jump * sizeof(Element);
       }
       return address;
     };
   }
 
+  // Stores a row's result, where `stores_plainly` is set.
   template <class R>
   REDUX_DEVICE void store_plainly(int64_t row, typename R::Acc total) const {
     using Result = typename R::Result;
     static_cast<Result*>(out)[row] = Result(R::finish(total, Finish::kNone, 0));
   }
 
+  // Finishes a row's total, and stores it as the row's result.
   template <class R>
   REDUX_DEVICE void store_result(int64_t row, typename R::Acc total) const {
     if (int(stores_plainly)) return store_plainly<R>(row, total);
@@ -67,7 +74,7 @@ struct ReduceArgs : ReduceParams {
     R::store(out, offset, total, recipe, geometry.length);
   }
 
-  // A row's only split is its result.
+  // Stores a split's total as a partial, or as the result if the row has no other split.
   template <class R>
   REDUX_DEVICE void store_split(int64_t row, int64_t split, typename R::Acc total) const {
     if (int(stores_plainly)) {
@@ -85,6 +92,8 @@ struct ReduceArgs : ReduceParams {
   }
 
  private:
+  // Returns a row's offset in the input or in `out`. It divides only if the kept dims do not merge
+  // into one.
   REDUX_DEVICE int64_t offset_of(int64_t row, int64_t stride, int64_t jump) const {
     int64_t offset = row * stride;
     if (jump != 0) offset += divide(row, inner).quotient * jump;
@@ -92,6 +101,7 @@ struct ReduceArgs : ReduceParams {
   }
 };
 
+// The argument of a kernel whose family has parameters of its own.
 template <class Family>
 struct FamilyArgs : ReduceArgs {
   Family family;

@@ -1,5 +1,13 @@
-// Aligned rows that one block would take in many rounds. A cluster of blocks takes each in one, and
-// needs no second launch to fold it (sm_90 and later).
+// Reduces aligned rows of 16 KiB to 1 MiB with a thread block cluster to each row (sm_90 and
+// later). params.h defines the terms.
+//
+// One block would take such a row in many rounds, and splitting it would need a second launch for
+// the fold. A cluster takes it in one round of one launch. Each warp reduces one tile of 4 KiB, as
+// in long_rows.cuh, and sends the total to the shared memory of the cluster's first block, which
+// finishes the row.
+//
+// Setting up a cluster takes time, so this pays only where there are too few rows to fill the GPU
+// with a block to each, or they are very long.
 #pragma once
 
 #include "cuda/collectives/cluster.cuh"
@@ -11,50 +19,50 @@ namespace redux::cuda {
 constexpr int kClusterVectorsPerLane = 8;
 constexpr int kMaxClusterThreads = 1024;
 
-// Each warp takes one tile, and leaves its subtree in the shared memory of the cluster's first
-// block. That block has a thread for each.
+// The cluster's first block must have a thread for each tile.
 template <class R>
 __global__ void __launch_bounds__(kMaxClusterThreads, 1)
-    cluster_rows(const __grid_constant__ ReduceArgs p) {
+    cluster_rows(const __grid_constant__ ReduceArgs args) {
 #if __CUDA_ARCH__ >= 900
   using Element = typename R::Element;
   using Acc = typename R::Acc;
   constexpr int kTile = kWarp * kClusterVectorsPerLane * kPerVector<Element>;
+  // The first block combines the tiles in trees of kPerTree, which are chunks if R is ordered.
   constexpr int kPerTree = R::kOrdered ? kChunk / kTile : kWarp;
-  const int thread = threadIdx.x, lane = thread % kWarp, length = p.geometry.length;
+  const int thread = threadIdx.x, lane = thread % kWarp, length = args.geometry.length;
   const int row = __clusterIdx().x, rank = __clusterRelativeBlockIdx().x;
   const int tile = (rank * blockDim.x + thread) / kWarp, tiles = ceil_div(length, kTile);
-  const char* address = p.row_address<Element>(row);
-  const Reader reader = p.reader();
-  Acc* trees = shared_memory<Acc>();
+  const char* address = args.row_address<Element>(row);
+  const Reader reader = args.reader();
+  Acc* tree_totals = shared_memory<Acc>();
   const int tree_count = ceil_div(tiles, kPerTree);
-  Acc* subtrees = trees + tree_count;
+  Acc* tile_totals = tree_totals + tree_count;
   __shared__ uint64_t barrier;
   const Inbox<Acc> inbox(&barrier);
   inbox.open(tiles);
   sync_cluster();
-  begin_launch(p);
+  begin_launch(args);
 
   const int offset = tile * kTile + lane * kPerVector<Element>;
   Acc total = reduce_tile<R, kClusterVectorsPerLane>(reader, address, 0, length, offset, kWarp);
   if constexpr (!R::kOrdered) total = warp_reduce<R>(total, kWarp);
 
-  if (lane == 0 && tile < tiles) inbox.send(subtrees + tile, total, 0);
+  if (lane == 0 && tile < tiles) inbox.send(tile_totals + tile, total, 0);
   if (rank > 0) return;
 
   if (thread - lane < tiles) {
     inbox.await();
-    total = warp_reduce<R>(thread < tiles ? subtrees[thread] : R::identity(), kPerTree);
-    if (thread % kPerTree == 0 && thread < tiles) trees[thread / kPerTree] = total;
+    total = warp_reduce<R>(thread < tiles ? tile_totals[thread] : R::identity(), kPerTree);
+    if (thread % kPerTree == 0 && thread < tiles) tree_totals[thread / kPerTree] = total;
   }
   __syncthreads();
   if (thread >= kWarp) return;
   if constexpr (R::kOrdered) {
-    total = fold_in_order<R>(R::identity(), trees, tree_count);
+    total = fold_in_order<R>(R::identity(), tree_totals, tree_count);
   } else {
-    total = warp_reduce<R>(thread < tree_count ? trees[thread] : R::identity(), tree_count);
+    total = warp_reduce<R>(thread < tree_count ? tree_totals[thread] : R::identity(), tree_count);
   }
-  if (thread == 0) p.store_result<R>(row, total);
+  if (thread == 0) args.store_result<R>(row, total);
 #endif
 }
 

@@ -1,5 +1,17 @@
-// Reductions whose reduced dim is not the fastest. A thread takes neighbouring columns, a vector
-// wide, and walks down them in batches.
+// Reduces along a dim that is not the fastest, where the kept dim is contiguous. The input is
+// pictured as a matrix whose columns are reduced, so each column is one of the problem's rows
+// (params.h).
+//
+// A thread takes the neighbouring columns of one vector, and walks down them in batches of several
+// loads. A block has `across` threads side by side, and `down` threads above one another:
+//
+//                  x = 0      x = 1     ...
+//   y = 0       | vector  |  vector  |          `rows_per_thread` rows of the matrix
+//   y = 1       | vector  |  vector  |          the next `rows_per_thread`
+//
+// A warp's loads are neighbours, and nothing is shuffled while it reads. The threads of a column
+// meet once, in shared memory. The cost is registers, since a thread has an accumulator for each of
+// its columns, and a stack of them if the reducer is ordered.
 #pragma once
 
 #include "cuda/reduce/trees.cuh"
@@ -8,77 +20,81 @@ namespace redux::cuda {
 
 using ColumnsArgs = FamilyArgs<ColumnsParams>;
 
-// Columns this short are one batch, and need so few registers that more threads fit.
+// Columns up to this length are one batch. They have kernels of their own (kShort), which need so
+// few registers that more threads fit.
 constexpr int kShortColumn = 4;
 
-// The part of a column that this thread takes.
+// The part of a column that this thread takes, in batches of kRows elements.
 template <class R, int kRows, bool kShort>
 struct ColumnWalk {
-  int x, y;
-  int64_t first;  // Its first element's place in the column.
-  int step;       // From one of its elements to the next.
-  int left;       // Places from its first to the end of the split.
+  int x, y;       // The thread's position across the block's columns, and down them.
+  int64_t first;  // Its first element's index in the column.
+  int step;       // The difference in index from one of its elements to the next.
+  int remaining;  // The indices from its first element to the end of the split.
   int batches;
 
-  REDUX_DEVICE ColumnWalk(const ReduceArgs& p, const ColumnThreads& threads, int64_t split) {
+  REDUX_DEVICE ColumnWalk(const ReduceArgs& args, const ColumnThreads& threads, int64_t split) {
     if constexpr (kShort) {
-      x = threadIdx.x, y = 0, first = 0, step = 1, left = p.geometry.length, batches = 1;
+      x = threadIdx.x, y = 0, first = 0, step = 1, remaining = args.geometry.length, batches = 1;
     } else {
-      const auto place = divide(threadIdx.x, threads.across);
-      const int down = threads.down, depth = threads.rows_each;
-      x = place.remainder, y = place.quotient, batches = uint32_t(depth) / kRows;
+      const auto position = divide(threadIdx.x, threads.across);
+      const int down = threads.down, depth = threads.rows_per_thread;
+      x = position.remainder, y = position.quotient, batches = uint32_t(depth) / kRows;
       // In the fixed order a thread takes consecutive rows. Otherwise threads interleave theirs.
       const int offset = R::kOrdered ? y * depth : y;
       step = R::kOrdered ? 1 : down;
-      first = split * p.splits.length + offset;
-      left = y < down ? p.split_length(split) - offset : 0;
+      first = split * args.splits.length + offset;
+      remaining = y < down ? args.split_length(split) - offset : 0;
     }
   }
 };
 
-// Loads `bytes` of each of kRows rows from `address`, or padding from the `left`th place on.
+// Loads one batch: `bytes` from each of kRows rows of the matrix, which lie `step` rows apart from
+// `address` on. Rows that are `remaining` or more past the first become padding.
 template <class R, bool kAligned, int kRows>
-REDUX_DEVICE void load_rows(Vector (&vectors)[kRows], const ColumnsArgs& p, const Reader& reader,
-                            const char* address, int bytes, int step, int left) {
+REDUX_DEVICE void load_rows(Vector (&vectors)[kRows], const ColumnsArgs& args, const Reader& reader,
+                            const char* address, int bytes, int step, int remaining) {
   using Element = typename R::Element;
-  const int64_t stride = step * p.geometry.reduce_stride * sizeof(Element);
-  Request wanted[kRows];
+  const int64_t stride = step * args.geometry.reduce_stride * sizeof(Element);
+  ByteRequest requests[kRows];
 #pragma unroll
   for (int row = 0; row < kRows; ++row, address += stride) {
-    wanted[row] = {address, row * step < left ? bytes : 0};
+    requests[row] = {address, row * step < remaining ? bytes : 0};
     vectors[row] = repeated(R::padding());
   }
   if constexpr (!kAligned) {
-    reader.anywhere<Element>(vectors, wanted);
-    if (wanted[kRows - 1].to > 0) return;
+    reader.anywhere<Element>(vectors, requests);
+    if (requests[kRows - 1].end > 0) return;
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      if (wanted[row].to == 0) vectors[row] = repeated(R::padding());
+      if (requests[row].end == 0) vectors[row] = repeated(R::padding());
     }
-  } else if (int(p.family.prefetch_neighbours)) {
+  } else if (int(args.family.prefetch_neighbours)) {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      if (row * step < left) vectors[row] = load_with_neighbours(wanted[row].address);
+      if (row * step < remaining) vectors[row] = load_with_neighbours(requests[row].address);
     }
   } else {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      if (row * step < left) vectors[row] = reader.aligned(wanted[row].address);
+      if (row * step < remaining) vectors[row] = reader.aligned(requests[row].address);
     }
   }
 }
 
+// Walks down the vector of columns that starts at `column`, and writes each one's total. Where the
+// reducer allows it, elements are combined while still packed in words.
 template <class R, bool kAligned, int kRows, bool kShort, int kWidth>
-REDUX_DEVICE void reduce_packed_columns(typename R::Acc (&totals)[kWidth], const ColumnsArgs& p,
+REDUX_DEVICE void reduce_packed_columns(typename R::Acc (&totals)[kWidth], const ColumnsArgs& args,
                                         const ColumnWalk<R, kRows, kShort>& walk,
                                         const char* column, int bytes) {
   using Element = typename R::Element;
-  const Reader reader = p.reader();
+  const Reader reader = args.reader();
   const auto load = [&](Vector(&vectors)[kRows], int batch) {
     const int done = batch * kRows * walk.step;
     const int64_t first = walk.first + done;
-    const char* address = column + first * p.geometry.reduce_stride * sizeof(Element);
-    load_rows<R, kAligned>(vectors, p, reader, address, bytes, walk.step, walk.left - done);
+    const char* address = column + first * args.geometry.reduce_stride * sizeof(Element);
+    load_rows<R, kAligned>(vectors, args, reader, address, bytes, walk.step, walk.remaining - done);
     return first;
   };
   if constexpr (Wordwise<R>::kExists) {
@@ -88,10 +104,10 @@ REDUX_DEVICE void reduce_packed_columns(typename R::Acc (&totals)[kWidth], const
       load(vectors, batch);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        uint32_t down[kRows];
+        uint32_t column_words[kRows];
 #pragma unroll
-        for (int row = 0; row < kRows; ++row) down[row] = vectors[row].word[i];
-        words[i] = combine_tree<Wordwise<R>>(down);
+        for (int row = 0; row < kRows; ++row) column_words[row] = vectors[row].word[i];
+        words[i] = combine_tree<Wordwise<R>>(column_words);
       }
     });
 #pragma unroll
@@ -102,28 +118,31 @@ REDUX_DEVICE void reduce_packed_columns(typename R::Acc (&totals)[kWidth], const
       const int64_t first = load(vectors, batch);
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
-        Register<Element> down[kRows];
+        Register<Element> elements[kRows];
 #pragma unroll
-        for (int row = 0; row < kRows; ++row) down[row] = widened<Element>(vectors[row], i);
-        accs[i] = R::reduce(down, first, walk.step);
+        for (int row = 0; row < kRows; ++row) elements[row] = widened<Element>(vectors[row], i);
+        accs[i] = R::reduce(elements, first, walk.step);
       }
     });
   }
 }
 
-// Whether a thread's results are whole vectors of `out`.
+// Returns whether each thread holds finished totals that make whole, aligned vectors of `out`.
 template <class R, int kWidth>
-REDUX_DEVICE bool stores_vectors(const ColumnsArgs& p) {
-  constexpr int kSize = sizeof(typename R::Result);
-  const Geometry& g = p.geometry;
-  const auto low_bits = reinterpret_cast<uintptr_t>(p.out) | g.out_outer_stride * kSize;
-  return kWidth * kSize >= kVectorBytes && !p.is_split() && p.family.threads.down == 1 &&
-         g.out_inner_stride == 1 && low_bits % kVectorBytes == 0 && !R::stores_acc(p.recipe) &&
-         (p.recipe.finish == Finish::kNone || p.recipe.finish == Finish::kDivideByLength);
+REDUX_DEVICE bool stores_vectors(const ColumnsArgs& args) {
+  constexpr int kResultBytes = sizeof(typename R::Result);
+  const Geometry& geometry = args.geometry;
+  const auto low_bits =
+      reinterpret_cast<uintptr_t>(args.out) | geometry.out_outer_stride * kResultBytes;
+  return kWidth * kResultBytes >= kVectorBytes && !args.is_split() &&
+         args.family.threads.down == 1 && geometry.out_inner_stride == 1 &&
+         low_bits % kVectorBytes == 0 && !R::stores_acc(args.recipe) &&
+         (args.recipe.finish == Finish::kNone || args.recipe.finish == Finish::kDivideByLength);
 }
 
+// Finishes a thread's totals, and stores them as vectors at `offset` in `out`.
 template <class R, int kWidth>
-REDUX_DEVICE void store_as_vectors(const ReduceArgs& p, const typename R::Acc (&totals)[kWidth],
+REDUX_DEVICE void store_as_vectors(const ReduceArgs& args, const typename R::Acc (&totals)[kWidth],
                                    int64_t offset) {
   using Result = typename R::Result;
   if constexpr (kWidth * sizeof(Result) >= kVectorBytes) {
@@ -131,67 +150,71 @@ REDUX_DEVICE void store_as_vectors(const ReduceArgs& p, const typename R::Acc (&
     const auto finish = [&](Finish step) {
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
-        results[i] = Result(R::finish(totals[i], step, p.geometry.length));
+        results[i] = Result(R::finish(totals[i], step, args.geometry.length));
       }
     };
-    p.recipe.finish == Finish::kNone ? finish(Finish::kNone) : finish(Finish::kDivideByLength);
-    store_vectors(static_cast<Result*>(p.out) + offset, results);
+    args.recipe.finish == Finish::kNone ? finish(Finish::kNone) : finish(Finish::kDivideByLength);
+    store_vectors(static_cast<Result*>(args.out) + offset, results);
   }
 }
 
-// Wide accumulators, or a stack of them, need more than 64 registers.
+// Returns the launch bound's blocks for each multiprocessor. Wide accumulators, or a stack of them,
+// need more than 64 registers.
 template <class R, bool kShort>
-constexpr int kColumnBlocks =
-    kPerVector<typename R::Element> * sizeof(typename R::Acc) * (R::kOrdered && !kShort ? 4 : 1) >
-            64
-        ? 2
-    : Wordwise<R>::kExists || kShort ? kBlocksOf64Registers
-                                     : 3;
+constexpr int column_blocks() {
+  constexpr int kTotalsBytes = kPerVector<typename R::Element> * sizeof(typename R::Acc);
+  if (kTotalsBytes * (R::kOrdered && !kShort ? kStackLevels + 1 : 1) > 64) return 2;
+  return Wordwise<R>::kExists || kShort ? kBlocksOf64Registers : 3;
+}
 
+// Without kAligned, the rows of the matrix may start anywhere, and each vector is made from two
+// aligned loads and a shift.
 template <class R, bool kAligned, bool kShort>
-__global__ void __launch_bounds__(kMaxThreads, kColumnBlocks<R, kShort>)
-    columns(const __grid_constant__ ColumnsArgs p) {
+__global__ void __launch_bounds__(kMaxThreads, column_blocks<R, kShort>())
+    columns(const __grid_constant__ ColumnsArgs args) {
   using Element = typename R::Element;
   using Acc = typename R::Acc;
   constexpr int kWidth = kPerVector<Element>;
-  // A shifted vector takes two loads.
+  // A shifted vector takes two loads, so a batch of those has half as many rows.
   constexpr int kRows = kShort ? kShortColumn : kAligned ? 8 : 4;
-  const Geometry& g = p.geometry;
+  const Geometry& geometry = args.geometry;
 
-  const auto [group, split] = kShort ? Task{blockIdx.x, 0} : p.task(blockIdx.x);
-  ColumnWalk<R, kRows, kShort> walk(p, p.family.threads, split);
-  const int across = p.family.threads.across.value;
-  const auto [outer, vector] = divide(group * across + walk.x, p.family.vectors_per_outer);
+  const auto [group, split] = kShort ? Task{blockIdx.x, 0} : args.task(blockIdx.x);
+  ColumnWalk<R, kRows, kShort> walk(args, args.family.threads, split);
+  const int across = args.family.threads.across.value;
+  const auto [outer, vector] = divide(group * across + walk.x, args.family.vectors_per_outer);
   const int64_t inner = vector * kWidth;
-  const int width = kAligned ? kWidth : smaller<int64_t>(g.inner - inner, kWidth);
-  const char* column = p.input + (outer * g.outer_stride + inner) * sizeof(Element);
-  const bool inside = outer < g.outer && walk.y < int(p.family.threads.down);
-  if (!inside) walk.left = 0;
-  if (!begin_launch(p)) return;
+  const int width = kAligned ? kWidth : smaller<int64_t>(geometry.inner - inner, kWidth);
+  const char* column = args.input + (outer * geometry.outer_stride + inner) * sizeof(Element);
+  const bool inside = outer < geometry.outer && walk.y < int(args.family.threads.down);
+  if (!inside) walk.remaining = 0;
+  if (!begin_launch(args)) return;
 
   Acc totals[kWidth];
-  reduce_packed_columns<R, kAligned>(totals, p, walk, column, width * sizeof(Element));
+  reduce_packed_columns<R, kAligned>(totals, args, walk, column, width * sizeof(Element));
 
-  // Only the last block can hold a partial vector.
-  const bool whole = kAligned || (g.outer == 1 && blockIdx.x < gridDim.x - 1);
-  if (whole && stores_vectors<R, kWidth>(p)) {
-    if (inside) store_as_vectors<R>(p, totals, outer * g.out_outer_stride + inner);
+  // Only the last block can hold a vector that is only partly filled.
+  const bool is_full_vector = kAligned || (geometry.outer == 1 && blockIdx.x < gridDim.x - 1);
+  if (is_full_vector && stores_vectors<R, kWidth>(args)) {
+    if (inside) store_as_vectors<R>(args, totals, outer * geometry.out_outer_stride + inner);
     return;
   }
-  const auto row_at = [&](int64_t index) {
-    if constexpr (kAligned) return smaller(index * kWidth, p.rows);
-    const auto place = divide(index, p.family.vectors_per_outer);
-    return smaller(place.quotient * g.inner + place.remainder * kWidth, p.rows);
+  // Otherwise the totals go through shared memory, as an array [down][the block's columns].
+  const auto first_row_of = [&](int64_t index) {
+    if constexpr (kAligned) return smaller(index * kWidth, args.rows);
+    const auto position = divide(index, args.family.vectors_per_outer);
+    return smaller(position.quotient * geometry.inner + position.remainder * kWidth, args.rows);
   };
-  const int64_t first_row = row_at(group * across);
+  const int64_t first_row = first_row_of(group * across);
   const int pitch = across * kWidth | 1;
-  Acc* mine = shared_memory<Acc>() + walk.y * pitch + int(outer * g.inner + inner - first_row);
+  Acc* own_totals =
+      shared_memory<Acc>() + walk.y * pitch + int(outer * geometry.inner + inner - first_row);
 #pragma unroll
   for (int i = 0; i < kWidth; ++i) {
-    if (inside && i < width) mine[i] = totals[i];
+    if (inside && i < width) own_totals[i] = totals[i];
   }
-  finish_rows<R>(p, first_row, row_at((group + 1) * across) - first_row, split,
-                 kShort ? 1 : p.family.threads.down, pitch,
+  finish_rows<R>(args, first_row, first_row_of((group + 1) * across) - first_row, split,
+                 kShort ? 1 : args.family.threads.down, pitch,
                  [](int row) { return shared_memory<Acc>() + row; });
 }
 

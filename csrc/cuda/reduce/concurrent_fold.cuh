@@ -1,28 +1,32 @@
+// A fold (fold.cuh) that runs at the same time as the kernel that produces its partials.
+//
 // Adding a very long row's chunks in turn takes over half as long as reading them, so this kernel
 // does it while they are read. It is launched before the reading kernel, and marks every partial as
 // missing before it lets that one start.
 //
 // Nothing depends on how far it gets: if no partial comes for a while it stops, and the fold after
-// the reading kernel does the rest. So it cannot deadlock, and a sum with the bits of the mark only
-// costs time.
+// the reading kernel does the rest. So it cannot deadlock, and a partial that happens to have the
+// bits of the mark only costs time.
 #pragma once
 
 #include "cuda/reduce/fold.cuh"
 
 namespace redux::cuda {
 
-// Each is a trip to the L2 cache, of about a microsecond.
-constexpr int kFruitlessPolls = 128;
+// The kernel gives up after this many polls in a row that bring nothing. Each is a trip to the L2
+// cache, of about a microsecond.
+constexpr int kMostFruitlessPolls = 128;
 
-// A block of whole warps to a row.
+// A block of whole warps takes each row. It polls the row's next partials, and adds the whole
+// chunks that precede the first missing one.
 template <class A>
 __global__ void __launch_bounds__(kMaxConcurrentFoldThreads)
-    concurrent_fold(const __grid_constant__ FamilyArgs<FoldParams> p) {
+    concurrent_fold(const __grid_constant__ FamilyArgs<FoldParams> args) {
   using Acc = typename A::Acc;
   constexpr auto kMissing = ~Bits<Acc>(0);
-  const int thread = threadIdx.x, threads = blockDim.x, per_chunk = p.family.splits_per_chunk;
-  const int64_t count = p.splits.count;
-  auto* partials = static_cast<Bits<Acc>*>(p.partials) + blockIdx.x * count;
+  const int thread = threadIdx.x, threads = blockDim.x, per_chunk = args.family.splits_per_chunk;
+  const int64_t count = args.splits.count;
+  auto* partials = static_cast<Bits<Acc>*>(args.partials) + blockIdx.x * count;
   __shared__ int present_for_warp[kMaxConcurrentFoldThreads / kWarp];
 
   wait_for_previous_launch();
@@ -33,18 +37,18 @@ __global__ void __launch_bounds__(kMaxConcurrentFoldThreads)
   __syncthreads();
   let_next_launch_start();
 
-  Progress<Acc> done{0, A::identity()};
+  Progress<Acc> progress{0, A::identity()};
 #pragma unroll 1
-  for (int polls = 0; done.splits < count && polls < kFruitlessPolls;) {
-    const int wanted = smaller<int64_t>(threads * kFoldLoads, count - done.splits);
-    const volatile Bits<Acc>* mine = partials + done.splits + thread;
+  for (int fruitless_polls = 0; progress.splits < count && fruitless_polls < kMostFruitlessPolls;) {
+    const int polled = smaller<int64_t>(threads * kFoldLoads, count - progress.splits);
+    const volatile Bits<Acc>* own_partials = partials + progress.splits + thread;
     Acc accs[kFoldLoads];
 #pragma unroll
     for (int i = 0; i < kFoldLoads; ++i) {
-      accs[i] = i * threads + thread < wanted ? same_bits<Acc, Bits<Acc>>(mine[i * threads])
+      accs[i] = i * threads + thread < polled ? same_bits<Acc, Bits<Acc>>(own_partials[i * threads])
                                               : A::identity();
     }
-    int present = wanted;
+    int present = polled;
 #pragma unroll
     for (int i = kFoldLoads - 1; i >= 0; --i) {
       if (same_bits<Bits<Acc>>(accs[i]) == kMissing) present = (i * threads + thread) & -per_chunk;
@@ -52,12 +56,12 @@ __global__ void __launch_bounds__(kMaxConcurrentFoldThreads)
     using Least = Extreme<int32_t, false>;
     present = block_reduce<Least>(warp_reduce<Least>(present), present_for_warp, threads / kWarp);
 
-    done.total = fold_round<A>(done.total, accs, present, per_chunk);
-    done.splits += present;
-    polls = present > 0 ? 0 : polls + 1;
+    progress.total = fold_round<A>(progress.total, accs, present, per_chunk);
+    progress.splits += present;
+    fruitless_polls = present > 0 ? 0 : fruitless_polls + 1;
     __syncthreads();  // A poll made while thread 0 adds would be stale by the time it is used.
   }
-  if (thread == 0) Progress<Acc>::of(p, blockIdx.x) = done;
+  if (thread == 0) Progress<Acc>::of(args, blockIdx.x) = progress;
 }
 
 }  // namespace redux::cuda

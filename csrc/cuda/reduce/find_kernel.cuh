@@ -1,3 +1,5 @@
+// The list of all reduction kernels. Each file under instances/ includes it, and so compiles every
+// kernel for every reducer (common/catalog.h) of one element type.
 #pragma once
 
 #include "common/catalog.h"
@@ -19,73 +21,74 @@
 namespace redux::cuda {
 
 template <class Args>
-FoundKernel found(void (*function)(Args)) {
+CompiledKernel compiled(void (*function)(Args)) {
   return {reinterpret_cast<const void*>(function), sizeof(Args)};
 }
 
+// Returns the kernel for reducer R, or none for a pair that the planners never ask for.
 template <class R>
-FoundKernel kernel_for(ReduceKernel kernel) {
+CompiledKernel kernel_for(ReduceKernel kernel) {
   constexpr bool kNarrow = sizeof(typename R::Element) < 4;
   switch (kernel) {
     case ReduceKernel::kTinyRows:
-      return found(tiny_rows<R>);
+      return compiled(tiny_rows<R>);
     case ReduceKernel::kShortRows:
-      return found(short_rows<R>);
+      return compiled(short_rows<R>);
     case ReduceKernel::kFewRows:
-      return found(few_rows<R>);
+      return compiled(few_rows<R>);
     case ReduceKernel::kLongRows:
-      return found(long_rows<R>);
+      return compiled(long_rows<R>);
     case ReduceKernel::kClusterRows:
-      return found(cluster_rows<R>);
+      return compiled(cluster_rows<R>);
     case ReduceKernel::kShiftedRows:
-      return found(shifted_rows<R, false>);
+      return compiled(shifted_rows<R, false>);
     case ReduceKernel::kRowsInRuns:
-      return found(shifted_rows<R, true>);
+      return compiled(shifted_rows<R, true>);
     case ReduceKernel::kStagedRuns:
-      if constexpr (R::kOrdered) return found(staged_runs<R>);
+      if constexpr (R::kOrdered) return compiled(staged_runs<R>);
       break;
     case ReduceKernel::kColumns:
-      return found(columns<R, true, false>);
+      return compiled(columns<R, true, false>);
     case ReduceKernel::kShortColumns:
-      return found(columns<R, true, true>);
+      return compiled(columns<R, true, true>);
     case ReduceKernel::kColumnsShifted:
-      if constexpr (kNarrow) return found(columns<R, false, false>);
+      if constexpr (kNarrow) return compiled(columns<R, false, false>);
       break;
     case ReduceKernel::kShortColumnsShifted:
-      if constexpr (kNarrow) return found(columns<R, false, true>);
+      if constexpr (kNarrow) return compiled(columns<R, false, true>);
       break;
     case ReduceKernel::kColumnsScalar:
-      return found(scalar_columns<R, false>);
+      return compiled(scalar_columns<R, false>);
     case ReduceKernel::kShortColumnsScalar:
-      return found(scalar_columns<R, true>);
+      return compiled(scalar_columns<R, true>);
     case ReduceKernel::kNarrowColumns:
-      return found(narrow_columns<R, false>);
+      return compiled(narrow_columns<R, false>);
     case ReduceKernel::kShortNarrowColumns:
-      return found(narrow_columns<R, true>);
+      return compiled(narrow_columns<R, true>);
     case ReduceKernel::kStagedColumns:
-      if constexpr (kNarrow) return found(staged_columns<R>);
+      if constexpr (kNarrow) return compiled(staged_columns<R>);
       break;
     case ReduceKernel::kStridedAlong:
-      return found(strided<R, Walk::kAlong>);
+      return compiled(strided<R, Walk::kAlong>);
     case ReduceKernel::kStridedAcross:
-      return found(strided<R, Walk::kAcross>);
+      return compiled(strided<R, Walk::kAcross>);
     case ReduceKernel::kStridedTransposed:
-      if constexpr (R::kOrdered) return found(strided<R, Walk::kTransposed>);
+      if constexpr (R::kOrdered) return compiled(strided<R, Walk::kTransposed>);
       break;
     case ReduceKernel::kFold:
-      return found(fold<typename R::Totals, false>);
+      return compiled(fold<typename R::Totals, false>);
     case ReduceKernel::kConcurrentFold:
-      if constexpr (R::kOrdered) return found(concurrent_fold<typename R::Totals>);
+      if constexpr (R::kOrdered) return compiled(concurrent_fold<typename R::Totals>);
       break;
     case ReduceKernel::kFoldRest:
-      if constexpr (R::kOrdered) return found(fold<typename R::Totals, true>);
+      if constexpr (R::kOrdered) return compiled(fold<typename R::Totals, true>);
       break;
   }
   return {};
 }
 
 template <class Element>
-FoundKernel find_kernel_of(ReduceKernel kernel, const Recipe& recipe) {
+CompiledKernel find_kernel_of(ReduceKernel kernel, const Recipe& recipe) {
   return visit_reducer<Element>(
       recipe, [kernel](auto tag) { return kernel_for<typename decltype(tag)::type>(kernel); });
 }

@@ -1,20 +1,19 @@
+// Declares how the launchers find the compiled kernel for a family and a recipe. The kernels stay
+// out of this header, so that including it compiles none of them.
 #pragma once
 
 #include "cuda/reduce/params.h"
 
 namespace redux::cuda {
 
-struct FoundKernel {
-  const void* function;  // Null if there is no such kernel.
-  int64_t argument_bytes;
+struct CompiledKernel {
+  const void* function;    // Null if there is no such kernel.
+  int64_t argument_bytes;  // The size of its one argument.
 };
 
-// Each element type is compiled in a file of its own, under instances/, so that a build uses many
-// cores.
+// Returns the kernel for elements of this type. Each type is compiled in a file of its own, under
+// instances/, so that a build can use many cores.
 template <class Element>
-FoundKernel find_kernel_of(ReduceKernel kernel, const Recipe& recipe);
-
-// Not inline: each of those files would then compile every type.
-FoundKernel find_kernel(ReduceKernel kernel, const Recipe& recipe);
+CompiledKernel find_kernel_of(ReduceKernel kernel, const Recipe& recipe);
 
 }  // namespace redux::cuda

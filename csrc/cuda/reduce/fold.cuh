@@ -1,4 +1,13 @@
-// Combines the partials of each row: the tree within a chunk, then the chunks from left to right.
+// The fold: the kernel that combines each row's partials into its result, after another kernel has
+// reduced the row's splits. params.h defines the terms, and fold_plan.h plans the launch.
+//
+// A row's threads load its partials in rounds, kFoldLoads to a thread. For an ordered reducer,
+// shuffles take the tree over each chunk's partials, and then one thread adds the chunks from left
+// to right. That serial step is the price of the fixed order. Other reducers use a plain parallel
+// reduction.
+//
+// `A` is a reducer's Accumulator (common/reducers.h), so reducers that differ only in how they lift
+// an element share one kernel.
 #pragma once
 
 #include "cuda/collectives/block.cuh"
@@ -6,7 +15,8 @@
 
 namespace redux::cuda {
 
-// This loop is the one serial step of a long sum, so the next values are fetched meanwhile.
+// Returns `total` with the `count` chunks added to it one by one. This loop is the one serial step
+// of a long sum, so it fetches the next batch from shared memory while it adds the current one.
 template <class A>
 REDUX_DEVICE typename A::Acc fold_in_order(typename A::Acc total, const typename A::Acc* chunks,
                                            int count) {
@@ -33,63 +43,67 @@ REDUX_DEVICE typename A::Acc fold_in_order(typename A::Acc total, const typename
   return total;
 }
 
-// Adds the first `splits` of a round of partials to thread 0's total. Thread t of the row holds
-// partials t, t + blockDim.x, ...
+// Adds one round's first `splits` partials to the total of the row's thread 0, and returns that.
+// Thread t holds partials t, t + blockDim.x, ... in `accs`, and `per_chunk` of them make a chunk.
 template <class A>
 REDUX_DEVICE typename A::Acc fold_round(typename A::Acc total, typename A::Acc (&accs)[kFoldLoads],
                                         int splits, int per_chunk) {
   auto* chunks = shared_memory<typename A::Acc>() + threadIdx.y * blockDim.x * kFoldLoads;
-  const int thread = threadIdx.x, shift = log2_of(per_chunk);
+  const int thread = threadIdx.x, chunk_bits = log2_of(per_chunk);
   warp_reduce<A>(accs, per_chunk);
   __syncthreads();
   if ((thread & (per_chunk - 1)) == 0) {
 #pragma unroll
-    for (int i = 0; i < kFoldLoads; ++i) chunks[(i * blockDim.x + thread) >> shift] = accs[i];
+    for (int i = 0; i < kFoldLoads; ++i) chunks[(i * blockDim.x + thread) >> chunk_bits] = accs[i];
   }
   __syncthreads();
-  return thread == 0 ? fold_in_order<A>(total, chunks, (splits + per_chunk - 1) >> shift) : total;
+  return thread == 0 ? fold_in_order<A>(total, chunks, (splits + per_chunk - 1) >> chunk_bits)
+                     : total;
 }
 
-// What `concurrent_fold` has done of a row. One for each row follows the partials.
+// How many of a row's splits `concurrent_fold` has added, and their total. In scratch memory, one
+// of these for each row follows the partials.
 template <class Acc>
 struct alignas(kProgressBytes) Progress {
   int64_t splits;
   Acc total;
 
-  static REDUX_DEVICE Progress& of(const ReduceArgs& p, int64_t row) {
-    const int64_t before =
-        ceil_div<int64_t>(p.rows * p.splits.count * sizeof(Acc), sizeof(Progress));
-    return static_cast<Progress*>(p.partials)[before + row];
+  static REDUX_DEVICE Progress& of(const ReduceArgs& args, int64_t row) {
+    const int64_t first =
+        ceil_div<int64_t>(args.rows * args.splits.count * sizeof(Acc), sizeof(Progress));
+    return static_cast<Progress*>(args.partials)[first + row];
   }
 };
 
-// Block: (a power of two of threads to a row, at least `per_chunk`; rows). With kRest, a block has
-// one row, and goes on from its Progress.
-template <class A, bool kRest>
+// The block is (threads of a row, rows). The first is a power of two, and at least
+// `splits_per_chunk`. With kResumes, a block has one row, and goes on from where `concurrent_fold`
+// stopped.
+template <class A, bool kResumes>
 __global__ void __launch_bounds__(kMaxThreads)
-    fold(const __grid_constant__ FamilyArgs<FoldParams> p) {
+    fold(const __grid_constant__ FamilyArgs<FoldParams> args) {
   using Acc = typename A::Acc;
-  const int thread = threadIdx.x, threads = blockDim.x, round = threads * kFoldLoads;
-  const int64_t wanted = int64_t(blockIdx.x) * blockDim.y + threadIdx.y;
-  const int64_t row = smaller(wanted, p.rows - 1), count = p.splits.count;
-  const Acc* partials = static_cast<Acc*>(p.partials) + row * count + thread;
+  const int thread = threadIdx.x, threads = blockDim.x, round_splits = threads * kFoldLoads;
+  // Spare threads repeat the last row, so that they reach every shuffle and barrier.
+  const int64_t own_row = int64_t(blockIdx.x) * blockDim.y + threadIdx.y;
+  const int64_t row = smaller(own_row, args.rows - 1), count = args.splits.count;
+  const Acc* partials = static_cast<Acc*>(args.partials) + row * count + thread;
   let_next_launch_start();
-  fetch_into_cache(p);
+  fetch_into_cache(args);
   wait_for_previous_launch();
 
   Progress<Acc> start{0, A::identity()};
-  if constexpr (kRest) start = Progress<Acc>::of(p, row);
+  if constexpr (kResumes) start = Progress<Acc>::of(args, row);
   Acc total = start.total;
 #pragma unroll 1
-  for (int64_t first = start.splits; first < count; first += round) {
-    const int splits = smaller<int64_t>(round, count - first);
+  for (int64_t first = start.splits; first < count; first += round_splits) {
+    const int splits = smaller<int64_t>(round_splits, count - first);
     Acc accs[kFoldLoads];
 #pragma unroll
     for (int i = 0; i < kFoldLoads; ++i) {
       accs[i] = i * threads + thread < splits ? partials[first + i * threads] : A::identity();
     }
     if constexpr (A::kOrdered) {
-      total = fold_round<A>(total, accs, splits, p.family.splits_per_chunk);
+      total = fold_round<A>(total, accs, splits, args.family.splits_per_chunk);
     } else {
       total = A::combine(total, combine_tree<A>(accs));
     }
@@ -100,7 +114,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     if (warps > 1)
       total = block_reduce<A>(total, shared_memory<Acc>() + threadIdx.y * warps, warps);
   }
-  if (thread == 0 && row == wanted) p.store_result<A>(row, total);
+  if (thread == 0 && row == own_row) args.store_result<A>(row, total);
 }
 
 }  // namespace redux::cuda

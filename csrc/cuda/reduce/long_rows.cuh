@@ -1,5 +1,17 @@
-// Longer aligned rows, or splits of them. A group of lanes reduces a tile of four vectors to a
-// lane; the groups of a split take its tiles in turn, and meet in shared memory.
+// Reduces aligned rows of any length, whole or in splits. This is the general kernel for aligned
+// rows. params.h defines the terms.
+//
+// A group of lanes, usually a warp, reduces one tile at a time, of four vectors to a lane. The
+// groups of a split take its tiles in turn, and meet in shared memory. For float32, each level is a
+// subtree of the fixed order:
+//
+//   chunk   | tile 0 | tile 1 | ...        | tile 15 |     combined in shared memory
+//   tile    | load 0 | load 1 | load 2 | load 3 |          combined in registers
+//   load    | lane 0 | lane 1 | ... | lane 31 |            combined by shuffles
+//   lane    | x0 x1 x2 x3 |                                one vector
+//
+// The order costs shuffles for every load. A reducer with no order keeps a total in each lane, and
+// shuffles only at the end.
 #pragma once
 
 #include "cuda/reduce/arguments.cuh"
@@ -8,31 +20,33 @@ namespace redux::cuda {
 
 constexpr int kVectorsPerLane = 4;
 
-// Tracking an index is expensive, so only the first vector that holds the best value is searched
-// for it.
+// Returns the argmax or argmin of a lane's vectors, whose first elements have the indices
+// `first_index`, `first_index + step`, ... Tracking an index is expensive, so it first finds the
+// earliest vector that holds the best value, and searches only that.
 template <class R, int kVectors>
-REDUX_DEVICE typename R::Acc search_best_vector(const Vector (&vectors)[kVectors], int64_t first,
-                                                int step) {
+REDUX_DEVICE typename R::Acc search_best_vector(const Vector (&vectors)[kVectors],
+                                                int64_t first_index, int step) {
   using Element = typename R::Element;
   using Values = Reducer<Element, Lift::kSame, typename R::Values, Element>;
   auto best = reduce_words<Values>(vectors[0], 0);
-  Vector holder = vectors[0];
-  int place = 0;
+  Vector best_vector = vectors[0];
+  int best_position = 0;
 #pragma unroll
   for (int i = 1; i < kVectors; ++i) {
     const auto value = reduce_words<Values>(vectors[i], 0);
     const bool better = R::beats(value, best);
     best = better ? value : best;
-    place = better ? i : place;
+    best_position = better ? i : best_position;
 #pragma unroll
-    for (int j = 0; j < 4; ++j) holder.word[j] = better ? vectors[i].word[j] : holder.word[j];
+    for (int j = 0; j < 4; ++j)
+      best_vector.word[j] = better ? vectors[i].word[j] : best_vector.word[j];
   }
-  return reduce_words<R>(holder, first + place * step);
+  return reduce_words<R>(best_vector, first_index + best_position * step);
 }
 
-// Reduces one tile of a split, which has `length` elements at `address` and begins at `start` in
-// its row. This lane's first vector is at `offset` in the split. If R is ordered, returns the whole
-// tile's total; else this lane's.
+// Reduces one tile of a split, which has `length` elements at `address` and begins at index `start`
+// of its row. This lane's first vector is `offset` elements into the split. Returns the whole
+// tile's total if R is ordered, and otherwise only this lane's.
 template <class R, int kVectors>
 REDUX_DEVICE typename R::Acc reduce_tile(const Reader& reader, const char* address, int64_t start,
                                          int length, int offset, int lanes) {
@@ -41,9 +55,10 @@ REDUX_DEVICE typename R::Acc reduce_tile(const Reader& reader, const char* addre
   Vector vectors[kVectors];
 #pragma unroll
   for (int i = 0; i < kVectors; ++i) {
-    const uint32_t at = offset + i * step;
+    const uint32_t element = offset + i * step;
     vectors[i] = repeated(R::padding());
-    if (int(at) < length) vectors[i] = reader.aligned(address + at * uint32_t(sizeof(Element)));
+    if (int(element) < length)
+      vectors[i] = reader.aligned(address + element * uint32_t(sizeof(Element)));
   }
   if constexpr (R::kIndexed && sizeof(Element) < 8) {
     return search_best_vector<R>(vectors, start + offset, step);
@@ -57,28 +72,30 @@ REDUX_DEVICE typename R::Acc reduce_tile(const Reader& reader, const char* addre
   }
 }
 
-// Block: (lanes of a group, groups of a split, splits). Groups smaller than a warp need whole
-// rows of at most one chunk and `lanes` tiles, and one group to each. A split is under 2^27 bytes.
+// The block is (lanes of a group, groups of a split, splits). Groups smaller than a warp need
+// unsplit rows of at most one chunk and `lanes` tiles, and one group to each row. A split is under
+// 2^27 bytes.
 template <class R>
 __global__ void __launch_bounds__(kMaxThreads, kBlocksOf64Registers)
-    long_rows(const __grid_constant__ ReduceArgs p) {
+    long_rows(const __grid_constant__ ReduceArgs args) {
   using Element = typename R::Element;
   using Acc = typename R::Acc;
   const int lane = threadIdx.x, lanes = blockDim.x, group = threadIdx.y, groups = blockDim.y;
 
   // Spare groups repeat the last split, so that every lane reaches each shuffle and barrier.
-  const int64_t wanted = int64_t(blockIdx.x) * blockDim.z + threadIdx.z;
-  const int64_t index = smaller(wanted, p.rows * p.splits.count - 1);
-  const auto [row, split] = p.task(index);
-  const int64_t start = split * p.splits.length;
-  const char* address = p.row_address<Element>(row) + start * sizeof(Element);
-  const int length = p.split_length(split);
+  const int64_t own_task = int64_t(blockIdx.x) * blockDim.z + threadIdx.z;
+  const int64_t task_index = smaller(own_task, args.rows * args.splits.count - 1);
+  const auto [row, split] = args.task(task_index);
+  const int64_t start = split * args.splits.length;
+  const char* address = args.row_address<Element>(row) + start * sizeof(Element);
+  const int length = args.split_length(split);
   const int tile_shift = log2_of(lanes * kPerVector<Element> * kVectorsPerLane);
   const int tiles = ((length - 1) >> tile_shift) + 1;
-  const int slots = R::kOrdered ? int((p.splits.length - 1) >> tile_shift) + 1 : groups;
-  Acc* shared = shared_memory<Acc>() + threadIdx.z * slots;
-  const Reader reader = p.reader();
-  if (!begin_launch(p)) return;
+  // Shared memory holds a total for each tile if their order matters, or else for each group.
+  const int totals = R::kOrdered ? int((args.splits.length - 1) >> tile_shift) + 1 : groups;
+  Acc* shared = shared_memory<Acc>() + threadIdx.z * totals;
+  const Reader reader = args.reader();
+  if (!begin_launch(args)) return;
 
   Acc total = R::identity();
 #pragma unroll 1
@@ -98,14 +115,14 @@ __global__ void __launch_bounds__(kMaxThreads, kBlocksOf64Registers)
     if (lane == 0) shared[group] = total;
   }
 
-  if (slots > 1) {
+  if (totals > 1) {
     groups > 1 ? __syncthreads() : __syncwarp();
     if (group > 0) return;
     const int filled = R::kOrdered ? tiles : groups;
     const int per_tree = R::kOrdered ? min(int(kChunk >> tile_shift), filled) : filled;
     total = reduce_subtrees<R>(shared, filled, per_tree, lane);
   }
-  if (lane == 0 && index == wanted) p.store_split<R>(row, split, total);
+  if (lane == 0 && task_index == own_task) args.store_split<R>(row, split, total);
 }
 
 }  // namespace redux::cuda

@@ -1,68 +1,81 @@
-// A few closely packed columns. Threads that walked down them in global memory would each touch
-// another cache line, so a block copies a flat range to shared memory and walks there.
+// Reduces a few closely packed columns, such as those of an (n, 3) matrix. columns.cuh explains the
+// picture of columns.
+//
+// Threads that walked down them in global memory would each touch another cache line. So a block
+// copies one split of several outers to shared memory, as one flat range of aligned vectors. Each
+// column is cut into subtrees of up to 32 elements there. The subtrees are numbered as slots, by
+// (outer, subtree, column), and the threads take the slots in turn.
+//
+// It copies any gaps with the data and reads every element singly, so it pays only for narrow,
+// dense inputs.
 #pragma once
 
 #include "cuda/reduce/columns.cuh"
 
 namespace redux::cuda {
 
+// The elements in the longest subtree.
 constexpr int kFullDepth = 32;
 
-// A block takes one split of several outers. Its threads take the columns' subtrees in turn.
+// kShort is for columns of up to kShortColumn elements, which one thread finishes.
 template <class R, bool kShort>
 __global__ void __launch_bounds__(kMaxThreads)
-    narrow_columns(const __grid_constant__ FamilyArgs<NarrowColumnsParams> p) {
+    narrow_columns(const __grid_constant__ FamilyArgs<NarrowColumnsParams> args) {
   using Element = typename R::Element;
   using Acc = typename R::Acc;
-  constexpr int kSize = sizeof(Element), kRows = kShort ? kShortColumn : 8;
-  const Geometry& g = p.geometry;
-  const NarrowColumnsParams& f = p.family;
+  constexpr int kItemSize = sizeof(Element), kRows = kShort ? kShortColumn : 8;
+  const Geometry& geometry = args.geometry;
+  const NarrowColumnsParams& family = args.family;
 
-  const auto [group, split] = kShort ? Task{blockIdx.x, 0} : p.task(blockIdx.x);
-  const int64_t first_outer = group * f.outers_per_block, start = split * p.splits.length;
-  const int64_t first_row = first_outer * g.inner;
-  const int outers = smaller(f.outers_per_block, g.outer - first_outer),
-            length = p.split_length(split);
-  const int inner = g.inner, down = kShort ? 1 : f.subtrees_per_column.value,
-            depth = f.subtree_length;
-  const int outer_bytes = g.outer_stride * kSize;
-  const int row_bytes = g.reduce_stride * kSize, column_bytes = g.inner_stride * kSize;
-  const char* source = p.input + first_outer * g.outer_stride * kSize + start * row_bytes;
-  const int bytes =
-      (outers - 1) * outer_bytes + (length - 1) * row_bytes + (inner - 1) * column_bytes + kSize;
+  const auto [group, split] = kShort ? Task{blockIdx.x, 0} : args.task(blockIdx.x);
+  const int64_t first_outer = group * family.outers_per_block, start = split * args.splits.length;
+  const int64_t first_row = first_outer * geometry.inner;
+  const int outers = smaller(family.outers_per_block, geometry.outer - first_outer);
+  const int length = args.split_length(split);
+  const int inner = geometry.inner, down = kShort ? 1 : family.subtrees_per_column.value;
+  const int depth = family.subtree_length;
+  const int outer_bytes = geometry.outer_stride * kItemSize;
+  const int row_bytes = geometry.reduce_stride * kItemSize;
+  const int column_bytes = geometry.inner_stride * kItemSize;
+  const char* source =
+      args.input + first_outer * geometry.outer_stride * kItemSize + start * row_bytes;
+  const int bytes = (outers - 1) * outer_bytes + (length - 1) * row_bytes +
+                    (inner - 1) * column_bytes + kItemSize;
   const int slots = outers * down * inner;
+  // Shared memory holds the subtrees' totals, if a column has several, and then the staged input.
   const int subtree_vectors = down > 1 ? ceil_div<int>(slots * sizeof(Acc), kVectorBytes) : 0;
   char* staged = shared_memory<char>() + subtree_vectors * kVectorBytes;
-  if (!begin_launch(p)) return;
-  stage(p.bounds(), source, bytes, staged);
+  if (!begin_launch(args)) return;
+  stage(args.bounds(), source, bytes, staged);
   await_staging();
 
   // XORing a batch's indices with a constant only swaps siblings in the tree, so it changes no bit.
   // It avoids bank conflicts between subtrees that lie a power of two apart.
   const bool swizzles = !kShort && !R::kIndexed;
-  const int swizzle = swizzles ? divide(threadIdx.x, f.columns).quotient % kRows : 0;
-  // Whole subtrees take an unrolled path, unless most warps would diverge and run both.
-  const bool mostly_whole = depth == kFullDepth && (down >= 8 || length % kFullDepth == 0);
+  const int swizzle = swizzles ? divide(threadIdx.x, family.columns).quotient % kRows : 0;
+  // Full subtrees take an unrolled path, unless most warps would diverge and run both paths.
+  const bool mostly_full = depth == kFullDepth && (down >= 8 || length % kFullDepth == 0);
 #pragma unroll 1
   for (int slot = threadIdx.x; slot < slots; slot += blockDim.x) {
-    const auto [subtree, column] = divide(slot, f.columns);
+    const auto [subtree, column] = divide(slot, family.columns);
     const auto [outer, y] =
-        kShort ? Division<int>{subtree, 0} : divide(subtree, f.subtrees_per_column);
-    const char* top = staged + misalignment(source) + outer * outer_bytes + column * column_bytes;
+        kShort ? Division<int>{subtree, 0} : divide(subtree, family.subtrees_per_column);
+    const char* column_start =
+        staged + misalignment(source) + outer * outer_bytes + column * column_bytes;
     const int first = y * depth;
-    const auto reduce_batch = [&](int batch, bool whole) {
-      const int done = first + batch * kRows, left = length - done;
-      const char* address = top + done * row_bytes;
+    const auto reduce_batch = [&](int batch, bool is_full) {
+      const int done = first + batch * kRows, remaining = length - done;
+      const char* address = column_start + done * row_bytes;
       Element elements[kRows];
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
         const auto* element = reinterpret_cast<const Element*>(address + (i ^ swizzle) * row_bytes);
-        elements[i] = whole || (i ^ swizzle) < left ? *element : R::padding();
+        elements[i] = is_full || (i ^ swizzle) < remaining ? *element : R::padding();
       }
       return R::reduce(elements, start + done);
     };
     Acc total[1];
-    if (!kShort && mostly_whole && first + kFullDepth <= length) {
+    if (!kShort && mostly_full && first + kFullDepth <= length) {
       Acc accs[kFullDepth / kRows];
 #pragma unroll
       for (int batch = 0; batch < kFullDepth / kRows; ++batch)
@@ -73,15 +86,15 @@ __global__ void __launch_bounds__(kMaxThreads)
                          [&](int batch, Acc(&acc)[1]) { acc[0] = reduce_batch(batch, false); });
     }
     if (down == 1) {
-      p.store_split<R>(first_row + uint32_t(slot), split, total[0]);
+      args.store_split<R>(first_row + uint32_t(slot), split, total[0]);
     } else {
       shared_memory<Acc>()[slot] = total[0];
     }
   }
   if (down == 1) return;
-  finish_rows<R>(p, first_row, outers * inner, split, down, inner, [&](int row) {
-    const auto place = divide(row, f.columns);
-    return shared_memory<Acc>() + place.quotient * down * inner + place.remainder;
+  finish_rows<R>(args, first_row, outers * inner, split, down, inner, [&](int row) {
+    const auto position = divide(row, family.columns);
+    return shared_memory<Acc>() + position.quotient * down * inner + position.remainder;
   });
 }
 

@@ -1,5 +1,20 @@
-// What Python passes to a reduction kernel: a ReduceParams, then the family's own struct if it has
-// one.
+// The parameters of the reduction kernels. `_operators/reduce/cuda/params.py` mirrors them. A
+// kernel gets a ReduceParams, followed by its family's own struct if it has one.
+//
+// The kernels in this folder share these terms:
+// - A row is the elements that are reduced to one result. It is identified by its indices in two
+//   kept dims, outer and inner. "An outer" is all the rows with one outer index.
+// - A run is a contiguous part of a row. Images reduced over dims (0, 2, 3) have one for each
+//   sample.
+// - A reducer, `R`, is a compiled recipe (common/reducers.h). It is ordered if the order of
+//   combining changes its bits, as for a sum of floats.
+// - The fixed order (docs/order.md) is a binary tree within each chunk of 8192 elements, and then
+//   the chunks from left to right. Any aligned range of a power of two within a chunk is a subtree,
+//   which a thread, a warp or a block may reduce by itself.
+// - A split is a part of a long row that one block takes. Its total is a partial, and a fold is the
+//   launch that combines a row's partials.
+// - A family is a kernel for one sort of layout. Each has a header of its name.
+// - A slot is one thread's piece of its block's work, which the block's threads take in turn.
 #pragma once
 
 #include "common/recipe.h"
@@ -9,6 +24,7 @@
 
 namespace redux::cuda {
 
+// find_kernel.cuh maps each of these to its kernel.
 enum class ReduceKernel : int64_t {
   kTinyRows,
   kShortRows,
@@ -35,55 +51,65 @@ enum class ReduceKernel : int64_t {
   kFoldRest,
 };
 
-// A row may be cut into splits. Each is reduced to a partial, and a fold kernel combines those.
+// How each row is cut into splits, and in which order the blocks take them.
 struct Splits {
-  int64_t length;      // Elements in a split.
-  int64_t count;       // Splits in a row.
-  int64_t row_length;  // Elements in all of them, with the padding of any runs.
-  int64_t rows_first;  // Whether neighbouring blocks take other rows, rather than other splits.
-  Divisor fastest;     // How many of those they take before the other changes.
+  int64_t length;             // Elements in a split.
+  int64_t count;              // Splits in a row.
+  int64_t padded_row_length;  // Elements in all of them, with any padding of the runs.
+  int64_t rows_first;         // Whether neighbouring blocks take other rows, or other splits.
+  Divisor fast_count;         // How many of those they take before the other changes.
 };
 
+// What the kernels of all families share. Python packs every field in 8 bytes, so a kernel casts a
+// flag or a small count to int, and then works on it in 32 bits.
 struct ReduceParams {
   ReduceKernel kernel;
   LaunchConfig config;
-  int64_t stores_plainly;  // Row r's total only needs rounding, and goes to out[r].
+  int64_t stores_plainly;  // Whether row r's total only needs rounding, and goes to out[r].
   Recipe recipe;
   Geometry geometry;
-  int64_t rows;                        // outer * inner.
-  int64_t outer_jump, out_outer_jump;  // What an outer stride has beyond `inner` inner strides.
-  int64_t span_bytes;                  // From the input's first byte to just past its last.
-  int64_t evict_first;                 // The input cannot stay in the L2 cache, but the result can.
+  int64_t rows;  // outer * inner.
+  // Row r starts at `r * inner_stride + r / inner * outer_jump`, and likewise in `out`.
+  int64_t outer_jump, out_outer_jump;
+  int64_t span_bytes;   // From the input's first byte to just past its last.
+  int64_t evict_first;  // Whether the result can stay in the L2 cache, while the input cannot.
   Splits splits;
   Divisor inner;
+};
+
+// What the "reduce" launcher takes. It plans the fold from this (fold_plan.h).
+struct LauncherParams {
+  ReduceParams common;
+  int64_t multiprocessors;
 };
 
 struct TinyRowsParams {
   int64_t rows_per_block;
 };
 
-// Copies, which lie in the same cache lines as the addresses.
+// These repeat fields of ReduceParams, so that they lie in the same cache lines as the addresses.
 struct FewRowsParams {
   int64_t length, stride_bytes;
   Recipe recipe;
 };
 
-// A block's rows, each cut into slices of 32 bytes.
+// How a block's rows are cut into slices of 32 bytes.
 struct Slices {
   int64_t rows_per_block;
   SmallDivisor per_row;
-  int64_t per_subtree;  // Neighbouring lanes combine so many first, to leave at most 256 a row.
+  int64_t per_subtree;  // Lanes first combine this many, which leaves a row at most 256 subtrees.
 };
 
 struct ShiftedRowsParams {
   Slices slices;
   Divisor padded_run_length;
-  uint64_t tail_mask[4];  // The bytes that count of a slice that ends early.
+  uint64_t tail_mask[4];  // The valid bytes of the last slice of a row, or of a padded run.
 };
 
-// Input that is copied to shared memory: one contiguous range, or several.
+// How input is copied to shared memory (memory/staging.cuh): as one contiguous range, or as
+// several.
 struct Staging {
-  int64_t bytes;
+  int64_t bytes;  // The shared memory that it takes.
   int64_t pitch;  // Bytes from one range to the next there, or 0 if there is only one.
   SmallDivisor threads_per_range;
 };
@@ -95,22 +121,23 @@ struct StagedRunsParams {
   Staging staging;
 };
 
-// A block's threads, across the columns and down them. It may have spare ones.
+// How many of a block's threads lie across the columns, and how many down them. The block may have
+// spare threads.
 struct ColumnThreads {
   SmallDivisor across;
   int64_t down;
-  int64_t rows_each;
+  int64_t rows_per_thread;
 };
 
 struct ColumnsParams {
   ColumnThreads threads;
   Divisor vectors_per_outer;
-  int64_t prefetch_neighbours;  // What lies beside a load is wanted soon, by another instruction.
+  int64_t prefetch_neighbours;  // Whether another load will soon want the bytes beside each vector.
 };
 
 struct NarrowColumnsParams {
   int64_t outers_per_block;
-  SmallDivisor columns;  // `inner`.
+  SmallDivisor columns;  // Equal to `inner`.
   SmallDivisor subtrees_per_column;
   int64_t subtree_length;
 };
@@ -121,23 +148,23 @@ struct StagedColumnsParams {
   Divisor strips_per_outer;
   int64_t subtrees_per_tile;
   int64_t subtree_length;
-  int64_t stages_results;  // Each thread finishes its own columns, and `out` is dense.
+  int64_t stages_results;  // Whether each thread finishes its own columns, and `out` is dense.
   Staging staging;
 };
 
+// A thread of a fold loads kFoldLoads partials in each round.
 constexpr int kFoldLoads = 8, kProgressBytes = 16, kMaxConcurrentFoldThreads = 1024;
 
 struct FoldParams {
   int64_t splits_per_chunk;  // 1 if there is no order to keep.
 };
 
-// The strided kernel's launcher takes this alone, and plans the rest.
+// What the strided kernel's launcher takes. It plans the rest on each call (strided_plan.h).
 struct StridedParams {
   View view;
   Recipe recipe;
   int64_t multiprocessors;
   Pdl pdl;
-  int64_t concurrent_fold_rows, concurrent_fold_chunks;  // At most, and at least.
 };
 
 }  // namespace redux::cuda

@@ -1,5 +1,15 @@
-// Aligned rows of up to 32 vectors: a lane to a vector, and several rows in flight in each group of
-// lanes.
+// Reduces aligned rows of up to 32 vectors. params.h defines the terms.
+//
+// A group of lanes, a power of two, takes a row: each lane loads one vector, and shuffles combine
+// them. One load to a thread would leave memory idle, so each group has kRowsPerGroup rows in
+// flight. With rows of four vectors:
+//
+//   lane       0  1  2  3    4  5  6  7   ...   28 29 30 31
+//   load 0    |   row 0   | |   row 1   | ...  |   row 7   |
+//   load 1    |   row 8   | |   row 9   | ...  |   row 15  |
+//
+// It needs no shared memory and no barrier. But it shuffles several times for every vector, so
+// longer rows go to long_rows.cuh.
 #pragma once
 
 #include "cuda/reduce/arguments.cuh"
@@ -8,24 +18,24 @@ namespace redux::cuda {
 
 constexpr int kRowsPerGroup = 4;
 
-// Block: (lanes of a row, groups in a warp, warps).
+// The block is (lanes of a row, groups in a warp, warps).
 template <class R>
 __global__ void __launch_bounds__(kMaxThreads, kBlocksOf64Registers)
-    short_rows(const __grid_constant__ ReduceArgs p) {
+    short_rows(const __grid_constant__ ReduceArgs args) {
   using Element = typename R::Element;
   const int lane = threadIdx.x, lanes = blockDim.x, groups = blockDim.y;
   const int64_t warp = int64_t(blockIdx.x) * blockDim.z + threadIdx.z;
   const int64_t first_row = warp * (groups * kRowsPerGroup) + threadIdx.y;
-  const int rows_left = smaller<int64_t>(p.rows - first_row, groups * kRowsPerGroup);
-  const bool in_row = lane * kPerVector<Element> < int(p.geometry.length);
-  const Reader reader = p.reader();
+  const int rows_left = smaller<int64_t>(args.rows - first_row, groups * kRowsPerGroup);
+  const bool in_row = lane * kPerVector<Element> < int(args.geometry.length);
+  const Reader reader = args.reader();
 
   const char* addresses[kRowsPerGroup];
 #pragma unroll
   for (int i = 0; i < kRowsPerGroup; ++i) {
-    addresses[i] = p.row_address<Element>(first_row + i * groups) + lane * kVectorBytes;
+    addresses[i] = args.row_address<Element>(first_row + i * groups) + lane * kVectorBytes;
   }
-  begin_launch(p);
+  begin_launch(args);
   Vector vectors[kRowsPerGroup];
 #pragma unroll
   for (int i = 0; i < kRowsPerGroup; ++i) {
@@ -48,7 +58,7 @@ __global__ void __launch_bounds__(kMaxThreads, kBlocksOf64Registers)
     for (int j = 1; j < kRowsPerGroup; ++j) {
       if (i == j) total = totals[j];
     }
-    p.store_result<R>(first_row + i * groups, total);
+    args.store_result<R>(first_row + i * groups, total);
   }
 }
 

@@ -1,40 +1,52 @@
-// Neighbouring columns of narrow elements, whose rows start anywhere. A block copies them to shared
-// memory a tile at a time. There a thread walks down a word of columns, at one shift for each row.
+// Reduces neighbouring columns of one- or two-byte elements, where the rows of the matrix start at
+// any address. columns.cuh explains the picture of columns.
+//
+// Single loads of such narrow elements cannot keep up with memory. So a block copies its columns to
+// shared memory in aligned vectors, a tile at a time. There a thread walks down one 32-bit word of
+// columns, which costs two loads and a shift for each row.
+//
+// A block's columns are a strip: all the columns of one or more outers, or some of one outer's. A
+// tile is `down` subtrees of `depth` rows each. The threads take its slots in turn, which are
+// numbered by (subtree, outer, word).
+//
+// The costs are a trip through shared memory, which small inputs do not repay, and bank conflicts
+// at some depths, which the planner avoids.
 #pragma once
 
 #include "cuda/reduce/trees.cuh"
 
 namespace redux::cuda {
 
-// The subtrees of one word of staged columns.
+// Reduces the two or four staged columns that share a word.
 template <class R>
 struct WordOfColumns {
   using Element = typename R::Element;
   static constexpr int kWidth = 4 / sizeof(Element), kBatch = 8;
-  static constexpr bool kWhole = Wordwise<R>::kExists;
+  // Where words combine directly, the columns stay packed and share one accumulator.
+  static constexpr bool kPacked = Wordwise<R>::kExists;
   // A thread takes at most 2^16 rows, so a sum of integers fits in 32 bits.
   static constexpr bool kIntegerSum = Wordwise<R>::template kIs<Add<uint64_t>>;
   using Combiner =
-      std::conditional_t<kWhole, Wordwise<R>, std::conditional_t<kIntegerSum, Add<int32_t>, R>>;
-  static constexpr int kCount = kWhole ? 1 : kWidth;
+      std::conditional_t<kPacked, Wordwise<R>, std::conditional_t<kIntegerSum, Add<int32_t>, R>>;
+  static constexpr int kCount = kPacked ? 1 : kWidth;
   using Accs = typename Combiner::Acc[kCount];
 
   uint32_t top;   // Its first row, as an address in shared memory.
   int pitch;      // Bytes from one row to the next.
-  int64_t first;  // That row's place in the column.
+  int64_t first;  // That row's index in the column.
 
-  // Over `rows` of them, any number up to `depth`.
+  // Writes the totals over the first `rows` rows, which may be any number up to `depth`.
   REDUX_DEVICE void reduce(Accs& totals, int rows, int depth) const {
     const auto batch = [&](int index, Accs& accs) {
       const int done = index * kBatch;
       if (rows - done >= kBatch) return subtree<kBatch>(accs, done);
-      // A short batch is a subtree for each bit of its length, the smallest innermost.
-      const int left = max(rows - done, 0);
+      // A short batch has a subtree for each set bit of its length. The smallest is innermost.
+      const int remaining = max(rows - done, 0);
 #pragma unroll
       for (auto& acc : accs) acc = Combiner::identity();
-      if (left & 1) subtree<1>(accs, done + (left & 6));
-      if (left & 2) add_subtree<2>(accs, done + (left & 4));
-      if (left & 4) add_subtree<4>(accs, done);
+      if (remaining & 1) subtree<1>(accs, done + (remaining & 6));
+      if (remaining & 2) add_subtree<2>(accs, done + (remaining & 4));
+      if (remaining & 4) add_subtree<4>(accs, done);
     };
     if (depth <= kBatch) return batch(0, totals);
     combine_batches<Combiner>(totals, ceil_div(depth, kBatch), batch);
@@ -45,8 +57,9 @@ struct WordOfColumns {
     for (int i = 0; i < kCount; ++i) totals[i] = Combiner::combine(more[i], totals[i]);
   }
 
+  // Returns the total of column `i` of the word.
   static REDUX_DEVICE typename R::Acc column(const Accs& totals, int i) {
-    if constexpr (kWhole) {
+    if constexpr (kPacked) {
       return R::lift(element_of<Element>(Words<1>{{totals[0]}}, i), 0);
     } else {
       return totals[i];
@@ -54,20 +67,22 @@ struct WordOfColumns {
   }
 
  private:
+  // Writes the totals over the kRows rows that follow the first `done`.
   template <int kRows>
   REDUX_DEVICE void subtree(Accs& accs, int done) const {
     Words<kRows> words;
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       // Rows that are four apart have the same shift.
-      const uint32_t at = top + (done + row % 4) * pitch;
-      const auto* word =
-          static_cast<const uint32_t*>(__cvta_shared_to_generic((at & ~3u) + (row & -4) * pitch));
-      words.word[row] = __funnelshift_r(word[0], word[1], 8 * at);
+      const uint32_t address = top + (done + row % 4) * pitch;
+      const auto* word = static_cast<const uint32_t*>(
+          __cvta_shared_to_generic((address & ~3u) + (row & -4) * pitch));
+      words.word[row] = __funnelshift_r(word[0], word[1], 8 * address);
     }
-    if constexpr (kWhole) {
+    if constexpr (kPacked) {
       accs[0] = combine_tree<Combiner>(words.word);
     } else if constexpr (kIntegerSum && kWidth == 4 && R::kLift == Lift::kSame) {
+      // A dot product with a single 1 picks one byte of a word, and adds it.
       using Sum = std::conditional_t<std::is_signed_v<Element>, int32_t, uint32_t>;
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
@@ -79,10 +94,11 @@ struct WordOfColumns {
     } else {
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
-        Register<Element> down[kRows];
+        Register<Element> elements[kRows];
 #pragma unroll
-        for (int row = 0; row < kRows; ++row) down[row] = widened<Element>(words, row * kWidth + i);
-        accs[i] = R::reduce(down, first + done);
+        for (int row = 0; row < kRows; ++row)
+          elements[row] = widened<Element>(words, row * kWidth + i);
+        accs[i] = R::reduce(elements, first + done);
       }
     }
   }
@@ -95,61 +111,71 @@ struct WordOfColumns {
   }
 };
 
-// A block takes one split of a strip of columns, in one or more outers. It stages a tile as one
-// range, or a range for each outer, or one for each row. A split of several tiles has no order to
-// keep, one outer, and a thread for each word of each subtree.
+// A block takes one split of a strip. It stages a tile as one range, as a range for each outer, or
+// as a range for each row. A split of several tiles needs a reducer with no order, one outer to a
+// block, and a thread for each slot.
 template <class R>
 __global__ void __launch_bounds__(kMaxThreads, kBlocksOf64Registers)
-    staged_columns(const __grid_constant__ FamilyArgs<StagedColumnsParams> p) {
+    staged_columns(const __grid_constant__ FamilyArgs<StagedColumnsParams> args) {
   using Word = WordOfColumns<R>;
   using Acc = typename R::Acc;
   using Result = typename R::Result;
-  constexpr int kSize = sizeof(typename R::Element), kWidth = Word::kWidth;
-  const Geometry& g = p.geometry;
-  const StagedColumnsParams& f = p.family;
+  constexpr int kItemSize = sizeof(typename R::Element), kWidth = Word::kWidth;
+  const Geometry& geometry = args.geometry;
+  const StagedColumnsParams& family = args.family;
 
-  const auto [group, split] = p.task(blockIdx.x);
-  const auto [outer_group, strip] = divide(group, f.strips_per_outer);
-  const int across = f.words_per_strip.value, down = f.subtrees_per_tile, depth = f.subtree_length;
-  const int64_t first_outer = outer_group * f.outers_per_block.value,
-                start = split * p.splits.length;
+  const auto [group, split] = args.task(blockIdx.x);
+  const auto [outer_group, strip] = divide(group, family.strips_per_outer);
+  const int across = family.words_per_strip.value, down = family.subtrees_per_tile;
+  const int depth = family.subtree_length;
+  const int64_t first_outer = outer_group * family.outers_per_block.value;
+  const int64_t start = split * args.splits.length;
   const int64_t first_column = strip * (across * kWidth);
-  const int64_t first_row = first_outer * g.inner + first_column;
-  const int outers = smaller(f.outers_per_block.value, g.outer - first_outer);
-  const int columns = smaller<int64_t>(across * kWidth, g.inner - first_column);
-  const int length = p.split_length(split), tile_rows = down * depth;
-  const int64_t stride = g.reduce_stride * kSize;
-  const bool by_outers = int(f.staging.pitch) && int(f.outers_per_block.value) > 1;
-  const int pitch = int(f.staging.pitch) && !by_outers ? f.staging.pitch : stride;
-  const int outer_pitch = by_outers ? f.staging.pitch : g.outer_stride * kSize;
-  const int slots = int(f.outers_per_block.value) * down * across,
-            subtree_pitch = outers * columns | 1;
-  const char* source =
-      p.input + (first_outer * g.outer_stride + first_column) * kSize + start * stride;
+  const int64_t first_row = first_outer * geometry.inner + first_column;
+  const int outers = smaller(family.outers_per_block.value, geometry.outer - first_outer);
+  const int columns = smaller<int64_t>(across * kWidth, geometry.inner - first_column);
+  const int length = args.split_length(split), tile_rows = down * depth;
+  const int64_t stride = geometry.reduce_stride * kItemSize;
+  const bool range_per_outer = int(family.staging.pitch) && int(family.outers_per_block.value) > 1;
+  const int pitch = int(family.staging.pitch) && !range_per_outer ? family.staging.pitch : stride;
+  const int outer_pitch =
+      range_per_outer ? family.staging.pitch : geometry.outer_stride * kItemSize;
+  const int slots = int(family.outers_per_block.value) * down * across;
+  const int subtree_pitch = outers * columns | 1;
+  const char* source = args.input +
+                       (first_outer * geometry.outer_stride + first_column) * kItemSize +
+                       start * stride;
 
+  // Shared memory holds one or two tiles, and then the totals: either finished results, which are
+  // aligned like `out`, or the subtrees that `finish_rows` combines.
   char* shared = pinned_shared_memory();
-  char* kept = shared + int(f.staging.bytes) * (int(p.splits.length) > tile_rows ? 2 : 1);
-  Result* out = static_cast<Result*>(p.out) + first_row;
-  Result* results = reinterpret_cast<Result*>(kept + misalignment(reinterpret_cast<char*>(out)));
-  Acc* subtrees = reinterpret_cast<Acc*>(kept);
+  char* totals_memory =
+      shared + int(family.staging.bytes) * (int(args.splits.length) > tile_rows ? 2 : 1);
+  Result* out = static_cast<Result*>(args.out) + first_row;
+  Result* results =
+      reinterpret_cast<Result*>(totals_memory + misalignment(reinterpret_cast<char*>(out)));
+  Acc* subtrees = reinterpret_cast<Acc*>(totals_memory);
 
+  // Starts to copy the tile that begins `done` rows into the split.
   const auto stage_tile = [&](int done, char* staged) {
     const char* top = source + done * stride;
-    const int rows = min(tile_rows, length - done), bytes = (rows - 1) * pitch + columns * kSize;
-    if (!int(f.staging.pitch))
-      return stage(p.bounds(), top, (outers - 1) * outer_pitch + bytes, staged);
-    stage(p.bounds(), top,
-          by_outers ? Ranges{outers, bytes, g.outer_stride * kSize, outer_pitch}
-                    : Ranges{rows, columns * kSize, stride, pitch},
-          f.staging.threads_per_range, staged);
+    const int rows = min(tile_rows, length - done);
+    const int bytes = (rows - 1) * pitch + columns * kItemSize;
+    if (!int(family.staging.pitch))
+      return stage(args.bounds(), top, (outers - 1) * outer_pitch + bytes, staged);
+    stage(args.bounds(), top,
+          range_per_outer ? Ranges{outers, bytes, geometry.outer_stride * kItemSize, outer_pitch}
+                          : Ranges{rows, columns * kItemSize, stride, pitch},
+          family.staging.threads_per_range, staged);
   };
+  // Reduces a staged tile into `totals`, and after the last tile writes those to shared memory.
   typename Word::Accs totals;
-  const auto reduce_tile = [&](int done, const char* staged, bool last) {
+  const auto reduce_tile = [&](int done, const char* staged, bool is_last) {
     const uint32_t top = __cvta_generic_to_shared(staged) + misalignment(source + done * stride);
 #pragma unroll 1
     for (int slot = threadIdx.x; slot < slots; slot += blockDim.x) {
-      const auto [line, x] = divide(slot, f.words_per_strip);
-      const auto [y, outer] = divide(line, f.outers_per_block);
+      const auto [line, x] = divide(slot, family.words_per_strip);
+      const auto [y, outer] = divide(line, family.outers_per_block);
       const int width = columns - x * kWidth, first = done + y * depth;
       if (width <= 0 || outer >= outers) continue;
       const Word word{top + outer * outer_pitch + y * depth * pitch + 4 * x, pitch, start + first};
@@ -158,27 +184,29 @@ __global__ void __launch_bounds__(kMaxThreads, kBlocksOf64Registers)
       if (done > 0) Word::add(accs, totals);
 #pragma unroll
       for (int i = 0; i < Word::kCount; ++i) totals[i] = accs[i];
-      if (!last) continue;
+      if (!is_last) continue;
 
       const int row = outer * columns + x * kWidth;
-      const auto keep = [&](auto* place, auto convert) {
+      const auto write_totals = [&](auto* target, auto convert) {
 #pragma unroll
         for (int i = 0; i < kWidth; ++i) {
-          if (i == 0 || i < width) place[i] = convert(Word::column(totals, i));
+          if (i == 0 || i < width) target[i] = convert(Word::column(totals, i));
         }
       };
-      if (!int(f.stages_results)) {
-        keep(subtrees + y * subtree_pitch + row, [](Acc acc) { return acc; });
-      } else if (p.recipe.finish == Finish::kNone || !R::kOrdered) {
-        keep(results + row, [](Acc acc) { return Result(R::finish(acc, Finish::kNone, 0)); });
+      if (!int(family.stages_results)) {
+        write_totals(subtrees + y * subtree_pitch + row, [](Acc acc) { return acc; });
+      } else if (args.recipe.finish == Finish::kNone || !R::kOrdered) {
+        write_totals(results + row,
+                     [](Acc acc) { return Result(R::finish(acc, Finish::kNone, 0)); });
       } else {
-        keep(results + row,
-             [&](Acc acc) { return Result(R::finish(acc, p.recipe.finish, g.length)); });
+        write_totals(results + row, [&](Acc acc) {
+          return Result(R::finish(acc, args.recipe.finish, geometry.length));
+        });
       }
     }
   };
 
-  if (!begin_launch(p)) return;
+  if (!begin_launch(args)) return;
   if constexpr (R::kOrdered) {
     stage_tile(0, shared);
     await_staging();
@@ -186,18 +214,18 @@ __global__ void __launch_bounds__(kMaxThreads, kBlocksOf64Registers)
   } else {
     // Double buffering: the next tile is copied while this one is reduced.
 #pragma unroll 1
-    for (int done = -tile_rows, next = 0; done < length; done += tile_rows) {
-      const bool last = done + tile_rows >= length;
+    for (int done = -tile_rows, buffer_offset = 0; done < length; done += tile_rows) {
+      const bool is_last = done + tile_rows >= length;
       if (done > 0) __syncthreads();
-      last ? __pipeline_commit() : stage_tile(done + tile_rows, shared + next);
-      next ^= int(f.staging.bytes);
+      is_last ? __pipeline_commit() : stage_tile(done + tile_rows, shared + buffer_offset);
+      buffer_offset ^= int(family.staging.bytes);
       if (done < 0) continue;
       await_staging<1>();
-      reduce_tile(done, shared + next, last);
+      reduce_tile(done, shared + buffer_offset, is_last);
     }
   }
-  if (int(f.stages_results)) return unstage(out, results, outers * columns);
-  finish_rows<R>(p, first_row, outers * columns, split, down, subtree_pitch,
+  if (int(family.stages_results)) return unstage(out, results, outers * columns);
+  finish_rows<R>(args, first_row, outers * columns, split, down, subtree_pitch,
                  [&](int row) { return subtrees + row; });
 }
 

@@ -1,67 +1,82 @@
-// Ordered rows that lie in many short runs. Joining two runs in registers would take more
-// instructions than memory takes time, so a block copies the runs to shared memory, where a thread
-// picks the elements of a slice singly.
+// Reduces ordered rows that lie in many short runs, such as small images that are summed over
+// (batch, height, width). params.h defines the terms.
+//
+// It cuts rows into slices, and shares those among threads, as shifted_rows.cuh does. But with
+// short runs many slices cross from one run to the next, and joining two runs in registers would
+// take more instructions than memory takes time. So a block first copies the runs to shared memory,
+// where a thread picks the elements of its slice one by one.
 #pragma once
 
 #include "cuda/reduce/shifted_rows.cuh"
 
 namespace redux::cuda {
 
-// Cuts its rows as `shifted_rows` does. They are in one outer, and a run is at least a slice long.
-// Each staged range holds the same run of all the block's rows.
+// A block takes one split of several rows. Each staged range holds the same run of all of them. The
+// problem must have only one outer, and a run must be at least a slice long.
 template <class R>
 __global__ void __launch_bounds__(kMaxThreads, kBlocksOf64Registers)
-    staged_runs(const __grid_constant__ FamilyArgs<StagedRunsParams> p) {
+    staged_runs(const __grid_constant__ FamilyArgs<StagedRunsParams> args) {
   using Element = typename R::Element;
   using Acc = typename R::Acc;
-  constexpr int kSize = sizeof(Element), kLength = kSliceBytes / kSize;
-  const Geometry& g = p.geometry;
-  const StagedRunsParams& f = p.family;
+  constexpr int kItemSize = sizeof(Element), kSliceLength = kSliceBytes / kItemSize;
+  const Geometry& geometry = args.geometry;
+  const StagedRunsParams& family = args.family;
 
-  const auto [group, split] = p.task(blockIdx.x);
-  const int64_t first_row = group * f.slices.rows_per_block;
-  const auto [first_run, skipped] = divide(split * p.splits.length, f.run_length);
-  const int rows = smaller(f.slices.rows_per_block, p.rows - first_row),
-            length = p.split_length(split);
-  const int runs = divide(int(skipped) + length - 1, f.small_run_length).quotient + 1;
-  const int run_bytes = g.run_length * kSize, row_bytes = g.inner_stride * kSize;
-  const int pitch = f.staging.pitch, lanes = f.slices.per_subtree, shift = log2_of(lanes);
-  const int per_row = f.slices.per_row.value, slots = rows * per_row;
-  const char* source = p.input + (first_row * g.inner_stride + first_run * g.run_stride) * kSize;
+  const auto [group, split] = args.task(blockIdx.x);
+  const int64_t first_row = group * family.slices.rows_per_block;
+  // The split starts `skipped` elements into its first run.
+  const auto [first_run, skipped] = divide(split * args.splits.length, family.run_length);
+  const int rows = smaller(family.slices.rows_per_block, args.rows - first_row);
+  const int length = args.split_length(split);
+  const int runs = divide(int(skipped) + length - 1, family.small_run_length).quotient + 1;
+  const int run_bytes = geometry.run_length * kItemSize;
+  const int row_bytes = geometry.inner_stride * kItemSize;
+  const int pitch = family.staging.pitch, lanes = family.slices.per_subtree;
+  const int lane_bits = log2_of(lanes);
+  const int per_row = family.slices.per_row.value, slots = rows * per_row;
+  const char* source =
+      args.input +
+      (first_row * geometry.inner_stride + first_run * geometry.run_stride) * kItemSize;
   char* shared = pinned_shared_memory();
-  Acc* subtrees = reinterpret_cast<Acc*>(shared + int(f.staging.bytes));
-  if (!begin_launch(p)) return;
-  stage(p.bounds(), source, {runs, (rows - 1) * row_bytes + run_bytes, g.run_stride * kSize, pitch},
-        f.staging.threads_per_range, shared);
+  Acc* subtrees = reinterpret_cast<Acc*>(shared + int(family.staging.bytes));
+  if (!begin_launch(args)) return;
+  stage(args.bounds(), source,
+        {runs, (rows - 1) * row_bytes + run_bytes, geometry.run_stride * kItemSize, pitch},
+        family.staging.threads_per_range, shared);
   await_staging();
 
   // XORing a slice's indices with a constant only swaps siblings in the tree, so it changes no bit.
   // It avoids bank conflicts.
-  const int swizzle = kSize == 8 ? threadIdx.x * 2 & 24 : threadIdx.x & 28;
+  const int swizzle = kItemSize == 8 ? threadIdx.x * 2 & 24 : threadIdx.x & 28;
 #pragma unroll 1
   for (int slot = threadIdx.x; (slot & -kWarp) < slots; slot += blockDim.x) {
-    const auto [row, slice] = divide(min(slot, slots - 1), f.slices.per_row);
-    const auto [run, at] = divide(int(skipped) + slice * kLength, f.small_run_length);
-    const char* head = shared + misalignment(source) + row * row_bytes + run * pitch + at * kSize;
+    const auto [row, slice] = divide(min(slot, slots - 1), family.slices.per_row);
+    const auto [run, index_in_run] =
+        divide(int(skipped) + slice * kSliceLength, family.small_run_length);
+    // The slice's first `head_bytes` are at `head`. The rest are in the next run, and are addressed
+    // from `tail` with the same offsets.
+    const char* head =
+        shared + misalignment(source) + row * row_bytes + run * pitch + index_in_run * kItemSize;
     const char* tail = head + (pitch - run_bytes);
-    const int in_head = run_bytes - at * kSize, left = (length - slice * kLength) * kSize;
-    Element elements[kLength];
+    const int head_bytes = run_bytes - index_in_run * kItemSize;
+    const int bytes_left = (length - slice * kSliceLength) * kItemSize;
+    Element elements[kSliceLength];
 #pragma unroll
-    for (int i = 0; i < kLength; ++i) {
-      const int offset = i * kSize ^ swizzle;
-      elements[i] = *reinterpret_cast<const Element*>((offset < in_head ? head : tail) + offset);
+    for (int i = 0; i < kSliceLength; ++i) {
+      const int offset = i * kItemSize ^ swizzle;
+      elements[i] = *reinterpret_cast<const Element*>((offset < head_bytes ? head : tail) + offset);
     }
-    if (left < kSliceBytes) {
+    if (bytes_left < kSliceBytes) {
 #pragma unroll
-      for (int i = 0; i < kLength; ++i) {
-        if ((i * kSize ^ swizzle) >= left) elements[i] = R::padding();
+      for (int i = 0; i < kSliceLength; ++i) {
+        if ((i * kItemSize ^ swizzle) >= bytes_left) elements[i] = R::padding();
       }
     }
     const Acc total = warp_reduce<R>(R::reduce(elements, 0), lanes);
-    if ((slot & (lanes - 1)) == 0 && slot < slots) subtrees[slot >> shift] = total;
+    if ((slot & (lanes - 1)) == 0 && slot < slots) subtrees[slot >> lane_bits] = total;
   }
-  finish_rows<R>(p, first_row, rows, split, per_row >> shift, 1,
-                 [&](int row) { return subtrees + row * (per_row >> shift); });
+  finish_rows<R>(args, first_row, rows, split, per_row >> lane_bits, 1,
+                 [&](int row) { return subtrees + row * (per_row >> lane_bits); });
 }
 
 }  // namespace redux::cuda

@@ -1,6 +1,13 @@
-// Any view, an element to a load. Each thread ends up with the total of one subtree, and the block
-// finishes those in shared memory. The walks differ only in which lane loads what, so that a warp's
-// loads fall in few cache lines.
+// Reduces any view of up to four kept and four reduced dims, in place. params.h defines the terms,
+// and strided_tile.h adds lines, bands and periods.
+//
+// A block takes several lines, and cuts them into subtrees of 32 elements, its slots. The threads
+// take the slots in turn and leave their totals in shared memory, where the block finishes each
+// line. The three walks differ only in which lane loads which element, so that a warp's loads fall
+// in few cache lines however the view lies in memory.
+//
+// It is the most general family, and is planned in C++, so it also runs shapes that Python has not
+// seen. In return each load takes one element, and a short row costs as much as one of 32.
 #pragma once
 
 #include "cuda/reduce/strided_path.cuh"
@@ -9,15 +16,18 @@
 namespace redux::cuda {
 
 enum class Walk {
-  kAlong,       // Memory runs along a row: eight lanes share eight subtrees, and then trade.
-  kAcross,      // It runs across the rows: a lane to a row.
-  kTransposed,  // It runs along a reduced dim that is not the last: a lane to each of its indices.
+  kAlong,       // Memory runs along a row: eight lanes load eight subtrees together.
+  kAcross,      // Memory runs across the rows: neighbouring lanes take neighbouring rows.
+  kTransposed,  // Memory runs along a reduced dim that is not the last, and so do the lanes.
 };
 
-// Along a row, a lane loads so many neighbours. With more, the L1 cache would set the pace.
+// Along a row, a lane loads a leaf of this many neighbours. With more, the L1 cache would set the
+// pace.
 constexpr int kLeaf = 4, kLeaves = kSubtreeLength / kLeaf;
 
-// The tree over values that have been rotated: value i belongs at (i + rotation) % kCount.
+// Returns the tree over values that were loaded in rotated order: value i belongs at position (i +
+// rotation) % kCount. Combiners are commutative, so each level only has to pick the right
+// neighbour.
 template <class R, int kCount>
 REDUX_DEVICE typename R::Acc rotated_tree(const typename R::Acc (&values)[kCount], int rotation) {
   if constexpr (kCount == 1) {
@@ -33,7 +43,9 @@ REDUX_DEVICE typename R::Acc rotated_tree(const typename R::Acc (&values)[kCount
   }
 }
 
-// Lane l of each eight holds leaf l of eight subtrees. It gets the total of subtree l.
+// In each group of eight lanes, lane l holds leaf l of eight subtrees. Returns the total of subtree
+// l to lane l. At each level a lane keeps half of its values, and sends the other half to its
+// partner.
 template <class R>
 REDUX_DEVICE typename R::Acc trade_leaves(typename R::Acc (&leaves)[kLeaves], int lane) {
 #pragma unroll
@@ -48,43 +60,46 @@ REDUX_DEVICE typename R::Acc trade_leaves(typename R::Acc (&leaves)[kLeaves], in
   return leaves[0];
 }
 
+// Loads this lane's 32 elements. For kAlong they are one leaf from each of eight lanes' subtrees.
+// For the other walks they are its own subtree, which kTransposed reads from element `rotation` on.
 template <Walk kWalk, int kWraps, class Element>
 REDUX_DEVICE void load_subtree(Loaded<Element> (&loaded)[kSubtreeLength], const Element* input,
-                               const Offsets& by, const Path& own, int rotation) {
+                               const Indexer& indexer, const Path& own_path, int rotation) {
   if constexpr (kWalk == Walk::kAlong) {
 #pragma unroll
     for (int leaf = 0; leaf < kLeaves; ++leaf) {
-      const Path shared = own.of_lane<kWraps>(leaf, kLeaves);
-      const Path path = shared.from<kWraps>(threadIdx.x % kLeaves * kLeaf, by);
-      path.load<kWraps, kLeaf>(loaded + leaf * kLeaf, input, by);
+      const Path lane_path = own_path.of_lane<kWraps>(leaf, kLeaves);
+      const Path path = lane_path.from<kWraps>(threadIdx.x % kLeaves * kLeaf, indexer);
+      path.load<kWraps, kLeaf>(loaded + leaf * kLeaf, input, indexer);
     }
   } else if constexpr (kWalk == Walk::kAcross) {
-    own.load<kWraps, kSubtreeLength>(loaded, input, by);
+    own_path.load<kWraps, kSubtreeLength>(loaded, input, indexer);
   } else {
     // After the subtree's last element, it jumps back to the first.
     const uint32_t last = 1u << (kSubtreeLength - 1 - rotation);
-    const uint32_t back = own.offset - own.offset_of<kWraps>(kSubtreeLength, by);
-    const Path path = own.from<kWraps>(rotation, by);
-    path.load<kWraps, kSubtreeLength, true>(loaded, input, by, last, back);
+    const uint32_t back = own_path.offset - own_path.offset_of<kWraps>(kSubtreeLength, indexer);
+    const Path path = own_path.from<kWraps>(rotation, indexer);
+    path.load<kWraps, kSubtreeLength, true>(loaded, input, indexer, last, back);
   }
 }
 
-// The subtree at place `first` of a row. It is read from its element `rotation` on. Every lane must
-// call it.
+// Returns the total of the subtree that starts at index `first` of a row. Every lane of the warp
+// must call it.
 template <class R, Walk kWalk>
-REDUX_DEVICE typename R::Acc reduce_subtree(const char* input, const StridedTile& t,
+REDUX_DEVICE typename R::Acc reduce_subtree(const char* input, const StridedTile& tile,
                                             uint32_t row_offset, uint32_t first, int rotation) {
   using Element = typename R::Element;
-  const Path path = Path::at(row_offset, first, t.in_row.count - first, t.in_row);
+  const Path path =
+      Path::starting_at(row_offset, first, tile.within_row.count - first, tile.within_row);
   Loaded<Element> loaded[kSubtreeLength];
   const auto* elements = reinterpret_cast<const Element*>(input);
-  // Most warps can do with half the instructions.
+  // Most warps cross no slow dim and no row's end, and can do with half the instructions.
   if (__any_sync(~0u, path.wraps[1] | path.wraps[2] | ~path.present)) {
 #pragma unroll
-    for (auto& each : loaded) each = as_loaded(R::padding());
-    load_subtree<kWalk, kMaxWraps>(loaded, elements, t.in_row, path, rotation);
+    for (auto& element : loaded) element = as_loaded(R::padding());
+    load_subtree<kWalk, kMaxWraps>(loaded, elements, tile.within_row, path, rotation);
   } else {
-    load_subtree<kWalk, 1>(loaded, elements, t.in_row, path, rotation);
+    load_subtree<kWalk, 1>(loaded, elements, tile.within_row, path, rotation);
   }
 
   if constexpr (kWalk == Walk::kTransposed) {
@@ -100,11 +115,11 @@ REDUX_DEVICE typename R::Acc reduce_subtree(const char* input, const StridedTile
       Register<Element> values[kLeaf];
 #pragma unroll
       for (int i = 0; i < kLeaf; ++i) values[i] = value_of<Element>(loaded[leaf * kLeaf + i]);
-      uint32_t place = first + leaf * kLeaf;
+      uint32_t first_index = first + leaf * kLeaf;
       if constexpr (R::kIndexed && kWalk == Walk::kAlong) {
-        place = __shfl_sync(~0u, first, leaf, kLeaves) + lane * kLeaf;
+        first_index = __shfl_sync(~0u, first, leaf, kLeaves) + lane * kLeaf;
       }
-      leaves[leaf] = R::reduce(values, place);
+      leaves[leaf] = R::reduce(values, first_index);
     }
     return kWalk == Walk::kAlong ? trade_leaves<R>(leaves, lane) : combine_tree<R>(leaves);
   }
@@ -115,21 +130,22 @@ struct Line {
   bool exists;
 };
 
-// The nth of the splits that start in a band.
+// Returns the nth of the lines that start in a band. A band that is part of a row may not have that
+// many.
 template <Walk kWalk>
-REDUX_DEVICE Line line_of(const StridedTile& t, uint32_t band, uint32_t nth) {
+REDUX_DEVICE Line line_of(const StridedTile& tile, uint32_t band, uint32_t nth) {
   if constexpr (kWalk == Walk::kTransposed) {
-    if (t.bands_per_row.value > 1) {
-      const auto [row, in_row] = divide(band, t.bands_per_row);
-      const uint32_t start = in_row * t.band_length, shift = log2_of(t.split_length);
-      const uint32_t split = ((start + t.split_length - 1) >> shift) + nth;
-      return {row, split, split << shift < start + t.band_length};
+    if (tile.bands_per_row.value > 1) {
+      const auto [row, band_in_row] = divide(band, tile.bands_per_row);
+      const uint32_t start = band_in_row * tile.band_length, shift = log2_of(tile.split_length);
+      const uint32_t split = ((start + tile.split_length - 1) >> shift) + nth;
+      return {row, split, split << shift < start + tile.band_length};
     }
   }
   return {band, nth, true};
 }
 
-// Wide values in flight take twice the registers.
+// The launch bound. Wide values in flight take twice the registers.
 template <class R>
 constexpr int kStridedBlocks =
     sizeof(typename R::Element) < 8 && sizeof(typename R::Acc) < 8 ? kBlocksOf64Registers
@@ -137,55 +153,57 @@ constexpr int kStridedBlocks =
 
 template <class R, Walk kWalk>
 __global__ void __launch_bounds__(kMaxThreads, kStridedBlocks<R>)
-    strided(const __grid_constant__ FamilyArgs<StridedTile> p) {
+    strided(const __grid_constant__ FamilyArgs<StridedTile> args) {
   using Acc = typename R::Acc;
-  const StridedTile& t = p.family;
-  if (!begin_launch(p)) return;
-  const auto [slow, fast] = divide(blockIdx.x, t.fastest);
-  const uint32_t first_band = (t.bands_first ? fast : slow) * t.bands_per_block;
-  const uint32_t nth = t.bands_first ? slow : fast;
-  const uint32_t lines = min(t.bands_per_block, t.bands - first_band);
-  const uint32_t slots = t.bands_per_block * t.subtrees, pitch = t.subtrees | 1;
+  const StridedTile& tile = args.family;
+  if (!begin_launch(args)) return;
+  const auto [slow, fast] = divide(blockIdx.x, tile.fast_count);
+  const uint32_t first_band = (tile.bands_first ? fast : slow) * tile.bands_per_block;
+  const uint32_t nth = tile.bands_first ? slow : fast;
+  const uint32_t lines = min(tile.bands_per_block, tile.bands - first_band);
+  const uint32_t slots = tile.bands_per_block * tile.subtrees, pitch = tile.subtrees | 1;
   const uint32_t lane = threadIdx.x % kWarp;
   Acc* const subtrees = shared_memory<Acc>();
 
 #pragma unroll 1
   for (uint32_t done = 0; done < slots; done += blockDim.x) {
     // Along a row, the four subtrees that one instruction loads from are neighbours.
-    const uint32_t turn = kWalk == Walk::kAlong ? lane % kLeaves * kLeaf + lane / kLeaves : lane;
-    const uint32_t slot = done + threadIdx.x - lane + turn;
-    const auto [down, across] = divide(min(slot, slots - 1), t.across);
-    uint32_t index = kWalk == Walk::kAlong ? down : across;
+    const uint32_t slot_in_warp =
+        kWalk == Walk::kAlong ? lane % kLeaves * kLeaf + lane / kLeaves : lane;
+    const uint32_t slot = done + threadIdx.x - lane + slot_in_warp;
+    const auto [down, across] = divide(min(slot, slots - 1), tile.across);
+    uint32_t line_index = kWalk == Walk::kAlong ? down : across;
     uint32_t subtree = kWalk == Walk::kAlong ? across : down, period = 0, rotation = 0;
     if constexpr (kWalk == Walk::kTransposed) {
-      const auto in_line = divide(across, t.periods_per_line);
-      index = in_line.quotient, period = in_line.remainder * t.period_length;
+      const auto in_line = divide(across, tile.periods_per_line);
+      line_index = in_line.quotient, period = in_line.remainder * tile.period_length;
     }
-    const Line line = line_of<kWalk>(t, first_band + min(index, lines - 1), nth);
-    const uint32_t start = line.split * t.split_length;
+    const Line line = line_of<kWalk>(tile, first_band + min(line_index, lines - 1), nth);
+    const uint32_t start = line.split * tile.split_length;
     if constexpr (kWalk == Walk::kTransposed) {
-      // Periods start at different places of the width. Each is read from the place where that
-      // wraps around, so that the lanes stay abreast.
-      rotation = -divide(start + period, t.width).remainder;
-      const uint32_t place = (subtree * kSubtreeLength + rotation) & (t.period_length - 1);
-      subtree = (period + place) / kSubtreeLength, rotation %= kSubtreeLength;
+      // Periods start at different positions within the width. Each is read from where the width
+      // wraps around, so that neighbouring lanes read neighbouring addresses.
+      rotation = -divide(start + period, tile.width).remainder;
+      const uint32_t position = (subtree * kSubtreeLength + rotation) & (tile.period_length - 1);
+      subtree = (period + position) / kSubtreeLength, rotation %= kSubtreeLength;
     }
-    const bool wanted = index < lines && line.exists && slot < slots;
-    const uint32_t first =
-        wanted ? min(start + subtree * kSubtreeLength, t.in_row.count) : t.in_row.count;
+    const bool is_active = line_index < lines && line.exists && slot < slots;
+    const uint32_t first = is_active ? min(start + subtree * kSubtreeLength, tile.within_row.count)
+                                     : tile.within_row.count;
     Acc total = R::identity();
-    if (__any_sync(~0u, first < t.in_row.count)) {
-      total = reduce_subtree<R, kWalk>(p.input, t, offset_of(line.row, t.of_row), first, rotation);
+    if (__any_sync(~0u, first < tile.within_row.count)) {
+      total = reduce_subtree<R, kWalk>(args.input, tile, offset_of(line.row, tile.row_starts),
+                                       first, rotation);
     }
-    if (wanted) subtrees[index * pitch + subtree] = total;
+    if (is_active) subtrees[line_index * pitch + subtree] = total;
   }
 
   __syncthreads();
   combine_subtrees<R>(
-      lines, t.subtrees, 1, [&](int index) { return subtrees + index * pitch; },
-      [&](int index, Acc total) {
-        const Line line = line_of<kWalk>(t, first_band + index, nth);
-        if (line.exists) p.store_split<R>(offset_of(line.row, t.of_result), line.split, total);
+      lines, tile.subtrees, 1, [&](int line_index) { return subtrees + line_index * pitch; },
+      [&](int line_index, Acc total) {
+        const Line line = line_of<kWalk>(tile, first_band + line_index, nth);
+        if (line.exists) args.store_split<R>(offset_of(line.row, tile.results), line.split, total);
       });
 }
 

@@ -1,5 +1,7 @@
-// Finds and loads the elements of a strided view. A thread divides once for each subtree, and then
-// steps from element to element by bit masks.
+// Finds and loads the elements of a strided view, for strided.cuh. Dividing each element's index by
+// the sizes of the dims would take longer than loading it. So a thread divides once for each
+// subtree of 32 elements, notes in bit masks where each dim wraps around, and then steps from
+// element to element with additions.
 #pragma once
 
 #include "cuda/kernel.cuh"
@@ -7,20 +9,21 @@
 
 namespace redux::cuda {
 
-REDUX_DEVICE Division<uint32_t> divide(uint32_t value, const Divisor32& by) {
-  const uint32_t quotient = (__umulhi(value, by.magic) + value) >> by.shift;
-  return {quotient, value - quotient * by.value};
+REDUX_DEVICE Division<uint32_t> divide(uint32_t value, const Divisor32& divisor) {
+  const uint32_t quotient = (__umulhi(value, divisor.magic) + value) >> divisor.shift;
+  return {quotient, value - quotient * divisor.value};
 }
 
-REDUX_DEVICE uint32_t offset_of(uint32_t index, const Offsets& by) {
-  uint32_t offset = index * by.stride;
+// Returns the offset in elements of a flat index.
+REDUX_DEVICE uint32_t offset_of(uint32_t index, const Indexer& indexer) {
+  uint32_t offset = index * indexer.stride;
 #pragma unroll
-  for (const auto& wrap : by.wraps) offset += divide(index, wrap.period).quotient * wrap.jump;
+  for (const auto& wrap : indexer.wraps) offset += divide(index, wrap.period).quotient * wrap.jump;
   return offset;
 }
 
-// An element's bits in a whole register. The compiler would pack narrower ones, and so wait for
-// each load before it issued the next.
+// Holds an element's bits in a whole register. The compiler would pack narrower values, and so wait
+// for each load before it issued the next.
 template <class Element>
 using Loaded = std::conditional_t<sizeof(Element) == 8, uint64_t, uint32_t>;
 
@@ -35,12 +38,14 @@ REDUX_DEVICE Register<Element> value_of(Loaded<Element> loaded) {
   return same_bits<Element>(Bits<Element>(loaded));
 }
 
+// Loads an element with one predicated instruction, and leaves `loaded` alone unless `condition`
+// holds.
 template <class Element>
-REDUX_DEVICE void load_if(bool wanted, Loaded<Element>& loaded, const Element* address) {
+REDUX_DEVICE void load_if(bool condition, Loaded<Element>& loaded, const Element* address) {
 #define REDUX_LOAD_IF(type, constraint)                                                      \
   asm volatile("{.reg .pred set; setp.ne.u32 set, %2, 0; @set ld.global." type " %0, [%1];}" \
                : constraint(loaded)                                                          \
-               : "l"(address), "r"(uint32_t(wanted)))
+               : "l"(address), "r"(uint32_t(condition)))
   if constexpr (sizeof(Element) == 1) REDUX_LOAD_IF("u8", "+r");
   if constexpr (sizeof(Element) == 2) REDUX_LOAD_IF("u16", "+r");
   if constexpr (sizeof(Element) == 4) REDUX_LOAD_IF("u32", "+r");
@@ -48,46 +53,52 @@ REDUX_DEVICE void load_if(bool wanted, Loaded<Element>& loaded, const Element* a
 #undef REDUX_LOAD_IF
 }
 
-// The way through a subtree. Bit i of a mask is about its element i. A method's kWraps says how
-// many of the wraps may happen. If it is 1, every element must also be present.
+// Where the 32 elements of a subtree lie. Bit i of each mask is about element i.
+//
+// A method's kWraps says how many of the dims may wrap around. A kWraps of 1 is the fast path, in
+// which every element must also be present.
 struct Path {
-  uint32_t offset;            // Of the first element.
-  uint32_t present;           // The element is in the row.
-  uint32_t wraps[kMaxWraps];  // After it, the faster dims wrap around.
+  uint32_t offset;            // The first element's.
+  uint32_t present;           // Set if the element is in the row, and not past its end.
+  uint32_t wraps[kMaxWraps];  // Set if the faster dims wrap around after the element.
 
-  // From place `first` of a row, where `left` elements remain.
-  static REDUX_DEVICE Path at(uint32_t row_offset, uint32_t first, uint32_t left,
-                              const Offsets& by) {
-    Path path{row_offset + first * by.stride, ~shifted_left(~0u, left)};
+  // Returns the path that starts at index `first` of a row, which has `remaining` elements from
+  // there on.
+  static REDUX_DEVICE Path starting_at(uint32_t row_offset, uint32_t first, uint32_t remaining,
+                                       const Indexer& indexer) {
+    Path path{row_offset + first * indexer.stride, ~shifted_left(~0u, remaining)};
 #pragma unroll
     for (int i = 0; i < kMaxWraps; ++i) {
-      const auto& wrap = by.wraps[i];
-      const auto [count, since] = divide(first, wrap.period);
+      const auto& wrap = indexer.wraps[i];
+      const auto [count, since_wrap] = divide(first, wrap.period);
       path.offset += count * wrap.jump;
-      path.wraps[i] = shifted_left(wrap.multiples, wrap.period.value - 1 - since);
+      path.wraps[i] = shifted_left(wrap.multiples, wrap.period.value - 1 - since_wrap);
     }
     return path;
   }
 
+  // Returns the offset of one of the path's elements.
   template <int kWraps>
-  REDUX_DEVICE uint32_t offset_of(uint32_t element, const Offsets& by) const {
-    uint32_t result = offset + element * by.stride;
+  REDUX_DEVICE uint32_t offset_of(uint32_t element, const Indexer& indexer) const {
+    uint32_t result = offset + element * indexer.stride;
 #pragma unroll
     for (int i = 0; i < kWraps; ++i) {
-      result += __popc(wraps[i] & ~shifted_left(~0u, element)) * by.wraps[i].jump;
+      result += __popc(wraps[i] & ~shifted_left(~0u, element)) * indexer.wraps[i].jump;
     }
     return result;
   }
 
-  // The same way from a later element on. The masks are rotated.
+  // Returns the same path from a later element on. The masks are rotated, so the earlier elements'
+  // bits come last.
   template <int kWraps>
-  REDUX_DEVICE Path from(uint32_t element, const Offsets& by) const {
-    Path path{offset_of<kWraps>(element, by), __funnelshift_r(present, present, element)};
+  REDUX_DEVICE Path from(uint32_t element, const Indexer& indexer) const {
+    Path path{offset_of<kWraps>(element, indexer), __funnelshift_r(present, present, element)};
 #pragma unroll
     for (int i = 0; i < kWraps; ++i) path.wraps[i] = __funnelshift_r(wraps[i], wraps[i], element);
     return path;
   }
 
+  // Returns the path of another lane in this lane's group of `lanes`.
   template <int kWraps>
   REDUX_DEVICE Path of_lane(int lane, int lanes) const {
     Path path{__shfl_sync(~0u, offset, lane, lanes), __shfl_sync(~0u, present, lane, lanes)};
@@ -96,26 +107,28 @@ struct Path {
     return path;
   }
 
-  // Leaves alone what is not present. After the elements in `extra`, it also jumps by `extra_jump`.
-  template <int kWraps, int kCount, bool kExtra = false, class Element>
-  REDUX_DEVICE void load(Loaded<Element>* loaded, const Element* input, const Offsets& by,
-                         uint32_t extra = 0, uint32_t extra_jump = 0) const {
-    uint32_t at = offset;
+  // Loads the first kCount elements, and leaves alone those that are not present. With kExtraJump,
+  // it also jumps by `extra_jump` after each element in the mask `extra_mask`.
+  template <int kWraps, int kCount, bool kExtraJump = false, class Element>
+  REDUX_DEVICE void load(Loaded<Element>* loaded, const Element* input, const Indexer& indexer,
+                         uint32_t extra_mask = 0, uint32_t extra_jump = 0) const {
+    uint32_t next_offset = offset;
 #pragma unroll
     for (int element = 0; element < kCount; ++element) {
       const uint32_t bit = 1u << element;
-      if (kWraps > 1 && !kExtra && element > 0 && element % 8 == 0 && element >= by.count)
-        break;  // Short rows.
-      load_if(kWraps == 1 || present & bit, loaded[element], input + at);
-      at += by.stride;
-      if constexpr (kExtra) add_if(extra, bit, at, extra_jump);
+      if (kWraps > 1 && !kExtraJump && element > 0 && element % 8 == 0 && element >= indexer.count)
+        break;  // The whole row is shorter than a subtree.
+      load_if(kWraps == 1 || present & bit, loaded[element], input + next_offset);
+      next_offset += indexer.stride;
+      if constexpr (kExtraJump) add_if(extra_mask, bit, next_offset, extra_jump);
 #pragma unroll
-      for (int i = 0; i < kWraps; ++i) add_if(wraps[i], bit, at, by.wraps[i].jump);
+      for (int i = 0; i < kWraps; ++i) add_if(wraps[i], bit, next_offset, indexer.wraps[i].jump);
     }
   }
 
  private:
-  // One predicated addition. The compiler would make the bit a mask, in three more instructions.
+  // Adds `term` to `sum` if the mask has the bit, with one predicated addition. The compiler would
+  // turn the bit into a mask, in three more instructions.
   static REDUX_DEVICE void add_if(uint32_t mask, uint32_t bit, uint32_t& sum, uint32_t term) {
     asm("{.reg .pred set; .reg .b32 masked; and.b32 masked, %1, %2; setp.ne.u32 set, masked, 0;"
         "@set add.u32 %0, %0, %3;}"
@@ -123,9 +136,9 @@ struct Path {
         : "r"(mask), "r"(bit), "r"(term));
   }
 
-  // Zero from 32 places on.
-  static REDUX_DEVICE uint32_t shifted_left(uint32_t mask, uint32_t places) {
-    return __funnelshift_lc(0, mask, places);
+  // Returns `mask << bits`, which is zero from 32 bits on.
+  static REDUX_DEVICE uint32_t shifted_left(uint32_t mask, uint32_t bits) {
+    return __funnelshift_lc(0, mask, bits);
   }
 };
 

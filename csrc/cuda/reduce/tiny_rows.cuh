@@ -1,12 +1,20 @@
-// Closely packed rows of up to 64 bytes. Whole vectors to a row would leave much of each load
-// unused, so a block copies a flat range to shared memory, and each thread takes whole rows from
-// there.
+// Reduces closely packed rows of up to 64 bytes that are not aligned to vectors. params.h defines
+// the terms.
+//
+// Loading vectors for each row would leave much of each load unused. So a block copies the flat
+// range that holds all its rows to shared memory, in aligned vectors. Each thread then reduces
+// whole rows from there, one at a time, and no threads need to exchange totals.
+//
+// The cost is a trip through shared memory. Rows that lie a multiple of 32 bytes apart would share
+// a few of its banks, so the planner does not send those here.
 #pragma once
 
 #include "cuda/reduce/arguments.cuh"
 
 namespace redux::cuda {
 
+// Returns the total of the row that starts at byte `offset` of shared memory. It reads kWords
+// words, and replaces what lies past the row's end with padding.
 template <class R, int kWords>
 REDUX_DEVICE typename R::Acc reduce_staged_row(int offset, int row_bytes) {
   using Element = typename R::Element;
@@ -20,38 +28,42 @@ REDUX_DEVICE typename R::Acc reduce_staged_row(int offset, int row_bytes) {
   return reduce_words<R>(splice(words, repeated<Element, kWords>(R::padding()), row_bytes), 0);
 }
 
+// Reduces and stores the block's rows. It first doubles kWords until a row fits, so that the loop
+// is compiled for each power of two.
 template <class R, int kWords>
-REDUX_DEVICE void reduce_staged_rows(const ReduceArgs& p, int64_t first_row, int rows, int offset,
-                                     int stride, int row_bytes) {
+REDUX_DEVICE void reduce_staged_rows(const ReduceArgs& args, int64_t first_row, int rows,
+                                     int offset, int stride_bytes, int row_bytes) {
   if constexpr (kWords < 16) {
     if (row_bytes > 4 * kWords) {
-      return reduce_staged_rows<R, 2 * kWords>(p, first_row, rows, offset, stride, row_bytes);
+      return reduce_staged_rows<R, 2 * kWords>(args, first_row, rows, offset, stride_bytes,
+                                               row_bytes);
     }
   }
-  const int64_t out_step = blockDim.x * p.geometry.out_inner_stride;
-  int64_t out_offset = (first_row + threadIdx.x) * p.geometry.out_inner_stride;
+  const int64_t out_step = blockDim.x * args.geometry.out_inner_stride;
+  int64_t out_offset = (first_row + threadIdx.x) * args.geometry.out_inner_stride;
 #pragma unroll 1
   for (int row = threadIdx.x; row < rows; row += blockDim.x, out_offset += out_step) {
-    const auto total = reduce_staged_row<R, kWords>(offset + row * stride, row_bytes);
-    R::store(p.out, out_offset, total, p.recipe, p.geometry.length);
+    const auto total = reduce_staged_row<R, kWords>(offset + row * stride_bytes, row_bytes);
+    R::store(args.out, out_offset, total, args.recipe, args.geometry.length);
   }
 }
 
-// The rows must be in one outer.
+// A block takes `rows_per_block` neighbouring rows. The problem must have only one outer.
 template <class R>
 __global__ void __launch_bounds__(kMaxThreads)
-    tiny_rows(const __grid_constant__ FamilyArgs<TinyRowsParams> p) {
-  constexpr int kSize = sizeof(typename R::Element);
-  const int64_t first_row = blockIdx.x * p.family.rows_per_block;
-  const int rows = smaller(p.family.rows_per_block, p.rows - first_row);
-  const int stride = p.geometry.inner_stride * kSize;
-  const int row_bytes = p.geometry.length * kSize;
-  const char* first = p.input + first_row * stride;
-  begin_launch(p);
-  stage(p.bounds(), first, (rows - 1) * stride + row_bytes, shared_memory<char>());
+    tiny_rows(const __grid_constant__ FamilyArgs<TinyRowsParams> args) {
+  constexpr int kItemSize = sizeof(typename R::Element);
+  const int64_t first_row = blockIdx.x * args.family.rows_per_block;
+  const int rows = smaller(args.family.rows_per_block, args.rows - first_row);
+  const int stride_bytes = args.geometry.inner_stride * kItemSize;
+  const int row_bytes = args.geometry.length * kItemSize;
+  const char* source = args.input + first_row * stride_bytes;
+  begin_launch(args);
+  stage(args.bounds(), source, (rows - 1) * stride_bytes + row_bytes, shared_memory<char>());
   await_staging();
-  constexpr int kFewestWords = kSize < 4 ? 1 : kSize / 2;
-  reduce_staged_rows<R, kFewestWords>(p, first_row, rows, misalignment(first), stride, row_bytes);
+  constexpr int kFewestWords = kItemSize < 4 ? 1 : kItemSize / 2;
+  reduce_staged_rows<R, kFewestWords>(args, first_row, rows, misalignment(source), stride_bytes,
+                                      row_bytes);
 }
 
 }  // namespace redux::cuda

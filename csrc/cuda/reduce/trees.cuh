@@ -1,4 +1,6 @@
-// The two trees that several kernels share: over a thread's batches, and over shared memory.
+// The parts of the fixed order's tree that several families share: one thread combining the batches
+// that it loads in turn, and a block combining the subtrees that its threads have left in shared
+// memory. params.h defines the terms.
 #pragma once
 
 #include "cuda/reduce/arguments.cuh"
@@ -8,17 +10,20 @@ namespace redux::cuda {
 // A thread of an ordered reducer takes at most 2^kStackLevels batches.
 constexpr int kStackLevels = 3;
 
-// Combines `batch(0, accs)`, `batch(1, accs)`, ... for kWidth columns at once. `batches` is a power
-// of two for an ordered reducer.
-template <class R, int kWidth, class Batch>
-REDUX_DEVICE void combine_batches(typename R::Acc (&totals)[kWidth], int batches, Batch batch) {
+// Combines `batches` batches into `totals`, for kWidth columns at once. `reduce_batch(index, accs)`
+// must write one batch's total for each column. For an ordered reducer, `batches` is a power of
+// two.
+template <class R, int kWidth, class ReduceBatch>
+REDUX_DEVICE void combine_batches(typename R::Acc (&totals)[kWidth], int batches,
+                                  ReduceBatch reduce_batch) {
   using Acc = typename R::Acc;
   if constexpr (R::kOrdered) {
-    // A binary counter: stack[level] is a finished subtree of 2^level batches.
+    // The tree is built like a binary counter: stack[level] holds a finished subtree of 2^level
+    // batches, and each carry merges two subtrees.
     Acc stack[kStackLevels][kWidth] = {};
 #pragma unroll 1
     for (int index = 0; index < batches; ++index) {
-      batch(index, totals);
+      reduce_batch(index, totals);
       const int carries = __ffs(~index) - 1;
 #pragma unroll
       for (int level = 0; level < kStackLevels; ++level) {
@@ -37,7 +42,7 @@ REDUX_DEVICE void combine_batches(typename R::Acc (&totals)[kWidth], int batches
 #pragma unroll 1
     for (int index = 0; index < batches; ++index) {
       Acc accs[kWidth];
-      batch(index, accs);
+      reduce_batch(index, accs);
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) totals[i] = R::combine(totals[i], accs[i]);
     }
@@ -46,40 +51,46 @@ REDUX_DEVICE void combine_batches(typename R::Acc (&totals)[kWidth], int batches
 
 constexpr int kSubtreesPerLane = 8;
 
-// Calls `store(row, total)` for each of `rows` rows. Row r has `count` subtrees, at most 256, from
-// `subtrees(r)` and `step` apart. The block's size is in x alone, and a multiple of a warp.
-template <class R, class Subtrees, class Store>
-REDUX_DEVICE void combine_subtrees(int rows, int count, int step, Subtrees subtrees, Store store) {
+// Combines the subtrees of each of `rows` rows, and calls `store(row, total)` from one thread. A
+// row has `count` subtrees, at most 256, which start at `subtrees_of(row)` and lie `step` apart.
+//
+// A group of lanes takes each row: every lane combines kSubtreesPerLane subtrees, and shuffles do
+// the rest. The block must be one-dimensional, and a multiple of a warp.
+template <class R, class SubtreesOf, class Store>
+REDUX_DEVICE void combine_subtrees(int rows, int count, int step, SubtreesOf subtrees_of,
+                                   Store store) {
   using Acc = typename R::Acc;
-  const int shift = 32 - __clz((count - 1) / kSubtreesPerLane), lanes = 1 << shift;
-  const int lane = threadIdx.x & (lanes - 1), left = count - lane * kSubtreesPerLane;
+  const int lane_bits = 32 - __clz((count - 1) / kSubtreesPerLane), lanes = 1 << lane_bits;
+  const int lane = threadIdx.x & (lanes - 1), remaining = count - lane * kSubtreesPerLane;
+  // Whole warps stay in the loop, so that every lane reaches the shuffles.
 #pragma unroll 1
-  for (int slot = threadIdx.x; (slot & -kWarp) < rows << shift; slot += blockDim.x) {
-    const int row = slot >> shift;
-    const Acc* first = subtrees(min(row, rows - 1)) + lane * kSubtreesPerLane * step;
+  for (int slot = threadIdx.x; (slot & -kWarp) < rows << lane_bits; slot += blockDim.x) {
+    const int row = slot >> lane_bits;
+    const Acc* first = subtrees_of(min(row, rows - 1)) + lane * kSubtreesPerLane * step;
     Acc accs[kSubtreesPerLane];
 #pragma unroll
-    for (int i = 0; i < kSubtreesPerLane; ++i) accs[i] = i < left ? first[i * step] : R::identity();
+    for (int i = 0; i < kSubtreesPerLane; ++i)
+      accs[i] = i < remaining ? first[i * step] : R::identity();
     const Acc total = warp_reduce<R>(combine_tree<R>(accs), lanes);
     if (lane == 0 && row < rows) store(row, total);
   }
 }
 
-// So finishes a split of neighbouring rows. The whole block calls this once it has written their
-// subtrees.
-template <class R, class Subtrees>
-REDUX_DEVICE void finish_rows(const ReduceArgs& p, int64_t first_row, int rows, int64_t split,
-                              int count, int step, Subtrees subtrees) {
+// Combines and stores one split of `rows` neighbouring rows, with `combine_subtrees`. The whole
+// block calls this once it has written their subtrees to shared memory.
+template <class R, class SubtreesOf>
+REDUX_DEVICE void finish_rows(const ReduceArgs& args, int64_t first_row, int rows, int64_t split,
+                              int count, int step, SubtreesOf subtrees_of) {
   __syncthreads();
-  if (count == 1 && int(p.stores_plainly)) {
+  if (count == 1 && int(args.stores_plainly)) {
 #pragma unroll 4
     for (uint32_t row = threadIdx.x; row < uint32_t(rows); row += blockDim.x) {
-      p.store_plainly<R>(first_row + row, *subtrees(row));
+      args.store_plainly<R>(first_row + row, *subtrees_of(row));
     }
     return;
   }
-  combine_subtrees<R>(rows, count, step, subtrees, [&](int row, typename R::Acc total) {
-    p.store_split<R>(first_row + row, split, total);
+  combine_subtrees<R>(rows, count, step, subtrees_of, [&](int row, typename R::Acc total) {
+    args.store_split<R>(first_row + row, split, total);
   });
 }
 

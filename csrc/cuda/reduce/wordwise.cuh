@@ -1,4 +1,6 @@
-// SIMD within a register: reducing the narrow elements of a 32-bit word without unpacking them.
+// Reduces elements that are packed in 32-bit words. Where the order does not matter and an
+// instruction exists, narrow elements are combined without being unpacked, two or four at a time.
+// That lets kernels on one- and two-byte elements keep up with memory.
 #pragma once
 
 #include "common/reducers.h"
@@ -6,7 +8,8 @@
 
 namespace redux::cuda {
 
-// Combines two words element by element, for the reducers R where an instruction can (kExists).
+// A Combiner whose accumulator is a word of R's elements, and which combines two words element by
+// element. It may be used only if kExists.
 template <class R>
 struct Wordwise {
   using Element = typename R::Element;
@@ -16,7 +19,7 @@ struct Wordwise {
   static constexpr bool kIs = std::is_same_v<typename R::Operation, Combiner>;
   static constexpr bool kOr = kIs<Or<typename R::Acc>>, kAnd = kIs<And<typename R::Acc>>;
   static constexpr bool kMax = kIs<Extreme<Element, true>>, kMin = kIs<Extreme<Element, false>>;
-  static constexpr bool kSame = R::kLift == Lift::kSame;
+  static constexpr bool kKeepsValue = R::kLift == Lift::kSame;
 #if __CUDA_ARCH__ >= 800
   static constexpr bool kHasExtremes = sizeof(Element) < 4;
 #else
@@ -26,15 +29,16 @@ struct Wordwise {
   static constexpr bool kOrdered = false, kIndexed = false;
   static constexpr bool kExists =
       sizeof(Element) <= 4 &&
-      (kOr || kAnd || (kSame && (kIs<Xor<typename R::Acc>> || ((kMax || kMin) && kHasExtremes))));
+      (kOr || kAnd ||
+       (kKeepsValue && (kIs<Xor<typename R::Acc>> || ((kMax || kMin) && kHasExtremes))));
 
   static REDUX_DEVICE Acc identity() { return repeated<Element, 1>(R::padding()).word[0]; }
 
   static REDUX_DEVICE Acc combine(Acc a, Acc b) {
     if constexpr (kOr) {
       return a | b;
-    } else if constexpr (kAnd && !kSame) {
-      // The lesser magnitude is zero if either is.
+    } else if constexpr (kAnd && !kKeepsValue) {
+      // For `all`, keep the lesser magnitude, which is zero if either element is.
       constexpr Acc kMask = !kIsFloat<Element>     ? ~0u
                             : sizeof(Element) == 2 ? 0x7fff7fff
                                                    : 0x7fffffff;
@@ -47,6 +51,7 @@ struct Wordwise {
   }
 
  private:
+  // Returns the elementwise maximum or minimum of two words of T.
   template <class T, bool kGreatest>
   static REDUX_DEVICE Acc extreme(Acc a, Acc b) {
     Acc result;
@@ -57,7 +62,8 @@ struct Wordwise {
       if constexpr (kGreatest) asm("max.NaN.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
       if constexpr (!kGreatest) asm("min.NaN.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
     } else if constexpr (sizeof(T) == 1) {
-      // A pair of bytes is ordered as its upper one is.
+      // Bytes are compared in 16-bit pairs, which are ordered as their upper bytes are: once for
+      // the even bytes, shifted up, and once for the odd ones.
       using Pair = std::conditional_t<std::is_signed_v<T>, int16_t, uint16_t>;
       const Acc lower = extreme<Pair, kGreatest>(a << 8, b << 8);
       result = __byte_perm(lower, extreme<Pair, kGreatest>(a, b), 0x7351);
@@ -72,14 +78,16 @@ struct Wordwise {
   }
 };
 
-// The subtree over the elements in `words`, the first of which is at `first` in its row.
+// Returns the total of the elements in `words`, as a subtree of the fixed order. `first_index` is
+// the first one's index in its row, which only argmax and argmin use.
 template <class R, int kCount>
-REDUX_DEVICE typename R::Acc reduce_words(Words<kCount> words, int64_t first) {
+REDUX_DEVICE typename R::Acc reduce_words(Words<kCount> words, int64_t first_index) {
   using Element = typename R::Element;
   if constexpr (Wordwise<R>::kExists && kCount > 1) {
-    return reduce_words<R>(Words<1>{{combine_tree<Wordwise<R>>(words.word)}}, first);
+    return reduce_words<R>(Words<1>{{combine_tree<Wordwise<R>>(words.word)}}, first_index);
   } else if constexpr (sizeof(Element) == 1 && R::kLift == Lift::kSame &&
                        Wordwise<R>::template kIs<Add<uint64_t>>) {
+    // A dot product with ones adds four bytes in one instruction.
     using Word = std::conditional_t<std::is_signed_v<Element>, int32_t, uint32_t>;
     Word sum = 0;
 #pragma unroll
@@ -91,7 +99,7 @@ REDUX_DEVICE typename R::Acc reduce_words(Words<kCount> words, int64_t first) {
     for (int i = 0; i < kCount * 4 / int(sizeof(Element)); ++i) {
       elements[i] = widened<Element>(words, i);
     }
-    return R::reduce(elements, first);
+    return R::reduce(elements, first_index);
   }
 }
 

@@ -1,4 +1,4 @@
-"""The twins of csrc/cuda/launch.h."""
+"""The structs that the parameters of every CUDA kernel are built from. They mirror csrc/cuda/launch.h."""
 
 from __future__ import annotations
 
@@ -11,12 +11,21 @@ from ..gpu import DeviceInfo, has_pdl
 
 
 class Pdl(IntEnum):
+    """How a launch uses programmatic dependent launch, which lets it start before the previous one ends."""
+
     OFF = 0
-    WAIT = 1
-    NO_WAIT = 2
+    WAIT = 1  # It waits for the previous kernel before it touches memory.
+    NO_WAIT = 2  # It needs nothing from the previous kernel.
+
+
+def pdl_for(gpu: DeviceInfo) -> Pdl:
+    """Returns the setting for an ordinary launch on this GPU."""
+    return Pdl.WAIT if has_pdl(gpu.architecture) else Pdl.OFF
 
 
 class LaunchConfig(NamedTuple):
+    """A one-dimensional grid of `blocks`, each with `shared_bytes` of dynamic shared memory."""
+
     blocks: int
     block_x: int
     block_y: int
@@ -27,21 +36,15 @@ class LaunchConfig(NamedTuple):
 
 
 def launch_config(
-    gpu: DeviceInfo,
-    blocks: int,
-    block: tuple[int, ...],
-    shared_bytes: int = 0,
-    pdl: Pdl = Pdl.WAIT,
-    cluster_blocks: int = 1,
+    gpu: DeviceInfo, blocks: int, block: tuple[int, ...], shared_bytes: int = 0, cluster_blocks: int = 1
 ) -> LaunchConfig:
+    """Returns an ordinary launch's configuration. `block` has the threads along one, two or three axes."""
     x, y, z = (*block, 1, 1)[:3]
-    return LaunchConfig(
-        blocks, x, y, z, shared_bytes, pdl if has_pdl(gpu.architecture) else Pdl.OFF, cluster_blocks
-    )
+    return LaunchConfig(blocks, x, y, z, shared_bytes, pdl_for(gpu), cluster_blocks)
 
 
 class SmallDivisor(NamedTuple):
-    """`n // value == 2 * n * magic >> 32` while `n * value` is below 2^31."""
+    """Lets a kernel compute `n // value` as `2 * n * magic >> 32`, while `n * value` is below 2^31."""
 
     value: int
     magic: int
@@ -52,6 +55,9 @@ def small_divisor(value: int) -> SmallDivisor:
 
 
 def staging_pitch(range_bytes: int, stride_bytes: int) -> int:
-    """In shared memory. It keeps the ranges' vectors apart, and each byte's place within a vector."""
-    reach = range_bytes + VECTOR_BYTES - 1
-    return reach + (stride_bytes - reach) % VECTOR_BYTES
+    """Returns how far apart to put ranges in shared memory that lie `stride_bytes` apart in the input.
+
+    No two ranges then share a 16-byte vector, and each byte keeps its position within its vector.
+    """
+    widest_bytes = range_bytes + VECTOR_BYTES - 1
+    return widest_bytes + (stride_bytes - widest_bytes) % VECTOR_BYTES

@@ -1,128 +1,129 @@
-"""Reductions in CUDA C++, by csrc/cuda/reduce/: turns a family's schedule into launches."""
+"""Plans reductions on the `cuda` backend, whose kernels are in csrc/cuda/reduce/.
+
+A family is a kernel for one sort of layout. csrc/cuda/reduce/params.h defines that and the other terms, and
+each family's header says how its threads share the work. Here the first family that suits a problem gives its
+`Schedule`, from which the launch's parameters follow. If the schedule splits the rows, the C++ launcher plans
+and launches the fold (csrc/cuda/reduce/fold_plan.h).
+
+`python -m benchmarks.families` shows what each family gains. To delete one, remove its function and its entry
+in a table below, its header and its case in find_kernel.cuh, and its entries in params.py and params.h. Its
+problems then go to a later family in the table, so a general one needs `strided.in_place_of` to take them.
+"""
 
 from __future__ import annotations
 
+import ctypes
 from typing import Any, NamedTuple
 
-from torch_reduce_ops._backends.cuda import compiled_for, cuda_launch, tuning
-from torch_reduce_ops._backends.cuda.launch import LaunchConfig, Pdl, launch_config
-from torch_reduce_ops._backends.gpu import MAX_THREADS, WARP, DeviceInfo, accumulator_bytes, divisor, has_pdl
-from torch_reduce_ops._core.geometry import ceil_div, next_power_of_two, round_up
+from torch_reduce_ops._backends.cuda import compiled_for, cuda_launch
+from torch_reduce_ops._backends.cuda.launch import launch_config
+from torch_reduce_ops._backends.gpu import WARP, DeviceInfo, divisor
+from torch_reduce_ops._core.geometry import ceil_div
 from torch_reduce_ops._core.program import SCRATCH, Program, Step
 from torch_reduce_ops._core.recipe import CHUNK, Finish
 
 from ..problem import ReduceProblem, ViewProblem
-from ..splits import splits_per_chunk
-from . import strided
-from .columns import schedule_columns
-from .params import FoldParams, ReduceKernel, ReduceParams, Splits
-from .rows import schedule_rows
-from .schedule import Schedule, writes_densely
+from . import strided, tuning
+from .aligned_rows import cluster_rows, few_rows, long_rows, short_rows
+from .columns import columns
+from .misaligned_rows import shifted_rows, staged_runs, tiny_rows
+from .narrow_columns import narrow_columns
+from .params import LauncherParams, ReduceKernel, ReduceParams, Splits
+from .schedule import Family, Schedule, writes_densely
+from .staged_columns import staged_columns
 
-_FOLD_LOADS = 8
-_PROGRESS_BYTES = 16
+# The families for each sort of layout, in order of preference. The last of each is general: it never refuses.
+_FOR_ALIGNED_ROWS: tuple[Family, ...] = short_rows, few_rows, cluster_rows, long_rows
+_FOR_MISALIGNED_ROWS: tuple[Family, ...] = tiny_rows, staged_runs, shifted_rows
+_FOR_COLUMNS: tuple[Family, ...] = staged_columns, narrow_columns, columns
 
 
 class Launches(NamedTuple):
+    """The launch of a family's kernel, and of the fold that the launcher adds to it."""
+
     name: str
-    params: list[tuple[ReduceParams, Any]]  # With the family's own.
-    scratch_bytes: int
+    params: LauncherParams
+    family_params: Any
+    scratch_bytes: int = 0
 
 
 def schedule(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule:
-    return (schedule_rows if problem.geometry.reduce_stride == 1 else schedule_columns)(problem, gpu)
+    """Returns the schedule of the first family that suits the problem."""
+    geometry = problem.geometry
+    if geometry.reduce_stride != 1:
+        families = _FOR_COLUMNS
+    elif geometry.runs == 1 and problem.aligned(
+        geometry.length, geometry.inner_stride, geometry.outer_stride
+    ):
+        families = _FOR_ALIGNED_ROWS
+    else:
+        families = _FOR_MISALIGNED_ROWS
+    return next(filter(None, (family(problem, gpu) for family in families)))
 
 
-def _fold_config(problem: ReduceProblem, gpu: DeviceInfo, splits: int, per_chunk: int) -> LaunchConfig:
-    rows = problem.geometry.rows
-    threads = min(MAX_THREADS, max(per_chunk, next_power_of_two(ceil_div(splits, _FOLD_LOADS))))
-    fills_the_gpu = rows * threads >= MAX_THREADS * gpu.multiprocessors
-    per_block = (MAX_THREADS if fills_the_gpu else max(WARP, threads)) // threads
-    shared_bytes = threads * per_block * _FOLD_LOADS * accumulator_bytes(problem.recipe)
-    return launch_config(gpu, ceil_div(rows, per_block), (threads, per_block), shared_bytes)
-
-
-def _folds_concurrently(problem: ReduceProblem, gpu: DeviceInfo, s: Schedule) -> bool:
-    g = problem.geometry
-    # Partials that a fold loads all at once are added sooner than a third launch would start.
-    many = g.length > MAX_THREADS * _FOLD_LOADS * s.split_length
-    few_long_rows = (
-        g.rows <= tuning.CONCURRENT_FOLD_ROWS and g.length >= tuning.CONCURRENT_FOLD_CHUNKS * CHUNK
+def _params(problem: ReduceProblem, gpu: DeviceInfo, chosen: Schedule) -> LauncherParams:
+    """Returns the parameters that the kernels of all families share."""
+    geometry, recipe = problem.geometry, problem.recipe
+    padded_length = geometry.length + chosen.padding
+    splits = ceil_div(padded_length, chosen.split_length)
+    fast_count = divisor(chosen.groups if chosen.rows_first else splits)
+    blocks = ceil_div(splits * chosen.groups, chosen.tasks_per_block) * chosen.cluster_blocks
+    span_bytes = geometry.span * problem.element_size
+    result_fits_cache = (
+        geometry.rows * recipe.result.itemsize <= gpu.cache_bytes * tuning.RESULT_SHARE_OF_CACHE
     )
-    return has_pdl(gpu.architecture) and problem.recipe.ordered and few_long_rows and many
 
+    def jump(outer_stride: int, inner_stride: int) -> int:
+        return outer_stride - geometry.inner * inner_stride if geometry.outer > 1 else 0
 
-def _read_params(problem: ReduceProblem, gpu: DeviceInfo, s: Schedule, rows_first: bool) -> ReduceParams:
-    g = problem.geometry
-    splits, span_bytes = ceil_div(g.length + s.padding, s.split_length), g.span * problem.element_size
-    blocks = ceil_div(splits * s.groups, s.tasks_per_block) * s.cluster_blocks
-    result_stays = g.rows * problem.recipe.result.itemsize <= gpu.cache_bytes * tuning.RESULT_SHARE_OF_CACHE
-    return ReduceParams(
-        kernel=s.kernel,
-        config=launch_config(gpu, blocks, s.block, s.shared_bytes, cluster_blocks=s.cluster_blocks),
-        stores_plainly=writes_densely(problem) and problem.recipe.finish is Finish.NONE,
-        recipe=problem.recipe,
-        geometry=g,
-        rows=g.rows,
-        outer_jump=g.outer_stride - g.inner * g.inner_stride if g.outer > 1 else 0,
-        out_outer_jump=g.out_outer_stride - g.inner * g.out_inner_stride if g.outer > 1 else 0,
+    params = ReduceParams(
+        kernel=chosen.kernel,
+        config=launch_config(gpu, blocks, chosen.block, chosen.shared_bytes, chosen.cluster_blocks),
+        stores_plainly=writes_densely(problem) and recipe.finish is Finish.NONE,
+        recipe=recipe,
+        geometry=geometry,
+        rows=geometry.rows,
+        outer_jump=jump(geometry.outer_stride, geometry.inner_stride),
+        out_outer_jump=jump(geometry.out_outer_stride, geometry.out_inner_stride),
         span_bytes=span_bytes,
-        evict_first=result_stays and min(problem.input_bytes, span_bytes) > gpu.cache_bytes,
-        splits=Splits(
-            s.split_length,
-            splits,
-            g.length + s.padding,
-            rows_first,
-            divisor(s.groups if rows_first else splits),
-        ),
-        inner=divisor(g.inner),
+        evict_first=result_fits_cache and min(problem.input_bytes, span_bytes) > gpu.cache_bytes,
+        splits=Splits(chosen.split_length, splits, padded_length, chosen.rows_first, fast_count),
+        inner=divisor(geometry.inner),
     )
-
-
-def _fold_alone(problem: ReduceProblem, gpu: DeviceInfo) -> Launches:
-    params = _read_params(
-        problem, gpu, Schedule(ReduceKernel.FOLD, (WARP,), 0, CHUNK, problem.geometry.rows), False
-    )
-    config = _fold_config(problem, gpu, params.splits.count, 1)
-    return Launches("fold", [(params._replace(config=config), FoldParams(1))], 0)
+    return LauncherParams(params, gpu.multiprocessors)
 
 
 def plan_launches(problem: ReduceProblem, gpu: DeviceInfo) -> Launches:
+    """Plans the problem for the family that suits it. If that splits the rows, it asks C++ about the fold."""
     if problem.folds_only:
-        return _fold_alone(problem, gpu)
-    s = schedule(problem, gpu)
-    concurrent = _folds_concurrently(problem, gpu, s)
-    # Taking all rows' first splits first keeps no row's concurrent fold waiting.
-    whole, name = _read_params(problem, gpu, s, s.rows_first or concurrent), s.kernel.name.lower()
-    splits = whole.splits.count
-    if splits == 1:
-        return Launches(name, [(whole, s.params)], 0)
+        # Each chunk is a split whose partial is already known. The launcher replaces the block's shape.
+        chunks = Schedule(ReduceKernel.FOLD, (WARP,), 0, CHUNK, problem.geometry.rows, rows_first=False)
+        return Launches("fold", _params(problem, gpu, chunks), ())
+    chosen = schedule(problem, gpu)
+    name, params = chosen.kernel.name.lower(), _params(problem, gpu, chosen)
+    if params.common.splits.count == 1:
+        return Launches(name, params, chosen.params)
 
-    read, per_chunk = whole._replace(stores_plainly=False), splits_per_chunk(problem, s.split_length)
-    scratch_bytes = whole.rows * splits * accumulator_bytes(problem.recipe)
-
-    def fold(kernel: ReduceKernel, splits: int) -> tuple[ReduceParams, FoldParams]:
-        config = _fold_config(problem, gpu, splits, per_chunk)
-        return whole._replace(kernel=kernel, config=config), FoldParams(per_chunk)
-
-    if not concurrent:
-        return Launches(f"{name} + fold", [(read, s.params), fold(ReduceKernel.FOLD, splits)], scratch_bytes)
-    read = read._replace(config=read.config._replace(blocks=read.config.blocks + 1, pdl=Pdl.NO_WAIT))
-    first, last = (
-        fold(each, MAX_THREADS * _FOLD_LOADS)
-        for each in (ReduceKernel.CONCURRENT_FOLD, ReduceKernel.FOLD_REST)
-    )
-    scratch_bytes = round_up(scratch_bytes, _PROGRESS_BYTES) + whole.rows * _PROGRESS_BYTES
-    return Launches(f"{name} + concurrent fold", [first, (read, s.params), last], scratch_bytes)
+    answer, measure = (ctypes.c_int64 * 2)(), cuda_launch("measure_fold", params, problem.device)
+    launcher, packed = measure.packed()
+    measure.library.launch(packed, launcher, 0, ctypes.addressof(answer))
+    scratch_bytes, is_concurrent = answer
+    if not is_concurrent:
+        return Launches(f"{name} + fold", params, chosen.params, scratch_bytes)
+    # Reading the first split of every row first keeps no row's concurrent fold waiting.
+    params = _params(problem, gpu, chosen._replace(rows_first=True))
+    return Launches(f"{name} + concurrent fold", params, chosen.params, scratch_bytes)
 
 
 def plan(problem: ReduceProblem | ViewProblem) -> Program:
+    """Returns a program of one step, over the buffers "input" and "out"."""
     if isinstance(problem, ViewProblem):
         return strided.plan(problem)
     gpu = compiled_for(problem.device)
-    name, params, scratch_bytes = plan_launches(problem, gpu)
-    if scratch_bytes and (view := strided.in_place_of(params[-2][0].kernel, problem, gpu)):
+    name, params, family_params, scratch_bytes = plan_launches(problem, gpu)
+    if scratch_bytes and (view := strided.in_place_of(params.common.kernel, problem, gpu)):
         return strided.plan(view)
-    partials = "input" if problem.folds_only else SCRATCH if scratch_bytes else None
-    steps = [Step(cuda_launch("reduce", each, problem.device), ("input", "out", partials)) for each in params]
-    return Program(name, steps, scratch_bytes)
+    partials = SCRATCH if scratch_bytes else None
+    buffers = "input", "out", "input" if problem.folds_only else partials
+    launch = cuda_launch("reduce", (params, family_params), problem.device)
+    return Program(name, [Step(launch, buffers)], scratch_bytes)

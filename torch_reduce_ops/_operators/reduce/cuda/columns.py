@@ -1,72 +1,177 @@
-"""Chooses the family for a reduction along a dim that is not the fastest."""
+"""The general families for a reduced dim that is not the fastest: columns.cuh and scalar_columns.cuh.
+
+The input is pictured as a matrix whose columns are reduced. A thread takes a few columns, and walks down them
+in global memory. A block has `across` threads side by side and `down` threads above one another, and each of
+those takes `depth` rows of the matrix. The headers in csrc/cuda/reduce/ say more.
+"""
 
 from __future__ import annotations
 
-import torch
+from enum import Enum
 
-from torch_reduce_ops._backends.cuda import tuning
-from torch_reduce_ops._backends.gpu import DeviceInfo
-from torch_reduce_ops._core.geometry import VECTOR_BYTES
-from torch_reduce_ops._core.recipe import Finish
+from torch_reduce_ops._backends.cuda.launch import small_divisor
+from torch_reduce_ops._backends.gpu import MAX_THREADS, WARP, DeviceInfo, accumulator_bytes, divisor
+from torch_reduce_ops._core.geometry import (
+    VECTOR_BYTES,
+    ceil_div,
+    next_power_of_two,
+    previous_power_of_two,
+    round_up,
+)
+from torch_reduce_ops._core.recipe import CHUNK
 
 from ..problem import ReduceProblem
-from .narrow_columns import NARROW_DEPTH, fits_narrow_tile, schedule_narrow_columns
-from .schedule import SHORT_COLUMN, Schedule
-from .staged_columns import in_many_tiles, in_one_tile
-from .walked_columns import Loads, schedule_walked_columns
+from ..splits import shortest_split
+from . import tuning
+from .params import ColumnsParams, ColumnThreads, ReduceKernel
+from .schedule import Schedule, enough_blocks, even_share
+
+# These must match the kernels as they are compiled.
+SHORT_COLUMN = 4  # Columns up to this length have kernels of their own.
+BATCH_ROWS = 8  # The rows that a thread loads at once. Half as many where each takes two loads.
+MOST_ORDERED_BATCHES = 8
+_LONGEST_SPLIT = 1 << 30  # The kernels count its elements in 32 bits.
+
+_CACHE_LINE_BYTES = 128
 
 
-def _loads_for(problem: ReduceProblem) -> Loads:
-    g, recipe, size = problem.geometry, problem.recipe, problem.element_size
-    if g.inner_stride != 1 or g.inner * size < VECTOR_BYTES:
+class Loads(Enum):
+    """How a thread loads its columns. Each value is the kernel for long columns, and that for short ones."""
+
+    ALIGNED = ReduceKernel.COLUMNS, ReduceKernel.SHORT_COLUMNS  # One vector.
+    SHIFTED = ReduceKernel.COLUMNS_SHIFTED, ReduceKernel.SHORT_COLUMNS_SHIFTED  # Two vectors and a shift.
+    SCALAR = ReduceKernel.COLUMNS_SCALAR, ReduceKernel.SHORT_COLUMNS_SCALAR  # Single elements.
+
+
+def loads_for(problem: ReduceProblem) -> Loads:
+    """Returns the fastest loads that the problem's layout allows."""
+    geometry, recipe, element_bytes = problem.geometry, problem.recipe, problem.element_size
+    if geometry.inner_stride != 1 or geometry.inner * element_bytes < VECTOR_BYTES:
         return Loads.SCALAR
-    if problem.aligned(g.inner, g.reduce_stride, g.outer_stride):
+    if problem.aligned(geometry.inner, geometry.reduce_stride, geometry.outer_stride):
         return Loads.ALIGNED
-    # Shifting pays where whole words combine, or where the results leave in vectors.
-    wordwise = not recipe.arithmetic and not recipe.indexed
-    if size == 1:
-        return Loads.SHIFTED if wordwise else Loads.SCALAR
-    stores_vectors = g.outer == 1 and g.length <= tuning.COLUMN_DEPTH and recipe.result.itemsize == size
-    return Loads.SHIFTED if size == 2 and stores_vectors else Loads.SCALAR
+    # Shifting pays where bytes combine while packed in words, or where two-byte results leave in vectors.
+    if element_bytes == 1:
+        return Loads.SCALAR if recipe.arithmetic or recipe.indexed else Loads.SHIFTED
+    one_thread_down = geometry.outer == 1 and geometry.length <= tuning.COLUMN_DEPTH
+    return Loads.SHIFTED if one_thread_down and element_bytes == recipe.result.itemsize == 2 else Loads.SCALAR
 
 
-def _staged(problem: ReduceProblem, gpu: DeviceInfo, loads: Loads, narrow: bool) -> Schedule | None:
-    """Where it is the fastest way."""
-    g, recipe, size = problem.geometry, problem.recipe, problem.element_size
-    small = problem.input_bytes < tuning.STAGED_BYTES_PER_MULTIPROCESSOR * gpu.multiprocessors
-    if size > 2 or g.inner_stride != 1 or g.inner == 1 or small:
-        return None
-    short, wide_results = g.length <= SHORT_COLUMN, recipe.result == torch.int64
-    if loads is Loads.ALIGNED:
-        # There, a thread's results would be many vectors, or its loads would each touch another cache line.
-        many_vectors = wide_results and (short or (size == 1 and recipe.arithmetic))
-        scattered = (
-            g.inner * size <= tuning.SCATTERED_ROW_BYTES
-            and SHORT_COLUMN < g.length <= tuning.SCATTERED_LENGTH
+class _Tiler:
+    """Chooses how many threads of a block go across the columns, how many go down, and how deep."""
+
+    def __init__(self, problem: ReduceProblem, gpu: DeviceInfo, loads: Loads) -> None:
+        geometry = problem.geometry
+        self.problem, self.gpu, self.loads = problem, gpu, loads
+        self.length, self.ordered = geometry.length, problem.recipe.ordered
+        self.batch_rows = BATCH_ROWS // 2 if loads is Loads.SHIFTED else BATCH_ROWS
+        # `width` is the columns that a thread takes, and `all_across` the threads that cover all columns.
+        if loads is Loads.SCALAR:
+            self.width = (4 if problem.element_size < 8 else 2) * (2 if self.length <= SHORT_COLUMN else 1)
+            self.all_across = ceil_div(geometry.rows, self.width)
+        else:
+            self.width = VECTOR_BYTES // problem.element_size
+            self.all_across = geometry.outer * ceil_div(geometry.inner, self.width)  # No vector spans outers.
+        fewest = (
+            tuning.FEWEST_SCALAR_THREADS_ACROSS if loads is Loads.SCALAR else tuning.FEWEST_THREADS_ACROSS
         )
-        return in_one_tile(problem, gpu) if many_vectors or scattered else None
-    if narrow:
-        return in_one_tile(problem, gpu) if recipe.indexed or g.length % NARROW_DEPTH else None
-    one_batch_or_so = short or (size == 2 and g.length <= tuning.ONE_BATCH_LENGTH)
-    if loads is Loads.SHIFTED and g.outer == 1 and one_batch_or_so and recipe.finish is Finish.NONE:
-        return None
-    if (found := in_one_tile(problem, gpu)) or size == 2 or recipe.indexed:
-        return found
-    return in_many_tiles(problem, gpu)
+        self.fewest_across = min(fewest, next_power_of_two(self.all_across))
+        thread_bytes = self.width * accumulator_bytes(problem.recipe)
+        self.most_threads = min(
+            MAX_THREADS, previous_power_of_two(tuning.COLUMN_SHARED_BYTES // thread_bytes)
+        )
+        # The threads that the GPU runs at once.
+        many_registers = thread_bytes > tuning.WIDE_ACCUMULATOR_BYTES or problem.recipe.indexed
+        self.wave = gpu.multiprocessors * tuning.RESIDENT_THREADS // (2 if many_registers else 1)
+
+    def tile(self) -> ColumnThreads:
+        if self.length <= SHORT_COLUMN:
+            return ColumnThreads(small_divisor(tuning.SMALL_BLOCK_THREADS), 1, self.length)
+        return self._in_one_wave() or self._unsplit() or self._in_splits()
+
+    def _fill_block(self, down: int, depth: int, threads: int) -> ColumnThreads:
+        """Puts as many threads across as fit a block of `threads`, and shares the work out evenly."""
+        across = max(1, min(threads, self.most_threads) // down // self.fewest_across) * self.fewest_across
+        if self.all_across < tuning.EVEN_BLOCKS * across:
+            across = even_share(self.all_across, across)
+        if not self.ordered:
+            splits = ceil_div(self.length, down * depth)
+            depth = round_up(ceil_div(self.length, down * splits), self.batch_rows)
+        return ColumnThreads(small_divisor(across), down, depth)
+
+    def _in_one_wave(self) -> ColumnThreads | None:
+        """Tries deep blocks that all run at once, so that no last wave leaves most of the GPU idle."""
+        element_bytes, per_column = self.problem.element_size, self.wave // self.all_across
+        if self.ordered or per_column == 0 or self.length <= tuning.ONE_WAVE_LENGTH:
+            return None
+        if self.loads is Loads.ALIGNED and element_bytes == 1 and per_column <= tuning.BYTE_THREADS_DOWN:
+            per_column = 1
+        is_split = per_column >= 2 * tuning.SMALL_BLOCK_THREADS // self.fewest_across
+        threads = self.most_threads if is_split or self.loads is Loads.SCALAR else tuning.SMALL_BLOCK_THREADS
+        down = min(per_column, threads // self.fewest_across)
+        depth = ceil_div(self.length, per_column // down * down)
+        # A second launch pays only where a block's own reduction is expensive.
+        is_expensive = self.problem.recipe.indexed and element_bytes <= 2
+        fold_pays = is_expensive and down * depth >= shortest_split(self.problem)
+        if depth < tuning.COLUMN_DEPTH or (is_split and not fold_pays) or down * depth > _LONGEST_SPLIT:
+            return None
+        return self._fill_block(down, depth, threads)
+
+    def _unsplit(self) -> ColumnThreads | None:
+        """Tries giving a block whole columns. They have at most two chunks, whose tree is also their fold."""
+        length, element_bytes = self.length, self.problem.element_size
+        most_down, deepest = self.most_threads // self.fewest_across, self.batch_rows * MOST_ORDERED_BATCHES
+        if length > most_down * deepest:
+            return None
+        depth = tuning.COLUMN_DEPTH
+        if self.loads is Loads.SCALAR:
+            depth = max(self.batch_rows, tuning.COLUMN_DEPTH // element_bytes)
+        elif self.loads is Loads.ALIGNED and self.problem.geometry.inner * element_bytes < _CACHE_LINE_BYTES:
+            depth = self.batch_rows
+        # Go shallower while half of the depth is unused or half of the GPU idle, then deeper to fit a block.
+        while depth > self.batch_rows and (
+            depth >= 2 * length or 2 * self.all_across * ceil_div(length, depth) < self.wave
+        ):
+            depth //= 2
+        while depth < deepest and ceil_div(length, depth) > most_down // 2:
+            depth *= 2
+        down = ceil_div(length, depth)
+        threads = tuning.SMALL_BLOCK_THREADS if down <= tuning.SMALL_BLOCK_THREADS_DOWN else MAX_THREADS
+        tile = self._fill_block(down, depth, threads)
+        # A few deep blocks would take longer than many shallow ones and a fold.
+        few_blocks = ceil_div(self.all_across, tile.across.value) < self.gpu.multiprocessors
+        is_deep = depth > tuning.COLUMN_DEPTH and length > shortest_split(self.problem)
+        return None if few_blocks and is_deep else tile
+
+    def _in_splits(self) -> ColumnThreads:
+        """Gives a block one split of its columns, which is at most a chunk if the order matters."""
+        across, depth = 2 * self.fewest_across, tuning.COLUMN_DEPTH
+        if self.loads is Loads.SCALAR and self.problem.element_size == 4:
+            across, depth = across // 2, depth // 2  # Smaller tasks even out the last wave.
+        across = min(across, next_power_of_two(self.all_across))
+        down = self.most_threads // across
+        blocks = ceil_div(self.all_across, across) * ceil_div(self.length, down * depth)
+        if blocks < enough_blocks(self.gpu) // 2:
+            depth //= 2
+        depth = max(depth, shortest_split(self.problem) // down)
+        return self._fill_block(down, min(depth, CHUNK // down) if self.ordered else depth, MAX_THREADS)
 
 
-def _narrow_beats_vectors(problem: ReduceProblem) -> bool:
-    g, recipe = problem.geometry, problem.recipe
-    if recipe.ordered or (recipe.arithmetic and problem.element_size == 1):
-        return g.length > tuning.NARROW_ALIGNED_LENGTH
-    return g.outer > 1 and g.length > tuning.NARROW_UNORDERED_LENGTH and not recipe.indexed
-
-
-def schedule_columns(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule:
-    g, loads = problem.geometry, _loads_for(problem)
-    narrow = g.reduce_stride * problem.element_size <= tuning.NARROW_ROW_BYTES and fits_narrow_tile(problem)
-    if staged := _staged(problem, gpu, loads, narrow):
-        return staged
-    if narrow and (loads is not Loads.ALIGNED or _narrow_beats_vectors(problem)):
-        return schedule_narrow_columns(problem, gpu)
-    return schedule_walked_columns(problem, gpu, loads)
+def columns(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule:
+    """Schedules any columns, with the fastest loads that their layout allows."""
+    geometry, loads = problem.geometry, loads_for(problem)
+    tiler = _Tiler(problem, gpu, loads)
+    tile = tiler.tile()
+    across, (long_kernel, short_kernel) = tile.across.value, loads.value
+    # Where each load covers only part of a cache line of a dense input, another will soon want the rest.
+    is_dense = geometry.span <= tuning.DENSE_SPAN * geometry.rows * geometry.length
+    prefetches = is_dense and geometry.inner * problem.element_size < _CACHE_LINE_BYTES
+    vector_params = ColumnsParams(tile, divisor(ceil_div(geometry.inner, tiler.width)), prefetches)
+    return Schedule(
+        kernel=short_kernel if geometry.length <= SHORT_COLUMN else long_kernel,
+        block=(round_up(across * tile.down, WARP),),
+        shared_bytes=(across * tiler.width | 1) * tile.down * accumulator_bytes(problem.recipe),
+        split_length=tile.down * tile.rows_per_thread,
+        groups=ceil_div(tiler.all_across, across),
+        params=tile if loads is Loads.SCALAR else vector_params,
+    )

@@ -1,4 +1,8 @@
-"""The twins of csrc/cuda/reduce/params.h, which says what each field means."""
+"""The parameters of the CUDA reduction kernels, as Python packs them.
+
+Each class mirrors the struct or enum of its name in csrc/cuda/reduce/params.h, which says what every field
+means. Fields are packed by position, and tests/backends/test_structs.py checks that the two sides agree.
+"""
 
 from __future__ import annotations
 
@@ -44,9 +48,9 @@ class ReduceKernel(IntEnum):
 class Splits(NamedTuple):
     length: int
     count: int  # type: ignore[assignment]
-    row_length: int
+    padded_row_length: int
     rows_first: bool
-    fastest: Divisor
+    fast_count: Divisor
 
 
 @_mirrored
@@ -63,6 +67,12 @@ class ReduceParams(NamedTuple):
     evict_first: bool
     splits: Splits
     inner: Divisor
+
+
+@_mirrored
+class LauncherParams(NamedTuple):
+    common: ReduceParams
+    multiprocessors: int
 
 
 @_mirrored
@@ -107,7 +117,7 @@ class StagedRunsParams(NamedTuple):
 class ColumnThreads(NamedTuple):
     across: SmallDivisor
     down: int
-    rows_each: int
+    rows_per_thread: int
 
 
 @_mirrored
@@ -147,5 +157,3 @@ class StridedParams(NamedTuple):
     recipe: Recipe
     multiprocessors: int
     pdl: Pdl
-    concurrent_fold_rows: int
-    concurrent_fold_chunks: int

@@ -1,11 +1,17 @@
-"""Schedules neighbouring columns of narrow elements, which a block stages a tile at a time."""
+"""The family for neighbouring columns of one- or two-byte elements, which a block stages a tile at a time.
+
+The input is pictured as a matrix whose columns are reduced. A block takes a strip of them: all the columns of
+one or more outers, or some of one outer's. In shared memory, a thread walks down one 32-bit word of columns.
+csrc/cuda/reduce/staged_columns.cuh is the kernel.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
 from typing import NamedTuple
 
-from torch_reduce_ops._backends.cuda import tuning
+import torch
+
 from torch_reduce_ops._backends.cuda.launch import small_divisor
 from torch_reduce_ops._backends.gpu import MAX_SHARED_BYTES, WARP, DeviceInfo, accumulator_bytes, divisor
 from torch_reduce_ops._core.geometry import (
@@ -15,160 +21,183 @@ from torch_reduce_ops._core.geometry import (
     previous_power_of_two,
     round_up,
 )
+from torch_reduce_ops._core.recipe import Finish
 
 from ..problem import ReduceProblem
 from ..splits import shortest_split
+from . import tuning
+from .columns import BATCH_ROWS, MOST_ORDERED_BATCHES, SHORT_COLUMN, Loads, loads_for
+from .narrow_columns import NARROW_DEPTH, is_narrow
 from .params import ReduceKernel, StagedColumnsParams, Staging
-from .schedule import Schedule, enough_blocks, staged_ranges, with_gaps, writes_densely
+from .schedule import Schedule, enough_blocks, even_share, staged_ranges, with_gaps, writes_densely
 
-# As the kernel is compiled.
+# These must match the kernel as it is compiled.
 _WORD_BYTES = 4
-_BATCH = 8
-_DEEPEST_ORDERED = 64
 _MOST_ROWS_TO_A_THREAD = 1 << 16
 
 
 class _Tile(NamedTuple):
-    """`outers` strips of `words` words, each `subtrees` subtrees of `depth` rows high."""
+    """What a block stages at a time: `words` words of each of `outers` outers, `subtrees` subtrees high."""
 
     outers: int
     words: int
     subtrees: int
-    depth: int
+    depth: int  # The rows of the matrix in a subtree.
+    range_per_outer: bool = False  # Stages the outers apart, even if they lie together.
 
 
-def _words(problem: ReduceProblem) -> int:
+def _words_across(problem: ReduceProblem) -> int:
     return ceil_div(problem.geometry.inner * problem.element_size, _WORD_BYTES)
 
 
 def _rows_are_close(problem: ReduceProblem) -> bool:
-    g = problem.geometry
-    return g.inner <= g.reduce_stride <= with_gaps(g.inner) + VECTOR_BYTES // problem.element_size
+    """Returns whether the rows of the matrix may as well be copied as one range, with their gaps."""
+    inner, stride = problem.geometry.inner, problem.geometry.reduce_stride
+    return inner <= stride <= with_gaps(inner) + VECTOR_BYTES // problem.element_size
 
 
-def _schedule(problem: ReduceProblem, tile: _Tile, split: int, threads: int, apart: bool = False) -> Schedule:
-    """With `apart`, each outer is staged as a range of its own even if they lie together."""
-    g, size, recipe, outers = problem.geometry, problem.element_size, problem.recipe, tile.outers
-    width = tile.words * _WORD_BYTES // size
-    columns, rows = min(width, g.inner), min(split, tile.subtrees * tile.depth)
-    outer_bytes, stride = ((rows - 1) * g.reduce_stride + columns) * size, g.outer_stride * size
-    if columns < g.inner or not _rows_are_close(problem):
-        staging = staged_ranges(rows, columns * size, g.reduce_stride * size, threads)
-    elif outers > 1 and (apart or stride > with_gaps(outer_bytes) + VECTOR_BYTES):
-        staging = staged_ranges(outers, outer_bytes, stride, threads)
+def _schedule(problem: ReduceProblem, tile: _Tile, split_length: int, threads: int) -> Schedule:
+    """Lays out shared memory for a tile, and returns its schedule, which may need more than a block has."""
+    geometry, element_bytes, recipe = problem.geometry, problem.element_size, problem.recipe
+    outers, outer_stride_bytes = tile.outers, geometry.outer_stride * element_bytes
+    strip_columns = tile.words * _WORD_BYTES // element_bytes
+    columns, rows = min(strip_columns, geometry.inner), min(split_length, tile.subtrees * tile.depth)
+    outer_bytes = ((rows - 1) * geometry.reduce_stride + columns) * element_bytes
+    if columns < geometry.inner or not _rows_are_close(problem):
+        staging = staged_ranges(
+            rows, columns * element_bytes, geometry.reduce_stride * element_bytes, threads
+        )
+    elif outers > 1 and (tile.range_per_outer or outer_stride_bytes > with_gaps(outer_bytes) + VECTOR_BYTES):
+        staging = staged_ranges(outers, outer_bytes, outer_stride_bytes, threads)
     else:
-        staging = Staging(round_up((outers - 1) * stride + outer_bytes, VECTOR_BYTES) + 2 * VECTOR_BYTES)
-    stages_results = tile.subtrees == 1 and split == g.length and writes_densely(problem)
+        range_bytes = (outers - 1) * outer_stride_bytes + outer_bytes
+        staging = Staging(round_up(range_bytes, VECTOR_BYTES) + 2 * VECTOR_BYTES)
+
+    stages_results = tile.subtrees == 1 and split_length == geometry.length and writes_densely(problem)
     if stages_results:
-        kept_bytes = outers * columns * recipe.result.itemsize + VECTOR_BYTES
+        totals_bytes = outers * columns * recipe.result.itemsize + VECTOR_BYTES
     else:
-        kept_bytes = (outers * columns | 1) * tile.subtrees * accumulator_bytes(recipe)
-    strips = ceil_div(g.inner, width)
-    params = StagedColumnsParams(
-        small_divisor(outers),
-        small_divisor(tile.words),
-        divisor(strips),
-        tile.subtrees,
-        tile.depth,
-        stages_results,
-        staging,
-    )
-    shared_bytes = staging.bytes * (2 if split > rows else 1) + kept_bytes
-    return Schedule(
-        ReduceKernel.STAGED_COLUMNS,
-        (threads,),
-        shared_bytes,
-        split,
-        ceil_div(g.outer, outers) * strips,
-        params,
-    )
+        totals_bytes = (outers * columns | 1) * tile.subtrees * accumulator_bytes(recipe)
+    # A split of several tiles is double-buffered.
+    shared_bytes = staging.bytes * (2 if split_length > rows else 1) + totals_bytes
+    strips = ceil_div(geometry.inner, strip_columns)
+    divisors = small_divisor(outers), small_divisor(tile.words), divisor(strips)
+    params = StagedColumnsParams(*divisors, tile.subtrees, tile.depth, stages_results, staging)
+    groups = ceil_div(geometry.outer, outers) * strips
+    return Schedule(ReduceKernel.STAGED_COLUMNS, (threads,), shared_bytes, split_length, groups, params)
 
 
-def _bank_conflicts(problem: ReduceProblem, p: StagedColumnsParams) -> int:
-    """The most words that the first warp wants from one bank at once."""
-    g, size, pitch = problem.geometry, problem.element_size, p.staging.pitch
-    outers, across = p.outers_per_block.value, p.words_per_strip.value
-    outer_pitch = pitch if pitch and outers > 1 else g.outer_stride * size
-    row_pitch = pitch if pitch and outers == 1 else g.reduce_stride * size
+def _bank_conflicts(problem: ReduceProblem, params: StagedColumnsParams) -> int:
+    """Returns the most words that the block's first warp reads from one bank of shared memory at once."""
+    geometry, pitch = problem.geometry, params.staging.pitch
+    outers, across = params.outers_per_block.value, params.words_per_strip.value
+    outer_pitch = pitch if pitch and outers > 1 else geometry.outer_stride * problem.element_size
+    row_pitch = pitch if pitch and outers == 1 else geometry.reduce_stride * problem.element_size
     words = set()
-    for slot in range(min(WARP, outers * p.subtrees_per_tile * across)):
-        line, x = divmod(slot, across)
-        y, outer = divmod(line, outers)
-        words.add((outer * outer_pitch + y * p.subtree_length * row_pitch) // _WORD_BYTES + x)
+    for slot in range(min(WARP, outers * params.subtrees_per_tile * across)):
+        line, word = divmod(slot, across)
+        subtree, outer = divmod(line, outers)
+        words.add((outer * outer_pitch + subtree * params.subtree_length * row_pitch) // _WORD_BYTES + word)
     return max(Counter(word % WARP for word in words).values())
 
 
-def in_one_tile(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule | None:
-    """None if the columns are too long, or would leave threads idle."""
-    g, size, recipe, words = problem.geometry, problem.element_size, problem.recipe, _words(problem)
+def _in_one_tile(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule | None:
+    """Stages whole columns at once. Returns None if they are too long, or would leave threads idle."""
+    geometry, recipe, words = problem.geometry, problem.recipe, _words_across(problem)
+    length = geometry.length
+    # The shared memory that one word of columns takes, and one whole outer, each with its results.
     result_bytes = recipe.result.itemsize if writes_densely(problem) else accumulator_bytes(recipe)
-    word_bytes = g.length * _WORD_BYTES + _WORD_BYTES // size * result_bytes
-    outer_bytes = g.length * g.reduce_stride * size + g.inner * result_bytes
-    outers, across, threads = 1, words, tuning.SMALL_BLOCK
+    word_bytes = length * _WORD_BYTES + _WORD_BYTES // problem.element_size * result_bytes
+    outer_bytes = length * geometry.reduce_stride * problem.element_size + geometry.inner * result_bytes
+    outers, across, threads = 1, words, tuning.SMALL_BLOCK_THREADS
     if _rows_are_close(problem) and outer_bytes <= tuning.WHOLE_OUTER_BYTES:
-        outers = max(1, min(g.outer, round(tuning.TILE_BYTES / outer_bytes)))
-        many_blocks = g.outer // outers > tuning.TINY_BLOCK_WAVES * enough_blocks(gpu)
+        outers = max(1, min(geometry.outer, round(tuning.TILE_BYTES / outer_bytes)))
+        many_blocks = geometry.outer // outers > tuning.TINY_BLOCK_WAVES * enough_blocks(gpu)
         if many_blocks and outer_bytes <= tuning.TILE_BYTES and outers * words >= threads:
-            threads = tuning.TINY_BLOCK
+            threads = tuning.TINY_BLOCK_THREADS
     elif word_bytes * threads <= 2 * tuning.TILE_BYTES:
         rounds = min(tuning.STRIP_ROUNDS, previous_power_of_two(tuning.STRIP_BYTES // (word_bytes * threads)))
         widest = rounds * threads - VECTOR_BYTES // _WORD_BYTES  # A misaligned strip spans one more vector.
-        across = ceil_div(words, ceil_div(words, widest))
+        across = even_share(words, widest)
         if across < WARP:
             return None
     else:
         return None
 
     # Threads go down the columns only where too few would be busy across them.
-    down = max(1, min(threads // (outers * across), g.length // tuning.ROWS_PER_THREAD))
-    depth = ceil_div(g.length, down)
+    down = max(1, min(threads // (outers * across), length // tuning.ROWS_PER_THREAD))
+    least_depth = ceil_div(length, down)
     if recipe.ordered:
-        depth = min(_DEEPEST_ORDERED, max(_BATCH, next_power_of_two(depth)))
-        if g.length > 2 * depth:  # Subtrees a power of two apart would share banks.
+        least_depth = min(BATCH_ROWS * MOST_ORDERED_BATCHES, max(BATCH_ROWS, next_power_of_two(least_depth)))
+        if length > 2 * least_depth:  # Subtrees that lie a power of two apart would share banks.
             return None
 
-    def with_depth(depth: int, apart: bool) -> Schedule:
-        tile = _Tile(outers, across, ceil_div(g.length, depth), depth)
-        slots = outers * across * tile.subtrees
-        evenly = round_up(ceil_div(slots, max(1, round(slots / threads))), WARP)
-        return _schedule(problem, tile, g.length, evenly, apart)
-
-    depths = range(depth, depth + (tuning.DEPTHS_TRIED if down > 1 and not recipe.ordered else 1))
-    tried = (
-        with_depth(each, apart) for apart in ((False, True) if outers > 1 else (False,)) for each in depths
-    )
-    fitting = (each for each in tried if each.shared_bytes <= MAX_SHARED_BYTES)
+    # Of a few depths and ways to stage, take the first that has harmless bank conflicts, or else the fewest.
+    depths = range(least_depth, least_depth + (tuning.DEPTHS_TRIED if down > 1 and not recipe.ordered else 1))
+    candidates = []
+    for range_per_outer in (False, True) if outers > 1 else (False,):
+        for depth in depths:
+            tile = _Tile(outers, across, ceil_div(length, depth), depth, range_per_outer)
+            slots = outers * across * tile.subtrees
+            even_threads = round_up(ceil_div(slots, max(1, round(slots / threads))), WARP)
+            candidates.append(_schedule(problem, tile, length, even_threads))
     return min(
-        fitting,
-        key=lambda each: max(tuning.HARMLESS_CONFLICTS, _bank_conflicts(problem, each.params)),
+        (candidate for candidate in candidates if candidate.shared_bytes <= MAX_SHARED_BYTES),
+        key=lambda candidate: max(tuning.HARMLESS_CONFLICTS, _bank_conflicts(problem, candidate.params)),
         default=None,
     )
 
 
-def in_many_tiles(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule | None:
-    """For a reduction with no order to keep. None if there would be too few blocks, or too little in each."""
-    g, words, multiprocessors = problem.geometry, _words(problem), gpu.multiprocessors
-    # The widest strips that fill the GPU whole, or else in splits.
-    widths = [(each, False) for each in tuning.STRIP_WORDS] + [
-        (each, True) for each in tuning.SPLIT_STRIP_WORDS
-    ]
-    for widest, is_split in widths:
-        strips = g.outer * ceil_div(words, widest)
-        one_wave = tuning.SPLITS_PER_MULTIPROCESSOR * multiprocessors // strips
-        splits = min(one_wave, g.length // shortest_split(problem)) if is_split else 1
+def _in_many_tiles(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule | None:
+    """Streams long columns through two tiles, which needs a recipe with no order to keep.
+
+    Returns None if there would be too few blocks, or too little work in each.
+    """
+    geometry, words, multiprocessors = problem.geometry, _words_across(problem), gpu.multiprocessors
+    for widest, is_split in tuning.STRIP_WORDS:
+        strips = geometry.outer * ceil_div(words, widest)
+        splits_in_one_wave = tuning.SPLITS_PER_MULTIPROCESSOR * multiprocessors // strips
+        splits = min(splits_in_one_wave, geometry.length // shortest_split(problem)) if is_split else 1
         if strips * splits >= tuning.STRIPS_PER_MULTIPROCESSOR * multiprocessors:
             break
     else:
         return None
-    across = ceil_div(words, ceil_div(words, widest))
-    down = max(1, tuning.SMALL_BLOCK // across)
-    few = strips * splits < tuning.FEW_BLOCKS_PER_MULTIPROCESSOR * multiprocessors
-    tile_bytes = tuning.DEEP_TILE_BYTES if few else tuning.PIPELINED_TILE_BYTES
-    rows = max(2 * _BATCH, tile_bytes // (across * _WORD_BYTES + VECTOR_BYTES))
-    rows = min(rows, g.length // splits // 2)  # Double buffering needs two tiles.
-    depth = rows // down // _BATCH * _BATCH
+    across = even_share(words, widest)
+    down = max(1, tuning.SMALL_BLOCK_THREADS // across)
+    few_blocks = strips * splits < tuning.FEW_BLOCKS_PER_MULTIPROCESSOR * multiprocessors
+    tile_bytes = tuning.DEEP_TILE_BYTES if few_blocks else tuning.PIPELINED_TILE_BYTES
+    tile_rows = max(2 * BATCH_ROWS, tile_bytes // (across * _WORD_BYTES + VECTOR_BYTES))
+    tile_rows = min(tile_rows, geometry.length // splits // 2)  # Double buffering needs two tiles.
+    depth = tile_rows // down // BATCH_ROWS * BATCH_ROWS
     if depth == 0 or across < tuning.NARROWEST_STRIP_WORDS:
         return None
-    split = min(ceil_div(g.length, splits), down * _MOST_ROWS_TO_A_THREAD // 2)
-    found = _schedule(problem, _Tile(1, across, down, depth), split, round_up(across * down, WARP))
-    return found if found.shared_bytes <= MAX_SHARED_BYTES else None
+    split_length = min(ceil_div(geometry.length, splits), down * _MOST_ROWS_TO_A_THREAD // 2)
+    schedule = _schedule(problem, _Tile(1, across, down, depth), split_length, round_up(across * down, WARP))
+    return schedule if schedule.shared_bytes <= MAX_SHARED_BYTES else None
+
+
+def staged_columns(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule | None:
+    """Schedules the columns, if staging them is faster than both `narrow_columns` and `columns`."""
+    geometry, recipe, element_bytes = problem.geometry, problem.recipe, problem.element_size
+    is_small = problem.input_bytes < tuning.STAGED_BYTES_PER_MULTIPROCESSOR * gpu.multiprocessors
+    if element_bytes > 2 or geometry.inner_stride != 1 or geometry.inner == 1 or is_small:
+        return None
+    length, loads = geometry.length, loads_for(problem)
+    is_short = length <= SHORT_COLUMN
+    if loads is Loads.ALIGNED:
+        # Aligned vectors lose only if a thread's results are many vectors, or its loads are scattered.
+        many_vectors = recipe.result == torch.int64 and (
+            is_short or (element_bytes == 1 and recipe.arithmetic)
+        )
+        one_sector = geometry.inner * element_bytes <= tuning.SCATTERED_ROW_BYTES
+        is_scattered = one_sector and SHORT_COLUMN < length <= tuning.SCATTERED_LENGTH
+        return _in_one_tile(problem, gpu) if many_vectors or is_scattered else None
+    if is_narrow(problem):
+        # `narrow_columns` is faster where all its subtrees are full and carry no index.
+        return _in_one_tile(problem, gpu) if recipe.indexed or length % NARROW_DEPTH else None
+    few_batches = is_short or (element_bytes == 2 and length <= tuning.ONE_BATCH_LENGTH)
+    if loads is Loads.SHIFTED and geometry.outer == 1 and few_batches and recipe.finish is Finish.NONE:
+        return None
+    if element_bytes == 2 or recipe.indexed:
+        return _in_one_tile(problem, gpu)
+    return _in_one_tile(problem, gpu) or _in_many_tiles(problem, gpu)

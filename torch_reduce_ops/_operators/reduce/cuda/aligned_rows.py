@@ -1,0 +1,100 @@
+"""The families for contiguous rows that start and end at multiples of 16 bytes.
+
+Each function is a `Family` (schedule.py), and schedules the kernel in the header of its name in
+csrc/cuda/reduce/.
+"""
+
+from __future__ import annotations
+
+from torch_reduce_ops._backends.gpu import MAX_THREADS, WARP, DeviceInfo, accumulator_bytes
+from torch_reduce_ops._core.geometry import VECTOR_BYTES, ceil_div, next_power_of_two, previous_power_of_two
+from torch_reduce_ops._core.recipe import CHUNK
+
+from ..problem import ReduceProblem
+from . import tuning
+from .params import FewRowsParams, ReduceKernel
+from .schedule import Schedule, enough_blocks, even_share, split_to_fill
+
+# These must match the kernels as they are compiled, and CUDA's limits.
+_SHORT_ROWS_PER_GROUP = 4
+_FEW_ROWS_BYTES_PER_WARP = 2 * WARP * VECTOR_BYTES
+_LONG_ROWS_VECTORS_PER_LANE = 4
+_CLUSTER_TILE_BYTES = 4096
+_MOST_CLUSTER_BLOCKS = 8
+_MOST_WARPS = 32
+_MOST_BLOCK_Z = 64
+
+
+def short_rows(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule | None:
+    """Gives each vector of a row a lane, if a row has only a few."""
+    geometry = problem.geometry
+    row_bytes = geometry.length * problem.element_size
+    if row_bytes > (tuning.INDEXED_SHORT_ROW_BYTES if problem.recipe.indexed else tuning.SHORT_ROW_BYTES):
+        return None
+    lanes = next_power_of_two(row_bytes // VECTOR_BYTES)
+    block = lanes, WARP // lanes, MAX_THREADS // WARP
+    groups = ceil_div(geometry.rows, MAX_THREADS // lanes * _SHORT_ROWS_PER_GROUP)
+    return Schedule(ReduceKernel.SHORT_ROWS, block, 0, geometry.length, groups)
+
+
+def few_rows(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule | None:
+    """Gives each row a block that loads it in one round, if all those blocks can run at once."""
+    geometry = problem.geometry
+    warps = ceil_div(geometry.length * problem.element_size, _FEW_ROWS_BYTES_PER_WARP)
+    all_threads = geometry.rows * max(warps * WARP, tuning.SMALL_BLOCK_THREADS)
+    in_one_wave = all_threads <= tuning.ONE_WAVE_THREADS * gpu.multiprocessors
+    if not (in_one_wave and geometry.outer == 1 and geometry.has_dense_results and warps <= _MOST_WARPS):
+        return None
+    params = FewRowsParams(geometry.length, geometry.inner_stride * problem.element_size, problem.recipe)
+    return Schedule(ReduceKernel.FEW_ROWS, (warps * WARP,), 0, geometry.length, geometry.rows, params)
+
+
+def cluster_rows(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule | None:
+    """Gives each row a cluster, with a warp for each tile, if the rows are long and few."""
+    rows, length = problem.geometry.rows, problem.geometry.length
+    row_bytes = length * problem.element_size
+    one_block_will_do = rows >= enough_blocks(gpu) and row_bytes <= tuning.WHOLE_ROW_BYTES
+    if gpu.cluster_blocks < 2 or row_bytes <= tuning.CLUSTER_ROW_BYTES or one_block_will_do:
+        return None
+    tiles = ceil_div(row_bytes, _CLUSTER_TILE_BYTES)
+    to_fill_gpu = previous_power_of_two(
+        tuning.CLUSTER_BLOCKS_PER_MULTIPROCESSOR * gpu.multiprocessors // rows
+    )
+    to_cover_row = next_power_of_two(ceil_div(tiles, tuning.CLUSTER_WARPS))
+    blocks = min(_MOST_CLUSTER_BLOCKS, gpu.cluster_blocks, max(2, to_fill_gpu, to_cover_row))
+    if tiles > blocks * _MOST_WARPS // 2:
+        # So large a block needs a multiprocessor to itself, and not all of those can join a cluster.
+        blocks = min(blocks, int(gpu.multiprocessors * tuning.CLUSTERED_SHARE) // rows)
+    if tiles > blocks * _MOST_WARPS:
+        return None
+    block = (ceil_div(tiles, blocks) * WARP,)
+    shared_bytes = 2 * tiles * accumulator_bytes(problem.recipe)
+    return Schedule(ReduceKernel.CLUSTER_ROWS, block, shared_bytes, length, rows, cluster_blocks=blocks)
+
+
+def long_rows(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule:
+    """Gives each row, or each split of a long one, to groups of lanes that take its tiles in turn."""
+    recipe, element_bytes = problem.recipe, problem.element_size
+    rows, split_length = problem.geometry.rows, problem.geometry.length
+    many_rows = rows >= enough_blocks(gpu)
+    if split_length * element_bytes > (tuning.WHOLE_ROW_BYTES if many_rows else tuning.UNSPLIT_BYTES):
+        longest = min(CHUNK if recipe.ordered else split_length, tuning.SPLIT_BYTES // element_bytes)
+        split_length = split_to_fill(problem, gpu, longest)
+    vectors = ceil_div(split_length * element_bytes, VECTOR_BYTES)
+    lanes = min(WARP, next_power_of_two(ceil_div(vectors, _LONG_ROWS_VECTORS_PER_LANE)))
+    tiles = ceil_div(vectors, lanes * _LONG_ROWS_VECTORS_PER_LANE)
+    threads = tuning.INDEXED_ROW_THREADS if recipe.indexed and many_rows else MAX_THREADS
+    # A split takes as few rounds as the block's warps allow, and no more groups than fill those rounds.
+    lane_groups = even_share(tiles, threads // WARP)
+    tasks = min(_MOST_BLOCK_Z, max(1, threads // (lanes * lane_groups)))
+    shared_bytes = tasks * (tiles if recipe.ordered else lane_groups) * accumulator_bytes(recipe)
+    block = lanes, lane_groups, tasks
+    return Schedule(
+        ReduceKernel.LONG_ROWS,
+        block,
+        shared_bytes,
+        split_length,
+        rows,
+        tasks_per_block=tasks,
+        rows_first=False,
+    )

@@ -1,0 +1,148 @@
+"""The families for rows along the fastest dim that are not aligned to 16 bytes, or that lie in several runs.
+
+Each public function is a `Family` (schedule.py), and schedules the kernel in the header of its name in
+csrc/cuda/reduce/. Two of them cut rows into slices: 32 bytes, counted from the row's start, that one thread
+reduces.
+"""
+
+from __future__ import annotations
+
+from torch_reduce_ops._backends.cuda.launch import small_divisor
+from torch_reduce_ops._backends.gpu import (
+    MAX_SHARED_BYTES,
+    MAX_THREADS,
+    WARP,
+    DeviceInfo,
+    accumulator_bytes,
+    divisor,
+)
+from torch_reduce_ops._core.geometry import (
+    VECTOR_BYTES,
+    ceil_div,
+    next_power_of_two,
+    previous_power_of_two,
+    round_up,
+)
+from torch_reduce_ops._core.recipe import CHUNK
+
+from ..problem import ReduceProblem
+from ..splits import shortest_split
+from . import tuning
+from .params import ReduceKernel, ShiftedRowsParams, Slices, StagedRunsParams, TinyRowsParams
+from .schedule import Schedule, enough_blocks, even_share, split_to_fill, staged_ranges, with_gaps
+
+# These must match the kernels as they are compiled.
+_LONGEST_TINY_ROW_BYTES = 64
+_SLICE_BYTES = 32
+_SLICES_IN_FLIGHT = 2
+_MOST_SUBTREES = 256  # Of one row, that a block finishes in shared memory.
+
+
+def tiny_rows(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule | None:
+    """Gives each thread whole rows from shared memory, if they are tiny and closely packed."""
+    geometry = problem.geometry
+    row_bytes = geometry.length * problem.element_size
+    stride_bytes = geometry.inner_stride * problem.element_size
+    is_tiny = geometry.runs == geometry.outer == 1 and max(row_bytes, stride_bytes) <= _LONGEST_TINY_ROW_BYTES
+    # Rows that lie a multiple of 32 bytes apart would share a few banks of shared memory.
+    if not is_tiny or stride_bytes % 32 == 0:
+        return None
+    rows_per_thread = min(
+        ceil_div(tuning.TINY_TILE_BYTES, stride_bytes * MAX_THREADS),
+        geometry.rows // (MAX_THREADS * tuning.TINY_BLOCKS_PER_MULTIPROCESSOR * gpu.multiprocessors),
+    )
+    rows = MAX_THREADS * max(rows_per_thread, 1)
+    # A thread reads whole words from its row's start, perhaps far past its end.
+    shared_bytes = rows * stride_bytes + _LONGEST_TINY_ROW_BYTES + 2 * VECTOR_BYTES
+    groups, params = ceil_div(geometry.rows, rows), TinyRowsParams(rows)
+    return Schedule(ReduceKernel.TINY_ROWS, (MAX_THREADS,), shared_bytes, geometry.length, groups, params)
+
+
+def _count_slices(split_bytes: int) -> tuple[int, int]:
+    """Returns the slices in a subtree, and those in a split once it is rounded up to whole subtrees."""
+    slices = ceil_div(split_bytes, _SLICE_BYTES)
+    per_subtree = next_power_of_two(ceil_div(slices, _MOST_SUBTREES))
+    return per_subtree, round_up(slices, per_subtree)
+
+
+def staged_runs(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule | None:
+    """Stages ordered rows in shared memory, if many slices cross between runs and a block's part fits."""
+    geometry, element_bytes = problem.geometry, problem.element_size
+    run_length, run_bytes = geometry.run_length, geometry.run_length * element_bytes
+    slices_cross = run_bytes % _SLICE_BYTES != 0 and run_bytes <= tuning.STAGED_RUN_BYTES
+    if not (geometry.runs > 1 and slices_cross and problem.recipe.ordered and geometry.outer == 1):
+        return None
+    is_small = problem.input_bytes < enough_blocks(gpu) * tuning.RUN_SMALL_INPUT_BYTES
+    tile_bytes = tuning.RUN_TILE_BYTES // 2 if is_small else tuning.RUN_TILE_BYTES
+
+    # A block takes several rows only if the same run of each makes one longer range.
+    rows_are_close = geometry.inner_stride <= with_gaps(run_length)
+    rows = max(1, geometry.rows // tuning.RUN_FEWEST_BLOCKS) if rows_are_close else 1
+    if geometry.length <= CHUNK:
+        rows = max(1, min(rows, tile_bytes // ((geometry.runs + 1) * run_bytes)))
+        split_length = geometry.length
+    else:
+        most_rows = min(tuning.RUN_ROWS_PER_SPLIT, tuning.STAGED_RUN_BYTES // run_bytes)
+        rows = previous_power_of_two(min(rows, most_rows))
+        split_length = max(shortest_split(problem), tile_bytes // rows // element_bytes)
+
+    per_subtree, per_row = _count_slices(split_length * element_bytes)
+    most_threads = tuning.SMALL_BLOCK_THREADS if element_bytes == 2 else MAX_THREADS
+    threads = min(most_threads, round_up(rows * per_row, WARP))
+    # A split may start at a run's last element, and its spare slices are read too.
+    runs = ceil_div(per_row * _SLICE_BYTES // element_bytes - 1, run_length) + 1
+    range_bytes = (rows - 1) * geometry.inner_stride * element_bytes + run_bytes
+    staging = staged_ranges(runs, range_bytes, geometry.run_stride * element_bytes, threads)
+    shared_bytes = staging.bytes + rows * per_row // per_subtree * accumulator_bytes(problem.recipe)
+    worth_a_block = rows * split_length * element_bytes >= tile_bytes * tuning.RUN_LEAST_FILL
+    if not worth_a_block or shared_bytes > MAX_SHARED_BYTES * tuning.RUN_SHARED_SHARE:
+        return None
+    slices = Slices(rows, small_divisor(per_row), per_subtree)
+    params = StagedRunsParams(slices, divisor(run_length), small_divisor(run_length), staging)
+    groups = ceil_div(geometry.rows, rows)
+    return Schedule(ReduceKernel.STAGED_RUNS, (threads,), shared_bytes, split_length, groups, params)
+
+
+def shifted_rows(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule:
+    """Gives a block one split of several rows, whose slices its threads take in turn."""
+    geometry, recipe, element_bytes = problem.geometry, problem.recipe, problem.element_size
+    slice_length, in_runs = _SLICE_BYTES // element_bytes, geometry.runs > 1
+    # Where neither order nor index matters, each run is padded to whole slices.
+    pads_runs = in_runs and not recipe.ordered and not recipe.indexed
+    padded_run = round_up(geometry.run_length, slice_length) if pads_runs else geometry.run_length
+    split_length = geometry.runs * padded_run
+    if split_length > (CHUNK if recipe.ordered else tuning.UNSPLIT_BYTES // element_bytes):
+        longest = tuning.SHIFTED_SPLIT_BYTES // element_bytes
+        split_length = split_to_fill(problem, gpu, min(longest, CHUNK) if recipe.ordered else longest)
+        split_length = max(split_length, shortest_split(problem))
+    per_subtree, per_row = _count_slices(split_length * element_bytes)
+    most_threads = MAX_THREADS if split_length >= geometry.length else tuning.SMALL_BLOCK_THREADS
+
+    def threads_for(rows: int) -> int:
+        """Returns the fewest threads that take this many rows in the fewest rounds."""
+        return round_up(even_share(ceil_div(rows * per_row, _SLICES_IN_FLIGHT), most_threads), WARP)
+
+    def keeps_lanes_busy(rows: int) -> bool:
+        slots = round_up(rows * per_row, threads_for(rows) * _SLICES_IN_FLIGHT)
+        return rows * per_row / slots >= tuning.BUSY_SHARE
+
+    # A block takes the fewest rows that are worth its start, and that leave few lanes idle.
+    fewest_rows = min(geometry.rows, max(1, tuning.SHIFTED_TILE_BYTES // _SLICE_BYTES // per_row))
+    most_slices = tuning.SHIFTED_ROUNDS * MAX_THREADS * _SLICES_IN_FLIGHT
+    most_rows = min(geometry.rows // enough_blocks(gpu), most_slices // per_row)
+    rows = next(filter(keeps_lanes_busy, range(fewest_rows, most_rows + 1)), fewest_rows)
+
+    # The mask has a set bit for each valid bit of the last slice, and is packed as 64-bit words.
+    tail_bytes = (geometry.run_length if pads_runs else geometry.length) % slice_length * element_bytes
+    tail_mask = tuple(((1 << 8 * tail_bytes) - 1) >> bit for bit in range(0, 8 * _SLICE_BYTES, 64))
+    slices = Slices(rows, small_divisor(per_row), per_subtree)
+    return Schedule(
+        kernel=ReduceKernel.ROWS_IN_RUNS if in_runs else ReduceKernel.SHIFTED_ROWS,
+        block=(threads_for(rows),),
+        shared_bytes=rows * per_row // per_subtree * accumulator_bytes(recipe),
+        split_length=split_length,
+        groups=ceil_div(geometry.rows, rows),
+        params=ShiftedRowsParams(slices, divisor(padded_run), tail_mask),
+        rows_first=in_runs,
+        padding=geometry.runs * padded_run - geometry.length,
+    )
