@@ -161,8 +161,7 @@ class Segments {
       strip = {gathered, count, 1};
     }
     if (!loops_.ordered) return loops_.reduce_strip(strip, scratch);
-    // Groups of four take one pass. The rest is one more leaf, whose own tree is over at most
-    // three.
+    // Runs of four take one pass. The last one to three values make one more leaf.
     const int64_t fours = count / 4, rest = count % 4;
     char* const last_leaf = from + fours * total_bytes_;
     loops_.lift_fours({strip.first, fours, 4 * strip.stride}, strip.stride, from);
@@ -202,12 +201,12 @@ class Segments {
   const Allocation<char> chunk_totals_;
 };
 
+// Bad offsets are refused before anything is written. So is a bad index, after which the sort has
+// set the last offset to -1.
 const char* run_segments(const GroupParams& params, void* const* buffers, void*) {
-  const auto *const first = static_cast<const int64_t*>(buffers[1]), *const last =
-                                                                         first + params.groups;
-  if (*first < 0 || *last > params.lines.length || !std::is_sorted(first, last + 1)) {
-    return "offsets decrease, or leave the input";
-  }
+  const auto* const offsets = static_cast<const int64_t*>(buffers[1]);
+  const bool in_range = offsets[0] >= 0 && offsets[params.groups] <= params.lines.length;
+  if (!in_range || !std::is_sorted(offsets, offsets + params.groups + 1)) return "bad offsets";
   return params.has_results() ? Segments(params, buffers).run() : nullptr;
 }
 

@@ -7,27 +7,18 @@
 namespace redux::cpu {
 namespace {
 
-template <class Acc>
-void fold(const FoldParams& params, const Loops& loops, const Acc* totals, void* out) {
-  const bool multiplies = params.recipe.combine == Combine::kMultiply;
-  for (int64_t row = 0; row < params.rows; ++row, totals += params.chunks) {
-    Acc total = totals[0];
-    for (int64_t chunk = 1; chunk < params.chunks; ++chunk) {
-      total = multiplies ? total * totals[chunk] : total + totals[chunk];
-    }
-    loops.store(reinterpret_cast<const char*>(&total), 1, out, row, 1, &params.recipe,
-                params.length);
-  }
-}
-
 // The buffers are the chunks' totals and the result.
 const char* run_fold(const FoldParams& params, void* const* buffers, void*) {
   const Loops loops = find_loops(params.recipe);
   if (!loops.ordered) return kOutOfDate;
-  if (loops.acc_size == sizeof(double)) {
-    fold(params, loops, static_cast<const double*>(buffers[0]), buffers[1]);
-  } else {
-    fold(params, loops, static_cast<const float*>(buffers[0]), buffers[1]);
+  const char* chunk_totals = static_cast<const char*>(buffers[0]);
+  for (int64_t row = 0; row < params.rows; ++row, chunk_totals += params.chunks * loops.acc_size) {
+    alignas(double) char total[sizeof(double)];
+    std::memcpy(total, chunk_totals, loops.acc_size);
+    for (int64_t chunk = 1; chunk < params.chunks; ++chunk) {
+      loops.merge(chunk_totals + chunk * loops.acc_size, 1, total);
+    }
+    loops.store(total, 1, buffers[1], row, 1, &params.recipe, params.length);
   }
   return nullptr;
 }

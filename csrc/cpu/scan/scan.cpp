@@ -113,66 +113,47 @@ REDUX_INLINE void scan_across(Acc* row, int64_t position, int64_t width, Acc* st
   }
 }
 
-// Scans each band: a row at a time if rows are wide, and otherwise one line in long runs.
-template <class Acc>
-const char* scan_lines(const ScanParams& params, const Loops& loops, const char* input, void* out) {
-  const Lines& lines = params.lines;
-  const bool wide = params.wide;
-  const Bands bands(lines, wide ? kWidestBand : 1);
-  const int64_t stack_size = (kLevels + 1) * (wide ? padded(bands.width) : 1);
-  const auto scan = wide ? widest<scan_across<Acc>>() : widest<scan_along<Acc>>();
-  const auto work = [&](int64_t begin, int64_t end, Acc* values) {
-    Acc* const stack = values + kLiftedAtOnce;
-    char* const accs = reinterpret_cast<char*>(values);
-    for (int64_t index = begin; index < end; ++index) {
-      const Band band = bands[index];
-      std::fill_n(stack, stack_size, Acc(0));
-      for (int64_t position = 0; position < lines.length; position += wide ? 1 : kLiftedAtOnce) {
-        const int64_t count = wide ? band.width : std::min(kLiftedAtOnce, lines.length - position);
-        const int64_t offset = band.input_offset(lines) + position * lines.stride;
-        const int64_t out_offset = band.out_offset(lines, lines.length) + position * lines.inner;
-        loops.lift({input + offset * loops.element_size, count, wide ? 1 : lines.stride}, accs);
-        std::fill(values + count, values + padded(count), Acc(0));
-        scan(values, position, count, stack);
-        loops.store(accs, count, out, out_offset, wide ? 1 : lines.inner, &params.recipe, 0);
-      }
-    }
-  };
-  return with_room<Acc>(bands.count, lines.length * bands.width, kLiftedAtOnce + stack_size, work);
+// Returns the same lines, with the roles of `outer` and `inner` exchanged.
+Lines transposed(const Lines& lines) {
+  return {lines.inner,        lines.length, lines.outer,
+          lines.inner_stride, lines.stride, lines.outer_stride};
 }
 
-// Scans lines that are shorter than a block. Those of neighbouring `outer` are taken side by side,
-// as if they formed wide rows.
-template <class Acc>
-const char* scan_short_lines(const ScanParams& params, const Loops& loops, const char* input,
-                             void* out) {
-  const Lines& lines = params.lines;
-  const auto scan = widest<scan_across<Acc>>();
-  const auto work = [&](int64_t begin, int64_t end, Acc* values) {
-    char* const accs = reinterpret_cast<char*>(values);
-    for (int64_t index = begin; index < end; ++index) {
-      const Band first{index / lines.inner * kWidestBand, index % lines.inner, 1};
-      const int64_t count = std::min(kWidestBand, lines.outer - first.outer);
-      std::fill_n(values, kWidestBand + (kLevels + 1) * padded(count), Acc(0));
-      for (int64_t position = 0; position < lines.length; ++position) {
-        const int64_t offset = first.input_offset(lines) + position * lines.stride;
-        const int64_t out_offset = first.out_offset(lines, lines.length) + position * lines.inner;
-        loops.lift({input + offset * loops.element_size, count, lines.outer_stride}, accs);
-        scan(values, position, count, values + kWidestBand);
-        loops.store(accs, count, out, out_offset, lines.length * lines.inner, &params.recipe, 0);
-      }
-    }
-  };
-  return with_room<Acc>(ceil_div(lines.outer, kWidestBand) * lines.inner,
-                        kWidestBand * lines.length, (kLevels + 2) * kWidestBand, work);
-}
-
+// Scans a band of lines a row at a time if rows are wide, and otherwise one line in long runs.
+// Lines that are shorter than a block are transposed, so that they form wide rows too.
 template <class Acc>
 const char* scan_all(const ScanParams& params, const Loops& loops, void* const* buffers) {
-  const bool is_short =
-      !params.wide && params.lines.length < kBlock && params.lines.outer >= params.lines.length;
-  const auto scan = is_short ? scan_short_lines<Acc> : scan_lines<Acc>;
-  return scan(params, loops, static_cast<const char*>(buffers[0]), buffers[1]);
+  const int64_t outer = params.lines.outer, length = params.lines.length,
+                inner = params.lines.inner;
+  const Lines contiguous{outer, length, inner, length * inner, inner, 1};
+  const bool is_short = !params.wide && length < kBlock && outer >= length;
+  const Lines in = is_short ? transposed(params.lines) : params.lines;
+  const Lines out = is_short ? transposed(contiguous) : contiguous;
+  const bool by_rows = params.wide || is_short;
+  const Bands bands(in, by_rows ? kWidestBand : 1);
+  const int64_t stack_size = (kLevels + 1) * (by_rows ? padded(bands.width) : 1);
+  const auto scan = by_rows ? widest<scan_across<Acc>>() : widest<scan_along<Acc>>();
+  const auto work = [&](int64_t begin, int64_t end, Acc* values) {
+    const char* const input = static_cast<const char*>(buffers[0]);
+    Acc* const stack = values + kLiftedAtOnce;
+    char* const accs = reinterpret_cast<char*>(values);
+    for (int64_t task = begin; task < end; ++task) {
+      // Consecutive tasks are neighbours in memory, whether the lines are transposed or not.
+      const Band band = bands[is_short ? task % in.outer * bands.per_row + task / in.outer : task];
+      std::fill_n(stack, stack_size, Acc(0));
+      for (int64_t position = 0; position < in.length; position += by_rows ? 1 : kLiftedAtOnce) {
+        const int64_t count = by_rows ? band.width : std::min(kLiftedAtOnce, in.length - position);
+        const char* const first =
+            input + (band.input_offset(in) + position * in.stride) * loops.element_size;
+        loops.lift({first, count, by_rows ? in.inner_stride : in.stride}, accs);
+        std::fill(values + count, values + padded(count), Acc(0));
+        scan(values, position, count, stack);
+        loops.store(accs, count, buffers[1], band.input_offset(out) + position * out.stride,
+                    by_rows ? out.inner_stride : out.stride, &params.recipe, 0);
+      }
+    }
+  };
+  return with_room<Acc>(bands.count, length * bands.width, kLiftedAtOnce + stack_size, work);
 }
 
 // The buffers are the input and the result.

@@ -42,7 +42,13 @@ def test_long_lines(target, shape, dim):
 
 
 def test_many_lines(kernel_target):
-    for shape, dim in [((70000, 3), 1), ((3, 70000), 0), ((300, 8200), 1), ((70 * 8192,), 0)]:
+    for shape, dim in [
+        ((70000, 3), 1),
+        ((700, 5, 3), 1),
+        ((3, 70000), 0),
+        ((300, 8200), 1),
+        ((70 * 8192,), 0),
+    ]:
         kernel_target.check("cumsum", sample("sum", torch.bfloat16, shape).to(kernel_target.device), dim)
 
 

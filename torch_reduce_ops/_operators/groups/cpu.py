@@ -13,6 +13,7 @@ from torch_reduce_ops._core.program import Program, ProgramBuilder
 from torch_reduce_ops._core.recipe import Lift, Recipe
 
 from .problem import GroupProblem
+from .sort import offsets_and_order
 
 # If groups have so many elements on average, an open tree for each takes less memory than a sort.
 _SHORTEST_STREAMED_GROUP_ELEMENTS = 8
@@ -29,26 +30,19 @@ class GroupParams(NamedTuple):
 def plan(problem: GroupProblem) -> Program:
     recipe, lines, index = problem.recipe, problem.lines, problem.index
     params = GroupParams(recipe, lines, problem.groups, lines.wide)
-    if index is None:
-        return Program.of_one_step(
-            "segments", cpu_launch("segments", params), "input", "offsets", None, "out"
-        )
-
     builder = ProgramBuilder(problem.device)
-    if index.dtype != torch.int64 or not index.dense_in([0]):
-        plain_index = builder.temporary(index.shape, torch.int64)
-        builder.copy(plain_index, index)
-        index = plain_index
 
     # Single values need no sort if each group can keep a running state. Only `segments` has the 2-norm's
     # special case for a group of one element.
     has_few_trees = not recipe.ordered or problem.groups * _SHORTEST_STREAMED_GROUP_ELEMENTS <= lines.length
-    if has_few_trees and not lines.wide and recipe.lift is not Lift.SQUARE:
-        builder.add_step(cpu_launch("streams", params), "input", index, "out")
+    if index is not None and has_few_trees and not lines.wide and recipe.lift is not Lift.SQUARE:
+        plain_index = index
+        if index.dtype != torch.int64 or not index.dense_in([0]):
+            plain_index = builder.temporary(index.shape, torch.int64)
+            builder.copy(plain_index, index)
+        builder.add_step(cpu_launch("streams", params), "input", plain_index, "out")
         return builder.build("streams")
 
-    offsets = builder.temporary([problem.groups + 1], torch.int64)
-    order = builder.temporary([lines.length], torch.int64)
-    builder.add_step(cpu_launch("sort_by_group", params), index, offsets, order)
+    offsets, order = offsets_and_order(builder, problem)
     builder.add_step(cpu_launch("segments", params), "input", offsets, order, "out")
-    return builder.build("segments, after a sort")
+    return builder.build("segments" if order is None else "segments, after a sort")

@@ -29,9 +29,8 @@ def offsets_and_order(builder: ProgramBuilder, problem: GroupProblem) -> tuple[A
     # Group 0 gets its lowest value, by flipping the sign bit.
     key_dtype = next(dtype for dtype in _KEY_DTYPES if groups <= 2 ** (8 * dtype.itemsize))
     lowest_key = torch.iinfo(key_dtype).min
-    keys, sorted_keys, group_keys = (
-        builder.temporary([size], key_dtype) for size in (length, length, groups)
-    )
+    keys, sorted_keys = builder.temporary([length], key_dtype), builder.temporary([length], key_dtype)
+    group_keys = builder.temporary([groups], key_dtype)
     builder.copy(keys, index)
     builder.add_torch_op(aten.bitwise_xor_.Scalar, keys, lowest_key)
     stable, dim, descending = True, 0, False
@@ -42,10 +41,8 @@ def offsets_and_order(builder: ProgramBuilder, problem: GroupProblem) -> tuple[A
     builder.fill(end, length)
 
     if length:
-        lowest, highest, is_bad = (
-            builder.temporary([], dtype) for dtype in (index.dtype, index.dtype, torch.bool)
-        )
-        last_group = min(groups - 1, torch.iinfo(index.dtype).max)
+        lowest, highest = builder.temporary([], index.dtype), builder.temporary([], index.dtype)
+        is_bad, last_group = builder.temporary([], torch.bool), min(groups - 1, torch.iinfo(index.dtype).max)
         builder.add_torch_op(aten.aminmax.out, index, None, False, lowest, highest)
         for compare, extreme, limit in ((aten.lt, lowest, 0), (aten.gt, highest, last_group)):
             builder.add_torch_op(compare.Scalar_out, extreme, limit, is_bad)

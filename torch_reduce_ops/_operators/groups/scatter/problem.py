@@ -41,6 +41,10 @@ class Scatter(NamedTuple):
         return self.outer_lines.size * self.inner_lines.size
 
     @property
+    def entry_count(self) -> int:
+        return self.line_count * self.entries.size
+
+    @property
     def axes(self) -> tuple[Axis, ...]:
         return self.outer_lines, self.inner_lines, self.entries, self.outer_slices, self.inner_slices
 

@@ -63,12 +63,11 @@ def _add_keys(
 ) -> tuple[Operand, Operand]:
     """Adds the launch that writes the keys and the sources, and returns both. Sources count whole vectors."""
     axes = scatter.outer_lines, scatter.inner_lines, scatter.entries
-    count, one_line = scatter.line_count * scatter.entries.size, scatter.line_count == 1
+    count, one_line = scatter.entry_count, scatter.line_count == 1
     last_key = scatter.line_count * scatter.destinations - 1
     last_source = sum((axis.size - 1) * axis.values_stride for axis in axes)
-    keys = builder.temporary(
-        [count], next(dtype for dtype in _KEY_DTYPES if last_key <= torch.iinfo(dtype).max)
-    )
+    key_dtype = next(dtype for dtype in _KEY_DTYPES if last_key <= torch.iinfo(dtype).max)
+    keys = builder.temporary([count], key_dtype)
     sources = builder.temporary([count], torch.int32 if last_source < 1 << 31 else torch.int64)
 
     block, step = tuning.RANK_TILE_ENTRIES_OF_ONE_LINE if one_line and sorts else tuning.RANK_TILE_ENTRIES
@@ -116,10 +115,7 @@ def plan(problem: ScatterProblem | LastWritesProblem) -> Program:
     # There is a group for each key, or else for each sorted entry. Then all but a key's last group are empty,
     # which keeps the work in proportion to the entries.
     group_is_key = not is_ranked and scatter.destinations <= scatter.entries.size
-    entry_count, key_count = (
-        scatter.line_count * scatter.entries.size,
-        scatter.line_count * scatter.destinations,
-    )
+    entry_count, key_count = scatter.entry_count, scatter.line_count * scatter.destinations
     groups = key_count if group_is_key else entry_count
     offsets = builder.temporary([groups + 1], torch.int64)
     keys, sources = _add_keys(builder, scatter, vector, is_ranked, offsets)

@@ -1,10 +1,6 @@
-// The two kernels that read the index of `group_reduce`, which is contiguous int64.
-//
-// `streams` reduces single values with no sort: a thread reads a line in order, and keeps a running
-// state for each group. `sort_by_group` prepares any other call for the kernel in segments.cpp.
-// Both refuse an index that is out of range before they write anything.
-#include <numeric>
-
+// `group_reduce` of single values, with no sort. A thread reads a line in order, and keeps a
+// running state for each group: an open tree (open_trees.h) if the order matters, and otherwise a
+// total. Threads share the lines, which cpu/lines.h defines.
 #include "common/catalog.h"
 #include "cpu/groups/open_trees.h"
 #include "cpu/groups/params.h"
@@ -15,31 +11,6 @@ namespace redux::cpu {
 namespace {
 
 constexpr int64_t kLiftedAtOnce = 1024;
-constexpr char kBadIndex[] = "an index is out of bounds";
-
-bool has_bad_index(const GroupParams& params, const int64_t* index) {
-  const uint64_t last_group = params.groups - 1;
-  uint64_t signs = 0;  // An index that is negative, or beyond the last group, sets the top bit.
-  for (int64_t i = 0; i < params.lines.length; ++i) signs |= index[i] | (last_group - index[i]);
-  return signs >> 63;
-}
-
-// A stable counting sort. The buffers are the index, and then the offsets and the order to fill.
-const char* sort_by_group(const GroupParams& params, void* const* buffers, void*) {
-  const auto* const index = static_cast<const int64_t*>(buffers[0]);
-  auto* const offsets = static_cast<int64_t*>(buffers[1]);
-  auto* const order = static_cast<int64_t*>(buffers[2]);
-  const int64_t length = params.lines.length, groups = params.groups;
-  if (has_bad_index(params, index)) return kBadIndex;
-  std::fill_n(offsets, groups + 1, 0);
-  for (int64_t position = 0; position < length; ++position) ++offsets[index[position]];
-  // Each offset starts at its group's end, and moves to its start as the group is filled backwards.
-  std::partial_sum(offsets, offsets + groups + 1, offsets);
-  for (int64_t position = length - 1; position >= 0; --position) {
-    order[--offsets[index[position]]] = position;
-  }
-  return nullptr;
-}
 
 template <class Combiner>
 const char* stream_lines(const GroupParams& params, const char* input, const int64_t* index,
@@ -84,10 +55,14 @@ const char* stream_lines(const GroupParams& params, const char* input, const int
   return for_each_task<char>(bands.count, lines.length, scratch_bytes, reduce_line);
 }
 
-// The buffers are the input, the index and the result.
+// The buffers are the input, a contiguous int64 index, and the result. A bad index is refused
+// before anything is written.
 const char* run_streams(const GroupParams& params, void* const* buffers, void*) {
   const auto* const index = static_cast<const int64_t*>(buffers[1]);
-  if (has_bad_index(params, index)) return kBadIndex;
+  const uint64_t last_group = params.groups - 1;
+  uint64_t signs = 0;  // An index that is negative, or beyond the last group, sets the top bit.
+  for (int64_t i = 0; i < params.lines.length; ++i) signs |= index[i] | (last_group - index[i]);
+  if (signs >> 63) return "an index is out of bounds";
   if (!params.has_results()) return nullptr;
   using Run = decltype(&stream_lines<Add<float>>);
   const Run run = visit_scalar(params.recipe.element, [&](auto element) -> Run {
@@ -100,8 +75,7 @@ const char* run_streams(const GroupParams& params, void* const* buffers, void*) 
   return run ? run(params, static_cast<const char*>(buffers[0]), index, buffers[2]) : kOutOfDate;
 }
 
-const RegisterLauncher sorter("sort_by_group", unpacking<GroupParams, sort_by_group>);
-const RegisterLauncher streamer("streams", unpacking<GroupParams, run_streams>);
+const RegisterLauncher launcher("streams", unpacking<GroupParams, run_streams>);
 
 }  // namespace
 }  // namespace redux::cpu
