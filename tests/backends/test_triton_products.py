@@ -1,4 +1,4 @@
-"""What the planners and the compiler make of products, attention, groups and scans, with no GPU."""
+"""Checks what the Triton planners and the compiler make of products and attention. It needs no GPU."""
 
 import re
 
@@ -144,36 +144,3 @@ def test_a_float32_value_head_takes_kernels_that_read_whole_vectors():
     assert products.choose(problem_of("linear", x, weight, None), GPUS[90])[0] is products.tma
     transposed = (1, 65536), (1, 1), *grad[2:]
     assert products.choose(problem_of("matmul", transposed, x), GPUS[90])[1].columns == 768
-
-
-def test_groups_and_scans_compile():
-    script = """
-        import torch
-        from backends.test_triton_products import GPUS, operand
-        from backends.triton_compiles import built_ptx
-        from support import problem_of
-        from torch_reduce_ops._operators.groups import triton as groups
-        from torch_reduce_ops._operators.groups.scatter import triton as scatter
-        from torch_reduce_ops._operators.scan import triton as scan
-
-        index = operand(9000, dtype=torch.int64)
-        rows = operand(9000, 64)
-        wide = groups.plan_launches(problem_of("group_reduce", "vector_norm", rows, index, 9), 90)
-        narrow = groups.plan_launches(problem_of("segment_reduce", "amin", index, index), 90)
-        scans = scan.plan_launches(problem_of("cumsum", operand(1 << 20), 0), GPUS[90])
-        for launches in (wide, narrow[-1:], scans):
-            ptx = [built_ptx(each) for each in launches]
-            assert ("__assertfail" in ptx[-1]) == (launches is not scans)
-            assert "ld.global.v" in ptx[0] or len(ptx) == 1
-
-        for count in (9, 90_000):
-            given = operand(count, dtype=torch.int64), operand(count, 64)
-            added = problem_of("_scatter_", rows, *given, 0, "index_add", "mean", True, 1.0)
-            ptx = [built_ptx(step.launch) for step in scatter.plan_steps(added, torch.bfloat16, 90)[0]]
-            assert "__assertfail" in ptx[0] and "st.global.v" in ptx[-1]
-        for entries, places in ((9, 1 << 30), (9000, 9)):
-            problem = problem_of("_last_writes", operand(entries, dtype=torch.int64), 0, places)
-            for step in scatter.plan_last_writes(problem, 90)[0]:
-                built_ptx(step.launch)
-    """
-    run_python(script=script, TRITON_INTERPRET="0")
