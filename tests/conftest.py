@@ -1,11 +1,36 @@
+import interpreter
 import pytest
+import support
 import torch
 from support import TARGETS
 
 import torch_reduce_ops
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the slow tests; see CONTRIBUTING.md")
+
+
+def pytest_configure(config):
+    support.may_start_processes = not config.getoption("quick")
+
+
+def _quick_items(items):
+    """Leaves out what is slow, huge or compiled, and all but a test's first case in Triton's interpreter."""
+    interpreted = set()
+    for item in items:
+        if any(map(item.get_closest_marker, ("slow", "huge"))) or "fresh_compiler" in item.fixturenames:
+            continue
+        if "target" in item.fixturenames and item.callspec.params["target"].interpreted:
+            if item.function in interpreted:
+                continue
+            interpreted.add(item.function)
+        yield item
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        items[:] = _quick_items(items)
     if not torch.cuda.device_count():
         for item in items:
             if item.get_closest_marker("gpu"):
@@ -18,32 +43,11 @@ def _same_start(monkeypatch):
     torch.manual_seed(0)
 
 
-def _hasten_the_interpreter(monkeypatch):
-    """It patches the language anew for each nested call, which takes over half its time."""
-    from triton.runtime import interpreter
-
-    if not hasattr(interpreter, "_patch_lang"):
-        return
-    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
-
-    def patch_once(function):
-        if function.__module__ not in patched:
-            patched[function.__module__] = patch(function)
-        return patched[function.__module__]
-
-    def launch_afresh(*args, **kwargs):
-        patched.clear()
-        return launch(*args, **kwargs)
-
-    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
-    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
-
-
 @pytest.fixture(params=[target.param() for target in TARGETS])
-def target(request, monkeypatch):
+def target(request):
     """Each backend in turn, forced. One that should be there and is not fails its tests."""
     if request.param.interpreted:
-        _hasten_the_interpreter(monkeypatch)
+        interpreter.hasten()
     with torch_reduce_ops.use_backend(request.param.backend):
         yield request.param
 

@@ -15,6 +15,7 @@ from functools import partial
 from typing import NamedTuple
 
 import draws
+import interpreter
 import oracle
 import pytest
 import torch
@@ -149,7 +150,10 @@ def main():
     args = parser.parse_args()
     if unknown := set(args.targets.split(",")) - set(known):
         parser.error(f"{', '.join(sorted(unknown))}: choose from {', '.join(known)}")
-    check = partial(failure_of, kinds=args.kinds, targets=[known[name] for name in args.targets.split(",")])
+    targets = [known[name] for name in args.targets.split(",")]
+    if any(target.interpreted for target in targets):
+        interpreter.hasten()
+    check = partial(failure_of, kinds=args.kinds, targets=targets)
     failures = 0
     with multiprocessing.get_context("fork").Pool(args.jobs, torch.set_num_threads, (1,)) as pool:
         for done, failure in enumerate(pool.imap(check, range(args.first, args.first + args.cases), 16), 1):

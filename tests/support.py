@@ -33,6 +33,7 @@ ATTENTION = "scaled_dot_product_attention"
 H100 = DeviceInfo(multiprocessors=132, architecture=90, cache_bytes=50 << 20, cluster_blocks=8)
 SMALL_GPU = H100._replace(multiprocessors=2, cache_bytes=1 << 16)
 
+may_start_processes = True  # False under `pytest --quick`.
 needs_dsl = pytest.mark.skipif(find_spec("cutlass") is None, reason="needs the extra [cute]")
 
 
@@ -299,6 +300,8 @@ def on_a_small_gpu():
 
 def run_python(*args, script=None, check=True, cwd=None, **environment):
     """In a new process. A variable that is None is unset."""
+    if not may_start_processes:
+        pytest.skip("--quick starts no process")
     if script is not None:
         args = ("-c", textwrap.dedent(script), *args)
     merged = {name: value for name, value in {**os.environ, **environment}.items() if value is not None}

@@ -1,0 +1,31 @@
+"""Speeds up Triton's interpreter, in which the tests run the Triton kernels when there is no GPU."""
+
+import dataclasses
+from functools import cache
+
+
+@cache
+def hasten():
+    """Removes two kinds of work that check nothing, and that would take three quarters of its time."""
+    from triton.runtime import interpreter
+
+    # It tests every 32-bit operation for overflow, and then drops the answer unless it is debugging.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+    # It patches `triton.language` anew for each nested call, where once for each launch is enough.
+    if not hasattr(interpreter, "_patch_lang"):
+        return
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch(function)
+        return patched[function.__module__]
+
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    interpreter._patch_lang = patch_once
+    interpreter.GridExecutor.__call__ = launch_afresh
