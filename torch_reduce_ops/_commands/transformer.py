@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -13,9 +15,8 @@ def changed_log_probs(device: torch.device) -> Tensor:
     """Returns whether each of a prompt's log-probs changes when it is padded on the left, and batched."""
     torch.manual_seed(0)
     embedding, head = nn.Embedding(_VOCABULARY, _WIDTH).to(device), nn.Linear(_WIDTH, _VOCABULARY).to(device)
-    layers = [
-        nn.TransformerEncoderLayer(_WIDTH, 4, 512, 0.0, "gelu", batch_first=True).to(device) for _ in range(2)
-    ]
+    options: dict[str, Any] = {"nhead": 4, "dim_feedforward": 512, "dropout": 0.0, "activation": "gelu"}
+    layers = [nn.TransformerEncoderLayer(_WIDTH, **options, batch_first=True).to(device) for _ in range(2)]
 
     def log_probs(tokens: Tensor, padding: int) -> Tensor:
         """Returns those of the first prompt in the batch, after its padding."""

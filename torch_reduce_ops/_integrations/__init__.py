@@ -13,7 +13,6 @@ from pathlib import Path
 
 import torch
 
-from .. import _operators
 from .._backends.gpu import why_no_gpu
 from .._core.after_import import after_import
 from .._runtime.registration import before_each_trace
@@ -24,13 +23,8 @@ KNOWN_INDUCTORS = tuple(f"2.{minor}." for minor in range(11, 17))
 
 def _import_from_every_kind(module: str) -> None:
     """Imports `_operators/<kind>/<module>.py` for each kind of operator that has that file."""
-    for path in sorted(Path(_operators.__file__).parent.glob(f"*/{module}.py")):
-        importlib.import_module(f"{_operators.__name__}.{path.parent.name}.{module}")
-
-
-def _support_dtensors() -> None:
-    _import_from_every_kind("sharding")
-    importlib.import_module(".dtensor", __name__)
+    for path in sorted(Path(__file__).parents[1].glob(f"_operators/*/{module}.py")):
+        importlib.import_module(f".._operators.{path.parent.name}.{module}", __name__)
 
 
 def _fuse_under_inductor() -> None:
@@ -46,6 +40,6 @@ def prepare_inductor() -> None:
 
 def follow_torchs_imports() -> None:
     """Arranges for each integration to be set up when the program first uses that part of torch."""
-    after_import("torch.distributed.tensor", _support_dtensors)
+    after_import("torch.distributed.tensor", lambda: _import_from_every_kind("sharding"))
     after_import("torch.utils.flop_counter", lambda: _import_from_every_kind("flops"))
     before_each_trace(prepare_inductor)

@@ -33,9 +33,8 @@ _MOST_CHUNKS_FOLDED_IN_TORCH = 16  # Each costs a call of a torch operator.
 def is_ordered(reduction: Reduction, source: torch.dtype, options: Options) -> bool:
     """Returns whether the bits depend on the order, as those of float sums and products do."""
     _, combine, _ = reduction.steps(options.ord)
-    return (
-        combine in (Combine.ADD, Combine.MULTIPLY) and reduction.result_dtype(source, options.dtype) in FLOATS
-    )
+    is_arithmetic = combine in (Combine.ADD, Combine.MULTIPLY)
+    return is_arithmetic and reduction.result_dtype(source, options.dtype) in FLOATS
 
 
 def describe(reduction: Reduction, shard: Tensor, options: Options) -> dict[str, Any]:
@@ -121,15 +120,13 @@ def subtree_totals(
         shard = unfinished(shard.unsqueeze(-1), Options([-1], dtype=options.dtype))
     counts = [part.count for part in parts]
     totals = shard.new_empty((sum(counts), *kept_shape(shard.shape, [dim], False)), dtype=accumulator)
-    totals_by_part = dict(zip(parts, totals.split(counts), strict=True)) if parts else {}
+    totals_by_part = dict(zip(parts, totals.split(counts), strict=True))
 
     def reduce_part(part: Subtrees) -> None:
         elements = shard.narrow(dim, part.start - start, min(part.size * part.count, length - part.start))
+        subtrees, out = elements.unflatten(dim, (part.count, -1)), totals_by_part[part].movedim(0, dim)
         # Only a norm reads `ord`, and here it sums absolute values.
-        over_subtrees = Options([dim + 1], dtype=accumulator, ord=1)
-        unfinished(
-            elements.unflatten(dim, (part.count, -1)), over_subtrees, totals_by_part[part].movedim(0, dim)
-        )
+        unfinished(subtrees, Options([dim + 1], dtype=accumulator, ord=1), out)
 
     _run_for_all_parts(reduce_part, parts, shard.device)
     return totals

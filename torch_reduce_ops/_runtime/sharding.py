@@ -1,4 +1,4 @@
-"""What the kinds' sharding rules share. Importing this module imports `torch.distributed.tensor`.
+"""Runs our operators on DTensors. It is imported only once the program imports `torch.distributed.tensor`.
 
 A sharding rule runs one call of an operator on DTensors. A kind registers its rules in its `sharding.py`, by
 operator name. An operator with no rule has all its inputs replicated, which is always right.
@@ -11,16 +11,21 @@ that sum in an order of its own.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from .._core.operand import Operand
+from .._core.dims import wrap_dims
+from .._core.operand import Operand, check_out
 from .._core.torch_private.compiler import known
-from .._core.torch_private.dtensor import dtensor_of, local_tensor
+from .._core.torch_private.dtensor import dtensor_of, handle_dtensors, local_tensor
+from .._core.torch_private.lookup import TorchLacksError
+from .registration import for_each_operator
 from .rules import Operator, as_returned, as_tuple
 
 Rule = Callable[[Any, Any], Any]
@@ -43,12 +48,6 @@ def register_rule(rule: Rule, *names: str) -> None:
 def register_labels(label_dims: LabelDims, *names: str) -> None:
     """Lets the named operators run on shards, along the dims to which `label_dims` gives a label."""
     register_rule(partial(run_on_shards, label_dims=label_dims), *names)
-
-
-def rule_for(op: Operator[Any]) -> Rule:
-    """Returns the operator's rule. The default labels no dim, so it replicates every input."""
-    replicate = partial(run_on_shards, label_dims=lambda op, call, name, shape: [None] * len(shape))
-    return _RULES.get(op.name, replicate)
 
 
 def sharded_dims(tensor: Any) -> list[int | None]:
@@ -93,6 +92,17 @@ def label_kept_dims(shape: Sequence[int], input_rank: int, row_dims: Collection[
     return without_unit_dims(labels, shape) if len(labels) == len(shape) else [None] * len(shape)
 
 
+def label_all_but_dim(op: Operator[Any], call: Any, name: str, shape: Sequence[int]) -> Labels:
+    """Labels the tensors of an operator that works along `call.dim` of `call.input`, and keeps every dim."""
+    if name not in ("input", "out"):
+        return [None] * len(shape)
+    return label_kept_dims(shape, len(shape), wrap_dims(op.name, len(shape), [call.dim]))
+
+
+def _label_nothing(op: Operator[Any], call: Any, name: str, shape: Sequence[int]) -> Labels:
+    return [None] * len(shape)
+
+
 class Sharding(NamedTuple):
     """Says how all the tensors of one call are placed on the mesh while the operator runs."""
 
@@ -106,6 +116,10 @@ class Sharding(NamedTuple):
             Shard(labels.index(label)) if label is not None and label in labels else Replicate()
             for label in self.sharded_labels
         ]
+
+    def wrap_result(self, local: Tensor, shape: Sequence[int]) -> Tensor:
+        """Returns a result of this global shape as a DTensor, given this rank's part of it."""
+        return dtensor_of(local.contiguous(), self.mesh, self.placements("out", shape), shape)
 
 
 def choose_sharding(
@@ -125,7 +139,7 @@ def choose_sharding(
     return Sharding(mesh, labels_of, sharded_labels)
 
 
-def run_on_shards(op: Operator[Any], call: Any, label_dims: LabelDims) -> Any:
+def run_on_shards(op: Operator[Any], call: Any, label_dims: LabelDims = _label_nothing) -> Any:
     """Redistributes the inputs as the labels demand, runs the operator on each rank, and wraps the result."""
     results = global_results(op, call)
     sharding = choose_sharding(op, call, results, label_dims)
@@ -134,9 +148,30 @@ def run_on_shards(op: Operator[Any], call: Any, label_dims: LabelDims) -> Any:
         for name, input in op.tensors(call).items()
         if isinstance(input, DTensor)
     }
-    local_results = as_tuple(op(call._replace(**shards)))
-    dtensors = [
-        dtensor_of(local.contiguous(), sharding.mesh, sharding.placements("out", result.shape), result.shape)
-        for local, result in zip(local_results, results, strict=True)
-    ]
-    return as_returned(dtensors)
+    pairs = zip(as_tuple(op(call._replace(**shards))), results, strict=True)
+    return as_returned([sharding.wrap_result(local, result.shape) for local, result in pairs])
+
+
+def _handle(op: Operator[Any], overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Runs a call that has a DTensor among its arguments. For `out=`, it copies the result there."""
+    out = kwargs.get("out")
+    if out is not None and not (isinstance(out, DTensor) and any(isinstance(arg, DTensor) for arg in args)):
+        raise RuntimeError(f"redux::{op.name}: out must be a DTensor if, and only if, an input is")
+    result = _RULES.get(op.name, run_on_shards)(op, op.bind(*args, **kwargs))
+    if out is None:
+        return result
+    check_out(op.name, Operand.of(out), Operand.of(result))
+    out.copy_(result)
+    return None
+
+
+def _install_handler(op: Operator[Any]) -> None:
+    if op.result_names:  # An operator that works in place would change only a gathered copy of its input.
+        overloads = [getattr(op.overloads, name) for name in op.overloads.overloads()]
+        handle_dtensors(overloads, partial(_handle, op))
+
+
+try:
+    for_each_operator(_install_handler)
+except TorchLacksError as error:  # Raising would break the import of DTensor itself.
+    warnings.warn(str(error), RuntimeWarning, stacklevel=1)

@@ -141,25 +141,20 @@ def start(model: nn.Module, microbatches: int, group: dist.ProcessGroup | None) 
             f"distributed.accumulate cannot sum the gradients of a model under {wrapper}. It takes a plain "
             "module, DDP, FSDP2 (fully_shard) and replicate_with_fsdp"
         )
-    fsdp_groups = data_parallel.reset_fsdp_groups(module)
-    group = _default_group(module, fsdp_groups) if group is None else group
+    fsdp = data_parallel.reset_fsdp_groups(module)  # FSDP2's groups of parameters, if the model has any.
+    group = _default_group(module, fsdp) if group is None else group
     gate = None
     with _collective_call(module, group) as ranks:
         _check_arguments(model, microbatches)
         count = int(microbatches)
-        gradient_sum = (
-            ShardedSum(model, fsdp_groups, count, ranks)
-            if fsdp_groups
-            else ReplicatedSum(model, count, ranks)
-        )
+        gradient_sum = ShardedSum(model, count, ranks, fsdp) if fsdp else ReplicatedSum(model, count, ranks)
         if ranks:
-            ranks.describe(
-                {"function": "accumulate", "number of microbatches": count, "model": _fingerprint(model)}
-            )
+            shapes = _fingerprint(model)
+            ranks.describe({"function": "accumulate", "number of microbatches": count, "model": shapes})
             gate = ranks.new_gate()
     if model not in _guards:
         _guards[model] = _StepGuard(model)
-    loop = _loop(model, gradient_sum, StrayDetector(model, fsdp_groups), _collective_call(model, group, gate))
+    loop = _loop(model, gradient_sum, StrayDetector(model, fsdp), _collective_call(model, group, gate))
     next(loop)
     _guards[model].loop = weakref.ref(loop)
     return loop

@@ -102,9 +102,8 @@ class ReplicatedSum:
         for bucket in _buckets(list(compress(self._trees, ranks.any_of(has_gradient)))):
             for parameter, total in zip(bucket, self._sum_bucket(bucket, ranks), strict=True):
                 # A gradient has its parameter's strides, and memory of its own.
-                sums[parameter] = torch.empty_like(parameter, dtype=total.dtype).copy_(
-                    total.view(parameter.shape)
-                )
+                sums[parameter] = torch.empty_like(parameter, dtype=total.dtype)
+                sums[parameter].copy_(total.view(parameter.shape))
         return self._sparse_rows.restore_sparsity(sums, ranks)
 
     def _sum_bucket(self, bucket: Sequence[nn.Parameter], ranks: Ranks) -> Sequence[Tensor]:

@@ -38,7 +38,7 @@ class ShardedSum:
     `fsdp_groups` are the sets of parameters that FSDP2 gathers and reduces together.
     """
 
-    def __init__(self, model: nn.Module, fsdp_groups: list[Any], microbatches: int, ranks: Ranks) -> None:
+    def __init__(self, model: nn.Module, microbatches: int, ranks: Ranks, fsdp_groups: list[Any]) -> None:
         self._fsdp_groups, self._microbatches = fsdp_groups, microbatches
         self._round_end = 0  # The first microbatch after the current round.
         # A frozen parameter has a tree too, since the loop may unfreeze it.

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from itertools import compress
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -32,25 +35,18 @@ class SparseRows:
         row_mask.view(-1).index_fill_(0, flat_rows, True)
         return group_reduce("sum", grad._values(), flat_rows, row_mask.numel()).view(grad.shape)
 
-    def restore_sparsity(
-        self, sums: dict[nn.Parameter, Tensor], ranks: Ranks | None
-    ) -> dict[nn.Parameter, Tensor]:
-        """Returns `sums`, in which a sum is sparse again if all its terms on all ranks were, as in torch."""
-        dense_flags = [parameter in self._had_dense_gradient for parameter in sums]
-        for parameter, is_dense in zip(
-            sums, ranks.any_of(dense_flags) if ranks else dense_flags, strict=True
-        ):
-            if is_dense:
-                continue
-            row_mask = self._row_masks.get(parameter)
+    def restore_sparsity(self, sums: dict[Any, Tensor], ranks: Ranks | None) -> dict[Any, Tensor]:
+        """Returns the sums by parameter. As in torch, one is sparse if all its terms on all ranks were."""
+        is_dense = [parameter in self._had_dense_gradient for parameter in sums]
+        if ranks:
+            is_dense = ranks.any_of(is_dense)
+        for parameter in compress(sums, [not flag for flag in is_dense]):
             if ranks:
                 # A rank that got no gradient for it must learn how many of its dims are sparse.
-                sparse_dims = max(ranks.gather_numbers(0 if row_mask is None else row_mask.dim()))
-                row_mask = ranks.gather(self._row_mask(parameter, sparse_dims)[None], [1] * ranks.count).any(
-                    0
-                )
-            assert row_mask is not None
-            indices, total = row_mask.nonzero().T, sums[parameter]
+                sparse_dims = self._row_masks[parameter].dim() if parameter in self._row_masks else 0
+                own_mask = self._row_mask(parameter, max(ranks.gather_numbers(sparse_dims)))
+                self._row_masks[parameter] = ranks.gather(own_mask[None], [1] * ranks.count).any(0)
+            indices, total = self._row_masks[parameter].nonzero().T, sums[parameter]
             sums[parameter] = torch.sparse_coo_tensor(
                 indices, total[tuple(indices)], total.shape, is_coalesced=True, check_invariants=False
             )

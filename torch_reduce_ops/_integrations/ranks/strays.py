@@ -16,11 +16,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
+from torch_reduce_ops._core.torch_private import data_parallel
 from torch_reduce_ops._core.torch_private.autograd import before_each_backward
-from torch_reduce_ops._core.torch_private.data_parallel import (
-    before_each_ddp_forward,
-    fsdp_unsharded_parameters,
-)
 
 _active_detectors: list[StrayDetector] = []
 _lock = threading.RLock()  # The garbage collector may end a loop while this thread holds the lock.
@@ -47,7 +44,7 @@ def _before_ddp_forward(wrapper: DistributedDataParallel) -> None:
         )
 
 
-_hooks = [before_each_backward(_before_backward), before_each_ddp_forward(_before_ddp_forward)]
+_hooks = [before_each_backward(_before_backward), data_parallel.before_each_ddp_forward(_before_ddp_forward)]
 
 
 class StrayDetector:
@@ -79,8 +76,8 @@ class StrayDetector:
 
         A plain tensor that only one microbatch reaches is that microbatch's input, and needs no sum.
         """
-        outside = self.leaves - self.parameters - set(fsdp_unsharded_parameters(self._fsdp_groups))
-        self.leaves = set()
+        own = self.parameters.union(data_parallel.fsdp_unsharded_parameters(self._fsdp_groups))
+        outside, self.leaves = self.leaves - own, set()
         for leaf in (leaf for leaf in outside if leaf.grad is not None):
             if isinstance(leaf, nn.Parameter) or leaf in self._earlier_leaves:
                 raise RuntimeError(

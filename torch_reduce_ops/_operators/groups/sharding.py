@@ -1,17 +1,8 @@
-"""The sharding rule of the reductions over groups, on DTensors. _runtime/sharding.py explains the labels."""
+"""On DTensors, a reduction over groups gathers the dim that holds the groups, and its index or offsets.
 
-from collections.abc import Sequence
-from typing import Any
+Every other dim stays sharded. The private scatters have no rule, so their inputs are replicated.
+"""
 
-from torch_reduce_ops._core.dims import wrap_dims
-from torch_reduce_ops._runtime.sharding import Labels, label_kept_dims, register_labels
+from torch_reduce_ops._runtime.sharding import label_all_but_dim, register_labels
 
-
-def _label_dims(op: Any, call: Any, name: str, shape: Sequence[int]) -> Labels:
-    """Lets every dim stay sharded, except the one along which the groups lie."""
-    if name in ("index", "offsets"):
-        return [None]
-    return label_kept_dims(shape, len(shape), wrap_dims(op.name, len(shape), [call.dim]))
-
-
-register_labels(_label_dims, "segment_reduce", "group_reduce")
+register_labels(label_all_but_dim, "segment_reduce", "group_reduce")

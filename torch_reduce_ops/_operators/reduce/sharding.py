@@ -1,4 +1,4 @@
-"""The sharding rule of the reductions on DTensors.
+"""The sharding rule of the reductions on DTensors. _runtime/sharding.py explains the labels.
 
 Kept dims stay sharded. One mesh dim may also go on sharding a reduced dim, and its ranks then exchange their
 partial results (../across_ranks.py). Over any other mesh dim, the input is replicated first.
@@ -6,19 +6,19 @@ partial results (../across_ranks.py). Over any other mesh dim, the input is repl
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import Replicate, Shard
 
 from torch_reduce_ops._core.exchange import Ranks
-from torch_reduce_ops._core.torch_private.dtensor import dtensor_of, group_named, local_tensor
-from torch_reduce_ops._runtime.sharding import register_rule, sharded_dims
+from torch_reduce_ops._core.torch_private.dtensor import group_named, local_tensor
+from torch_reduce_ops._runtime import sharding
 
 from ..across_ranks import describe, is_ordered, reduce_slices
 from ..reductions import REDUCTIONS, Options, Result
-from .shapes import reduced_shape
+from .shapes import reduced_dims
 
 
 @torch.library.custom_op("redux::_across_ranks", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
@@ -44,40 +44,33 @@ def _across_ranks_fake(
     return shard.new_empty(kept_shape, dtype=REDUCTIONS[op].result_dtype(shard.dtype, dtype))
 
 
-def _reduce_dtensor(op: Any, call: Any) -> Tensor:
+def _label_dims(op: Any, call: Any, name: str, shape: Sequence[int]) -> sharding.Labels:
+    """Labels each kept dim by its position in the input."""
+    dims = reduced_dims(REDUCTIONS[op.name], call.input.dim(), call.dim)
+    labels = [None if dim in dims else dim for dim in range(call.input.dim())]
+    return labels if name == "input" or call.keepdim else [label for label in labels if label is not None]
+
+
+def _run(op: Any, call: Any) -> Any:
     reduction, input, options = REDUCTIONS[op.name], call.input, Options.of(call)
-    dims, result_shape = reduced_shape(reduction, input.shape, options.dim, options.keepdim, options.ord)
+    results, dims = sharding.global_results(op, call), reduced_dims(reduction, input.dim(), call.dim)
     # Where positions in the row matter, each rank must hold a consecutive slice of it. Only sharding the
     # first of the reduced dims gives that.
     needs_slices = reduction.result is Result.INDEX or is_ordered(reduction, input.dtype, options)
-    exchangeable_dims = dims[:1] if needs_slices else dims
+    can_exchange = [dim in (dims[:1] if needs_slices else dims) for dim in sharding.sharded_dims(input)]
+    if not any(can_exchange):
+        return sharding.run_on_shards(op, call, _label_dims)
 
-    exchange_group = None
-    input_placements: list[Any] = []
-    result_placements: list[Any] = []
-    for mesh_dim, dim in enumerate(sharded_dims(input)):
-        if dim is not None and dim not in dims:
-            dropped_before = 0 if options.keepdim else sum(reduced < dim for reduced in dims)
-            input_placements.append(Shard(dim))
-            result_placements.append(Shard(dim - dropped_before))
-            continue
-        if dim is not None and dim in exchangeable_dims and exchange_group is None:
-            exchange_group = input.device_mesh.get_group(mesh_dim).group_name
-            input_placements.append(Shard(dim))
-        else:
-            input_placements.append(Replicate())
-        result_placements.append(Replicate())
-
-    shard = local_tensor(input, input_placements)
-    if exchange_group is None:
-        result = reduction(shard, options)
-    else:
-        rows = shard.movedim(dims, tuple(range(dims[0], dims[0] + len(dims))))
-        result = _across_ranks(rows, op.name, options.dtype, options.ord, exchange_group, dims[0], len(dims))
-        if options.keepdim:
-            for dim in dims:
-                result = result.unsqueeze(dim)
-    return dtensor_of(result, input.device_mesh, result_placements, result_shape)
+    kept, mesh_dim = sharding.choose_sharding(op, call, results, _label_dims), can_exchange.index(True)
+    placements = kept.placements("input", input.shape)
+    placements[mesh_dim] = input.placements[mesh_dim]
+    rows = local_tensor(input, placements).movedim(dims, tuple(range(dims[0], dims[0] + len(dims))))
+    group = kept.mesh.get_group(mesh_dim).group_name
+    local = _across_ranks(rows, op.name, options.dtype, options.ord, group, dims[0], len(dims))
+    if call.keepdim:
+        for dim in dims:
+            local = local.unsqueeze(dim)
+    return kept.wrap_result(local, results[0].shape)
 
 
-register_rule(_reduce_dtensor, *REDUCTIONS)
+sharding.register_rule(_run, *REDUCTIONS)

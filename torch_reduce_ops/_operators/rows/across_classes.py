@@ -6,7 +6,7 @@ kernels'. The ranks send each other only row maxima and partial sums. sharding.p
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,10 +19,7 @@ from torch_reduce_ops._core.torch_private.dtensor import group_named
 
 from ..across_ranks import reduce_slices
 from ..reductions import REDUCTIONS, Options
-
-# Formulas are named as in the schema of `_row_backward`.
-SOFTMAXES = "SOFTMAX", "LOG_SOFTMAX"
-FORMULAS = *SOFTMAXES, "LOGSUMEXP", "CROSS_ENTROPY"
+from .problem import SOFTMAXES, Formula
 
 
 class _Classes(NamedTuple):
@@ -63,31 +60,30 @@ def _exp(x: Tensor) -> Tensor:
 
 
 def _evaluate(
-    formula: str, classes: _Classes, x: Tensor, grad: Tensor | None, target: Tensor | None, ignore_index: int
+    formula: Formula, classes: _Classes, x: Tensor, grad: Tensor | None, target: Any, ignore_index: int
 ) -> Tensor:
     """Returns the formula's result or, given the result's `grad`, the gradient of its input.
 
     As in `_row_backward`, `x` is the forward's result for the gradient of a softmax, and else its input.
     """
-    if grad is not None and formula == "SOFTMAX":
+    if grad is not None and formula is Formula.SOFTMAX:
         return (grad - classes.reduce("sum", grad * x)) * x
-    if grad is not None and formula == "LOG_SOFTMAX":
+    if grad is not None and formula is Formula.LOG_SOFTMAX:
         return grad - _exp(x) * classes.reduce("sum", grad)
 
     row_max = classes.reduce("amax", x)
     shifted = x - row_max
     exps = _exp(shifted)
     exp_sum = classes.reduce("sum", exps)
-    if formula == "SOFTMAX":
+    if formula is Formula.SOFTMAX:
         return exps * exp_sum.reciprocal()
-    if formula == "LOG_SOFTMAX":
+    if formula is Formula.LOG_SOFTMAX:
         return shifted - log(exp_sum)
-    if formula == "LOGSUMEXP":
+    if formula is Formula.LOGSUMEXP:
         if grad is None:
             return torch.where(row_max.isinf(), row_max, row_max + log(exp_sum))
         return exps * torch.where(row_max.isinf(), 1, exp_sum.reciprocal()) * grad
 
-    assert target is not None
     ignored = target == ignore_index
     is_target = classes.one_hot(target, ignored)
     if grad is None:
@@ -109,8 +105,9 @@ def across_classes(
 ) -> Tensor:
     """Returns this rank's part of a formula's result, or of its input's gradient if `grad` is given.
 
-    All the tensors have the same number of dims. One with a single number for each row has size 1 along
-    `dim`. This is one opaque operator so that a compiler keeps each rounding.
+    `formula` is the name of a Formula. All the tensors have the same number of dims, so one with a single
+    number for each row has size 1 along `dim`. This is one opaque operator so that a compiler keeps
+    each rounding.
     """
     with Ranks(group_named(group), shard) as ranks, torch.autocast(shard.device.type, enabled=False):
         ranks.describe({"operator": formula, "kept shape": [*shard.shape[:dim], *shard.shape[dim + 1 :]]})
@@ -118,22 +115,15 @@ def across_classes(
         grad = None if grad is None else grad.to(x.dtype).movedim(dim, -1)
         target = None if target is None else target.long().movedim(dim, -1)
         classes = _Classes(ranks, ranks.gather_numbers(shard.shape[dim]))
-        result = _evaluate(formula, classes, x, grad, target, ignore_index)
+        result = _evaluate(Formula[formula], classes, x, grad, target, ignore_index)
         return converted(result.movedim(-1, dim), dtype).contiguous()
 
 
 @across_classes.register_fake
 def _across_classes_fake(
-    formula: str,
-    shard: Tensor,
-    grad: Tensor | None,
-    target: Tensor | None,
-    dim: int,
-    ignore_index: int,
-    dtype: torch.dtype,
-    group: str,
+    formula: str, shard: Tensor, grad: Any, target: Any, dim: int, ignore_index: int, dtype: Any, group: str
 ) -> Tensor:
     shape = list(shard.shape)
-    if grad is None and formula not in SOFTMAXES:
+    if grad is None and Formula[formula] not in SOFTMAXES:
         shape[dim] = 1
     return shard.new_empty(shape, dtype=dtype)

@@ -14,47 +14,38 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
 from torch_reduce_ops._core.dims import wrap_dims
-from torch_reduce_ops._core.dtypes import HALVES, converted, widened
+from torch_reduce_ops._core.dtypes import converted, widened
+from torch_reduce_ops._core.operand import Operand
 from torch_reduce_ops._core.torch_private.dtensor import dtensor_of, local_tensor
 from torch_reduce_ops._runtime import sharding
 
-from .across_classes import FORMULAS, SOFTMAXES, across_classes
+from .across_classes import across_classes
+from .plan import RowCall
+from .problem import SOFTMAXES, Formula
+
+_OVER_CLASSES = *SOFTMAXES, Formula.LOGSUMEXP, Formula.CROSS_ENTROPY
 
 
-def _formula(op: Any, call: Any) -> str:
-    """Returns the name of the formula that a call computes, or whose gradient it computes."""
-    name: str = call.formula if op.name == "_row_backward" else op.name.removeprefix("_").upper()
-    return name
-
-
-def _row_dims(op: Any, call: Any) -> tuple[int, ...]:
-    """Returns the dims of a checked call's input that a rank needs whole in order to work alone."""
-    rank, formula = call.input.dim(), _formula(op, call)
-    if formula == "GROUP_NORM":
-        dims: Sequence[int] = [-3, -2, -1]  # The groups too, since the parameters span all of them.
-    elif op.name == "_row_backward":
-        dims = call.dims
-    elif formula in SOFTMAXES:
-        dims = [call.dim]
-    elif formula == "CROSS_ENTROPY":
-        dims = [min(rank - 1, 1)]
-    elif formula in ("RMS_NORM", "LAYER_NORM"):
-        dims = range(-len(call.normalized_shape), 0)
-    else:
-        dims = call.dim or range(rank)
-    return wrap_dims(op.name, rank, dims)
+def _row_call(op: Any, call: Any) -> RowCall:
+    """Returns a checked call's formula, the dims of its rows and its other options, forward or backward."""
+    if op.name != "_row_backward":
+        return op.row_call(call)  # type: ignore[no-any-return]
+    dims = wrap_dims(op.name, call.input.dim(), call.dims)
+    return RowCall(Formula[call.formula], dims, call.element, ignore_index=call.ignore_index, backward=True)
 
 
 def _label_dims(op: Any, call: Any, name: str, shape: Sequence[int]) -> sharding.Labels:
     """Lets the rows stay sharded, unless the call sums the parameters' gradients over all of them."""
-    if name in ("weight", "bias") or (op.name == "_row_backward" and call.for_parameters):
+    row_call, rank = _row_call(op, call), call.input.dim()
+    if name in ("weight", "bias") or (row_call.backward and call.for_parameters):
         return [None] * len(shape)
-    return sharding.label_kept_dims(shape, call.input.dim(), _row_dims(op, call))
+    # A group norm needs the dim of groups whole too, since its parameters span all the groups.
+    whole_dims = range(rank - 3, rank) if row_call.formula is Formula.GROUP_NORM else row_call.dims
+    return sharding.label_kept_dims(shape, rank, whole_dims)
 
 
-def _reduced_cross_entropy(op: Any, call: Any) -> Tensor:
-    """Returns the sum or mean of the rows' losses, which are not rounded to a 16-bit dtype first."""
-    dtype = sharding.global_results(op, call)[0].dtype
+def _reduced_cross_entropy(op: Any, call: Any, dtype: torch.dtype) -> Tensor:
+    """Returns the sum or mean of the rows' losses as `dtype`, without rounding the losses to that first."""
     input = call.input if call.dtype in (None, widened(dtype)) else converted(call.input, dtype)
     losses = op(call._replace(input=input, reduction="none", dtype=widened(dtype)))
     total = torch.ops.redux.sum.default(losses)
@@ -63,55 +54,49 @@ def _reduced_cross_entropy(op: Any, call: Any) -> Tensor:
     return converted(total, dtype)
 
 
-def _run_on_sharded_classes(op: Any, call: Any, class_dim: int) -> Any:
-    """Runs a call whose input has its classes, along `class_dim`, cut by exactly one mesh dim."""
-    formula, is_backward = _formula(op, call), op.name == "_row_backward"
-    results, inputs = sharding.global_results(op, call), op.tensors(call)
+def _run_on_sharded_classes(op: Any, call: Any, row_call: RowCall, results: Sequence[Operand]) -> Any:
+    """Runs a call whose rows lie along one dim, that of the classes, which exactly one mesh dim cuts."""
+    (class_dim,) = row_call.dims
     mesh_dim = sharding.sharded_dims(call.input).index(class_dim)
     rows = sharding.choose_sharding(op, call, results, _label_dims)
     rows.sharded_labels[mesh_dim] = None
+    is_softmax = row_call.formula in SOFTMAXES
 
     def placements(name: str, shape: Sequence[int]) -> list[Any]:
         chosen = rows.placements(name, shape)
-        if name in ("input", "grad") or (name == "out" and (is_backward or formula in SOFTMAXES)):
+        if name in ("input", "grad") or (name == "out" and (row_call.backward or is_softmax)):
             chosen[mesh_dim] = Shard(class_dim)
         return chosen
 
     def shard_of(name: str) -> Any:
         """Returns this rank's part of an input, with as many dims as the logits, or None if it is absent."""
-        tensor = inputs.get(name)
+        tensor: Any = op.tensors(call).get(name)
         if isinstance(tensor, DTensor):
             tensor = local_tensor(tensor, placements(name, tensor.shape))
-        if tensor is not None and tensor.dim() < call.input.dim():
-            return tensor.unsqueeze(class_dim)
-        return tensor
+        lacks_class_dim = tensor is not None and tensor.dim() < call.input.dim()
+        return tensor.unsqueeze(class_dim) if lacks_class_dim else tensor
 
-    shard, dtype, shape = shard_of("input"), results[0].dtype, results[0].shape
-    if is_backward:
-        shard = converted(shard, call.element)
-    elif not (shard.dtype in HALVES and dtype == torch.float32):  # The operator widens those itself.
-        shard = converted(shard, dtype)
-    grad, target = shard_of("grad" if formula in SOFTMAXES else "row_grad"), shard_of("target")
-    ignore_index = call.ignore_index if formula == "CROSS_ENTROPY" else 0
-    group = rows.mesh.get_group(mesh_dim).group_name
-    local = across_classes(formula, shard, grad, target, class_dim, ignore_index, dtype, group)
+    shard, shape = converted(shard_of("input"), row_call.element), results[0].shape
+    grad, target = shard_of("grad" if is_softmax else "row_grad"), shard_of("target")
+    options = class_dim, row_call.ignore_index, results[0].dtype, rows.mesh.get_group(mesh_dim).group_name
+    local = across_classes(row_call.formula.name, shard, grad, target, *options)
     if local.dim() > len(shape):
         local = local.squeeze(class_dim)
     result = dtensor_of(local, rows.mesh, placements("out", shape), shape)
-    if not is_backward:
+    if not row_call.backward:
         return result
     no_parameter_grads = local.new_empty(0, dtype=results[1].dtype)
     return result, dtensor_of(no_parameter_grads, rows.mesh, placements("weight", [0]), [0])
 
 
 def _run(op: Any, call: Any) -> Any:
+    results, row_call = sharding.global_results(op, call), _row_call(op, call)
     if op.name == "cross_entropy" and call.reduction != "none" and isinstance(call.input, DTensor):
-        return _reduced_cross_entropy(op, call)
-    if _formula(op, call) in FORMULAS and call.input.dim():
-        dims = _row_dims(op, call)
-        is_cut_once = len(dims) == 1 and sharding.sharded_dims(call.input).count(dims[0]) == 1
-        if is_cut_once and call.input.shape[dims[0]]:
-            return _run_on_sharded_classes(op, call, dims[0])
+        return _reduced_cross_entropy(op, call, results[0].dtype)
+    if row_call.formula in _OVER_CLASSES and len(row_call.dims) == 1:
+        (class_dim,) = row_call.dims
+        if sharding.sharded_dims(call.input).count(class_dim) == 1 and call.input.shape[class_dim]:
+            return _run_on_sharded_classes(op, call, row_call, results)
     return sharding.run_on_shards(op, call, _label_dims)
 
 

@@ -1,15 +1,5 @@
-"""The sharding rule of `cumsum` on DTensors. _runtime/sharding.py explains the labels."""
+"""On DTensors, `cumsum` gathers the dim that it scans, and leaves every other dim sharded."""
 
-from collections.abc import Sequence
-from typing import Any
+from torch_reduce_ops._runtime.sharding import label_all_but_dim, register_labels
 
-from torch_reduce_ops._core.dims import wrap_dims
-from torch_reduce_ops._runtime.sharding import Labels, label_kept_dims, register_labels
-
-
-def _label_dims(op: Any, call: Any, name: str, shape: Sequence[int]) -> Labels:
-    """Lets every dim stay sharded, except the one that is scanned."""
-    return label_kept_dims(shape, len(shape), wrap_dims(op.name, len(shape), [call.dim]))
-
-
-register_labels(_label_dims, "cumsum")
+register_labels(label_all_but_dim, "cumsum")
