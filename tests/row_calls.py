@@ -1,4 +1,4 @@
-"""Calls of the row operators, checked both ways against the oracle."""
+"""Makes calls of the row operators, and checks their results and gradients against the oracle."""
 
 import oracle
 import pytest
@@ -8,7 +8,7 @@ from support import assert_same_bits, watching
 
 each_op = pytest.mark.parametrize("op", FORMULAS)
 
-# What a bfloat16 softmax over dim 1 runs on a small GPU.
+# Each CUDA kernel, and a shape in which a bfloat16 softmax over dim 1 runs it on a small GPU.
 CUDA_ROW_KERNELS = [
     ("row", (99, 128)),
     ("row", (19, 4096)),
@@ -26,7 +26,7 @@ CUDA_ROW_KERNELS = [
 
 
 def arguments(op, x, parameters=None):
-    """For the last dim of a matrix."""
+    """Returns the arguments and options of a call over a matrix's rows. `parameters` is a norm's dtype."""
     count, length = x.shape
     if op == "cross_entropy":
         target = torch.randint(length, (count,), device=x.device)
@@ -34,11 +34,12 @@ def arguments(op, x, parameters=None):
         return [x, target], {"reduction": "none"}
     if op.endswith("norm"):
         weight, bias = torch.randn(2, length).to(x.device, parameters or x.dtype)
-        return [x, [length], weight, bias][: 3 + (op == "layer_norm")], {}
+        return ([x, [length], weight, bias] if op == "layer_norm" else [x, [length], weight]), {}
     return [x], {"dim": -1}
 
 
 def over_dim_1(op, x):
+    """Returns the arguments and options of a call over dim 1, which need not be the last."""
     if x.dim() == 2:
         return arguments(op, x)
     if op != "cross_entropy":
@@ -47,15 +48,17 @@ def over_dim_1(op, x):
 
 
 def check(target, op, args, options):
-    wanting = [each.requires_grad_() for each in args if torch.is_tensor(each) and each.is_floating_point()]
-    result, context = target.run(op, *args, **options), f"{op} {args[0].shape} {args[0].stride()} {options}"
+    """Asserts that the result and every gradient come from the target's backend, with the oracle's bits."""
+    leaves = [arg.requires_grad_() for arg in args if torch.is_tensor(arg) and arg.is_floating_point()]
+    result = target.run(op, *args, **options)
+    context = f"{op} {args[0].shape} {args[0].stride()} {options}"
     assert_same_bits(result, oracle.expected(op, *args, **options), context)
     grad = torch.randn(result.shape).to(result)
     with watching("_row_backward") as ran:
-        actual = torch.autograd.grad(result, wanting, grad)
+        actual = torch.autograd.grad(result, leaves, grad)
     assert ran == [target.backend]
-    for got, wanted in zip(actual, gradients(op, grad, *args, **options), strict=True):
-        assert_same_bits(got, wanted, f"gradient of {context}")
+    for gradient, expected in zip(actual, gradients(op, grad, *args, **options), strict=True):
+        assert_same_bits(gradient, expected, f"gradient of {context}")
 
 
 def random(target, dtype, *shape, scale=3):

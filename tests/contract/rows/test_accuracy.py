@@ -10,6 +10,7 @@ import torch_reduce_ops as redux
 
 
 def with_gradient(function, x):
+    """Returns the result, and the gradient of `x` for a fixed, uneven gradient of that."""
     x = x.detach().requires_grad_()
     result = function(x)
     grad = torch.arange(1, result.numel() + 1, device=x.device).view(result.shape).cos()
@@ -17,8 +18,8 @@ def with_gradient(function, x):
 
 
 def assert_near_float64(ours, exact, x, tolerance):
-    for found, wanted in zip(with_gradient(ours, x), with_gradient(exact, x.double()), strict=True):
-        assert (found.double() - wanted).abs().max() <= tolerance * wanted.abs().max()
+    for actual, expected in zip(with_gradient(ours, x), with_gradient(exact, x.double()), strict=True):
+        assert (actual.double() - expected).abs().max() <= tolerance * expected.abs().max()
 
 
 @pytest.mark.parametrize("shape", [(3, 700), (2, 30_000), (1, 10**7)], ids=str)
@@ -40,8 +41,8 @@ def test_outliers_at_the_ends_cost_no_digits(target):
     target.require("std")
     x = randn(target, torch.float32, 3, 700)
     x[0, 0], x[1, -1], x[2, [0, -1]] = 1e5, -1e5, 1e5
-    found, wanted = redux.layer_norm(x, [700])[:, 1:-1], F.layer_norm(x.double(), [700])[:, 1:-1]
-    assert ((found - wanted).abs() <= 1e-6 * wanted.abs()).all()
+    actual, expected = redux.layer_norm(x, [700])[:, 1:-1], F.layer_norm(x.double(), [700])[:, 1:-1]
+    assert ((actual - expected).abs() <= 1e-6 * expected.abs()).all()
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=name_of)
@@ -50,8 +51,8 @@ def test_a_constant_row_gives_exact_zeros(target, dtype):
     values = [0.7, -12345.678, torch.finfo(dtype).max, torch.finfo(dtype).tiny / 4]
     for length in (7, 768):
         x = torch.tensor(values, dtype=dtype, device=target.device)[:, None].repeat(1, length)
-        found = *with_gradient(lambda x: redux.std(x, 1), x), redux.var(x.T.contiguous(), 0)
-        assert all(each.eq(0).all() for each in (*found, redux.layer_norm(x, [length])))
+        results = *with_gradient(lambda x: redux.std(x, 1), x), redux.var(x.T.contiguous(), 0)
+        assert all(result.eq(0).all() for result in (*results, redux.layer_norm(x, [length])))
 
 
 @pytest.mark.parametrize("length", [1, 42, 128])
@@ -94,11 +95,11 @@ def test_group_norm(target, dtype, shape, groups):
         result = torch.ops.redux._group_norm(inputs[0].unflatten(1, (groups, -1)), *inputs[1:], 1e-5)
     assert ran == [target.backend]
     expected, backward = oracle.group_norm(inputs[0], groups, *inputs[1:])
-    found = result.view(shape), *torch.autograd.grad(result.view(shape), inputs, grad)
-    for got, wanted in zip(found, (expected, *backward(grad)), strict=True):
-        assert_same_bits(got, wanted)
+    actual = result.view(shape), *torch.autograd.grad(result.view(shape), inputs, grad)
+    for ours, from_oracle in zip(actual, (expected, *backward(grad)), strict=True):
+        assert_same_bits(ours, from_oracle)
     exact = F.group_norm(inputs[0].double(), groups, inputs[1].double(), inputs[2].double())
-    torch.testing.assert_close(found[0], exact.to(dtype))
+    torch.testing.assert_close(actual[0], exact.to(dtype))
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=name_of)
@@ -107,5 +108,5 @@ def test_the_gradient_of_a_mean_divides(device, dtype):
         x, grad = torch.ones(300, length, dtype=dtype), torch.randn(300).to(dtype)
         expected = (grad.to(torch.promote_types(dtype, torch.float32)) / length).to(dtype)
         x = x.to(device).requires_grad_()
-        for _ in range(2):  # The second call takes the shortcut.
+        for _ in range(2):  # The second call is repeated in C++.
             assert_same_bits(torch.autograd.grad(redux.mean(x, 1), x, grad.to(device))[0][:, 0], expected)

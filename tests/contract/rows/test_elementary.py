@@ -40,5 +40,5 @@ def test_float32(options, tmp_path):
 def test_float64():
     random = np.random.default_rng(0).random(200_000)
     for ours, exact, x in ((rows.exp, np.exp, -750 * random**4), (rows.log, np.log, 1 + 1e6 * random**8)):
-        wanted = exact(x.astype(np.longdouble))
-        assert (np.abs(ours(x) - wanted) <= 2 * np.spacing(np.abs(wanted.astype(float)))).all()
+        expected = exact(x.astype(np.longdouble))
+        assert (np.abs(ours(x) - expected) <= 2 * np.spacing(np.abs(expected.astype(float)))).all()

@@ -12,19 +12,20 @@ import torch_reduce_ops as redux
 
 TARGET = torch.tensor([1, -100, 3])
 CALLS = {
-    "softmax": lambda space, x, w: space.softmax(x, 1),
-    "log_softmax": lambda space, x, w: space.log_softmax(x, 0),
-    "logsumexp": lambda space, x, w: space.logsumexp(x, [1]),
-    "var": lambda space, x, w: space.var(x, 1),
-    "std": lambda space, x, w: space.std(x, correction=0, keepdim=True),
-    "cross_entropy": lambda space, x, w: space.cross_entropy(x, TARGET.to(x.device)),
-    "rms_norm": lambda space, x, w: space.rms_norm(x, x.shape[-1:], w, 1e-3),
-    "layer_norm": lambda space, x, w: space.layer_norm(x, x.shape[-1:], w, w * w),
+    "softmax": lambda module, x, w: module.softmax(x, 1),
+    "log_softmax": lambda module, x, w: module.log_softmax(x, 0),
+    "logsumexp": lambda module, x, w: module.logsumexp(x, [1]),
+    "var": lambda module, x, w: module.var(x, 1),
+    "std": lambda module, x, w: module.std(x, correction=0, keepdim=True),
+    "cross_entropy": lambda module, x, w: module.cross_entropy(x, TARGET.to(x.device)),
+    "rms_norm": lambda module, x, w: module.rms_norm(x, x.shape[-1:], w, 1e-3),
+    "layer_norm": lambda module, x, w: module.layer_norm(x, x.shape[-1:], w, w * w),
 }
 each_op = pytest.mark.parametrize("op", CALLS)
 
 
 def both(op):
+    """Returns our function and torch's, each of an input and a weight."""
     return partial(CALLS[op], redux), partial(CALLS[op], F if op.endswith(("norm", "entropy")) else torch)
 
 
@@ -41,18 +42,18 @@ def test_op_db(device, op):
     from torch.testing._internal.common_methods_invocations import op_db  # Slow to import.
 
     info = next(
-        each for each in op_db if each.name in (op, f"nn.functional.{op}") and not each.variant_test_name
+        info for info in op_db if info.name in (op, f"nn.functional.{op}") and not info.variant_test_name
     )
     compared = 0
     for case in info.sample_inputs(device, torch.float32):
         # The contract has no class weights, probabilities as targets, or `unbiased`.
-        if {"unbiased", "label_smoothing"} & set(case.kwargs) or any(
-            isinstance(each, bool) for each in case.args[: 2 * (op in ("var", "std"))]
-        ):
+        if {"unbiased", "label_smoothing"} & set(case.kwargs):
+            continue
+        if op in ("var", "std") and any(isinstance(arg, bool) for arg in case.args[:2]):
             continue
         if op == "cross_entropy" and ("weight" in case.kwargs or case.args[0].is_floating_point()):
             continue
-        ours, theirs = (each(case.input, *case.args, **case.kwargs) for each in (getattr(redux, op), info.op))
+        ours, theirs = (call(case.input, *case.args, **case.kwargs) for call in (getattr(redux, op), info.op))
         torch.testing.assert_close(ours, theirs, equal_nan=True, rtol=1e-4, atol=1e-4, msg=str(case))
         compared += 1
     assert compared >= 3
@@ -63,9 +64,9 @@ def test_op_db(device, op):
 def test_the_error_is_at_most_twice_torch_s(device, op, dtype):
     (ours, theirs), errors = both(op), []
     for _ in range(50):
-        x, w = (each.detach() * 3 for each in inputs(device, dtype, 3000))
+        x, w = (tensor.detach() * 3 for tensor in inputs(device, dtype, 3000))
         exact = theirs(x.double(), w.double())
-        errors.append(torch.stack([(each(x, w) - exact).abs().max() for each in (ours, theirs)]))
+        errors.append(torch.stack([(function(x, w) - exact).abs().max() for function in (ours, theirs)]))
     our_worst, their_worst = torch.stack(errors).amax(0)
     # On the CPU torch takes a float32 variance in float64, where the contract has float32 sums.
     widened = op in ("var", "std") and dtype == torch.float32 and x.device.type == "cpu"
@@ -74,24 +75,24 @@ def test_the_error_is_at_most_twice_torch_s(device, op, dtype):
 
 @each_op
 def test_gradcheck(device, op):
-    function, given = both(op)[0], inputs(device)
-    assert torch.autograd.gradcheck(function, given, check_forward_ad=True, check_batched_grad=True)
-    assert torch.autograd.gradgradcheck(function, given, check_fwd_over_rev=True, check_batched_grad=True)
+    function, args = both(op)[0], inputs(device)
+    assert torch.autograd.gradcheck(function, args, check_forward_ad=True, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(function, args, check_fwd_over_rev=True, check_batched_grad=True)
 
 
 @each_op
 def test_vectorized_jacobians_and_hessians(op):
     def vectorized(function):
-        given, functional = tuple(inputs()), torch.autograd.functional
-        kept = functional.jacobian(function, given, vectorize=True, create_graph=True)[0]
+        torch.manual_seed(0)
+        args, functional = tuple(inputs()), torch.autograd.functional
+        kept = functional.jacobian(function, args, vectorize=True, create_graph=True)[0]
         return [
-            functional.jacobian(function, given, vectorize=True)[0],
-            functional.hessian(lambda x, w: function(x, w).sin().sum(), given, vectorize=True)[0][0],
-            torch.autograd.grad(kept.square().sum(), given[0])[0],
+            functional.jacobian(function, args, vectorize=True)[0],
+            functional.hessian(lambda x, w: function(x, w).sin().sum(), args, vectorize=True)[0][0],
+            torch.autograd.grad(kept.square().sum(), args[0])[0],
         ]
 
-    results = [(torch.manual_seed(0), vectorized(each))[1] for each in both(op)]
-    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*map(vectorized, both(op)))
 
 
 @pytest.mark.parametrize("create_graph", [False, True])
@@ -99,8 +100,8 @@ def test_a_norms_parameters_get_gradients_of_their_own(device, create_graph):
     x, weight, bias = (torch.randn(shape, device=device, requires_grad=True) for shape in ((5, 8), 8, 8))
     loss = redux.layer_norm(x, [8], weight, bias).sin().sum()
     grads = torch.autograd.grad(loss, [weight, bias], create_graph=create_graph)
-    assert len({each.untyped_storage().data_ptr() for each in grads}) == 2
-    assert all(each._base is None for each in grads)
+    assert len({grad.untyped_storage().data_ptr() for grad in grads}) == 2
+    assert all(grad._base is None for grad in grads)
 
 
 def test_an_infinite_input_does_not_reach_the_bias(device):
@@ -113,7 +114,7 @@ def test_an_infinite_input_does_not_reach_the_bias(device):
 
 @each_op
 def test_func_transforms_give_the_values_of_torch(op):
-    x, w = (each.detach() for each in inputs())
+    x, w = (tensor.detach() for tensor in inputs())
 
     def transformed(function):
         scalar = lambda x, w: function(x, w).sin().sum()  # noqa: E731
@@ -130,11 +131,11 @@ def test_func_transforms_give_the_values_of_torch(op):
 
 @each_op
 def test_a_gradient_has_the_same_bits_however_it_is_taken(device, op):
-    function, given = both(op)[0], inputs(device, torch.float32, 300)
-    grad = torch.randn_like(function(*given))
-    (plain,) = torch.autograd.grad(function(*given), given[0], grad)
-    assert_same_bits(torch.autograd.grad(function(*given), given[0], grad, create_graph=True)[0], plain)
-    assert_same_bits(torch.func.vjp(function, *given)[1](grad)[0], plain)
+    function, args = both(op)[0], inputs(device, torch.float32, 300)
+    grad = torch.randn_like(function(*args))
+    (plain,) = torch.autograd.grad(function(*args), args[0], grad)
+    assert_same_bits(torch.autograd.grad(function(*args), args[0], grad, create_graph=True)[0], plain)
+    assert_same_bits(torch.func.vjp(function, *args)[1](grad)[0], plain)
 
 
 @pytest.mark.usefixtures("fresh_compiler")
@@ -144,22 +145,22 @@ def test_compiled_with_dynamic_shapes(device):
 
     compiled = torch.compile(function, fullgraph=True, dynamic=True)
     for length in (50, 77):
-        given = inputs(device, torch.float32, length)
-        results = compiled(*given), function(*given)
-        for got, wanted in zip(*results, strict=True):
-            assert_same_bits(got, wanted)
-        grads = [torch.randn_like(each) for each in results[0]]
+        args = inputs(device, torch.float32, length)
+        results = compiled(*args), function(*args)
+        for actual, expected in zip(*results, strict=True):
+            assert_same_bits(actual, expected)
+        grads = [torch.randn_like(result) for result in results[0]]
         torch.testing.assert_close(
-            *(torch.autograd.grad(each, given, grads) for each in results), rtol=1e-4, atol=1e-4
+            *(torch.autograd.grad(outputs, args, grads) for outputs in results), rtol=1e-4, atol=1e-4
         )
 
 
 @each_op
 def test_autocast_and_empty_tensors(device, op):
     ours, theirs = both(op)
-    given = inputs(device, torch.bfloat16)
+    args = inputs(device, torch.bfloat16)
     with torch.autocast(device, torch.bfloat16):
-        assert ours(*given).dtype == theirs(*given).dtype
+        assert ours(*args).dtype == theirs(*args).dtype
     if op != "cross_entropy":
         empty = inputs(device, torch.float32, 0)
         torch.testing.assert_close(ours(*empty), theirs(*empty), equal_nan=True)
@@ -213,8 +214,8 @@ def test_a_byte_target_is_not_mistaken_for_the_ignored_index(device):
     x, target = torch.ones(1, 200, device=device), torch.tensor([156], device=device)  # -100 as a byte.
     ramp = torch.arange(200.0, device=device)[None]
     narrow, wide = (
-        torch.func.jvp(partial(redux.cross_entropy, target=each), (x,), (ramp,))[1]
-        for each in (target.byte(), target)
+        torch.func.jvp(partial(redux.cross_entropy, target=indices), (x,), (ramp,))[1]
+        for indices in (target.byte(), target)
     )
     assert_same_bits(narrow, wide)
     assert wide.item() == pytest.approx(99.5 - 156, rel=1e-4)

@@ -8,16 +8,17 @@ from row_calls import random
 from support import assert_same_bits, calls_in_python, replanning
 
 import torch_reduce_ops as redux
+from torch_reduce_ops._runtime.rules import as_tuple
 
 
-def backward(formula, x, dims, for_parameters=True):
-    options = formula, dims, x.dtype, 1e-5, 0, x.dtype, for_parameters
+def backward(formula, x, dims):
+    options = formula, dims, x.dtype, 1e-5, 0, x.dtype, True
     return torch.ops.redux._row_backward(x, x, None, None, None, *options)
 
 
-def mean_loss(x, **options):
+def mean_loss(x):
     target = torch.arange(len(x), device=x.device).byte() % 3
-    return redux.cross_entropy(x, target, ignore_index=1, **options)
+    return redux.cross_entropy(x, target, ignore_index=1)
 
 
 def out_with_gaps(x):
@@ -53,7 +54,7 @@ def test_a_repeated_call_stays_in_cpp(kernel_target, name):
         before = calls_in_python()
         second = CALLS[name](x)
         assert calls_in_python() == before
-    for in_cpp, in_python in zip(second, first, strict=True) if type(first) is tuple else [(second, first)]:
+    for in_cpp, in_python in zip(as_tuple(second), as_tuple(first), strict=True):
         assert_same_bits(in_cpp, in_python)
 
 

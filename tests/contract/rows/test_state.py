@@ -1,4 +1,4 @@
-"""The row operators, both ways, under threads, streams and CUDA graphs."""
+"""The row operators, forward and backward, under threads, streams and CUDA graphs."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +13,8 @@ import torch_reduce_ops as redux
 
 
 class BothWays:
+    """A call of an operator and of its backward, which can be made again and again."""
+
     def __init__(self, target, op):
         if target.backend == "cute":
             pytest.skip("cute has no row operators")
@@ -23,23 +25,22 @@ class BothWays:
 
     def __call__(self):
         # New leaves, since autograd ties a leaf to the stream that first used it.
-        floats = [torch.is_tensor(each) and each.is_floating_point() for each in self.args]
         args = [
-            each.detach().requires_grad_() if is_float else each
-            for each, is_float in zip(self.args, floats, strict=True)
+            arg.detach().requires_grad_(arg.is_floating_point()) if torch.is_tensor(arg) else arg
+            for arg in self.args
         ]
         result = getattr(redux, self.op)(*args, **self.options)
-        wanting = [each for each, is_float in zip(args, floats, strict=True) if is_float]
-        return result.detach(), *torch.autograd.grad(result, wanting, self.grad)
+        leaves = [arg for arg in args if torch.is_tensor(arg) and arg.requires_grad]
+        return result.detach(), *torch.autograd.grad(result, leaves, self.grad)
 
     def check(self, *runs):
-        expected = (
+        from_oracle = (
             oracle.expected(self.op, *self.args, **self.options),
             *gradients(self.op, self.grad, *self.args, **self.options),
         )
         for run in runs:
-            for got, wanted in zip(run, expected, strict=True):
-                assert_same_bits(got, wanted)
+            for actual, expected in zip(run, from_oracle, strict=True):
+                assert_same_bits(actual, expected)
 
 
 @each_op

@@ -23,27 +23,11 @@ def test_every_dtype(target, op, dtype):
 
 @each_op
 def test_every_length(target, op):
-    edges = [
-        1000,
-        1024,
-        1032,
-        4097,
-        8191,
-        8192,
-        8193,
-        16384,
-        16392,
-        32767,
-        32768,
-        32769,
-        50257,
-        131072,
-        151936,
-        262152,
-    ]
+    edges = [1000, 1024, 1032, 4097, 8191, 8192, 8193, 16384, 16392, 32767, 32768, 32769]
+    edges += [50257, 131072, 151936, 262152]  # Vocabularies, and a row that a GPU streams.
     few = [1, 33] if target.interpreted else [1, 8, 33, 8193]
     for length in [*range(1, 301), *edges] if target.fast else few:
-        for dtype in (torch.bfloat16, torch.float32)[not target.fast :]:
+        for dtype in (torch.bfloat16, torch.float32) if target.fast else (torch.float32,):
             check(target, op, *arguments(op, random(target, dtype, 3, length)))
 
 
@@ -81,23 +65,23 @@ def test_a_parameters_gradient_does_not_depend_on_the_gpu(target, op):
     """On a small one, threads take larger groups of rows. float32 shows each sum's last bit."""
     shapes = [(2 * 8192 + 77, 5), (8192, 24), (3 * 8192, 8), (1001, 136), (131, 1030), (37, 8192), (5, 8200)]
     for shape in [(8192 + 77, 5), (19, 1030)] if target.interpreted else shapes:
-        for dtype in (torch.float32, torch.bfloat16)[: 1 + target.fast]:
+        for dtype in (torch.float32, torch.bfloat16) if target.fast else (torch.float32,):
             call = arguments(op, random(target, dtype, *shape), torch.float32)
             check(target, op, *call)
             with on_a_small_gpu():
                 check(target, op, *call)
 
 
-@pytest.mark.parametrize("wanted", [(0,), (2,), (3,), (2, 3)])
-def test_some_of_a_norms_gradients(target, wanted):
+@pytest.mark.parametrize("positions", [(0,), (2,), (3,), (2, 3)])
+def test_some_of_a_norms_gradients(target, positions):
     args, _ = arguments("layer_norm", random(target, torch.float32, 5, 100))
     grad = random(target, torch.float32, 5, 100)
     expected = dict(zip((0, 2, 3), gradients("layer_norm", grad, *args), strict=True))
-    for at in wanted:
-        args[at].requires_grad_()
+    for position in positions:
+        args[position].requires_grad_()
     target.run("layer_norm", *args).backward(grad)
-    for at in wanted:
-        assert_same_bits(args[at].grad, expected[at])
+    for position in positions:
+        assert_same_bits(args[position].grad, expected[position])
 
 
 def test_the_parameters_of_no_rows_get_zeros(target):
@@ -142,7 +126,7 @@ def test_offsets_and_strides(target, op):
 def test_a_dim_that_is_not_the_last(target, op):
     lengths = [2, 8, 31, 33, 100, 257, 513, 1000, 2048, 2049, 4096, 4097, 9000] if target.fast else [33]
     for length, dtype in zip(lengths, itertools.cycle(FLOATS[:3])):
-        for outer, inner in [(3, 5), (1, 300 if length < 300 else 40)][: 1 + target.fast]:
+        for outer, inner in [(3, 5), (1, 300 if length < 300 else 40)] if target.fast else [(3, 5)]:
             x = random(target, dtype, outer, length, inner)
             x[0, 0, 1], x[0, -1, 2], x[0, :, 3] = math.nan, math.inf, -math.inf
             args, options = over_dim_1(op, x)
@@ -182,7 +166,7 @@ def test_dtype(target, op):
         (torch.float32, torch.float16),
         (torch.float16, torch.float64),
     ]:
-        for length in (100, 128)[: 1 + target.fast]:
+        for length in (100, 128) if target.fast else (100,):
             args, options = arguments(op, random(target, source, 5, length))
             check(target, op, args, {**options, "dtype": dtype})
             assert (

@@ -1,4 +1,8 @@
-"""The `exp` and `log` of docs/rows.md, and correctly rounded quotients and roots, in Triton."""
+"""Our own `exp` and `log`, and correctly rounded quotients and roots, in Triton.
+
+Triton's own are approximate, so their bits would differ from a CPU's. `exp` and `log` make the same steps as
+those in _core/elementary.py, which explains the method and the constants.
+"""
 
 # mypy: disable-error-code="no-untyped-def"
 import math
@@ -11,9 +15,10 @@ from torch_reduce_ops._core import elementary
 
 from .reducers import INTERPRETED, multiply
 
-_LOG2_E, _LN2_HIGH, _LN2_LOW = map(tl.constexpr, (elementary.LOG2_E, *elementary.LN2))
+_LOG2_E, _LN2_HIGH, _LN2_LOW = map(tl.constexpr, (elementary.LOG2_E, *elementary.EXP_LN2))
+# The coefficients of exp's polynomial, already scaled to make up for its power's headroom.
 _C6, _C5, _C4, _C3, _C2, _C1, _C0 = (
-    tl.constexpr(each * 2.0**-elementary.EXP_HEADROOM) for each in elementary.EXP_COEFFICIENTS
+    tl.constexpr(value * 2.0**-elementary.EXP_HEADROOM) for value in elementary.EXP_COEFFICIENTS
 )
 _LOWEST, _SHIFT = map(tl.constexpr, (elementary.LOWEST_EXP_ARGUMENT, elementary.EXP_SHIFT))
 _SHORT_LN2_HIGH, _SHORT_LN2_LOW = map(tl.constexpr, elementary.SHORT_LN2[torch.float32])
@@ -23,7 +28,7 @@ _DOUBLE_LOG2_E = tl.constexpr(math.log2(math.e))
 
 @triton.jit
 def divide(a, b):
-    """Triton's own `/` is approximate in float32."""
+    """Returns `a / b`, correctly rounded. Triton's own `/` is approximate in float32."""
     if a.dtype == tl.float32:
         return tl.div_rn(a, b)
     else:
@@ -32,6 +37,7 @@ def divide(a, b):
 
 @triton.jit
 def square_root(x):
+    """Returns the correctly rounded root. Triton's own `sqrt` is approximate in float32."""
     if x.dtype == tl.float32:
         return tl.sqrt_rn(x)
     else:
@@ -40,8 +46,10 @@ def square_root(x):
 
 @triton.jit
 def _fma(a, b, c):
+    """Returns the float32 `a * b + c`, rounded once."""
     if INTERPRETED:
-        # The interpreter's own rounds twice. Rounding the float64 sum to odd mends that.
+        # The interpreter's own rounds twice. Here the product is exact in float64. If the sum is not, it is
+        # moved to the neighbour whose last bit is odd, after which a second rounding does no harm.
         product, addend = a.to(tl.float64) * b, tl.zeros(a.shape, tl.float64) + c
         total = product + addend
         from_addend = total - product
@@ -62,18 +70,19 @@ def _inverse_factorial(n):
 @triton.jit
 def _exp_of_doubles(x):
     x = tl.where(x < -746.0, -746.0, x)
-    n = (x * _DOUBLE_LOG2_E + 1.5 * 2**52) - 1.5 * 2**52
+    n = (x * _DOUBLE_LOG2_E + 1.5 * 2**52) - 1.5 * 2**52  # Rounded to an integer.
     r = (x - n * _DOUBLE_LN2_HIGH) - n * _DOUBLE_LN2_LOW
     series = tl.zeros_like(r) + _inverse_factorial(13)
-    for power in tl.static_range(12, 1, -1):
-        series = series * r + _inverse_factorial(power)
+    for degree in tl.static_range(12, 1, -1):
+        series = series * r + _inverse_factorial(degree)
+    # The low bits of this are the biased exponent of 2^(n + 53).
     biased = (n + (1.5 * 2**52 + 1023 + 53)).to(tl.int64, bitcast=True)
     return (1.0 + (r + r * r * series)) * 2.0**-53 * (biased << 52).to(tl.float64, bitcast=True)
 
 
 @triton.jit
 def exp(x):
-    """For x <= 0, or NaN."""
+    """Returns exp(x), for x <= 0 or NaN."""
     if x.dtype == tl.float64:
         return _exp_of_doubles(x)
     else:
@@ -88,19 +97,19 @@ def exp(x):
 
 @triton.jit
 def log(x):
-    """For finite x >= 1, or NaN."""
+    """Returns log(x), for finite x >= 1 or NaN."""
     DOUBLE: tl.constexpr = x.dtype == tl.float64
-    DIGITS: tl.constexpr = 52 if DOUBLE else 23
-    ROOT_OF_A_HALF: tl.constexpr = 0x3FE6A09E667F3BCD if DOUBLE else 0x3F3504F3
+    MANTISSA_BITS: tl.constexpr = 52 if DOUBLE else 23
+    SQRT_HALF_BITS: tl.constexpr = 0x3FE6A09E667F3BCD if DOUBLE else 0x3F3504F3
     HIGH: tl.constexpr = _DOUBLE_LN2_HIGH if DOUBLE else _SHORT_LN2_HIGH
     LOW: tl.constexpr = _DOUBLE_LN2_LOW if DOUBLE else _SHORT_LN2_LOW
     bits = x.to(tl.int64 if DOUBLE else tl.int32, bitcast=True)
-    n = (bits - ROOT_OF_A_HALF) >> DIGITS
-    f = (bits - (n << DIGITS)).to(x.dtype, bitcast=True) - 1.0
+    n = (bits - SQRT_HALF_BITS) >> MANTISSA_BITS
+    f = (bits - (n << MANTISSA_BITS)).to(x.dtype, bitcast=True) - 1.0
     z = divide(f, f + 2.0)
-    w, series = multiply(z, z), tl.zeros_like(z)
+    z_squared, series = multiply(z, z), tl.zeros_like(z)
     for term in tl.static_range(11 if DOUBLE else 4, 0, -1):
-        series = multiply(w, series + 2 / (2 * term + 1))
+        series = multiply(z_squared, series + 2 / (2 * term + 1))
     exponent = n.to(x.dtype)  # Its product with the high part is exact.
     small = (f - multiply(z, f - series)) + multiply(exponent, tl.full(x.shape, LOW, x.dtype))
     return tl.where(x != x, x, small + exponent * HIGH)

@@ -1,4 +1,4 @@
-"""The typed Python function of each row operator."""
+"""The public function of each row operator. Each checks its arguments' types, and calls its operator."""
 
 from __future__ import annotations
 
@@ -28,7 +28,24 @@ from . import losses, norms, softmaxes, statistics  # noqa: F401  (these define 
 def softmax(
     input: Tensor, dim: int, dtype: torch.dtype | None = None, *, out: Tensor | None = None
 ) -> Tensor:
-    """`exp(x - max) * (1 / sum)` along `dim`, with the sum in the fixed order."""
+    """Returns the softmax along `dim`, with the same bits on every device and in any batch.
+
+    It computes `exp(x - max) * (1 / sum)`, with the sum in the fixed order.
+
+    Args:
+        input: A tensor of any shape. It must be a float unless `dtype` is given.
+        dim: The dim along which the result sums to 1.
+        dtype: The result's dtype, to which the input is converted first. By default it is the input's.
+        out: A tensor of the result's shape and dtype to write into.
+
+    Returns:
+        A tensor of the input's shape.
+
+    Example:
+        >>> redux.softmax(torch.tensor([[0.0, 0.0], [0.0, -torch.inf]]), 1)
+        tensor([[0.5000, 0.5000],
+                [1.0000, 0.0000]])
+    """
     return call_operator("softmax", out, input, as_int("softmax", "dim", dim), as_dtype("softmax", dtype))
 
 
@@ -36,7 +53,23 @@ def softmax(
 def log_softmax(
     input: Tensor, dim: int, dtype: torch.dtype | None = None, *, out: Tensor | None = None
 ) -> Tensor:
-    """`(x - max) - log(sum)` along `dim`, with the sum in the fixed order."""
+    """Returns the log of the softmax along `dim`, with the same bits on every device and in any batch.
+
+    It computes `(x - max) - log(sum(exp(x - max)))`, with the sum in the fixed order.
+
+    Args:
+        input: A tensor of any shape. It must be a float unless `dtype` is given.
+        dim: The dim along which the result's `exp` sums to 1.
+        dtype: The result's dtype, to which the input is converted first. By default it is the input's.
+        out: A tensor of the result's shape and dtype to write into.
+
+    Returns:
+        A tensor of the input's shape.
+
+    Example:
+        >>> redux.log_softmax(torch.zeros(2), 0)
+        tensor([-0.6931, -0.6931])
+    """
     name = "log_softmax"
     return call_operator(name, out, input, as_int(name, "dim", dim), as_dtype(name, dtype))
 
@@ -45,7 +78,23 @@ def log_softmax(
 def logsumexp(
     input: Tensor, dim: int | Sequence[int], keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
-    """`max + log(sum(exp(x - max)))` over `dim`. Integers are converted to the default dtype."""
+    """Returns `log(sum(exp(x)))` over `dim`, without overflow.
+
+    It computes `max + log(sum(exp(x - max)))`, with the sum in the fixed order.
+
+    Args:
+        input: A tensor of any shape. Integers and bools are converted to the default dtype.
+        dim: The dim or dims to reduce.
+        keepdim: Whether the reduced dims stay, in size 1.
+        out: A tensor of the result's shape and dtype to write into.
+
+    Returns:
+        A float tensor of the input's shape without the reduced dims.
+
+    Example:
+        >>> redux.logsumexp(torch.tensor([1000.0, 1000.0]), 0)
+        tensor(1000.6932)
+    """
     name = "logsumexp"
     if isinstance(input, Tensor) and input.dtype in BOOL + INTEGERS:
         input = input.to(torch.get_default_dtype())
@@ -61,7 +110,27 @@ def cross_entropy(
     reduction: str = "mean",
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """Minus the `log_softmax` at each class index. It allocates nothing of the logits' size."""
+    """Returns the cross-entropy loss of logits against class indices: minus the `log_softmax` at each target.
+
+    It allocates nothing of the logits' size.
+
+    Args:
+        input: Logits of shape `(classes,)`, `(batch, classes)` or `(batch, classes, ...)`.
+        target: int64 or uint8 class indices, in the input's shape without its dim of classes.
+        ignore_index: A target whose loss is 0, and which does not count for the mean.
+        reduction: `"none"`, `"sum"` or `"mean"`. The losses are summed in the fixed order.
+        dtype: The result's dtype, to which the input is converted first. By default it is the input's.
+
+    Returns:
+        The losses in the target's shape for `"none"`, and otherwise a 0-d tensor.
+
+    Raises:
+        IndexError: If a target is out of range on the CPU. On a GPU, a device-side assertion fails instead.
+
+    Example:
+        >>> redux.cross_entropy(torch.zeros(2, 4), torch.tensor([3, -100]), reduction="none")
+        tensor([1.3863, 0.0000])
+    """
     name = "cross_entropy"
     if not isinstance(reduction, str):
         raise TypeError(f"redux::{name}: reduction must be 'none', 'sum' or 'mean', but got {reduction!r}")
@@ -69,7 +138,7 @@ def cross_entropy(
     return call_operator(name, None, input, as_tensor(name, "target", target), reduction=reduction, **options)
 
 
-def _spread(
+def _var_or_std(
     name: str, input: Tensor, dim: Dims, correction: float | None, keepdim: bool, out: Tensor | None
 ) -> Tensor:
     if isinstance(dim, bool):  # torch would take it for `unbiased`.
@@ -77,9 +146,8 @@ def _spread(
             f"redux::{name}: dim must be an int, ints or None; for unbiased={dim}, pass correction"
         )
     correction = as_number(name, "correction", 1 if correction is None else correction)
-    return call_operator(
-        name, out, input, as_dims(name, dim), correction=correction, keepdim=as_flag(name, "keepdim", keepdim)
-    )
+    dims, keepdim = as_dims(name, dim), as_flag(name, "keepdim", keepdim)
+    return call_operator(name, out, input, dims, correction=correction, keepdim=keepdim)
 
 
 @public
@@ -91,8 +159,25 @@ def var(
     keepdim: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
-    """The squares around the mean, summed in the fixed order and divided by `n - correction`."""
-    return _spread("var", input, dim, correction, keepdim, out)
+    """Returns the variance over `dim`.
+
+    It sums the `n` squares around the mean in the fixed order, and divides by `n - correction`.
+
+    Args:
+        input: A float tensor of any shape.
+        dim: The dim or dims to reduce. By default all are.
+        correction: 1 or None for the sample variance, and 0 for the population's.
+        keepdim: Whether the reduced dims stay, in size 1.
+        out: A tensor of the result's shape and dtype to write into.
+
+    Returns:
+        A tensor of the input's dtype, and of its shape without the reduced dims.
+
+    Example:
+        >>> redux.var(torch.tensor([[1.0, 3.0], [5.0, 5.0]]), 1)
+        tensor([2., 0.])
+    """
+    return _var_or_std("var", input, dim, correction, keepdim, out)
 
 
 @public
@@ -104,8 +189,23 @@ def std(
     keepdim: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
-    """The root of the unrounded `var`."""
-    return _spread("std", input, dim, correction, keepdim, out)
+    """Returns the standard deviation over `dim`: the root of `var`, before that is rounded to its dtype.
+
+    Args:
+        input: A float tensor of any shape.
+        dim: The dim or dims to reduce. By default all are.
+        correction: 1 or None for a sample's standard deviation, and 0 for the population's.
+        keepdim: Whether the reduced dims stay, in size 1.
+        out: A tensor of the result's shape and dtype to write into.
+
+    Returns:
+        A tensor of the input's dtype, and of its shape without the reduced dims.
+
+    Example:
+        >>> redux.std(torch.tensor([1.0, 5.0]), correction=0)
+        tensor(2.)
+    """
+    return _var_or_std("std", input, dim, correction, keepdim, out)
 
 
 @public
@@ -115,12 +215,26 @@ def rms_norm(
     weight: Tensor | None = None,
     eps: float | None = None,
 ) -> Tensor:
-    """`(x * r) * weight` over the last dims, where `r = 1 / sqrt(mean(x * x) + eps)`."""
+    """Returns the input divided by its root mean square over the last dims, times `weight`.
+
+    It computes `(x * r) * weight`, where `r = 1 / sqrt(mean(x * x) + eps)` and the sum is in the fixed order.
+
+    Args:
+        input: A float tensor of shape `(..., *normalized_shape)`.
+        normalized_shape: The sizes of the last dims, over which the mean is taken.
+        weight: A float tensor of shape `normalized_shape`.
+        eps: By default the machine epsilon of float32, or of float64 for such an input.
+
+    Returns:
+        A tensor of the input's shape and dtype.
+
+    Example:
+        >>> redux.rms_norm(torch.tensor([[3.0, -3.0]]), 2, torch.tensor([1.0, 2.0]), eps=0.0)
+        tensor([[ 1., -2.]])
+    """
     name = "rms_norm"
-    shape, eps = (
-        as_ints(name, "normalized_shape", normalized_shape),
-        None if eps is None else as_number(name, "eps", eps),
-    )
+    shape = as_ints(name, "normalized_shape", normalized_shape)
+    eps = None if eps is None else as_number(name, "eps", eps)
     return call_operator(name, None, input, shape, as_optional_tensor(name, "weight", weight), eps)
 
 
@@ -132,10 +246,26 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """`((x - mean) * r) * weight + bias` over the last dims, where `r = 1 / sqrt(var + eps)`."""
+    """Returns the input normalized to mean 0 and variance 1 over the last dims, times `weight`, plus `bias`.
+
+    It computes `((x - mean) * r) * weight + bias`, where `r = 1 / sqrt(var + eps)` and the sums are in the
+    fixed order.
+
+    Args:
+        input: A float tensor of shape `(..., *normalized_shape)`.
+        normalized_shape: The sizes of the last dims, over which the mean and the variance are taken.
+        weight: A float tensor of shape `normalized_shape`. It may be float64 only if the input is.
+        bias: Another such tensor.
+        eps: What is added to the variance.
+
+    Returns:
+        A tensor of the input's shape and dtype.
+
+    Example:
+        >>> redux.layer_norm(torch.tensor([[1.0, 5.0]]), 2, eps=0.0)
+        tensor([[-1.,  1.]])
+    """
     name = "layer_norm"
-    shape, parameters = (
-        as_ints(name, "normalized_shape", normalized_shape),
-        (as_optional_tensor(name, "weight", weight), as_optional_tensor(name, "bias", bias)),
-    )
-    return call_operator(name, None, input, shape, *parameters, as_number(name, "eps", eps))
+    shape = as_ints(name, "normalized_shape", normalized_shape)
+    weight, bias = as_optional_tensor(name, "weight", weight), as_optional_tensor(name, "bias", bias)
+    return call_operator(name, None, input, shape, weight, bias, as_number(name, "eps", eps))

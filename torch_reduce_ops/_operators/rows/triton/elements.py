@@ -1,10 +1,13 @@
-"""What the passes compute of each element.
+"""What the passes of passes.py compute for each element of a row.
 
-`s` holds what is known of the row. It starts with the row's maximum, or with the two numbers that centre it:
-a pivot, and the mean of the row once it is moved by that.
+Each function takes an Element, and then whatever earlier passes have found out about the row. A row is
+centred in two steps: first its `pivot` (../formulas.py) is subtracted, and then `shifted_mean`, the mean of
+what is left. `multiply` is a product that is rounded by itself, and never fused with an addition.
 """
 
 # mypy: disable-error-code="no-untyped-def"
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -12,113 +15,138 @@ from torch_reduce_ops._backends.triton.elementary import exp
 from torch_reduce_ops._backends.triton.reducers import multiply
 
 
-@triton.jit
-def the_x(x, grad, weight, bias, column, s):
-    return x
+class Element(NamedTuple):
+    """All that a pass may read at one column of a row. Each field is a whole tile of those."""
+
+    x: Any
+    grad: Any
+    weight: Any
+    bias: Any
+    column: Any
 
 
 @triton.jit
-def the_grad(x, grad, weight, bias, column, s):
-    return grad
+def x(element):
+    return element.x
 
 
 @triton.jit
-def the_exp(x, grad, weight, bias, column, s):
-    return exp(x - s[0])
+def grad(element):
+    return element.grad
+
+
+# Softmaxes, logsumexp and cross-entropy.
 
 
 @triton.jit
-def scaled_exp(x, grad, weight, bias, column, s):
-    return multiply(exp(x - s[0]), s[1])
+def shifted_exp(element, row_max):
+    return exp(element.x - row_max)
 
 
 @triton.jit
-def log_softmax(x, grad, weight, bias, column, s):
-    return (x - s[0]) - s[1]
+def softmax(element, row_max, inverse_sum):
+    return multiply(exp(element.x - row_max), inverse_sum)
 
 
 @triton.jit
-def logsumexp_gradient(x, grad, weight, bias, column, s):
-    return multiply(multiply(exp(x - s[0]), s[1]), s[2])
+def log_softmax(element, row_max, log_sum):
+    return (element.x - row_max) - log_sum
 
 
 @triton.jit
-def cross_entropy_gradient(x, grad, weight, bias, column, s):
-    return tl.where(
-        s[3] < 0, 0.0, multiply(multiply(exp(x - s[0]), s[1]) - (column == s[3]).to(x.dtype), s[2])
-    )
+def logsumexp_gradient(element, row_max, inverse_sum, row_grad):
+    return multiply(softmax(element, row_max, inverse_sum), row_grad)
 
 
 @triton.jit
-def grad_times_x(x, grad, weight, bias, column, s):
-    return multiply(grad, x)
+def cross_entropy_gradient(element, row_max, inverse_sum, row_grad, target):
+    """`target` is negative if the row is ignored."""
+    is_ignored = target < 0
+    slope = softmax(element, row_max, inverse_sum) - (element.column == target).to(element.x.dtype)
+    return tl.where(is_ignored, 0.0, multiply(slope, row_grad))
+
+
+# The backward of a softmax, where `x` is the forward's result.
 
 
 @triton.jit
-def softmax_gradient(x, grad, weight, bias, column, s):
-    return multiply(grad - s[0], x)
+def grad_times_x(element):
+    return multiply(element.grad, element.x)
 
 
 @triton.jit
-def log_softmax_gradient(x, grad, weight, bias, column, s):
-    return grad - multiply(exp(x), s[0])
+def softmax_gradient(element, sum_of_grad_times_x):
+    return multiply(element.grad - sum_of_grad_times_x, element.x)
 
 
 @triton.jit
-def moved(x, grad, weight, bias, column, s):
-    return x - s[0]
+def log_softmax_gradient(element, sum_of_grad):
+    return element.grad - multiply(exp(element.x), sum_of_grad)
+
+
+# Centring, for variances and norms.
 
 
 @triton.jit
-def square(x, grad, weight, bias, column, s):
-    centred = (x - s[0]) - s[1]
+def shifted(element, pivot):
+    return element.x - pivot
+
+
+@triton.jit
+def centred_square(element, pivot, shifted_mean):
+    centred = (element.x - pivot) - shifted_mean
     return multiply(centred, centred)
 
 
 @triton.jit
-def centred_times(x, grad, weight, bias, column, s):
-    return multiply((x - s[0]) - s[1], s[2])
+def centred_times(element, pivot, shifted_mean, factor):
+    return multiply((element.x - pivot) - shifted_mean, factor)
 
 
-# A variance's row may be multiplied by a power of two, which is the last of `s`. Its pivot has been already.
-
-
-@triton.jit
-def scaled_moved(x, grad, weight, bias, column, s):
-    return multiply(x, s[1]) - s[0]
+# The same for a variance whose row is multiplied by `scale`, a power of two. So is its pivot, already.
 
 
 @triton.jit
-def scaled_square(x, grad, weight, bias, column, s):
-    return square(multiply(x, s[2]), grad, weight, bias, column, s)
+def scaled_shifted(element, scale, pivot):
+    return multiply(element.x, scale) - pivot
 
 
 @triton.jit
-def scaled_centred_times(x, grad, weight, bias, column, s):
-    return centred_times(multiply(x, s[3]), grad, weight, bias, column, s)
+def scaled_centred_square(element, scale, pivot, shifted_mean):
+    centred = scaled_shifted(element, scale, pivot) - shifted_mean
+    return multiply(centred, centred)
 
 
 @triton.jit
-def affine(x, grad, weight, bias, column, s):
-    return multiply(centred_times(x, grad, weight, bias, column, s), weight) + bias
+def scaled_centred_times(element, scale, pivot, shifted_mean, factor):
+    return multiply(scaled_shifted(element, scale, pivot) - shifted_mean, factor)
+
+
+# Norms. `x_hat` is the normalized input, before the weight and the bias.
 
 
 @triton.jit
-def scaled_grad(x, grad, weight, bias, column, s):
-    return multiply(grad, weight)
+def norm(element, pivot, shifted_mean, inverse_std):
+    return multiply(centred_times(element, pivot, shifted_mean, inverse_std), element.weight) + element.bias
 
 
 @triton.jit
-def along(x, grad, weight, bias, column, s):
-    return multiply(multiply(grad, weight), centred_times(x, grad, weight, bias, column, s))
+def weighted_grad(element):
+    return multiply(element.grad, element.weight)
 
 
 @triton.jit
-def weight_term(x, grad, weight, bias, column, s):
-    return multiply(grad, centred_times(x, grad, weight, bias, column, s))
+def weighted_grad_times_x_hat(element, pivot, shifted_mean, inverse_std):
+    return multiply(weighted_grad(element), centred_times(element, pivot, shifted_mean, inverse_std))
 
 
 @triton.jit
-def norm_gradient(x, grad, weight, bias, column, s):
-    normal = centred_times(x, grad, weight, bias, column, s)
-    return multiply((multiply(grad, weight) - s[3]) - multiply(normal, s[4]), s[2])
+def grad_times_x_hat(element, pivot, shifted_mean, inverse_std):
+    return multiply(element.grad, centred_times(element, pivot, shifted_mean, inverse_std))
+
+
+@triton.jit
+def norm_gradient(element, pivot, shifted_mean, inverse_std, grad_mean, projection):
+    """The last two are the row's means of `weighted_grad`, and of `weighted_grad_times_x_hat`."""
+    x_hat = centred_times(element, pivot, shifted_mean, inverse_std)
+    return multiply((weighted_grad(element) - grad_mean) - multiply(x_hat, projection), inverse_std)

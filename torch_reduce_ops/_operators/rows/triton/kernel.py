@@ -1,15 +1,16 @@
-"""The Triton kernel that takes whole rows, for every row operator. It follows csrc/common/rows/formulas.h."""
+"""The Triton kernel that takes whole rows, for every row operator. ../formulas.py defines the results."""
 
 # mypy: disable-error-code="no-untyped-def, assignment"
 import triton
 import triton.language as tl
 
+from torch_reduce_ops._backends.triton.addresses import whole
 from torch_reduce_ops._backends.triton.elementary import divide, log
 from torch_reduce_ops._backends.triton.pdl import begin_launch
 from torch_reduce_ops._backends.triton.reducers import narrow, widen
 
 from . import elements, norms, variances
-from .passes import HAS_PARAMETER_GRADS, LAST_PASS, locate, row_max, row_sum, wide_type, write
+from .passes import HAS_PARAMETER_GRADS, LAST_PASS, Tensors, locate, max_rows, sum_rows, wide_type, write_rows
 
 
 @triton.jit
@@ -21,14 +22,14 @@ def row_kernel(
     bias,
     target,
     out,
-    subtrees,
+    partials,
     count,
     length,
     input_stride,
     grad_stride,
-    constant_bits,
+    eps_or_divisor_bits,
     ignore_index,
-    group,
+    group_rows,
     groups,
     channels,
     FORMULA: tl.constexpr,
@@ -39,79 +40,78 @@ def row_kernel(
     VECTOR: tl.constexpr,
     PDL: tl.constexpr,
 ):
-    """A program takes HEIGHT rows, or groups of them. Lengths and strides are multiples of VECTOR."""
-    # Rounding changes no value here. It tells the compiler how wide a load may be.
-    length = tl.cast(length, tl.int64) // VECTOR * VECTOR
-    wanted = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
-    input_stride, grad_stride = input_stride // VECTOR * VECTOR, grad_stride // VECTOR * VECTOR
-    tensors = (
-        input,
-        grad,
-        weight,
-        bias,
-        out,
-        count,
-        length,
-        input_stride,
-        grad_stride,
-        groups,
-        channels,
-        tl.arange(0, WIDTH)[None, :],
+    """Each program takes HEIGHT rows, in tiles of WIDTH columns, through the passes of passes.py.
+
+    The arguments are the BUFFERS and the Rows of ../problem.py. The length and the strides are multiples of
+    VECTOR. Where a norm's parameters need gradients, a program takes HEIGHT groups of `group_rows` rows
+    instead, and writes each group's sums to `partials`. A group norm writes each row's statistics there.
+    """
+    length = whole(length, VECTOR)
+    row = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+    input_stride, grad_stride = whole(input_stride, VECTOR), whole(grad_stride, VECTOR)
+    columns = tl.arange(0, WIDTH)[None, :]
+    tensors = Tensors(
+        input, grad, weight, bias, out, count, length, input_stride, grad_stride, groups, channels, columns
     )
-    rows, outs, present = locate(tensors, wanted, FLAGS)
-    index = tl.minimum(wanted, count - 1)
+    rows, out_rows, in_range = locate(tensors, row, FLAGS)
+    index = tl.minimum(row, count - 1)
+    # These numbers are repeated for each row, in the type of the arithmetic.
     WIDE: tl.constexpr = wide_type(input.dtype.element_ty)
     zero = tl.zeros((HEIGHT, 1), WIDE)
     n, one = zero + length.to(WIDE), zero + 1.0
-    constant = zero + tl.cast(constant_bits, tl.int64).to(tl.float64, bitcast=True).to(WIDE)
+    eps_or_divisor = zero + tl.cast(eps_or_divisor_bits, tl.int64).to(tl.float64, bitcast=True).to(WIDE)
     begin_launch(0, PDL)
 
     if FORMULA == "RMS_NORM" or FORMULA == "LAYER_NORM" or FORMULA == "GROUP_NORM":
         CENTRES: tl.constexpr = FORMULA != "RMS_NORM"
         if HAS_PARAMETER_GRADS & FLAGS and FORMULA != "GROUP_NORM":
-            norms.backward_in_groups(tensors, wanted, group, subtrees, n, constant, CENTRES, FLAGS)
+            norms.backward_in_groups(tensors, row, group_rows, partials, n, eps_or_divisor, CENTRES, FLAGS)
         else:
-            known = norms.statistics(rows, n, constant, CENTRES, FLAGS)
+            statistics = norms.row_statistics(rows, n, eps_or_divisor, CENTRES, FLAGS)
             if HAS_PARAMETER_GRADS & FLAGS:  # `norms.channel_kernel` takes them from here.
                 for which in tl.static_range(3):
-                    tl.store(subtrees + 3 * index + which, known[which], present)
+                    tl.store(partials + 3 * index + which, statistics[which], in_range)
             if BACKWARD:
-                norms.write_gradient(rows, outs, present, n, known, CENTRES, FLAGS)
+                norms.write_input_grad(rows, out_rows, in_range, n, statistics, CENTRES, FLAGS)
             else:
-                write(rows, outs, present, elements.affine, known, FLAGS)
+                write_rows(rows, out_rows, in_range, elements.norm, statistics, FLAGS)
     elif FORMULA == "VAR" or FORMULA == "STD":
         per_row = (row_grad if BACKWARD else out) + index
-        variances.variance(rows, outs, present, per_row, n, constant, FORMULA, BACKWARD, FLAGS)
+        variances.variance(rows, out_rows, in_range, per_row, n, eps_or_divisor, FORMULA, BACKWARD, FLAGS)
     elif BACKWARD and FORMULA == "SOFTMAX":
-        total = row_sum(rows, elements.grad_times_x, (zero,), FLAGS)
-        write(rows, outs, present, elements.softmax_gradient, (total,), FLAGS)
+        total = sum_rows(rows, elements.grad_times_x, (), FLAGS)
+        write_rows(rows, out_rows, in_range, elements.softmax_gradient, (total,), FLAGS)
     elif BACKWARD and FORMULA == "LOG_SOFTMAX":
-        total = row_sum(rows, elements.the_grad, (zero,), FLAGS)
-        write(rows, outs, present, elements.log_softmax_gradient, (total,), FLAGS)
+        total = sum_rows(rows, elements.grad, (), FLAGS)
+        write_rows(rows, out_rows, in_range, elements.log_softmax_gradient, (total,), FLAGS)
     else:
-        m = row_max(rows, elements.the_x, (zero,), FLAGS)
-        WRITES: tl.constexpr = BACKWARD or FORMULA == "SOFTMAX" or FORMULA == "LOG_SOFTMAX"
-        s = row_sum(rows, elements.the_exp, (m,), FLAGS if WRITES else LAST_PASS | FLAGS)
-        share, is_infinite = divide(one, s), tl.abs(m) == float("inf")
+        row_max = max_rows(rows, elements.x, (), FLAGS)
+        WRITES_ROWS: tl.constexpr = BACKWARD or FORMULA == "SOFTMAX" or FORMULA == "LOG_SOFTMAX"
+        exp_sum = sum_rows(
+            rows, elements.shifted_exp, (row_max,), FLAGS if WRITES_ROWS else LAST_PASS | FLAGS
+        )
+        inverse_sum, is_infinite = divide(one, exp_sum), tl.abs(row_max) == float("inf")
         if FORMULA == "SOFTMAX":
-            write(rows, outs, present, elements.scaled_exp, (m, share), FLAGS)
+            write_rows(rows, out_rows, in_range, elements.softmax, (row_max, inverse_sum), FLAGS)
         elif FORMULA == "LOG_SOFTMAX":
-            write(rows, outs, present, elements.log_softmax, (m, log(s)), FLAGS)
+            write_rows(rows, out_rows, in_range, elements.log_softmax, (row_max, log(exp_sum)), FLAGS)
         elif FORMULA == "LOGSUMEXP" and BACKWARD:
-            known = (m, tl.where(is_infinite, 1.0, share), tl.load(row_grad + index))
-            write(rows, outs, present, elements.logsumexp_gradient, known, FLAGS)
+            known = (row_max, tl.where(is_infinite, 1.0, inverse_sum), tl.load(row_grad + index))
+            write_rows(rows, out_rows, in_range, elements.logsumexp_gradient, known, FLAGS)
         elif FORMULA == "LOGSUMEXP":
-            tl.store(out + index, narrow(tl.where(is_infinite, m, m + log(s)), out.dtype.element_ty), present)
+            results = out + index
+            logsumexp = tl.where(is_infinite, row_max, row_max + log(exp_sum))
+            tl.store(results, narrow(logsumexp, out.dtype.element_ty), in_range)
         else:
             tl.static_assert(FORMULA == "CROSS_ENTROPY")
-            given = tl.load(target + index)
-            ignored, in_range = given == ignore_index, (given >= 0) & (given < length)
-            tl.device_assert(ignored | in_range, "redux::cross_entropy: a target is out of bounds")
-            column = tl.where(in_range & (given != ignore_index), given, -1)
+            label = tl.load(target + index)
+            is_ignored, is_a_class = label == ignore_index, (label >= 0) & (label < length)
+            tl.device_assert(is_ignored | is_a_class, "redux::cross_entropy: a target is out of bounds")
+            column = tl.where(is_a_class & (label != ignore_index), label, -1)
             if BACKWARD:
-                known = (m, share, tl.load(row_grad + index), column)
-                write(rows, outs, present, elements.cross_entropy_gradient, known, FLAGS)
+                known = (row_max, inverse_sum, tl.load(row_grad + index), column)
+                write_rows(rows, out_rows, in_range, elements.cross_entropy_gradient, known, FLAGS)
             else:
-                x = widen(tl.load(rows[0] + column, column >= 0, 0.0), WIDE)
-                loss = tl.where(column < 0, 0.0, ((x - m) - log(s)) * -1.0)
-                tl.store(out + index, narrow(loss, out.dtype.element_ty), present)
+                logit = widen(tl.load(rows.input + column, column >= 0, 0.0), WIDE)
+                loss = tl.where(column < 0, 0.0, ((logit - row_max) - log(exp_sum)) * -1.0)
+                tl.store(out + index, narrow(loss, out.dtype.element_ty), in_range)

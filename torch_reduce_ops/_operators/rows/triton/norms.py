@@ -1,4 +1,8 @@
-"""The norms in Triton, and the sums down the rows for their parameters' gradients."""
+"""The norms' part of `row_kernel` (kernel.py), and two more kernels for the gradients of their parameters.
+
+Those gradients are sums down the rows, which ../subtrees.py explains. Throughout, `n` is the rows' length as
+a float, and CENTRES says whether the norm subtracts the mean, and so may have a bias.
+"""
 
 # mypy: disable-error-code="no-untyped-def"
 import triton
@@ -10,74 +14,89 @@ from torch_reduce_ops._backends.triton.pdl import begin_launch
 from torch_reduce_ops._backends.triton.reducers import _add
 
 from . import elements
-from .passes import STREAMED, evaluate, locate, pivot_of, row_sum, write
+from .passes import STREAMED, TileRows, evaluate, locate, pivot_of, sum_rows, write_rows
 
-MAX_GROUP_ROWS = tl.constexpr(16)  # Each level of its tree takes registers.
+MAX_GROUP_ROWS = tl.constexpr(16)  # Each level of a group's tree takes registers.
 
 
 @triton.jit
-def statistics(rows, n, eps, CENTRES: tl.constexpr, FLAGS: tl.constexpr):
-    """The pivot, the mean of the row once it is moved by that, and the factor `r`."""
+def row_statistics(rows, n, eps, CENTRES: tl.constexpr, FLAGS: tl.constexpr):
+    """Returns each row's pivot, its mean once that is subtracted, and `1 / sqrt(variance + eps)`."""
     pivot = tl.zeros_like(n)
-    shift = pivot
+    shifted_mean = pivot
     if CENTRES:
         pivot = pivot_of(rows)
-        shift = divide(row_sum(rows, elements.moved, (pivot,), FLAGS), n)
-    variance = divide(row_sum(rows, elements.square, (pivot, shift), FLAGS), n)
-    return pivot, shift, divide(tl.full(n.shape, 1.0, n.dtype), square_root(variance + eps))
+        shifted_mean = divide(sum_rows(rows, elements.shifted, (pivot,), FLAGS), n)
+    variance = divide(sum_rows(rows, elements.centred_square, (pivot, shifted_mean), FLAGS), n)
+    return pivot, shifted_mean, divide(tl.full(n.shape, 1.0, n.dtype), square_root(variance + eps))
 
 
 @triton.jit
-def write_gradient(rows, outs, present, n, known, CENTRES: tl.constexpr, FLAGS: tl.constexpr):
-    """`known` is the rows' `statistics`."""
-    along, offset = divide(row_sum(rows, elements.along, known, FLAGS), n), tl.zeros_like(n)
+def write_input_grad(rows, out, in_range, n, statistics, CENTRES: tl.constexpr, FLAGS: tl.constexpr):
+    pivot, shifted_mean, inverse_std = statistics
+    projection = divide(sum_rows(rows, elements.weighted_grad_times_x_hat, statistics, FLAGS), n)
+    grad_mean = tl.zeros_like(n)
     if CENTRES:
-        offset = divide(row_sum(rows, elements.scaled_grad, known, FLAGS), n)
-    write(rows, outs, present, elements.norm_gradient, (known[0], known[1], known[2], offset, along), FLAGS)
+        grad_mean = divide(sum_rows(rows, elements.weighted_grad, (), FLAGS), n)
+    known = pivot, shifted_mean, inverse_std, grad_mean, projection
+    write_rows(rows, out, in_range, elements.norm_gradient, known, FLAGS)
 
 
 @triton.jit
-def _subtree(tensors, first, group, n, eps, SIZE: tl.constexpr, CENTRES: tl.constexpr, FLAGS: tl.constexpr):
-    """Runs up to SIZE rows from each of `first`, and sums their terms for the weight and the bias."""
+def _subtree(
+    tensors, row, group_rows, n, eps, SIZE: tl.constexpr, CENTRES: tl.constexpr, FLAGS: tl.constexpr
+):
+    """Runs the backward of up to SIZE rows from each `row` on, and returns their sums for both parameters."""
     if SIZE == 1:
-        rows, outs, present = locate(tensors, first, FLAGS)
-        known = statistics(rows, n, eps, CENTRES, FLAGS)
-        of_weight = tl.where(present, evaluate(rows, 0, rows[5], elements.weight_term, known, FLAGS)[0], 0.0)
-        of_bias = tl.where(present, evaluate(rows, 0, rows[5], elements.the_grad, known, FLAGS)[0], 0.0)
-        write_gradient(rows, outs, present, n, known, CENTRES, FLAGS)
+        rows, out, in_range = locate(tensors, row, FLAGS)
+        statistics = row_statistics(rows, n, eps, CENTRES, FLAGS)
+        weight_terms = evaluate(rows, 0, rows.columns, elements.grad_times_x_hat, statistics, FLAGS)[0]
+        weight_sum = tl.where(in_range, weight_terms, 0.0)
+        bias_sum = tl.where(in_range, evaluate(rows, 0, rows.columns, elements.grad, (), FLAGS)[0], 0.0)
+        write_input_grad(rows, out, in_range, n, statistics, CENTRES, FLAGS)
     else:
-        of_weight = tl.zeros((first.shape[0], tensors[-1].shape[1]), n.dtype)
-        of_bias, step = of_weight, tl.cast(0, tl.int64)
-        while step < tl.minimum(group, SIZE):
-            half = _subtree(tensors, first + step, group, n, eps, SIZE // 2, CENTRES, FLAGS)
-            of_weight, of_bias, step = of_weight + half[0], of_bias + half[1], step + SIZE // 2
-    return of_weight, of_bias
+        weight_sum = tl.zeros((row.shape[0], tensors.columns.shape[1]), n.dtype)
+        bias_sum, done = weight_sum, tl.cast(0, tl.int64)
+        while done < tl.minimum(group_rows, SIZE):  # Once for each half that the group has.
+            weight_half, bias_half = _subtree(
+                tensors, row + done, group_rows, n, eps, SIZE // 2, CENTRES, FLAGS
+            )
+            weight_sum, bias_sum, done = weight_sum + weight_half, bias_sum + bias_half, done + SIZE // 2
+    return weight_sum, bias_sum
 
 
 @triton.jit
-def backward_in_groups(tensors, groups, group, subtrees, n, eps, CENTRES: tl.constexpr, FLAGS: tl.constexpr):
-    """Each row of the tile stands for a group. A streamed row is a group by itself."""
-    rows, outs, present = locate(tensors, groups * group, FLAGS)
-    length, lanes = rows[4], rows[5]
-    subtrees += groups * (2 * length if CENTRES else length)
+def backward_in_groups(
+    tensors, group, group_rows, subtrees, n, eps, CENTRES: tl.constexpr, FLAGS: tl.constexpr
+):
+    """Runs the backward of these groups of rows, and writes `subtrees` as (group, parameter, column).
+
+    Each row of the tile walks through one group. A streamed row is a group by itself.
+    """
+    rows, out, in_range = locate(tensors, group * group_rows, FLAGS)
+    length, columns = rows.length, rows.columns
+    subtrees += group * (2 * length if CENTRES else length)
     if STREAMED & FLAGS:
-        known = statistics(rows, n, eps, CENTRES, FLAGS)
-        write_gradient(rows, outs, present, n, known, CENTRES, FLAGS)
-        write(rows, subtrees, present, elements.weight_term, known, FLAGS)
+        statistics = row_statistics(rows, n, eps, CENTRES, FLAGS)
+        write_input_grad(rows, out, in_range, n, statistics, CENTRES, FLAGS)
+        write_rows(rows, subtrees, in_range, elements.grad_times_x_hat, statistics, FLAGS)
         if CENTRES:
-            write(rows, subtrees + length, present, elements.the_grad, known, FLAGS)
+            write_rows(rows, subtrees + length, in_range, elements.grad, (), FLAGS)
     else:
-        of_weight, of_bias = _subtree(tensors, groups * group, group, n, eps, MAX_GROUP_ROWS, CENTRES, FLAGS)
-        tl.store(subtrees + lanes, of_weight, present & (lanes < length))
+        first_row = group * group_rows
+        weight_sum, bias_sum = _subtree(
+            tensors, first_row, group_rows, n, eps, MAX_GROUP_ROWS, CENTRES, FLAGS
+        )
+        tl.store(subtrees + columns, weight_sum, in_range & (columns < length))
         if CENTRES:
-            tl.store(subtrees + length + lanes, of_bias, present & (lanes < length))
+            tl.store(subtrees + length + columns, bias_sum, in_range & (columns < length))
 
 
 @triton.jit
 def channel_kernel(
     input,
     grad,
-    row_statistics,
+    all_statistics,
     by_sample,
     count,
     length,
@@ -91,33 +110,35 @@ def channel_kernel(
     VECTOR: tl.constexpr,
     PDL: tl.constexpr,
 ):
-    """Sums a group norm's terms for its weight and bias over each of `count` channels of `length` elements.
+    """Sums the gradients of a group norm's weight and bias over the positions of each channel of each sample.
 
-    `row_kernel` has stored the three `statistics` of each row. The sums are (sample, parameter, channel).
+    There are `count` such channels of `length` positions, and a program takes HEIGHT of them. `row_kernel`
+    has stored the three `row_statistics` of each row. The sums are written as (sample, parameter, channel).
     """
-    wanted = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
-    index, length = tl.minimum(wanted, count - 1), whole(length, VECTOR)
+    channel = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+    index, length = tl.minimum(channel, count - 1), whole(length, VECTOR)
     row, start = index // channels, index % channels * length
     inputs = input + row * whole(input_stride, VECTOR) + start
     grads = grad + row * whole(grad_stride, VECTOR) + start
-    rows = inputs, grads, input, input, length, tl.arange(0, WIDTH)[None, :], length
+    # Each channel is taken as a row. `input` stands in for the weight and the bias, which are not read.
+    rows = TileRows(inputs, grads, input, input, length, tl.arange(0, WIDTH)[None, :], length)
     begin_launch(0, PDL)
-    stored = row_statistics + 3 * row
-    known = tl.load(stored), tl.load(stored + 1), tl.load(stored + 2)
+    stored = all_statistics + 3 * row
+    statistics = tl.load(stored), tl.load(stored + 1), tl.load(stored + 2)
     sums = by_sample + index + row // groups * groups * channels
-    tl.store(sums, row_sum(rows, elements.weight_term, known, FLAGS), wanted < count)
-    tl.store(sums + groups * channels, row_sum(rows, elements.the_grad, known, FLAGS), wanted < count)
+    tl.store(sums, sum_rows(rows, elements.grad_times_x_hat, statistics, FLAGS), channel < count)
+    tl.store(sums + groups * channels, sum_rows(rows, elements.grad, (), FLAGS), channel < count)
 
 
 @triton.jit
 def fold_kernel(values, totals, chunks, width, WIDTH: tl.constexpr, LOADS: tl.constexpr, PDL: tl.constexpr):
-    """Adds `chunks` rows from top to bottom, with LOADS of them in flight."""
+    """Adds (chunks, width) `values` from top to bottom. A thread takes a column, with LOADS in flight."""
     column = tl.program_id(0).to(tl.int64) * WIDTH + tl.arange(0, WIDTH)
     total, chunk = tl.zeros((WIDTH,), values.dtype.element_ty), tl.cast(0, tl.int64)
     begin_launch(0, PDL)
     while chunk < chunks:
         for i in tl.static_range(LOADS):
-            present = column < tl.where(chunk + i < chunks, width, 0)
-            total = _add(total, tl.load(values + (chunk + i) * width + column, present, 0.0))
+            in_range = column < tl.where(chunk + i < chunks, width, 0)
+            total = _add(total, tl.load(values + (chunk + i) * width + column, in_range, 0.0))
         chunk += LOADS
     tl.store(totals + column, total, column < width)

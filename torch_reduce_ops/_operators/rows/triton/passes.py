@@ -1,10 +1,15 @@
-"""The passes that a formula makes over a tile of rows. Each reads longer rows again.
+"""The passes that a formula makes over a Triton program's rows: a maximum, a sum, or a write.
 
-A pass applies `F(x, grad, weight, bias, column, s)` to the elements, where `s` is a tuple of what is
-known of each row so far. The compiler drops the loads that `F` does not use.
+A pass applies a function `F` of elements.py to every element. `known` is the tuple of F's other arguments,
+which have one number for each row. The compiler drops the loads that F does not use.
+
+A program takes a tile of (rows, columns) at a time. Where that holds whole rows, the compiler loads them only
+once for all the passes. Longer rows are streamed: each pass reads them again, a chunk at a time.
 """
 
 # mypy: disable-error-code="no-untyped-def"
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -12,113 +17,146 @@ from torch_reduce_ops._backends.triton.reducers import COMBINES, INTERPRETED, na
 from torch_reduce_ops._backends.triton.trees import reduce_tile
 from torch_reduce_ops._core.recipe import Combine
 
+from .elements import Element
+
+# The bits of the constant FLAGS.
 STREAMED, HAS_GRAD, HAS_WEIGHT, HAS_BIAS, HAS_PARAMETER_GRADS = (tl.constexpr(1 << bit) for bit in range(5))
-TAKES_MAX, MISALIGNED, LAST_PASS, BY_CHANNEL = (tl.constexpr(1 << bit) for bit in range(5, 9))
-_NEIGHBOURS = tl.constexpr(2 if INTERPRETED else 8)  # The interpreter is slow at each.
+TAKES_MAX = tl.constexpr(1 << 5)  # The formula starts with a maximum, so rows are padded with -inf.
+MISALIGNED = tl.constexpr(1 << 6)  # Rows are not whole, aligned vectors.
+LAST_PASS = tl.constexpr(1 << 7)  # No later pass reads the row. A kernel sets this one itself.
+BY_CHANNEL = tl.constexpr(1 << 8)  # The weight and the bias are a group norm's.
+
+# How many neighbours of a misaligned row one thread adds. The interpreter would be slow with more.
+_NEIGHBOURS = tl.constexpr(2 if INTERPRETED else 8)
 _ADD, _MAX = COMBINES[Combine.ADD], COMBINES[Combine.MAX]
 
 
+class Tensors(NamedTuple):
+    """The arguments of `row_kernel` from which `locate` finds any row."""
+
+    input: Any
+    grad: Any
+    weight: Any
+    bias: Any
+    out: Any
+    row_count: Any
+    length: Any
+    input_stride: Any
+    grad_stride: Any
+    groups: Any
+    channels: Any
+    columns: Any
+
+
+class TileRows(NamedTuple):
+    """The rows that a pass reads. The first four fields point to each row's first element."""
+
+    input: Any
+    grad: Any
+    weight: Any
+    bias: Any
+    length: Any
+    columns: Any  # The numbers of a tile's columns, in shape (1, width).
+    channel_length: Any  # With BY_CHANNEL, how many elements share a weight.
+
+
 @triton.constexpr_function
-def wide_type(element):
-    """The type that arithmetic on this one is done in."""
-    return tl.float64 if element == tl.float64 else tl.float32
+def wide_type(element_type):
+    """Returns the type in which arithmetic on this one is done."""
+    return tl.float64 if element_type == tl.float64 else tl.float32
 
 
 @triton.jit
-def locate(tensors, wanted, FLAGS: tl.constexpr):
-    """What the passes take of those rows; their results; and which exist. The rest repeat the last."""
-    input, grad, weight, bias, out, count, length, input_stride, grad_stride, groups, channels, lanes = (
-        tensors
-    )
-    index, channel_length = tl.minimum(wanted, count - 1), length
+def locate(tensors, row, FLAGS: tl.constexpr):
+    """Returns the TileRows with these numbers, pointers to their results, and which of them are in range.
+
+    Those that are not in range repeat the last row, so that loads need no mask for them.
+    """
+    index = tl.minimum(row, tensors.row_count - 1)
+    weight, bias, channel_length = tensors.weight, tensors.bias, tensors.length
     if BY_CHANNEL & FLAGS:
-        weight, bias = weight + index % groups * channels, bias + index % groups * channels
-        channel_length = length // channels
-    rows = (
-        input + index * input_stride,
-        grad + index * grad_stride,
-        weight,
-        bias,
-        length,
-        lanes,
-        channel_length,
-    )
-    return rows, out + index * length, wanted < count
+        first_channel = index % tensors.groups * tensors.channels
+        weight, bias = weight + first_channel, bias + first_channel
+        channel_length = tensors.length // tensors.channels
+    input, grad = tensors.input + index * tensors.input_stride, tensors.grad + index * tensors.grad_stride
+    rows = TileRows(input, grad, weight, bias, tensors.length, tensors.columns, channel_length)
+    return rows, tensors.out + index * tensors.length, row < tensors.row_count
 
 
 @triton.jit
-def _load(pointers, inside, padding, FLAGS: tl.constexpr):
+def _load(pointers, mask, padding, FLAGS: tl.constexpr):
     # What no pass needs again should leave the L2 cache first.
     POLICY: tl.constexpr = "evict_first" if STREAMED & FLAGS and LAST_PASS & FLAGS else ""
-    return widen(
-        tl.load(pointers, inside, padding, eviction_policy=POLICY), wide_type(pointers.dtype.element_ty)
-    )
+    values = tl.load(pointers, mask, padding, eviction_policy=POLICY)
+    return widen(values, wide_type(pointers.dtype.element_ty))
 
 
 @triton.jit
 def pivot_of(rows):
-    """The number that each row is moved by before its mean is taken. See csrc/common/rows/formulas.h."""
-    WIDE: tl.constexpr = wide_type(rows[0].dtype.element_ty)
-    first, last = widen(tl.load(rows[0]), WIDE), widen(tl.load(rows[0] + (rows[4] - 1)), WIDE)
-    middle = widen(tl.load(rows[0] + rows[4] // 2), WIDE)
+    """Returns the number to subtract from each row before its mean is taken. ../formulas.py says why."""
+    WIDE: tl.constexpr = wide_type(rows.input.dtype.element_ty)
+    first, last = widen(tl.load(rows.input), WIDE), widen(tl.load(rows.input + (rows.length - 1)), WIDE)
+    middle = widen(tl.load(rows.input + rows.length // 2), WIDE)
     low, high = tl.minimum(first, tl.minimum(middle, last)), tl.maximum(first, tl.maximum(middle, last))
+    # As a sum it is never -0.0, even where a compiler turns a choice into a minimum.
     return tl.where(low > 0, low, 0.0) + tl.where(high < 0, high, 0.0)
 
 
 @triton.jit
-def evaluate(rows, start, lanes, F: tl.constexpr, s, FLAGS: tl.constexpr):
-    inputs, grads, weights, biases, length, all_lanes, channel_length = rows
-    inside = lanes < tl.minimum(length - start, all_lanes.shape[1]).to(tl.int32)
-    x = _load(inputs + start + lanes, inside, float("-inf") if TAKES_MAX & FLAGS else 0.0, FLAGS)
+def evaluate(rows, start, columns, F: tl.constexpr, known, FLAGS: tl.constexpr):
+    """Returns F at these columns of the tile that begins at `start`, and which of them are in the row."""
+    in_row = columns < tl.minimum(rows.length - start, rows.columns.shape[1]).to(tl.int32)
+    x = _load(rows.input + start + columns, in_row, float("-inf") if TAKES_MAX & FLAGS else 0.0, FLAGS)
     # A missing weight is 1, and a missing bias -0.0, which change no bit.
-    grad, weight = x, tl.full(lanes.shape, 1.0, x.dtype)
-    bias = tl.full(lanes.shape, -(2**31), tl.int32).to(tl.float32, bitcast=True).to(x.dtype)
+    grad, weight = x, tl.full(columns.shape, 1.0, x.dtype)
+    bias = tl.full(columns.shape, -(2**31), tl.int32).to(tl.float32, bitcast=True).to(x.dtype)
     if BY_CHANNEL & FLAGS:
-        channel = (start + lanes).to(tl.uint32) // channel_length.to(tl.uint32)
-        weights, biases = weights + channel, biases + channel
+        channel = (start + columns).to(tl.uint32) // rows.channel_length.to(tl.uint32)
+        weights, biases = rows.weight + channel, rows.bias + channel
     else:
-        weights, biases = weights + start + lanes, biases + start + lanes
+        weights, biases = rows.weight + start + columns, rows.bias + start + columns
     if HAS_GRAD & FLAGS:
-        grad = _load(grads + start + lanes, inside, 0.0, FLAGS)
+        grad = _load(rows.grad + start + columns, in_row, 0.0, FLAGS)
     if HAS_WEIGHT & FLAGS:
-        weight = _load(weights, inside, 0.0, 0)
+        weight = _load(weights, in_row, 0.0, 0)
     if HAS_BIAS & FLAGS:
-        bias = _load(biases, inside, 0.0, 0)
-    return F(x, grad, weight, bias, start + lanes, s), inside
+        bias = _load(biases, in_row, 0.0, 0)
+    return F(Element(x, grad, weight, bias, start + columns), *known), in_row
 
 
 @triton.jit
-def _neighbours(rows, start, lanes, F: tl.constexpr, s, COUNT: tl.constexpr, FLAGS: tl.constexpr):
-    """The tree over COUNT elements from each lane."""
+def _sum_neighbours(rows, start, columns, F: tl.constexpr, known, COUNT: tl.constexpr, FLAGS: tl.constexpr):
+    """Returns the tree over COUNT elements from each of the columns."""
     if COUNT == 1:
-        values, inside = evaluate(rows, start, lanes, F, s, FLAGS)
+        values, in_row = evaluate(rows, start, columns, F, known, FLAGS)
         # The padding of a formula with a maximum is -inf, whose `exp` adds nothing.
-        return values if TAKES_MAX & FLAGS else tl.where(inside, values, 0.0)
+        return values if TAKES_MAX & FLAGS else tl.where(in_row, values, 0.0)
     else:
-        first = _neighbours(rows, start, lanes, F, s, COUNT // 2, FLAGS)
-        return first + _neighbours(rows, start, lanes + COUNT // 2, F, s, COUNT // 2, FLAGS)
+        first_half = _sum_neighbours(rows, start, columns, F, known, COUNT // 2, FLAGS)
+        return first_half + _sum_neighbours(rows, start, columns + COUNT // 2, F, known, COUNT // 2, FLAGS)
 
 
 @triton.jit
-def sum_tile(rows, start, F: tl.constexpr, s, FLAGS: tl.constexpr):
-    # With no vectors, neighbours would lie in different threads, and each would take shuffles.
+def sum_tile(rows, start, F: tl.constexpr, known, FLAGS: tl.constexpr):
+    """Returns each row's sum of F over one tile, as a tree."""
+    # With no vectors, neighbours would lie in different threads, and each level would take shuffles.
     COUNT: tl.constexpr = _NEIGHBOURS if MISALIGNED & FLAGS else 1
-    lanes = tl.arange(0, rows[5].shape[1] // COUNT)[None, :] * COUNT
-    return reduce_tile(_neighbours(rows, start, lanes, F, s, COUNT, FLAGS), lanes, _ADD, True, False)[0][
-        :, None
-    ]
+    columns = tl.arange(0, rows.columns.shape[1] // COUNT)[None, :] * COUNT
+    subtrees = _sum_neighbours(rows, start, columns, F, known, COUNT, FLAGS)
+    return reduce_tile(subtrees, columns, _ADD, True, False)[0][:, None]
 
 
 @triton.jit
-def row_sum(rows, F: tl.constexpr, s, FLAGS: tl.constexpr):
-    WIDTH: tl.constexpr = rows[5].shape[1]
-    total, start = tl.zeros(rows[0].shape, wide_type(rows[0].dtype.element_ty)), tl.cast(0, tl.int64)
+def sum_rows(rows, F: tl.constexpr, known, FLAGS: tl.constexpr):
+    """Returns each row's sum of F, in the fixed order."""
+    WIDTH: tl.constexpr = rows.columns.shape[1]
+    total, start = tl.zeros(rows.input.shape, wide_type(rows.input.dtype.element_ty)), tl.cast(0, tl.int64)
     if STREAMED & FLAGS:
-        while start < rows[4]:
-            total += sum_tile(rows, tl.multiple_of(start, WIDTH), F, s, FLAGS)
+        while start < rows.length:
+            total += sum_tile(rows, tl.multiple_of(start, WIDTH), F, known, FLAGS)
             start += WIDTH
     else:
-        total += sum_tile(rows, start, F, s, FLAGS)
+        total += sum_tile(rows, start, F, known, FLAGS)
     if MISALIGNED & FLAGS:
         # This changes no value, but hides the total's layout. Triton 3.9 would give that to the next pass's
         # tile, so that every thread held a whole row, and the kernel would take minutes to compile.
@@ -127,39 +165,44 @@ def row_sum(rows, F: tl.constexpr, s, FLAGS: tl.constexpr):
 
 
 @triton.jit
-def _last_tile(rows, FLAGS: tl.constexpr):
-    """Passes with no order run backwards. A sum next to one then starts or ends where the cache is warm."""
-    WIDTH: tl.constexpr = rows[5].shape[1]
-    return (rows[4] - 1) // WIDTH * WIDTH if STREAMED & FLAGS else tl.cast(0, tl.int64)
+def _last_tile_start(rows, FLAGS: tl.constexpr):
+    """Passes with no order run backwards from here. A sum before or after one then finds the cache warm."""
+    WIDTH: tl.constexpr = rows.columns.shape[1]
+    return (rows.length - 1) // WIDTH * WIDTH if STREAMED & FLAGS else tl.cast(0, tl.int64)
 
 
 @triton.jit
-def row_max(rows, F: tl.constexpr, s, FLAGS: tl.constexpr):
-    WIDTH: tl.constexpr = rows[5].shape[1]
-    start = _last_tile(rows, FLAGS)
-    greatest = evaluate(rows, start, rows[5], F, s, FLAGS)[0]
+def max_rows(rows, F: tl.constexpr, known, FLAGS: tl.constexpr):
+    """Returns each row's greatest F, or NaN if it has one."""
+    WIDTH: tl.constexpr = rows.columns.shape[1]
+    start = _last_tile_start(rows, FLAGS)
+    maxima = evaluate(rows, start, rows.columns, F, known, FLAGS)[0]
     if STREAMED & FLAGS:
         while start > 0:
             start -= WIDTH
-            greatest = _MAX(greatest, evaluate(rows, tl.multiple_of(start, WIDTH), rows[5], F, s, FLAGS)[0])
-    return reduce_tile(greatest, rows[5], _MAX, False, False)[0][:, None]
+            maxima = _MAX(
+                maxima, evaluate(rows, tl.multiple_of(start, WIDTH), rows.columns, F, known, FLAGS)[0]
+            )
+    return reduce_tile(maxima, rows.columns, _MAX, False, False)[0][:, None]
 
 
 @triton.jit
-def write_tile(rows, start, outs, present, F: tl.constexpr, s, FLAGS: tl.constexpr):
+def write_tile(rows, start, out, in_range, F: tl.constexpr, known, FLAGS: tl.constexpr):
+    """Writes F for one tile. `out` points to each row's first result."""
     POLICY: tl.constexpr = "evict_first" if STREAMED & FLAGS else ""
-    values, inside = evaluate(rows, start, rows[5], F, s, LAST_PASS | FLAGS)
-    values = narrow(values, outs.dtype.element_ty)
-    tl.store(outs + start + rows[5], values, inside & present, eviction_policy=POLICY)
+    values, in_row = evaluate(rows, start, rows.columns, F, known, LAST_PASS | FLAGS)
+    values = narrow(values, out.dtype.element_ty)
+    tl.store(out + start + rows.columns, values, in_row & in_range, eviction_policy=POLICY)
 
 
 @triton.jit
-def write(rows, outs, present, F: tl.constexpr, s, FLAGS: tl.constexpr):
-    WIDTH: tl.constexpr = rows[5].shape[1]
-    start = _last_tile(rows, FLAGS)
+def write_rows(rows, out, in_range, F: tl.constexpr, known, FLAGS: tl.constexpr):
+    """Writes F for every element of those rows that are `in_range`."""
+    WIDTH: tl.constexpr = rows.columns.shape[1]
+    start = _last_tile_start(rows, FLAGS)
     if STREAMED & FLAGS:
         while start >= 0:
-            write_tile(rows, tl.multiple_of(start, WIDTH), outs, present, F, s, FLAGS)
+            write_tile(rows, tl.multiple_of(start, WIDTH), out, in_range, F, known, FLAGS)
             start -= WIDTH
     else:
-        write_tile(rows, start, outs, present, F, s, FLAGS)
+        write_tile(rows, start, out, in_range, F, known, FLAGS)

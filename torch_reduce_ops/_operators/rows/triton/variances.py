@@ -1,4 +1,8 @@
-"""`var` and `std` in Triton. They follow `variance` in csrc/common/rows/formulas.h."""
+"""`var` and `std` in Triton: their part of `row_kernel` (kernel.py), and two kernels for a few long rows.
+
+They follow `_variance` in ../formulas.py. A float32 row whose squares are out of range is multiplied by a
+power of two, its scale, and summed again. Throughout, `n` is the rows' length as a float.
+"""
 
 # mypy: disable-error-code="no-untyped-def, assignment"
 import triton
@@ -12,7 +16,7 @@ from torch_reduce_ops._core.recipe import CHUNK
 
 from ..problem import SMALL_PIVOT, TINY_SQUARES, VARIANCE_SCALE
 from . import elements
-from .passes import pivot_of, row_sum, sum_tile, wide_type, write, write_tile
+from .passes import TileRows, pivot_of, sum_rows, sum_tile, wide_type, write_rows, write_tile
 
 _CHUNK = tl.constexpr(CHUNK)
 _TINY_SQUARES, _SMALL_PIVOT, _SCALE = map(tl.constexpr, (TINY_SQUARES, SMALL_PIVOT, VARIANCE_SCALE))
@@ -21,40 +25,42 @@ MEANS, SQUARES, RESULTS = map(tl.constexpr, range(3))
 """The stages of `chunk_kernel`."""
 
 SCALES = tl.constexpr(3)
-"""A row may be taken as it is, multiplied by VARIANCE_SCALE, or divided by it. They are numbered so."""
+"""The scales are 1, VARIANCE_SCALE and its reciprocal. They have the indices 0, 1 and 2."""
 
 
 @triton.jit
-def _choose_scale(squares, pivot):
-    """The number of the scale that brings a row's squares into range."""
+def _choose_scale_index(squares, pivot):
+    """Returns the index of the scale that brings each row's sum of squares into range."""
     is_tiny = (squares < _TINY_SQUARES) & (tl.abs(pivot) < _SMALL_PIVOT)
-    chosen = tl.where(is_tiny, 1, tl.where(squares < float("inf"), 0, 2))
-    return chosen if squares.dtype == tl.float32 else tl.zeros_like(chosen)
+    scale_index = tl.where(is_tiny, 1, tl.where(squares < float("inf"), 0, 2))
+    return scale_index if squares.dtype == tl.float32 else tl.zeros_like(scale_index)
 
 
 @triton.jit
-def _scale(number, like):
+def _scale(scale_index, like):
     one = tl.zeros_like(like) + 1.0
-    return tl.where(number == 0, one, tl.where(number == 1, _SCALE, 1 / _SCALE)).to(like.dtype)
+    return tl.where(scale_index == 0, one, tl.where(scale_index == 1, _SCALE, 1 / _SCALE)).to(like.dtype)
 
 
 @triton.jit
 def _result(squares, divisor, scale, FORMULA: tl.constexpr):
+    """Returns the `var` or the `std`, from the sum of squares of the scaled row."""
     var = divide(squares, divisor)
     return divide(divide(var, scale) if FORMULA == "VAR" else square_root(var), scale)
 
 
 @triton.jit
-def _slope_of_std(squares, divisor, grad):
+def _slope_of_std(squares, divisor, row_grad):
+    """Returns the factor that turns the centred row into the gradient of `std`."""
     var = divide(squares, divisor)
-    return tl.where(var == 0, 0.0, divide(grad, divisor * square_root(var)))
+    return tl.where(var == 0, 0.0, divide(row_grad, divisor * square_root(var)))
 
 
 @triton.jit
 def variance(
     rows,
-    outs,
-    present,
+    out,
+    in_range,
     per_row,
     n,
     divisor,
@@ -62,27 +68,26 @@ def variance(
     BACKWARD: tl.constexpr,
     FLAGS: tl.constexpr,
 ):
-    """Over whole rows. `per_row` points to their results, or backward to their results' gradients."""
+    """Takes whole rows. `per_row` points to their results, or backward to their results' gradients."""
     pivot = pivot_of(rows)
-    offset = divide(row_sum(rows, elements.moved, (pivot,), FLAGS), n)
+    shifted_mean = divide(sum_rows(rows, elements.shifted, (pivot,), FLAGS), n)
     if BACKWARD and FORMULA == "VAR":
         slope = divide(2.0 * tl.load(per_row), divisor)
-        write(rows, outs, present, elements.centred_times, (pivot, offset, slope), FLAGS)
+        write_rows(rows, out, in_range, elements.centred_times, (pivot, shifted_mean, slope), FLAGS)
     else:
-        squares = row_sum(rows, elements.square, (pivot, offset), FLAGS)
-        chosen = _choose_scale(squares, pivot)
-        scale = _scale(chosen, n)
-        if tl.max(chosen) > 0:
+        squares = sum_rows(rows, elements.centred_square, (pivot, shifted_mean), FLAGS)
+        scale_index = _choose_scale_index(squares, pivot)
+        scale = _scale(scale_index, n)
+        if tl.max(scale_index) > 0:  # If one row needs a scale, all the program's rows start again.
             pivot = multiply(pivot, scale)
-            offset = divide(row_sum(rows, elements.scaled_moved, (pivot, scale), FLAGS), n)
-            squares = row_sum(rows, elements.scaled_square, (pivot, offset, scale), FLAGS)
+            shifted_mean = divide(sum_rows(rows, elements.scaled_shifted, (scale, pivot), FLAGS), n)
+            squares = sum_rows(rows, elements.scaled_centred_square, (scale, pivot, shifted_mean), FLAGS)
         if BACKWARD:
-            slope = _slope_of_std(squares, divisor, tl.load(per_row))
-            write(rows, outs, present, elements.scaled_centred_times, (pivot, offset, slope, scale), FLAGS)
+            known = scale, pivot, shifted_mean, _slope_of_std(squares, divisor, tl.load(per_row))
+            write_rows(rows, out, in_range, elements.scaled_centred_times, known, FLAGS)
         else:
-            tl.store(
-                per_row, narrow(_result(squares, divisor, scale, FORMULA), per_row.dtype.element_ty), present
-            )
+            result = _result(squares, divisor, scale, FORMULA)
+            tl.store(per_row, narrow(result, per_row.dtype.element_ty), in_range)
 
 
 @triton.jit
@@ -104,42 +109,47 @@ def chunk_kernel(
     VECTOR: tl.constexpr,
     PDL: tl.constexpr,
 ):
-    """For a few long rows: a program takes one chunk of a row, in one of three stages.
+    """For a few long rows. A program takes one chunk of one row, in one of three stages.
 
-    The first two write `partials`, as (chunk, row, scale), and a fold adds those into `sums` and then
+    The first two stages write `partials`, as (chunk, row, scale), and a fold adds those into `sums` and then
     `sums_of_squares`. They sum with every scale, since only the last stage knows which one is needed.
     """
     WIDE: tl.constexpr = wide_type(input.dtype.element_ty)
     task, length = tl.program_id(0).to(tl.int64), whole(length, VECTOR)
     row, start = task % count + tl.zeros((1, 1), tl.int64), tl.multiple_of(task // count * _CHUNK, _CHUNK)
     inputs = input + row * whole(input_stride, VECTOR)
-    rows = inputs, inputs, input, input, length, tl.arange(0, _CHUNK)[None, :], length
+    # The input also stands in for the gradient, the weight and the bias, which are not read.
+    rows = TileRows(inputs, inputs, input, input, length, tl.arange(0, _CHUNK)[None, :], length)
     n = tl.zeros((1, 1), WIDE) + length.to(WIDE)
     begin_launch(0, PDL)
     pivot = pivot_of(rows)
     if STAGE != RESULTS:
-        for number in tl.static_range(SCALES):
-            scale = _scale(number, n)
+        for index in tl.static_range(SCALES):
+            scale = _scale(index, n)
             if STAGE == MEANS:
-                total = sum_tile(rows, start, elements.scaled_moved, (multiply(pivot, scale), scale), FLAGS)
+                total = sum_tile(rows, start, elements.scaled_shifted, (scale, multiply(pivot, scale)), FLAGS)
             else:
-                offset = divide(tl.load(sums + row * SCALES + number), n)
-                total = sum_tile(
-                    rows, start, elements.scaled_square, (multiply(pivot, scale), offset, scale), FLAGS
-                )
-            tl.store(partials + (task - task % count + row) * SCALES + number, total)
+                shifted_mean = divide(tl.load(sums + row * SCALES + index), n)
+                known = scale, multiply(pivot, scale), shifted_mean
+                total = sum_tile(rows, start, elements.scaled_centred_square, known, FLAGS)
+            tl.store(partials + (task - task % count + row) * SCALES + index, total)
     else:
         divisor = tl.zeros_like(n) + tl.cast(divisor_bits, tl.int64).to(tl.float64, bitcast=True).to(WIDE)
         if BACKWARD and FORMULA == "VAR":
-            chosen, slope = tl.zeros_like(row), divide(2.0 * tl.load(row_grad + row), divisor)
+            scale_index, slope = tl.zeros_like(row), divide(2.0 * tl.load(row_grad + row), divisor)
         else:
-            chosen = _choose_scale(tl.load(sums_of_squares + row * SCALES), pivot)
-            squares = tl.load(sums_of_squares + row * SCALES + chosen)
+            scale_index = _choose_scale_index(tl.load(sums_of_squares + row * SCALES), pivot)
+            squares = tl.load(sums_of_squares + row * SCALES + scale_index)
             if BACKWARD:
                 slope = _slope_of_std(squares, divisor, tl.load(row_grad + row))
-        scale = _scale(chosen, n)
+        scale = _scale(scale_index, n)
         if BACKWARD:
-            known = multiply(pivot, scale), divide(tl.load(sums + row * SCALES + chosen), n), slope, scale
+            known = (
+                scale,
+                multiply(pivot, scale),
+                divide(tl.load(sums + row * SCALES + scale_index), n),
+                slope,
+            )
             write_tile(
                 rows, start, out + row * length, row < count, elements.scaled_centred_times, known, FLAGS
             )
@@ -151,7 +161,10 @@ def chunk_kernel(
 def fold_chunks_kernel(
     partials, sums, chunks, width, LANES: tl.constexpr, LOADS: tl.constexpr, PDL: tl.constexpr
 ):
-    """Adds one column of `partials` from top to bottom. The lanes of a warp load many chunks at a time."""
+    """Adds (chunks, width) `partials` from top to bottom. A program is one warp, and takes one column.
+
+    The additions are serial. So its lanes load many chunks at a time, and then all add the same ones in turn.
+    """
     column, lanes = tl.program_id(0), tl.arange(0, LANES)
     total = tl.zeros((LANES,), partials.dtype.element_ty)
     begin_launch(0, PDL)
