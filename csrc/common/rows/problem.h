@@ -35,6 +35,9 @@ struct Rows {
   // tensors, and the strides are not used.
   int64_t inner;
   int64_t parameter_grads;  // How many of a norm's parameters get a gradient: none, or all.
+  // Unused. The CUDA kernels were measured with their parameters at these offsets, and ptxas
+  // schedules them differently at others.
+  int64_t padding[7];
   Reduction reduction;
   // For a group norm: row i is group `i % groups`, and consists of `channels` equal runs.
   int64_t groups, channels;

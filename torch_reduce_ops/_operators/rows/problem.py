@@ -85,10 +85,11 @@ class Rows(NamedTuple):
     ignore_index: int
     inner: int  # If over 1, the rows are the columns of contiguous (count // inner, length, inner) tensors.
     parameter_grads: int  # How many of a norm's parameters get a gradient: none, or all that it can have.
-    reduction: Reduction
+    padding: tuple[int, ...] = (0,) * 7  # Unused. The C++ header says why it is there.
+    reduction: Reduction = Reduction.NONE
     # For a group norm: row i is group `i % groups`, and consists of `channels` equal runs of elements.
-    groups: int
-    channels: int
+    groups: int = 1
+    channels: int = 1
 
     @property
     def reads_grad(self) -> bool:
