@@ -96,7 +96,7 @@ def kind_host_times(backends: Sequence[str], device: torch.device) -> Times:
         namesake = getattr(torch, name, None) or getattr(functional, name)
         return partial(getattr(redux, name), *args, **kwargs), partial(namesake, *args, **kwargs)
 
-    calls = {
+    calls: dict[str, tuple[Function, Function]] = {
         "add": both("add", x, x),
         "add, with out": both("add", x, x, out=like_x),
         "sum": both("sum", x, 1),

@@ -16,8 +16,8 @@ import torch
 from torch_reduce_ops._core.geometry import next_power_of_two
 from torch_reduce_ops._core.program import Program
 from torch_reduce_ops._core.recipe import CHUNK
-from torch_reduce_ops._integrations.ranks.ordered import subtree_totals
-from torch_reduce_ops._integrations.ranks.subtrees import split
+from torch_reduce_ops._core.subtrees import split
+from torch_reduce_ops._operators.across_ranks import subtree_totals
 from torch_reduce_ops._operators.reduce.problem import ReduceProblem
 from torch_reduce_ops._operators.reductions import REDUCTIONS, Options
 from torch_reduce_ops._runtime.execute import execute

@@ -6,7 +6,7 @@ from functools import cache
 
 @cache
 def hasten():
-    """Removes two kinds of work that check nothing, and that would take three quarters of its time."""
+    """Removes two kinds of work that check nothing, and that would take over half its time."""
     from triton.runtime import interpreter
 
     # It tests every 32-bit operation for overflow, and then drops the answer unless it is debugging.

@@ -18,7 +18,6 @@ import torch
 import torch_reduce_ops as redux
 from torch_reduce_ops._backends import cuda
 from torch_reduce_ops._backends.gpu import DeviceInfo
-from torch_reduce_ops._backends.triton import tuning as triton_tuning
 from torch_reduce_ops._core.operand import Operand
 from torch_reduce_ops._core.program import Step
 from torch_reduce_ops._runtime import run as python_kernel
@@ -105,8 +104,6 @@ def watching(op):
     def watched(backend, plan):
         def plan_watched(problem):
             program = plan(problem)
-            if hasattr(program, "run"):  # LEGACY
-                return program._replace(run=lambda *t: (program.run(*t), ran.append(backend))[0])
             return program._replace(steps=[*program.steps, Step(lambda: ran.append(backend), ())])
 
         return plan_watched
@@ -246,7 +243,8 @@ class Target:
         return list(self.run_each_way(op, *args, **kwargs))[-1]
 
     def repeats_in_cpp(self, plan):
-        return bool(plan.cpp_handles[0])  # LEGACY
+        is_composed = plan.program.name.startswith("composed")
+        return self.backend in ("cuda", "triton", "cpu") and not self.interpreted and not is_composed
 
     def check(self, op, *inputs, out=None, **options):
         expected = oracle.expected(op, *inputs, **options)
@@ -293,7 +291,7 @@ def on_a_small_gpu():
     with (
         replanning(),
         mock.patch.object(cuda, "_query", small),
-        mock.patch.object(triton_tuning, "GROUP_THREADS", 256),
+        mock.patch("torch_reduce_ops._operators.rows.triton.tuning.RESIDENT_THREADS", 256),
     ):
         yield
 

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import random
+from importlib.util import find_spec
 
 import pytest
 import support
@@ -21,6 +22,10 @@ from torch_reduce_ops._operators.rows import cuda as cuda_rows
 MIG_SLICE = DeviceInfo(16, 90, 6 << 20, cluster_blocks=4)
 GPUS = [H100, SMALL_GPU, MIG_SLICE, DeviceInfo(108, 80, 40 << 20), DeviceInfo(14, 86, 2 << 20)]
 ORDERED_SPLITS = [2**power for power in range(8, 14)]
+
+needs_the_cuda_library = pytest.mark.skipif(
+    find_spec("torch_reduce_ops._backends._cuda_kernels") is None, reason="the cuda library plans the folds"
+)
 
 
 def problem_of(op, dtype, shape, strides, dim, misalignment=0, result=None):
@@ -69,29 +74,30 @@ def is_small(scratch_bytes, problem):
 def test_a_fold_alone_takes_one_partial_for_each_chunk(rows, length):
     problem = problem_of("mean", torch.bfloat16, (rows, length), (length, 1), 1)
     problem, chunks = dataclasses.replace(problem, folds_only=True), -(-length // 8192)
-    ((params, family),) = cuda.plan_launches(problem, H100).params
-    assert (params.kernel.name, params.splits.count, family.splits_per_chunk) == ("FOLD", chunks, 1)
-    assert fits_a_gpu(*params.config[:5]) and params.config.blocks * params.config.block_y >= rows
+    params = cuda.plan_launches(problem, H100).params.common
+    assert (params.kernel.name, params.splits.length, params.splits.count) == ("FOLD", 8192, chunks)
     folds = [each.arguments for each in cute.plan_launches(problem, H100).launches]
     assert {(each.splits, each.splits_per_chunk) for each in folds} == {(chunks, 1)}
     assert sum(each.covered_splits.value for each in folds) == chunks
 
 
+@needs_the_cuda_library
 @pytest.mark.parametrize("gpu", GPUS)
 def test_cuda_launches(problems, gpu):
+    """The launches of their folds are checked in test_cuda_folds.py."""
     for problem in problems:
         plan = cuda.plan_launches(problem, gpu)
-        for params, _ in plan.params:
-            blocks, x, y, z, shared_bytes, _, cluster = params.config
-            large = params.kernel.name in ("FEW_ROWS", "CLUSTER_ROWS")
-            assert fits_a_gpu(blocks, x, y, z, shared_bytes, 1024 if large else 256), problem
-            assert x * y * z % 32 == 0 and blocks % cluster == 0, problem
-            assert cluster <= gpu.cluster_blocks, problem
+        blocks, x, y, z, shared_bytes, _, cluster = plan.params.common.config
+        large = plan.name in ("few_rows", "cluster_rows")
+        assert fits_a_gpu(blocks, x, y, z, shared_bytes, 1024 if large else 256), problem
+        assert x * y * z % 32 == 0 and blocks % cluster == 0, problem
+        assert cluster <= gpu.cluster_blocks, problem
         if problem.recipe.ordered and plan.scratch_bytes:
             assert cuda.schedule(problem, gpu).split_length in ORDERED_SPLITS, problem
         assert is_small(plan.scratch_bytes, problem), problem
 
 
+@needs_the_cuda_library
 @pytest.mark.parametrize("name", CUDA_FAMILIES)
 def test_each_cuda_family_is_reached(name):
     kernel, op, dtype, layout = CUDA_FAMILIES[name]
@@ -116,6 +122,7 @@ def test_cute_launches(problems, gpu):
 
 
 def row_problems(count):
+    """They are planned for `cpu`, which reads columns in place as `cuda` does."""
     rng = random.Random(0)
     while count:
         outer, length, inner = (int(2 ** rng.uniform(0, bits)) for bits in (20, rng.choice([10, 21]), 14))
@@ -127,9 +134,9 @@ def row_problems(count):
         x = (outer, length, inner), (length * inner, inner, 1), dtype, torch.device("cpu"), 0
         if op.isupper():
             options = op, (1,), dtype, 1.0, 0, dtype, op == "LAYER_NORM"
-            yield support.problem_of("_row_backward", x, x, None, None, None, *options)
+            yield support.problem_of("_row_backward", x, x, None, None, None, *options, backend="cpu")
         else:
-            yield support.problem_of(op, x, 1 if op == "softmax" else (1,))
+            yield support.problem_of(op, x, 1 if op == "softmax" else (1,), backend="cpu")
 
 
 @pytest.mark.parametrize("gpu", [*GPUS, H100._replace(cluster_blocks=16, shared_bytes=227 << 10)])
@@ -171,7 +178,8 @@ def test_a_row_that_does_not_fit_an_old_gpu_is_composed(monkeypatch):
 @pytest.mark.parametrize(("kernel", "shape"), CUDA_ROW_KERNELS)
 def test_each_cuda_row_kernel_is_reached(kernel, shape):
     x = torch.empty(shape, dtype=torch.bfloat16)
-    assert cuda_rows.plan_launch(support.problem_of("softmax", x, 1), SMALL_GPU).name == f"fused ({kernel})"
+    problem = support.problem_of("softmax", x, 1, backend="cpu")
+    assert cuda_rows.plan_launch(problem, SMALL_GPU).name == f"fused ({kernel})"
 
 
 def test_triton_launches(problems):

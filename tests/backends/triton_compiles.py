@@ -126,9 +126,8 @@ def compile_other_rows():
     ]
     launches = [row_operators.plan_launch(each, 90)[0] for each in problems]
     launches.append(row_operators.plan_channel_sums(backward, 90))
-    launches += [
-        step.launch for step in row_operators.plan_long_variances(problem_of("std", long, (1,)), 90)[0]
-    ]
+    long_variances = row_operators.plan_long_variances(problem_of("std", long, (1,)), 90)
+    launches += [step.action for step in long_variances.steps]
     for each in launches:
         assert not re.search(r"\.ftz|\.approx|div\.full", built_ptx(each)), each.variant
 

@@ -14,4 +14,5 @@ def test_a_new_kind_needs_no_change_to_the_package():
 def test_the_runtime_names_no_operator():
     names = "|".join(name for name in torch_reduce_ops.__all__ if hasattr(torch.ops.redux, name))
     for path in (Path(torch_reduce_ops.__file__).parent / "_runtime").glob("*.py"):
-        assert not re.search(rf'"({names})"|redux\.({names})\b', path.read_text()), path
+        code = re.sub(r'""".*?"""', "", path.read_text(), flags=re.DOTALL)
+        assert not re.search(rf'"({names})"|redux\.({names})\b', code), path

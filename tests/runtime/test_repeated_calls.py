@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_reduce_ops as redux
 from torch_reduce_ops._runtime.plans import make_plan
-from torch_reduce_ops._runtime.registration import OPERATORS
+from torch_reduce_ops._runtime.rules import OPERATORS
 
 
 def repeated(function, *args, **kwargs):

@@ -95,6 +95,7 @@ BROKEN_CPU = """
     def fail(*tensors):
         raise OSError("no Python.h")
 
+    real = cpu.plan
     cpu.plan = lambda problem: Program.of_one_step("broken", fail)
     x = torch.ones(3)
 """

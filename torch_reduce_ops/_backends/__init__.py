@@ -7,7 +7,6 @@ kernels themselves lie with their operators. A backend's module is imported on f
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple, Protocol
 
@@ -32,12 +31,6 @@ class ViewLaunchers(NamedTuple):
     measure: int  # The address of the launcher that says how much scratch memory the view needs.
     launch: int  # The address of the launcher that reduces it.
     params: bytes
-
-
-class Kernel(NamedTuple):  # LEGACY
-    name: str
-    run: Callable[..., None]
-    native: None = None
 
 
 @cache

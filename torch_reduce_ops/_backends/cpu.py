@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from . import Kernel
-from .native import NativeLaunch, library, load_library, native_kernel, pack
+from .native import NativeLaunch, library, load_library, pack
 
 
 def why_unavailable() -> str | None:
@@ -22,7 +21,3 @@ def why_not(device: torch.device) -> str | None:
 def cpu_launch(launcher: str, params: tuple[Any, ...]) -> NativeLaunch:
     """Returns a step's action, which calls the launcher of this name in csrc/cpu/ with these parameters."""
     return NativeLaunch(library("cpu"), launcher, pack(params))
-
-
-def cpu_kernel(name: str, launcher: str, params: tuple[Any, ...]) -> Kernel:  # LEGACY
-    return native_kernel(name, [cpu_launch(launcher, params)], 0)

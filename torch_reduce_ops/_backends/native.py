@@ -11,7 +11,7 @@ import json
 import struct
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -22,7 +22,7 @@ import torch
 
 from .._core.dtypes import FLOATS, INTEGERS
 from .._core.torch_private.eager import current_cuda_stream
-from . import Kernel, ViewLaunchers
+from . import ViewLaunchers
 
 Struct = TypeVar("Struct", bound=type)
 
@@ -111,13 +111,3 @@ class NativeLaunch:
 
     def packed(self) -> tuple[int, bytes]:
         return _launchers(self.library)[self.launcher], self.params
-
-
-def native_kernel(name: str, launches: Sequence[NativeLaunch], scratch_bytes: int) -> Kernel:  # LEGACY
-    def run(*tensors: Any) -> None:
-        if scratch_bytes:
-            tensors = *tensors, tensors[-1].new_empty(scratch_bytes, dtype=torch.uint8)
-        for launch in launches:
-            launch(*tensors)
-
-    return Kernel(name, run)

@@ -1,7 +1,5 @@
 """The families of dtypes that operators take, and conversions between them."""
 
-from collections.abc import Sequence
-
 import torch
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -9,6 +7,7 @@ HALVES = FLOATS[:2]
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 BOOL = (torch.bool,)
+INDEX_DTYPES = (torch.int32, torch.int64)
 
 INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -59,33 +58,3 @@ def widens(source: torch.dtype, target: torch.dtype) -> bool:
 def autocast_to_narrow(tensor: torch.Tensor) -> torch.Tensor:
     """Converts an operand of a matrix product as autocast does, which leaves float64 alone."""
     return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if tensor.dtype in FLOATS[:3] else tensor
-
-
-def plain(tensor: torch.Tensor) -> torch.Tensor:
-    """The same bytes in a dtype that torch can copy and fill as they are."""
-    return tensor.detach() if tensor.dtype in FLOATS else tensor.view(INTEGER_OF_SIZE[tensor.itemsize])
-
-
-def copy_into(copy: torch.Tensor, source: torch.Tensor, drop_nan: bool) -> None:
-    if copy.dtype == source.dtype:
-        plain(copy).copy_(plain(source))
-    elif source.dtype == torch.bool:
-        copy.copy_(plain(source) != 0)
-    else:
-        copy.copy_(roundable(source.masked_fill(source.isnan(), 0) if drop_nan else source, copy.dtype))
-
-
-def copy_overhead(source: torch.dtype, target: torch.dtype, drop_nan: bool) -> int:
-    """The most bytes that `copy_into` allocates for each element."""
-    if source in (target, torch.bool):
-        return int(source != target)
-    return (1 + source.itemsize) * drop_nan + 4 * (
-        target in HALVES and source.itemsize > 2 and source != torch.float32
-    )
-
-
-def copy_of(tensor: torch.Tensor, strides: Sequence[int], dtype: torch.dtype, drop_nan: bool) -> torch.Tensor:
-    source = tensor.detach()
-    copy = source.new_empty_strided(source.shape, strides, dtype=dtype)
-    copy_into(copy, source, drop_nan)
-    return copy

@@ -14,8 +14,7 @@ from .._core.dtypes import check_layout
 from .._core.operand import Operand, check_out
 from .._core.torch_private.eager import FunctionalTensorMode, JaggedTensor, without_key
 from . import autograd, call_text, cpp_runtime, tracing
-from .rules import OPERATORS as OPERATORS  # LEGACY
-from .rules import Operator, as_returned
+from .rules import OPERATORS, Operator, as_returned
 from .run import allocate, run
 
 _LIBRARY = torch.library.Library("redux", "DEF")
@@ -133,8 +132,6 @@ def _define_out(op: Operator[Any]) -> None:
 
 def register(op: Operator[Any]) -> None:
     """Defines `torch.ops.redux.<op.name>`, with its kernels for devices, autograd, tracing and transforms."""
-    if type(op).result_count is not Operator.result_count:  # LEGACY
-        op.result_names = ("out", "second", "third")[: op.result_count]  # LEGACY
     if op.takes_out and len(op.result_names) > 1:
         raise ValueError(f"{op.name}: only an operator with one result can take out=")
     keyword_only = filter(None, op.parameters.partition("*,")[2].split(","))
@@ -142,8 +139,6 @@ def register(op: Operator[Any]) -> None:
         raise ValueError(f"{op.name}: a keyword-only parameter needs a default, and cannot be a tensor")
     returns = ", ".join("Tensor" for _ in op.result_names)
     _define(op, op.name, f"({op.parameters}) -> ({returns})", autograd.kernel)
-    if not hasattr(op, "call_type"):  # LEGACY
-        op.adapt_legacy()  # LEGACY
     if op.takes_out:
         _define_out(op)
     if op.result_names:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-from collections import namedtuple
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -15,11 +14,7 @@ from .._backends import ViewLaunchers
 from .._core.operand import Operand
 from .._core.program import Program
 from .._core.torch_private.eager import schema_of
-from .planner import Planner as ProgramPlanner
-
-Call = Any  # LEGACY
-Planner = Any  # LEGACY
-Chooser = Any  # LEGACY
+from .planner import Planner
 
 CallT = TypeVar("CallT", bound=NamedTuple)
 
@@ -41,9 +36,6 @@ class TensorInfo(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
-
-
-Described = TensorInfo  # LEGACY
 
 
 class AnyShape(NamedTuple):
@@ -84,7 +76,7 @@ class Operator(Generic[CallT]):
         """Checks a call on Operands, and returns the layouts of its results. Sizes may be symbolic."""
         raise NotImplementedError
 
-    def plan(self, call: CallT, results: Sequence[Operand], planner: ProgramPlanner) -> None:
+    def plan(self, call: CallT, results: Sequence[Operand], planner: Planner) -> None:
         """Adds a checked call's steps to `planner`: the problems for a backend, and any copies or fills."""
         raise NotImplementedError
 
@@ -134,8 +126,6 @@ class Operator(Generic[CallT]):
 
         By default this is a loop over the batch.
         """
-        if isinstance(batched, list):  # LEGACY
-            batched = [name for name, has in zip(self.input_positions, batched, strict=True) if has]  # LEGACY
 
         def sample(batch: Tensor, index: int) -> Tensor:
             # An empty batch learns its results' shapes from a sample of zeros, which autograd can follow.
@@ -207,7 +197,6 @@ class Operator(Generic[CallT]):
 
     def __call__(self, call: CallT, out: Tensor | None = None) -> Any:
         """Makes the call through torch's dispatcher."""
-        call = self.bind(*call) if type(call) is list else call  # LEGACY
         args, kwargs = [], {}
         for name, parameter in self._parameters.items():
             if parameter.kwarg_only:
@@ -218,48 +207,6 @@ class Operator(Generic[CallT]):
             return self.overloads.default(*args, **kwargs)
         self.overloads.out(*args, **kwargs, out=out)
         return out
-
-    # LEGACY from here to the end of the class.
-    map_inputs = map_tensors
-
-    @property
-    def result_count(self) -> int:
-        return len(self.result_names)
-
-    @property
-    def input_places(self) -> tuple[int, ...]:
-        return tuple(self.input_positions.values())
-
-    def inputs(self, call: Any) -> list[Any]:
-        return [getattr(call, name) for name in self.input_positions]
-
-    def with_inputs(self, call: Any, inputs: Iterable[Any]) -> Any:
-        return call._replace(**dict(zip(self.input_positions, inputs, strict=False)))
-
-    def adapt_legacy(self) -> None:
-        self.call_type = namedtuple("Call", self.argument_names)  # type: ignore
-        names, me = list(self.input_positions), self  # type: Any, Any
-        plan, saved_for, backward, jvp, vmap = me.plan, me.saved_for, me.backward, me.jvp, me.vmap
-
-        def flags(chosen: Any) -> Any:
-            return [name in chosen for name in names] if all(isinstance(x, str) for x in chosen) else chosen
-
-        def new_plan(call: Any, results: Any, planner: Any) -> Any:
-            if not isinstance(planner, ProgramPlanner):
-                return plan(call, results, planner)
-            choose: Any = partial(planner.selector.program_for)
-            choose.backend_for = planner.selector.backend_for
-            kernel = plan(call, results, choose)
-            planner._kernel_names.append(kernel.name)
-            planner.add_step(kernel.run, *self.inputs(call), *results)
-
-        me.plan = new_plan
-        me.saved_for = lambda call, needed: saved_for(call, flags(needed))
-        me.backward = lambda c, r, g, n: dict(zip(names, backward(c, r, g, flags(n)), strict=False))
-        me.jvp = lambda c, r, t: jvp(c, r, [t.get(name) for name in names] if isinstance(t, dict) else t)
-        me.vmap = lambda call, batched, size: vmap(call, flags(batched), size)
-        if hasattr(me, "spreads"):
-            me.broadcast_gradient = me.spreads
 
 
 def as_tuple(returned: Any) -> tuple[Any, ...]:

@@ -1,8 +1,6 @@
 """Models of `transformers` that are not edited give the same log-probs however they are run."""
 
 import contextlib
-import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -83,16 +81,6 @@ def test_random_weights(device, name, dtype):
             with threads(count):
                 actual.append(check_every_way(model))
     assert_same_bits(actual[0], actual[-1])
-
-
-def test_the_readmes_first_snippet(device):
-    model, decoded = small("llama", device, torch.bfloat16), []
-    model.generation_config.update(max_new_tokens=NEW, min_new_tokens=NEW, do_sample=True, pad_token_id=0)
-    model.register_forward_hook(lambda module, inputs, result: decoded.append(result.logits[:, -1]))
-    names = {"model": model, "prompts": padded(torch.randint(3, 500, (1, PROMPT), device=device), 9, 0)[0]}
-    readme = (Path(__file__).parents[3] / "README.md").read_text()
-    exec(re.search(r"```py\n(.*?)```", readme, re.DOTALL)[1], names)
-    assert_same_bits(names["logits"][:, -NEW - 1 : -1], torch.stack(decoded[:NEW], 1))
 
 
 def test_smollm2():

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import torch
 
-from .. import Kernel
 from ..gpu import DeviceInfo, device_info, why_no_gpu
-from ..native import NativeLaunch, library, load_library, native_kernel, pack
+from ..native import NativeLaunch, library, load_library, pack
 
 
 def why_unavailable() -> str | None:
@@ -49,10 +47,3 @@ def compiled_for(device: torch.device) -> DeviceInfo:
 def cuda_launch(launcher: str, params: tuple[Any, ...], device: torch.device) -> NativeLaunch:
     """Returns a step's action, which calls the launcher of this name in csrc/cuda/ with these parameters."""
     return NativeLaunch(library("cuda"), launcher, pack(params), device.index)
-
-
-def cuda_kernel(  # LEGACY
-    name: str, device: torch.device, launches: Sequence[tuple[str, bytes]], scratch_bytes: int = 0
-) -> Kernel:
-    steps = [NativeLaunch(library("cuda"), *launch, device.index) for launch in launches]
-    return native_kernel(name, steps, scratch_bytes)

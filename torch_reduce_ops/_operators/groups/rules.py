@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_reduce_ops._core.dims import wrap_dims
-from torch_reduce_ops._core.dtypes import HALVES, check_dtype
+from torch_reduce_ops._core.dtypes import HALVES, INDEX_DTYPES, check_dtype
 from torch_reduce_ops._core.operand import Operand, check_same_device
 from torch_reduce_ops._core.torch_private.compiler import known
 from torch_reduce_ops._runtime.planner import Planner
@@ -76,7 +76,7 @@ class ReduceGroups(Operator[GroupCall[Any]]):
         prefix, name, grouping = f"redux::{self.name}", self.grouping_name, getattr(call, self.grouping_name)
         dtype = reduction.result_dtype(call.input.dtype, options.dtype)
         reduction.steps(options.ord)  # It refuses any other `ord` than 1, 2 and inf.
-        check_dtype(self.name, grouping.dtype, (torch.int32, torch.int64), name)
+        check_dtype(self.name, grouping.dtype, INDEX_DTYPES, name)
         check_same_device(self.name, call.input, grouping)
         if len(grouping.shape) != 1:
             raise RuntimeError(f"{prefix}: {name} must have one dim, but has shape {list(grouping.shape)}")

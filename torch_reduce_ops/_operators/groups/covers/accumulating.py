@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_reduce_ops._core.dtypes import FLOATS
+from torch_reduce_ops._core.dtypes import FLOATS, INDEX_DTYPES
 from torch_reduce_ops._core.torch_private.compiler import is_compiling_here
 from torch_reduce_ops._core.torch_private.eager import share_storage
 from torch_reduce_ops._runtime.cover_utils import needs_gradient
@@ -32,7 +32,7 @@ from torch_reduce_ops._runtime.covers import (
 )
 
 from .overwriting import index_put_in_order, put_in_order
-from .subscripts import INDEX_DTYPES, Subscripts, are_masks, count_indexed_dims
+from .subscripts import Subscripts, are_masks, count_indexed_dims
 
 aten, redux = torch.ops.aten, torch.ops.redux
 

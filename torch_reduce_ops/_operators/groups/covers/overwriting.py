@@ -14,12 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_reduce_ops._core.dtypes import INDEX_DTYPES
 from torch_reduce_ops._core.operand import broadcasts_to
 from torch_reduce_ops._core.torch_private.compiler import is_compiling_here, known
 from torch_reduce_ops._runtime.cover_utils import is_supported, unexpanded
 from torch_reduce_ops._runtime.covers import FastPath, Function, wraps_kernel
 
-from .subscripts import INDEX_DTYPES, Subscripts, are_masks
+from .subscripts import Subscripts, are_masks
 
 _INDEX_COPY, _SCATTER = FastPath("index_copy"), FastPath("scatter")
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-INDEX_DTYPES = torch.int32, torch.int64
+from torch_reduce_ops._core.dtypes import INDEX_DTYPES
 
 
 def is_mask(index: Tensor) -> bool:

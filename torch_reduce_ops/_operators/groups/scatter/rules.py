@@ -11,7 +11,7 @@ from torch import Tensor
 from typing_extensions import NamedTuple
 
 from torch_reduce_ops._core.dims import wrap_dims
-from torch_reduce_ops._core.dtypes import FLOATS, check_dtype
+from torch_reduce_ops._core.dtypes import FLOATS, INDEX_DTYPES, check_dtype
 from torch_reduce_ops._core.geometry import collapse
 from torch_reduce_ops._core.lines import Lines
 from torch_reduce_ops._core.operand import Operand, broadcasts_to, check_same_device, same_shape
@@ -24,7 +24,6 @@ from torch_reduce_ops._runtime.rules import Operator, TensorT, kernels_in
 
 from .problem import Axis, LastWritesProblem, Scatter, ScatterProblem
 
-_INDEX_DTYPES = torch.int32, torch.int64
 _KERNELS = kernels_in(__package__, ("triton", "cpu", "reference"))
 
 
@@ -129,7 +128,7 @@ class ScatterInPlace(Operator[ScatterCall[Any]]):
         check_same_device(call.like, call.input, call.index, call.values)
         check_dtype(call.like, call.input.dtype, FLOATS)
         check_dtype(call.like, call.values.dtype, (call.input.dtype,), "values")
-        check_dtype(call.like, call.index.dtype, _INDEX_DTYPES, "an index")
+        check_dtype(call.like, call.index.dtype, INDEX_DTYPES, "an index")
         _entry_shape(call, _wrap_dim(call.like, call.input, call.dim))
         return []
 
@@ -198,7 +197,7 @@ class LastWrites(Operator[LastWritesCall[Any]]):
     kernels = _KERNELS
 
     def results(self, call: LastWritesCall[Operand]) -> Sequence[Operand]:
-        check_dtype(self.name, call.input.dtype, _INDEX_DTYPES, "an index")
+        check_dtype(self.name, call.input.dtype, INDEX_DTYPES, "an index")
         _wrap_dim(self.name, call.input, call.dim)
         return [Operand.contiguous(call.input.shape, torch.int64, call.input.device)]
 
