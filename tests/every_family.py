@@ -63,7 +63,7 @@ def products(target):
     for dtype, height, depth in ((torch.float16, 3, 515), (torch.float32, 3, 128), (torch.float32, 20, 515)):
         target.check("linear", random(target, dtype, height, depth), random(target, dtype, 67, depth))
     # initcheck misses some of what TMA writes. The check of tiles covers that: its results start as NaN.
-    with mock.patch.object(tma, "_written", return_value=None):
+    with mock.patch.object(tma, "_result_view", return_value=None):
         for seed in range(24):
             fuzz.check_call(fuzz.draw_call(Random(seed), 20_000, ["products", "attention"]), [target])
 

@@ -78,7 +78,7 @@ def test_a_fold_alone_takes_one_partial_for_each_chunk(rows, length):
     assert (params.kernel.name, params.splits.length, params.splits.count) == ("FOLD", 8192, chunks)
     folds = [each.arguments for each in cute.plan_launches(problem, H100).launches]
     assert {(each.splits, each.splits_per_chunk) for each in folds} == {(chunks, 1)}
-    assert sum(each.covered_splits.value for each in folds) == chunks
+    assert sum(each.phase_splits.value for each in folds) == chunks
 
 
 @needs_the_cuda_library

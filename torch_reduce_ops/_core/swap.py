@@ -6,34 +6,35 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-_NOT_HELD = object()
+_INACTIVE = object()
 _INHERITED = object()  # Stands for an attribute that a class has only from its base classes.
 
 
 class Swap:
     """A temporary change to a value that `read()` gets and `write(value)` sets.
 
-    While the swap is held, the value is `change(original)`.
+    While the swap is active, the value is `change(original)`.
     """
 
     def __init__(
         self, read: Callable[[], Any], write: Callable[[Any], Any], change: Callable[[Any], Any]
     ) -> None:
         self._read, self._write, self._change = read, write, change
-        self._original: Any = _NOT_HELD
+        self._original: Any = _INACTIVE
 
-    def hold(self, is_held: bool) -> None:
+    def set_active(self, is_active: bool) -> None:
         """Makes the change, or undoes it.
 
-        It may be called twice alike, or be interrupted anywhere, as by Ctrl-C: the original is never lost.
+        It may be called twice with the same value, or be interrupted anywhere, as by Ctrl-C.
+        The original is never lost.
         """
-        if is_held:
-            if self._original is _NOT_HELD:
+        if is_active:
+            if self._original is _INACTIVE:
                 self._original = self._read()
             self._write(self._change(self._original))
-        elif self._original is not _NOT_HELD:
+        elif self._original is not _INACTIVE:
             self._write(self._original)
-            self._original = _NOT_HELD
+            self._original = _INACTIVE
 
 
 def wrapped_attribute(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Swap:

@@ -33,7 +33,7 @@ from torch_reduce_ops._core.dims import kept_shape
 from torch_reduce_ops._core.dtypes import HALVES, dtype_name, widens
 from torch_reduce_ops._core.geometry import next_power_of_two
 from torch_reduce_ops._core.recipe import CHUNK, Combine, Finish, Lift, Recipe
-from torch_reduce_ops._core.torch_private.compiler import compiling_a_package, guard_compiled_code
+from torch_reduce_ops._core.torch_private.compiler import guard_compiled_code, is_aot_compiling
 from torch_reduce_ops._operators.reduce.shapes import reduced_dims
 from torch_reduce_ops._operators.reductions import REDUCTIONS, Options, recipe_for
 from torch_reduce_ops._runtime.preference import names_a_backend
@@ -59,7 +59,7 @@ def _recipe_if_fusable(name: str, input: Any, options: Options, dims: Sequence[i
     """Returns the recipe of a call over `dims`, or None if the call must stay an opaque operator."""
     source, sizes = input.get_dtype(), input.get_size()
     uses_triton = input.get_device().type == DEVICE and getattr(config, f"{DEVICE}_backend") == "triton"
-    if not uses_triton or config.triton.tile_reductions or names_a_backend() or compiling_a_package():
+    if not uses_triton or config.triton.tile_reductions or names_a_backend() or is_aot_compiling():
         return None
     if not widens(source, options.dtype or source) or not dims or 0 in sizes:
         return None

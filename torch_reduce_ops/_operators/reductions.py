@@ -54,7 +54,7 @@ class Reduction:
     """One row of the table. `lift`, `combine` and `finish` are the steps of a recipe (`_core/recipe.py`)."""
 
     name: str
-    takes: tuple[torch.dtype, ...]  # The dtypes that its input may have.
+    dtypes: tuple[torch.dtype, ...]  # The dtypes that its input may have.
     result: Result
     combine: Combine
     lift: Lift = Lift.SAME
@@ -79,9 +79,9 @@ class Reduction:
         """Checks the input's dtype and the argument `dtype`, and returns the result's dtype."""
         # A mean takes integers only if it is told which float to convert them to.
         converts_integers = self.finish is Finish.DIVIDE_BY_LENGTH and dtype is not None
-        check_dtype(self.name, source, self.takes + INTEGERS + BOOL if converts_integers else self.takes)
+        check_dtype(self.name, source, self.dtypes + INTEGERS + BOOL if converts_integers else self.dtypes)
         if dtype is not None:
-            check_dtype(self.name, dtype, self.takes, "a requested result")
+            check_dtype(self.name, dtype, self.dtypes, "a requested result")
             if self.takes_ord and not widens(source, dtype):
                 raise RuntimeError(
                     f"redux::{self.name}: the dtype of the input ({dtype_name(source)}) should be "

@@ -33,11 +33,11 @@ class Reduced(Protocol):
     def reduce(self, name: str, values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """Reduces a tensor of the input's shape to a total, by the reduction of this name."""
 
-    def spread(self, total: Tensor) -> Tensor:
+    def expand(self, total: Tensor) -> Tensor:
         """Gives each element its row's number. The backward of this sums in the fixed order."""
 
-    def beside(self, total: Tensor) -> Tensor:
-        """Like `spread`, for a total that needs no gradient. The result need only broadcast to the input."""
+    def broadcast(self, total: Tensor) -> Tensor:
+        """Like `expand`, for a total that needs no gradient. The result need only broadcast to the input."""
 
     def by_length(self, total: Tensor) -> Tensor:
         """Divides each row's number by the row's length."""
@@ -73,13 +73,13 @@ def divided_by_count(total: Tensor, count: int) -> Tensor:
 
 def _extreme(call: Reduced) -> Slope:
     """Returns the slope of a maximum or a minimum, which the elements that equal it share evenly."""
-    ties = call.input == call.beside(call.result)
+    ties = call.input == call.broadcast(call.result)
     return Slope(ties, call.reduce("sum", ties))
 
 
 def _sum_of_others(call: Reduced, values: Tensor) -> Tensor:
     """Returns, for each element, the sum of the other values in its row."""
-    return call.spread(call.reduce("sum", values)) - values
+    return call.expand(call.reduce("sum", values)) - values
 
 
 def _product_of_other_zeros(call: Reduced, zeros: Tensor, count: Tensor) -> Tensor:
@@ -105,19 +105,19 @@ def _scaled_product(call: Reduced, nonzeros: Tensor) -> tuple[Tensor, Tensor | i
         return product(nonzeros), 1
     limits, magnitude = torch.finfo(nonzeros.dtype), product(nonzeros).abs()
     # A denormal will do while it has half of its digits.
-    in_range = call.beside((magnitude >= limits.tiny * math.sqrt(limits.eps)) & (magnitude <= limits.max))
+    in_range = call.broadcast((magnitude >= limits.tiny * math.sqrt(limits.eps)) & (magnitude <= limits.max))
     # Each row counts in one of the two products, and is 1 in the other.
     narrow = product(torch.where(in_range, nonzeros, 1))
     wide = product(torch.where(in_range, 1, nonzeros), torch.float64)
     magnitude = wide.detach().abs()
     scale = magnitude / magnitude.clamp(2 * limits.tiny, limits.max / 2)
     scale = converted(scale.clamp(limits.tiny * limits.eps, limits.max), narrow.dtype)
-    return narrow * converted(wide / scale, narrow.dtype), call.beside(scale)
+    return narrow * converted(wide / scale, narrow.dtype), call.broadcast(scale)
 
 
 def _count_others(call: Reduced, marked: Tensor) -> Tensor:
     """Returns, for each element, how many others in its row are marked. It is a uint8, exact up to 2."""
-    return call.beside(call.reduce("sum", marked).clamp(max=4).byte()) - marked.byte()
+    return call.broadcast(call.reduce("sum", marked).clamp(max=4).byte()) - marked.byte()
 
 
 def _not_finite(values: Tensor) -> Tensor:
@@ -133,7 +133,7 @@ def _product(call: Reduced) -> Slope:
     # name, so that each frees the tensor of the step before.
     others = torch.where(input == 0, 1, input)
     product, scale = _scaled_product(call, others)
-    others = quotient(call.spread(product), others)
+    others = quotient(call.expand(product), others)
     # Beside a zero, a product of finite numbers is zero even if it overflowed.
     others.masked_fill_(
         _not_finite(others) & (other_zeros > 0) & (_count_others(call, _not_finite(input)) == 0), 0
@@ -151,9 +151,9 @@ def _norm(call: Reduced) -> Slope:
     if call.ord == 1:
         return Slope(input.sgn())
     if call.ord == 2:
-        divisor = call.spread(norm.masked_fill(norm == 0, 1))
-        return Slope(quotient(input, divisor).masked_fill(call.beside(norm == 0), 0))
-    ties = (input.abs() == call.beside(norm)) | input.isnan()
+        divisor = call.expand(norm.masked_fill(norm == 0, 1))
+        return Slope(quotient(input, divisor).masked_fill(call.broadcast(norm == 0), 0))
+    ties = (input.abs() == call.broadcast(norm)) | input.isnan()
     return Slope(input.sgn() * ties, call.reduce("sum", ties))
 
 
@@ -185,10 +185,10 @@ def gradient(name: str, call: Reduced, grad: Tensor) -> Tensor:
     factor, divisor = SLOPES[name](call)
     if factor is None:
         # As in torch 2.11, a sum's gradient is a broadcast view, and a mean's can be written to.
-        return call.spread(call.by_length(grad)).contiguous() if name == "mean" else call.spread(grad)
+        return call.expand(call.by_length(grad)).contiguous() if name == "mean" else call.expand(grad)
     if divisor is not None:
-        return call.spread(_divided(grad, divisor, lambda: grad.float())) * factor
-    return call.spread(grad) * factor
+        return call.expand(_divided(grad, divisor, lambda: grad.float())) * factor
+    return call.expand(grad) * factor
 
 
 def tangent_of_result(name: str, call: Reduced, tangent: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._core.operand import Operand, check_out
-from .._core.torch_private.compiler import compiling_a_package
+from .._core.torch_private.compiler import is_aot_compiling
 from .._core.torch_private.lookup import KeySet
 from . import call_text
 from .rules import OPERATORS, Operator, as_returned, as_tuple
@@ -50,7 +50,7 @@ def with_storable_arguments(op: Operator[Any]) -> Callable[..., Any]:
 
     def kernel(keyset: KeySet, *args: Any, **kwargs: Any) -> Any:
         call = op.bind(*args, **kwargs)
-        if not compiling_a_package() or all(map(_is_storable, op.arguments(call))):
+        if not is_aot_compiling() or all(map(_is_storable, op.arguments(call))):
             return original_kernel.call_boxed(keyset, *args, **kwargs)
         inputs = list(op.tensors(call).values())
         return as_returned(torch.ops.redux._from_text(inputs, call_text.write(op, call)))

@@ -5,7 +5,7 @@
 
 #include "cpu/attention/params.h"
 #include "cpu/convert.h"
-#include "cpu/room.h"
+#include "cpu/scratch.h"
 
 namespace redux::cpu {
 

@@ -9,7 +9,7 @@
 
 #include "cpu/groups/params.h"
 #include "cpu/reduce/loops.h"
-#include "cpu/room.h"
+#include "cpu/scratch.h"
 #include "cpu/vectorize.h"
 
 namespace redux::cpu {

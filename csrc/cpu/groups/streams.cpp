@@ -5,7 +5,7 @@
 #include "cpu/groups/open_trees.h"
 #include "cpu/groups/params.h"
 #include "cpu/reduce/loops.h"
-#include "cpu/room.h"
+#include "cpu/scratch.h"
 
 namespace redux::cpu {
 namespace {

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "cpu/products/product.h"
-#include "cpu/room.h"
+#include "cpu/scratch.h"
 
 namespace redux::cpu {
 namespace {

@@ -3,7 +3,7 @@
 // The result is cut into tiles, and each thread takes one tile at a time. It carries the tile's
 // sums along the whole shared dim, so that no way of cutting the work changes a bit.
 #include "cpu/products/product.h"
-#include "cpu/room.h"
+#include "cpu/scratch.h"
 
 namespace redux::cpu {
 namespace {

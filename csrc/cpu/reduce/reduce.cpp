@@ -11,7 +11,7 @@
 
 #include "cpu/reduce/loops.h"
 #include "cpu/reduce/params.h"
-#include "cpu/room.h"
+#include "cpu/scratch.h"
 
 namespace redux::cpu {
 namespace {

@@ -6,8 +6,8 @@
 
 #include "common/rows/problem.h"
 #include "cpu/convert.h"
-#include "cpu/room.h"
 #include "cpu/rows/sums.h"
+#include "cpu/scratch.h"
 
 namespace redux::cpu {
 

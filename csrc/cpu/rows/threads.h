@@ -2,11 +2,11 @@
 // and each thread takes its rows one by one through the Row of row.h.
 #pragma once
 
-#include "cpu/room.h"
 #include "cpu/rows/columns.h"
 #include "cpu/rows/losses.h"
 #include "cpu/rows/params.h"
 #include "cpu/rows/row.h"
+#include "cpu/scratch.h"
 
 namespace redux::cpu {
 
@@ -82,7 +82,7 @@ const char* run_columns(const rows::Rows& rows, const rows::Buffers<Real>& buffe
     }
   };
   const int64_t floats = Row<Passes, Real>::workspace_size(rows.length, 1) + 3 * width * stride;
-  return with_room<Real>(ceil_div(rows.count, width), width * rows.length, floats, work);
+  return with_scratch<Real>(ceil_div(rows.count, width), width * rows.length, floats, work);
 }
 
 // For contiguous rows: threads take groups of rows, whose parameter gradients are then summed.
@@ -107,7 +107,7 @@ const char* run_rows(const rows::Rows& rows, const rows::Buffers<Real>& buffers)
     if (rows.element == Scalar::kBF16 && rows.length >= kBlock)
       run = widest<run_groups<Passes, BFloat16>>();
   }
-  const char* error = with_room<Real>(
+  const char* error = with_scratch<Real>(
       count, group_rows * rows.length, Row<Passes, Real>::workspace_size(rows.length, group_rows),
       [&](int64_t begin, int64_t end, Real* workspace) { run(&groups, begin, end, workspace); });
   if (error || !sums_rows) return error;

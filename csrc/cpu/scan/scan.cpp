@@ -13,8 +13,8 @@
 
 #include "cpu/blocks.h"
 #include "cpu/reduce/loops.h"
-#include "cpu/room.h"
 #include "cpu/scan/params.h"
+#include "cpu/scratch.h"
 #include "cpu/vectorize.h"
 
 namespace redux::cpu {
@@ -153,7 +153,7 @@ const char* scan_all(const ScanParams& params, const Loops& loops, void* const* 
       }
     }
   };
-  return with_room<Acc>(bands.count, length * bands.width, kLiftedAtOnce + stack_size, work);
+  return with_scratch<Acc>(bands.count, length * bands.width, kLiftedAtOnce + stack_size, work);
 }
 
 // The buffers are the input and the result.

@@ -1,8 +1,8 @@
 // For each entry of an index, finds the last entry of its line that has the same destination.
 // params.h defines those terms. Threads share the lines.
-#include "cpu/room.h"
 #include "cpu/scatter/params.h"
 #include "cpu/scatter/slots.h"
+#include "cpu/scratch.h"
 
 namespace redux::cpu {
 namespace {
@@ -33,7 +33,7 @@ const char* run_last_writes(const LastWritesParams& params, void* const* buffers
     }
   };
   const int64_t scratch_size = empty_slots.count() + empty_slots.scratch_size();
-  return with_room<int64_t>(bands.count, lines.length, scratch_size, work);
+  return with_scratch<int64_t>(bands.count, lines.length, scratch_size, work);
 }
 
 const RegisterLauncher launcher("last_writes", unpacking<LastWritesParams, run_last_writes>);

@@ -16,8 +16,8 @@
 #include "cpu/convert.h"
 #include "cpu/groups/open_trees.h"
 #include "cpu/reduce/loops.h"
-#include "cpu/room.h"
 #include "cpu/scatter/sorter.h"
+#include "cpu/scratch.h"
 
 namespace redux::cpu {
 namespace {
@@ -112,7 +112,7 @@ class Scatterer {
     };
     const int64_t elements =
         entries_.size * scatter_.outer_slices.size * scatter_.inner_slices.size;
-    const char* error = with_room<char>(line_count(), elements, scratch_bytes, work);
+    const char* error = with_scratch<char>(line_count(), elements, scratch_bytes, work);
     return error ? error : failure.load();
   }
 
@@ -304,8 +304,8 @@ class Scatterer {
       }
     };
     constexpr int64_t kBands = 17;  // One for each level of a chunk's tree, and those around it.
-    return with_room<Acc>(parts * groups, entries_.size / groups * part_width,
-                          has_rows ? kBands * kBand : longest, work);
+    return with_scratch<Acc>(parts * groups, entries_.size / groups * part_width,
+                             has_rows ? kBands * kBand : longest, work);
   }
 
   // Rows lie anywhere in the values, so the processor cannot guess the next ones.

@@ -6,7 +6,7 @@ import triton.language as tl
 
 
 @triton.jit
-def whole(offset, VECTOR: tl.constexpr):
+def aligned(offset, VECTOR: tl.constexpr):
     """Returns an offset or a stride that is already a multiple of VECTOR elements, as an int64.
 
     Rounding it down changes no value, but lets the compiler prove that it may load VECTOR elements at once.

@@ -70,7 +70,7 @@ def _nonzero(x, ACC: tl.constexpr):
 
 
 @triton.jit
-def _add(a, b):
+def add(a, b):
     """Returns `a + b`. Floats use inline PTX, since Triton 3.8 can reorder a chain of plain additions."""
     if INTERPRETED or not a.dtype.is_floating():
         return a + b
@@ -130,8 +130,8 @@ def min_index(a, b):
 @triton.jit
 def reduce_axis(values, AXIS: tl.constexpr, COMBINE: tl.constexpr):
     """Reduces one axis in no promised order. `tl.reduce` takes a function only by name, hence the cases."""
-    if COMBINE == _add:
-        return tl.reduce(values, AXIS, _add)
+    if COMBINE == add:
+        return tl.reduce(values, AXIS, add)
     elif COMBINE == _multiply:
         return tl.reduce(values, AXIS, _multiply)
     elif COMBINE == _or:
@@ -178,7 +178,7 @@ LIFTS = {
     Lift.NONZERO: _nonzero,
 }
 COMBINES = {
-    Combine.ADD: _add,
+    Combine.ADD: add,
     Combine.MULTIPLY: _multiply,
     Combine.MAX: _max,
     Combine.MIN: _min,

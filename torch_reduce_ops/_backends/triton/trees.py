@@ -8,7 +8,7 @@ which the compiler drops unless INDEXED is set.
 import triton
 import triton.language as tl
 
-from .reducers import INTERPRETED, _add, min_index, narrow, reduce_axis
+from .reducers import INTERPRETED, add, min_index, narrow, reduce_axis
 
 
 @triton.jit
@@ -38,7 +38,7 @@ def _tree(values, COMBINE: tl.constexpr):
 @triton.jit
 def sum_rows(values):
     """Returns the sum of each row of a 2-D tile, in the fixed order."""
-    return _tree(values, _add)
+    return _tree(values, add)
 
 
 @triton.jit
@@ -130,7 +130,7 @@ def push(stack, leaf, leaves, COMBINE: tl.constexpr):
 
 
 @triton.jit
-def onto_stack(stack, last, leaves, COMBINE: tl.constexpr):
+def stack_total(stack, last, leaves, COMBINE: tl.constexpr):
     """Returns the tree over the stack's `leaves` leaves followed by `last`. The stack is not changed."""
     for level in tl.static_range(len(stack)):
         last = tl.where((leaves >> level) % 2 == 1, COMBINE(stack[level], last), last)

@@ -96,7 +96,7 @@ def is_freshly_compiled(function: Any) -> bool:
     return required_attribute(_SWITCH, artifacts, "guard_manager") is not None
 
 
-def compiling_a_package() -> bool:
+def is_aot_compiling() -> bool:
     """Returns whether AOTInductor, which compiles a model to a package, is tracing."""
     if "torch._inductor.virtualized" not in sys.modules:
         return False

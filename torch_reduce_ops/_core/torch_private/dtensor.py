@@ -62,7 +62,7 @@ def dtensor_of(
     return DTensor(local, spec, requires_grad=False)  # type: ignore[call-arg, arg-type]
 
 
-def whole_along(tensor: Any, dims: Container[int]) -> torch.Tensor:
+def gathered_along(tensor: Any, dims: Container[int]) -> torch.Tensor:
     """Gathers a DTensor along these dims, so that they can be merged. A plain tensor is returned as it is."""
     if not is_dtensor(tensor):
         return tensor  # type: ignore[no-any-return]
@@ -89,14 +89,14 @@ def flipped(tensor: Any, dim: int) -> torch.Tensor:
     return DTensor.from_local(local, tensor.device_mesh, placements, shape=tensor.shape, stride=strides)
 
 
-def on_the_whole(function: Callable[[torch.Tensor], torch.Tensor], tensor: Any) -> torch.Tensor:
+def on_full_tensor(function: Callable[[torch.Tensor], torch.Tensor], tensor: Any) -> torch.Tensor:
     """Returns `function(tensor)` even if DTensor has no rules for it. Each rank then computes all of it."""
     if not is_dtensor(tensor):
         return function(tensor)
-    return replicated_beside(tensor, function(tensor.full_tensor()))
+    return replicated_like(tensor, function(tensor.full_tensor()))
 
 
-def replicated_beside(other: Any, tensor: torch.Tensor) -> torch.Tensor:
+def replicated_like(other: Any, tensor: torch.Tensor) -> torch.Tensor:
     """Returns a plain tensor, which is the same on all ranks, as a replicated DTensor on `other`'s mesh."""
     from torch.distributed.tensor import DTensor
 

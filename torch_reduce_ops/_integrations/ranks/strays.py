@@ -62,14 +62,14 @@ class StrayDetector:
         with _lock:
             _active_detectors.append(self)
             for hook in _hooks:
-                hook.hold(True)
+                hook.set_active(True)
         try:
             yield
         finally:
             with _lock:
                 _active_detectors.remove(self)
                 for hook in _hooks:
-                    hook.hold(bool(_active_detectors))
+                    hook.set_active(bool(_active_detectors))
 
     def check_microbatch(self) -> None:
         """Raises if the microbatch that has just ended gave a gradient to a trained tensor outside the model.

@@ -62,7 +62,7 @@ def _compiled_code_key() -> tuple[object, ...]:
 
 def _update_settings() -> None:
     for setting, is_wanted in _settings:
-        setting.hold(is_wanted())
+        setting.set_active(is_wanted())
 
 
 def _add_compiler_settings() -> None:

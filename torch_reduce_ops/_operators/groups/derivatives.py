@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_reduce_ops._core.dtypes import converted, widened
-from torch_reduce_ops._core.torch_private.dtensor import on_the_whole
+from torch_reduce_ops._core.torch_private.dtensor import on_full_tensor
 from torch_reduce_ops._runtime.rules import Operator
 
 from ..reductions import Options
@@ -56,7 +56,7 @@ class OverGroups:
         self.result = op(call) if call.op in USE_THE_RESULT else result
         self._groups, self._has_offsets = result.shape[self._dim], call.offsets is not None
         grouping: Any = call.offsets if self._has_offsets else call.index
-        self._index = on_the_whole(self._index_from_offsets, grouping) if self._has_offsets else grouping
+        self._index = on_full_tensor(self._index_from_offsets, grouping) if self._has_offsets else grouping
         self._grouping = grouping
 
     def _index_from_offsets(self, offsets: Tensor) -> Tensor:
@@ -71,14 +71,14 @@ class OverGroups:
         def counts(index: Tensor) -> Tensor:
             return index.new_zeros(self._groups).index_add(0, index, torch.ones_like(index))
 
-        return self._along_dim(on_the_whole(torch.diff if self._has_offsets else counts, self._grouping))
+        return self._along_dim(on_full_tensor(torch.diff if self._has_offsets else counts, self._grouping))
 
     def reduce(self, name: str, values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """Returns the total of other values, by another reduction over the same groups."""
         total: Tensor = self._op(self._call._replace(op=name, input=values, dtype=dtype, ord=None))
         return total
 
-    def spread(self, total: Tensor) -> Tensor:
+    def expand(self, total: Tensor) -> Tensor:
         """Returns a tensor of the input's shape, with each group's total at each of its positions."""
         if self._has_offsets:
             ends = total.new_ones([1 if dim == self._dim else size for dim, size in enumerate(total.shape)])
@@ -87,7 +87,7 @@ class OverGroups:
             return _Gather.apply(total, self._dim, self._index)  # type: ignore[no-any-return, no-untyped-call]
         return total.index_select(self._dim, self._index)
 
-    beside = spread  # Unlike a row's total, a group's does not broadcast against the input by itself.
+    broadcast = expand  # Unlike a row's total, a group's does not broadcast against the input by itself.
 
     def by_length(self, total: Tensor) -> Tensor:
         """Divides each group's total by its number of elements."""

@@ -18,7 +18,7 @@ from torch_reduce_ops._core.operand import (
     check_same_device,
     same_shape,
 )
-from torch_reduce_ops._core.torch_private.dtensor import whole_along
+from torch_reduce_ops._core.torch_private.dtensor import gathered_along
 from torch_reduce_ops._runtime.planner import Planner
 from torch_reduce_ops._runtime.registration import register
 from torch_reduce_ops._runtime.rules import CallT, Operator, TensorT, kernels_in
@@ -46,7 +46,7 @@ def _matmul(left: Tensor, right: Tensor) -> Tensor:
 
 def _as_rows(tensor: Tensor) -> Tensor:
     """Merges all dims but the last into the rows of one matrix. A DTensor is first gathered along them."""
-    gathered = whole_along(tensor, range(tensor.dim() - 1))
+    gathered = gathered_along(tensor, range(tensor.dim() - 1))
     return gathered.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 

@@ -38,10 +38,10 @@ class OverDims:
         total: Tensor = getattr(torch.ops.redux, name).default(values, list(self.dims), True, dtype=dtype)
         return total
 
-    def spread(self, total: Tensor) -> Tensor:
+    def expand(self, total: Tensor) -> Tensor:
         return broadcast(total, self.input.shape) if self.in_backward else total.expand(self.input.shape)
 
-    def beside(self, total: Tensor) -> Tensor:
+    def broadcast(self, total: Tensor) -> Tensor:
         return total
 
     def by_length(self, total: Tensor) -> Tensor:

@@ -45,7 +45,7 @@ class Cumsum(Operator[CumsumCall[Any]]):
 
     def results(self, call: CumsumCall[Operand]) -> Sequence[Operand]:
         input = call.input
-        check_dtype(self.name, input.dtype, _SUM.takes)
+        check_dtype(self.name, input.dtype, _SUM.dtypes)
         dtype = call.dtype or _SUM.result_dtype(input.dtype, None)
         check_dtype(self.name, dtype, INTEGERS + FLOATS, "a requested result")
         _wrap_dim(len(input.shape), call.dim)

@@ -14,7 +14,7 @@ Its scores have a row for each key, and a column for each query.
 import triton
 import triton.language as tl
 
-from torch_reduce_ops._backends.triton.addresses import whole
+from torch_reduce_ops._backends.triton.addresses import aligned
 from torch_reduce_ops._backends.triton.pdl import begin_launch
 from torch_reduce_ops._backends.triton.reducers import multiply
 
@@ -174,8 +174,10 @@ def key_kernel(
     key_index = key_begin + tl.arange(0, HEIGHT)
     present, row = key_index < keys, key_index.to(tl.int64)
     begin_launch(0, PDL)
-    key += whole(batch * key_batch_stride + key_head * key_head_stride + row * key_row_stride, VECTOR)
-    value += whole(batch * value_batch_stride + key_head * value_head_stride + row * value_row_stride, VECTOR)
+    key += aligned(batch * key_batch_stride + key_head * key_head_stride + row * key_row_stride, VECTOR)
+    value += aligned(
+        batch * value_batch_stride + key_head * value_head_stride + row * value_row_stride, VECTOR
+    )
     k, v = load_rows(key, present, HEAD_SIZE, HEAD_WIDTH), load_rows(value, present, VALUE_SIZE, VALUE_WIDTH)
     scale = tl.zeros((HEIGHT,), tl.float32) + float_from_bits(scale_bits)
     tile = k, v, in_score_units(scale, FAST)
@@ -190,10 +192,10 @@ def key_kernel(
             head_spans, key_begin, key_end, queries, keys, causal_offset, STEP, MASKED
         )
         source = (
-            query + whole(batch * query_batch_stride + head * query_head_stride, VECTOR),
-            whole(query_row_stride, VECTOR),
-            grad + whole(batch * grad_batch_stride + head * grad_head_stride, VECTOR),
-            whole(grad_row_stride, VECTOR),
+            query + aligned(batch * query_batch_stride + head * query_head_stride, VECTOR),
+            aligned(query_row_stride, VECTOR),
+            grad + aligned(batch * grad_batch_stride + head * grad_head_stride, VECTOR),
+            aligned(grad_row_stride, VECTOR),
             statistics + (batch * heads + head) * 3 * queries,
             queries,
         )
@@ -209,8 +211,8 @@ def key_kernel(
         )
 
     head_offset = batch * key_grad_batch_stride + key_head * key_grad_head_stride
-    key_grad += whole(head_offset + row * key_grad_row_stride, VECTOR)
+    key_grad += aligned(head_offset + row * key_grad_row_stride, VECTOR)
     head_offset = batch * value_grad_batch_stride + key_head * value_grad_head_stride
-    value_grad += whole(head_offset + row * value_grad_row_stride, VECTOR)
+    value_grad += aligned(head_offset + row * value_grad_row_stride, VECTOR)
     store_rows(key_grad, present, multiply(key_total, scale[:, None]), HEAD_SIZE)
     store_rows(value_grad, present, value_total, VALUE_SIZE)

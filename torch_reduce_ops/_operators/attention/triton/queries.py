@@ -13,7 +13,7 @@ Backward it repeats that softmax, but sums the keys, each times `weight * (grad 
 import triton
 import triton.language as tl
 
-from torch_reduce_ops._backends.triton.addresses import whole
+from torch_reduce_ops._backends.triton.addresses import aligned
 from torch_reduce_ops._backends.triton.pdl import begin_launch
 from torch_reduce_ops._backends.triton.reducers import multiply, widen
 from torch_reduce_ops._backends.triton.trees import sum_rows
@@ -54,8 +54,8 @@ def _load_block(
     if TMA:
         return tl.reshape(tensor.load([batch, head, begin, column]), (_BLOCK, WIDTH))
     else:
-        start = whole(batch.to(tl.int64) * batch_stride + head.to(tl.int64) * head_stride + column, VECTOR)
-        rows, row_stride = tl.arange(0, _BLOCK), whole(row_stride, VECTOR)
+        start = aligned(batch.to(tl.int64) * batch_stride + head.to(tl.int64) * head_stride + column, VECTOR)
+        rows, row_stride = tl.arange(0, _BLOCK), aligned(row_stride, VECTOR)
         starts = tensor + start + begin * row_stride + rows * row_stride
         return load_rows(starts, begin + rows < end, SIZE, WIDTH)
 
@@ -161,12 +161,12 @@ def query_kernel(
         key_end = tl.minimum(last_query + causal_offset, keys)
 
     # Load what the program holds throughout.
-    query += whole(batch * query_batch_stride + head * query_head_stride + row * query_row_stride, VECTOR)
+    query += aligned(batch * query_batch_stride + head * query_head_stride + row * query_row_stride, VECTOR)
     q, zeros = load_rows(query, present, HEAD_SIZE, HEAD_WIDTH), tl.zeros((HEIGHT,), tl.float32)
-    out += whole(batch * out_batch_stride + head * out_head_stride + row * out_row_stride + column, VECTOR)
+    out += aligned(batch * out_batch_stride + head * out_head_stride + row * out_row_stride + column, VECTOR)
     scale = zeros + float_from_bits(scale_bits)
     if BACKWARD:
-        grad += whole(batch * grad_batch_stride + head * grad_head_stride + row * grad_row_stride, VECTOR)
+        grad += aligned(batch * grad_batch_stride + head * grad_head_stride + row * grad_row_stride, VECTOR)
         grad_rows = load_rows(grad, present, VALUE_SIZE, VALUE_WIDTH)
         out_rows = load_rows(out, present, VALUE_SIZE, VALUE_WIDTH)
         delta = sum_rows(multiply(widen(grad_rows, tl.float32), widen(out_rows, tl.float32))) + 0.0
@@ -202,7 +202,7 @@ def query_kernel(
     inverse_sum = tl.where(row_sum == 0, 0.0, tl.div_rn(zeros + 1.0, row_sum))
     if BACKWARD:
         head_offset = batch * query_grad_batch_stride + head * query_grad_head_stride
-        query_grad += whole(head_offset + row * query_grad_row_stride, VECTOR)
+        query_grad += aligned(head_offset + row * query_grad_row_stride, VECTOR)
         store_rows(query_grad, present, multiply(total * inverse_sum[:, None], scale[:, None]), HEAD_SIZE)
         statistics += (batch * heads + head) * 3 * queries + row
         tl.store(statistics, tl.where(row_max == HIDDEN, 0.0, row_max), present)

@@ -17,10 +17,10 @@ The kernel is launched once for each of three stages:
 import triton
 import triton.language as tl
 
-from torch_reduce_ops._backends.triton.addresses import whole
+from torch_reduce_ops._backends.triton.addresses import aligned
 from torch_reduce_ops._backends.triton.pdl import begin_launch, wait_for_previous
 from torch_reduce_ops._backends.triton.reducers import narrow, widen
-from torch_reduce_ops._backends.triton.trees import empty_stack, onto_stack, push, reduce_tile
+from torch_reduce_ops._backends.triton.trees import empty_stack, push, reduce_tile, stack_total
 from torch_reduce_ops._core.recipe import CHUNK
 
 _CHUNK = tl.constexpr(CHUNK)
@@ -97,7 +97,7 @@ def _tree(
     for step in range(steps):
         subtree = _reduce_step(source, step * STEP, count, last, identity, STEP, LIFT, COMBINE, GATHERS)
         stack = push(stack, subtree, step, COMBINE)
-    return onto_stack(stack, identity, steps, COMBINE)
+    return stack_total(stack, identity, steps, COMBINE)
 
 
 @triton.jit
@@ -116,7 +116,7 @@ def store_group(out, result, out_layout, VECTOR: tl.constexpr, OPTIONS: tl.const
     """The usual epilogue: writes each total to a contiguous `out` of shape (outer, groups, inner)."""
     total, _group_length, group, outer_index, column, mask = result
     _keys, groups, inner, _strides = out_layout
-    inner = whole(inner, VECTOR)
+    inner = aligned(inner, VECTOR)
     tl.store(out + (outer_index * groups + group) * inner + column, narrow(total, out.dtype.element_ty), mask)
 
 
@@ -169,14 +169,16 @@ def group_kernel(
     # The later stages start early, and wait only before they read the totals of an earlier one.
     begin_launch(0 if STAGE == PIECES else length >= PIECE, PDL)
     CHUNK_PIECES: tl.constexpr = _CHUNK // PIECE
-    length, groups, inner = tl.cast(length, tl.int64), tl.cast(groups, tl.int64), whole(inner, VECTOR)
+    length, groups, inner = tl.cast(length, tl.int64), tl.cast(groups, tl.int64), aligned(inner, VECTOR)
     task = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     bands_per_row = tl.maximum(tl.cdiv(inner, WIDTH), 1)
     item, outer_index = task % items, task // items // bands_per_row
     column = task // items % bands_per_row * WIDTH + tl.arange(0, WIDTH)[None, :]
     line_mask = (column < inner) & (outer_index < outer)
     lines = (
-        input + whole(outer_index * outer_stride, VECTOR) + (column * inner_stride if WIDTH == 1 else column)
+        input
+        + aligned(outer_index * outer_stride, VECTOR)
+        + (column * inner_stride if WIDTH == 1 else column)
     )
     piece_totals += outer_index * (length // PIECE) * inner + column
     chunk_totals += outer_index * (length // _CHUNK) * inner + column
@@ -200,7 +202,7 @@ def group_kernel(
         # First come the rows after the last complete piece.
         group_length = end - start
         count = (group_length % PIECE).to(tl.int32)
-        rows = lines, whole(stride, VECTOR), order, end - count, line_mask
+        rows = lines, aligned(stride, VECTOR), order, end - count, line_mask
         total = _tree(rows, count, identity, tl.max(count), identity, PIECE, STEP, LIFT, COMBINE, GATHERS)
         count = (group_length % _CHUNK // PIECE).to(tl.int32)
         if tl.max(group_length) >= PIECE:
@@ -231,7 +233,7 @@ def group_kernel(
         first = window_last - (window_last - start) % WINDOW
         is_complete = (start <= window_last) & (first + WINDOW <= end)
         if STAGE == PIECES:
-            rows = lines, whole(stride, VECTOR), order, first, line_mask
+            rows = lines, aligned(stride, VECTOR), order, first, line_mask
             count = tl.where(is_complete, PIECE, 0)
             total = _tree(rows, count, identity, tl.max(count), identity, PIECE, STEP, LIFT, COMBINE, GATHERS)
             tl.store(piece_totals + item * inner, total, line_mask & is_complete)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from torch_reduce_ops._backends.gpu import has_pdl
-from torch_reduce_ops._backends.triton.addresses import whole
+from torch_reduce_ops._backends.triton.addresses import aligned
 from torch_reduce_ops._backends.triton.builder import TritonBuilder, pointer
 from torch_reduce_ops._backends.triton.launch import Launch
 from torch_reduce_ops._backends.triton.pdl import begin_launch
@@ -38,7 +38,7 @@ def copy_kernel(
     begin_launch(0, PDL)
     offsets = (row if TRANSPOSES else row * source_row_stride) + column * source_column_stride
     values = tl.load(source + offsets, (row < rows) & (column < columns), 0)
-    pitch = whole(pitch, VECTOR)
+    pitch = aligned(pitch, VECTOR)
     tl.store(copy + row * pitch + column, values, (row < rows) & (column < pitch))
 
 

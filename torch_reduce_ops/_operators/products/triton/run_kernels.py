@@ -8,7 +8,7 @@ dot products (dots.py), and the general kernel for other products (runs.py). `fo
 import triton
 import triton.language as tl
 
-from torch_reduce_ops._backends.triton.addresses import whole
+from torch_reduce_ops._backends.triton.addresses import aligned
 from torch_reduce_ops._backends.triton.dot import dot
 from torch_reduce_ops._backends.triton.reducers import narrow, widen
 
@@ -54,9 +54,9 @@ def dots_kernel(
     left_k = first[:, None] + tl.arange(0, DEPTH)[None, :]
     right_k = first[None, :] + tl.arange(0, DEPTH)[:, None]
     left_start = matrix // inner * left_outer_stride + matrix % inner * left_inner_stride
-    left_start = whole(left_start + start * left_stride, VECTOR)
+    left_start = aligned(left_start + start * left_stride, VECTOR)
     right_start = matrix // inner * right_outer_stride + matrix % inner * right_inner_stride
-    right_start = whole(right_start + start * right_stride, VECTOR)
+    right_start = aligned(right_start + start * right_stride, VECTOR)
     left = left + left_start[:, None] + left_k * left_stride
     right = right + right_start[None, :] + right_k * right_stride
 

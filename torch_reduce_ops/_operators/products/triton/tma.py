@@ -57,7 +57,7 @@ def _in_place_or_copied(
     return _TmaView(copy, contiguous_dim, ([rows, columns], [copy.strides.row, 1]))
 
 
-def _written(product: Product) -> _TmaView | None:
+def _result_view(product: Product) -> _TmaView | None:
     """Returns the result's view, or None if it is stored by element. TMA stores only whole vectors."""
     view = _in_place(product, product.out, product.rows, product.columns)
     if not view or product.element not in HALVES:
@@ -88,7 +88,7 @@ def tiles_for(product: Product, gpu: DeviceInfo) -> list[Tile]:
     copied_elements = (0 if left else rows * depth) + (0 if right else depth * columns)
     if copied_elements and not copies.is_worth_copying(product, copied_elements):
         return []
-    if _written(product):
+    if _result_view(product):
         return tiles
     is_small = rows * columns <= tuning.MOST_SINGLE_STORES
     return [tile for tile in tiles if is_small and tile.width <= tuning.WIDEST_TILE_FOR_SINGLE_STORES]
@@ -104,7 +104,7 @@ def add_steps(builder: TritonBuilder, product: Product, tile: Tile) -> None:
 
     left = _in_place_or_copied(builder, product, product.left, product.rows, product.depth)
     right = _in_place_or_copied(builder, product, product.right, product.depth, product.columns)
-    out = _written(product)
+    out = _result_view(product)
     parts = 2 if tile.height * tile.width * product.element.itemsize > tuning.LARGEST_TMA_STORE_BYTES else 1
     is_persistent, tiles = tile.persistent and product.runs == 1, tile_count(product, tile)
     builder.launch(

@@ -32,7 +32,7 @@ def _launch(variant: Variant, config: LaunchConfig, arguments: ReduceArguments) 
 
 def _fold_launch(fold: Fold, gpu: DeviceInfo, arguments: ReduceArguments) -> Launch:
     """Gives a row enough threads to load all its partials at once, as far as a block has them."""
-    wanted_threads = next_power_of_two(ceil_div(arguments.covered_splits.value, fold.loads))
+    wanted_threads = next_power_of_two(ceil_div(arguments.phase_splits.value, fold.loads))
     row_threads = min(MAX_THREADS, max(arguments.splits_per_chunk, wanted_threads))
     fills_the_gpu = arguments.rows * row_threads >= MAX_THREADS * gpu.multiprocessors
     block_rows = (MAX_THREADS if fills_the_gpu else max(WARP, row_threads)) // row_threads
@@ -64,7 +64,7 @@ def plan_launches(problem: ReduceProblem, gpu: DeviceInfo) -> Launches:
             splits=splits.count,
             splits_per_chunk=splits_per_chunk(problem, splits.length),
             first_split=phase.start,
-            covered_splits=SignedDivisor.of(len(phase)),
+            phase_splits=SignedDivisor.of(len(phase)),
             per_outer=SignedDivisor.of(reader.per_outer),
             blocks_per_split=SignedDivisor.of(reader.tasks_per_split),
         )

@@ -96,7 +96,7 @@ class ReduceArguments(NamedTuple):
     split_length: Int
     splits: Int
     splits_per_chunk: Int
-    first_split: Int  # This launch covers `covered_splits` of each row's splits, from this one on.
-    covered_splits: SignedDivisor
+    first_split: Int  # This launch covers `phase_splits` of each row's splits, from this one on.
+    phase_splits: SignedDivisor
     per_outer: SignedDivisor  # For each outer index: the blocks of short rows, or the vectors of columns.
     blocks_per_split: SignedDivisor

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_reduce_ops._core.dtypes import widened
-from torch_reduce_ops._core.torch_private.dtensor import is_dtensor, replicated_beside
+from torch_reduce_ops._core.torch_private.dtensor import is_dtensor, replicated_like
 from torch_reduce_ops._runtime.cover_utils import will_be_saved
 from torch_reduce_ops._runtime.covers import ABOVE_AUTOGRAD, FastPath, Function, covers, wraps_kernel
 
@@ -45,7 +45,7 @@ def _cross_entropy(
     if weight is not None or smoothing or has_probabilities or target.dim() != input.dim() - 1:
         return NotImplemented
     if is_dtensor(input) and not is_dtensor(target):  # As under torch's `loss_parallel`.
-        target = replicated_beside(input, target)
+        target = replicated_like(input, target)
     if will_be_saved(input):  # torch saves the `log_softmax`, so a program may edit the logits.
         input, target = input.clone(), target.contiguous()
     return redux.cross_entropy.default(

@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from torch_reduce_ops._backends.triton.addresses import whole
+from torch_reduce_ops._backends.triton.addresses import aligned
 from torch_reduce_ops._backends.triton.elementary import divide, log
 from torch_reduce_ops._backends.triton.pdl import begin_launch
 from torch_reduce_ops._backends.triton.reducers import narrow, widen
@@ -46,9 +46,9 @@ def row_kernel(
     VECTOR. Where a norm's parameters need gradients, a program takes HEIGHT groups of `group_rows` rows
     instead, and writes each group's sums to `partials`. A group norm writes each row's statistics there.
     """
-    length = whole(length, VECTOR)
+    length = aligned(length, VECTOR)
     row = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
-    input_stride, grad_stride = whole(input_stride, VECTOR), whole(grad_stride, VECTOR)
+    input_stride, grad_stride = aligned(input_stride, VECTOR), aligned(grad_stride, VECTOR)
     columns = tl.arange(0, WIDTH)[None, :]
     tensors = Tensors(
         input, grad, weight, bias, out, count, length, input_stride, grad_stride, groups, channels, columns

@@ -8,10 +8,10 @@ a float, and CENTRES says whether the norm subtracts the mean, and so may have a
 import triton
 import triton.language as tl
 
-from torch_reduce_ops._backends.triton.addresses import whole
+from torch_reduce_ops._backends.triton.addresses import aligned
 from torch_reduce_ops._backends.triton.elementary import divide, square_root
 from torch_reduce_ops._backends.triton.pdl import begin_launch
-from torch_reduce_ops._backends.triton.reducers import _add
+from torch_reduce_ops._backends.triton.reducers import add
 
 from . import elements
 from .passes import STREAMED, TileRows, evaluate, locate, pivot_of, sum_rows, write_rows
@@ -116,10 +116,10 @@ def channel_kernel(
     has stored the three `row_statistics` of each row. The sums are written as (sample, parameter, channel).
     """
     channel = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
-    index, length = tl.minimum(channel, count - 1), whole(length, VECTOR)
+    index, length = tl.minimum(channel, count - 1), aligned(length, VECTOR)
     row, start = index // channels, index % channels * length
-    inputs = input + row * whole(input_stride, VECTOR) + start
-    grads = grad + row * whole(grad_stride, VECTOR) + start
+    inputs = input + row * aligned(input_stride, VECTOR) + start
+    grads = grad + row * aligned(grad_stride, VECTOR) + start
     # Each channel is taken as a row. `input` stands in for the weight and the bias, which are not read.
     rows = TileRows(inputs, grads, input, input, length, tl.arange(0, WIDTH)[None, :], length)
     begin_launch(0, PDL)
@@ -139,6 +139,6 @@ def fold_kernel(values, totals, chunks, width, WIDTH: tl.constexpr, LOADS: tl.co
     while chunk < chunks:
         for i in tl.static_range(LOADS):
             in_range = column < tl.where(chunk + i < chunks, width, 0)
-            total = _add(total, tl.load(values + (chunk + i) * width + column, in_range, 0.0))
+            total = add(total, tl.load(values + (chunk + i) * width + column, in_range, 0.0))
         chunk += LOADS
     tl.store(totals + column, total, column < width)

@@ -8,10 +8,10 @@ power of two, its scale, and summed again. Throughout, `n` is the rows' length a
 import triton
 import triton.language as tl
 
-from torch_reduce_ops._backends.triton.addresses import whole
+from torch_reduce_ops._backends.triton.addresses import aligned
 from torch_reduce_ops._backends.triton.elementary import divide, square_root
 from torch_reduce_ops._backends.triton.pdl import begin_launch
-from torch_reduce_ops._backends.triton.reducers import _add, multiply, narrow
+from torch_reduce_ops._backends.triton.reducers import add, multiply, narrow
 from torch_reduce_ops._core.recipe import CHUNK
 
 from ..problem import SMALL_PIVOT, TINY_SQUARES, VARIANCE_SCALE
@@ -115,9 +115,9 @@ def chunk_kernel(
     `sums_of_squares`. They sum with every scale, since only the last stage knows which one is needed.
     """
     WIDE: tl.constexpr = wide_type(input.dtype.element_ty)
-    task, length = tl.program_id(0).to(tl.int64), whole(length, VECTOR)
+    task, length = tl.program_id(0).to(tl.int64), aligned(length, VECTOR)
     row, start = task % count + tl.zeros((1, 1), tl.int64), tl.multiple_of(task // count * _CHUNK, _CHUNK)
-    inputs = input + row * whole(input_stride, VECTOR)
+    inputs = input + row * aligned(input_stride, VECTOR)
     # The input also stands in for the gradient, the weight and the bias, which are not read.
     rows = TileRows(inputs, inputs, input, input, length, tl.arange(0, _CHUNK)[None, :], length)
     n = tl.zeros((1, 1), WIDE) + length.to(WIDE)
@@ -175,5 +175,5 @@ def fold_chunks_kernel(
             loaded += (tl.load(partials + chunk * width + column, chunk < chunks, 0.0),)
         for load in tl.static_range(LOADS):
             for lane in tl.static_range(LANES):
-                total = _add(total, tl.gather(loaded[load], tl.full((LANES,), lane, tl.int32), 0))
+                total = add(total, tl.gather(loaded[load], tl.full((LANES,), lane, tl.int32), 0))
     tl.store(sums + column + lanes, total, lanes == 0)

@@ -4,9 +4,9 @@
 import triton
 import triton.language as tl
 
-from torch_reduce_ops._backends.triton.addresses import whole
-from torch_reduce_ops._backends.triton.reducers import _add, narrow
-from torch_reduce_ops._backends.triton.trees import empty_stack, onto_stack, push
+from torch_reduce_ops._backends.triton.addresses import aligned
+from torch_reduce_ops._backends.triton.reducers import add, narrow
+from torch_reduce_ops._backends.triton.trees import empty_stack, push, stack_total
 from torch_reduce_ops._core.recipe import CHUNK
 
 _CHUNK = tl.constexpr(CHUNK)
@@ -62,16 +62,16 @@ def scan_kernel(
     shape (chunks, lines). With ONLY_TOTALS it writes its chunk's total there instead, and no prefixes.
     """
     if WIDTH == 1:
-        length, stride = whole(length, VECTOR), 1 if VECTOR > 1 else stride
+        length, stride = aligned(length, VECTOR), 1 if VECTOR > 1 else stride
     else:
-        inner, stride = whole(inner, VECTOR), whole(stride, VECTOR)
+        inner, stride = aligned(inner, VECTOR), aligned(stride, VECTOR)
     split, bands_per_row = tl.program_id(0).to(tl.int64) % splits, tl.cdiv(inner, WIDTH)
     band = tl.program_id(0).to(tl.int64) // splits * HEIGHT + tl.arange(0, HEIGHT)[:, None, None]
     outer_index = band // bands_per_row
     column = band % bands_per_row * WIDTH + tl.arange(0, WIDTH)[None, None, :]
     line_mask = (outer_index < outer) & (column < inner)
-    outer_offset = whole(outer_index * outer_stride, VECTOR)
-    input += outer_offset + (whole(column * inner_stride, VECTOR) if WIDTH == 1 else column)
+    outer_offset = aligned(outer_index * outer_stride, VECTOR)
+    input += outer_offset + (aligned(column * inner_stride, VECTOR) if WIDTH == 1 else column)
     out += outer_index * length if IS_LAST_DIM else outer_index * length * inner + column
     carries += (split * outer + outer_index) * inner + column
     carry = tl.zeros((HEIGHT, 1, WIDTH), carries.dtype.element_ty)  # The sum of the earlier chunks.
@@ -81,16 +81,16 @@ def scan_kernel(
     # The stack holds the finished subtrees of this chunk. Its extra level receives the whole chunk's total.
     stack, begin = empty_stack(carry, LEVELS + 1), split * _CHUNK
     for start in range(begin, tl.minimum(begin + _CHUNK, length) if SPLIT else length, TILE):
-        tile_start = whole(start, TILE)
+        tile_start = aligned(start, TILE)
         positions = tile_start + tl.arange(0, TILE)[None, :, None]
         mask, earlier_tiles = line_mask & (positions < length), (tile_start % _CHUNK // TILE).to(tl.int32)
         values = LIFT(tl.load(input + positions * stride, mask, 0), carry.dtype)
         within_tile, total = _scan_tile(values, values)
         if not ONLY_TOTALS:
-            within_chunk = onto_stack(stack[:LEVELS], within_tile, earlier_tiles, _add)
+            within_chunk = stack_total(stack[:LEVELS], within_tile, earlier_tiles, add)
             prefixes = narrow(carry + within_chunk, out.dtype.element_ty)
             tl.store(out + (positions if IS_LAST_DIM else positions * inner), prefixes, mask)
-        stack = push(stack, total, earlier_tiles, _add)
+        stack = push(stack, total, earlier_tiles, add)
         carry = tl.where(earlier_tiles == _CHUNK // TILE - 1, carry + stack[LEVELS], carry)
     if ONLY_TOTALS:
         tl.store(carries, carry, line_mask)
@@ -123,5 +123,5 @@ def carry_kernel(carries, chunks, lines, WIDTH: tl.constexpr, LOADS: tl.constexp
             own_carry, chunk = carry, first_chunk + load * WIDTH + lanes
             for lane in tl.static_range(WIDTH):
                 own_carry = tl.where(lanes == lane, carry, own_carry)
-                carry = _add(carry, tl.gather(totals[load], tl.full((WIDTH,), lane, tl.int32), 0))
+                carry = add(carry, tl.gather(totals[load], tl.full((WIDTH,), lane, tl.int32), 0))
             tl.store(carries + chunk * lines, own_carry, chunk < chunks)

@@ -7,7 +7,7 @@
 import triton
 import triton.language as tl
 
-from torch_reduce_ops._backends.triton.addresses import whole
+from torch_reduce_ops._backends.triton.addresses import aligned
 from torch_reduce_ops._backends.triton.elementary import divide
 from torch_reduce_ops._backends.triton.reducers import multiply, narrow, widen
 
@@ -89,7 +89,7 @@ def combine_into_target(out, result, out_layout, VECTOR: tl.constexpr, OPTIONS: 
     key = group if GROUP_IS_KEY & OPTIONS else tl.load(keys + group, group_length > 0, 0).to(tl.int64)
     line = key // destinations
     line_offset = line // inner_lines * outer_line_stride + line % inner_lines * inner_line_stride
-    row_offset = whole(line_offset + key % destinations * stride + outer_slice * outer_slice_stride, VECTOR)
+    row_offset = aligned(line_offset + key % destinations * stride + outer_slice * outer_slice_stride, VECTOR)
     out += row_offset + (inner_slice * inner_slice_stride if inner_slice.shape[1] == 1 else inner_slice)
     mask &= group_length > 0
     if INCLUDES_SELF & OPTIONS:

@@ -67,7 +67,7 @@ def fold(variant: Fold, thread: Thread, args: ReduceArguments, *addresses: Value
     reducer = Reducer(variant.recipe)
     buffers, acc_bytes = Buffers(reducer, args, *addresses), reducer.acc_bytes
     row = thread.block * Int64(thread.size_y) + Int64(thread.y)
-    count = select(row < args.rows, args.covered_splits.value, Int64(0))
+    count = select(row < args.rows, args.phase_splits.value, Int64(0))
     partials = buffers.partial_address(row, args.first_split)
     per_round, is_leader = thread.size_x * variant.loads, (thread.x == 0) & (row < args.rows)
     thread.let_next_launch_start()
@@ -99,7 +99,7 @@ def fold(variant: Fold, thread: Thread, args: ReduceArguments, *addresses: Value
     total = reducer.identity
     if reducer.ordered:  # After the first phase, the running total is in the partial before ours.
         total = reducer.load_if(partials - acc_bytes, select(is_leader, clamp(args.first_split, 1), Int32(0)))
-    total = loop(0, args.covered_splits.value, per_round, total, add_round)
+    total = loop(0, args.phase_splits.value, per_round, total, add_round)
     if not reducer.ordered:
         total = _across_threads(reducer, thread, total)
     ends_the_row = args.first_split + count == args.splits

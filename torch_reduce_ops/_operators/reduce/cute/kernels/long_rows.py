@@ -77,8 +77,8 @@ def long_rows(variant: LongRows, thread: Thread, args: ReduceArguments, *address
     lane, lanes, group, groups = thread.x, thread.size_x, thread.z, thread.size_z
     # A task is one split of one row. Spare threads repeat the last, so that they reach each barrier too.
     own_task = thread.block * Int64(thread.size_y) + Int64(thread.y)
-    task = minimum(own_task, args.rows * args.covered_splits.value - 1)
-    row, split = divide(task, args.covered_splits)
+    task = minimum(own_task, args.rows * args.phase_splits.value - 1)
+    row, split = divide(task, args.phase_splits)
     split += args.first_split
     outer, inner = divide(row, args.inner)
     row_address = buffers.row_address(outer, inner)

@@ -25,7 +25,8 @@ Allocation<T> allocate(int64_t count) {
 
 // Like parallel_for, but calls `work(begin, end, scratch)` with `scratch_size` elements of T.
 template <class T, class Work>
-const char* with_room(int64_t count, int64_t elements_per_item, int64_t scratch_size, Work work) {
+const char* with_scratch(int64_t count, int64_t elements_per_item, int64_t scratch_size,
+                         Work work) {
   std::atomic<bool> out_of_memory{false};
   const char* error = parallel_for(count, elements_per_item, [&](int64_t begin, int64_t end) {
     const Allocation<T> scratch = allocate<T>(scratch_size);
@@ -44,7 +45,7 @@ const char* for_each_task(int64_t count, int64_t elements_per_task, int64_t scra
   const auto take_tasks = [&](int64_t, int64_t, T* scratch) {
     for (int64_t task = next++; task < count; task = next++) work(task, scratch);
   };
-  return with_room<T>(count, std::max<int64_t>(elements_per_task, 1), scratch_size, take_tasks);
+  return with_scratch<T>(count, std::max<int64_t>(elements_per_task, 1), scratch_size, take_tasks);
 }
 
 }  // namespace redux::cpu
