@@ -22,11 +22,11 @@ const char* run_last_writes(const LastWritesParams& params, void* const* buffers
           static_cast<int64_t*>(buffers[1]) + bands[line].out_offset(lines, lines.length);
       slots.start_line(last_entries + slots.count());
       // Between the two passes, `out` keeps each entry's slot.
-      for (int64_t entry = 0; entry < lines.length; ++entry) {
-        const int64_t slot = slots.slot_of(index[entry]);
+      index.for_each(lines.length, [&](int64_t entry, int64_t destination) {
+        const int64_t slot = slots.slot_of(destination);
         out[entry * lines.inner] = slot;
         last_entries[slot] = entry;
-      }
+      });
       for (int64_t entry = 0; entry < lines.length; ++entry) {
         out[entry * lines.inner] = last_entries[out[entry * lines.inner]];
       }

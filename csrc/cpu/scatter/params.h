@@ -27,7 +27,7 @@ struct Scatter {
 };
 
 // scatter.cpp explains each of these.
-enum class Method : int64_t { kSharedSort, kOpenTrees, kCountingSort, kRadixSort, kHashTable };
+enum class Method : int64_t { kSharedSort, kOpenTrees, kCountingSort, kRadixSort };
 
 struct ScatterParams {
   Scatter scatter;

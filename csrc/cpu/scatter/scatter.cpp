@@ -2,18 +2,17 @@
 // holds there. params.h defines entries, destinations, lines and slices.
 //
 // The whole index is checked first, so a call with a bad one writes nothing. Threads then share the
-// lines. The five methods differ only in how they bring a destination's values together, and give
+// lines. The four methods differ only in how they bring a destination's values together, and give
 // the same bits. torch_reduce_ops/_operators/groups/scatter/cpu.py chooses one:
 //
 //   shared sort    With several slices, a line's entries are sorted once for all of them.
 //   open trees     With many entries for each destination, each one keeps its tree open.
 //   counting sort  With about as many entries as destinations, each destination gets a counter.
-//   radix sort     With far more destinations, a long line is sorted digit by digit,
-//   hash table     and a short one by a counting sort over the destinations that it names.
+//   radix sort     With far more destinations, a line is sorted digit by digit.
 #include <numeric>
 
-#include "common/combiners.h"
 #include "cpu/convert.h"
+#include "cpu/groups/in_place.h"
 #include "cpu/groups/open_trees.h"
 #include "cpu/reduce/loops.h"
 #include "cpu/scatter/sorter.h"
@@ -52,11 +51,10 @@ class Scatterer {
   const char* run(Method method) const {
     if (has_bad_index()) return "an index is out of bounds";
     const int64_t count = entries_.size, destinations = scatter_.destinations;
-    const int64_t sorter_bytes = Sorter(scatter_).scratch_size() * sizeof(int64_t);
     switch (method) {
       case Method::kSharedSort:
-        return for_each_line<&Scatterer::by_shared_sort>(sorter_bytes +
-                                                         (3 * count + 1) * sizeof(int64_t));
+        return for_each_line<&Scatterer::by_shared_sort>(
+            Groups::scratch_size(count, Slots(destinations, count)) * sizeof(int64_t));
       case Method::kOpenTrees:
         return for_each_line<&Scatterer::by_open_trees>(Trees::scratch_bytes(destinations));
       case Method::kCountingSort:
@@ -64,8 +62,6 @@ class Scatterer {
                                                            destinations * sizeof(uint32_t));
       case Method::kRadixSort:
         return for_each_line<&Scatterer::by_radix_sort>(2 * count * sizeof(Entry<Acc>));
-      case Method::kHashTable:
-        return for_each_line<&Scatterer::by_hash_table>(sorter_bytes + count * sizeof(Acc));
     }
     return kOutOfDate;
   }
@@ -128,10 +124,6 @@ class Scatterer {
     });
   }
 
-  REDUX_INLINE Acc scaled_value(const Element* values, int64_t entry) const {
-    return Acc(values[entry * entries_.values_stride]) * scale_;
-  }
-
   // Returns a destination's new value, from its old one and the total of its `count` values.
   REDUX_INLINE Acc finish(Acc old, Acc total, int64_t count) const {
     if (scatter_.include_self) {
@@ -143,18 +135,7 @@ class Scatterer {
 
   // Reduces a destination's values in the fixed order, which overwrites them, and updates `target`.
   REDUX_INLINE void reduce_into(Element& target, Acc* terms, int64_t count) const {
-    Acc total = Combiner::identity();
-    for (Acc* chunk = terms; chunk < terms + count; chunk += kChunk) {
-      for (int64_t nodes = std::min(kChunk, terms + count - chunk); nodes > 1;
-           nodes = (nodes + 1) / 2) {
-        for (int64_t i = 0; i < nodes / 2; ++i) {
-          chunk[i] = Combiner::combine(chunk[2 * i], chunk[2 * i + 1]);
-        }
-        if (nodes % 2) chunk[nodes / 2] = chunk[nodes - 1];
-      }
-      total = Combiner::combine(total, chunk[0]);
-    }
-    target = converted<Element>(finish(target, total, count));
+    target = converted<Element>(finish(target, reduce_in_place<Combiner>(terms, count), count));
   }
 
   const char* by_open_trees(const Line& line, char* scratch) const {
@@ -206,6 +187,14 @@ class Scatterer {
     return nullptr;
   }
 
+  static REDUX_INLINE bool has_repeats(const Entry<Acc>* entries, int64_t count) {
+    bool repeats = false;
+    for (int64_t i = 1; i < count; ++i) {
+      for (int64_t j = 0; j < i; ++j) repeats |= entries[j].destination == entries[i].destination;
+    }
+    return repeats;
+  }
+
   const char* by_radix_sort(const Line& line, char* scratch) const {
     constexpr int64_t kPrefetchEntries = 16;
     const int64_t count = entries_.size, stride = entries_.target_stride;
@@ -213,6 +202,12 @@ class Scatterer {
     for_each_entry(line, [=](int64_t entry, uint64_t destination, Acc value) {
       first[entry] = {destination, value};
     });
+    if (count <= kShortLine && !has_repeats(first, count)) {
+      for (Entry<Acc>* entry = first; entry < second; ++entry) {
+        reduce_into(line.target[entry->destination * stride], &entry->value, 1);
+      }
+      return nullptr;
+    }
     const Entry<Acc>* const sorted = radix_sort(first, second, count, scatter_.destinations - 1);
     Acc* const terms = reinterpret_cast<Acc*>(sorted == first ? second : first);
     for (int64_t start = 0, end = 0; start < count; start = end) {
@@ -226,54 +221,10 @@ class Scatterer {
     return nullptr;
   }
 
-  // Copies a short line to `destinations`, and returns whether one of them appears twice.
-  REDUX_INLINE bool has_repeats(const IndexLine& index, int64_t* destinations) const {
-    bool repeats = false;
-    index.for_each(entries_.size, [&](int64_t entry, int64_t destination) {
-      destinations[entry] = destination;
-      for (int64_t earlier = 0; earlier < entry; ++earlier)
-        repeats |= destinations[earlier] == destination;
-    });
-    return repeats;
-  }
-
-  const char* by_hash_table(const Line& line, char* scratch) const {
-    const auto value_of = [&](int64_t entry) { return scaled_value(line.values, entry); };
-    const auto reduce = [&](int64_t destination, Acc* terms, int64_t count) {
-      reduce_into(line.target[destination * entries_.target_stride], terms, count);
-    };
-    int64_t destinations[kShortLine];
-    if (entries_.size <= kShortLine && !has_repeats(line.index, destinations)) {
-      for (int64_t entry = 0; entry < entries_.size; ++entry) {
-        Acc term = value_of(entry);
-        reduce_into(line.target[destinations[entry] * entries_.target_stride], &term, 1);
-      }
-      return nullptr;
-    }
-    Sorter sorter(scatter_);
-    int64_t* const tables = reinterpret_cast<int64_t*>(scratch);
-    sorter.sort(line.index, tables, reinterpret_cast<Acc*>(tables + sorter.scratch_size()),
-                value_of, reduce);
-    return nullptr;
-  }
-
   // Sorts the entries' numbers, and not their values. Threads then share the groups and the slices.
   const char* by_shared_sort(const Line& line, char* scratch) const {
-    // Group g goes to destinations[g], and has the entries from starts[g] to starts[g + 1] in
-    // `order`.
-    Sorter sorter(scatter_);
-    int64_t* const tables = reinterpret_cast<int64_t*>(scratch);
-    int64_t* const order = tables + sorter.scratch_size();
-    int64_t *const destinations = order + entries_.size, *const starts =
-                                                             destinations + entries_.size;
-    int64_t groups = 0, longest = 0;
-    starts[0] = 0;
-    const auto add_group = [&](int64_t destination, int64_t* first, int64_t count) {
-      destinations[groups++] = destination;
-      starts[groups] = first + count - order;
-      longest = std::max(longest, count);
-    };
-    sorter.sort(line.index, tables, order, [](int64_t entry) { return entry; }, add_group);
+    const Groups groups(line.index, entries_.size, Slots(scatter_.destinations, entries_.size),
+                        reinterpret_cast<int64_t*>(scratch));
 
     // A task is one group in one part. A part is a row of contiguous slices, or else a single
     // slice.
@@ -283,29 +234,30 @@ class Scatterer {
     const int64_t part_width = has_rows ? inner.size : 1,
                   parts = outer.size * inner.size / part_width;
     const auto work = [&](int64_t begin, int64_t end, Acc* terms) {
-      for (int64_t part = begin / groups; part * groups < end; ++part) {
-        const int64_t slice = part * part_width, end_group = std::min(groups, end - part * groups);
+      for (int64_t part = begin / groups.count; part * groups.count < end; ++part) {
+        const int64_t slice = part * part_width, first_task = part * groups.count;
         Element* const targets = line.target + offset(slice, outer, inner, &Axis::target_stride);
         const Element* const values =
             line.values + offset(slice, outer, inner, &Axis::values_stride);
-        for (int64_t group = std::max<int64_t>(begin - part * groups, 0); group < end_group;
-             ++group) {
-          Element* const target = targets + destinations[group] * entries_.target_stride;
-          const int64_t *members = order + starts[group], count = starts[group + 1] - starts[group];
+        for (int64_t group = std::max<int64_t>(begin - first_task, 0);
+             group < std::min(groups.count, end - first_task); ++group) {
+          Element* const target = targets + groups.destinations[group] * entries_.target_stride;
+          const int64_t start = groups.starts[group], count = groups.starts[group + 1] - start;
+          const int64_t* const members = groups.order + start;
           if (has_rows) {
-            prefetch_rows(values, members + count,
-                          std::min(count, entries_.size - starts[group + 1]));
+            prefetch_rows(values, members + count, std::min(count, entries_.size - start - count));
             reduce_rows_into(target, values, members, count, terms);
           } else {
-            for (int64_t i = 0; i < count; ++i) terms[i] = scaled_value(values, members[i]);
+            for (int64_t i = 0; i < count; ++i)
+              terms[i] = Acc(values[members[i] * entries_.values_stride]) * scale_;
             reduce_into(*target, terms, count);
           }
         }
       }
     };
     constexpr int64_t kBands = 17;  // One for each level of a chunk's tree, and those around it.
-    return with_scratch<Acc>(parts * groups, entries_.size / groups * part_width,
-                             has_rows ? kBands * kBand : longest, work);
+    return with_scratch<Acc>(parts * groups.count, entries_.size / groups.count * part_width,
+                             has_rows ? kBands * kBand : groups.longest, work);
   }
 
   // Rows lie anywhere in the values, so the processor cannot guess the next ones.

@@ -15,14 +15,6 @@ struct IndexLine {
   int64_t first, stride;  // In elements, from `data`.
   int64_t wrap;           // This is added to a negative index.
 
-  // Returns an entry's destination.
-  REDUX_INLINE int64_t operator[](int64_t entry) const {
-    const int64_t offset = first + entry * stride;
-    const int64_t index = dtype == Scalar::kI64 ? static_cast<const int64_t*>(data)[offset]
-                                                : static_cast<const int32_t*>(data)[offset];
-    return index < 0 ? index + wrap : index;
-  }
-
   // Calls `visit(entry, destination)` for the first `count` entries, in a loop with no branch.
   template <class Visit>
   REDUX_INLINE void for_each(int64_t count, Visit visit) const {

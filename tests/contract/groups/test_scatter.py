@@ -171,8 +171,10 @@ def test_an_index_out_of_range_writes_nothing(target, wrong, shape):
         ("open trees", 9000, 3, 1),
         ("counting sort", 100, 30, 1),
         ("radix sort", 3000, 9000, 1),
-        ("hash table", 100, 300, 1),
-        ("hash table", 5, 300, 1),
+        ("radix sort", 100, 300, 1),
+        ("radix sort", 16, 33, 1),
+        ("radix sort", 5, 300, 1),
+        ("shared sort", 100, 3000, 3),
     ],
 )
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=name_of)

@@ -18,8 +18,6 @@ from .problem import LastWritesProblem, Scatter, ScatterProblem
 _OPEN_TREE_ENTRIES = 64
 # With at most so many destinations for each entry, it is quicker to visit them all than to look them up.
 _DENSE_DESTINATIONS_PER_ENTRY = 2
-# For a line of at least so many entries, a radix sort is quicker than a hash table.
-_RADIX_SORT_ENTRIES = 2048
 
 
 class Method(IntEnum):
@@ -27,7 +25,6 @@ class Method(IntEnum):
     OPEN_TREES = 1
     COUNTING_SORT = 2
     RADIX_SORT = 3
-    HASH_TABLE = 4
 
 
 @mirrors("cpu/scatter/params.h")
@@ -52,7 +49,7 @@ def _choose_method(scatter: Scatter) -> Method:
     # The counting sort counts in 32 bits.
     if scatter.destinations <= _DENSE_DESTINATIONS_PER_ENTRY * entries and entries < 2**32:
         return Method.COUNTING_SORT
-    return Method.RADIX_SORT if entries >= _RADIX_SORT_ENTRIES else Method.HASH_TABLE
+    return Method.RADIX_SORT
 
 
 def plan(problem: ScatterProblem | LastWritesProblem) -> Program:
