@@ -10,12 +10,14 @@
 #include <utility>
 
 #include "cpu/attention/softmax.h"
+#include "cpu/groups/in_place.h"
 #include "cpu/matrices/matrices.h"
 
 namespace redux::cpu {
 namespace {
 
-// The launcher's buffers, in order. The last four are only there backward.
+// The launcher's buffers, in order. An absent mask is null, and the last four are only there
+// backward.
 enum Buffer { kQuery, kKey, kValue, kMask, kOut, kGrad, kQueryGrad, kKeyGrad, kValueGrad };
 
 // Returns the lanes for a tile of `count` rows. A narrow vector is worth having only if it is the
@@ -77,22 +79,6 @@ void finish(T* totals, int64_t rows, int64_t lanes, const T* inverse_sums, T sca
   }
 }
 
-// Returns the sum, in the order of docs/order.md, of terms that lie `stride` apart. It overwrites
-// them.
-template <class T>
-T ordered_sum(T* terms, int64_t count, int64_t stride) {
-  T total = 0;
-  for (int64_t first = 0; first < count; first += kChunk) {
-    const int64_t end = std::min(first + kChunk, count);
-    for (int64_t gap = 1; first + gap < end; gap *= 2) {
-      for (int64_t i = first; i + gap < end; i += 2 * gap)
-        terms[i * stride] += terms[(i + gap) * stride];
-    }
-    total += terms[first * stride];
-  }
-  return total;
-}
-
 // Runs one call, with arithmetic in T, which is float or double.
 template <class T>
 class Passes {
@@ -100,7 +86,7 @@ class Passes {
   Passes(const Attention& call, void* const* buffers)
       : call_(call),
         buffers_(buffers),
-        masks_(call, call.mask_kind == MaskKind::kNone ? nullptr : buffers[kMask]),
+        masks_(call, buffers[kMask]),
         packed_heads_(call.mask.head ? 1 : call.group_size),
         width_(std::max(call.head_size, call.value_size)),
         statistics_(
@@ -182,7 +168,7 @@ class Passes {
       load(kOut, call_.value_size, totals);
       for (int64_t i = 0; i < call_.value_size * lanes; ++i) totals[i] *= grads[i];
       for (int64_t i = 0; i < lanes; ++i)
-        deltas[i] = ordered_sum(totals + i, call_.value_size, lanes);
+        deltas[i] = reduce_in_place<Add<T>>(totals + i, call_.value_size, lanes);
     }
     // The keys that any of the tile's queries sees, and those that all of them do.
     Span any{call_.keys, 0, false}, all{0, call_.keys, true};
@@ -293,7 +279,7 @@ class Passes {
   Masks masks_;
   int64_t packed_heads_;  // The heads that share a tile of queries, with the same keys and mask.
   int64_t width_;         // The longer of a key and a value.
-  decltype(allocate<Statistics<T>>(0)) statistics_;
+  Allocation<Statistics<T>> statistics_;
 };
 
 const char* run_attention(const AttentionParams& params, void* const* buffers, void*) {

@@ -129,7 +129,7 @@ class Masks {
   void with_row(int64_t batch, int64_t head, int64_t query, Visit visit) const {
     const int64_t offset =
         batch * call_.mask.batch + head * call_.mask.head + query * call_.mask.row;
-    if (call_.mask_kind == MaskKind::kBoolean) return with_entries<uint8_t>(offset, visit);
+    if (call_.mask_element == Scalar::kU8) return with_entries<uint8_t>(offset, visit);
     if (call_.mask_element == Scalar::kF16) return with_entries<Half>(offset, visit);
     if (call_.mask_element == Scalar::kBF16) return with_entries<BFloat16>(offset, visit);
     if (call_.mask_element == Scalar::kF32) return with_entries<float>(offset, visit);
@@ -139,8 +139,8 @@ class Masks {
   const Attention& call_;
   const void* mask_;
   int64_t mask_heads_, mask_count_;  // How many masks differ along the heads, and in all.
-  decltype(allocate<Span>(0)) spans_;
-  decltype(allocate<int64_t>(0)) first_keys_;
+  Allocation<Span> spans_;
+  Allocation<int64_t> first_keys_;
 };
 
 }  // namespace redux::cpu

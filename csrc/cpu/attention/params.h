@@ -6,8 +6,6 @@
 
 namespace redux::cpu {
 
-enum class MaskKind : int64_t { kNone, kBoolean, kAdditive };
-
 // The strides of a tensor's first three dims, in elements. Its last dim is contiguous.
 struct Strides {
   int64_t batch, head, row;
@@ -20,8 +18,7 @@ struct Attention {
   int64_t queries, keys, head_size, value_size;
   int64_t causal_offset;  // Query i sees no key from i + causal_offset on.
   double scale;
-  MaskKind mask_kind;
-  Scalar mask_element;
+  Scalar mask_element;  // A float mask is added to the scores, and a boolean one is kU8.
   int64_t mask_column_stride, backward;
   Strides query, key, value, out, mask, grad, query_grad, key_grad, value_grad;
 };

@@ -26,8 +26,8 @@ REDUX_INLINE Element finish(const Product& product, T total, const Element* bias
 template <class Element>
 REDUX_INLINE void multiply_tiny(const Product* shared_product, int64_t begin, int64_t end) {
   using T = Register<Element>;
-  const Product product =
-      *shared_product;  // A copy, which the compiler knows that no store changes.
+  // The compiler knows that no store changes this copy.
+  const Product product = *shared_product;
   for (int64_t index = begin; index < end; ++index) {
     const auto* left = matrix<Element>(product, product.left_data, product.left, index);
     const auto* right = matrix<Element>(product, product.right_data, product.right, index);

@@ -13,7 +13,7 @@ from torch_reduce_ops._core.geometry import VECTOR_BYTES, collapse
 from torch_reduce_ops._core.operand import Operand
 from torch_reduce_ops._runtime.planner import Planner
 
-from .problem import Attention, AttentionProblem, MaskKind, Strides
+from .problem import Attention, AttentionProblem, Strides
 from .shapes import AttentionCall, heads_of, key_heads_of, scale_of
 
 
@@ -54,16 +54,16 @@ def _problem(
     alignment = math.gcd(head_size, value_size, *itertools.chain(*strides.values()))
     aligned = alignment % vector == 0 and not any(tensor.misalignment for tensor in tensors.values())
 
-    mask_kind, mask_element, mask_column_stride = MaskKind.NONE, torch.uint8, 0
+    mask_element, mask_column_stride = torch.uint8, 0
     if mask:
         *mask_strides, mask_column_stride = _broadcasting_strides(mask)
-        strides["mask"], mask_kind = Strides(*mask_strides), MaskKind.BOOLEAN
-        if mask.dtype != torch.bool:
-            mask_kind, mask_element = MaskKind.ADDITIVE, mask.dtype
+        strides["mask"] = Strides(*mask_strides)
+        mask_element = torch.uint8 if mask.dtype == torch.bool else mask.dtype
     sizes = batch, heads, heads // key_heads, queries, keys, head_size, value_size
     causal_offset, is_backward = 1 if call.is_causal else keys, call.grad is not None
-    options = causal_offset, float(scale_of(call)), mask_kind, mask_element, mask_column_stride, is_backward
-    return AttentionProblem(query.device, Attention(query.dtype, *sizes, *options, **strides), aligned)
+    options = causal_offset, float(scale_of(call)), mask_element, mask_column_stride, is_backward
+    attention = Attention(query.dtype, *sizes, *options, **strides)
+    return AttentionProblem(query.device, attention, aligned, has_mask=mask is not None)
 
 
 def plan_attention(planner: Planner, call: AttentionCall[Operand], results: Sequence[Operand]) -> None:

@@ -6,7 +6,6 @@ mask's are the batch, the heads, the queries and the keys, with any strides.
 
 from __future__ import annotations
 
-from enum import IntEnum
 from typing import NamedTuple
 
 import torch
@@ -19,12 +18,6 @@ LARGEST_HEAD_ON_A_GPU = 256
 FORWARD_BUFFERS = "query", "key", "value", "mask", "out"
 BACKWARD_BUFFERS = *FORWARD_BUFFERS, "grad", "query_grad", "key_grad", "value_grad"
 """The buffers of a backend's program. Backward, `out` is the forward's result, and `grad` is its gradient."""
-
-
-class MaskKind(IntEnum):
-    NONE = 0
-    BOOLEAN = 1
-    ADDITIVE = 2
 
 
 class Strides(NamedTuple):
@@ -48,8 +41,7 @@ class Attention(NamedTuple):
     value_size: int  # The last dim of the values and the result.
     causal_offset: int  # Query i sees no key from i + causal_offset on. It is 1 if causal, and else `keys`.
     scale: float
-    mask_kind: MaskKind
-    mask_element: torch.dtype  # uint8 unless the mask is additive.
+    mask_element: torch.dtype  # A float mask is added to the scores. It is uint8 for a boolean one, or none.
     mask_column_stride: int
     backward: bool
     query: Strides
@@ -75,3 +67,4 @@ class AttentionProblem(NamedTuple):
     device: torch.device
     attention: Attention
     aligned: bool  # Whether every row, except the mask's, is whole 16-byte vectors at an aligned address.
+    has_mask: bool

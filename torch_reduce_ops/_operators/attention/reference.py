@@ -14,7 +14,7 @@ from torch_reduce_ops._core.elementary import exp
 from torch_reduce_ops._core.fused import add_products
 from torch_reduce_ops._core.program import Program
 
-from .problem import KEYS_PER_BLOCK, Attention, AttentionProblem, MaskKind
+from .problem import KEYS_PER_BLOCK, Attention, AttentionProblem
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
@@ -30,13 +30,13 @@ def _block_sum(weights: Tensor) -> Tensor:
     return weights
 
 
-def _scores(attention: Attention, query: Tensor, key: Tensor, mask: Any) -> tuple[Tensor, Tensor]:
+def _scores(attention: Attention, query: Tensor, key: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
     """Returns the scores, with -inf where a key is hidden, and the first key that each head sees at all."""
     scores = _product(query, key.mT) * attention.scale
     visible = torch.ones_like(scores, dtype=torch.bool).tril(attention.causal_offset - 1)
-    if attention.mask_kind is MaskKind.BOOLEAN:
+    if mask is not None and attention.mask_element == torch.uint8:
         visible &= mask.view(torch.uint8) != 0
-    elif attention.mask_kind is MaskKind.ADDITIVE:
+    elif mask is not None:
         visible &= ~(mask <= torch.finfo(mask.dtype).min)
         scores = scores + mask
     return scores.masked_fill(~visible, -torch.inf), visible.any(-2, True).byte().argmax(-1, True)

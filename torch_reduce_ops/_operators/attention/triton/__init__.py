@@ -22,7 +22,7 @@ from torch_reduce_ops._core.geometry import VECTOR_BYTES, ceil_div
 from torch_reduce_ops._core.program import Program
 
 from ...tile_check import tiles_agree
-from ..problem import BACKWARD_BUFFERS, KEYS_PER_BLOCK, Attention, AttentionProblem, MaskKind, Strides
+from ..problem import BACKWARD_BUFFERS, KEYS_PER_BLOCK, Attention, AttentionProblem, Strides
 from . import tuning
 from .keys import key_kernel
 from .masks import span_kernel
@@ -54,7 +54,7 @@ def _common_arguments(builder: TritonBuilder, problem: AttentionProblem) -> dict
         "VALUE_SIZE": attention.value_size,
         "VALUE_WIDTH": padded_width(attention.value_size),
         "VECTOR": vector,
-        "MASKED": attention.mask_kind is not MaskKind.NONE,
+        "MASKED": problem.has_mask,
         "FAST": element in HALVES and builder.gpu.architecture > 0,
         "PDL": has_pdl(builder.gpu.architecture),
     }
@@ -101,7 +101,7 @@ def program_of(problem: AttentionProblem, gpu: DeviceInfo, tile_index: int | Non
     """Returns the program with the fastest tiles, or with this one of each kernel's tiles."""
     attention, builder = problem.attention, TritonBuilder(problem.device, gpu)
     arguments = _common_arguments(builder, problem)
-    if attention.mask_kind is not MaskKind.NONE:
+    if problem.has_mask:
         _add_span_kernel(builder, attention, arguments)
 
     # A group's heads may share a tile of queries if they read the same keys in the same blocks.
