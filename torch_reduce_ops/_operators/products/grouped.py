@@ -14,7 +14,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, Generic
 
 import torch
@@ -37,7 +36,7 @@ class GroupedCall(NamedTuple, Generic[TensorT]):
     offsets: TensorT
 
 
-def _check_offsets(length: int, offsets: Tensor) -> None:
+def _check_offsets(offsets: Tensor, length: int) -> None:
     if any(start > end for start, end in itertools.pairwise([0, *offsets.tolist(), length])):
         raise RuntimeError(f"grouped_mm: offsets must not decrease, nor pass {length}: {offsets.tolist()}")
 
@@ -83,7 +82,7 @@ class GroupedMatmul(ProductOperator[GroupedCall[Any]]):
         if len(left.shape) == 3:  # To cut the columns is to cut the rows of the transposed product.
             product = product.transposed()
         if out.device.type == "cpu":  # On a GPU, a kernel asserts the same.
-            planner.add_check(partial(_check_offsets, product.ragged_length), offsets)
+            planner.add_check(_check_offsets, offsets, product.ragged_length)
         if ragged is Ragged.ROWS:
             planner.fill(out, 0)
         if not offsets.dense_in([0]):

@@ -47,9 +47,8 @@ def _scatter(scatter: Scatter, target: Tensor, index: Tensor, values: Tensor) ->
 def _last_writes(problem: LastWritesProblem, index: Tensor, out: Tensor) -> None:
     """After a stable sort, a destination's last entry is the one just before the next destination's first."""
     lines = problem.lines
-    destinations = (
-        index.as_strided(lines.shape, lines.strides).mT.long() % problem.destinations
-    ).contiguous()
+    index = index.as_strided(lines.shape, lines.strides).mT
+    destinations = (index.long() % problem.destinations).contiguous()
     ascending, order = destinations.sort(stable=True)
     last = order.gather(-1, torch.searchsorted(ascending, destinations, right=True) - 1)
     out.view(lines.shape).copy_(last.mT)

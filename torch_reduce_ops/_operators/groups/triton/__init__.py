@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,24 +22,15 @@ from . import tuning
 from .kernels import CHUNKS, GROUPS, PIECES, group_kernel, store_group
 
 
-class OutLayout(NamedTuple):
-    """The kernel's integers that say where the totals go. Only the epilogue's `store` reads them."""
-
-    size: int
-    inner: int
-    outer_line_stride: int = 0
-    inner_line_stride: int = 0
-    stride: int = 0
-    outer_stride: int = 0
-    inner_stride: int = 0
-
-
 class Epilogue(NamedTuple):
     """What the kernel does with each group's total. A scatter brings its own."""
 
     store: Any  # A Triton function with the parameters of `store_group`.
     out: Argument
-    layout: OutLayout
+    # Only `store` reads these. They are the kernel's integers that start with `out_`.
+    size: int
+    inner: int
+    strides: Sequence[int] = (0, 0, 0, 0, 0)
     options: int = 0  # A constant for `store`.
     keys: Operand | None = None  # A tensor for `store`.
     allows_wide_rows: bool = True  # Whether the results of neighbouring lines are neighbours too.
@@ -69,6 +61,7 @@ def add_launches(
     chunk_totals = builder.temporary([lines.outer, chunk_windows, lines.inner], recipe.accumulator)
     order_dtype = torch.int64 if order is None else order.dtype
     key_dtype = torch.int64 if epilogue.keys is None else epilogue.keys.dtype
+    tensors = input, offsets, order, piece_totals, chunk_totals, epilogue.out, epilogue.keys
     pointers = (
         Pointer(recipe.element, vector * recipe.element.itemsize),
         Pointer(torch.int64, 8),
@@ -78,6 +71,7 @@ def add_launches(
         Pointer(recipe.result, min(vector * recipe.result.itemsize, VECTOR_BYTES)),
         Pointer(key_dtype, key_dtype.itemsize),
     )
+    out_layout = epilogue.size, epilogue.inner, *epilogue.strides
 
     stages = {PIECES.value: piece_windows, CHUNKS.value: chunk_windows, GROUPS.value: max(problem.groups, 1)}
     for stage, items in stages.items():
@@ -107,17 +101,15 @@ def add_launches(
             ("PDL", has_pdl(architecture)),
         )
         variant = Variant(group_kernel, pointers, constants, warps, asserts=stage == GROUPS.value, stages=1)
-        integers = *lines, problem.groups, items, problem.groups.bit_length(), *epilogue.layout
+        integers = *lines, problem.groups, items, problem.groups.bit_length(), *out_layout
         launch = Launch(variant, ceil_div(bands * items, height), integers, architecture)
-        builder.add_step(
-            launch, input, offsets, order, piece_totals, chunk_totals, epilogue.out, epilogue.keys
-        )
+        builder.add_step(launch, *tensors)
 
 
 def plan(problem: GroupProblem) -> Program:
     builder = ProgramBuilder(problem.device)
     offsets, order = offsets_and_order(builder, problem)
-    epilogue = Epilogue(store_group, "out", OutLayout(problem.groups, problem.lines.inner))
+    epilogue = Epilogue(store_group, "out", problem.groups, problem.lines.inner)
     add_launches(builder, problem, "input", offsets, order, epilogue)
     name = "across rows" if problem.lines.wide else "along lines"
     return builder.build(name if order is None else f"{name}, after a sort")

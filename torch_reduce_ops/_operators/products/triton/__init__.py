@@ -39,9 +39,8 @@ def choose(product: Product, gpu: DeviceInfo) -> tuple[ModuleType, Product, Tile
     if tiles := runs.tiles_for(product, gpu):
         batch = runs.as_batch(product)
         run_tile = fastest(tiles, batch, gpu)
-        if estimated_ns(run_tile, batch, gpu) * tuning.LEAST_SPEEDUP_FROM_RUNS < estimated_ns(
-            tile, product, gpu
-        ):
+        runs_ns = estimated_ns(run_tile, batch, gpu)
+        if runs_ns * tuning.LEAST_SPEEDUP_FROM_RUNS < estimated_ns(tile, product, gpu):
             return runs, product, run_tile
     return tma if tma_tiles else general, product, tile
 

@@ -9,17 +9,18 @@ from __future__ import annotations
 
 import torch
 
-from torch_reduce_ops._backends.triton import architecture_of
+from torch_reduce_ops._backends.triton import target_of
+from torch_reduce_ops._backends.triton.builder import TritonBuilder
 from torch_reduce_ops._backends.triton.launch import Launch, Pointer, Variant
 from torch_reduce_ops._core.dtypes import widened
 from torch_reduce_ops._core.geometry import VECTOR_BYTES, ceil_div
 from torch_reduce_ops._core.lines import Lines
 from torch_reduce_ops._core.operand import Operand
-from torch_reduce_ops._core.program import Program, ProgramBuilder
+from torch_reduce_ops._core.program import Program
 from torch_reduce_ops._core.recipe import Combine, Finish, Lift, Recipe
 
 from ...problem import GroupProblem
-from ...triton import Epilogue, OutLayout, add_launches
+from ...triton import Epilogue, add_launches
 from ...triton.tuning import SHORT_GROUP_STEP_ROWS
 from ..problem import LastWritesProblem, Scatter, ScatterProblem
 from . import kernels, tuning
@@ -29,7 +30,7 @@ from .radix_sort import add_offsets, add_sort
 _KEY_DTYPES = torch.uint8, torch.int16, torch.int32, torch.int64
 
 
-def _scale_values(builder: ProgramBuilder, scatter: Scatter, values: Operand) -> tuple[Scatter, Operand]:
+def _scale_values(builder: TritonBuilder, scatter: Scatter, values: Operand) -> tuple[Scatter, Operand]:
     """Multiplies the values into a wide, contiguous copy. Returns the scatter that reads it, and the copy."""
     scaled = builder.temporary(values.shape, widened(scatter.element))
     builder.copy(scaled, values)
@@ -59,7 +60,7 @@ def _ranks_by_comparing(scatter: Scatter) -> bool:
 
 
 def _add_keys(
-    builder: ProgramBuilder, scatter: Scatter, vector: int, sorts: bool, offsets: Operand
+    builder: TritonBuilder, scatter: Scatter, vector: int, sorts: bool, offsets: Operand
 ) -> tuple[Operand, Operand]:
     """Adds the launch that writes the keys and the sources, and returns both. Sources count whole vectors."""
     axes = scatter.outer_lines, scatter.inner_lines, scatter.entries
@@ -83,7 +84,7 @@ def _add_keys(
     variant = Variant(kernels.order_kernel, pointers, constants, warps=4, asserts=True, stages=1)
     strides = *(axis.index_stride for axis in axes), *(axis.values_stride // vector for axis in axes)
     integers = count, scatter.entries.size, scatter.destinations, scatter.inner_lines.size, *strides
-    launch = Launch(variant, ceil_div(count, block), integers, architecture_of(builder.device))
+    launch = Launch(variant, ceil_div(count, block), integers, builder.gpu.architecture)
     builder.add_step(launch, "index", keys, sources, offsets)
     return keys, sources
 
@@ -98,14 +99,15 @@ def _epilogue(scatter: Scatter, keys: Operand, group_is_key: bool) -> Epilogue:
     ]
     options = sum(flag.value for flag, is_set in flags if is_set)
     strides = [axis.target_stride for axis in scatter.axes]
-    layout = OutLayout(scatter.destinations, scatter.inner_lines.size, *strides)
-    return Epilogue(kernels.combine_into_target, "target", layout, options, keys, layout.inner_stride == 1)
+    layout = scatter.destinations, scatter.inner_lines.size, strides
+    allows_wide_rows = scatter.inner_slices.target_stride == 1
+    return Epilogue(kernels.combine_into_target, "target", *layout, options, keys, allows_wide_rows)
 
 
 def plan(problem: ScatterProblem | LastWritesProblem) -> Program:
     if isinstance(problem, LastWritesProblem):
         return plan_last_writes(problem)
-    scatter, builder = problem.scatter, ProgramBuilder(problem.device)
+    scatter, builder = problem.scatter, TritonBuilder(problem.device, target_of(problem.device))
     shape, _, values_strides, _ = zip(*scatter.axes, strict=True)
     values = Operand(shape, values_strides, scatter.element, problem.device, buffer="values")
     if scatter.scale != 1:

@@ -35,10 +35,8 @@ def _claim_slots(table, index, position, stride, destinations, slots, mask, HASH
         searching = mask
         while tl.max(searching.to(tl.int32)) > 0:
             # The swap takes no mask, so entries that have found their slots expect a value that none holds.
-            slot_pointer, expected = (
-                table + slot,
-                tl.where(searching, _FREE, _NEVER_STORED).to(position.dtype),
-            )
+            slot_pointer = table + slot
+            expected = tl.where(searching, _FREE, _NEVER_STORED).to(position.dtype)
             owner = tl.atomic_cas(slot_pointer, expected, position, sem="relaxed")
             is_taken = searching & (owner >= 0)
             owner_destination = to_destination(
@@ -107,16 +105,13 @@ def plan_last_writes(problem: LastWritesProblem) -> Program:
     table = builder.temporary([lines.outer, lines.inner, slots], position_dtype)
     dtypes = problem.index_element, position_dtype, torch.int64
     pointers = tuple(Pointer(dtype, dtype.itemsize) for dtype in dtypes)
-    programs, integers = (
-        ceil_div(lines.outer * lines.length * lines.inner, block),
-        (*lines, problem.destinations, slots),
-    )
+    programs = ceil_div(lines.outer * lines.length * lines.inner, block)
+    integers = *lines, problem.destinations, slots
 
     # Each stage must end before the next begins. One program can see to that with barriers, in one launch.
     for stages in [_STAGES] if programs == 1 else [[stage] for stage in _STAGES]:
         constants = ("BLOCK", block), ("HASHED", is_hashed), *((name, name in stages) for name in _STAGES)
         variant = Variant(last_writes_kernel, pointers, constants, warps=8, stages=1)
-        builder.add_step(
-            Launch(variant, programs, integers, architecture_of(problem.device)), "index", table, "out"
-        )
+        launch = Launch(variant, programs, integers, architecture_of(problem.device))
+        builder.add_step(launch, "index", table, "out")
     return builder.build("hash table")

@@ -6,18 +6,15 @@ turns the counts into positions, and one moves the entries there.
 """
 
 # mypy: disable-error-code="no-untyped-def"
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from torch_reduce_ops._backends.triton import architecture_of
-from torch_reduce_ops._backends.triton.launch import Launch, Pointer, Variant
+from torch_reduce_ops._backends.triton.builder import TritonBuilder, pointer
 from torch_reduce_ops._core.geometry import VECTOR_BYTES, ceil_div
 from torch_reduce_ops._core.operand import Operand
-from torch_reduce_ops._core.program import ProgramBuilder
 
 from . import tuning
 
@@ -90,12 +87,12 @@ def offsets_kernel(
     tl.store(offsets + group, tl.where(group < groups, lower, count), group <= groups)
 
 
-def _pointers(tensors: Sequence[Operand]) -> tuple[Pointer, ...]:
-    return tuple(Pointer(tensor.dtype, VECTOR_BYTES) for tensor in tensors)
+def _aligned_pointers(**temporaries: Operand) -> dict[str, Any]:
+    return {name: pointer(tensor, tensor.dtype, VECTOR_BYTES) for name, tensor in temporaries.items()}
 
 
 def add_sort(
-    builder: ProgramBuilder, keys: Operand, sources: Operand, key_count: int
+    builder: TritonBuilder, keys: Operand, sources: Operand, key_count: int
 ) -> tuple[Operand, Operand]:
     """Adds the passes that sort by keys below `key_count`, and returns the sorted keys and sources.
 
@@ -107,28 +104,19 @@ def add_sort(
     counts = builder.temporary([_DIGITS.value, blocks], count_dtype)
     totals = builder.temporary([_DIGITS.value], count_dtype)
 
-    def launch(kernel: Any, programs: int, tensors: Sequence[Operand], integers: Sequence[int]) -> None:
-        variant = Variant(kernel, _pointers(tensors), (("BLOCK", block),), tuning.SORT_WARPS, stages=1)
-        builder.add_step(Launch(variant, programs, integers, architecture_of(builder.device)), *tensors)
-
     for shift in range(0, (key_count - 1).bit_length(), _DIGIT_BITS):
-        launch(count_kernel, blocks, [keys, counts], [count, blocks, shift])
-        launch(scan_kernel, _DIGITS.value, [counts, totals], [blocks])
-        launch(
-            move_kernel,
-            blocks,
-            [keys, sources, new_keys, new_sources, counts, totals],
-            [count, blocks, shift],
-        )
+        arguments = _aligned_pointers(keys=keys, sources=sources, new_keys=new_keys, new_sources=new_sources)
+        arguments.update(_aligned_pointers(counts=counts, totals=totals))
+        arguments.update(count=count, blocks=blocks, shift=shift, BLOCK=block)
+        for kernel, programs in (count_kernel, blocks), (scan_kernel, _DIGITS.value), (move_kernel, blocks):
+            builder.launch(kernel, programs, tuning.SORT_WARPS, stages=1, **arguments)
         keys, sources, new_keys, new_sources = new_keys, new_sources, keys, sources
     return keys, sources
 
 
-def add_offsets(builder: ProgramBuilder, keys: Operand, offsets: Operand, group_is_key: bool) -> None:
+def add_offsets(builder: TritonBuilder, keys: Operand, offsets: Operand, group_is_key: bool) -> None:
     """Adds the launch that fills `offsets`, which has one more element than there are groups."""
     count, groups, block = keys.shape[0], offsets.shape[0] - 1, tuning.SEARCH_BLOCK_GROUPS
-    constants = ("BLOCK", block), ("GROUP_IS_KEY", group_is_key)
-    variant = Variant(offsets_kernel, _pointers([keys, offsets]), constants, warps=4, stages=1)
-    integers = count, groups, count.bit_length()
-    launch = Launch(variant, ceil_div(groups + 1, block), integers, architecture_of(builder.device))
-    builder.add_step(launch, keys, offsets)
+    arguments = _aligned_pointers(keys=keys, offsets=offsets)
+    arguments.update(count=count, groups=groups, search_steps=count.bit_length(), GROUP_IS_KEY=group_is_key)
+    builder.launch(offsets_kernel, ceil_div(groups + 1, block), warps=4, stages=1, **arguments, BLOCK=block)
