@@ -84,7 +84,7 @@ def compare(case: Case, device: torch.device) -> Comparison | str:
         return "the planner picks the strided kernel"
     view = view_of(input.shape, input.stride(), case.dims)
     as_view = view and ViewProblem(input.device, problem.recipe, view)
-    if not (as_view and strided.takes(as_view)):
+    if not (as_view and strided.can_run(as_view)):
         return "the strided kernel cannot take the input"
     general = strided.plan(as_view)
 

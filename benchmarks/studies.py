@@ -95,7 +95,7 @@ def triton_strategy_study(device: torch.device) -> Times:
             strategies.append(Strategy("split", CHUNK, 1, 1, 2048, 1, True, along=vector))
         row = times[case.name] = {"floor": floor_microseconds(case.input_bytes + expected.nbytes, device)}
         for strategy in strategies:
-            run, out = partial(_run, plan(problem, strategy)), torch.empty_like(expected)
+            run, out = partial(_run, plan(problem, strategy=strategy)), torch.empty_like(expected)
             run(inputs[0], out)
             if not same_bits(out, expected):
                 raise RuntimeError(f"{strategy.name} gave a wrong result on {case.name}")

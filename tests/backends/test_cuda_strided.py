@@ -63,7 +63,7 @@ def scratch_for(op, dtype, shape, strides, dims, gpu, monkeypatch):
     """Returns the scratch bytes that C++ plans for a view on this GPU, which need not be present."""
     monkeypatch.setattr(strided, "compiled_for", lambda _: gpu)
     recipe = problem_of(op, torch.empty(2, dtype=dtype)).recipe
-    return strided.scratch_bytes(strided.launchers(ViewProblem(None, recipe, view_of(shape, strides, dims))))
+    return strided.scratch_bytes(ViewProblem(torch.device("cuda", 0), recipe, view_of(shape, strides, dims)))
 
 
 @needs_the_library

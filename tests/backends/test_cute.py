@@ -11,9 +11,9 @@ from support import H100, needs_dsl, run_python
 
 from torch_reduce_ops._backends import disk_cache
 from torch_reduce_ops._backends.cute import compiler
-from torch_reduce_ops._operators.add.cute import plan_launches as plan_add
+from torch_reduce_ops._operators.add.cute import plan as plan_add
 from torch_reduce_ops._operators.add.problem import AddProblem, add_geometry
-from torch_reduce_ops._operators.reduce.cute import plan_launches as plan_reduce
+from torch_reduce_ops._operators.reduce.cute import plan as plan_reduce
 from torch_reduce_ops._operators.reduce.problem import ReduceProblem, reduce_geometry
 from torch_reduce_ops._operators.reductions import REDUCTIONS, recipe_for
 
@@ -30,6 +30,10 @@ def reduction(op, dtype, kept, *reduced):
 def addition(dtype, right_strides, misalignments=(0, 0, 0)):
     geometry, _ = add_geometry([(256, 256, right_strides[0], 256), (256, 1, right_strides[1], 1)])
     return plan_add(AddProblem(DEVICE, dtype, geometry, misalignments))
+
+
+def launches_of(plan):
+    return plan.steps[0].action.launches
 
 
 REDUCTION_LAYOUTS = {
@@ -67,7 +71,7 @@ def ptx_of(tmp_path):
 def test_each_reduction_family_compiles_with_exact_arithmetic(ptx_of, name, op):
     plan = reduction(op, torch.float32, *REDUCTION_LAYOUTS[name])
     assert plan.name == name
-    for launch in plan.launches:
+    for launch in launches_of(plan):
         ptx = ptx_of(launch)
         assert ".target sm_90a" in ptx
         assert not re.search(r"\bfma\.|\.ftz|\.approx|\b(add|mul)\.f\d", ptx)
@@ -78,7 +82,7 @@ def test_each_reduction_family_compiles_with_exact_arithmetic(ptx_of, name, op):
 def test_each_add_family_compiles(ptx_of, name):
     plan = addition(torch.float16, *ADD_LAYOUTS[name])
     assert plan.name == name
-    assert ("ld.global.v4" in ptx_of(plan.launches[0])) == ("vector" in name)
+    assert ("ld.global.v4" in ptx_of(launches_of(plan)[0])) == ("vector" in name)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +95,7 @@ def test_a_thousand_lengths_need_few_kernels(op, dtype, rows):
     lengths = [*range(1, 1001), *(int(2 ** rng.uniform(10, 24)) for _ in range(1000))]
     for layout in (lambda n: ((rows, n), (n, 1)), lambda n: ((rows, 1), (n, rows))):
         plans = [reduction(op, dtype, *layout(n)) for n in lengths]
-        assert len({launch.variant for plan in plans for launch in plan.launches}) <= 20
+        assert len({launch.variant for plan in plans for launch in launches_of(plan)}) <= 20
 
 
 @pytest.fixture
@@ -113,7 +117,7 @@ def compiles(cache, monkeypatch):
 
 def bind_afresh(architecture=90):
     compiler._functions.clear()
-    return compiler.bind(addition(torch.float32, (256, 1)).launches[0], architecture)
+    return compiler.bind(launches_of(addition(torch.float32, (256, 1)))[0], architecture)
 
 
 @needs_dsl
@@ -145,7 +149,7 @@ def test_a_cache_that_cannot_be_written_is_done_without(compiles, cache):
 
 @needs_dsl
 def test_threads_compile_a_kernel_once(compiles):
-    launch = addition(torch.float32, (256, 1)).launches[0]
+    launch = launches_of(addition(torch.float32, (256, 1)))[0]
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(compiler.bind, [launch] * 8, [90] * 8))
     assert len(compiles) == 1

@@ -13,6 +13,7 @@ from row_calls import CUDA_ROW_KERNELS
 from samples import OPS_AND_DTYPES
 from support import H100, SMALL_GPU
 
+from torch_reduce_ops._backends import cuda as cuda_backend
 from torch_reduce_ops._backends.cuda.launch import small_divisor
 from torch_reduce_ops._backends.gpu import DeviceInfo, divisor
 from torch_reduce_ops._operators.reduce import cuda, cute
@@ -74,43 +75,45 @@ def is_small(scratch_bytes, problem):
 def test_a_fold_alone_takes_one_partial_for_each_chunk(rows, length):
     problem = problem_of("mean", torch.bfloat16, (rows, length), (length, 1), 1)
     problem, chunks = dataclasses.replace(problem, folds_only=True), -(-length // 8192)
-    params = cuda.plan_launches(problem, H100).params.common
+    params = cuda.launcher_params(problem, H100, cuda.schedule(problem, H100)).common
     assert (params.kernel.name, params.splits.length, params.splits.count) == ("FOLD", 8192, chunks)
-    folds = [each.arguments for each in cute.plan_launches(problem, H100).launches]
+    folds = [each.arguments for each in cute.plan(problem, H100).steps[0].action.launches]
     assert {(each.splits, each.splits_per_chunk) for each in folds} == {(chunks, 1)}
     assert sum(each.phase_splits.value for each in folds) == chunks
 
 
 @needs_the_cuda_library
 @pytest.mark.parametrize("gpu", GPUS)
-def test_cuda_launches(problems, gpu):
+def test_cuda_launches(problems, gpu, monkeypatch):
     """The launches of their folds are checked in test_cuda_folds.py."""
+    monkeypatch.setattr(cuda_backend, "_query", lambda _: gpu)
     for problem in problems:
-        plan = cuda.plan_launches(problem, gpu)
-        blocks, x, y, z, shared_bytes, _, cluster = plan.params.common.config
+        plan, schedule = cuda.plan(problem), cuda.schedule(problem, gpu)
+        blocks, x, y, z, shared_bytes, _, cluster = cuda.launcher_params(problem, gpu, schedule).common.config
         large = plan.name in ("few_rows", "cluster_rows")
         assert fits_a_gpu(blocks, x, y, z, shared_bytes, 1024 if large else 256), problem
         assert x * y * z % 32 == 0 and blocks % cluster == 0, problem
         assert cluster <= gpu.cluster_blocks, problem
         if problem.recipe.ordered and plan.scratch_bytes:
-            assert cuda.schedule(problem, gpu).split_length in ORDERED_SPLITS, problem
+            assert schedule.split_length in ORDERED_SPLITS, problem
         assert is_small(plan.scratch_bytes, problem), problem
 
 
 @needs_the_cuda_library
 @pytest.mark.parametrize("name", CUDA_FAMILIES)
-def test_each_cuda_family_is_reached(name):
+def test_each_cuda_family_is_reached(name, monkeypatch):
+    monkeypatch.setattr(cuda_backend, "_query", lambda _: SMALL_GPU)
     kernel, op, dtype, layout = CUDA_FAMILIES[name]
     input = layout.make(op, dtype, "cpu")
     problem = problem_of(op, dtype, input.shape, input.stride(), layout.dim)
-    assert cuda.plan_launches(problem, SMALL_GPU).name == kernel
+    assert cuda.plan(problem).name == kernel
 
 
 @pytest.mark.parametrize("gpu", GPUS)
 def test_cute_launches(problems, gpu):
     for problem in problems:
-        plan = cute.plan_launches(problem, gpu)
-        for _, _, variant, shape, arguments in plan.launches:
+        plan = cute.plan(problem, gpu)
+        for _, _, variant, shape, arguments in plan.steps[0].action.launches:
             assert fits_a_gpu(*shape), problem
             if not isinstance(variant, Columns):  # The others shuffle across whole warps.
                 assert shape.block_x * shape.block_y * shape.block_z % 32 == 0, problem
@@ -183,21 +186,20 @@ def test_each_cuda_row_kernel_is_reached(kernel, shape):
 
 
 def test_triton_launches(problems):
-    from torch_reduce_ops._operators.reduce.triton import plan_launches
+    from torch_reduce_ops._operators.reduce import triton
     from torch_reduce_ops._operators.reduce.triton.strategies import choose_strategy
 
     for problem in problems:
-        plan, strategy, recipe = plan_launches(problem, 90), choose_strategy(problem), problem.recipe
-        for launch in plan.reads + plan.folds:
+        plan, strategy, recipe = triton.plan(problem, H100), choose_strategy(problem), problem.recipe
+        for launch, _ in plan.steps:
             assert fits_a_gpu(launch.programs, 32, launch.variant.warps, 1, 0), problem
         assert all(side.bit_count() == 1 for side in (strategy.rows, strategy.width, strategy.unroll)), (
             problem
         )
         assert strategy.rows * strategy.width <= 2**20, problem
-        if plan.folds:
+        if plan.scratch_bytes:
             assert not recipe.ordered or strategy.split_length in ORDERED_SPLITS, problem
-            partial_bytes = recipe.accumulator.itemsize + 8 * recipe.indexed
-            assert is_small(problem.geometry.rows * plan.splits * partial_bytes, problem), problem
+            assert is_small(plan.scratch_bytes, problem), problem
 
 
 @pytest.mark.parametrize("multiprocessors", [14, 64, 132])

@@ -41,13 +41,14 @@ def test_triton_fuses_no_square_with_an_addition(tmp_path):
     script = """
         import pathlib, sys
         from backends.test_machine_code import ARCHITECTURES, assert_nothing_is_fused, squares
+        from support import H100
         from torch_reduce_ops._backends.triton import launch
-        from torch_reduce_ops._operators.reduce.triton import plan_launches
+        from torch_reduce_ops._operators.reduce.triton import plan
 
         binary = pathlib.Path(sys.argv[1])
         for architecture in ARCHITECTURES:
             for problem in squares():
-                variant = plan_launches(problem, architecture).reads[0].variant
+                variant = plan(problem, H100._replace(architecture=architecture)).steps[0].action.variant
                 binary.write_bytes(launch.build(variant, architecture).asm["cubin"])
                 assert_nothing_is_fused(binary)
     """
@@ -58,10 +59,10 @@ def test_triton_fuses_no_square_with_an_addition(tmp_path):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_cute_fuses_no_square_with_an_addition(architecture, tmp_path):
     from torch_reduce_ops._backends.cute.dsl.entry import compile_launch
-    from torch_reduce_ops._operators.reduce.cute import plan_launches
+    from torch_reduce_ops._operators.reduce.cute import plan
 
     for problem in squares():
-        launch = plan_launches(problem, H100._replace(architecture=architecture)).launches[0]
+        launch = plan(problem, H100._replace(architecture=architecture)).steps[0].action.launches[0]
         compiled = compile_launch(launch, architecture, f"--keep-cubin --dump-dir {tmp_path}")
         (tmp_path / "kernel").write_bytes(compiled.__cubin__)
         assert_nothing_is_fused(tmp_path / "kernel")

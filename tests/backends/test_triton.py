@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from samples import OPS_AND_DTYPES
-from support import name_of, problem_of, run_python
+from support import H100, name_of, problem_of, run_python
 
-from torch_reduce_ops._operators.reduce.triton import plan_launches
+from torch_reduce_ops._operators.reduce.triton import plan
 
 ONE_SUM = """
     import torch, torch_reduce_ops as redux
@@ -24,8 +24,7 @@ def test_many_lengths_need_few_kernels(op, dtype):
     variants = set()
     for length in [*range(1, 1001), *range(1001, 3_000_000, 9973), *(2**power for power in range(10, 22))]:
         input = (64, length), (length, 1), dtype, torch.device("cpu"), 0
-        plan = plan_launches(problem_of(op, input, dim=1), 90)
-        variants |= {launch.variant for launch in plan.reads + plan.folds}
+        variants |= {launch.variant for launch, _ in plan(problem_of(op, input, dim=1), H100).steps}
     assert len(variants) <= 20
 
 

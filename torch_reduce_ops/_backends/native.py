@@ -6,6 +6,7 @@ A launcher is a C++ function that takes a struct of parameters and the addresses
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 import json
 import struct
@@ -91,8 +92,10 @@ def _launchers(loaded: ModuleType) -> dict[str, int]:
     return dict(loaded.launchers())
 
 
-def view_launchers(loaded: ModuleType, params: bytes) -> ViewLaunchers:
-    return ViewLaunchers(_launchers(loaded)["measure_view"], _launchers(loaded)["reduce_view"], params)
+def view_launchers(backend: str, params: tuple[Any, ...]) -> ViewLaunchers:
+    """Returns a library's launchers that measure and reduce any view, with these parameters for both."""
+    addresses = _launchers(library(backend))
+    return ViewLaunchers(addresses["measure_view"], addresses["reduce_view"], pack(params))
 
 
 @dataclass(frozen=True)
@@ -111,3 +114,9 @@ class NativeLaunch:
 
     def packed(self) -> tuple[int, bytes]:
         return _launchers(self.library)[self.launcher], self.params
+
+    def measure(self) -> list[int]:
+        """Calls a launcher that runs no kernel, and returns the one or two numbers that it writes."""
+        answer = (ctypes.c_int64 * 2)()
+        self.library.launch(self.params, _launchers(self.library)[self.launcher], 0, ctypes.addressof(answer))
+        return list(answer)

@@ -109,10 +109,10 @@ def reduce_rows(rows: Tensor, recipe: Recipe) -> Tensor:
     return finished(in_fixed_order(values, _COMBINE[recipe.combine], recipe.identity), recipe, rows.shape[-1])
 
 
-def fold_chunks(chunks: Tensor, recipe: Recipe) -> Tensor:
-    """Combines the totals of chunks, which lie along the last dim, from left to right."""
+def fold_chunks(chunks: Tensor, recipe: Recipe, length: int) -> Tensor:
+    """Finishes rows of `length` elements from their chunks' totals, which lie along the last dim."""
     start = torch.full_like(chunks[..., 0], recipe.identity)
-    return functools.reduce(_COMBINE[recipe.combine], chunks.unbind(-1), start)
+    return finished(functools.reduce(_COMBINE[recipe.combine], chunks.unbind(-1), start), recipe, length)
 
 
 def finished(total: Tensor, recipe: Recipe, length: int) -> Tensor:

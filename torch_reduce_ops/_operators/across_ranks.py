@@ -24,9 +24,8 @@ from torch_reduce_ops._core.recipe import CHUNK, Combine, Finish
 from torch_reduce_ops._core.subtrees import Subtrees, join, split
 
 from .reduce.cpu import fold
-from .reductions import PARTS_OF_A_NORM, REDUCTIONS, Options, Reduction, Result, converts_first
+from .reductions import REDUCTIONS, ROOT_OF_SUM, SUM_OF_SQUARES, Options, Reduction, Result, converts_first
 
-_SUM_OF_SQUARES = PARTS_OF_A_NORM["_sum_of_squares"]
 _MOST_CHUNKS_FOLDED_IN_TORCH = 16  # Each costs a call of a torch operator.
 
 
@@ -102,7 +101,7 @@ def _reduce_in_order(
 def _without_finish(reduction: Reduction, ord: float, length: int) -> Reduction:
     """Returns the reduction that does all of this one's work except its final division or square root."""
     if reduction.takes_ord and ord == 2 and length != 1:  # The norm of one element is its absolute value.
-        return _SUM_OF_SQUARES
+        return SUM_OF_SQUARES
     return REDUCTIONS["sum"] if reduction.finish is Finish.DIVIDE_BY_LENGTH else reduction
 
 
@@ -172,6 +171,6 @@ def finish(
     if reduction.finish is Finish.DIVIDE_BY_LENGTH:
         # Given a Python number, torch would multiply by its reciprocal on a GPU.
         total = total / torch.full_like(total, length)
-    elif _without_finish(reduction, options.ord, length) is _SUM_OF_SQUARES:
-        total = PARTS_OF_A_NORM["_root_of_sum"](total.unsqueeze(-1), Options([-1], dtype=total.dtype))
+    elif _without_finish(reduction, options.ord, length) is SUM_OF_SQUARES:
+        total = ROOT_OF_SUM(total.unsqueeze(-1), Options([-1], dtype=total.dtype))
     return total.to(options.dtype)

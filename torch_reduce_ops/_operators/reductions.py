@@ -126,13 +126,9 @@ REDUCTIONS = {
     )
 }
 
-PARTS_OF_A_NORM = {
-    reduction.name: reduction
-    for reduction in (
-        Reduction("_sum_of_squares", FLOATS, Result.ARITHMETIC, Combine.ADD, Lift.SQUARE),
-        Reduction("_root_of_sum", FLOATS, Result.ARITHMETIC, Combine.ADD, finish=Finish.SQUARE_ROOT),
-    )
-}
+SUM_OF_SQUARES = Reduction("_sum_of_squares", FLOATS, Result.ARITHMETIC, Combine.ADD, Lift.SQUARE)
+ROOT_OF_SUM = Reduction("_root_of_sum", FLOATS, Result.ARITHMETIC, Combine.ADD, finish=Finish.SQUARE_ROOT)
+PARTS_OF_A_NORM = SUM_OF_SQUARES, ROOT_OF_SUM
 """Private operators. A sharded norm runs the first on each rank, and the second after the exchange."""
 
 AUTOCAST_DEVICES = {"sum": ("cuda",), "prod": ("cuda", "cpu"), "vector_norm": ("cuda",)}

@@ -27,7 +27,7 @@ LAYOUTS = {
 def little_scratch(monkeypatch):
     monkeypatch.setattr(plan, "SCRATCH_BYTES", 20000)
     monkeypatch.setattr(plan, "_SMALLEST_IN_STAGES_BYTES", 0)
-    monkeypatch.setattr(strided, "takes", lambda _: False)  # As it does for a huge input.
+    monkeypatch.setattr(strided, "can_run", lambda _: False)  # As it does for a huge input.
     with replanning():
         yield
 

@@ -1,30 +1,15 @@
 """Describes launches of CuTe kernels, without importing the DSL.
 
 A kernel has two sorts of parameters. Its variant is compiled in, so each distinct one costs a compile. Its
-arguments are 64-bit integers in nested tuples, which are passed at each launch.
+arguments are signed 64-bit integers in nested tuples, which are passed at each launch.
 """
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ..gpu import divisor
-
 Int = Any
 """A Python int while a launch is planned, and an Int64 of the DSL inside the kernel."""
-
-
-class SignedDivisor(NamedTuple):
-    """A `gpu.Divisor`, for dividing by multiplication. `magic` is the signed number with the same bits."""
-
-    value: Int
-    magic: Int
-    shift: Int
-
-    @staticmethod
-    def of(value: int) -> SignedDivisor:
-        _, magic, shift = divisor(value)
-        return SignedDivisor(value, signed(magic, 64), shift)
 
 
 class LaunchConfig(NamedTuple):
@@ -47,15 +32,7 @@ class Launch(NamedTuple):
     @property
     def numbers(self) -> tuple[int, ...]:
         """The config and then the arguments, as the flat tuple that the compiled function takes."""
-        return _flatten((self.config, self.arguments))
-
-
-class Launches(NamedTuple):
-    """The launches that solve one problem, in order."""
-
-    name: str  # What `explain` shows.
-    launches: list[Launch]
-    scratch_bytes: int = 0
+        return tuple(signed(number, 64) for number in _flatten((self.config, self.arguments)))
 
 
 def _flatten(value: Any) -> tuple[int, ...]:

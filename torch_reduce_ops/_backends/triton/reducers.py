@@ -106,7 +106,7 @@ def _has_sign_bit(x):
 
 
 @triton.jit
-def _max(a, b):
+def maximum(a, b):
     """Returns the maximum, where NaN wins and +0.0 > -0.0. Only a GPU's float32 `max` does so itself."""
     if a.dtype.is_floating() and (INTERPRETED or a.dtype == tl.float64):
         return tl.where((a > b) | (a != a) | ((a == b) & _has_sign_bit(b)), a, b)
@@ -115,16 +115,11 @@ def _max(a, b):
 
 
 @triton.jit
-def _min(a, b):
+def minimum(a, b):
     if a.dtype.is_floating() and (INTERPRETED or a.dtype == tl.float64):
         return tl.where((a < b) | (a != a) | ((a == b) & _has_sign_bit(a)), a, b)
     else:
         return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
-
-
-@triton.jit
-def min_index(a, b):
-    return tl.minimum(a, b)
 
 
 @triton.jit
@@ -140,13 +135,11 @@ def reduce_axis(values, AXIS: tl.constexpr, COMBINE: tl.constexpr):
         return tl.reduce(values, AXIS, _and)
     elif COMBINE == _xor:
         return tl.reduce(values, AXIS, _xor)
-    elif COMBINE == _max:
-        return tl.reduce(values, AXIS, _max)
-    elif COMBINE == _min:
-        return tl.reduce(values, AXIS, _min)
+    elif COMBINE == maximum:
+        return tl.reduce(values, AXIS, maximum)
     else:
-        tl.static_assert(COMBINE == min_index)
-        return tl.reduce(values, AXIS, min_index)
+        tl.static_assert(COMBINE == minimum)
+        return tl.reduce(values, AXIS, minimum)
 
 
 @triton.jit
@@ -180,13 +173,13 @@ LIFTS = {
 COMBINES = {
     Combine.ADD: add,
     Combine.MULTIPLY: _multiply,
-    Combine.MAX: _max,
-    Combine.MIN: _min,
+    Combine.MAX: maximum,
+    Combine.MIN: minimum,
     Combine.OR: _or,
     Combine.AND: _and,
     Combine.XOR: _xor,
-    Combine.ARGMAX: _max,
-    Combine.ARGMIN: _min,
+    Combine.ARGMAX: maximum,
+    Combine.ARGMIN: minimum,
 }
 FINISHES = {
     Finish.NONE: _unchanged,

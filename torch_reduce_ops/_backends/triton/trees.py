@@ -8,7 +8,7 @@ which the compiler drops unless INDEXED is set.
 import triton
 import triton.language as tl
 
-from .reducers import INTERPRETED, add, min_index, narrow, reduce_axis
+from .reducers import INTERPRETED, add, minimum, narrow, reduce_axis
 
 
 @triton.jit
@@ -58,7 +58,7 @@ def reduce_tile(values, indices, COMBINE: tl.constexpr, ORDERED: tl.constexpr, I
     if INDEXED:
         is_extreme = (values == total[:, None]) | (values != values)
         no_index: tl.constexpr = 2 ** (indices.dtype.primitive_bitwidth - 1) - 1
-        index = _reduce_rows(tl.where(is_extreme, indices, no_index), min_index, False)
+        index = _reduce_rows(tl.where(is_extreme, indices, no_index), minimum, False)
     return total, index
 
 

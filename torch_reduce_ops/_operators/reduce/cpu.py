@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_reduce_ops._backends import ViewLaunchers
 from torch_reduce_ops._backends.cpu import cpu_launch
-from torch_reduce_ops._backends.native import library, mirrors, pack, view_launchers
+from torch_reduce_ops._backends.native import mirrors, view_launchers
 from torch_reduce_ops._core.geometry import ceil_div
 from torch_reduce_ops._core.program import Program
 from torch_reduce_ops._core.recipe import CHUNK, Combine, Finish, Lift, Recipe
@@ -47,7 +47,7 @@ def plan(problem: ReduceProblem) -> Program:
 
 def launchers(problem: ViewProblem) -> ViewLaunchers:
     """Returns the general kernel with which the C++ runtime takes a shape that has not been planned."""
-    return view_launchers(library("cpu"), pack(ViewParams(problem.view, problem.recipe)))
+    return view_launchers("cpu", ViewParams(problem.view, problem.recipe))
 
 
 def fold(chunks: Tensor, combine: Combine) -> Tensor:

@@ -60,7 +60,7 @@ class Reduce(Operator[ReduceCall[Any]]):
 
     def results(self, call: ReduceCall[Operand]) -> Sequence[Operand]:
         dtype = self.reduction.result_dtype(call.input.dtype, call.dtype)
-        shape = reduced_shape(self.reduction, call.input.shape, call.dim, call.keepdim, call.ord).shape
+        shape = reduced_shape(self.reduction, call.input.shape, call.dim, call.keepdim, call.ord)
         return [Operand.contiguous(shape, dtype, call.input.device)]
 
     def plan(self, call: ReduceCall[Operand], results: Sequence[Operand], planner: Planner) -> None:
@@ -79,7 +79,7 @@ class Reduce(Operator[ReduceCall[Any]]):
         return AnyShape(launchers, call.keepdim)
 
     def why_not(self, backend: str, problem: ReduceProblem | ViewProblem) -> str | None:
-        if isinstance(problem, ViewProblem) and not (backend == "cuda" and strided.takes(problem)):
+        if isinstance(problem, ViewProblem) and not (backend == "cuda" and strided.can_run(problem)):
             return "cannot read this view in one pass"
         return None
 
@@ -119,7 +119,8 @@ class Reduce(Operator[ReduceCall[Any]]):
     def vmap(self, call: ReduceCall[Tensor], batched: Collection[str], size: int) -> Any:
         """The batch is one more kept dim, so it takes one call, which has the same bits as a loop."""
         batch = call.input
-        dims, shape = reduced_shape(self.reduction, batch.shape[1:], call.dim, call.keepdim, call.ord)
+        dims = reduced_dims(self.reduction, batch.dim() - 1, call.dim)
+        shape = reduced_shape(self.reduction, batch.shape[1:], call.dim, call.keepdim, call.ord)
         if not dims:  # An empty list of dims would mean all of them, so a new dim of size 1 is reduced.
             batch, dims = batch.unsqueeze(-1), (batch.dim() - 1,)
         batch_dims = [dim + 1 for dim in dims]
@@ -135,5 +136,5 @@ class Reduce(Operator[ReduceCall[Any]]):
         return call
 
 
-for _reduction in (*REDUCTIONS.values(), *PARTS_OF_A_NORM.values()):
+for _reduction in (*REDUCTIONS.values(), *PARTS_OF_A_NORM):
     register(Reduce(_reduction))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from torch_reduce_ops._core.dims import Dims, kept_shape, wrap_dims
 from torch_reduce_ops._core.recipe import Combine
@@ -37,18 +36,13 @@ def _error_for_an_empty_extreme(reduction: Reduction, dim: Dims, empty_dim: int)
     return IndexError(f"{op}: Expected reduction dim {empty_dim} to have non-zero size")
 
 
-class ReducedShape(NamedTuple):
-    dims: tuple[int, ...]
-    shape: tuple[int, ...]
-
-
 def reduced_shape(
     reduction: Reduction, shape: Sequence[int], dim: Dims, keepdim: bool, ord: float
-) -> ReducedShape:
-    """Checks a call on an input of this shape, and returns the reduced dims and the result's shape."""
+) -> tuple[int, ...]:
+    """Checks a call on an input of this shape, and returns the result's shape."""
     dims = reduced_dims(reduction, len(shape), dim)
     _, combine, _ = reduction.steps(ord)
     for reduced_dim in dims:
         if combine in _EXTREMES and known(shape[reduced_dim] == 0):
             raise _error_for_an_empty_extreme(reduction, dim, reduced_dim)
-    return ReducedShape(dims, kept_shape(shape, dims, keepdim))
+    return kept_shape(shape, dims, keepdim)

@@ -13,7 +13,9 @@ from typing import Any
 from cutlass import Boolean, Int32, Int64
 from cutlass._mlir.dialects import llvm
 
-from ..launch import SignedDivisor, signed
+from torch_reduce_ops._backends.gpu import Divisor
+
+from ..launch import signed
 
 Value = Any
 """One register: an Int32 or an Int64 of the DSL."""
@@ -76,7 +78,7 @@ def log2(value: Value) -> Value:
     return emit("bfind.u32", value)
 
 
-def divide(value: Value, by: SignedDivisor) -> tuple[Value, Value]:
+def divide(value: Value, by: Divisor) -> tuple[Value, Value]:
     """Returns the quotient and the remainder of an Int64 that is not negative."""
     quotient = emit("shr.u64", emit("mul.hi.u64", value, by.magic) + value, Int32(by.shift))
     return quotient, value - quotient * by.value

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from math import prod
 
-from torch_reduce_ops._backends.cute import program_of
-from torch_reduce_ops._backends.cute.launch import Launch, LaunchConfig, Launches, SignedDivisor
-from torch_reduce_ops._backends.gpu import MAX_THREADS
+from torch_reduce_ops._backends.cute import Launches
+from torch_reduce_ops._backends.cute.launch import Launch, LaunchConfig
+from torch_reduce_ops._backends.gpu import MAX_THREADS, divisor
 from torch_reduce_ops._core.geometry import VECTOR_BYTES, ceil_div
 from torch_reduce_ops._core.program import Program
 
@@ -16,12 +16,12 @@ from .variants import AddArguments, AddTiles, AddUnits
 
 
 def _arguments(problem: AddProblem, extents: list[int]) -> AddArguments:
-    divisors = tuple(SignedDivisor.of(max(extent, 1)) for extent in extents)
+    divisors = tuple(divisor(max(extent, 1)) for extent in extents)
     return AddArguments(prod(extents), divisors, *problem.geometry)
 
 
-def _plan_tiles(problem: AddProblem) -> Launches:
-    """Plans the kernel that transposes `right` in square tiles."""
+def _plan_tiles(problem: AddProblem) -> tuple[str, Launch]:
+    """Returns the name and the launch of the kernel that transposes `right` in square tiles."""
     (sizes, left, right, out), element_size = problem.geometry, problem.dtype.itemsize
     width = VECTOR_BYTES // element_size
     contiguous = left[0] == out[0] == right[1] == 1
@@ -33,11 +33,11 @@ def _plan_tiles(problem: AddProblem) -> Launches:
     config = LaunchConfig(arguments.count, MAX_THREADS, shared_bytes=side * side * element_size)
     variant = AddTiles(problem.dtype, width, side)
     launch = Launch(f"{__name__}.kernels:add_tiles", tuning.TILE_REGISTERS, variant, config, arguments)
-    return Launches("vector_tiles" if width > 1 else "tiles", [launch])
+    return "vector_tiles" if width > 1 else "tiles", launch
 
 
-def _plan_units(problem: AddProblem) -> Launches:
-    """Plans the kernel whose threads take a few units each, where a unit is a vector or one element."""
+def _plan_units(problem: AddProblem) -> tuple[str, Launch]:
+    """Returns the name and the launch of the kernel whose threads each take a few vectors or elements."""
     geometry, in_vectors = problem.geometry, problem.in_vectors
     width = VECTOR_BYTES // problem.dtype.itemsize if in_vectors else 1
     name = "vectors" if in_vectors else "scalars"
@@ -51,14 +51,10 @@ def _plan_units(problem: AddProblem) -> Launches:
     variant = AddUnits(problem.dtype, width, units, rank, geometry.flat, broadcast)
     arguments = _arguments(problem, [geometry.sizes[0] // width, *geometry.sizes[1:]])
     config = LaunchConfig(max(1, ceil_div(arguments.count, tuning.THREADS * units)), tuning.THREADS)
-    launch = Launch(f"{__name__}.kernels:add_units", tuning.UNIT_REGISTERS, variant, config, arguments)
-    return Launches(name, [launch])
-
-
-def plan_launches(problem: AddProblem) -> Launches:
-    needs_tiles = problem.geometry.transposed and not problem.in_vectors
-    return _plan_tiles(problem) if needs_tiles else _plan_units(problem)
+    return name, Launch(f"{__name__}.kernels:add_units", tuning.UNIT_REGISTERS, variant, config, arguments)
 
 
 def plan(problem: AddProblem) -> Program:
-    return program_of(plan_launches(problem), problem.device, "left", "right", "out")
+    needs_tiles = problem.geometry.transposed and not problem.in_vectors
+    name, launch = _plan_tiles(problem) if needs_tiles else _plan_units(problem)
+    return Program.of_one_step(name, Launches(problem.device, [launch]), "left", "right", "out")

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from torch_reduce_ops._backends.cute.launch import Int, SignedDivisor
+from torch_reduce_ops._backends.cute.launch import Int
+from torch_reduce_ops._backends.gpu import Divisor
 
 
 class AddUnits(NamedTuple):
@@ -33,7 +34,7 @@ class AddArguments(NamedTuple):
     """How many units or tiles there are, and then the fields of an AddGeometry (../problem.py)."""
 
     count: Int
-    extents: tuple[SignedDivisor, ...]  # The units or tiles along each dim. Their product is `count`.
+    extents: tuple[Divisor, ...]  # The units or tiles along each dim. Their product is `count`.
     sizes: tuple[Int, ...]
     left_strides: tuple[Int, ...]
     right_strides: tuple[Int, ...]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from torch_reduce_ops._backends.gpu import has_pdl
-from torch_reduce_ops._backends.triton import architecture_of
+from torch_reduce_ops._backends.gpu import DeviceInfo, has_pdl
+from torch_reduce_ops._backends.triton import target_of
 from torch_reduce_ops._backends.triton.launch import Launch, Pointer, Variant
 from torch_reduce_ops._core.geometry import VECTOR_BYTES, ceil_div
 from torch_reduce_ops._core.program import Program
@@ -29,7 +29,9 @@ def _elements_per_load(problem: AddProblem) -> int:
     return 1 if any(problem.misalignments) else vector
 
 
-def plan_launch(problem: AddProblem, architecture: int) -> Launch:
+def plan(problem: AddProblem, gpu: DeviceInfo | None = None) -> Program:
+    """Returns a program of one launch, over the buffers "left", "right" and "out". Only tests pass a GPU."""
+    architecture = (gpu or target_of(problem.device)).architecture
     geometry, vector = problem.geometry, _elements_per_load(problem)
     size0, size1, size2, size3 = geometry.sizes
     if geometry.transposed:
@@ -52,10 +54,6 @@ def plan_launch(problem: AddProblem, architecture: int) -> Launch:
     warps = tuning.TRANSPOSED_WARPS if geometry.transposed else tuning.WARPS
     programs = ceil_div(size0, tile0) * ceil_div(size1, tile1) * size2 * size3
     integers = size0, size1, size2, *geometry.left_strides, *geometry.right_strides, *geometry.out_strides
-    return Launch(Variant(add_kernel, (pointer,) * 3, constants, warps), programs, integers, architecture)
-
-
-def plan(problem: AddProblem) -> Program:
-    name = "square tiles" if problem.geometry.transposed else "tiles"
-    launch = plan_launch(problem, architecture_of(problem.device))
+    launch = Launch(Variant(add_kernel, (pointer,) * 3, constants, warps), programs, integers, architecture)
+    name = "square tiles" if geometry.transposed else "tiles"
     return Program.of_one_step(name, launch, "left", "right", "out")

@@ -12,9 +12,6 @@ problems then go to a later family in the table, so a general one needs `strided
 
 from __future__ import annotations
 
-import ctypes
-from typing import Any, NamedTuple
-
 from torch_reduce_ops._backends.cuda import compiled_for, cuda_launch
 from torch_reduce_ops._backends.cuda.launch import launch_config
 from torch_reduce_ops._backends.gpu import WARP, DeviceInfo, divisor
@@ -38,18 +35,12 @@ _FOR_MISALIGNED_ROWS: tuple[Family, ...] = tiny_rows, staged_runs, shifted_rows
 _FOR_COLUMNS: tuple[Family, ...] = staged_columns, narrow_columns, columns
 
 
-class Launches(NamedTuple):
-    """The launch of a family's kernel, and of the fold that the launcher adds to it."""
-
-    name: str
-    params: LauncherParams
-    family_params: Any
-    scratch_bytes: int = 0
-
-
 def schedule(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule:
     """Returns the schedule of the first family that suits the problem."""
     geometry = problem.geometry
+    if problem.folds_only:
+        # Each chunk is a split whose partial is already known. The launcher replaces the block's shape.
+        return Schedule(ReduceKernel.FOLD, (WARP,), 0, CHUNK, geometry.rows, rows_first=False)
     if geometry.reduce_stride != 1:
         families = _FOR_COLUMNS
     elif geometry.runs == 1 and problem.aligned(
@@ -61,7 +52,7 @@ def schedule(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule:
     return next(filter(None, (family(problem, gpu) for family in families)))
 
 
-def _params(problem: ReduceProblem, gpu: DeviceInfo, chosen: Schedule) -> LauncherParams:
+def launcher_params(problem: ReduceProblem, gpu: DeviceInfo, chosen: Schedule) -> LauncherParams:
     """Returns the parameters that the kernels of all families share."""
     geometry, recipe = problem.geometry, problem.recipe
     padded_length = geometry.length + chosen.padding
@@ -93,37 +84,22 @@ def _params(problem: ReduceProblem, gpu: DeviceInfo, chosen: Schedule) -> Launch
     return LauncherParams(params, gpu.multiprocessors)
 
 
-def plan_launches(problem: ReduceProblem, gpu: DeviceInfo) -> Launches:
-    """Plans the problem for the family that suits it. If that splits the rows, it asks C++ about the fold."""
-    if problem.folds_only:
-        # Each chunk is a split whose partial is already known. The launcher replaces the block's shape.
-        chunks = Schedule(ReduceKernel.FOLD, (WARP,), 0, CHUNK, problem.geometry.rows, rows_first=False)
-        return Launches("fold", _params(problem, gpu, chunks), ())
-    chosen = schedule(problem, gpu)
-    name, params = chosen.kernel.name.lower(), _params(problem, gpu, chosen)
-    if params.common.splits.count == 1:
-        return Launches(name, params, chosen.params)
-
-    answer, measure = (ctypes.c_int64 * 2)(), cuda_launch("measure_fold", params, problem.device)
-    launcher, packed = measure.packed()
-    measure.library.launch(packed, launcher, 0, ctypes.addressof(answer))
-    scratch_bytes, is_concurrent = answer
-    if not is_concurrent:
-        return Launches(f"{name} + fold", params, chosen.params, scratch_bytes)
-    # Reading the first split of every row first keeps no row's concurrent fold waiting.
-    params = _params(problem, gpu, chosen._replace(rows_first=True))
-    return Launches(f"{name} + concurrent fold", params, chosen.params, scratch_bytes)
-
-
 def plan(problem: ReduceProblem | ViewProblem) -> Program:
     """Returns a program of one step, over the buffers "input" and "out"."""
     if isinstance(problem, ViewProblem):
         return strided.plan(problem)
     gpu = compiled_for(problem.device)
-    name, params, family_params, scratch_bytes = plan_launches(problem, gpu)
-    if scratch_bytes and (view := strided.in_place_of(params.common.kernel, problem, gpu)):
-        return strided.plan(view)
-    partials = SCRATCH if scratch_bytes else None
-    buffers = "input", "out", "input" if problem.folds_only else partials
-    launch = cuda_launch("reduce", (params, family_params), problem.device)
-    return Program(name, [Step(launch, buffers)], scratch_bytes)
+    chosen = schedule(problem, gpu)
+    name, params, scratch_bytes = chosen.kernel.name.lower(), launcher_params(problem, gpu, chosen), 0
+    partials = "input" if problem.folds_only else None
+
+    if params.common.splits.count > 1 and not problem.folds_only:
+        if view := strided.in_place_of(chosen.kernel, problem, gpu):
+            return strided.plan(view)
+        scratch_bytes, is_concurrent = cuda_launch("measure_fold", params, problem.device).measure()
+        name, partials = f"{name} + concurrent fold" if is_concurrent else f"{name} + fold", SCRATCH
+        if is_concurrent:
+            # Reading the first split of every row first keeps no row's concurrent fold waiting.
+            params = launcher_params(problem, gpu, chosen._replace(rows_first=True))
+    launch = cuda_launch("reduce", (params, chosen.params), problem.device)
+    return Program(name, [Step(launch, ("input", "out", partials))], scratch_bytes)

@@ -5,13 +5,11 @@ Its launch is planned in C++ (csrc/cuda/reduce/strided_plan.h), so this module o
 
 from __future__ import annotations
 
-import ctypes
-
 from torch_reduce_ops._backends import ViewLaunchers
-from torch_reduce_ops._backends.cuda import compiled_for
+from torch_reduce_ops._backends.cuda import compiled_for, cuda_launch
 from torch_reduce_ops._backends.cuda.launch import pdl_for
 from torch_reduce_ops._backends.gpu import DeviceInfo
-from torch_reduce_ops._backends.native import NativeLaunch, library, pack, view_launchers
+from torch_reduce_ops._backends.native import view_launchers
 from torch_reduce_ops._core.program import SCRATCH, Program, Step
 
 from ..problem import ReduceProblem, ViewProblem, view_of
@@ -26,23 +24,24 @@ _FASTER_UP_TO_BYTES = {
 }
 
 
-def launchers(problem: ViewProblem) -> ViewLaunchers:
-    """Returns the C++ functions that measure and reduce a view, with their parameters for this one."""
+def _params(problem: ViewProblem) -> StridedParams:
     gpu = compiled_for(problem.device)
-    params = StridedParams(problem.view, problem.recipe, gpu.multiprocessors, pdl_for(gpu))
-    return view_launchers(library("cuda"), pack(params))
+    return StridedParams(problem.view, problem.recipe, gpu.multiprocessors, pdl_for(gpu))
 
 
-def scratch_bytes(view: ViewLaunchers) -> int:
+def launchers(problem: ViewProblem) -> ViewLaunchers:
+    """Returns the general kernel with which the C++ runtime takes a shape that has not been planned."""
+    return view_launchers("cuda", _params(problem))
+
+
+def scratch_bytes(problem: ViewProblem) -> int:
     """Returns the scratch memory that a view needs, or a negative number if the kernel cannot take it."""
-    answer = ctypes.c_int64()
-    library("cuda").launch(view.params, view.measure, 0, ctypes.addressof(answer))
-    return answer.value
+    return cuda_launch("measure_view", _params(problem), problem.device).measure()[0]
 
 
-def takes(problem: ViewProblem) -> bool:
+def can_run(problem: ViewProblem) -> bool:
     """Returns whether the kernel can reduce the view, within the scratch memory that a call may use."""
-    return 0 <= scratch_bytes(launchers(problem)) <= SCRATCH_BYTES
+    return 0 <= scratch_bytes(problem) <= SCRATCH_BYTES
 
 
 def in_place_of(family: ReduceKernel, problem: ReduceProblem, gpu: DeviceInfo) -> ViewProblem | None:
@@ -53,13 +52,12 @@ def in_place_of(family: ReduceKernel, problem: ReduceProblem, gpu: DeviceInfo) -
     strides = geometry.outer_stride, geometry.inner_stride, geometry.reduce_stride
     view = view_of((geometry.outer, geometry.inner, geometry.length), strides, dims=[2])
     as_view = view and ViewProblem(problem.device, problem.recipe, view)
-    return as_view if as_view and takes(as_view) else None
+    return as_view if as_view and can_run(as_view) else None
 
 
 def plan(problem: ViewProblem) -> Program:
     """Returns a program of one step, over the buffers "input" and "out". `out` must be contiguous."""
-    view = launchers(problem)
-    partial_bytes = scratch_bytes(view)
-    launch = NativeLaunch(library("cuda"), "reduce_view", view.params, problem.device.index)
+    partial_bytes = scratch_bytes(problem)
+    launch = cuda_launch("reduce_view", _params(problem), problem.device)
     step = Step(launch, ("input", "out", SCRATCH if partial_bytes else None))
     return Program("strided + fold" if partial_bytes else "strided", [step], partial_bytes)

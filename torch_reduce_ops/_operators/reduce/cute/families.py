@@ -1,4 +1,4 @@
-"""Chooses the CuTe kernel that reads a problem's input, and the shape of its blocks.
+"""Chooses the CuTe kernel that reads a problem's input, and the shapes of its blocks and of the fold's.
 
 Each kernel's file in kernels/ says how its threads share the work.
 """
@@ -7,14 +7,15 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from torch_reduce_ops._backends.gpu import MAX_SHARED_BYTES, WARP, DeviceInfo, accumulator_bytes
+from torch_reduce_ops._backends.cute.launch import LaunchConfig
+from torch_reduce_ops._backends.gpu import MAX_SHARED_BYTES, MAX_THREADS, WARP, DeviceInfo, accumulator_bytes
 from torch_reduce_ops._core.geometry import VECTOR_BYTES, ceil_div, next_power_of_two
 from torch_reduce_ops._core.recipe import CHUNK
 
 from ..problem import ReduceProblem
 from ..splits import shortest_split
 from . import tuning, variants
-from .variants import Access, Columns, LongRows, ShortRows, Store, TinyRows, Variant
+from .variants import Access, Columns, Fold, LongRows, ReduceArguments, ShortRows, Store, TinyRows, Variant
 
 _CACHE_LINE_BYTES = 128
 _MOST_LOADS_OF_A_TINY_ROW = 4
@@ -66,7 +67,8 @@ def _long_rows(problem: ReduceProblem, gpu: DeviceInfo, access: Access) -> Sched
     lanes = min(WARP, next_power_of_two(wanted_lanes))
     tiles = ceil_div(wanted_lanes, lanes)
     # A split takes as few rounds as the block's warps allow, and no more groups than fill those rounds.
-    rounds = max(ceil_div(tiles, tuning.ROW_THREADS // WARP), min(tiles, tuning.TILES_PER_WARP))
+    # More warps hide latency better than a loop does.
+    rounds = ceil_div(tiles, tuning.ROW_THREADS // WARP)
     groups = ceil_div(tiles, rounds)
     # A block takes several splits, unless that would leave multiprocessors idle.
     tasks = max(1, tuning.ROW_THREADS // (lanes * groups))
@@ -170,3 +172,14 @@ def _schedule_columns(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule:
 
 def schedule(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule:
     return (_schedule_rows if problem.geometry.reduce_stride == 1 else _schedule_columns)(problem, gpu)
+
+
+def fold_config(fold: Fold, gpu: DeviceInfo, arguments: ReduceArguments) -> LaunchConfig:
+    """Gives a row enough threads to load all its partials at once, as far as a block has them."""
+    wanted_threads = next_power_of_two(ceil_div(arguments.phase_splits.value, fold.loads))
+    row_threads = min(MAX_THREADS, max(arguments.splits_per_chunk, wanted_threads))
+    fills_the_gpu = arguments.rows * row_threads >= MAX_THREADS * gpu.multiprocessors
+    block_rows = (MAX_THREADS if fills_the_gpu else max(WARP, row_threads)) // row_threads
+    row_slots = row_threads * fold.loads // arguments.splits_per_chunk if fold.recipe.ordered else row_threads
+    shared_bytes = block_rows * row_slots * accumulator_bytes(fold.recipe)
+    return LaunchConfig(ceil_div(arguments.rows, block_rows), row_threads, block_rows, 1, shared_bytes)

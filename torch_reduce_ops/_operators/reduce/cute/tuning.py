@@ -15,7 +15,6 @@ TINY_BYTES_PER_THREAD = 64  # It has fewer if they would hold more than this.
 SHORT_ROW_VECTORS = 16  # For longer rows, a lane to each vector shuffles too much. It can be at most 32.
 SHORT_ROWS_PER_GROUP = 4  # A group of lanes has this many rows in flight.
 FEWEST_SHORT_ROWS = 512  # A block stays within one outer index, so fewer rows there would leave it idle.
-TILES_PER_WARP = 1  # More warps hide latency better than a loop does.
 # One block reads this much in about the time that a fold would add. Splitting longer rows also evens out the
 # last wave of blocks.
 LONGEST_UNSPLIT_BYTES = 1 << 16

@@ -8,7 +8,8 @@ from __future__ import annotations
 from enum import IntEnum
 from typing import NamedTuple
 
-from torch_reduce_ops._backends.cute.launch import Int, SignedDivisor
+from torch_reduce_ops._backends.cute.launch import Int
+from torch_reduce_ops._backends.gpu import Divisor
 from torch_reduce_ops._core.recipe import Recipe
 
 from . import tuning
@@ -83,20 +84,20 @@ class ReduceArguments(NamedTuple):
 
     rows: Int
     outer: Int
-    inner: SignedDivisor
+    inner: Divisor
     length: Int
     outer_stride_bytes: Int
     inner_stride_bytes: Int
     reduce_stride_bytes: Int
     out_outer_stride: Int
     out_inner_stride: Int
-    run_length: SignedDivisor
+    run_length: Divisor
     run_stride_bytes: Int
     span_bytes: Int
     split_length: Int
     splits: Int
     splits_per_chunk: Int
     first_split: Int  # This launch covers `phase_splits` of each row's splits, from this one on.
-    phase_splits: SignedDivisor
-    per_outer: SignedDivisor  # For each outer index: the blocks of short rows, or the vectors of columns.
-    blocks_per_split: SignedDivisor
+    phase_splits: Divisor
+    per_outer: Divisor  # For each outer index: the blocks of short rows, or the vectors of columns.
+    blocks_per_split: Divisor
