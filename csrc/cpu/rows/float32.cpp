@@ -5,7 +5,7 @@
 namespace redux::cpu {
 namespace {
 
-const RegisterLauncher launcher("rows_float32", unpacking<RowsParams, launch_rows<float>>);
+const RegisterLauncher launcher("rows_float32", unpacking<rows::Rows, launch_rows<float>>);
 
 }  // namespace
 }  // namespace redux::cpu

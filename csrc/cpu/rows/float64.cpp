@@ -5,7 +5,7 @@
 namespace redux::cpu {
 namespace {
 
-const RegisterLauncher launcher("rows_float64", unpacking<RowsParams, launch_rows<double>>);
+const RegisterLauncher launcher("rows_float64", unpacking<rows::Rows, launch_rows<double>>);
 
 }  // namespace
 }  // namespace redux::cpu

@@ -7,7 +7,6 @@
 #include "cpu/convert.h"
 #include "cpu/parallel.h"
 #include "cpu/rows/losses.h"
-#include "cpu/rows/params.h"
 
 namespace redux::cpu {
 namespace {
@@ -174,11 +173,11 @@ const char* run_by_length(const rows::Rows& rows, const rows::Buffers<float>& bu
   });
 }
 
-const char* launch_short_rows(const RowsParams& params, void* const* addresses, void*) {
-  return with_losses_summed(params.rows, rows::Buffers<float>(addresses), run_by_length);
+const char* launch_short_rows(const rows::Rows& rows, void* const* addresses, void*) {
+  return with_losses_summed(rows, rows::Buffers<float>(addresses), run_by_length);
 }
 
-const RegisterLauncher launcher("short_rows", unpacking<RowsParams, launch_short_rows>);
+const RegisterLauncher launcher("short_rows", unpacking<rows::Rows, launch_short_rows>);
 
 }  // namespace
 }  // namespace redux::cpu

@@ -4,7 +4,6 @@
 
 #include "cpu/rows/columns.h"
 #include "cpu/rows/losses.h"
-#include "cpu/rows/params.h"
 #include "cpu/rows/row.h"
 #include "cpu/scratch.h"
 
@@ -122,14 +121,14 @@ const char* run_rows(const rows::Rows& rows, const rows::Buffers<Real>& buffers)
 
 // `Real` is the type of the arithmetic. Returns null, or an error.
 template <class Real>
-const char* launch_rows(const RowsParams& params, void* const* addresses, void*) {
+const char* launch_rows(const rows::Rows& problem, void* const* addresses, void*) {
   const auto run = [](const rows::Rows& rows, const rows::Buffers<Real>& buffers) {
     return rows::visit_passes<Real>(rows, [&](auto passes) {
       using Passes = decltype(passes);
       return rows.inner > 1 ? run_columns<Passes>(rows, buffers) : run_rows<Passes>(rows, buffers);
     });
   };
-  return with_losses_summed(params.rows, rows::Buffers<Real>(addresses), run);
+  return with_losses_summed(problem, rows::Buffers<Real>(addresses), run);
 }
 
 }  // namespace redux::cpu

@@ -1,47 +1,29 @@
 """Softmax, logsumexp and cross-entropy over a dim of classes, such as a vocabulary, that is cut across ranks.
 
-The formulas are those of docs/rows.md, written with elementwise operators so that each rounding is the fused
-kernels'. The ranks send each other only row maxima and partial sums. sharding.py decides when to use this.
+It runs formulas.py, so each rounding is the fused kernels'. The ranks send each other only row maxima and
+partial sums. sharding.py decides when to use this.
 """
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_reduce_ops._core.dtypes import converted, widened
-from torch_reduce_ops._core.elementary import log
 from torch_reduce_ops._core.exchange import Ranks
 from torch_reduce_ops._core.torch_private.dtensor import group_named
 
 from ..across_ranks import reduce_slices
 from ..reductions import REDUCTIONS, Options
+from .composed import exact_root
+from .formulas import Primitives, over_classes
+from .losses import check_targets
 from .problem import SOFTMAXES, Formula
-
-
-class _Classes(NamedTuple):
-    """The last dim of the tensors below, of which rank r holds `lengths[r]` consecutive classes."""
-
-    ranks: Ranks
-    lengths: list[int]
-
-    def reduce(self, name: str, values: Tensor) -> Tensor:
-        """Returns a reduction over every rank's classes, as a last dim of size 1."""
-        options = Options(values.dim() - 1)
-        return reduce_slices(REDUCTIONS[name], values, options, self.lengths, self.ranks).unsqueeze(-1)
-
-    def one_hot(self, target: Tensor, ignored: Tensor) -> Tensor:
-        """Checks the targets, and returns whether each of this rank's classes is its row's target."""
-        out_of_bounds = ~ignored & ((target < 0) | (target >= sum(self.lengths)))
-        if out_of_bounds.any():
-            raise IndexError(
-                f"redux::cross_entropy: Target {int(target[out_of_bounds][0])} is out of bounds."
-            )
-        first_class = sum(self.lengths[: self.ranks.rank])
-        return torch.arange(self.lengths[self.ranks.rank], device=target.device) + first_class == target
+from .softmaxes import softmax_gradient
 
 
 def _exp(x: Tensor) -> Tensor:
@@ -52,44 +34,21 @@ def _exp(x: Tensor) -> Tensor:
     """
     grad = pad(x.new_zeros(x.shape[-1]), (0, 1), value=-1)
     x = pad(x, (0, 1))
-    options = {"element": x.dtype, "dtype": x.dtype, "option": 0.0, "ignore_index": 0}
-    exps: Tensor = torch.ops.redux._row_backward.default(
-        x, grad.expand_as(x), None, None, None, "LOG_SOFTMAX", [-1], for_parameters=False, **options
-    )[0]
-    return exps[..., :-1]
+    return softmax_gradient(Formula.LOG_SOFTMAX, grad.expand_as(x), x, -1, x.dtype)[..., :-1]
 
 
-def _evaluate(
-    formula: Formula, classes: _Classes, x: Tensor, grad: Tensor | None, target: Any, ignore_index: int
-) -> Tensor:
-    """Returns the formula's result or, given the result's `grad`, the gradient of its input.
+def _primitives(ranks: Ranks, lengths: list[int]) -> Primitives:
+    """Returns the formulas' operations on a last dim of which rank r holds `lengths[r]` classes."""
 
-    As in `_row_backward`, `x` is the forward's result for the gradient of a softmax, and else its input.
-    """
-    if grad is not None and formula is Formula.SOFTMAX:
-        return (grad - classes.reduce("sum", grad * x)) * x
-    if grad is not None and formula is Formula.LOG_SOFTMAX:
-        return grad - _exp(x) * classes.reduce("sum", grad)
+    def reduce(name: str, values: Tensor) -> Tensor:
+        options = Options(values.dim() - 1)
+        return reduce_slices(REDUCTIONS[name], values, options, lengths, ranks).unsqueeze(-1)
 
-    row_max = classes.reduce("amax", x)
-    shifted = x - row_max
-    exps = _exp(shifted)
-    exp_sum = classes.reduce("sum", exps)
-    if formula is Formula.SOFTMAX:
-        return exps * exp_sum.reciprocal()
-    if formula is Formula.LOG_SOFTMAX:
-        return shifted - log(exp_sum)
-    if formula is Formula.LOGSUMEXP:
-        if grad is None:
-            return torch.where(row_max.isinf(), row_max, row_max + log(exp_sum))
-        return exps * torch.where(row_max.isinf(), 1, exp_sum.reciprocal()) * grad
+    def one_hot(x: Tensor, target: Tensor) -> Tensor:
+        classes = torch.arange(x.shape[-1], device=x.device) + sum(lengths[: ranks.rank])
+        return (classes == target).to(x.dtype)
 
-    ignored = target == ignore_index
-    is_target = classes.one_hot(target, ignored)
-    if grad is None:
-        shifted_at_target = classes.reduce("sum", shifted.masked_fill(~is_target, 0))
-        return (-(shifted_at_target - log(exp_sum))).masked_fill(ignored, 0)
-    return ((exps * exp_sum.reciprocal() - is_target.to(x.dtype)) * grad).masked_fill(ignored, 0)
+    return Primitives(partial(reduce, "sum"), partial(reduce, "amax"), exact_root, _exp, one_hot)
 
 
 @torch.library.custom_op("redux::_across_classes", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
@@ -114,8 +73,10 @@ def across_classes(
         x = shard.to(widened(shard.dtype)).movedim(dim, -1)
         grad = None if grad is None else grad.to(x.dtype).movedim(dim, -1)
         target = None if target is None else target.long().movedim(dim, -1)
-        classes = _Classes(ranks, ranks.gather_numbers(shard.shape[dim]))
-        result = _evaluate(Formula[formula], classes, x, grad, target, ignore_index)
+        lengths = ranks.gather_numbers(shard.shape[dim])
+        result = over_classes(Formula[formula], _primitives(ranks, lengths), x, grad, target, ignore_index)
+        if target is not None:
+            check_targets(sum(lengths), ignore_index, target)
         return converted(result.movedim(-1, dim), dtype).contiguous()
 
 

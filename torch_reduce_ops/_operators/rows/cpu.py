@@ -2,32 +2,24 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import torch
 
 from torch_reduce_ops._backends.cpu import cpu_launch
-from torch_reduce_ops._backends.native import mirrors
 from torch_reduce_ops._core.dtypes import dtype_name, widened
 from torch_reduce_ops._core.program import Program, ProgramBuilder
 
-from .problem import BUFFERS, NORMS, VARIANCES, Formula, Rows, RowsProblem, kernel_arguments
+from .problem import BUFFERS, NORMS, VARIANCES, Formula, RowsProblem, kernel_arguments
 from .subtrees import sample_grads, sum_into_parameter_grads
 
 _BLOCK_ELEMENTS = 32  # The general kernel takes so many of a row at a time, so a shorter row wastes lanes.
 
 
-@mirrors("cpu/rows/params.h")
-class RowsParams(NamedTuple):
-    rows: Rows
-
-
 def plan(problem: RowsProblem) -> Program:
-    rows, params = problem.rows, RowsParams(problem.rows)
+    rows = problem.rows
     is_short = rows.length < _BLOCK_ELEMENTS
     if is_short and rows.element != torch.float64 and rows.formula not in NORMS + VARIANCES:
-        return Program.of_one_step("fused (a row to each lane)", cpu_launch("short_rows", params), *BUFFERS)
-    launch = cpu_launch(f"rows_{dtype_name(widened(rows.element))}", params)
+        return Program.of_one_step("fused (a row to each lane)", cpu_launch("short_rows", rows), *BUFFERS)
+    launch = cpu_launch(f"rows_{dtype_name(widened(rows.element))}", rows)
     if not (rows.parameter_grads and rows.formula is Formula.GROUP_NORM):
         return Program.of_one_step("fused", launch, *BUFFERS)
 

@@ -135,32 +135,37 @@ def weighted(saved: SavedRows, values: Tensor, weight: Tensor | None) -> Tensor:
     return saved.widen(values) * broadcast(saved.widen(weight).reshape(saved.parameter_shape), values.shape)
 
 
-def gradients(
+def fused_gradients(
     saved: SavedRows, grad: Tensor, dtype: torch.dtype, for_parameters: bool = False
 ) -> dict[str, Tensor]:
     """Returns the input's gradient in `dtype`, by name, given `grad`, the gradient of the result.
 
     With `for_parameters` it also returns those of a norm's parameters, flat and in the arithmetic's dtype.
     """
-    call, is_per_row = saved.call, saved.call.formula not in SOFTMAXES + NORMS
+    call = saved.call
     parameters = PARAMETERS[call.formula] if for_parameters else ()
-    grad_and_row_grad = (None, grad) if is_per_row else (grad, None)
-    tensors = [saved.x, *grad_and_row_grad, saved.weight, saved.target]
+    grad_and_row_grad = (grad, None) if call.formula in SOFTMAXES + NORMS else (None, grad)
     options = call.formula.name, list(call.dims), call.element, call.eps_or_correction, call.ignore_index
     input_grad, parameter_grads = torch.ops.redux._row_backward.default(
-        *tensors, *options, dtype, for_parameters
+        saved.x, *grad_and_row_grad, saved.weight, saved.target, *options, dtype, for_parameters
     )
-    fused = {"input": input_grad, **{name: parameter_grads[index] for index, name in enumerate(parameters)}}
-    if not may_be_differentiated(tensors):
+    return {"input": input_grad, **{name: parameter_grads[index] for index, name in enumerate(parameters)}}
+
+
+def gradients(
+    saved: SavedRows, grad: Tensor, dtype: torch.dtype, for_parameters: bool = False
+) -> dict[str, Tensor]:
+    """Returns the `fused_gradients`, in a form that can be differentiated again."""
+    fused = fused_gradients(saved, grad, dtype, for_parameters)
+    if not may_be_differentiated([saved.x, grad, saved.weight]):
         return fused
 
-    if is_per_row:
-        composed = {"input": row_slope(saved) * saved.expand(saved.unsqueeze(saved.widen(grad)))}
-    else:
+    if saved.call.formula in SOFTMAXES + NORMS:
         composed = {"input": jacobian_product(saved, weighted(saved, grad, saved.weight), transposed=True)}
+    else:
+        composed = {"input": row_slope(saved) * saved.expand(saved.unsqueeze(saved.widen(grad)))}
     if for_parameters:
         terms = {"weight": saved.widen(grad) * normalized(saved)[0], "bias": saved.widen(grad)}
-        composed |= {
-            name: sum_to_shape(terms[name], saved.parameter_shape).reshape(-1) for name in parameters
-        }
+        for name in PARAMETERS[saved.call.formula]:
+            composed[name] = sum_to_shape(terms[name], saved.parameter_shape).reshape(-1)
     return {name: with_derivatives_of(value, composed[name]) for name, value in fused.items()}

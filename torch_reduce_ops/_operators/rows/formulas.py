@@ -27,12 +27,23 @@ from .problem import (
 )
 
 
+def _one_hot(x: Tensor, target: Tensor) -> Tensor:
+    """Returns a tensor like `x` that is 1 at each row's target, and 0 elsewhere."""
+    return torch.zeros_like(x).scatter_(1, target, 1)
+
+
 class Primitives(NamedTuple):
-    """The operations that torch's own would round differently. The first two keep the reduced last dim."""
+    """The operations that the formulas are given. The first two keep the reduced last dim.
+
+    torch's own would round the first four differently. The last two are replaced only where a row is cut
+    across ranks (across_classes.py).
+    """
 
     sum: Callable[[Tensor], Tensor]
     amax: Callable[[Tensor], Tensor]
     sqrt: Callable[[Tensor], Tensor]
+    exp: Callable[[Tensor], Tensor] = exp
+    one_hot: Callable[[Tensor, Tensor], Tensor] = _one_hot
 
     def mean(self, values: Tensor) -> Tensor:
         return divided(self.sum(values), values.shape[-1])
@@ -46,32 +57,37 @@ def divided(tensor: Tensor, number: float) -> Tensor:
     return tensor / torch.full_like(tensor, number)
 
 
-def _exponentials(rows: Rows, ops: Primitives, x: Tensor, row_grad: Tensor, target: Tensor) -> Tensor:
-    """Computes the formulas that sum `exp(x - max)`: softmaxes, and `logsumexp` and losses both ways."""
+def over_classes(
+    formula: Formula, ops: Primitives, x: Tensor, grad: Tensor | None, target: Any, ignore_index: int
+) -> Tensor:
+    """Returns a softmax, a logsumexp or the losses. Given the result's `grad`, it returns the input's.
+
+    `x` is the forward's result for the gradient of a softmax, and otherwise the input.
+    """
+    if grad is not None and formula is Formula.SOFTMAX:
+        return (grad - ops.sum(grad * x)) * x
+    if grad is not None and formula is Formula.LOG_SOFTMAX:
+        return grad - ops.exp(x) * ops.sum(grad)
+
     row_max = ops.amax(x)
-    exps = exp(x - row_max)
+    shifted = x - row_max
+    exps = ops.exp(shifted)
     exp_sum = ops.sum(exps)
-    if rows.formula is Formula.SOFTMAX:
+    if formula is Formula.SOFTMAX:
         return exps * exp_sum.reciprocal()
-    if rows.formula is Formula.LOG_SOFTMAX:
-        return (x - row_max) - log(exp_sum)
-    if rows.formula is Formula.LOGSUMEXP:
-        if rows.backward:
-            return exps * torch.where(row_max.isinf(), 1, exp_sum.reciprocal()) * row_grad
-        return torch.where(row_max.isinf(), row_max, row_max + log(exp_sum))
-    ignored = target == rows.ignore_index
-    target = target.masked_fill(ignored, 0)
-    if rows.backward:
-        result = (exps * exp_sum.reciprocal() - torch.zeros_like(exps).scatter_(1, target, 1)) * row_grad
-    else:
-        result = -((x.gather(1, target) - row_max) - log(exp_sum))
-    return result.masked_fill(ignored, 0)
+    if formula is Formula.LOG_SOFTMAX:
+        return shifted - log(exp_sum)
+    if formula is Formula.LOGSUMEXP:
+        if grad is None:
+            return torch.where(row_max.isinf(), row_max, row_max + log(exp_sum))
+        return exps * torch.where(row_max.isinf(), 1, exp_sum.reciprocal()) * grad
 
-
-def _softmax_backward(rows: Rows, ops: Primitives, result: Tensor, grad: Tensor) -> Tensor:
-    if rows.formula is Formula.SOFTMAX:
-        return (grad - ops.sum(grad * result)) * result
-    return grad - exp(result) * ops.sum(grad)
+    ignored = target == ignore_index
+    one_hot = ops.one_hot(x, target.masked_fill(ignored, 0))
+    if grad is None:
+        shifted_at_target = ops.sum(shifted.masked_fill(one_hot == 0, 0))
+        return (-(shifted_at_target - log(exp_sum))).masked_fill(ignored, 0)
+    return ((exps * exp_sum.reciprocal() - one_hot) * grad).masked_fill(ignored, 0)
 
 
 def _pivot(x: Tensor) -> Tensor:
@@ -165,8 +181,7 @@ def evaluate(
             result = _norm(rows, ops, x, grad, read_parameter(weight), read_parameter(bias), parameter_grads)
         elif rows.formula in VARIANCES:
             result = _variance(rows, ops, x, row_grad)
-        elif rows.reads_grad:
-            result = _softmax_backward(rows, ops, x, grad)
         else:
-            result = _exponentials(rows, ops, x, row_grad, target)
+            result_grad = grad if rows.reads_grad else row_grad
+            result = over_classes(rows.formula, ops, x, result_grad, target, rows.ignore_index)
     out.detach().as_strided(result.shape, (result.shape[1], 1)).copy_(roundable(result, out.dtype))

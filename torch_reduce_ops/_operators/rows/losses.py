@@ -32,16 +32,14 @@ class LossCall(NamedTuple, Generic[TensorT]):
     dtype: torch.dtype | None
 
 
-def _check_targets(classes: int, ignore_index: int, target: Tensor) -> None:
+def check_targets(classes: int, ignore_index: int, target: Tensor) -> None:
     """Raises IndexError for a target that is neither a class nor ignored."""
-    if not target.numel() or all(0 <= int(extreme) < classes for extreme in target.aminmax()):
-        return
     wrong = (target.long() != ignore_index) & ((target < 0) | (target.long() >= classes))
     if wrong.any():
         raise IndexError(f"redux::cross_entropy: Target {int(target[wrong][0])} is out of bounds.")
 
 
-def _divided_if_mean(call: LossCall[Tensor], values: Tensor) -> Tensor:
+def divided_if_mean(call: LossCall[Tensor], values: Tensor) -> Tensor:
     """For the reduction "mean", divides by the number of rows that are not ignored."""
     if call.reduction != "mean":
         return values
@@ -90,33 +88,33 @@ class CrossEntropy(RowOperator[LossCall[Any]]):
         if call.input.device.type == "cpu":
             (class_dim,) = self.row_call(call).dims
             classes = call.input.shape[class_dim]
-            check = partial(_check_targets, classes, call.ignore_index)
+            check = partial(check_targets, classes, call.ignore_index)
             if classes:
                 planner.add_check(check, call.target)
             else:  # C++ would skip a check, and no kernel runs that could refuse the target in its place.
                 planner.add_step(check, call.target)
         super().plan(call, results, planner)
 
-    def _saved(self, call: LossCall[Tensor]) -> SavedRows:
+    def saved_rows(self, call: LossCall[Tensor], result: Tensor) -> SavedRows:
         row_call = self.row_call(call)
         return SavedRows(row_call, converted(call.input, row_call.element), target=call.target)
 
     def backward(
         self, call: LossCall[Tensor], results: Sequence[Any], grads: Sequence[Any], needed: Collection[str]
     ) -> Mapping[str, Tensor]:
-        saved = self._saved(call)
-        grad = _divided_if_mean(call, grads[0].to(widened(saved.x.dtype)))
+        saved = self.saved_rows(call, results[0])
+        grad = divided_if_mean(call, grads[0].to(widened(saved.x.dtype)))
         return gradients(saved, broadcast(grad, self._losses_shape(call)).contiguous(), saved.x.dtype)
 
     def jvp(
         self, call: LossCall[Tensor], results: Sequence[Any], tangents: Mapping[str, Tensor]
     ) -> Sequence[Tensor]:
-        saved = self._saved(call)
+        saved = self.saved_rows(call, results[0])
         tangent = saved.sum(row_slope(saved) * tangents["input"]).view(self._losses_shape(call))
         # An ignored row's slope is 0, but its input's tangent may not be finite.
         tangent = tangent.masked_fill(call.target.reshape(tangent.shape).long() == call.ignore_index, 0)
         if call.reduction != "none":
-            tangent = _divided_if_mean(call, torch.ops.redux.sum.default(tangent))
+            tangent = divided_if_mean(call, torch.ops.redux.sum.default(tangent))
         return [converted(tangent, results[0].dtype)]
 
 

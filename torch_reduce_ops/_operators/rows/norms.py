@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from typing_extensions import NamedTuple
 
-from torch_reduce_ops._core.dtypes import FLOATS, HALVES, check_dtype, converted, roundable, widened, widens
+from torch_reduce_ops._core.dtypes import FLOATS, check_dtype, converted, roundable, widened, widens
 from torch_reduce_ops._core.operand import Operand, check_same_device, same_shape
 from torch_reduce_ops._core.torch_private.eager import autocasts_on_cuda
 from torch_reduce_ops._runtime.registration import register
@@ -94,7 +94,7 @@ class Norm(RowOperator[NormCall[Any]]):
     def jvp(
         self, call: NormCall[Tensor], results: Sequence[Any], tangents: Mapping[str, Tensor]
     ) -> Sequence[Tensor]:
-        saved, terms = SavedRows(self.row_call(call), call.input), []
+        saved, terms = self.saved_rows(call, results[0]), []
         if "bias" in tangents:
             terms.append(weighted(saved, torch.ones_like(call.input), tangents["bias"]))
         if "weight" in tangents:
@@ -108,9 +108,6 @@ class Norm(RowOperator[NormCall[Any]]):
         # The batch is only more rows, unless a parameter is batched or a sample has too few dims.
         is_more_rows = set(batched) <= {"input"} and call.input.dim() > len(self.row_call(call).dims)
         return self(call) if is_more_rows else super().vmap(call, batched, size)
-
-    def autocast(self, call: NormCall[Tensor]) -> NormCall[Tensor]:
-        return self.map_tensors(call, lambda tensor: tensor.float() if tensor.dtype in HALVES else tensor)
 
 
 class GroupNorm(Norm):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Generic
 
 import torch
@@ -18,6 +18,7 @@ from torch_reduce_ops._runtime.planner import Planner
 from torch_reduce_ops._runtime.registration import register
 from torch_reduce_ops._runtime.rules import CallT, Operator, TensorT, kernels_in
 
+from .derivatives import SavedRows, gradients
 from .plan import RowCall, plan_rows
 from .problem import NORMS, PARAMETERS, SOFTMAXES, Formula, RowsProblem
 
@@ -42,8 +43,19 @@ class RowOperator(Operator[CallT]):
     def ranking(self, problem: RowsProblem) -> Sequence[str]:
         return ("cuda", "triton") if problem.rows.have_a_cuda_kernel else ("triton", "cuda")
 
+    def saved_rows(self, call: Any, result: Tensor) -> SavedRows:
+        """Returns what the derivatives start from. By default that is the input."""
+        return SavedRows(self.row_call(call), call.input)
+
+    def backward(
+        self, call: CallT, results: Sequence[Any], grads: Sequence[Any], needed: Collection[str]
+    ) -> Mapping[str, Tensor]:
+        return gradients(self.saved_rows(call, results[0]), grads[0], self.row_call(call).element)
+
     def autocast(self, call: Any) -> Any:
-        """Asks for a float32 result, which copies nothing. An operator with no `dtype` overrides this."""
+        """Asks for a float32 result, which copies nothing. An operator with no `dtype` widens its tensors."""
+        if "dtype" not in call._fields:
+            return self.map_tensors(call, lambda tensor: tensor.float() if tensor.dtype in HALVES else tensor)
         if call.dtype is None and call.input.dtype in HALVES:
             return call._replace(dtype=torch.float32)
         return call
@@ -101,9 +113,13 @@ class RowBackward(RowOperator[RowBackwardCall[Any]]):
     def __init__(self) -> None:
         self.name = "_row_backward"
 
+    def row_call(self, call: RowBackwardCall[Any]) -> RowCall:
+        formula, dims = Formula[call.formula], wrap_dims(self.name, len(call.input.shape), call.dims)
+        return RowCall(formula, dims, call.element, call.option, call.ignore_index, backward=True)
+
     def results(self, call: RowBackwardCall[Operand]) -> Sequence[Operand]:
         shape, device, formula = call.input.shape, call.input.device, Formula[call.formula]
-        dims = wrap_dims(self.name, len(shape), call.dims)
+        dims = self.row_call(call).dims
         count = math.prod([size for dim, size in enumerate(shape) if dim not in dims])
         length = math.prod([shape[dim] for dim in dims])
         is_group_norm = formula is Formula.GROUP_NORM
@@ -135,9 +151,7 @@ class RowBackward(RowOperator[RowBackwardCall[Any]]):
         tensors = {**self.tensors(call), "out": results[0]}
         if call.for_parameters:
             tensors["parameter_grads"] = results[1]
-        formula, dims = Formula[call.formula], wrap_dims(self.name, len(call.input.shape), call.dims)
-        row_call = RowCall(formula, dims, call.element, call.option, call.ignore_index, backward=True)
-        plan_rows(row_call, tensors, planner)
+        plan_rows(self.row_call(call), tensors, planner)
 
     def vmap(self, call: RowBackwardCall[Tensor], batched: Collection[str], size: int) -> Any:
         if "weight" in batched or call.for_parameters:  # Each sample has a weight, or a sum, of its own.

@@ -13,30 +13,22 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
-from torch_reduce_ops._core.dims import wrap_dims
 from torch_reduce_ops._core.dtypes import converted, widened
 from torch_reduce_ops._core.operand import Operand
 from torch_reduce_ops._core.torch_private.dtensor import dtensor_of, local_tensor
 from torch_reduce_ops._runtime import sharding
 
 from .across_classes import across_classes
+from .losses import divided_if_mean
 from .plan import RowCall
 from .problem import SOFTMAXES, Formula
 
 _OVER_CLASSES = *SOFTMAXES, Formula.LOGSUMEXP, Formula.CROSS_ENTROPY
 
 
-def _row_call(op: Any, call: Any) -> RowCall:
-    """Returns a checked call's formula, the dims of its rows and its other options, forward or backward."""
-    if op.name != "_row_backward":
-        return op.row_call(call)  # type: ignore[no-any-return]
-    dims = wrap_dims(op.name, call.input.dim(), call.dims)
-    return RowCall(Formula[call.formula], dims, call.element, ignore_index=call.ignore_index, backward=True)
-
-
 def _label_dims(op: Any, call: Any, name: str, shape: Sequence[int]) -> sharding.Labels:
     """Lets the rows stay sharded, unless the call sums the parameters' gradients over all of them."""
-    row_call, rank = _row_call(op, call), call.input.dim()
+    row_call, rank = op.row_call(call), call.input.dim()
     if name in ("weight", "bias") or (row_call.backward and call.for_parameters):
         return [None] * len(shape)
     # A group norm needs the dim of groups whole too, since its parameters span all the groups.
@@ -48,10 +40,7 @@ def _reduced_cross_entropy(op: Any, call: Any, dtype: torch.dtype) -> Tensor:
     """Returns the sum or mean of the rows' losses as `dtype`, without rounding the losses to that first."""
     input = call.input if call.dtype in (None, widened(dtype)) else converted(call.input, dtype)
     losses = op(call._replace(input=input, reduction="none", dtype=widened(dtype)))
-    total = torch.ops.redux.sum.default(losses)
-    if call.reduction == "mean":
-        total = total / torch.ops.redux.sum.default(call.target.long() != call.ignore_index)
-    return converted(total, dtype)
+    return converted(divided_if_mean(call, torch.ops.redux.sum.default(losses)), dtype)
 
 
 def _run_on_sharded_classes(op: Any, call: Any, row_call: RowCall, results: Sequence[Operand]) -> Any:
@@ -90,7 +79,7 @@ def _run_on_sharded_classes(op: Any, call: Any, row_call: RowCall, results: Sequ
 
 
 def _run(op: Any, call: Any) -> Any:
-    results, row_call = sharding.global_results(op, call), _row_call(op, call)
+    results, row_call = sharding.global_results(op, call), op.row_call(call)
     if op.name == "cross_entropy" and call.reduction != "none" and isinstance(call.input, DTensor):
         return _reduced_cross_entropy(op, call, results[0].dtype)
     if row_call.formula in _OVER_CLASSES and len(row_call.dims) == 1:

@@ -15,10 +15,16 @@ from torch_reduce_ops._core.operand import Operand
 from torch_reduce_ops._runtime.registration import register
 from torch_reduce_ops._runtime.rules import TensorT
 
-from .derivatives import SavedRows, gradients, jacobian_product
+from .derivatives import SavedRows, fused_gradients, jacobian_product
 from .plan import RowCall
 from .problem import Formula
 from .rules import RowOperator, dims_in_batch, element_dtype
+
+
+def softmax_gradient(formula: Formula, grad: Tensor, result: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    """Returns the gradient of the input of either softmax in `dtype`, from that operator's result."""
+    saved = SavedRows(RowCall(formula, (dim,), result.dtype), result)
+    return fused_gradients(saved, grad, dtype)["input"]
 
 
 class SoftmaxCall(NamedTuple, Generic[TensorT]):
@@ -42,18 +48,13 @@ class Softmax(RowOperator[SoftmaxCall[Any]]):
         element = self.row_call(call).element
         return [Operand.contiguous(call.input.shape, call.dtype or element, call.input.device)]
 
-    def _saved(self, call: SoftmaxCall[Tensor], result: Tensor) -> SavedRows:
+    def saved_rows(self, call: SoftmaxCall[Tensor], result: Tensor) -> SavedRows:
         return SavedRows(self.row_call(call)._replace(element=result.dtype), result)
-
-    def backward(
-        self, call: SoftmaxCall[Tensor], results: Sequence[Any], grads: Sequence[Any], needed: Collection[str]
-    ) -> Mapping[str, Tensor]:
-        return gradients(self._saved(call, results[0]), grads[0], self.row_call(call).element)
 
     def jvp(
         self, call: SoftmaxCall[Tensor], results: Sequence[Any], tangents: Mapping[str, Tensor]
     ) -> Sequence[Tensor]:
-        tangent = jacobian_product(self._saved(call, results[0]), tangents["input"], transposed=False)
+        tangent = jacobian_product(self.saved_rows(call, results[0]), tangents["input"], transposed=False)
         return [converted(tangent, results[0].dtype)]
 
     def vmap(self, call: SoftmaxCall[Tensor], batched: Collection[str], size: int) -> Any:

@@ -9,12 +9,12 @@ from torch import Tensor
 from typing_extensions import NamedTuple
 
 from torch_reduce_ops._core.dims import kept_shape, wrap_dims
-from torch_reduce_ops._core.dtypes import HALVES, converted
+from torch_reduce_ops._core.dtypes import converted
 from torch_reduce_ops._core.operand import Operand
 from torch_reduce_ops._runtime.registration import register
 from torch_reduce_ops._runtime.rules import TensorT
 
-from .derivatives import SavedRows, gradients, row_slope
+from .derivatives import row_slope
 from .plan import RowCall
 from .problem import Formula
 from .rules import RowOperator, dims_in_batch, element_dtype
@@ -48,15 +48,10 @@ class Statistic(RowOperator[StatisticCall[Any]]):
         shape = kept_shape(call.input.shape, self.row_call(call).dims, call.keepdim)
         return [Operand.contiguous(shape, call.input.dtype, call.input.device)]
 
-    def backward(
-        self, call: StatisticCall[Any], results: Sequence[Any], grads: Sequence[Any], needed: Collection[str]
-    ) -> Mapping[str, Tensor]:
-        return gradients(SavedRows(self.row_call(call), call.input), grads[0], call.input.dtype)
-
     def jvp(
         self, call: StatisticCall[Tensor], results: Sequence[Any], tangents: Mapping[str, Tensor]
     ) -> Sequence[Tensor]:
-        saved = SavedRows(self.row_call(call), call.input)
+        saved = self.saved_rows(call, results[0])
         tangent = saved.sum(row_slope(saved) * tangents["input"])
         return [converted(tangent, call.input.dtype).view(results[0].shape)]
 
@@ -66,9 +61,6 @@ class Statistic(RowOperator[StatisticCall[Any]]):
         batch, dims = dims_in_batch(self.name, call.input, sample_dims)
         result = self(call._replace(input=batch, dim=dims))
         return result.view(size, *kept_shape(sample_shape, sample_dims, call.keepdim))
-
-    def autocast(self, call: StatisticCall[Tensor]) -> StatisticCall[Tensor]:
-        return call._replace(input=call.input.float()) if call.input.dtype in HALVES else call
 
 
 register(Statistic(Formula.LOGSUMEXP))

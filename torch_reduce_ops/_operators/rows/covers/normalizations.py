@@ -14,6 +14,9 @@ from torch_reduce_ops._core.dtypes import HALVES, widened
 from torch_reduce_ops._runtime.cover_utils import will_be_saved
 from torch_reduce_ops._runtime.covers import ABOVE_AUTOGRAD, FastPath, add_covers, covers, redirect
 
+from ..problem import Formula
+from ..softmaxes import softmax_gradient
+
 redux = torch.ops.redux
 
 
@@ -21,20 +24,10 @@ def _softmax(name: str, input: Tensor, dim: int, half_to_float: bool) -> Any:
     return getattr(redux, name).default(input, dim, torch.float32 if half_to_float else None)
 
 
-def _softmax_backward(formula: str, grad: Tensor, result: Tensor, dim: int, input_dtype: torch.dtype) -> Any:
-    """Returns the gradient of the input of a softmax or a log-softmax, from that operator's result."""
-    unused = {"row_grad": None, "weight": None, "target": None, "option": 0.0, "ignore_index": 0}
-    dtypes = {"element": result.dtype, "dtype": input_dtype}
-    input_grad, _ = redux._row_backward.default(
-        result, grad, formula=formula, dims=[dim], for_parameters=False, **dtypes, **unused
-    )
-    return input_grad
-
-
 for _name in ("softmax", "log_softmax"):
     redirect(f"{_name}.int", _name, ABOVE_AUTOGRAD)
     add_covers(f"_{_name}", ABOVE_AUTOGRAD, compute=partial(_softmax, _name))
-    add_covers(f"_{_name}_backward_data", compute=partial(_softmax_backward, _name.upper()))
+    add_covers(f"_{_name}_backward_data", compute=partial(softmax_gradient, Formula[_name.upper()]))
 
 
 @covers("_safe_softmax", ABOVE_AUTOGRAD)
