@@ -8,24 +8,23 @@ import time
 import torch
 from layouts import LAYOUTS
 from samples import OPS_AND_DTYPES
-from support import problem_of
+from support import H100, problem_of
 
 from torch_reduce_ops._backends.triton import launch
 from torch_reduce_ops._backends.triton.disk_cache import despite_the_cache
-from torch_reduce_ops._operators.add.triton import plan_launch
-from torch_reduce_ops._operators.reduce.triton import plan_launches
+from torch_reduce_ops._operators.add import triton as additions
+from torch_reduce_ops._operators.reduce import triton as reductions
 from torch_reduce_ops._operators.rows import triton as row_operators
 from torch_reduce_ops._operators.rows.problem import NORMS, SOFTMAXES, Formula
 from torch_reduce_ops._operators.rows.subtrees import chunks_of
 
 
 def reduction_launches(op, input, dim):
-    plan = plan_launches(problem_of(op, input, dim=dim), 90)
-    return plan.reads + plan.folds
+    return [step.action for step in reductions.plan(problem_of(op, input, dim=dim), H100).steps]
 
 
 def add_launch(left, right):
-    return plan_launch(problem_of("add", left, right), 90)
+    return additions.plan(problem_of("add", left, right), H100).steps[0].action
 
 
 def cached_add_binary():

@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from torch_reduce_ops._backends.triton.reducers import COMBINES, INTERPRETED, narrow, widen
+from torch_reduce_ops._backends.triton.reducers import INTERPRETED, add, maximum, narrow, widen
 from torch_reduce_ops._backends.triton.trees import reduce_tile
-from torch_reduce_ops._core.recipe import Combine
 
 from .elements import Element
 
@@ -28,7 +27,6 @@ BY_CHANNEL = tl.constexpr(1 << 8)  # The weight and the bias are a group norm's.
 
 # How many neighbours of a misaligned row one thread adds. The interpreter would be slow with more.
 _NEIGHBOURS = tl.constexpr(2 if INTERPRETED else 8)
-_ADD, _MAX = COMBINES[Combine.ADD], COMBINES[Combine.MAX]
 
 
 class Tensors(NamedTuple):
@@ -143,7 +141,7 @@ def sum_tile(rows, start, F: tl.constexpr, known, FLAGS: tl.constexpr):
     COUNT: tl.constexpr = _NEIGHBOURS if MISALIGNED & FLAGS else 1
     columns = tl.arange(0, rows.columns.shape[1] // COUNT)[None, :] * COUNT
     subtrees = _sum_neighbours(rows, start, columns, F, known, COUNT, FLAGS)
-    return reduce_tile(subtrees, columns, _ADD, True, False)[0][:, None]
+    return reduce_tile(subtrees, columns, add, True, False)[0][:, None]
 
 
 @triton.jit
@@ -180,10 +178,10 @@ def max_rows(rows, F: tl.constexpr, known, FLAGS: tl.constexpr):
     if STREAMED & FLAGS:
         while start > 0:
             start -= WIDTH
-            maxima = _MAX(
+            maxima = maximum(
                 maxima, evaluate(rows, tl.multiple_of(start, WIDTH), rows.columns, F, known, FLAGS)[0]
             )
-    return reduce_tile(maxima, rows.columns, _MAX, False, False)[0][:, None]
+    return reduce_tile(maxima, rows.columns, maximum, False, False)[0][:, None]
 
 
 @triton.jit
