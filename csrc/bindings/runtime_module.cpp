@@ -8,7 +8,11 @@
 #include "runtime/kernel.cpp"
 #include "runtime/plans.cpp"
 #include "runtime/triton.cpp"
-#include "switch/bindings.cpp"
+#include "switch/arange.cpp"
+#include "switch/indexed_writes.cpp"
+#include "switch/padded_elementwise.cpp"
+#include "switch/redirect.cpp"
+#include "switch/routes.cpp"
 
 namespace redux::bindings {
 namespace {
@@ -86,8 +90,8 @@ c10::IValue read_optional_flags(PyObject* tuple) {
 // Keeps a plan in the table for as long as it lives itself.
 struct Handle {
   std::string key;
-  const runtime::Plan* plan;
-  ~Handle() { runtime::forget(key, plan); }
+  std::shared_ptr<const runtime::Plan> plan;  // Owned, so that no later plan can get its address.
+  ~Handle() { runtime::forget(key, plan.get()); }
 };
 
 // Takes a key and the fields of a Plan, and returns a capsule that owns the plan's Handle.
@@ -112,7 +116,7 @@ PyObject* remember(PyObject*, PyObject* args) {
        read_optional_flags(broadcast_gradient)},
       {reinterpret_cast<Launcher>(measure), bool(keepdim)}});
   if (PyErr_Occurred()) return nullptr;
-  auto* handle = new Handle{read_string(key), plan.get()};
+  auto* handle = new Handle{read_string(key), plan};
   runtime::remember(handle->key, plan);
   return PyCapsule_New(handle, nullptr, [](PyObject* capsule) {
     delete static_cast<Handle*>(PyCapsule_GetPointer(capsule, nullptr));
@@ -139,10 +143,37 @@ PyObject* set_preference(PyObject*, PyObject* args) {
   return reporting_errors([&] { runtime::set_preference(entered); });
 }
 
+// Takes the fields of a RouteOptions, in order.
+PyObject* set_route(PyObject*, PyObject* args) {
+  const char *op, *key, *fast_path, *fast_path_target;
+  int layers, only_floats, fast_path_layer;
+  if (!PyArg_ParseTuple(args, "ssipiss", &op, &key, &layers, &only_floats, &fast_path_layer,
+                        &fast_path, &fast_path_target)) {
+    return nullptr;
+  }
+  return reporting_errors([&] {
+    the_switch::set_route(
+        {op, key, layers, bool(only_floats), fast_path_layer, fast_path, fast_path_target});
+  });
+}
+
+PyObject* activate_layers(PyObject*, PyObject* args) {
+  int layers;
+  if (!PyArg_ParseTuple(args, "i", &layers)) return nullptr;
+  return reporting_errors([&] { the_switch::activate_layers(layers); });
+}
+
+PyObject* count_definitions(PyObject*, PyObject*) {
+  return PyLong_FromLongLong(the_switch::count_definitions());
+}
+
 PyMethodDef methods[] = {
     {"set_preference", set_preference, METH_VARARGS, nullptr},
     {"remember", remember, METH_VARARGS, nullptr},
     {"register_kernel", register_kernel, METH_VARARGS, nullptr},
+    {"set_route", set_route, METH_VARARGS, nullptr},
+    {"activate_layers", activate_layers, METH_VARARGS, nullptr},
+    {"count_definitions", count_definitions, METH_NOARGS, nullptr},
     {},
 };
 
@@ -154,7 +185,5 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT, C10_STRINGIZE(TORCH_EXTENSION_N
 
 // The module's name holds the version of torch.
 PyMODINIT_FUNC C10_CONCATENATE(PyInit_, TORCH_EXTENSION_NAME)() {
-  PyObject* module = PyModule_Create(&redux::bindings::definition);
-  if (module && PyModule_AddFunctions(module, redux::bindings::switch_methods)) Py_CLEAR(module);
-  return module;
+  return PyModule_Create(&redux::bindings::definition);
 }

@@ -60,12 +60,8 @@ at::Tensor broadcast_gradient(AutogradContext& ctx, at::Tensor grad) {
 c10::List<bool> needed_now(AutogradContext& ctx) {
   c10::List<bool> needed = ctx.saved_data["needed"].toBoolList().copy();
   if (!ctx.saved_data.count("sizes")) return needed;
-  // An input that is absent has no edge in the graph.
-  const int64_t present = ctx.saved_data["present"].toInt();
-  size_t edge = 0;
   for (size_t input = 0; input < needed.size(); ++input) {
-    if (needed[input]) needed[input] = ctx.needs_input_grad(edge);
-    edge += present >> input & 1;
+    if (needed[input]) needed[input] = ctx.needs_input_grad(input);
   }
   return needed;
 }
@@ -94,12 +90,12 @@ struct Backward {
     // This skips the dispatcher's other keys, so that autograd, vmap and modes see the operators
     // that the backward calls, and not `_backward` itself.
     in_python.callBoxedForDispatchKey(c10::DispatchKey::CPU, stack);
-    variable_list found;
+    variable_list input_grads;
     for (const c10::IValue& grad : stack[0].toListRef()) {
-      found.push_back(grad.isNone() ? at::Tensor() : grad.toTensor());
+      input_grads.push_back(grad.isNone() ? at::Tensor() : grad.toTensor());
     }
-    found.emplace_back();  // For the last argument of `forward`.
-    return found;
+    input_grads.emplace_back();  // For the last argument of `forward`.
+    return input_grads;
   }
 };
 
@@ -139,31 +135,25 @@ variable_list with_backward(const Plan& plan, Arguments arguments, variable_list
   variable_list inputs, saved;
   c10::List<bool> needed;
   int64_t to_save = 0;  // A bit for each position in the schema.
-  int64_t present = 0;  // A bit for each input.
   for (const Input& input : plan.inputs) {
-    const c10::IValue& tensor = arguments[input.position];
-    const bool wanted = !tensor.isNone() && tensor.toTensor().requires_grad();
-    present |= int64_t(!tensor.isNone()) << needed.size();
-    needed.push_back(wanted);
-    if (wanted) to_save |= input.saved_bits;
-    if (!tensor.isNone()) inputs.push_back(tensor.toTensor());
+    const at::Tensor& tensor = inputs.emplace_back(arguments[input.position].toTensor());
+    needed.push_back(tensor.requires_grad());
+    if (tensor.requires_grad()) to_save |= input.saved_bits;
   }
   for (const Input& input : plan.inputs) {
-    const c10::IValue& tensor = arguments[input.position];
-    const bool saves = (to_save >> input.position & 1) && !tensor.isNone();
-    saved.push_back(saves ? tensor.toTensor() : at::Tensor());
+    const bool saves = to_save >> input.position & 1;
+    saved.push_back(saves ? arguments[input.position].toTensor() : at::Tensor());
   }
   if (derivatives.saves_results) saved.insert(saved.end(), results.begin(), results.end());
   return Repeated::apply(at::TensorList(inputs), [&](AutogradContext& ctx) {
     ctx.set_materialize_grads(false);
-    ctx.saved_data.reserve(7);
+    ctx.saved_data.reserve(6);
     ctx.saved_data["name"] = derivatives.node_name;
     ctx.saved_data["call"] = derivatives.call_text;
     ctx.saved_data["sizes"] = derivatives.sizes;
     if (!derivatives.broadcast_gradient.isNone())
       ctx.saved_data["broadcast_gradient"] = derivatives.broadcast_gradient;
     ctx.saved_data["needed"] = std::move(needed);
-    ctx.saved_data["present"] = present;
     const bool saves = to_save || derivatives.saves_results;
     ctx.saved_data["saves"] = saves;
     if (saves) ctx.save_for_backward(std::move(saved));

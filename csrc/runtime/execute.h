@@ -5,7 +5,7 @@
 
 namespace redux::runtime {
 
-// The tensors that a program's steps refer to. An absent input is undefined.
+// The tensors that a program's steps refer to. The scratch memory is undefined if there is none.
 using Buffers = c10::SmallVector<at::Tensor, kMaxBuffers>;
 
 // Returns false as soon as a kernel refuses its input or fails to launch.

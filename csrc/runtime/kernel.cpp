@@ -44,9 +44,7 @@ Path choose_path(c10::DispatchKeySet keys, Arguments arguments) {
 // Appends the caller's tensors to `buffers`. Returns false if one reaches past its storage.
 bool gather_inputs(const Plan& plan, Arguments arguments, Buffers& buffers) {
   for (const Input& input : plan.inputs) {
-    const c10::IValue& argument = arguments[input.position];
-    const at::Tensor& tensor =
-        buffers.emplace_back(argument.isNone() ? at::Tensor() : argument.toTensor());
+    const at::Tensor& tensor = buffers.emplace_back(arguments[input.position].toTensor());
     if (input.span_bytes == 0) continue;
     const int64_t end = tensor.storage_offset() * tensor.element_size() + input.span_bytes;
     if (end > int64_t(tensor.storage().nbytes())) return false;
@@ -61,7 +59,6 @@ bool is_safe_to_write(const Plan& plan, const Buffers& buffers, bool elementwise
   if (out.is_inference() && !c10::InferenceMode::is_enabled()) return false;
   for (size_t index = 0; index + 1 < buffers.size(); ++index) {
     const at::Tensor& input = buffers[index];
-    if (!input.defined()) continue;
     const int64_t distance = reinterpret_cast<intptr_t>(out.const_data_ptr()) -
                              reinterpret_cast<intptr_t>(input.const_data_ptr());
     const bool is_apart =
@@ -131,8 +128,7 @@ class Kernel final : public c10::OperatorKernel {
       scratch = at::empty_strided({plan->scratch_bytes}, {1}, on_device.dtype(at::kByte));
     }
     if (!execute(plan->steps, buffers, stream)) return false;
-    if (path == Path::kWithAutograd)
-      results = with_backward(*plan, arguments, std::move(results));
+    if (path == Path::kWithAutograd) results = with_backward(*plan, arguments, std::move(results));
     return true;
   }
 

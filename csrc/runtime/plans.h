@@ -38,7 +38,7 @@ struct Step {
   std::vector<StepArgument> arguments;
 };
 
-// A tensor that the caller passes, which may be an `out`.
+// A tensor that the caller passes, which may be an `out`. An optional one that is absent has none.
 struct Input {
   int64_t position;    // Among the schema's arguments.
   int64_t span_bytes;  // How much of its storage the program uses, from its first element on.

@@ -21,8 +21,8 @@ struct Route {
   DispatchKey key;
   int layers, fast_path_layer;
   bool only_floats;
-  std::optional<c10::SafeKernelFunction>
-      original_kernel;  // None at BackendSelect, which calls skip.
+  // BackendSelect has none, since calls usually skip that key.
+  std::optional<c10::SafeKernelFunction> original_kernel;
   std::optional<OperatorHandle> shadow;
   std::optional<c10::SafeKernelFunction> python_kernel;  // The shadow's, at `key`.
   FastPath fast_path;

@@ -37,15 +37,14 @@ def test_every_operator_and_dtype(device, mode):
     with mode():
         for op, dtype in OPS_AND_DTYPES:
             x = sample(op, dtype, (3, 70000), 70000).to(device)
-            if "copy" not in redux.explain(op, x, dim=-1).kernel:
-                assert_same_bits(repeated(getattr(redux, op), x, dim=-1), oracle.expected(op, x, -1), op)
+            assert_same_bits(repeated(getattr(redux, op), x, dim=-1), oracle.expected(op, x, -1), op)
         for dtype in NUMBERS:
             left, right = (sample("sum", dtype, shape).to(device) for shape in ((5, 9), (9,)))
             assert_same_bits(repeated(redux.add, left, right), oracle.expected("add", left, right))
 
 
 def test_products_attention_and_scans(device):
-    """On a GPU the shortcut launches their Triton kernels, some in several steps with scratch memory."""
+    """On a GPU the C++ runtime launches their Triton kernels, some in several steps with scratch memory."""
     x, line = torch.randn(2, 2, 70, 32, device=device), torch.randn(50000, device=device)
     mask = torch.rand(70, 70, device=device) < 0.5
     for op, *args in [
@@ -229,6 +228,30 @@ def test_torchs_namesakes_stay_out_of_python_under_the_switch(device, mode):
                 sys.setprofile(None)
             assert len(entered) == 1
             assert_same_bits(found, expected)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode, redux.invariant])
+@pytest.mark.parametrize("rows", [0, 3])
+def test_a_repeated_call_with_a_copy_writes_only_its_own_out(device, mode, rows):
+    x, shared = torch.ones(rows, 5, dtype=torch.int8, device=device), torch.zeros(rows, device=device)
+    with mode():
+        repeated(redux.sum, x, 1, dtype=torch.float32, out=torch.empty_like(shared))
+    out = shared._lazy_clone()
+    version = out._version
+    with mode():
+        redux.sum(x, 1, dtype=torch.float32, out=out)
+    assert out.tolist() == [5] * rows and not shared.any() and out._version == version + 1
+
+
+def test_a_repeated_call_refuses_an_out_that_the_first_would(device):
+    line = torch.ones(16, device=device)
+    repeated(redux.add, line[:8], line[:8], out=line[8:])
+    with pytest.raises(RuntimeError, match="overlaps an input"):
+        redux.add(line[:8], line[:8], out=line[4:12])
+    with torch.inference_mode():
+        frozen = torch.ones(8, device=device)
+    with pytest.raises(RuntimeError, match="inference tensor"):
+        redux.add(line[:8], line[:8], out=frozen)
 
 
 def test_a_launch_is_forgotten_with_its_plan():

@@ -1,12 +1,15 @@
 import sys
 import threading
+from unittest import mock
 
 import pytest
 import torch
-from support import run_python, watching
+from support import replanning, run_python, watching
 
 import torch_reduce_ops as redux
 from torch_reduce_ops._backends import NAMES, backend, gpu
+from torch_reduce_ops._core.program import Program
+from torch_reduce_ops._runtime.rules import OPERATORS
 
 
 def chosen(device="cpu"):
@@ -113,6 +116,18 @@ def test_the_selector_passes_over_a_backend_that_fails_when_it_runs():
         redux.add(x, x)
     """
     )
+
+
+def test_a_backend_is_not_blamed_if_the_next_one_fails_too():
+    def fail(*tensors):
+        raise OSError("the disk is full")
+
+    broken = dict.fromkeys(("cpu", "reference"), lambda problem: Program.of_one_step("broken", fail))
+    x = torch.ones(3)
+    with replanning(), mock.patch.object(OPERATORS["add"], "kernels", broken):
+        with pytest.raises(OSError, match="the disk is full"):
+            redux.add(x, x)
+        assert redux.explain("add", x, x).backend == "cpu"
 
 
 def test_a_failure_costs_the_backend_no_other_call():

@@ -12,7 +12,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -31,7 +32,6 @@ Argument = str | Operand | float | None
 """What a step is given: a whole buffer by its name, a view of a buffer, a constant, or an absent tensor."""
 
 
-@runtime_checkable
 class KernelLaunch(Protocol):
     """The launch of a compiled kernel. It uses only the addresses of the tensors that it is called with."""
 
@@ -53,15 +53,18 @@ class TorchOp:
 
     overload: OpOverload
 
+    @cached_property
+    def _parameter_names(self) -> list[str]:
+        return [parameter.name for parameter in schema_of(self.overload).arguments]
+
     def __call__(self, *arguments: Any) -> None:
-        positional, keywords = [], {}
-        for parameter, argument in zip(schema_of(self.overload).arguments, arguments, strict=True):
-            value = argument.detach() if isinstance(argument, torch.Tensor) else argument
-            if parameter.kwarg_only:
-                keywords[parameter.name] = value
-            else:
-                positional.append(value)
-        self.overload(*positional, **keywords)
+        values = [value.detach() if isinstance(value, torch.Tensor) else value for value in arguments]
+        self.overload(**dict(zip(self._parameter_names, values, strict=True)))
+
+    def packed(self) -> tuple[str, str]:
+        """Returns the name and the overload by which C++ finds the operator."""
+        schema = schema_of(self.overload)
+        return schema.name, schema.overload_name
 
 
 class Step(NamedTuple):

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,7 +32,7 @@ from .._core.torch_private.lookup import KeySet
 from .rules import Operator, TensorInfo, as_returned, as_tuple
 from .run import run
 
-_OTHER_ARGUMENTS = 3  # Of `_Derivatives.forward`, before the inputs.
+_OTHER_ARGUMENTS = 4  # Of `_Derivatives.forward`, before the inputs.
 
 
 def _restore(ctx: Any, saved: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
@@ -75,24 +75,19 @@ def _inputs_needed_now(ctx: Any) -> list[str]:
     return [name for name, node in zip(names, nodes, strict=False) if backward_will_reach(node)]
 
 
-class _Forward(NamedTuple):
-    compute: Callable[[], Any]
-    # Whether to save all that forward mode may need. A checkpoint needs each run of a call to agree on it.
-    saves_all: bool
-
-
 class _Derivatives(SingleLevelFunction):
     """The autograd node of a call through Python. It saves tensors, and calls the operator's rules."""
 
     @staticmethod
-    def forward(ctx: Any, op: Operator[Any], call: Any, forward: _Forward, *inputs: Tensor) -> Any:
-        returned = forward.compute()
+    def forward(
+        ctx: Any, op: Operator[Any], call: Any, compute: Any, saves_all: bool, *inputs: Tensor
+    ) -> Any:
+        """`saves_all` saves all that forward mode may need. A checkpoint needs each run to agree on it."""
+        returned = compute()
         results = as_tuple(returned)
         ctx.set_materialize_grads(False)
         ctx.op, ctx.call, ctx.results = op, op.map_tensors(call, _info), list(map(_info, results))
-        ctx.saved_names = (
-            op.saved_inputs if forward.saves_all else op.saved_for(call, _inputs_requiring_grad(ctx))
-        )
+        ctx.saved_names = op.saved_inputs if saves_all else op.saved_for(call, _inputs_requiring_grad(ctx))
         saved = [getattr(call, name) for name in ctx.saved_names]
         if op.saves_results:
             saved += results
@@ -160,7 +155,7 @@ def kernel(op: Operator[Any]) -> Callable[..., Any]:
             compute = _in_the_current_modes(compute)
         saves_all = transforms_are_active() or (forward_mode_is_open() and any(map(has_tangent, tensors)))
         inputs = [getattr(call, name) for name in op.input_positions]
-        return function.apply_at_one_level(op, call, _Forward(compute, saves_all), *inputs)
+        return function.apply_at_one_level(op, call, compute, saves_all, *inputs)
 
     return differentiate
 

@@ -20,8 +20,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .._core.operand import Operand
-from .._core.program import SCRATCH, Argument, KernelLaunch, Step, TorchOp
-from .._core.torch_private.eager import schema_of
+from .._core.program import SCRATCH, Argument, Step, TorchOp
 from . import call_text
 from .rules import Operator
 
@@ -124,22 +123,17 @@ def _encode_step(step: Step, buffers: Sequence[str]) -> tuple[Any, ...] | None:
             return buffers.index(argument.buffer), argument.offset_bytes, _encode_layout(argument)
         return argument
 
-    action: tuple[Any, Any] | None = None
-    if isinstance(step.action, TorchOp):
-        schema = schema_of(step.action.overload)
-        action = schema.name, schema.overload_name
-    elif isinstance(step.action, KernelLaunch):
-        action = step.action.packed()
+    action = step.action.packed() if hasattr(step.action, "packed") else None
     return action and (*action, tuple(map(encode, step.arguments)))
 
 
 def _encode_inputs(op: Operator[Any], plan: Plan) -> tuple[tuple[int, int, int], ...]:
     """Returns the fields of an Input in csrc/runtime/plans.h, for each tensor that the caller passes."""
     inputs = []
-    for name, position in op.input_positions.items():
-        saved = op.saved_for(plan.call, [name]) if op.differentiable and name in plan.span_bytes else ()
+    for name in op.tensors(plan.call):
+        saved = op.saved_for(plan.call, [name]) if op.differentiable else ()
         saved_bits = sum(1 << op.input_positions[saved_name] for saved_name in saved)
-        inputs.append((position, plan.span_bytes.get(name, 0), saved_bits))
+        inputs.append((op.input_positions[name], plan.span_bytes[name], saved_bits))
     if plan.takes_out:
         inputs.append((len(op.argument_names), plan.span_bytes["out"], 0))
     return tuple(inputs)
@@ -150,7 +144,7 @@ def hand_over(op: Operator[Any], plan: Plan) -> list[object]:
 
     There are none if the library is missing, or if a step needs Python.
     """
-    library, buffers = load(), [*op.input_positions, *op.result_names, SCRATCH]
+    library, buffers = load(), [*op.tensors(plan.call), *op.result_names, SCRATCH]
     if isinstance(library, str) or plan.selector.device.type not in ("cpu", "cuda"):
         return []
     steps = tuple(_encode_step(step, buffers) for step in plan.program.steps)

@@ -73,8 +73,7 @@ def explain(
         kwargs["out"] = out
     with _Recorder() as recorded:
         FUNCTIONS.get(op, rules.overloads)(input, *args, **kwargs)
-    keywords = {name: value for name, value in recorded.kwargs.items() if name != "out"}
-    call = rules.bind(*recorded.args, **keywords)
+    call = rules.bind(*recorded.args, **recorded.kwargs)
     inputs = rules.tensors(call)
     tensors = list(inputs.values()) if out is None else [*inputs.values(), out]
     for tensor in tensors:

@@ -38,10 +38,10 @@ def check_writable(op: str, out: Tensor) -> None:
 
 def _check_storage(op: str, tensor: Tensor, span_bytes: int) -> None:
     """Raises if the storage has been shrunk under its tensor, which is how FSDP frees a parameter."""
-    held = tensor.untyped_storage().nbytes()
-    if span_bytes and tensor.storage_offset() * tensor.itemsize + span_bytes > held:
+    size = tensor.untyped_storage().nbytes()
+    if span_bytes and tensor.storage_offset() * tensor.itemsize + span_bytes > size:
         raise RuntimeError(
-            f"redux::{op}: a tensor of shape {list(tensor.shape)} reaches past its storage of {held} bytes"
+            f"redux::{op}: a tensor of shape {list(tensor.shape)} reaches past its storage of {size} bytes"
         )
 
 

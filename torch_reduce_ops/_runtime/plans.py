@@ -61,16 +61,16 @@ def make_plan(
 ) -> Plan:
     """Checks and plans a call. `arguments` are in the schema's order, with a `_layout` for each tensor."""
     call = op.bind(*arguments)
-    given = {name: Operand(*layout)._replace(buffer=name) for name, layout in op.tensors(call).items()}
-    call = call._replace(**given)
+    passed = {name: Operand(*layout)._replace(buffer=name) for name, layout in op.tensors(call).items()}
+    call = call._replace(**passed)
     results = op.results(call)
     if out_layout is not None:
-        out = given["out"] = Operand(*out_layout)
+        out = passed["out"] = Operand(*out_layout)
         _check_out_layout(op.name, out, results[0])
         results = [out]
     results = [result._replace(buffer=name) for name, result in zip(op.result_names, results, strict=True)]
 
-    operands = [*given.values(), *results]
+    operands = [*passed.values(), *results]
     device, elements = operands[-1].device, max(math.prod(operand.shape) for operand in operands)
     if device.type == "cuda" and elements > _MOST_ELEMENTS_ON_A_GPU:
         raise RuntimeError(f"a call on a GPU may cover at most 2^38 elements, but this one has {elements}")
@@ -80,7 +80,7 @@ def make_plan(
     op.plan(call, results, planner)
     if not selector.choices:
         selector.choose(None)  # No kernel will run, but the user's preference is checked as for any call.
-    span_bytes = {name: operand.span_bytes for name, operand in given.items()}
+    span_bytes = {name: operand.span_bytes for name, operand in passed.items()}
     return Plan(call, results, out_layout is not None, planner.finish(), selector, span_bytes)
 
 
@@ -103,14 +103,8 @@ def include_call(builder: ProgramBuilder, backend: str, name: str, *arguments: A
     The tensors are Operands of that program, and a list of ints is given as a tuple.
     """
 
-    def layout(operand: Operand) -> tuple[Any, ...]:
-        return (
-            tuple(operand.shape),
-            tuple(operand.strides),
-            operand.dtype,
-            operand.device,
-            operand.misalignment,
-        )
+    def layout(operand: Operand) -> Operand:
+        return operand._replace(buffer="", offset_bytes=0)
 
     op = OPERATORS[name]
     key = [layout(argument) if isinstance(argument, Operand) else argument for argument in arguments]

@@ -161,18 +161,19 @@ def _backward(
 ) -> list[Tensor | None]:
     """The kernel of `redux::_backward`, through which csrc/runtime/backward.cpp calls `Operator.backward`.
 
-    `needed` has a flag for each input. `saved` is empty, or has a slot for each input and then any results.
-    Returns a gradient or None for each input that is present.
+    `needed` has a flag for each input that is present. `saved` is empty, or has a slot for each of those
+    inputs and then any results. Returns a gradient or None for each of them.
     """
     name, *values = call_text.read(text, sizes=sizes)
     op = OPERATORS[name]
     call, results = op.bind(*values[: len(op.argument_names)]), values[len(op.argument_names) :]
-    saved_inputs = zip(op.input_positions, saved, strict=False)
+    inputs = list(op.tensors(call))
+    saved_inputs = zip(inputs, saved, strict=False)
     call = call._replace(**{name: tensor for name, tensor in saved_inputs if tensor is not None})
     if op.saves_results:
-        results = list(saved[len(op.input_positions) :])
-    by_name = autograd.gradients(op, call, results, grads, list(compress(op.input_positions, needed)))
-    return [by_name.get(name) for name in op.tensors(call)]
+        results = list(saved[len(inputs) :])
+    by_name = autograd.gradients(op, call, results, grads, list(compress(inputs, needed)))
+    return [by_name.get(name) for name in inputs]
 
 
 _LIBRARY.define(

@@ -180,7 +180,7 @@ class Operator(Generic[CallT]):
         return [*args, *[kwargs.get(name, default) for name, default in self._defaults[len(args) :]]]
 
     def bind(self, *args: Any, **kwargs: Any) -> CallT:
-        """Makes a call from arguments as torch passes them."""
+        """Makes a call from arguments as torch passes them. It leaves out any `out`."""
         arguments = self.complete_arguments(args, kwargs)
         return self.call_type(**dict(zip(self.argument_names, arguments, strict=True)))
 

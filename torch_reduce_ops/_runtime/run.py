@@ -14,7 +14,7 @@ from .._core.operand import Operand
 from . import cpp_runtime
 from .execute import execute, run_steps
 from .memory import check_memory
-from .plans import find_plan, make_plan
+from .plans import Plan, find_plan, make_plan
 from .rules import Operator, as_returned
 
 
@@ -27,7 +27,25 @@ def allocate(result: Operand) -> Tensor:
     return torch.empty_strided(result.shape, result.strides, dtype=result.dtype, device=result.device)
 
 
-def _run(op: Operator[Any], arguments: Sequence[Any], out: Tensor | None) -> Any:
+def _retry(plan: Plan, error: Exception, arguments: Sequence[Any], out: Tensor | None) -> Any:
+    """Runs a call again without the backend that has failed, which then gets no more such calls."""
+    op, failed = plan.selector.op, plan.selector.replaceable_choices()[0].backend
+    reason = f"failed in this process ({type(error).__name__}: {error})"
+    try:
+        plan.selector.set_failure(reason)
+        make_plan.cache_clear()
+        returned = run(op, *arguments, out=out)
+    except BaseException:  # The next backend failed too, so the fault was not with the first.
+        plan.selector.set_failure(None)
+        make_plan.cache_clear()
+        raise
+    _warn_once(f"the {failed} backend {reason}; the next backend takes such calls of {op.name}")
+    return returned
+
+
+def run(op: Operator[Any], *args: Any, out: Tensor | None = None, **kwargs: Any) -> Any:
+    """Takes the arguments as torch's dispatcher passes them, and returns what the schema says."""
+    arguments = op.complete_arguments(args, kwargs)
     plan = find_plan(op, arguments, out)
     buffers = {name: arguments[position] for name, position in op.input_positions.items()}
     check_memory(op, plan, buffers, out)
@@ -44,24 +62,9 @@ def _run(op: Operator[Any], arguments: Sequence[Any], out: Tensor | None) -> Any
         # A backend that compiles on first use may turn out not to work only now, before it has written.
         if not plan.selector.replaceable_choices():
             raise
-        reason = f"failed in this process ({type(error).__name__}: {error})"
-        try:
-            with plan.selector.passing_over_choices(reason):
-                make_plan.cache_clear()
-                returned = _run(op, arguments, out)
-        except BaseException:
-            make_plan.cache_clear()
-            raise
-        failed = plan.selector.replaceable_choices()[0].backend
-        _warn_once(f"the {failed} backend {reason}; the next backend takes such calls of {op.name}")
-        return returned
+        return _retry(plan, error, arguments, out)
     if not plan.cpp_handles:
         if warning := plan.selector.slow_backend_warning():
             _warn_once(warning)
         plan.cpp_handles.append(cpp_runtime.hand_over(op, plan))
     return as_returned(results) if out is None else None
-
-
-def run(op: Operator[Any], *args: Any, out: Tensor | None = None, **kwargs: Any) -> Any:
-    """Takes the arguments as torch's dispatcher passes them, and returns what the schema says."""
-    return _run(op, op.complete_arguments(args, kwargs), out)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +12,7 @@ from .._core.program import Program
 from .preference import parse_preference
 from .rules import DEFAULT_RANKING, Operator
 
-_failures: dict[tuple[str, str, str], str] = {}
+_failures: dict[tuple[str, str, str], str | None] = {}
 """Why a backend failed on a problem that it had accepted, by the backend, the operator and the problem."""
 
 
@@ -84,18 +83,10 @@ class Selector:
             choice for choice in self.choices if choice.backend != "reference" and choice.problem is not None
         ]
 
-    @contextmanager
-    def passing_over_choices(self, reason: str) -> Iterator[None]:
-        """Rules out the replaceable choices from now on, unless the block raises."""
-        keys = [self._failure_key(*choice) for choice in self.replaceable_choices()]
-        _failures.update(dict.fromkeys(keys, reason))
-        try:
-            yield
-        except BaseException:
-            # The next backend failed too, so the fault was not with the first.
-            for key in keys:
-                _failures.pop(key, None)
-            raise
+    def set_failure(self, reason: str | None) -> None:
+        """Rules out the replaceable choices from now on, for this reason. None allows them again."""
+        for choice in self.replaceable_choices():
+            _failures[self._failure_key(*choice)] = reason
 
     def _candidates(self, problem: Any) -> Sequence[str]:
         if self.preferred:

@@ -23,9 +23,7 @@ def write_a_copy(op: Operator[Any], mode: Any, _: Any, types: Sequence[type], ar
     """
     out = kwargs["out"]
     with mode:
-        result = op.overloads.default(
-            *args, **{name: value for name, value in kwargs.items() if name != "out"}
-        )
+        result = op(op.bind(*args, **kwargs))
         check_out(op.name, Operand.of(out), Operand.of(result))
         out.copy_(result)
 

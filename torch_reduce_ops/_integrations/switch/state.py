@@ -122,9 +122,8 @@ def _apply() -> None:
     """Puts in effect what the requests ask for. If it is interrupted, calling it again finishes the job."""
     requests = list(_requests.values())
     layers = [layer for layer in Layer if any(layer in request.layers for request in requests)]
-    if (
-        layers
-    ):  # This comes first, since code that is compiled already is tied to the state before the change.
+    # This comes first, since code that is compiled already is tied to the state before the change.
+    if layers:
         _hook_into_the_compiler()
     for layer in layers:
         _register(layer)

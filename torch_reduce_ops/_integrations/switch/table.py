@@ -23,9 +23,7 @@ class Status(Enum):
     INVARIANT = auto()  # Every call is safe.
     COVERED = auto()  # The calls that its cover accepts are safe.
     COVERED_WHEN_TRACED = auto()  # The same. In eager code it only calls an operator that is covered.
-    BYPASSED = (
-        auto()
-    )  # torch reaches it only from an operator that a cover replaces. A direct call is unsafe.
+    BYPASSED = auto()  # A direct call is unsafe, but torch reaches it only from a covered operator.
     UNSUPPORTED = auto()
 
 

@@ -53,9 +53,7 @@ _DIFFER_WHEN_COMPILED = f"""
     log_sigmoid_backward log_sigmoid_forward sin tan tanh
 """
 
-LOOP_STEP = (
-    64  # The elements in one step of a vector loop, at most: two vectors of AVX-512, in 16-bit floats.
-)
+LOOP_STEP = 64  # The most elements in one step of a vector loop: two vectors of AVX-512, in 16-bit floats.
 _GRAIN_SIZE = 32768  # torch gives a thread no fewer elements.
 
 
