@@ -13,7 +13,7 @@ from support import assert_same_bits, calls_in_python, replanning
 
 import torch_reduce_ops as redux
 
-# The shortcut notes each shape that it has met, so no two tests may share one.
+# The C++ runtime notes each shape that it has met, so no two tests may share one.
 LENGTHS = itertools.count(9001)
 
 
