@@ -4,6 +4,7 @@ import itertools
 import re
 import sys
 import time
+from unittest import mock
 
 import torch
 from layouts import LAYOUTS
@@ -14,9 +15,9 @@ from torch_reduce_ops._backends.triton import launch
 from torch_reduce_ops._backends.triton.disk_cache import despite_the_cache
 from torch_reduce_ops._operators.add import triton as additions
 from torch_reduce_ops._operators.reduce import triton as reductions
+from torch_reduce_ops._operators.rows import subtrees
 from torch_reduce_ops._operators.rows import triton as row_operators
 from torch_reduce_ops._operators.rows.problem import NORMS, SOFTMAXES, Formula
-from torch_reduce_ops._operators.rows.subtrees import chunks_of
 
 
 def reduction_launches(op, input, dim):
@@ -90,6 +91,15 @@ def main():
     compile_other_rows()
 
 
+def row_launches(problem):
+    """Returns the launches of the row kernels, without those of the sums that may follow them."""
+    with (
+        mock.patch.object(row_operators, "target_of", lambda _: H100),
+        mock.patch.object(subtrees, "include_call"),
+    ):
+        return [step.action for step in row_operators.plan(problem).steps]
+
+
 def compile_row_operators():
     for formula, backward in itertools.product(sorted(set(Formula) - {Formula.GROUP_NORM}), [False, True]):
         length = 20000 if (formula + backward) % 3 == 0 else 1024
@@ -102,10 +112,8 @@ def compile_row_operators():
             problem = problem_of("_row_backward", x, *grads, weight, target, *options)
         else:
             rest = [(length,), weight] if formula in NORMS else [1 if formula in SOFTMAXES else (1,)]
-            problem = problem_of(formula.name.lower(), x, *(rest if target is None else [target]))
-        ptx = built_ptx(row_operators.plan_launch(problem, 90)[0])
-        if problem.rows.parameter_grads:
-            built_ptx(row_operators.plan_fold(torch.float32, *chunks_of(problem.rows), 90))
+            problem = problem_of(formula.name.lower(), x, *(rest if target is None else [target, 0, "none"]))
+        ptx = built_ptx(*row_launches(problem))
         assert "ld.global.v4.b32" in ptx and not re.search(r"\.ftz|\.approx|div\.full", ptx), formula
         assert ("__assertfail" in ptx) == (target is not None)
         # Only exp has fused multiply-adds.
@@ -113,7 +121,7 @@ def compile_row_operators():
 
 
 def compile_other_rows():
-    """Group norm, float64, misaligned rows, and variances of a few long rows."""
+    """Group norm, float64, misaligned rows, variances of a few long rows, and the fold of a norm's sums."""
     x, weight, long = torch.empty(2, 4, 3, 64), torch.empty(12), torch.empty(2, 1 << 20)
     options = "GROUP_NORM", (2, 3), x.dtype, 1e-5, 0, x.dtype, True
     backward = problem_of("_row_backward", x, x, None, weight, None, *options)
@@ -123,10 +131,12 @@ def compile_other_rows():
         problem_of("var", long[:, :2047].bfloat16(), (1,)),
         problem_of("layer_norm", long[:, :2047], (2047,)),
     ]
-    launches = [row_operators.plan_launch(each, 90)[0] for each in problems]
-    launches.append(row_operators.plan_channel_sums(backward, 90))
-    long_variances = row_operators.plan_long_variances(problem_of("std", long, (1,)), 90)
-    launches += [step.action for step in long_variances.steps]
+    problems.append(problem_of("std", long, (1,)))
+    launches = [each for problem in problems for each in row_launches(problem)]
+    tall = torch.empty(1, 1024).expand(1 << 16, -1)
+    options = "RMS_NORM", (1,), x.dtype, 1e-5, 0, x.dtype, True
+    _, fold = row_launches(problem_of("_row_backward", tall, tall, None, None, None, *options))
+    launches.append(fold)
     for each in launches:
         assert not re.search(r"\.ftz|\.approx|div\.full", built_ptx(each)), each.variant
 

@@ -41,9 +41,16 @@ class TritonBuilder(ProgramBuilder):
         self.gpu = gpu
 
     def launch(
-        self, kernel: Any, programs: int, warps: int, stages: int = 3, asserts: bool = False, **arguments: Any
+        self,
+        kernel: Any,
+        programs: int,
+        warps: int,
+        stages: int = 3,
+        asserts: bool = False,
+        most_registers: int | None = None,
+        **arguments: Any,
     ) -> None:
-        """Adds a launch of `programs` blocks. `warps`, `stages` and `asserts` are those of a Variant.
+        """Adds a launch of `programs` blocks. The next four parameters are those of a Variant.
 
         `arguments` are named as the kernel's parameters are, and those that it lacks are ignored. A name in
         capitals is a compile-time constant. A named tuple `<tensor>_strides` stands for one parameter
@@ -62,6 +69,6 @@ class TritonBuilder(ProgramBuilder):
                 integers.append(arguments[name])
         forms = tuple(argument.form for argument in tensors)
         layouts = [argument.layout for argument in tensors if argument.layout]
-        variant = Variant(kernel, forms, tuple(constants), warps, asserts, stages=stages)
+        variant = Variant(kernel, forms, tuple(constants), warps, asserts, most_registers, stages)
         launch = Launch(variant, programs, integers, self.gpu.architecture, layouts)
         self.add_step(launch, *[argument.tensor for argument in tensors])

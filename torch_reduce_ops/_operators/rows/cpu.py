@@ -9,7 +9,7 @@ from torch_reduce_ops._core.dtypes import dtype_name, widened
 from torch_reduce_ops._core.program import Program, ProgramBuilder
 
 from .problem import BUFFERS, NORMS, VARIANCES, Formula, RowsProblem, kernel_arguments
-from .subtrees import sample_grads, sum_into_parameter_grads
+from .subtrees import reserve_subtrees, sum_subtrees
 
 _BLOCK_ELEMENTS = 32  # The general kernel takes so many of a row at a time, so a shorter row wastes lanes.
 
@@ -25,7 +25,7 @@ def plan(problem: RowsProblem) -> Program:
 
     # The kernel sums the parameters' gradients of any other norm itself, but a group norm's only by sample.
     builder = ProgramBuilder(problem.device)
-    by_sample = sample_grads(builder, rows)
+    by_sample = reserve_subtrees(builder, rows)
     builder.add_step(launch, *kernel_arguments(parameter_grads=by_sample))
-    sum_into_parameter_grads(builder, "cpu", by_sample)
+    sum_subtrees(builder, "cpu", by_sample)
     return builder.build("fused")

@@ -115,21 +115,13 @@ def _lay_out(
     """
     input = tensors["input"]
     kept_dims = [dim for dim in range(len(input.shape)) if dim not in dims]
-    kernel_dtypes = {
-        "input": rows.element,
-        "grad": rows.element,
-        "row_grad": widened(rows.element),
-        "weight": rows.weight,
-        "bias": rows.bias,
-        "target": torch.int64,
-    }
-    copies = {}
+    kernel_dtypes, copies = rows.dtypes, {}
     strides = {"input": 0, "grad": 0}  # Only these two may have gaps between their rows, or be misaligned.
     aligned = rows.length * min(rows.element.itemsize, rows.result.itemsize) % VECTOR_BYTES == 0
     for name, operand in tensors.items():
         if rows.inner == 1 and (name in strides or (name == "out" and rows.writes_rows)):
             operand = operand.permute([*kept_dims, *dims])
-        dtype = kernel_dtypes.get(name, operand.dtype)
+        dtype = kernel_dtypes[name]
         in_place = operand.dtype == dtype
         if name not in strides:
             in_place = in_place and _is_contiguous(operand) and not operand.misalignment

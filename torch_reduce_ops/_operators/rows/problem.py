@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from torch_reduce_ops._core.dtypes import widened
 from torch_reduce_ops._core.operand import Operand
 
 
@@ -90,6 +91,13 @@ class Rows(NamedTuple):
     # For a group norm: row i is group `i % groups`, and consists of `channels` equal runs of elements.
     groups: int = 1
     channels: int = 1
+
+    @property
+    def dtypes(self) -> dict[str, torch.dtype]:
+        """The dtype in which a kernel takes each of BUFFERS."""
+        wide = widened(self.element)
+        dtypes = self.element, self.element, wide, self.weight, self.bias, torch.int64, self.result, wide
+        return dict(zip(BUFFERS, dtypes, strict=True))
 
     @property
     def reads_grad(self) -> bool:

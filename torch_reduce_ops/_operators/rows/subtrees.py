@@ -9,53 +9,41 @@ from __future__ import annotations
 from torch_reduce_ops._core.dtypes import widened
 from torch_reduce_ops._core.geometry import ceil_div
 from torch_reduce_ops._core.operand import Operand
-from torch_reduce_ops._core.program import KernelLaunch, Program, ProgramBuilder
+from torch_reduce_ops._core.program import ProgramBuilder
 from torch_reduce_ops._core.recipe import CHUNK
 from torch_reduce_ops._runtime.plans import include_call
 
-from .problem import Rows, RowsProblem, kernel_arguments
+from .problem import Formula, Rows
 
 
-def chunks_of(rows: Rows) -> tuple[int, int]:
-    """Returns the shape of the chunks' totals: a row for each chunk of rows, and a column for each sum."""
-    return ceil_div(rows.count, CHUNK), rows.parameter_grads * rows.length
+def reserve_subtrees(builder: ProgramBuilder, rows: Rows, group: int = 1) -> Operand:
+    """Returns a temporary for a kernel's partial sums, as (group, parameter and column).
 
-
-def sum_into_parameter_grads(builder: ProgramBuilder, backend: str, partials: Operand) -> None:
-    """Adds steps that sum `partials` over dim 0, into the buffer `parameter_grads`."""
-    totals = Operand.contiguous(partials.shape[1:], partials.dtype, partials.device)
-    include_call(builder, backend, "sum", partials, (0,), out=totals._replace(buffer="parameter_grads"))
-
-
-def plan_in_groups(
-    backend: str, problem: RowsProblem, name: str, kernel: KernelLaunch, group: int, fold: KernelLaunch
-) -> Program:
-    """Returns the backward of a norm whose `kernel` writes a subtree for each `group` rows.
-
-    The subtrees of each chunk are summed as a tree. `fold` then adds the chunks' totals from top to bottom.
+    A group norm has one sum for each sample instead, in which a channel takes the place of a column.
     """
-    rows, builder = problem.rows, ProgramBuilder(problem.device)
-    (chunks, width), groups = chunks_of(rows), ceil_div(rows.count, group)
-    subtrees = builder.temporary([groups, width], widened(rows.element))
-    builder.add_step(kernel, *kernel_arguments(parameter_grads=subtrees))
-    if chunks == 1 or group == 1:  # A plain sum then has the same order.
-        sum_into_parameter_grads(builder, backend, subtrees)
+    if rows.formula is Formula.GROUP_NORM:
+        count, columns = rows.count // rows.groups, rows.groups * rows.channels
     else:
-        groups_per_chunk = CHUNK // group
-        full_chunks, groups_left = divmod(groups, groups_per_chunk)
-        totals = builder.temporary([chunks, width], subtrees.dtype)
-        by_chunk = subtrees.view(full_chunks, groups_per_chunk, width)
-        include_call(builder, backend, "sum", by_chunk, (1,), out=totals.narrow(0, 0, full_chunks))
-        if groups_left:
-            last_chunk = subtrees.narrow(0, groups - groups_left, groups_left)
-            include_call(
-                builder, backend, "sum", last_chunk, (0,), True, out=totals.narrow(0, full_chunks, 1)
-            )
-        builder.add_step(fold, totals, "parameter_grads")
-    return builder.build(f"{name}, in groups of {group}")
+        count, columns = ceil_div(rows.count, group), rows.length
+    return builder.temporary([count, rows.parameter_grads * columns], widened(rows.element))
 
 
-def sample_grads(builder: ProgramBuilder, rows: Rows) -> Operand:
-    """Returns a temporary for a group norm's parameter gradients, as (sample, parameter, channel)."""
-    shape = rows.count // rows.groups, rows.parameter_grads, rows.groups * rows.channels
-    return builder.temporary(shape, widened(rows.element))
+def sum_subtrees(builder: ProgramBuilder, backend: str, subtrees: Operand, group: int = 1) -> Operand | None:
+    """Adds steps that sum the subtrees of each chunk of rows, and returns those totals as (chunk, column).
+
+    The backend's fold must then add them from top to bottom, into `parameter_grads`. Where a plain sum has
+    the same order, these steps write that buffer themselves, and None is returned.
+    """
+    (groups, width), groups_per_chunk = subtrees.shape, CHUNK // group
+    if groups <= groups_per_chunk or group == 1:
+        out = Operand((width,), (1,), subtrees.dtype, subtrees.device, buffer="parameter_grads")
+        include_call(builder, backend, "sum", subtrees, (0,), out=out)
+        return None
+    full_chunks, groups_left = divmod(groups, groups_per_chunk)
+    totals = builder.temporary([ceil_div(groups, groups_per_chunk), width], subtrees.dtype)
+    by_chunk = subtrees.view(full_chunks, groups_per_chunk, width)
+    include_call(builder, backend, "sum", by_chunk, (1,), out=totals.narrow(0, 0, full_chunks))
+    if groups_left:
+        last_chunk = subtrees.narrow(0, groups - groups_left, groups_left)
+        include_call(builder, backend, "sum", last_chunk, (0,), True, out=totals.narrow(0, full_chunks, 1))
+    return totals

@@ -12,11 +12,11 @@ from torch_reduce_ops._backends.cuda.launch import LaunchConfig, launch_config
 from torch_reduce_ops._backends.gpu import DeviceInfo
 from torch_reduce_ops._backends.native import mirrors
 from torch_reduce_ops._core.geometry import ceil_div
-from torch_reduce_ops._core.program import Program
+from torch_reduce_ops._core.program import Program, ProgramBuilder
 
 from ..composed import plan_composed
-from ..problem import BUFFERS, NORMS, Rows, RowsProblem
-from ..subtrees import chunks_of, plan_in_groups
+from ..problem import BUFFERS, NORMS, Rows, RowsProblem, kernel_arguments
+from ..subtrees import reserve_subtrees, sum_subtrees
 from ..total_loss import plan_total_loss
 from . import tuning
 from .columns import plan_columns
@@ -73,7 +73,12 @@ def plan(problem: RowsProblem) -> Program:
     kernel = cuda_launch(launch.launcher, launch.params, device)
     if not rows.parameter_grads:
         return Program.of_one_step(launch.name, kernel, *BUFFERS)
-    chunks, width = chunks_of(rows)
-    config = launch_config(gpu, ceil_div(width, tuning.SMALL_BLOCK_THREADS), (tuning.SMALL_BLOCK_THREADS,))
-    fold = cuda_launch("fold_rows", FoldRowsParams(config, chunks, width), device)
-    return plan_in_groups("cuda", problem, launch.name, kernel, launch.group, fold)
+
+    builder = ProgramBuilder(device)
+    subtrees = reserve_subtrees(builder, rows, launch.group)
+    builder.add_step(kernel, *kernel_arguments(parameter_grads=subtrees))
+    if totals := sum_subtrees(builder, "cuda", subtrees, launch.group):
+        (chunks, width), threads = totals.shape, tuning.SMALL_BLOCK_THREADS
+        fold = FoldRowsParams(launch_config(gpu, ceil_div(width, threads), (threads,)), chunks, width)
+        builder.add_step(cuda_launch("fold_rows", fold, device), totals, "parameter_grads")
+    return builder.build(f"{launch.name}, in groups of {launch.group}")

@@ -6,21 +6,22 @@ loss, and the variances of a few very long rows.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from torch_reduce_ops._backends.gpu import WARP, has_pdl
-from torch_reduce_ops._backends.triton import architecture_of
-from torch_reduce_ops._backends.triton.launch import Launch, Pointer, Variant, double_bits
+from torch_reduce_ops._backends.triton import target_of
+from torch_reduce_ops._backends.triton.builder import TritonBuilder, pointer
+from torch_reduce_ops._backends.triton.launch import double_bits
 from torch_reduce_ops._core.dtypes import widened
 from torch_reduce_ops._core.geometry import VECTOR_BYTES, ceil_div, next_power_of_two
-from torch_reduce_ops._core.program import Program, ProgramBuilder
+from torch_reduce_ops._core.operand import Operand
+from torch_reduce_ops._core.program import Program
 from torch_reduce_ops._core.recipe import CHUNK
 
-from ..problem import BUFFERS, Formula, Rows, RowsProblem, kernel_arguments
-from ..subtrees import chunks_of, plan_in_groups, sample_grads, sum_into_parameter_grads
+from ..problem import Formula, Rows, RowsProblem
+from ..subtrees import reserve_subtrees, sum_subtrees
 from ..total_loss import plan_total_loss
 from . import norms, passes, tuning, variances
 from .kernel import row_kernel
@@ -54,7 +55,7 @@ def _choose_group(rows: Rows, tile: _Tile) -> int:
 
     The GPU runs the groups in waves. The best size moves the fewest bytes, one wave after another.
     """
-    if not rows.parameter_grads or rows.length > tile.width or rows.formula is Formula.GROUP_NORM:
+    if rows.length > tile.width:
         return 1
     programs = max(1, tuning.RESIDENT_THREADS // rows.parameter_grads // (tile.warps * WARP))
     # For each column, a row moves three elements. A float32 partial sum is written, and read again.
@@ -83,124 +84,110 @@ def _flags(problem: RowsProblem, streamed: bool) -> int:
     return sum(flag.value for flag, is_set in flags if is_set)
 
 
-def _pointers(dtypes: Sequence[torch.dtype], aligned: bool) -> tuple[Pointer, ...]:
-    return tuple(Pointer(dtype, VECTOR_BYTES if aligned else dtype.itemsize) for dtype in dtypes)
+def _arguments(builder: TritonBuilder, problem: RowsProblem, tile: _Tile, **temporaries: Operand) -> Any:
+    """Returns the arguments of `builder.launch` that the kernels share, with `temporaries` as pointers."""
+    rows, alignment = problem.rows, VECTOR_BYTES if problem.aligned else None
+    return {
+        **rows._asdict(),
+        **{name: pointer(name, dtype, alignment) for name, dtype in rows.dtypes.items()},
+        **{name: pointer(tensor, tensor.dtype, alignment) for name, tensor in temporaries.items()},
+        "warps": tile.warps,
+        "FORMULA": rows.formula.name,
+        "BACKWARD": rows.backward,
+        "FLAGS": _flags(problem, streamed=rows.length > tile.width),
+        "HEIGHT": tile.height,
+        "WIDTH": tile.width,
+        "VECTOR": VECTOR_BYTES // rows.element.itemsize if problem.aligned else 1,
+        "PDL": has_pdl(builder.gpu.architecture),
+    }
 
 
-def _elements_per_load(rows: Rows, aligned: bool) -> int:
-    return VECTOR_BYTES // rows.element.itemsize if aligned else 1
-
-
-def plan_launch(problem: RowsProblem, architecture: int) -> tuple[Launch, int]:
-    """Returns the launch of `row_kernel`, and the rows in each of its groups."""
-    rows, wide = problem.rows, widened(problem.rows.element)
-    tile = _choose_tile(rows, rows.length)
-    dtypes = rows.element, rows.element, wide, rows.weight, rows.bias, torch.int64, rows.result, wide
-    constants = (
-        ("FORMULA", rows.formula.name),
-        ("BACKWARD", rows.backward),
-        ("FLAGS", _flags(problem, streamed=rows.length > tile.width)),
-        ("HEIGHT", tile.height),
-        ("WIDTH", tile.width),
-        ("VECTOR", _elements_per_load(rows, problem.aligned)),
-        ("PDL", has_pdl(architecture)),
+def _add_row_kernel(
+    builder: TritonBuilder, problem: RowsProblem, tile: _Tile, group: int = 1, **temporaries: Operand
+) -> None:
+    rows = problem.rows
+    available = min(_MULTIPROCESSOR_REGISTERS // (tile.warps * WARP), _MAX_THREAD_REGISTERS)
+    builder.launch(
+        row_kernel,
+        ceil_div(rows.count, tile.height * group),
+        asserts=rows.formula is Formula.CROSS_ENTROPY,
+        most_registers=min(tuning.REGISTERS_PER_PARAMETER * rows.parameter_grads, available) or None,
+        eps_or_divisor_bits=double_bits(rows.eps_or_divisor),
+        group_rows=group,
+        **_arguments(builder, problem, tile, **temporaries),
     )
-    registers = None
-    if rows.parameter_grads:
-        available = min(_MULTIPROCESSOR_REGISTERS // (tile.warps * WARP), _MAX_THREAD_REGISTERS)
-        registers = min(tuning.REGISTERS_PER_PARAMETER * rows.parameter_grads, available)
-    asserts = rows.formula is Formula.CROSS_ENTROPY
-    variant = Variant(
-        row_kernel, _pointers(dtypes, problem.aligned), constants, tile.warps, asserts, registers
+
+
+def _add_fold(
+    builder: TritonBuilder, kernel: Any, programs: int, partials: Operand, sums: Operand | str, **options: Any
+) -> None:
+    """Adds a kernel whose programs are single warps, and which adds `partials` from top to bottom."""
+    (chunks, width), pdl = partials.shape, has_pdl(builder.gpu.architecture)
+    pointers: Any = {"partials": pointer(partials, partials.dtype), "sums": pointer(sums, partials.dtype)}
+    builder.launch(
+        kernel, programs, 1, chunks=chunks, width=width, LANES=WARP, PDL=pdl, **pointers, **options
     )
-    group = _choose_group(rows, tile)
-    sizes = rows.count, rows.length, rows.input_stride, rows.grad_stride
-    options = double_bits(rows.eps_or_divisor), rows.ignore_index, group, rows.groups, rows.channels
-    return Launch(variant, ceil_div(rows.count, tile.height * group), sizes + options, architecture), group
 
 
-def plan_fold(dtype: torch.dtype, chunks: int, width: int, architecture: int) -> Launch:
-    """Returns the launch that adds the chunks' totals of a norm's parameter gradients."""
-    constants = ("WIDTH", WARP), ("LOADS", tuning.PARAMETER_FOLD_LOADS), ("PDL", has_pdl(architecture))
-    variant = Variant(norms.fold_kernel, _pointers([dtype, dtype], aligned=False), constants, warps=1)
-    return Launch(variant, ceil_div(width, WARP), (chunks, width), architecture)
+def _add_group_norm_backward(builder: TritonBuilder, problem: RowsProblem, tile: _Tile) -> None:
+    """`row_kernel` leaves each row's three statistics to a kernel that sums each channel of each sample."""
+    rows = problem.rows
+    statistics = builder.temporary([rows.count, 3], widened(rows.element))
+    by_sample = reserve_subtrees(builder, rows)
+    _add_row_kernel(builder, problem, tile, parameter_grads=statistics)
 
-
-def plan_channel_sums(problem: RowsProblem, architecture: int) -> Launch:
-    """Returns the launch that sums a group norm's parameter gradients over each channel of each sample."""
-    rows, wide = problem.rows, widened(problem.rows.element)
+    # The second kernel takes each channel as the row of a layer norm with no weight.
     count, length = rows.count * rows.channels, rows.length // rows.channels
     aligned = problem.aligned and length * rows.element.itemsize % VECTOR_BYTES == 0
-    tile = _choose_tile(rows, length)
-    # The kernel takes each channel as the row of a layer norm with no weight.
-    as_layer_norm = rows._replace(formula=Formula.LAYER_NORM)
+    as_layer_norm = rows._replace(formula=Formula.LAYER_NORM, count=count, length=length)
     channels = problem._replace(rows=as_layer_norm, aligned=aligned, has_weight=False)
-    constants = (
-        ("FLAGS", _flags(channels, streamed=length > tile.width)),
-        ("HEIGHT", tile.height),
-        ("WIDTH", tile.width),
-        ("VECTOR", _elements_per_load(rows, aligned)),
-        ("PDL", has_pdl(architecture)),
-    )
-    pointers = _pointers([rows.element, rows.element, wide, wide], aligned)
-    integers = count, length, rows.input_stride, rows.grad_stride, rows.groups, rows.channels
-    variant = Variant(norms.channel_kernel, pointers, constants, tile.warps)
-    return Launch(variant, ceil_div(count, tile.height), integers, architecture)
+    tile = _choose_tile(rows, length)
+    arguments = _arguments(builder, channels, tile, all_statistics=statistics, by_sample=by_sample)
+    builder.launch(norms.channel_kernel, ceil_div(count, tile.height), **arguments)
+    sum_subtrees(builder, "triton", by_sample)
 
 
-def plan_long_variances(problem: RowsProblem, architecture: int) -> Program:
+def _add_long_variances(builder: TritonBuilder, problem: RowsProblem) -> None:
     """Gives each chunk of a row to a Triton program. The row is read for its mean, then for its squares."""
-    rows, wide, builder = problem.rows, widened(problem.rows.element), ProgramBuilder(problem.device)
+    rows, wide, tile = problem.rows, widened(problem.rows.element), _choose_tile(problem.rows, CHUNK)
     chunks, width = ceil_div(rows.length, CHUNK), rows.count * variances.SCALES.value
     partials = builder.temporary([chunks, width], wide)
-    sums, sums_of_squares = builder.temporary([width], wide), builder.temporary([width], wide)
-    pointers = _pointers([rows.element, wide, rows.result, wide, wide, wide], problem.aligned)
+    sums, squares = builder.temporary([width], wide), builder.temporary([width], wide)
+    arguments = _arguments(builder, problem, tile, partials=partials, sums=sums, sums_of_squares=squares)
+    # Nothing is streamed, since a program reads only one tile.
+    arguments.update(FLAGS=_flags(problem, streamed=False), divisor_bits=double_bits(rows.eps_or_divisor))
 
-    def add_stage(stage: int, programs_per_row: int) -> None:
-        constants = (
-            ("STAGE", stage),
-            ("FORMULA", rows.formula.name),
-            ("BACKWARD", rows.backward),
-            ("FLAGS", _flags(problem, streamed=False)),
-            ("VECTOR", _elements_per_load(rows, problem.aligned)),
-            ("PDL", has_pdl(architecture)),
-        )
-        variant = Variant(variances.chunk_kernel, pointers, constants, _choose_tile(rows, CHUNK).warps)
-        integers = rows.count, rows.length, rows.input_stride, double_bits(rows.eps_or_divisor)
-        launch = Launch(variant, rows.count * programs_per_row, integers, architecture)
-        builder.add_step(launch, "input", "row_grad", "out", partials, sums, sums_of_squares)
+    def add_sum(stage: int, totals: Operand) -> None:
+        builder.launch(variances.chunk_kernel, rows.count * chunks, STAGE=stage, **arguments)
+        loads = tuning.VARIANCE_FOLD_LOADS
+        _add_fold(builder, variances.fold_chunks_kernel, width, partials, totals, stages=1, LOADS=loads)
 
-    constants = ("LANES", WARP), ("LOADS", tuning.VARIANCE_FOLD_LOADS), ("PDL", has_pdl(architecture))
-    variant = Variant(variances.fold_chunks_kernel, _pointers([wide, wide], False), constants, 1, stages=1)
-    fold = Launch(variant, width, (chunks, width), architecture)
-    add_stage(variances.MEANS.value, chunks)
-    builder.add_step(fold, partials, sums)
+    add_sum(variances.MEANS.value, sums)
     if not (rows.backward and rows.formula is Formula.VAR):  # That gradient needs only the mean.
-        add_stage(variances.SQUARES.value, chunks)
-        builder.add_step(fold, partials, sums_of_squares)
-    add_stage(variances.RESULTS.value, chunks if rows.backward else 1)
-    return builder.build("in chunks")
+        add_sum(variances.SQUARES.value, squares)
+    programs = rows.count * chunks if rows.backward else rows.count
+    builder.launch(variances.chunk_kernel, programs, STAGE=variances.RESULTS.value, **arguments)
 
 
 def plan(problem: RowsProblem) -> Program:
-    rows, architecture = problem.rows, architecture_of(problem.device)
+    rows, builder = problem.rows, TritonBuilder(problem.device, target_of(problem.device))
     if rows.reduction:
         return plan_total_loss("triton", plan, problem)
     if rows.are_few_long_variances:
-        return plan_long_variances(problem, architecture)
-    launch, group = plan_launch(problem, architecture)
-    name = "fused (streamed)" if rows.length > CHUNK else "fused"
+        _add_long_variances(builder, problem)
+        return builder.build("in chunks")
+    tile, name = _choose_tile(rows, rows.length), "fused (streamed)" if rows.length > CHUNK else "fused"
     if not rows.parameter_grads:
-        return Program.of_one_step(name, launch, *BUFFERS)
-    if rows.formula is not Formula.GROUP_NORM:
-        fold = plan_fold(widened(rows.element), *chunks_of(rows), architecture)
-        return plan_in_groups("triton", problem, name, launch, group, fold)
+        _add_row_kernel(builder, problem, tile)
+        return builder.build(name)
+    if rows.formula is Formula.GROUP_NORM:
+        _add_group_norm_backward(builder, problem, tile)
+        return builder.build(name)
 
-    # For a group norm, `row_kernel` leaves each row's three statistics to a second kernel.
-    builder = ProgramBuilder(problem.device)
-    statistics = builder.temporary([rows.count, 3], widened(rows.element))
-    by_sample = sample_grads(builder, rows)
-    builder.add_step(launch, *kernel_arguments(parameter_grads=statistics))
-    builder.add_step(plan_channel_sums(problem, architecture), "input", "grad", statistics, by_sample)
-    sum_into_parameter_grads(builder, "triton", by_sample)
-    return builder.build(name)
+    group = _choose_group(rows, tile)
+    subtrees = reserve_subtrees(builder, rows, group)
+    _add_row_kernel(builder, problem, tile, group, parameter_grads=subtrees)
+    if totals := sum_subtrees(builder, "triton", subtrees, group):
+        programs, loads = ceil_div(totals.shape[1], WARP), tuning.PARAMETER_FOLD_LOADS
+        _add_fold(builder, norms.fold_kernel, programs, totals, "parameter_grads", LOADS=loads)
+    return builder.build(f"{name}, in groups of {group}")

@@ -22,7 +22,7 @@ def row_kernel(
     bias,
     target,
     out,
-    partials,
+    parameter_grads,
     count,
     length,
     input_stride,
@@ -44,7 +44,7 @@ def row_kernel(
 
     The arguments are the BUFFERS and the Rows of ../problem.py. The length and the strides are multiples of
     VECTOR. Where a norm's parameters need gradients, a program takes HEIGHT groups of `group_rows` rows
-    instead, and writes each group's sums to `partials`. A group norm writes each row's statistics there.
+    instead, and writes each group's sums to `parameter_grads`. A group norm writes each row's statistics.
     """
     length = aligned(length, VECTOR)
     row = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
@@ -65,12 +65,14 @@ def row_kernel(
     if FORMULA == "RMS_NORM" or FORMULA == "LAYER_NORM" or FORMULA == "GROUP_NORM":
         CENTRES: tl.constexpr = FORMULA != "RMS_NORM"
         if HAS_PARAMETER_GRADS & FLAGS and FORMULA != "GROUP_NORM":
-            norms.backward_in_groups(tensors, row, group_rows, partials, n, eps_or_divisor, CENTRES, FLAGS)
+            norms.backward_in_groups(
+                tensors, row, group_rows, parameter_grads, n, eps_or_divisor, CENTRES, FLAGS
+            )
         else:
             statistics = norms.row_statistics(rows, n, eps_or_divisor, CENTRES, FLAGS)
             if HAS_PARAMETER_GRADS & FLAGS:  # `norms.channel_kernel` takes them from here.
                 for which in tl.static_range(3):
-                    tl.store(partials + 3 * index + which, statistics[which], in_range)
+                    tl.store(parameter_grads + 3 * index + which, statistics[which], in_range)
             if BACKWARD:
                 norms.write_input_grad(rows, out_rows, in_range, n, statistics, CENTRES, FLAGS)
             else:

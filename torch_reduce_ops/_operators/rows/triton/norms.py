@@ -131,14 +131,14 @@ def channel_kernel(
 
 
 @triton.jit
-def fold_kernel(values, totals, chunks, width, WIDTH: tl.constexpr, LOADS: tl.constexpr, PDL: tl.constexpr):
-    """Adds (chunks, width) `values` from top to bottom. A thread takes a column, with LOADS in flight."""
-    column = tl.program_id(0).to(tl.int64) * WIDTH + tl.arange(0, WIDTH)
-    total, chunk = tl.zeros((WIDTH,), values.dtype.element_ty), tl.cast(0, tl.int64)
+def fold_kernel(partials, sums, chunks, width, LANES: tl.constexpr, LOADS: tl.constexpr, PDL: tl.constexpr):
+    """Adds (chunks, width) `partials` from top to bottom. A thread takes a column, with LOADS in flight."""
+    column = tl.program_id(0).to(tl.int64) * LANES + tl.arange(0, LANES)
+    total, chunk = tl.zeros((LANES,), partials.dtype.element_ty), tl.cast(0, tl.int64)
     begin_launch(0, PDL)
     while chunk < chunks:
         for i in tl.static_range(LOADS):
             in_range = column < tl.where(chunk + i < chunks, width, 0)
-            total = add(total, tl.load(values + (chunk + i) * width + column, in_range, 0.0))
+            total = add(total, tl.load(partials + (chunk + i) * width + column, in_range, 0.0))
         chunk += LOADS
-    tl.store(totals + column, total, column < width)
+    tl.store(sums + column, total, column < width)
