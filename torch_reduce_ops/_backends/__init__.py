@@ -26,7 +26,10 @@ class Backend(Protocol):
 
 
 class ViewLaunchers(NamedTuple):
-    """A reduction kernel for any strides. Its `params` begin with a View (csrc/common/view.h)."""
+    """The two C++ entry points of a reduction kernel that takes any strides, and their packed parameters.
+
+    `params` begins with a View (csrc/common/view.h), which holds the input's sizes, strides and reduced dims.
+    """
 
     measure: int  # The address of the launcher that says how much scratch memory the view needs.
     launch: int  # The address of the launcher that reduces it.

@@ -49,7 +49,7 @@ def why_no_gpu() -> str | None:
 def why_too_old(device: torch.device) -> str | None:
     """Returns why Triton and CuTe cannot compile for this device, or None if they can.
 
-    Those backends give this reason before their others, since no install would mend it.
+    Those backends report this reason first, since installing a missing package would not help.
     """
     if reason := why_no_gpu():
         return reason
@@ -65,7 +65,7 @@ def has_pdl(architecture: int) -> bool:
 def uses_tma(architecture: int) -> bool:
     """Returns whether kernels may use TMA, the engine that copies tiles between global and shared memory.
 
-    GPUs after sm_90 have it too, but there many drivers describe a small tensor to it wrongly.
+    GPUs after sm_90 have TMA too, but on those many drivers build a wrong TMA descriptor for a small tensor.
     """
     return architecture == 90
 
@@ -80,7 +80,7 @@ def has_exact_float64_tensor_cores(architecture: int) -> bool:
 
 
 class Divisor(NamedTuple):
-    """Lets a kernel compute `n // value` as `((n * magic >> 64) + n) >> shift`, for every n below 2^63."""
+    """Lets a kernel compute `n // value` as `((n * magic >> 64) + n) >> shift`, for 0 <= n < 2^63."""
 
     value: int
     magic: int
@@ -94,5 +94,8 @@ def divisor(value: int) -> Divisor:
 
 
 def accumulator_bytes(recipe: Recipe) -> int:
-    """Returns the size of a partial result. With an index it is a value, padding, and a 64-bit index."""
+    """Returns the size of a reduction's running total.
+
+    For argmax and argmin, it holds the value padded to 8 bytes, and then a 64-bit index.
+    """
     return 16 if recipe.indexed else recipe.accumulator.itemsize

@@ -93,14 +93,17 @@ def _launchers(loaded: ModuleType) -> dict[str, int]:
 
 
 def view_launchers(backend: str, params: tuple[Any, ...]) -> ViewLaunchers:
-    """Returns a library's launchers that measure and reduce any view, with these parameters for both."""
+    """Returns the launchers that reduce a strided view and size its scratch memory. Both take `params`."""
     addresses = _launchers(library(backend))
     return ViewLaunchers(addresses["measure_view"], addresses["reduce_view"], pack(params))
 
 
 @dataclass(frozen=True)
 class NativeLaunch:
-    """A KernelLaunch (`_core/program.py`) of a kernel in the `cpu` or the `cuda` library."""
+    """A callable step of a program, which launches a kernel of the `cpu` or the `cuda` library.
+
+    It implements KernelLaunch (`_core/program.py`).
+    """
 
     library: ModuleType
     launcher: str  # The name under which the library has registered it.
@@ -113,10 +116,11 @@ class NativeLaunch:
         self.library.launch(self.params, _launchers(self.library)[self.launcher], stream, *addresses)
 
     def packed(self) -> tuple[int, bytes]:
+        """Returns the launcher's address and its parameters, with which C++ can repeat the launch."""
         return _launchers(self.library)[self.launcher], self.params
 
     def measure(self) -> list[int]:
-        """Calls a launcher that runs no kernel, and returns the one or two numbers that it writes."""
+        """Calls a query launcher, such as "measure_view", and returns the one or two numbers it writes."""
         answer = (ctypes.c_int64 * 2)()
         self.library.launch(self.params, _launchers(self.library)[self.launcher], 0, ctypes.addressof(answer))
         return list(answer)

@@ -1,7 +1,12 @@
 """The `reference` backend, which defines every result by plain elementwise torch operators.
 
-It is slow, but runs on any device. This module has the fixed order (docs/order.md) and the steps of a recipe
-(`_core/recipe.py`), which each kind's own reference.py builds on.
+It is slow, but runs on any device. This module has the two things that each operator's reference.py builds
+on.
+
+The *fixed order* (docs/order.md) is how floats are added: as a binary tree within each *chunk* of 8192
+elements, and then the chunks from left to right. A *recipe* (`_core/recipe.py`) describes a reduction in
+three steps: *lift* each element (by squaring it, for example), *combine* the values two at a time, and
+*finish* the total (by taking its root).
 """
 
 from __future__ import annotations
@@ -27,7 +32,7 @@ def why_not(device: torch.device) -> str | None:
 
 
 def view_as(tensor: Tensor, dtype: torch.dtype, sizes: Sequence[int], strides: Sequence[int]) -> Tensor:
-    """Returns a buffer as a kernel sees it: from its first element on, with the problem's own layout."""
+    """Reinterprets the memory from the tensor's first element on, as a kernel given its address would."""
     return tensor.detach().view(dtype).as_strided(sizes, strides)
 
 
@@ -50,7 +55,7 @@ def in_fixed_order(values: Tensor, combine: Combiner = torch.add, identity: floa
 
 
 def square_root(value: Tensor) -> Tensor:
-    """Returns the correctly rounded square root, which `torch.sqrt` does not on the CPU."""
+    """Returns the correctly rounded square root. On the CPU, `torch.sqrt` is not correctly rounded."""
     if value.device.type != "cpu":
         return value.sqrt()
     # Rounding a float64 root again to float32 is safe: float64 has over twice the digits.

@@ -1,8 +1,19 @@
-"""Reduces a dim of which the ranks hold consecutive slices, with the bits that one process would get.
+"""Reduces a dim that is sharded across ranks, with a result bitwise equal to that of a single process.
 
-Where the order cannot matter, as for a maximum, each rank reduces its slice, and all reduce the gathered
-results. A float sum or product must keep the fixed order (docs/order.md). So each rank sends the unrounded
-totals of the whole subtrees within its slice, and every rank then finishes the same tree.
+Each rank holds a consecutive slice of the dim. Where the order cannot matter, as for a maximum, each rank
+reduces its slice, and then every rank reduces the gathered results.
+
+A float sum or product must keep the *fixed order* (docs/order.md): a binary tree within each *chunk* of 8192
+elements, and then the chunks from left to right. A *subtree* is a range within a chunk whose length is a
+power of two, and which starts at a multiple of that length. Each rank sends the unrounded totals of the
+largest subtrees in its slice, and every rank then finishes the same tree. For 16 elements in slices of 5 and
+11:
+
+    rank 0 sends the totals of [0, 4) and [4, 5)
+    rank 1 sends the totals of [5, 6), [6, 8) and [8, 16)
+
+A *part* is a `Subtrees`: one subtree, or several consecutive whole chunks. `ranks` makes the collective
+calls.
 """
 
 from __future__ import annotations
@@ -26,7 +37,8 @@ from torch_reduce_ops._core.subtrees import Subtrees, join, split
 from .reduce.cpu import fold
 from .reductions import REDUCTIONS, ROOT_OF_SUM, SUM_OF_SQUARES, Options, Reduction, Result, converts_first
 
-_MOST_CHUNKS_FOLDED_IN_TORCH = 16  # Each costs a call of a torch operator.
+# Each chunk costs a torch call, so more than this are combined by one C++ loop.
+_MOST_CHUNKS_FOLDED_IN_TORCH = 16
 
 
 def is_ordered(reduction: Reduction, source: torch.dtype, options: Options) -> bool:
@@ -82,6 +94,7 @@ def _reduce_in_any_order(
     if reduction.result is not Result.INDEX:
         local_result = reduction(shard, options._replace(dim=[dim], keepdim=True))
         return reduction(gather(local_result), options._replace(dim=[0], keepdim=False))
+    # For argmax and argmin, find the first rank that holds the extreme, and take that rank's global index.
     local_index = reduction(shard, Options(dim, keepdim=True))
     best_rank = reduction(gather(shard.gather(dim, local_index)), Options(0, keepdim=True))
     return gather(local_index + sum(lengths[: ranks.rank])).gather(0, best_rank)[0]
@@ -110,7 +123,8 @@ def subtree_totals(
 ) -> Tensor:
     """Returns the unrounded total of each of this rank's subtrees, along a new dim 0.
 
-    `shard` holds the elements from `start` on, of rows of `length` elements. `parts` is its `split`.
+    The whole dim has `length` elements, and `shard` holds those from `start` on. `parts` are the subtrees
+    that cover the shard, as `_core.subtrees.split` yields them.
     """
     dim, unfinished = options.dim, _without_finish(reduction, options.ord, length)
     accumulator = torch.float64 if options.dtype == torch.float64 else torch.float32
@@ -136,7 +150,7 @@ def _run_for_all_parts(
 ) -> None:
     """Calls `work` for each part. On a GPU, the parts that are smaller than a chunk get a second stream.
 
-    In one stream, their many small launches would take as long again as the one for the whole chunks.
+    In a single stream, their many small launches would double the time that the whole chunks take.
     """
     whole_chunks = [part for part in parts if part.size == CHUNK]
     small_parts = [part for part in parts if part.size < CHUNK]

@@ -1,4 +1,8 @@
-"""What groups and scans share: the copies that bring a call into the one layout that their kernels take."""
+"""Plans the copies that bring a reduction over groups, or a scan, into the layout that its kernels take.
+
+Those kernels see the input as (outer, length, inner), and work along the middle dim. A *line* is `input[o, :,
+i]`. A *recipe* (`_core/recipe.py`) gives the kernel's dtypes and says how elements are combined.
+"""
 
 from __future__ import annotations
 
@@ -28,12 +32,13 @@ class AlongLines(NamedTuple):
 def along_lines(
     planner: Planner, reduction: Reduction, options: Options, input: Operand, result: Operand
 ) -> Iterator[tuple[AlongLines, Operand, Operand]]:
-    """Yields the problem, the tensor that its kernel is to read, and the one that it is to write.
+    """Yields a description of the kernel's work, the tensor that it reads, and the tensor that it writes.
 
-    Those are `input` and `result` themselves if their dtypes and layouts allow it. Otherwise they are
+    The tensors are `input` and `result` themselves if their dtypes and layouts allow it. Otherwise they are
     temporaries, whose copies are planned before and after the steps that the `with` block adds.
     """
     element = result.dtype if converts_first(input.dtype, options.dtype) else input.dtype
+    # `length` matters only to a norm of exactly one element, so 0 selects the general recipe.
     recipe = recipe_for(reduction.steps(options.ord), element, result.dtype, length=0)
     if element != input.dtype or Lines.of(input, options.dim) is None:
         input = planner.copy_of(input, element, drop_nan=reduction.lift is Lift.DROP_NAN)

@@ -34,7 +34,7 @@ def sum_to_shape(tensor: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 class _Broadcast(torch.autograd.Function):
-    """`Tensor.expand`, with a backward that sums in the fixed order."""
+    """`Tensor.expand`, with a backward that sums with `redux.sum`."""
 
     generate_vmap_rule = True
 
@@ -62,5 +62,6 @@ def broadcast(tensor: Tensor, shape: Sequence[int]) -> Tensor:
         return tensor.expand(shape)
     if function_may_return_a_view(tensor):
         return _Broadcast.apply(tensor, list(shape))  # type: ignore[no-any-return]
-    # Adding -0.0 changes no bit, and the backward of our `add` sums in the fixed order too.
+    # Here an autograd.Function may not return a view. Adding -0.0 broadcasts without changing a bit, and the
+    # backward of our `add` uses `redux.sum` too.
     return torch.ops.redux.add.default(tensor, tensor.new_full((), -0.0).expand(shape))  # type: ignore[no-any-return]

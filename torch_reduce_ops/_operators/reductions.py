@@ -1,6 +1,10 @@
 """The table of reductions, from which their schemas, their checks and their kernels' recipes all follow.
 
-It is shared by every kind that reduces: over dims, over groups, and along a scan.
+A *recipe* (`_core/recipe.py`) tells a kernel its dtypes and three steps: *lift* each element to an
+accumulator, *combine* accumulators two at a time, and *finish* the total. A 2-norm squares, adds and takes
+the root.
+
+Reductions over dims, reductions over groups and scans all share this table.
 """
 
 from __future__ import annotations
@@ -51,7 +55,7 @@ class Options(NamedTuple):
 
 @dataclass(frozen=True)
 class Reduction:
-    """One row of the table. `lift`, `combine` and `finish` are the steps of a recipe (`_core/recipe.py`)."""
+    """One entry of the table: an operator's name, its dtypes, and the steps of its recipe."""
 
     name: str
     dtypes: tuple[torch.dtype, ...]  # The dtypes that its input may have.
@@ -128,8 +132,11 @@ REDUCTIONS = {
 
 SUM_OF_SQUARES = Reduction("_sum_of_squares", FLOATS, Result.ARITHMETIC, Combine.ADD, Lift.SQUARE)
 ROOT_OF_SUM = Reduction("_root_of_sum", FLOATS, Result.ARITHMETIC, Combine.ADD, finish=Finish.SQUARE_ROOT)
-PARTS_OF_A_NORM = SUM_OF_SQUARES, ROOT_OF_SUM
-"""Private operators. A sharded norm runs the first on each rank, and the second after the exchange."""
+TWO_NORM_HALVES = SUM_OF_SQUARES, ROOT_OF_SUM
+"""The two halves of a 2-norm as private operators, for a norm whose input is sharded across ranks.
+
+Each rank runs SUM_OF_SQUARES on its shard, and ROOT_OF_SUM after the ranks have exchanged their totals.
+"""
 
 AUTOCAST_DEVICES = {"sum": ("cuda",), "prod": ("cuda", "cpu"), "vector_norm": ("cuda",)}
 """The devices on which autocast gives torch's operator of the same name a float32 result."""
@@ -153,8 +160,9 @@ def recipe_for(
 ) -> Recipe:
     """Returns the recipe that reduces rows of `length` elements from dtype `source` to dtype `result`.
 
-    Equivalent reductions get the same recipe, so that few kernels are compiled. Its own result may therefore
-    have another dtype than `result`. Converting that is exact, or wraps as integers do.
+    Equivalent reductions get the same recipe, so that few kernels are compiled. The recipe may therefore
+    write another dtype than `result`, such as int64 for an int16 sum. Converting that to `result` is exact,
+    or wraps as integers do.
     """
     lift, combine, finish = steps
     if lift is Lift.DROP_NAN and source not in FLOATS:

@@ -1,7 +1,9 @@
 """The derivative of each reduction, for reductions over dims and over groups alike.
 
-A slope is the derivative of a row's result by each of the row's elements. Both the gradient and the tangent
-follow from it. The values are torch's, but every sum is made in the fixed order.
+A *row* is the set of elements that are reduced to one result. A *slope* is the derivative of a row's result
+with respect to each of the row's elements. The backward pass multiplies the result's gradient by the slope,
+and forward mode sums the input's tangent times the slope. The formulas are torch's, but every sum is made by
+our own operators, whose bits do not depend on the shape (docs/order.md).
 """
 
 from __future__ import annotations
@@ -19,11 +21,11 @@ from torch_reduce_ops._runtime.autograd import may_be_differentiated
 
 
 class Reduced(Protocol):
-    """One call of a reduction, as the formulas here see it. A row is the elements that share a result.
+    """One call of a reduction, as the formulas here see it.
 
-    A "total" is a tensor with one number for each row, in which the reduced dims are kept. `result` is one.
-    `input` and `result` have only a shape and a dtype, unless USE_THE_INPUT or USE_THE_RESULT names the
-    reduction.
+    A *total* is a tensor with one number for each row, in which the reduced dims are kept. `result` is a
+    total. `input` and `result` have only a shape and a dtype, unless USE_THE_INPUT or USE_THE_RESULT names
+    the reduction.
     """
 
     ord: float
@@ -34,7 +36,10 @@ class Reduced(Protocol):
         """Reduces a tensor of the input's shape to a total, by the reduction of this name."""
 
     def expand(self, total: Tensor) -> Tensor:
-        """Gives each element its row's number. The backward of this sums in the fixed order."""
+        """Returns a tensor of the input's shape, in which each element has its row's number.
+
+        The backward pass of this expansion sums with our own operators.
+        """
 
     def broadcast(self, total: Tensor) -> Tensor:
         """Like `expand`, for a total that needs no gradient. The result need only broadcast to the input."""
@@ -44,7 +49,7 @@ class Reduced(Protocol):
 
 
 class Slope(NamedTuple):
-    """The derivative by each element is `factor / divisor`. The divisor is a total, and None stands for 1."""
+    """Each element's derivative is `factor / divisor`. The divisor is a total, and None stands for 1."""
 
     factor: Tensor | None = None
     divisor: Tensor | None = None
@@ -87,6 +92,8 @@ def _product_of_other_zeros(call: Reduced, zeros: Tensor, count: Tensor) -> Tens
 
     Its value is 1 or 0. It is written as a polynomial in the zeros, so that its first two derivatives by them
     are right. `zeros` is the input where that is zero, and the constant 0 elsewhere.
+
+    For example, if the other zeros are a and b, their product is ((a + b)^2 - (a^2 + b^2)) / 2.
     """
     total = _sum_of_others(call, zeros)
     product_of_two = (total * total - _sum_of_others(call, zeros * zeros)) / 2
@@ -104,9 +111,9 @@ def _scaled_product(call: Reduced, nonzeros: Tensor) -> tuple[Tensor, Tensor | i
     if nonzeros.dtype == torch.float64:
         return product(nonzeros), 1
     limits, magnitude = torch.finfo(nonzeros.dtype), product(nonzeros).abs()
-    # A denormal will do while it has half of its digits.
+    # A denormal product is accurate enough as long as it keeps half of its significant bits.
     in_range = call.broadcast((magnitude >= limits.tiny * math.sqrt(limits.eps)) & (magnitude <= limits.max))
-    # Each row counts in one of the two products, and is 1 in the other.
+    # Each row is multiplied in only one of the two dtypes, and its product in the other is 1.
     narrow = product(torch.where(in_range, nonzeros, 1))
     wide = product(torch.where(in_range, 1, nonzeros), torch.float64)
     magnitude = wide.detach().abs()
@@ -129,12 +136,12 @@ def _product(call: Reduced) -> Slope:
     """Returns the slope of a product, which for each element is the product of the others in its row."""
     input = converted(call.input, call.result.dtype)
     other_zeros = _count_others(call, input == 0)
-    # Zeros are left out at first, so that the product can be divided by each element. The steps share one
-    # name, so that each frees the tensor of the step before.
+    # Zeros are replaced by 1 at first, so that the product can be divided by each element. `others` is
+    # reassigned at each step, which frees the tensor of the step before.
     others = torch.where(input == 0, 1, input)
     product, scale = _scaled_product(call, others)
     others = quotient(call.expand(product), others)
-    # Beside a zero, a product of finite numbers is zero even if it overflowed.
+    # If another element is zero and all others are finite, their product is zero, even if it overflowed here.
     others.masked_fill_(
         _not_finite(others) & (other_zeros > 0) & (_count_others(call, _not_finite(input)) == 0), 0
     )
@@ -146,7 +153,7 @@ def _product(call: Reduced) -> Slope:
 
 
 def _norm(call: Reduced) -> Slope:
-    """Returns the slope of the 1-norm, the 2-norm or the inf-norm. It is 0 where the norm is."""
+    """Returns the slope of the 1-norm, the 2-norm or the inf-norm. The slope is 0 where the norm is 0."""
     input, norm = call.input.to(call.result.dtype), call.result
     if call.ord == 1:
         return Slope(input.sgn())
@@ -181,7 +188,7 @@ def _divided(total: Tensor, count: Tensor, unrounded: Callable[[], Tensor]) -> T
 
 
 def gradient(name: str, call: Reduced, grad: Tensor) -> Tensor:
-    """Returns the gradient of the input, given that of the result as a total."""
+    """Returns the gradient of the input. `grad` is the result's gradient, with the reduced dims kept."""
     factor, divisor = SLOPES[name](call)
     if factor is None:
         # As in torch 2.11, a sum's gradient is a broadcast view, and a mean's can be written to.
@@ -192,7 +199,7 @@ def gradient(name: str, call: Reduced, grad: Tensor) -> Tensor:
 
 
 def tangent_of_result(name: str, call: Reduced, tangent: Tensor) -> Tensor:
-    """Returns the tangent of the result as a total, given that of the input."""
+    """Returns the result's tangent, with the reduced dims kept. `tangent` is the input's."""
     factor, divisor = SLOPES[name](call)
     if factor is not None:
         tangent = torch.where(factor, tangent, 0) if factor.dtype == torch.bool else tangent * factor

@@ -1,8 +1,11 @@
-"""Checks that tensor cores give the same bits with every tile, which NVIDIA does not promise.
+"""Checks that tensor cores give the same bits with every tile shape, which NVIDIA does not promise.
 
-The Triton planners of products and attention choose a call's tile from its sizes, the batch included. The
-tests show that this is safe on sm_90. On any other GPU the check runs before the first 16-bit call, and its
-answer is kept on disk. Where tiles disagree, every call takes one fixed tile.
+A *tile* is the part of a result that one thread block computes. The Triton planners of matrix products and of
+attention choose its shape from a call's sizes, the batch size included. The tests show that this changes no
+bit on sm_90. On any other GPU the check runs before the first 16-bit call, and its answer is kept on disk.
+Where tile shapes disagree, every call takes one fixed shape.
+
+A *program* here is one way to run a call: a list of launches, with their tile shapes chosen.
 """
 
 from __future__ import annotations
@@ -33,9 +36,10 @@ _answers: dict[str, bool] = {}  # Whether the tiles agree, by the key that the a
 
 
 def _disagreeing(kind: str, op_name: str, arguments: Sequence[Any], **inputs: Tensor | None) -> list[str]:
-    """Runs a call with every program that its kind has, and names those that differ from the first.
+    """Runs a call with every program that Triton has for it, and names those that differ from the first.
 
-    `inputs` has the call's tensors again, under the names that those programs give their buffers.
+    `arguments` are in the schema's order. `inputs` has the same tensors, under the names that the programs
+    use.
     """
     op = OPERATORS[op_name]
     plan = find_plan(op, op.complete_arguments(arguments, {}))
@@ -88,10 +92,11 @@ def disagreeing_tiles(kind: str, device: torch.device, dtype: torch.dtype, size:
 
 
 def _read_or_check(kind: str, device: torch.device, dtype: torch.dtype, key: str) -> bool:
-    """Returns the answer that is on disk, after running the check if there is none. It warns of a "no"."""
+    """Returns whether the tiles agree, and warns if they do not. An answer on disk saves the check."""
     stored = disk_cache.read("tiles", key)
     if stored is None:
-        _answers[key] = False  # Planning the check's own calls asks again, and must not start another check.
+        # Planning the check's own calls reaches `tiles_agree` again, which must not start another check.
+        _answers[key] = False
         try:
             stored = b"disagree" if disagreeing_tiles(kind, device, dtype) else b"agree"
         finally:

@@ -38,7 +38,10 @@ def why_not(device: torch.device) -> str | None:
 
 
 def compiled_for(device: torch.device) -> DeviceInfo:
-    """Returns the GPU's facts, with the architecture that its kernels were compiled for."""
+    """Returns the GPU's properties, with the architecture that its kernels were compiled for.
+
+    `why_not(device)` must have returned None.
+    """
     info = _query(device)
     assert isinstance(info, DeviceInfo)
     return info

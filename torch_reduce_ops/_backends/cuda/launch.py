@@ -15,7 +15,8 @@ class Pdl(IntEnum):
 
     OFF = 0
     WAIT = 1  # It waits for the previous kernel before it touches memory.
-    NO_WAIT = 2  # It needs nothing from the previous kernel.
+    # It runs beside the previous kernel, which is safe only if it needs nothing that kernel writes.
+    NO_WAIT = 2
 
 
 def pdl_for(gpu: DeviceInfo) -> Pdl:
@@ -44,7 +45,10 @@ def launch_config(
 
 
 class SmallDivisor(NamedTuple):
-    """Lets a kernel compute `n // value` as `2 * n * magic >> 32`, while `n * value` is below 2^31."""
+    """Lets a kernel compute `n // value` as `2 * n * magic >> 32`.
+
+    The quotient is exact if `value` is positive, `n` is not negative, and `n * value` is below 2^31.
+    """
 
     value: int
     magic: int
@@ -55,9 +59,11 @@ def small_divisor(value: int) -> SmallDivisor:
 
 
 def staging_pitch(range_bytes: int, stride_bytes: int) -> int:
-    """Returns how far apart to put ranges in shared memory that lie `stride_bytes` apart in the input.
+    """Returns the distance in shared memory between copies of byte ranges that lie `stride_bytes` apart.
 
-    No two ranges then share a 16-byte vector, and each byte keeps its position within its vector.
+    Ranges are copied ("staged") in aligned 16-byte vectors. So no two ranges may share a vector, and each
+    byte must keep its address modulo 16. For example, ranges of 20 bytes that lie 100 apart get a pitch of
+    36: that is the least number from 20 + 15 on that equals 100 modulo 16.
     """
     widest_bytes = range_bytes + VECTOR_BYTES - 1
     return widest_bytes + (stride_bytes - widest_bytes) % VECTOR_BYTES

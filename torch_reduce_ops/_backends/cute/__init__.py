@@ -31,9 +31,11 @@ def why_not(device: torch.device) -> str | None:
 
 @dataclass
 class Launches:
-    """A step's action, which makes these launches in turn and passes each the addresses of three tensors.
+    """A callable step of a program, which makes these launches in turn and passes each three addresses.
 
-    All launches are one step, which saves host time. They are all compiled before the first one writes.
+    The tensors are (left, right, out) for an add, and (input, partial totals or None, out) for a reduction.
+    Making all launches in one step saves host time. All are compiled before the first one runs, so a failed
+    compile leaves `out` untouched.
     """
 
     device: torch.device

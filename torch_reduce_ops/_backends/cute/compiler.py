@@ -65,10 +65,10 @@ def _toolchain() -> str:
 
 
 class _Function:
-    """A compiled kernel, which the DSL loads at its first launch under a spin lock of the whole process.
+    """A compiled kernel, which the DSL loads at its first launch while it holds a process-wide spin lock.
 
-    The DSL (4.7) keeps that lock for ever if two threads race for one kernel, or if a load fails. So
-    first launches take turns, and none follows one that failed.
+    The DSL (4.7) never releases that lock if two threads race to load one kernel, or if a load fails. So
+    first launches are serialized, and once one has failed, later first launches raise instead of hanging.
     """
 
     failure: str | None = None  # Set on the class, once any first launch has failed.
@@ -90,6 +90,7 @@ class _Function:
 
 
 def why_broken() -> str | None:
+    """Returns why the DSL is unusable, because it is missing or a kernel failed to load, or else None."""
     return why_no_dsl() or _Function.failure
 
 

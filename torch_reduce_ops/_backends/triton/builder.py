@@ -50,11 +50,11 @@ class TritonBuilder(ProgramBuilder):
         most_registers: int | None = None,
         **arguments: Any,
     ) -> None:
-        """Adds a launch of `programs` blocks. The next four parameters are those of a Variant.
+        """Adds a launch of `programs` thread blocks. The next four parameters go into its Variant.
 
-        `arguments` are named as the kernel's parameters are, and those that it lacks are ignored. A name in
-        capitals is a compile-time constant. A named tuple `<tensor>_strides` stands for one parameter
-        `<tensor>_<field>_stride` for each of its fields.
+        `arguments` are matched to the kernel's parameters by name, and any that match none are ignored. A
+        name in capitals is a compile-time constant. A named tuple of strides supplies one parameter per
+        field: `key_strides.row` is passed as `key_row_stride`.
         """
         tensors, integers, constants = [], [], []
         for name in kernel.arg_names:

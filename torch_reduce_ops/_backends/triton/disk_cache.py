@@ -20,7 +20,8 @@ def _checked(kernel: Any) -> Any:
     The driver is not told a binary's size, and would read past the end of a truncated one.
     """
     binary = kernel.asm["cubin"]
-    # These are the offset, the entry size and the length of the header tables of segments and of sections.
+    # An ELF64 header gives the offset, entry size and entry count of two tables: the segments and the
+    # sections.
     segments, sections = struct.unpack_from("<QQ", binary, 32)
     segment_size, segment_count, section_size, section_count = struct.unpack_from("<HHHH", binary, 54)
     if len(binary) < max(segments + segment_size * segment_count, sections + section_size * section_count):

@@ -17,7 +17,7 @@ from .reducers import INTERPRETED, widen
 
 @triton.jit
 def _compiled_dot(left, right, total):
-    # A shared dim of one element is how a planner keeps float64 off the tensor cores.
+    # A planner keeps float64 off the tensor cores by choosing tiles whose shared (K) dim has one element.
     if left.shape[1] == 1:
         return tl.fma(tl.broadcast_to(left, total.shape), tl.broadcast_to(right, total.shape), total)
     else:
@@ -25,7 +25,10 @@ def _compiled_dot(left, right, total):
 
 
 def _interpreted_dot(left, right, total):
-    """Has the `cpu` backend's arithmetic. The interpreter's own `tl.dot` is NumPy's, in no fixed order."""
+    """Computes `dot` with the `cpu` backend's arithmetic.
+
+    The interpreter's own `tl.dot` calls NumPy, whose order of additions is unspecified.
+    """
     tiles = (torch.tensor(widen(tile, total.dtype).handle.data) for tile in (total, left, right))
     return tl.tensor(type(total.handle)(add_products(*tiles).numpy(), total.handle.dtype), total.type)
 

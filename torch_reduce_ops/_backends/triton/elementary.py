@@ -1,7 +1,8 @@
 """Our own `exp` and `log`, and correctly rounded quotients and roots, in Triton.
 
 Triton's own are approximate, so their bits would differ from a CPU's. `exp` and `log` make the same steps as
-those in _core/elementary.py, which explains the method and the constants.
+those in _core/elementary.py, which derives the constants. A constant that ends in _HIGH or _LOW is one of two
+floats whose sum is ln(2) to extra precision.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -16,7 +17,8 @@ from torch_reduce_ops._core import elementary
 from .reducers import INTERPRETED, multiply
 
 _LOG2_E, _LN2_HIGH, _LN2_LOW = map(tl.constexpr, (elementary.LOG2_E, *elementary.EXP_LN2))
-# The coefficients of exp's polynomial, already scaled to make up for its power's headroom.
+# `exp` builds its power of two 2^EXP_HEADROOM times too large, so that the power is never denormal. The
+# coefficients of its polynomial are scaled down by the same factor.
 _C6, _C5, _C4, _C3, _C2, _C1, _C0 = (
     tl.constexpr(value * 2.0**-elementary.EXP_HEADROOM) for value in elementary.EXP_COEFFICIENTS
 )
@@ -48,8 +50,9 @@ def square_root(x):
 def _fma(a, b, c):
     """Returns the float32 `a * b + c`, rounded once."""
     if INTERPRETED:
-        # The interpreter's own rounds twice. Here the product is exact in float64. If the sum is not, it is
-        # moved to the neighbour whose last bit is odd, after which a second rounding does no harm.
+        # The interpreter's `tl.fma` rounds twice. Here the product is exact in float64, and `error` is the
+        # sum's rounding error. An inexact sum is moved to the neighbour whose last bit is odd ("round to
+        # odd"), after which rounding it to float32 gives the same as one rounding.
         product, addend = a.to(tl.float64) * b, tl.zeros(a.shape, tl.float64) + c
         total = product + addend
         from_addend = total - product
@@ -82,7 +85,11 @@ def _exp_of_doubles(x):
 
 @triton.jit
 def exp(x):
-    """Returns exp(x), for x <= 0 or NaN."""
+    """Returns exp(x), for x <= 0 or NaN.
+
+    It writes x as n * ln(2) + r with an integer n, and multiplies a polynomial for exp(r) by 2^n. Adding
+    _SHIFT rounds x / ln(2) to n, and leaves the power's biased exponent in the low bits of `shifted`.
+    """
     if x.dtype == tl.float64:
         return _exp_of_doubles(x)
     else:
@@ -97,7 +104,11 @@ def exp(x):
 
 @triton.jit
 def log(x):
-    """Returns log(x), for finite x >= 1 or NaN."""
+    """Returns log(x), for finite x >= 1 or NaN.
+
+    It writes x as 2^n * (1 + f), with 1 + f between sqrt(1/2) and sqrt(2). Then log(1 + f) is 2 * atanh(z)
+    for z = f / (f + 2), which is summed as a series.
+    """
     DOUBLE: tl.constexpr = x.dtype == tl.float64
     MANTISSA_BITS: tl.constexpr = 52 if DOUBLE else 23
     SQRT_HALF_BITS: tl.constexpr = 0x3FE6A09E667F3BCD if DOUBLE else 0x3F3504F3

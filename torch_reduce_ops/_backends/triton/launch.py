@@ -2,6 +2,8 @@
 
 This replaces Triton's own `kernel[grid](...)`, which compiles anew whenever a size or a stride becomes 1 or a
 multiple of 16, and takes three times as long to call. Here a plan names exactly the Variant to compile.
+
+As in Triton's own documentation, a "program" in this file is one thread block.
 """
 
 from __future__ import annotations
@@ -36,7 +38,8 @@ _TYPES = {
     torch.float32: "fp32",
     torch.float64: "fp64",
 }
-# A later Triton might lay out a kernel's arguments otherwise, so it launches its kernels itself.
+# The C++ runtime knows how Triton up to 3.9 lays out a kernel's arguments. With a later version, every launch
+# goes through Triton's own launcher.
 _ARGUMENTS_ARE_KNOWN = [*map(int, triton.__version__.split(".")[:2])] <= [3, 9]
 
 
@@ -48,7 +51,10 @@ class Pointer(NamedTuple):
 
 
 class Tiled(NamedTuple):
-    """In place of a Pointer: a tensor that TMA, the copy engine of sm_90, moves a block at a time."""
+    """A kernel's tensor argument that is passed as a descriptor for TMA, the copy engine of sm_90.
+
+    TMA moves one tile of shape `block` at a time.
+    """
 
     dtype: torch.dtype
     block: tuple[int, ...]
@@ -59,7 +65,10 @@ Layout = tuple[list[int], list[int]]
 
 
 def tma_layout(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Layout | None:
-    """Returns the layout to tell TMA, or None if it cannot follow these strides."""
+    """Returns the shape and strides for a TMA descriptor, or None if TMA does not support these strides.
+
+    The last dim must be contiguous. Other strides must be positive multiples of 16 bytes, below 2^40 bytes.
+    """
     vector, limit = VECTOR_BYTES // dtype.itemsize, (1 << 40) // dtype.itemsize
     # A dim of one element may have any stride, so it is given one that TMA takes.
     outer = [stride if size > 1 else vector for size, stride in zip(shape[:-1], strides[:-1], strict=True)]
@@ -121,7 +130,8 @@ def build_to_fit(variant: Variant, architecture: int, shared_bytes: int) -> Any:
 
 
 def _on_current_device(kernel: Any) -> Any:
-    kernel[1, 1, 1]  # Builds its launcher, which is cached on disk too.
+    # Indexing runs nothing. It loads the kernel and builds its launcher, which is cached too.
+    kernel[1, 1, 1]
     return kernel
 
 
@@ -170,7 +180,11 @@ class Launch:
         self._run: Any = None
 
     def packed(self) -> tuple[int, bytes] | None:
-        """Returns the words that csrc/runtime/triton.cpp reads. The address 0 stands for that launcher."""
+        """Returns (launcher, parameters), with which C++ can repeat this launch, or None if it cannot.
+
+        The launch must have run once, so that its kernel is loaded. The launcher is 0, which selects
+        csrc/runtime/triton.cpp, and the parameters are the 64-bit words which that file reads.
+        """
         if INTERPRETED or not _ARGUMENTS_ARE_KNOWN:
             return None
         metadata, uses_pdl = self._kernel.metadata, dict(self.variant.constants).get("PDL", False)
@@ -215,6 +229,7 @@ class Launch:
             for tensor, pointer in zip(tensors, self.variant.pointers, strict=True)
         ]
         views[: len(self.layouts)] = self._descriptors(views)
+        # The interpreter has no programmatic dependent launch, so the constant PDL is turned off.
         constants = {name: name != "PDL" and value for name, value in self.variant.constants}
         with numpy.errstate(all="ignore"):
             self.variant.kernel[(self.programs,)](*views, *self.integers, **constants)

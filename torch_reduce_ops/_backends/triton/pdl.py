@@ -13,10 +13,11 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 @triton.jit
 def begin_launch(early, PDL: tl.constexpr):
-    """Waits for the previous kernel, unless `early` is nonzero.
+    """Waits for the previous kernel, unless `early` is nonzero, and lets the next kernel start.
 
-    An early launch needs nothing from the previous kernel, and runs beside it. Only its last program waits,
-    so that it cannot end before that kernel does.
+    An early launch runs beside the previous kernel. That is safe only if it needs nothing that kernel writes,
+    or calls `wait_for_previous` before it does. Its last program always waits, so that the launch cannot end
+    before the previous kernel has ended.
     """
     if PDL:
         if early != 0:
@@ -31,7 +32,10 @@ def begin_launch(early, PDL: tl.constexpr):
 
 @triton.jit
 def begin_fold(PDL: tl.constexpr):
-    """Lets the next kernel start at once, and only then waits for the previous one's partials."""
+    """Begins a fold, which is a kernel that combines the partial totals that the previous kernel wrote.
+
+    It lets the next kernel start at once, and only then waits for the previous one.
+    """
     if PDL:
         gdc_launch_dependents()
         gdc_wait()

@@ -1,7 +1,9 @@
-"""The steps of a recipe (`_core/recipe.py`) in Triton, and conversions between dtypes.
+"""The steps of a reduction in Triton, and conversions between dtypes.
 
-A kernel takes one function from each of LIFTS, COMBINES and FINISHES as a compile-time argument. ACC is the
-dtype of the accumulator.
+A reduction has three steps (`_core/recipe.py`): *lift* each element to an accumulator (by squaring it, for
+example), *combine* accumulators two at a time, and *finish* the total (by taking its root). A kernel takes
+one function from each of LIFTS, COMBINES and FINISHES as a compile-time argument. ACC is the accumulator's
+dtype.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -16,7 +18,7 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 @triton.jit
 def widen(x, ACC: tl.constexpr):
-    """Converts to a wider dtype. bfloat16 goes by its bits, so that the interpreter matches a GPU."""
+    """Converts to a wider dtype. bfloat16 is converted by a shift, so that the interpreter matches a GPU."""
     if x.dtype == tl.bfloat16:
         x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     return x.to(ACC)
@@ -24,7 +26,10 @@ def widen(x, ACC: tl.constexpr):
 
 @triton.jit
 def narrow(x, DTYPE: tl.constexpr):
-    """Converts to a narrower dtype, rounding to nearest even. The interpreter needs help with bfloat16."""
+    """Converts to a narrower dtype, rounding to nearest even.
+
+    In the interpreter, bfloat16 is rounded with integer arithmetic, so that it matches a GPU.
+    """
     if INTERPRETED and tl.bfloat16 == DTYPE:
         bits = x.to(tl.uint32, bitcast=True)
         rounded = tl.where(x != x, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
@@ -46,9 +51,10 @@ def _abs(x, ACC: tl.constexpr):
 
 @triton.jit
 def multiply(a, b):
-    """Returns `a * b`, rounded before anything is added to it.
+    """Returns `a * b`, and keeps the product from being fused with a later addition.
 
-    On sm_100 the compiler would pair float32 products, and ptxas would then fuse them with an addition.
+    Without the inline PTX, the compiler would pair float32 products on sm_100, and ptxas would then fuse
+    them.
     """
     if a.dtype == tl.float32 and not INTERPRETED:
         return tl.inline_asm_elementwise("mul.rn.f32 $0, $1, $2;", "=r,r,r", [a, b], tl.float32, True, 1)
@@ -82,6 +88,7 @@ def add(a, b):
 
 @triton.jit
 def _multiply(a, b):
+    """The combining step of a product. Nothing is added to its result, so it need not prevent fusion."""
     return a * b
 
 
@@ -107,7 +114,10 @@ def _has_sign_bit(x):
 
 @triton.jit
 def maximum(a, b):
-    """Returns the maximum, where NaN wins and +0.0 > -0.0. Only a GPU's float32 `max` does so itself."""
+    """Returns the maximum, where NaN wins and +0.0 > -0.0.
+
+    A GPU's float32 `max` has those rules. For float64 and in the interpreter, they are spelled out.
+    """
     if a.dtype.is_floating() and (INTERPRETED or a.dtype == tl.float64):
         return tl.where((a > b) | (a != a) | ((a == b) & _has_sign_bit(b)), a, b)
     else:

@@ -1,7 +1,11 @@
-"""Reduces values in Triton kernels, in the fixed order (docs/order.md) where that matters.
+"""Reduces values in Triton kernels, as binary trees where the order matters: `(a + b) + (c + d)`.
 
-LIFT, COMBINE and FINISH are functions from reducers.py. Each value carries an index for argmax and argmin,
-which the compiler drops unless INDEXED is set.
+That is the package's fixed order of summation (docs/order.md), for up to 8192 elements. The compile-time
+arguments are:
+
+    LIFT, COMBINE, FINISH   from reducers.py: they map an element, combine two values, and map the total
+    ORDERED                 whether the bits depend on the order of combining, as a float sum's do
+    INDEXED                 whether this is argmax or argmin; otherwise the compiler drops all indices
 """
 
 # mypy: disable-error-code="no-untyped-def, assignment"
@@ -77,11 +81,12 @@ def load_unrolled(
     INDEXED: tl.constexpr,
     ACC: tl.constexpr,
 ):
-    """Returns the tree over COUNT neighbouring elements for each pointer, and the index of their extreme.
+    """Loads COUNT consecutive elements per pointer, and returns their total and the index of their extreme.
 
-    `indices` are those of the elements at `pointers`, and the tree starts FIRST elements after them. Each
-    element has a load of its own, so the tree needs no shuffle. Elements from index `end` on, and those that
-    `mask` excludes, count as `padding`.
+    COUNT is a power of two, and the elements are combined as a binary tree. `indices` has the index in the
+    row of the element at each pointer, and the first load is FIRST elements after that one. Each element has
+    a load of its own, so the tree needs no shuffle. Elements from index `end` on, and those that `mask`
+    excludes, count as `padding`.
     """
     if COUNT == 1:
         values = LIFT(tl.load(pointers + FIRST * stride, mask & (indices < end - FIRST), padding), ACC)
@@ -106,8 +111,10 @@ def store_result(pointers, total, index, length, mask, FINISH: tl.constexpr, IND
         tl.store(pointers, narrow(FINISH(total, length), pointers.dtype.element_ty), mask)
 
 
-# A stack builds a tree one leaf at a time, as a binary counter counts. It is a tuple. If bit i of the number
-# of leaves so far is set, entry i holds a finished subtree of 2^i leaves.
+# A stack is a tuple that builds a binary tree one leaf at a time, as a binary counter counts. If bit i of the
+# number of leaves so far is set, entry i holds the total of 2^i leaves. For example, after five leaves
+# (0b101), entry 2 holds the total of leaves 0 to 3, and entry 0 holds leaf 4. Pushing leaf 5 then stores the
+# total of leaves 4 and 5 in entry 1.
 
 
 @triton.jit

@@ -1,6 +1,8 @@
 """Plans `add` on the `cuda` backend: chooses one of the kernels in csrc/cuda/add/add.cu, and its grid.
 
 Each kernel divides the result into units. A unit is a 16-byte vector, a single element, or a square tile.
+
+An add is *flat* if all three tensors are contiguous. The fields of AddGeometry list the fastest dim first.
 """
 
 from __future__ import annotations
@@ -22,11 +24,15 @@ from .problem import AddGeometry, AddProblem
 
 
 class AddKernel(IntEnum):
-    """csrc/cuda/add/params.h says what each kernel is for."""
+    """The kernels. This mirrors the enum in csrc/cuda/add/params.h."""
 
+    # A flat add uses vectors if all tensors are aligned. With narrow elements and only `out` aligned, it
+    # shifts the inputs' vectors into place. Otherwise it loads single elements.
     FLAT_VECTORS = 0
     FLAT_SHIFTED = 1
     FLAT_SCALARS = 2
+    # Any other add uses vectors along the fastest dim if it can, tiles if `right` is transposed, and
+    # otherwise single elements.
     VECTORS = 3
     SCALARS = 4
     TILES = 5

@@ -1,4 +1,8 @@
-"""Plans an add: collapses its layout to a problem, and copies the operands that a kernel cannot take."""
+"""Plans an add: merges its dims, and copies the operands that a kernel cannot take as they are.
+
+Planning works on Operands, which are tensors' layouts without their data. `planner.solve` has a backend plan
+the kernel for an AddProblem.
+"""
 
 from __future__ import annotations
 
@@ -29,6 +33,7 @@ def _converted_layout(input: Operand, dtype: torch.dtype) -> Operand:
 
 
 def _collapse(left: Operand, right: Operand, out: Operand) -> tuple[AddGeometry, bool] | None:
+    """Returns the merged layout and whether it swaps the inputs, or None if more than four dims remain."""
     strides = left.strides_as(out.shape), right.strides_as(out.shape), out.strides
     return add_geometry(list(zip(out.shape, *strides, strict=True)))
 
@@ -41,7 +46,7 @@ def plan_add(planner: Planner, left: Operand, right: Operand, out: Operand) -> N
     left, right = (_converted_layout(input, out.dtype) for input in inputs)
     collapsed = _collapse(left, right, out)
     if collapsed is None:
-        # There are too many dims. Dense copies that are all laid out alike collapse to one.
+        # More than four dims remain. Dense copies that are all laid out alike merge into a single dim.
         left = right = Operand(out.shape, out.dense_strides, out.dtype, out.device)
         collapsed = _collapse(left, right, left)
         if tuple(out.strides) != out.dense_strides:

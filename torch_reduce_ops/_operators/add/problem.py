@@ -1,4 +1,4 @@
-"""An add as a backend sees it: one dtype, and a layout that is collapsed to at most four dims."""
+"""AddProblem, which describes an add to a backend: a dtype, and a layout merged into at most four dims."""
 
 from __future__ import annotations
 
@@ -60,6 +60,10 @@ def add_geometry(dims: Sequence[Dim]) -> tuple[AddGeometry, bool] | None:
 
     Each of `dims` is (size, left stride, right stride, out stride). If an input is transposed against `out`,
     it becomes `right`, and its fastest dim becomes dim 1.
+
+    For example, take a contiguous `left` and `out` of shape (64, 128), and a `right` with strides (1, 64).
+    The sizes are then (128, 64, 1, 1), `left_strides` is (1, 128, 0, 0), and `right_strides` is (64, 1, 0,
+    0).
     """
     dims = collapse(sorted(dims, key=lambda dim: dim[-1], reverse=True))[::-1]
     if not dims:
@@ -83,7 +87,7 @@ class AddProblem:
     device: torch.device
     dtype: torch.dtype
     geometry: AddGeometry
-    misalignments: tuple[int, int, int]  # Each buffer's address modulo VECTOR_BYTES.
+    misalignments: tuple[int, int, int]  # The addresses of left, right and out, modulo VECTOR_BYTES.
 
     @property
     def in_vectors(self) -> bool:

@@ -1,4 +1,7 @@
-"""Defines the operator `add`. `_runtime/rules.py` says what each rule is for."""
+"""Defines the operator `add` by its *rules*: its schema, checks, planning, derivatives and `vmap` behaviour.
+
+Each rule is a member of `Operator`, and is documented in `_runtime/rules.py`.
+"""
 
 from __future__ import annotations
 
@@ -42,7 +45,9 @@ class Add(Operator[AddCall[Any]]):
         plan_add(planner, call.input, call.other, results[0])
 
     def ranking(self, problem: AddProblem) -> Sequence[str]:
-        # The kernels that are compiled on first use transpose whole vectors, which is a tenth faster.
+        """Returns the GPU backends in order of preference."""
+        # CuTe and Triton transpose whole vectors, which is a tenth faster than `cuda`. They compile on first
+        # use, which only a large add is worth.
         is_large = problem.geometry.count * problem.dtype.itemsize >= _WORTH_A_COMPILE_BYTES
         return ("cute", "triton", "cuda") if is_large and problem.geometry.transposed else DEFAULT_RANKING
 

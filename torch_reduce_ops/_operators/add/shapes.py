@@ -1,6 +1,7 @@
 """The shape, strides, dtype and device of an add's result, which are those that `torch.add` would give.
 
-Sizes may be symbolic. `known` is true only of a condition that holds for all their values.
+Sizes may be symbolic. `known(condition)` is the condition's value, or False if that depends on data that a
+compiler cannot see.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ def _dim_order(shape: Sequence[int], strides_of_inputs: Sequence[Sequence[int]])
     """Returns the result's dims, fastest first, by the insertion sort of torch's TensorIterator."""
 
     def is_slower(a: int, b: int) -> bool | None:
-        """The first input that tells the two dims apart decides. None means that no input does."""
+        """Whether dim `a` is slower than `b` in the first input that tells them apart, or else None."""
         for strides in strides_of_inputs:
             if known(strides[a] == 0) or known(strides[b] == 0):
                 continue
@@ -50,7 +51,10 @@ def _known_equal(first: Sequence[int], second: Sequence[int]) -> bool:
 
 
 def _result_strides(shape: Sequence[int], left: Operand, right: Operand) -> tuple[int, ...]:
-    """Returns torch's strides. Its special cases for inputs of one shape show in dims of size 0 or 1."""
+    """Returns the strides that `torch.add` would give its result.
+
+    torch has special cases for inputs of equal shape. They matter only if some dim has size 0 or 1.
+    """
     row_major = list(reversed(range(len(shape))))
     not_empty: list[Any] = [torch.sym_max(size, 1) for size in shape]
     if _known_equal(left.shape, right.shape):

@@ -1,6 +1,8 @@
-"""The sharding rule of `add` on DTensors. _runtime/sharding.py explains the labels.
+"""The sharding rule of `add` on DTensors.
 
-The result is sharded like the first input that is sharded along a dim which it does not broadcast.
+The rule labels each tensor's dims, as in an einsum. Dims with the same label are sharded alike, and a dim
+labelled None is not sharded (_runtime/sharding.py). The result is sharded like the first input that is
+sharded along a dim which it does not broadcast.
 """
 
 from collections.abc import Sequence

@@ -1,7 +1,12 @@
-"""Computes torch's reductions from ours, under `invariant` and `override_torch` (see `_runtime/covers.py`).
+"""Computes torch's own reductions from ours, while `invariant` or `override_torch` is active.
 
-The plain reductions of floats (`sum`, `mean`, `nansum`, `prod` and the vector norms) are covered under both.
-`invariant` adds float sums of integers, sums of powers, and maxima and minima.
+A *cover* is a function that is put in torch's dispatcher in place of one of torch's kernels
+(`_runtime/covers.py`). It returns NotImplemented to leave a call to torch. A `Level` holds the dispatch keys
+for the operator, the keys for its `out=` form, and a condition on the calls at the Python key. A `FastPath`
+names a C++ function that handles the usual calls without entering Python.
+
+The plain reductions of floats (`sum`, `mean`, `nansum`, `prod` and the vector norms) are covered in both
+modes. `invariant` also covers float sums of integers, sums of powers, and maxima and minima.
 """
 
 from __future__ import annotations
@@ -46,9 +51,10 @@ def _is_supported_float(tensor: Tensor) -> bool:
 
 
 def _reaches_no_other_key(args: Args, kwargs: Kwargs) -> bool:
-    """Whether a call at the Python key may pass neither an autograd key nor a device's.
+    """Whether a call must be intercepted at the Python key, since it may reach no autograd or device key.
 
-    Those are a DTensor's calls in inference mode, and the calls that a subclass makes while it is compiled.
+    That holds for a DTensor's calls in inference mode, and for those that a subclass makes while it is
+    compiled.
     """
     return any(map(is_dtensor, tensors_in(args, {}))) or compiler_records_this_call()
 
@@ -58,7 +64,7 @@ def _at_keys(*keys: str) -> Level:
 
 
 def _is_float_call(args: Args, kwargs: Kwargs) -> bool:
-    """Whether the input has floats, and any `out` is a tensor of the same sort."""
+    """Whether the input and any `out` are supported floats on one device, and both DTensors or neither."""
     input, out = args[0], kwargs.get("out")
     if out is None:
         return _is_supported_float(input)
@@ -67,7 +73,7 @@ def _is_float_call(args: Args, kwargs: Kwargs) -> bool:
 
 
 def _is_float_call_at_autograd(args: Args, kwargs: Kwargs) -> bool:
-    """As `_is_float_call`. A call with `out=` can have no derivatives, and torch's kernel has the error."""
+    """Like `_is_float_call`, but leaves a call with `out=` that needs derivatives to torch, which raises."""
     if "out" in kwargs:
         tensors = args[0], kwargs["out"]
         if needs_gradient(*tensors) or (forward_mode_may_be_on() and any(map(has_tangent, tensors))):
@@ -76,7 +82,10 @@ def _is_float_call_at_autograd(args: Args, kwargs: Kwargs) -> bool:
 
 
 def _is_real_call(args: Args, kwargs: Kwargs) -> bool:
-    """Whether the input is dense and the result is real. Then either we compute it, or it is an integer."""
+    """Whether the input is dense and the result is not complex.
+
+    We compute such a call if its result is a float. An integer result has the same bits in any order.
+    """
     dtype = kwargs.get("dtype") or kwargs.get("out", args[0]).dtype
     return is_dense(args[0]) and not dtype.is_complex
 
@@ -141,7 +150,7 @@ _cover_plain_reduction("linalg_vector_norm", "vector_norm")
 def _foreach_norm(
     original_kernel: Function, inputs: Sequence[Tensor], ord: Any = 2, dtype: Any = None
 ) -> Any:
-    """Takes one norm after another, as torch's own kernel does on the CPU."""
+    """Computes the norms one at a time, as torch does on the CPU, so that each reaches our `vector_norm`."""
     if ord not in _SUPPORTED_ORDS or not any(map(_is_supported_float, inputs)):
         return original_kernel(inputs, ord, dtype)
     return [torch.linalg.vector_norm(input, ord, dtype=dtype) for input in inputs]
@@ -151,7 +160,7 @@ def _foreach_norm(
 def _nanmean(
     original_kernel: Function, input: Tensor, dim: Any = None, keepdim: bool = False, **kwargs: Any
 ) -> Any:
-    """Composes it as torch does, but with an exact division, which a compiler for a GPU would approximate."""
+    """Computes `nansum / count` as torch does, but keeps a GPU compiler from approximating the division."""
     if not (is_compiling_here() and _is_supported_float(input) and input.is_cuda):
         return original_kernel(input, dim, keepdim, **kwargs)
     return quotient(input.nansum(dim, keepdim, **kwargs), (~input.isnan()).sum(dim, keepdim))
@@ -173,7 +182,7 @@ def _foreach_powsum(inputs: Sequence[Tensor], ord: Any = 2, dtype: Any = None) -
     return [torch.ops.aten.linalg__powsum(input, ord, dtype=dtype) for input in inputs]
 
 
-# Whether torch's maximum of +0.0 and -0.0 is the one or the other depends on its order. Ours is +0.0.
+# torch's maximum of +0.0 and -0.0 depends on the order in which it meets them. Ours is always +0.0.
 @covers("amax max", EAGER_ONLY, fast_path=FastPath("redirect", "redux::amax"))
 def _amax(input: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Any:
     return redux.amax.default(input, dim, keepdim) if input.dtype in FLOATS else NotImplemented

@@ -1,4 +1,9 @@
-"""Reductions on the CPU. The kernels are in csrc/cpu/reduce/, and this packs their parameters."""
+"""Reductions on the CPU. The kernels are in csrc/cpu/reduce/, and this packs their parameters.
+
+A *row* is the elements that are reduced to one result, and a *chunk* is 8192 consecutive elements of a row.
+The "reduce" kernel reduces whole rows. The "fold" kernel is given the totals of each row's chunks, and
+combines them from left to right, which is the last step of the order of summation (docs/order.md).
+"""
 
 from __future__ import annotations
 
@@ -33,7 +38,7 @@ class FoldParams(NamedTuple):
     recipe: Recipe
     rows: int
     chunks: int
-    length: int  # Of a row, in elements. A mean divides by it.
+    length: int  # The elements in a row, by which a mean divides.
 
 
 def plan(problem: ReduceProblem) -> Program:

@@ -1,4 +1,7 @@
-"""Adapts a reduction over dims to the derivative formulas in `_operators/slopes.py`."""
+"""Adapts a reduction over dims to the derivative formulas in `_operators/slopes.py`.
+
+A *total* is a tensor with one number per result, in which the reduced dims are kept with size 1.
+"""
 
 from __future__ import annotations
 
@@ -15,13 +18,13 @@ from ..slopes import divided_by_count
 
 @dataclass
 class OverDims:
-    """One call of a reduction. It implements `slopes.Reduced`, which says what each method is for."""
+    """One call of a reduction over dims, with the operations that the formulas need (`slopes.Reduced`)."""
 
     dims: tuple[int, ...]
     keepdim: bool
     ord: float
     input: Tensor
-    result: Any  # A TensorInfo, unless the derivative needs the result's values.
+    result: Any  # Only a shape, dtype and device (a TensorInfo), unless the derivative needs its values.
     in_backward: bool  # False in forward mode.
 
     def __post_init__(self) -> None:
@@ -39,10 +42,13 @@ class OverDims:
         return total
 
     def expand(self, total: Tensor) -> Tensor:
+        """Expands a total to the input's shape. In the backward pass, its own gradient uses `redux.sum`."""
         return broadcast(total, self.input.shape) if self.in_backward else total.expand(self.input.shape)
 
     def broadcast(self, total: Tensor) -> Tensor:
+        """Returns the total itself, since its kept dims already broadcast against the input."""
         return total
 
     def by_length(self, total: Tensor) -> Tensor:
+        """Divides a total by the number of elements that are reduced to each result."""
         return divided_by_count(total, math.prod([self.input.shape[dim] for dim in self.dims]))

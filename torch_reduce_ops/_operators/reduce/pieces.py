@@ -1,8 +1,11 @@
 """Reduces an input that must be copied, but is too large to copy whole, one piece at a time.
 
-Think of the input as a matrix with one row for each result. A piece is a rectangle of that matrix, and all
-pieces pass through the same temporary. If a row takes several pieces, each starts at a multiple of the chunk
-size and is reduced to partials. A last stage then combines the row's partials.
+Think of the input as a matrix with one row for each result. A *piece* is a rectangle of that matrix, and all
+pieces pass through the same temporary. If a row takes several pieces, each is reduced to unrounded *partial*
+totals, which a last stage combines.
+
+An *ordered* reduction, which is a float sum or product, adds each *chunk* of 8192 elements as a binary tree
+(docs/order.md). So pieces start at multiples of the chunk size, and the bits are those of an uncut row.
 """
 
 from __future__ import annotations
@@ -27,13 +30,20 @@ from .problem import kept_and_reduced
 class _Box(NamedTuple):
     """A part of a range of row-major indices that is one strided view."""
 
-    position: int  # Of its first element, counted from the start of the range.
+    position: int  # The offset of its first element from the start of the range.
     corner: tuple[int, ...]  # The index of that element in each dim.
     shape: tuple[int, ...]
 
 
 def _boxes(shape: Sequence[int], indices: range) -> Iterator[_Box]:
-    """Yields the fewest boxes that make up a range of the row-major indices of `shape`."""
+    """Yields the fewest boxes that make up a range of the row-major indices of `shape`.
+
+    For shape (3, 4) and range(2, 11), these are the boxes A, B and C:
+
+        . . A A
+        B B B B
+        C C C .
+    """
     steps, index = contiguous_strides(shape), indices.start
     while index < indices.stop:
         corner = tuple(index // step % size for step, size in zip(steps, shape, strict=True))
@@ -53,7 +63,7 @@ def _ranges(total: int, step: int) -> list[range]:
 
 
 class Pieces:
-    """Plans a task in pieces of `height` rows by `width` elements, with about `most_elements` in all."""
+    """Plans a reduction in pieces of `height` rows by `width` elements, of about `most_elements` each."""
 
     def __init__(self, planner: Planner, task: stages.Task, most_elements: int) -> None:
         self.planner, self.task, self.recipe = planner, task, task.recipe
@@ -137,6 +147,7 @@ class Pieces:
                 stages.reduce_last_dim(planner, self.recipe, piece, index)
                 # The arguments of `gather` are (input, dim, index, sparse_grad, out).
                 planner.add_torch_op(gather, piece, 1, index, False, extremes.narrow(1, number, 1))
+                # This turns an index in the piece into one in the row. The last argument is `alpha`.
                 planner.add_torch_op(torch.ops.aten.add_.Scalar, index, columns.start, 1)
             best_piece = best_pieces.view(len(rows), 1)
             stages.reduce_last_dim(planner, self.recipe, extremes, best_piece)

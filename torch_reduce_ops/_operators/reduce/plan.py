@@ -1,11 +1,12 @@
 """Plans a reduction: which problems a backend is given, and which copies come before and after them.
 
-These are the ways, best first:
+A *problem* describes one kernel's work by dtypes and layouts alone (problem.py). A *row* is the elements that
+are reduced to one result. There are four ways to plan a call, best first:
 
-1. The layout collapses to a ReduceProblem, if need be with the results going through a temporary.
-2. The backend reads the layout as it is, as a ViewProblem.
-3. The input is read in place, in several stages (subtrees.py).
-4. The input is copied, whole or in pieces (pieces.py). A conversion by `dtype=` always takes this way.
+    1. The dims merge into the few that a ReduceProblem has. The results may go through a temporary.
+    2. The backend's kernel for views reads the strides as they are, as a ViewProblem.
+    3. The input is read where it is, in several stages (subtrees.py).
+    4. The input is copied, whole or in pieces (pieces.py). A conversion by `dtype=` always takes this way.
 """
 
 from __future__ import annotations
@@ -31,16 +32,19 @@ from .subtrees import plan_by_subtrees
 _SMALLEST_IN_STAGES_BYTES = 4 << 20
 """For a smaller input, one copy costs less than the launches of the stages."""
 
-_LARGEST_TO_SAVE_A_LAUNCH_BYTES = 64 << 20
-"""For a larger input, wide loads gain more than a copy of the results costs."""
+_LARGEST_INPUT_AS_A_VIEW_BYTES = 64 << 20
+"""Up to this size, the kernel for views is used to avoid copying the results. Beyond it, vector loads win."""
 
-# The kernel for views takes as long over a short row as over 32 elements. That many short rows cost it about
-# as much as a launch does.
+# The kernel for views takes as long over a short row as over 32 elements. So it gets rows under the first
+# limit only to save a launch, and only up to the second limit, where their cost equals that of the launch.
 _SHORTEST_ROW_AS_A_VIEW = 12
 _MOST_SHORT_ROWS_AS_A_VIEW = 1 << 17
 
 _FEWEST_REPEATS_TO_SKIP = 1 << 22
-"""Elements in rows that a broadcast repeats. Fewer are reduced sooner than a copy of the results starts."""
+"""If a broadcast repeats rows with this many elements in all, each row is reduced once and its result copied.
+
+With fewer, reducing the repeats takes less time than launching the copy.
+"""
 
 _LARGEST_EXACT_IN_FLOAT32 = 2**24
 
@@ -103,7 +107,7 @@ def _is_better_as_a_view(problem: ReduceProblem, saves_a_copy_of_out: bool) -> b
         return saves_a_copy_of_out and geometry.rows <= _MOST_SHORT_ROWS_AS_A_VIEW
     # Where memory runs along the rows, but with gaps, the kernels for columns would scatter their loads.
     has_gaps = stride != 1 and (geometry.inner == 1 or 1 < stride < geometry.inner_stride)
-    is_small = problem.input_bytes <= _LARGEST_TO_SAVE_A_LAUNCH_BYTES and problem.suits_single_loads
+    is_small = problem.input_bytes <= _LARGEST_INPUT_AS_A_VIEW_BYTES and problem.suits_single_loads
     return has_gaps or (saves_a_copy_of_out and is_small)
 
 
@@ -126,7 +130,8 @@ def _plan_task(planner: Planner, task: Task) -> None:
         is_large = problem.input_bytes >= _SMALLEST_IN_STAGES_BYTES
         if is_large and not converts and plan_by_subtrees(planner, task):
             return
-        # Besides its copy, an element needs its share of its row's result, which matters for short rows.
+        # Besides its copy, each element needs a share of its row's result of up to 8 bytes. That matters for
+        # short rows.
         copy_bytes = task.element.itemsize + _conversion_bytes(input.dtype, task.element, task.drop_nan)
         most_elements = int(SCRATCH_BYTES / (copy_bytes + 8 / task.length))
         if math.prod(input.shape) > most_elements:

@@ -1,7 +1,11 @@
-"""A reduction as a backend sees it: a recipe (`_core/recipe.py`), and a layout without any tensor.
+"""The *problems* that describe a reduction to a backend: a recipe and a layout, without any tensor.
 
-A row is the sequence of elements that are reduced to one result. Most layouts collapse to two kept dims and
-two reduced ones, which makes a ReduceProblem. Any other layout is a ViewProblem, which only `cuda` takes.
+A *recipe* (`_core/recipe.py`) gives the dtypes and the arithmetic. It is *ordered* if its bits depend on the
+order of combining, as a float sum's do, and *indexed* for argmax and argmin. A *row* is the sequence of
+elements that are reduced to one result.
+
+Most layouts merge into two kept dims and two reduced ones, which makes a ReduceProblem. Any other layout is a
+ViewProblem, which only `cuda` takes.
 """
 
 from __future__ import annotations
@@ -28,6 +32,11 @@ class Geometry(NamedTuple):
     A row is made of runs of `run_length` elements, which start `run_stride` apart. It has several runs only
     if `reduce_stride` is 1. If there is only one kept dim, it is `inner`. Strides count elements, and those
     of a kept dim of size 1 are 0.
+
+    Two examples, both of contiguous inputs:
+
+        (5, 100, 7) over dim 1:          outer=5, inner=7, length=100, reduce_stride=7, and one run
+        (8, 3, 32, 32) over (0, 2, 3):   outer=1, inner=3, length=8192, run_length=1024, run_stride=3072
     """
 
     outer: int
@@ -105,10 +114,12 @@ class ReduceProblem:
     device: torch.device
     recipe: Recipe
     geometry: Geometry
+    # The addresses of the two buffers, modulo 16 bytes.
     input_misalignment: int
     out_misalignment: int
-    # Whether each chunk has been reduced already, so that only the fold of the chunks is left. "input" is
-    # then a contiguous [row][chunk] of accumulators, which the kernel may overwrite.
+    # Whether each chunk of 8192 elements has been reduced already, so that all that is left is to combine
+    # ("fold") the chunks' totals from left to right. "input" is then a contiguous [row][chunk] array of
+    # accumulators, which the kernel may overwrite.
     folds_only: bool = False
 
     @staticmethod

@@ -11,6 +11,11 @@ from .problem import ReduceProblem
 
 
 def plan(problem: ReduceProblem) -> Program:
+    """Returns a program of one Python step, over the buffers "input" and "out".
+
+    The input is viewed with the problem's strides, and reduced along its last dim. With `folds_only`, it
+    instead holds the totals of each row's chunks of 8192 elements, which are combined from left to right.
+    """
     geometry, recipe = problem.geometry, problem.recipe
     sizes = geometry.outer, geometry.inner, geometry.runs, geometry.run_length
     strides = geometry.outer_stride, geometry.inner_stride, geometry.run_stride, geometry.reduce_stride

@@ -1,4 +1,12 @@
-"""Defines an operator for each row of the table in `_operators/reductions.py`."""
+"""Defines an operator, such as `torch.ops.redux.sum`, for each reduction in `_operators/reductions.py`.
+
+An operator is defined by its *rules*: its schema, and methods that check a call, plan its kernels,
+differentiate it and batch it. The runtime derives all of torch's registrations from those
+(`_runtime/rules.py`).
+
+Checking and planning see Operands, which are tensors' layouts without their data. A *problem* describes one
+kernel's work to a backend, and its *recipe* gives the dtypes and the arithmetic.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +25,7 @@ from torch_reduce_ops._runtime.planner import Planner
 from torch_reduce_ops._runtime.registration import register
 from torch_reduce_ops._runtime.rules import DEFAULT_RANKING, AnyShape, Operator, TensorT, kernels_in
 
-from ..reductions import AUTOCAST_DEVICES, PARTS_OF_A_NORM, REDUCTIONS, Options, Reduction, Result, recipe_for
+from ..reductions import AUTOCAST_DEVICES, REDUCTIONS, TWO_NORM_HALVES, Options, Reduction, Result, recipe_for
 from ..slopes import SLOPES, USE_THE_INPUT, USE_THE_RESULT, gradient, tangent_of_result
 from . import cpu
 from .cuda import strided
@@ -38,7 +46,7 @@ class ReduceCall(NamedTuple, Generic[TensorT]):
 
 
 class Reduce(Operator[ReduceCall[Any]]):
-    """The rules of one reduction over dims. `_runtime/rules.py` says what each method is for."""
+    """The rules of one reduction over dims."""
 
     call_type = ReduceCall
     kernels = kernels_in(__package__, NAMES)
@@ -67,12 +75,19 @@ class Reduce(Operator[ReduceCall[Any]]):
         plan_reduction(planner, self.reduction, call.input, Options.of(call), results[0])
 
     def any_shape(self, call: ReduceCall[Operand], backend: str, problem: Any) -> AnyShape | None:
+        """Returns a general kernel with which C++ can run this call in other shapes, if there is one.
+
+        The AnyShape holds the launchers of a kernel that takes any sizes and strides, so that a new shape
+        need not wait for Python to plan it. `problem` is what `backend` was given for this call. It is not
+        used, since it may be only the first of several stages, whose recipe is not that of the whole
+        reduction.
+        """
         input, dims = call.input, self._dims(call)
         view, length = view_of(input.shape, input.strides, dims), math.prod(input.shape[dim] for dim in dims)
-        # The norm of one element has a recipe of its own, which suits no other shape.
+        # The 2-norm of a single element is computed as its absolute value, which would be wrong for longer
+        # rows. So a call that reduces only one element per result is never the model for other shapes.
         if backend not in _KERNELS_FOR_ANY_SHAPE or view is None or length == 1:
             return None
-        # The problem's own recipe will not do, since the problem may be only the first of several stages.
         dtype = self.reduction.result_dtype(input.dtype, call.dtype)
         recipe = recipe_for(self.reduction.steps(call.ord), input.dtype, dtype, length)
         launchers = _KERNELS_FOR_ANY_SHAPE[backend].launchers(ViewProblem(input.device, recipe, view))
@@ -84,10 +99,12 @@ class Reduce(Operator[ReduceCall[Any]]):
         return None
 
     def ranking(self, problem: ReduceProblem | ViewProblem) -> Sequence[str]:
+        """Returns the GPU backends in order of preference."""
         if isinstance(problem, ReduceProblem) and problem.element_size == 2:
             geometry = problem.geometry
             misaligned = not problem.aligned(geometry.length, geometry.inner_stride, to=4)
-            # On such rows, CuTe's shifted vectors cost up to a quarter more than Triton's single loads.
+            # For long, misaligned rows of two-byte elements, CuTe builds each 16-byte vector from two aligned
+            # loads and a shift. That is up to a quarter slower than Triton's loads of single elements.
             if misaligned and geometry.reduce_stride == 1 and geometry.length > 512:
                 return "cuda", "triton", "cute"
         return DEFAULT_RANKING
@@ -101,6 +118,11 @@ class Reduce(Operator[ReduceCall[Any]]):
     def broadcast_gradient(
         self, call: ReduceCall[Operand], results: Sequence[Operand]
     ) -> tuple[bool, ...] | None:
+        """Describes the backward pass of a plain sum or mean, so that C++ can run it, or returns None.
+
+        The tuple has one flag per input dim, which says whether that dim is reduced, and a last flag, which
+        says whether to divide by the reduced length. A mean of a matrix over dim 1 gives (False, True, True).
+        """
         if self.name not in ("sum", "mean") or results[0].dtype != call.input.dtype:
             return None
         dims = self._dims(call)
@@ -117,7 +139,7 @@ class Reduce(Operator[ReduceCall[Any]]):
         return [tangent if call.keepdim else tangent.squeeze(dims)]
 
     def vmap(self, call: ReduceCall[Tensor], batched: Collection[str], size: int) -> Any:
-        """The batch is one more kept dim, so it takes one call, which has the same bits as a loop."""
+        """Treats the batch as one more kept dim. That takes one call, which is bitwise equal to a loop."""
         batch = call.input
         dims = reduced_dims(self.reduction, batch.dim() - 1, call.dim)
         shape = reduced_shape(self.reduction, batch.shape[1:], call.dim, call.keepdim, call.ord)
@@ -136,5 +158,5 @@ class Reduce(Operator[ReduceCall[Any]]):
         return call
 
 
-for _reduction in (*REDUCTIONS.values(), *PARTS_OF_A_NORM):
+for _reduction in (*REDUCTIONS.values(), *TWO_NORM_HALVES):
     register(Reduce(_reduction))

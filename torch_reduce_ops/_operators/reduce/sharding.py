@@ -1,7 +1,10 @@
-"""The sharding rule of the reductions on DTensors. _runtime/sharding.py explains the labels.
+"""The sharding rule of the reductions on DTensors.
 
 Kept dims stay sharded. One mesh dim may also go on sharding a reduced dim, and its ranks then exchange their
 partial results (../across_ranks.py). Over any other mesh dim, the input is replicated first.
+
+A rule labels each tensor's dims, as in an einsum. Dims with the same label are sharded alike, and a dim
+labelled None is gathered first (_runtime/sharding.py).
 """
 
 from __future__ import annotations
@@ -29,6 +32,7 @@ def _across_ranks(
 
     It is one opaque operator so that a compiler keeps the exchange whole.
     """
+    # `Ranks` guards the collective calls, so that an error on one rank raises on all of them.
     with Ranks(group_named(group), shard) as ranks:
         rows, options = shard.flatten(dim, dim + count - 1), Options(dim, dtype=dtype, ord=ord)
         ranks.describe(describe(REDUCTIONS[op], rows, options))
@@ -52,10 +56,11 @@ def _label_dims(op: Any, call: Any, name: str, shape: Sequence[int]) -> sharding
 
 
 def _run(op: Any, call: Any) -> Any:
+    """Runs one reduction of a DTensor, and returns its result as a DTensor."""
     reduction, input, options = REDUCTIONS[op.name], call.input, Options.of(call)
     results, dims = sharding.global_results(op, call), reduced_dims(reduction, input.dim(), call.dim)
-    # Where positions in the row matter, each rank must hold a consecutive slice of it. Only sharding the
-    # first of the reduced dims gives that.
+    # For argmax, argmin, and float sums and products, the elements' positions matter. Each rank must then
+    # hold a consecutive slice of the flattened reduced dims, which only sharding the first of them gives.
     needs_slices = reduction.result is Result.INDEX or is_ordered(reduction, input.dtype, options)
     can_exchange = [dim in (dims[:1] if needs_slices else dims) for dim in sharding.sharded_dims(input)]
     if not any(can_exchange):

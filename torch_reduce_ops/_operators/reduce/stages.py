@@ -1,8 +1,12 @@
 """What the ways of planning a reduction share (plan.py, pieces.py and subtrees.py).
 
-A reduction may take several stages. The first reduces parts of each row to partials, which are totals that
-have not been finished or rounded, and later stages reduce those. If no kernel can write the results into
-`out`, a last copy brings them there.
+A *row* is the elements that are reduced to one result. A reduction may take several *stages*. The first
+reduces parts of each row to *partials*, which are totals that have not been divided, rooted or rounded, and
+later stages reduce those. If no kernel can write the results into `out`, a last copy brings them there.
+
+Each stage has a *recipe*: its dtypes, and how it *lifts* an element (by squaring it, for example), combines
+two values and *finishes* the total. A recipe is *ordered* for a float sum or product, which must add each
+*chunk* of 8192 elements as a binary tree, and then the chunks from left to right.
 """
 
 from __future__ import annotations
@@ -30,7 +34,7 @@ class Task(NamedTuple):
     recipe: Recipe
     input: Operand
     dims: tuple[int, ...]  # The reduced ones.
-    length: int  # Of a row: the elements that are reduced to one result.
+    length: int  # The number of elements in a row.
     out: Operand
     element: torch.dtype  # What a kernel must read. If the input has another dtype, it needs converting.
     drop_nan: bool  # Whether that conversion must first turn each NaN into zero.
@@ -54,7 +58,7 @@ def first_stage(recipe: Recipe) -> Recipe:
 
 
 def later_stage(recipe: Recipe) -> Recipe:
-    """Returns the recipe that reduces partials to partials."""
+    """Returns the recipe that reduces partials to partials. It does not, for example, square them again."""
     first = first_stage(recipe)
     return first._replace(element=first.result, lift=Lift.SAME if first.arithmetic else first.lift)
 
@@ -75,6 +79,7 @@ def finish_partials(planner: Planner, task: Task, partials: Operand, out: Operan
     if not recipe.ordered:
         reduce_last_dim(planner, later_stage(recipe), partials, out)
         return
+    # The geometry is that of the original rows, as if contiguous, since a mean divides by their length.
     geometry = reduce_geometry([(out.shape[0], length, 1)], [(length, 1)], any_order=False)
     assert geometry is not None
     problem = ReduceProblem(out.device, recipe, geometry, 0, out.misalignment, folds_only=True)

@@ -1,8 +1,16 @@
-"""Reads rows in place although their dims do not merge, as in the whole sum of a channels-last tensor.
+"""Reduces rows without copying them although their dims do not merge, as in a channels-last tensor's sum.
 
-Any aligned power of two of a chunk's elements is a subtree of the fixed order (docs/order.md). If that power
-of two divides the last reduced dim, each such subtree lies along that dim alone. So a first stage can reduce
-the subtrees as if they were rows. Their totals are then put in the row's order, and reduced in turn.
+A *row* is the elements that are reduced to one result. A float sum is *ordered*: it adds each *chunk* of 8192
+elements as a binary tree, and then the chunks from left to right (docs/order.md). A *subtree* is a range
+within a chunk whose length is a power of two, and which starts at a multiple of that length. It can be summed
+by itself.
+
+If that power of two divides the last reduced dim, each subtree lies along that dim alone. So a first stage
+can reduce the subtrees as if they were rows. Their totals, the *partials*, are then put in the row's order,
+and reduced in turn.
+
+For example, in the whole sum of a channels-last (N, C, 56, 56) tensor, the last two dims merge into one of
+3136 = 49 * 64 elements. The subtrees have 64 elements, and 128 of their totals make a chunk.
 """
 
 from __future__ import annotations
@@ -22,7 +30,7 @@ _SMALLEST_SUBTREE = 8
 
 
 def plan_by_subtrees(planner: Planner, task: stages.Task) -> bool:
-    """Adds the task's steps and returns True. If the layout does not allow this way, it adds nothing."""
+    """Adds the reduction's steps and returns True, or adds nothing and returns False if this way is unfit."""
     recipe, input, rows = task.recipe, task.input, math.prod(task.out.shape)
     kept, reduced = kept_and_reduced(input, task.dims, task.out)
     reduced = collapse(reduced)

@@ -1,6 +1,7 @@
-"""Branches and loops that run on the GPU.
+"""Branches and loops that run on the GPU, as opposed to Python's own, which run while a kernel is traced.
 
-They can carry only a flat list of registers in and out. `joined` and `grouped` convert to and from that.
+A branch or a loop can carry only a flat list of registers in and out. `joined` flattens a list of lists, and
+`grouped` undoes that: `grouped([a, b, c, d], 2)` is `[[a, b], [c, d]]`.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ def grouped(values: Values, size: int) -> list[Values]:
 
 
 def _typed(mlir_values: Any, like: Values) -> Values:
+    """Wraps raw MLIR values in the DSL's types, taking each type from the same position of `like`."""
     return [type(example)(value) for example, value in zip(like, mlir_values, strict=True)]
 
 

@@ -1,4 +1,4 @@
-"""Compiles a Launch (../launch.py): wraps its body in a kernel, and that in a host function."""
+"""Compiles a Launch (../launch.py), by wrapping its body in a kernel and the kernel in a host function."""
 
 import pkgutil
 from collections.abc import Iterator
@@ -50,8 +50,9 @@ def compile_launch(launch: Launch, architecture: int, options: str = "") -> Any:
             smem=shared_bytes,
             stream=stream,
             use_pdl=pdl,
-            # Left to choose its own occupancy, ptxas waits for one load before it issues the next. The
-            # DSL needs a GPU to compile for more than one block, so the block's size caps the registers.
+            # If ptxas chooses the occupancy, it saves registers by waiting for each load before it issues the
+            # next. The DSL needs a GPU to compile with `min_blocks_per_mp` above 1. So the limit on registers
+            # is stated as the size of a single block that would use all of a multiprocessor's registers.
             min_blocks_per_mp=1,
             max_number_threads=[_REGISTERS_PER_MULTIPROCESSOR // launch.registers, 1, 1],
         )

@@ -21,17 +21,18 @@ def _access(verb: str, address: Value, size: int, words: int, offset: int) -> st
     return f"{verb}.{space}{vector}.u{8 * size // words} {operands};"
 
 
-def load(address: Value, size: int, wide: bool, offset: int = 0) -> Values:
-    """Returns the words, which have 64 bits if `wide`. Fewer than four bytes are zero-extended."""
-    words = max(1, size // (8 if wide else 4))
+def load(address: Value, size: int, is_64_bit: bool, offset: int = 0) -> Values:
+    """Returns the loaded words. A load of fewer than four bytes is zero-extended to one word."""
+    words = max(1, size // (8 if is_64_bit else 4))
     code = _access("ld", address, size, words, offset)
-    return asm(code, [Int64 if wide else Int32] * words, address, effects=True)
+    return asm(code, [Int64 if is_64_bit else Int32] * words, address, effects=True)
 
 
 def load_if(address: Value, size: int, fill: Value, count: Value, above: int = 0, offset: int = 0) -> Values:
-    """Loads if `count > above`, and otherwise gives `fill` in each word.
+    """Loads words of the type of `fill` if `count > above`, and otherwise returns `fill` for each word.
 
-    This is a predicated load and not a branch, so several can be in flight.
+    `count` is an Int32, usually the number of bytes or rows that remain. This is a predicated load and not a
+    branch, so several can be in flight.
     """
     bits = width_of(fill)
     words = max(1, 8 * size // bits)
@@ -52,7 +53,10 @@ def store_if(address: Value, size: int, words: Values, count: Value, above: int 
 
 
 def pack_words(elements: Values, element_bytes: int) -> Values:
-    """Packs the low bytes of each register into words, with the first element lowest."""
+    """Packs the low `element_bytes` of each register into words, with the first element lowest.
+
+    The number of elements must be a power of two. The bytes 0x11, 0x22, 0x33 and 0x44 become 0x44332211.
+    """
     # Each round halves the registers: first by pairing bytes, and then by pairing 16-bit halves.
     for part_bytes, selector in ((1, 0x0040), (2, 0x5410)):
         if element_bytes <= part_bytes and len(elements) > 1:

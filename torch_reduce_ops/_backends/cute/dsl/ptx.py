@@ -25,9 +25,9 @@ Values = list[Value]
 _CONSTRAINTS = {Int32: "r", Int64: "l"}
 
 
-def constant(bits: int, wide: bool = False) -> Value:
-    """Returns a register that holds these bits. It has 64 of them if `wide`, and otherwise 32."""
-    return Int64(signed(bits, 64)) if wide else Int32(signed(bits, 32))
+def constant(bits: int, is_64_bit: bool = False) -> Value:
+    """Returns an Int32 or an Int64 register that holds the bit pattern `bits`."""
+    return Int64(signed(bits, 64)) if is_64_bit else Int32(signed(bits, 32))
 
 
 def width_of(value: Value) -> int:
@@ -69,12 +69,12 @@ def minimum(a: Value, b: Value) -> Value:
 
 
 def clamp(count: Value, most: Value) -> Value:
-    """Returns an Int64 count as an Int32 from 0 to `most`."""
+    """Returns the Int64 `count`, clamped to the range from 0 to `most`, as an Int32."""
     return Int32(emit("max.s64", minimum(count, most), Int64(0)))
 
 
 def log2(value: Value) -> Value:
-    """Returns the position of an Int32's highest set bit."""
+    """Returns the position of the highest set bit of an Int32, which must be positive."""
     return emit("bfind.u32", value)
 
 

@@ -1,4 +1,9 @@
-"""A recipe (`_core/recipe.py`) as PTX: lift an element, combine two accumulators, and finish the total.
+"""Emits the PTX of a recipe, which describes a reduction in three steps (`_core/recipe.py`).
+
+The steps are to *lift* an element to an accumulator (by squaring it, for example), to *combine* two
+accumulators, and to *finish* the total (by taking its root). A recipe is *ordered* if its bits depend on the
+order of combining, as a float sum's do. It must then follow the fixed order (docs/order.md): a binary tree
+within each chunk of 8192 elements, and then the chunks from left to right.
 
 An accumulator is a list of registers: its value, followed by an Int64 index for argmax and argmin.
 """
@@ -36,7 +41,7 @@ def _bits_of(number: float, dtype: torch.dtype) -> int:
 
 
 def tree(values: list[T], combine: Callable[[T, T], T]) -> T:
-    """Combines a power of two of values in the fixed order: neighbours first, then neighbours of those."""
+    """Combines `values`, whose count is a power of two, as a binary tree: `(a + b) + (c + d)`."""
     while len(values) > 1:
         values = [combine(a, b) for a, b in zip(values[::2], values[1::2], strict=True)]
     return values[0]
@@ -50,7 +55,7 @@ def _shuffle_xor(value: Value, lane_mask: Value) -> Value:
 
 
 class Reducer:
-    """Emits the instructions of one recipe. Its inputs are words, as memory.py loads them."""
+    """Emits the instructions of one recipe. Its inputs are words: registers of packed elements."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self.ordered = recipe, recipe.ordered
@@ -155,28 +160,37 @@ class Reducer:
                 best, position = asm(code, [type(best), Int32], best, position, value)
             return [best, first + Int64(position * step)]
         values, acc_type = [self._lift(element) for element in elements], type(self.identity[0])
-        # So few narrow integers cannot overflow a 32-bit sum, so only their total is widened.
+        # A thread's few one- or two-byte integers cannot overflow a 32-bit sum, so only their total is
+        # widened.
         if not (self.recipe.combine is Combine.ADD and self.element_bytes <= 2):
             values = [value if isinstance(value, acc_type) else acc_type(value) for value in values]
         return [acc_type(tree(values, self._combine_values))]
 
     def along_row(self, loads: list[Values], count: int, first: Value) -> Values:
-        """Returns the accumulator of neighbouring loads of `count` elements each, from index `first` on."""
+        """Returns one accumulator for consecutive loads of `count` elements each.
+
+        `first` is the index in the row of the first element. The number of elements must be a power of two.
+        """
         if self._combines_words:
             count, loads = count // len(loads[0]), [[tree(joined(loads), self._combine_values)]]
         return self._reduce(joined([self._elements(words, count) for words in loads]), first, 1)
 
     def down_columns(self, loads: list[Values], count: int, first: Value, step: Value) -> list[Values]:
-        """Returns an accumulator for each of `count` columns. Load i has index `first + i * step` of each."""
+        """Returns one accumulator for each of `count` columns, given loads that each cross all of them.
+
+        Load i holds the element at index `first + i * step` of every column. The number of loads must be a
+        power of two.
+        """
         if self._combines_words:
             loads = [[tree(list(words), self._combine_values) for words in zip(*loads, strict=True)]]
         elements = [self._elements(words, count) for words in loads]
         return [self._reduce(list(column), first, step) for column in zip(*elements, strict=True)]
 
     def across_lanes(self, accs: list[Values], lanes: Value) -> list[Values]:
-        """Reduces each accumulator over aligned groups of `lanes` lanes. Every lane gets the total.
+        """Reduces each accumulator over aligned groups of `lanes` lanes. Every lane gets its group's total.
 
-        The shuffle distance ascends, so neighbours are combined first, as the fixed order demands.
+        `lanes` is a power of two up to 32. The shuffle distance ascends (1, 2, 4, ...), so neighbours are
+        combined first, as the fixed order demands.
         """
 
         def combine_level(level: Value, state: Values) -> Values:
@@ -191,7 +205,7 @@ class Reducer:
         """Returns the bits of the result, for a row of `length` elements."""
         recipe, total = self.recipe, acc[-1]
         if self.ordered and recipe.combine is Combine.ADD:
-            # The fold over chunks starts from +0.0, which turns a total of -0.0 into +0.0.
+            # The fixed order adds the chunks to an initial +0.0, which turns a total of -0.0 into +0.0.
             total = self._combine_values(self.identity[0], total)
         if recipe.finish is Finish.DIVIDE_BY_LENGTH:
             divisor = emit(f"cvt.rn.{self._type}.s64", length, to=type(total))

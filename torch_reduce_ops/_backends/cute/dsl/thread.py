@@ -43,15 +43,21 @@ class Thread:
             asm("griddepcontrol.launch_dependents;", [], effects=True)
 
     def begin(self) -> None:
-        """Waits first, so that a later launch which does not wait still finds the input ready."""
+        """Waits for the previous launch, and only then lets the next one start.
+
+        In this order, the input is complete even for a next launch that does not wait (see `begin_phase`).
+        """
         self.wait_for_previous_launch()
         self.let_next_launch_start()
 
     def begin_phase(self, first_split: Value) -> None:
-        """Begins one phase of a long reduction (`_operators/reduce/splits.py`).
+        """Replaces `begin` in a kernel that may read a long row in several launches, called phases.
 
-        A phase after the first does not wait, and so runs beside the fold of the phase before. Only its last
-        block waits, so that this launch cannot end before that fold does.
+        After each phase, a *fold* kernel combines that phase's partial totals
+        (`_operators/reduce/splits.py`). Only the first phase, whose `first_split` is 0, waits for the
+        previous launch. A later phase runs beside the preceding fold, which is safe because it reads only the
+        input and writes other partial totals. Its last block does wait, so that the phase cannot end before
+        that fold has ended.
         """
         is_last_block = self.block == Int64(_special_register("nctaid.x") - 1)
         if_then(first_split == 0, self.wait_for_previous_launch)

@@ -16,6 +16,7 @@ from .variants import AddArguments, AddTiles, AddUnits
 
 
 def _arguments(problem: AddProblem, extents: list[int]) -> AddArguments:
+    """Returns a kernel's run-time arguments. `extents` is the number of its units or tiles along each dim."""
     divisors = tuple(divisor(max(extent, 1)) for extent in extents)
     return AddArguments(prod(extents), divisors, *problem.geometry)
 

@@ -1,6 +1,9 @@
 """The two kernels for `add`, as functions that the CuTe DSL traces (`_backends/cute/dsl/`).
 
 `out` may be exactly one of the inputs, so a thread reads an element before it overwrites it.
+
+A *unit* is what a thread moves with one load: `width` elements, which are a 16-byte vector or one element.
+Dims are numbered from the fastest dim of `out`.
 """
 
 from __future__ import annotations
@@ -65,7 +68,11 @@ class _Tensor:
 
 
 def _corner(args: AddArguments, number: Value, shape: Sequence[int]) -> Values:
-    """Returns the index of the first element of a unit or tile, given its number and its `shape`."""
+    """Returns the index of the first element of a unit or tile, given its number and its `shape`.
+
+    Units are numbered with dim 0 fastest. With three units of shape [4, 1] along dim 0, unit 5 starts at [8,
+    1].
+    """
     coordinates = []
     for extent in args.extents[: len(shape) - 1]:
         number, coordinate = divide(number, extent)
@@ -115,8 +122,8 @@ def add_units(variant: AddUnits, thread: Thread, args: AddArguments, *addresses:
 def add_tiles(variant: AddTiles, thread: Thread, args: AddArguments, *addresses: Value) -> None:
     """Adds a `right` that is fastest along dim 1 to a `left` and an `out` that are fastest along dim 0.
 
-    A block takes a square tile, and transposes that of `right` in shared memory. A line of a tile follows its
-    operand's fastest dim. A thread takes unit `x` of the lines `y`, `y + step`, and so on.
+    A block takes a square tile, and transposes the tile of `right` in shared memory. A *line* is a row of a
+    tile along its own operand's fastest dim. A thread takes unit `x` of the lines `y`, `y + step`, and so on.
     """
     (dtype, width, side), (left_base, right_base, out_base) = variant, addresses
     size = dtype.itemsize
@@ -130,6 +137,7 @@ def add_tiles(variant: AddTiles, thread: Thread, args: AddArguments, *addresses:
     per_line, width_shift = side // width, width.bit_length() - 1
     x, y, step = thread.x & (per_line - 1), thread.x >> (per_line.bit_length() - 1), MAX_THREADS // per_line
     along, lines = x * width, range(0, side, step)
+    # These count the tile's lines from this thread's first one on, and are 0 if its unit is out of bounds.
     right_lines = select(along < size1, size0 - y, Int32(0))
     out_lines = select(along < size0, size1 - y, Int32(0))
     index = start0 + Int64(along), start1 + Int64(y), *batch
@@ -147,7 +155,9 @@ def add_tiles(variant: AddTiles, thread: Thread, args: AddArguments, *addresses:
     right_units = load_lines(right_address, right_step, right_lines)
     left_units = load_lines(left_address, left_step, out_lines)
 
-    # A line's units are permuted by XOR, which spreads a column of the tile over the banks.
+    # XOR permutes each line's units, which spreads a column of the tile over the banks. Element (i, j) of
+    # `right` is stored in row i at column `j ^ (i // width * width)`. With a width of 4, element (9, 2) is in
+    # row 9 at column 10.
     shared, line_bytes = shared_memory(), side * size
     for line, unit in zip(lines, right_units, strict=True):
         row = y + line

@@ -1,6 +1,6 @@
 """The parameters of CuTe's two kernels for `add`, which the planner fills in and the kernels read.
 
-Each kernel has a variant, which is compiled in. Both take the same arguments, which are not.
+Each kernel has a *variant*, which holds its compile-time parameters. Both take AddArguments at run time.
 """
 
 from __future__ import annotations
@@ -14,20 +14,22 @@ from torch_reduce_ops._backends.gpu import Divisor
 
 
 class AddUnits(NamedTuple):
-    """A unit is what a thread moves with one load: a vector of 16 bytes, or one element."""
+    """The variant of `add_units`. A unit is what one load moves: a vector of 16 bytes, or one element."""
 
     dtype: torch.dtype
     width: int  # The elements in a unit.
     units_per_thread: int
     rank: int
     flat: bool  # Whether all three operands are contiguous.
-    broadcast: tuple[bool, bool]  # For each input, whether it has only one element for a whole vector.
+    broadcast: tuple[bool, bool]  # For `left` and `right`: whether one element is repeated to fill a vector.
 
 
 class AddTiles(NamedTuple):
+    """The variant of `add_tiles`, which transposes one input through shared memory."""
+
     dtype: torch.dtype
     width: int  # The elements in a unit.
-    side: int  # Of the square tile, in elements.
+    side: int  # The side of the square tile, in elements.
 
 
 class AddArguments(NamedTuple):

@@ -13,7 +13,11 @@ from torch_reduce_ops._backends.triton.reducers import narrow, widen
 
 @triton.jit
 def _tile_pointers(base, index, strides, DENSE_DIM: tl.constexpr, VECTOR: tl.constexpr):
-    """Returns one operand's pointers. Rounding changes no stride, but shows how wide a load may be."""
+    """Returns the pointers to one operand's tile.
+
+    The strides are already multiples of VECTOR. Rounding them down proves that to the compiler, which can
+    then use vector loads.
+    """
     index0, index1, index2, index3 = index
     stride0 = 1 if DENSE_DIM == 0 else strides[0] // VECTOR * VECTOR
     stride1 = 1 if DENSE_DIM == 1 else strides[1] // VECTOR * VECTOR
@@ -56,8 +60,8 @@ def add_kernel(
     LEFT_DENSE_DIM: tl.constexpr,  # Which of dims 0 and 1 has a stride of 1, or -1 if neither has.
     RIGHT_DENSE_DIM: tl.constexpr,
     OUT_DENSE_DIM: tl.constexpr,
-    VECTOR: tl.constexpr,  # The elements of one load. All other strides are multiples of it.
-    SIZE0_IN_VECTORS: tl.constexpr,  # Whether `size0` is a multiple of it too.
+    VECTOR: tl.constexpr,  # The elements of one load. Every stride but the dense dim's is a multiple of it.
+    SIZE0_IN_VECTORS: tl.constexpr,  # Whether `size0` is a multiple of VECTOR too.
 ):
     program = tl.program_id(0)
     tiles0, tiles1 = tl.cast(tl.cdiv(size0, TILE0), tl.int32), tl.cast(tl.cdiv(size1, TILE1), tl.int32)
@@ -69,6 +73,7 @@ def add_kernel(
     left = _tile_pointers(left, index, (left0, left1, left2, left3), LEFT_DENSE_DIM, VECTOR)
     right = _tile_pointers(right, index, (right0, right1, right2, right3), RIGHT_DENSE_DIM, VECTOR)
     out = _tile_pointers(out, index, (out0, out1, out2, out3), OUT_DENSE_DIM, VECTOR)
+    # With `early` 0, this waits for the previous kernel.
     begin_launch(0, PDL)
     if (start0 + TILE0 <= size0) & (start1 + TILE1 <= size1):
         _add_tile(left, right, out, None)

@@ -1,13 +1,18 @@
 """Plans reductions on the `cuda` backend, whose kernels are in csrc/cuda/reduce/.
 
-A family is a kernel for one sort of layout. csrc/cuda/reduce/params.h defines that and the other terms, and
-each family's header says how its threads share the work. Here the first family that suits a problem gives its
-`Schedule`, from which the launch's parameters follow. If the schedule splits the rows, the C++ launcher plans
-and launches the fold (csrc/cuda/reduce/fold_plan.h).
+A *row* is the elements that are reduced to one result. If the reduced dim is not the fastest in memory, rows
+are called *columns*. A long row is cut into *splits*, which different blocks reduce to *partials*, and a
+second kernel, the *fold*, combines those. A *chunk* is the 8192 elements that are summed as one tree
+(docs/order.md).
+
+A *family* is a kernel for one sort of layout, and its header says how its threads share the work. Here the
+first family that suits a problem gives its `Schedule`, from which the launch's parameters follow. If the
+schedule splits the rows, the C++ launcher plans and launches the fold (csrc/cuda/reduce/fold_plan.h).
 
 `python -m benchmarks.families` shows what each family gains. To delete one, remove its function and its entry
 in a table below, its header and its case in find_kernel.cuh, and its entries in params.py and params.h. Its
-problems then go to a later family in the table, so a general one needs `strided.in_place_of` to take them.
+problems then go to a later family in the table. The last family of a table can go only if
+`strided.in_place_of` takes its problems.
 """
 
 from __future__ import annotations
@@ -39,7 +44,8 @@ def schedule(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule:
     """Returns the schedule of the first family that suits the problem."""
     geometry = problem.geometry
     if problem.folds_only:
-        # Each chunk is a split whose partial is already known. The launcher replaces the block's shape.
+        # The input already holds one partial per chunk, so only the fold runs. The launcher chooses the
+        # fold's block and shared memory, so `(WARP,)` and 0 are placeholders.
         return Schedule(ReduceKernel.FOLD, (WARP,), 0, CHUNK, geometry.rows, rows_first=False)
     if geometry.reduce_stride != 1:
         families = _FOR_COLUMNS
@@ -65,6 +71,7 @@ def launcher_params(problem: ReduceProblem, gpu: DeviceInfo, chosen: Schedule) -
     )
 
     def jump(outer_stride: int, inner_stride: int) -> int:
+        """Returns the `jump` for which a row's offset is `row * inner_stride + outer_index * jump`."""
         return outer_stride - geometry.inner * inner_stride if geometry.outer > 1 else 0
 
     params = ReduceParams(
@@ -99,7 +106,8 @@ def plan(problem: ReduceProblem | ViewProblem) -> Program:
         scratch_bytes, is_concurrent = cuda_launch("measure_fold", params, problem.device).measure()
         name, partials = f"{name} + concurrent fold" if is_concurrent else f"{name} + fold", SCRATCH
         if is_concurrent:
-            # Reading the first split of every row first keeps no row's concurrent fold waiting.
+            # A concurrent fold runs beside the reading kernel, and adds partials as they appear. Reading the
+            # first split of every row first lets it start on all rows at once.
             params = launcher_params(problem, gpu, chosen._replace(rows_first=True))
     launch = cuda_launch("reduce", (params, chosen.params), problem.device)
     return Program(name, [Step(launch, ("input", "out", partials))], scratch_bytes)

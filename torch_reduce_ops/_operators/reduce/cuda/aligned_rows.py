@@ -1,7 +1,13 @@
-"""The families for contiguous rows that start and end at multiples of 16 bytes.
+"""Schedules the CUDA reduction kernels for contiguous rows that start and end at multiples of 16 bytes.
 
-Each function is a `Family` (schedule.py), and schedules the kernel in the header of its name in
-csrc/cuda/reduce/.
+A *row* is the elements that are reduced to one result, and a *vector* is 16 bytes of it. A *tile* is the part
+of a row that a warp, or a smaller group of lanes, loads at once. A *split* is a part of a long row whose
+total a second launch combines with the others. An *ordered* reduction, which is a float sum or product, is
+added as one tree per CHUNK elements, so its splits may not cross chunks. An *indexed* one is argmax or
+argmin.
+
+Each function returns a Schedule (schedule.py) for the kernel in the header of its name in csrc/cuda/reduce/,
+or None to leave the problem to another kernel.
 """
 
 from __future__ import annotations
@@ -26,7 +32,7 @@ _MOST_BLOCK_Z = 64
 
 
 def short_rows(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule | None:
-    """Gives each vector of a row a lane, if a row has only a few."""
+    """Schedules rows of only a few vectors, with one lane per vector."""
     geometry = problem.geometry
     row_bytes = geometry.length * problem.element_size
     if row_bytes > (tuning.INDEXED_SHORT_ROW_BYTES if problem.recipe.indexed else tuning.SHORT_ROW_BYTES):
@@ -38,7 +44,7 @@ def short_rows(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule | None:
 
 
 def few_rows(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule | None:
-    """Gives each row a block that loads it in one round, if all those blocks can run at once."""
+    """Schedules one block per row, which loads it without a loop, if all those blocks can run at once."""
     geometry = problem.geometry
     warps = ceil_div(geometry.length * problem.element_size, _FEW_ROWS_BYTES_PER_WARP)
     all_threads = geometry.rows * max(warps * WARP, tuning.SMALL_BLOCK_THREADS)
@@ -50,7 +56,7 @@ def few_rows(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule | None:
 
 
 def cluster_rows(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule | None:
-    """Gives each row a cluster, with a warp for each tile, if the rows are long and few."""
+    """Schedules one thread block cluster per row, with one warp per tile, if the rows are long and few."""
     rows, length = problem.geometry.rows, problem.geometry.length
     row_bytes = length * problem.element_size
     one_block_will_do = rows >= enough_blocks(gpu) and row_bytes <= tuning.WHOLE_ROW_BYTES
@@ -84,8 +90,10 @@ def long_rows(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule:
     lanes = min(WARP, next_power_of_two(ceil_div(vectors, _LONG_ROWS_VECTORS_PER_LANE)))
     tiles = ceil_div(vectors, lanes * _LONG_ROWS_VECTORS_PER_LANE)
     threads = tuning.INDEXED_ROW_THREADS if recipe.indexed and many_rows else MAX_THREADS
-    # A split takes as few rounds as the block's warps allow, and no more groups than fill those rounds.
+    # The groups of lanes loop over a split's tiles. Use the fewest groups that need no more iterations than
+    # all of the block's warps would: 9 tiles take 8 warps two iterations, which 5 groups manage too.
     lane_groups = even_share(tiles, threads // WARP)
+    # A task is one split of one row. A block takes several if one leaves threads to spare.
     tasks = min(_MOST_BLOCK_Z, max(1, threads // (lanes * lane_groups)))
     shared_bytes = tasks * (tiles if recipe.ordered else lane_groups) * accumulator_bytes(recipe)
     block = lanes, lane_groups, tasks

@@ -1,8 +1,15 @@
-"""The general families for a reduced dim that is not the fastest: columns.cuh and scalar_columns.cuh.
+"""Schedules the general CUDA kernels for a reduced dim that is not the fastest in memory.
 
-The input is pictured as a matrix whose columns are reduced. A thread takes a few columns, and walks down them
-in global memory. A block has `across` threads side by side and `down` threads above one another, and each of
-those takes `depth` rows of the matrix. The headers in csrc/cuda/reduce/ say more.
+The input is pictured as `outer` matrices of `length` rows by `inner` columns, and each column is reduced to
+one result. (`geometry.rows` counts the results, and so the columns.) A thread takes a few columns, and walks
+down them in global memory. A block has `across` threads side by side and `down` threads above one another,
+and each thread takes `depth` rows of the matrix, in batches of loads.
+
+So a block takes `down * depth` elements of a column, which is a *split*. If a column has several splits, a
+second launch, the *fold*, combines their totals. An *ordered* reduction, which is a float sum or product, is
+added as one binary tree per *chunk* of 8192 elements. A *wave* is as many blocks as the GPU runs at once.
+
+The kernels are columns.cuh and scalar_columns.cuh in csrc/cuda/reduce/.
 """
 
 from __future__ import annotations
@@ -28,15 +35,16 @@ from .schedule import Schedule, enough_blocks, even_share
 
 # These must match the kernels as they are compiled.
 SHORT_COLUMN = 4  # Columns up to this length have kernels of their own.
-BATCH_ROWS = 8  # The rows that a thread loads at once. Half as many where each takes two loads.
+BATCH_ROWS = 8  # The rows that a thread loads at once. Loads.SHIFTED takes half as many.
+# The most batches per thread in an ordered reduction.
 MOST_ORDERED_BATCHES = 8
-_LONGEST_SPLIT = 1 << 30  # The kernels count its elements in 32 bits.
+_LONGEST_SPLIT = 1 << 30  # The kernels count a split's elements in 32 bits.
 
 _CACHE_LINE_BYTES = 128
 
 
 class Loads(Enum):
-    """How a thread loads its columns. Each value is the kernel for long columns, and that for short ones."""
+    """How a thread loads its columns. Each value is the pair of kernels for (long, short) columns."""
 
     ALIGNED = ReduceKernel.COLUMNS, ReduceKernel.SHORT_COLUMNS  # One vector.
     SHIFTED = ReduceKernel.COLUMNS_SHIFTED, ReduceKernel.SHORT_COLUMNS_SHIFTED  # Two vectors and a shift.
@@ -50,7 +58,8 @@ def loads_for(problem: ReduceProblem) -> Loads:
         return Loads.SCALAR
     if problem.aligned(geometry.inner, geometry.reduce_stride, geometry.outer_stride):
         return Loads.ALIGNED
-    # Shifting pays where bytes combine while packed in words, or where two-byte results leave in vectors.
+    # Shifting pays in two cases: for bytes that can be combined while they are packed in words, and for
+    # two-byte columns that one thread reduces alone, whose results it stores as vectors.
     if element_bytes == 1:
         return Loads.SCALAR if recipe.arithmetic or recipe.indexed else Loads.SHIFTED
     one_thread_down = geometry.outer == 1 and geometry.length <= tuning.COLUMN_DEPTH
@@ -80,9 +89,9 @@ class _Tiler:
         self.most_threads = min(
             MAX_THREADS, previous_power_of_two(tuning.COLUMN_SHARED_BYTES // thread_bytes)
         )
-        # The threads that the GPU runs at once.
+        # `wave_threads` is the number of threads that the GPU runs at once.
         many_registers = thread_bytes > tuning.WIDE_ACCUMULATOR_BYTES or problem.recipe.indexed
-        self.wave = gpu.multiprocessors * tuning.RESIDENT_THREADS // (2 if many_registers else 1)
+        self.wave_threads = gpu.multiprocessors * tuning.RESIDENT_THREADS // (2 if many_registers else 1)
 
     def tile(self) -> ColumnThreads:
         if self.length <= SHORT_COLUMN:
@@ -101,7 +110,7 @@ class _Tiler:
 
     def _in_one_wave(self) -> ColumnThreads | None:
         """Tries deep blocks that all run at once, so that no last wave leaves most of the GPU idle."""
-        element_bytes, per_column = self.problem.element_size, self.wave // self.all_across
+        element_bytes, per_column = self.problem.element_size, self.wave_threads // self.all_across
         if self.ordered or per_column == 0 or self.length <= tuning.ONE_WAVE_LENGTH:
             return None
         if self.loads is Loads.ALIGNED and element_bytes == 1 and per_column <= tuning.BYTE_THREADS_DOWN:
@@ -118,7 +127,10 @@ class _Tiler:
         return self._fill_block(down, depth, threads)
 
     def _unsplit(self) -> ColumnThreads | None:
-        """Tries giving a block whole columns. They have at most two chunks, whose tree is also their fold."""
+        """Tries giving a block whole columns, so that no fold is needed.
+
+        Such columns have at most two chunks. For two chunks, a tree is the same as adding from left to right.
+        """
         length, element_bytes = self.length, self.problem.element_size
         most_down, deepest = self.most_threads // self.fewest_across, self.batch_rows * MOST_ORDERED_BATCHES
         if length > most_down * deepest:
@@ -128,9 +140,10 @@ class _Tiler:
             depth = max(self.batch_rows, tuning.COLUMN_DEPTH // element_bytes)
         elif self.loads is Loads.ALIGNED and self.problem.geometry.inner * element_bytes < _CACHE_LINE_BYTES:
             depth = self.batch_rows
-        # Go shallower while half of the depth is unused or half of the GPU idle, then deeper to fit a block.
+        # Halve the depth while half of it would be unused, or half of the GPU idle. Then double it until the
+        # threads down a column fit a block.
         while depth > self.batch_rows and (
-            depth >= 2 * length or 2 * self.all_across * ceil_div(length, depth) < self.wave
+            depth >= 2 * length or 2 * self.all_across * ceil_div(length, depth) < self.wave_threads
         ):
             depth //= 2
         while depth < deepest and ceil_div(length, depth) > most_down // 2:
@@ -147,7 +160,7 @@ class _Tiler:
         """Gives a block one split of its columns, which is at most a chunk if the order matters."""
         across, depth = 2 * self.fewest_across, tuning.COLUMN_DEPTH
         if self.loads is Loads.SCALAR and self.problem.element_size == 4:
-            across, depth = across // 2, depth // 2  # Smaller tasks even out the last wave.
+            across, depth = across // 2, depth // 2  # Less work per block evens out the last wave.
         across = min(across, next_power_of_two(self.all_across))
         down = self.most_threads // across
         blocks = ceil_div(self.all_across, across) * ceil_div(self.length, down * depth)
@@ -170,6 +183,7 @@ def columns(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule:
     return Schedule(
         kernel=short_kernel if geometry.length <= SHORT_COLUMN else long_kernel,
         block=(round_up(across * tile.down, WARP),),
+        # `| 1` makes the pitch of the accumulators odd, which avoids bank conflicts.
         shared_bytes=(across * tiler.width | 1) * tile.down * accumulator_bytes(problem.recipe),
         split_length=tile.down * tile.rows_per_thread,
         groups=ceil_div(tiler.all_across, across),

@@ -1,8 +1,15 @@
-"""The families for rows along the fastest dim that are not aligned to 16 bytes, or that lie in several runs.
+"""Schedules the CUDA reduction kernels for rows that are not aligned to 16 bytes, or that have several runs.
 
-Each public function is a `Family` (schedule.py), and schedules the kernel in the header of its name in
-csrc/cuda/reduce/. Two of them cut rows into slices: 32 bytes, counted from the row's start, that one thread
-reduces.
+A *row* is the elements that are reduced to one result, and here it lies along the fastest dim. A *run* is a
+contiguous part of a row. A *split* is the part of a long row that one block takes. A *slice* is 32 bytes,
+counted from the row's start, that one thread reduces. A *subtree* is an aligned group of slices whose count
+is a power of two. To *stage* data is to copy it to shared memory.
+
+An *ordered* reduction, which is a float sum or product, is added as one binary tree per CHUNK elements, so
+its splits may not cross chunks. An *indexed* one is argmax or argmin.
+
+Each public function returns a Schedule (schedule.py) for the kernel in the header of its name in
+csrc/cuda/reduce/, or None to leave the problem to another kernel.
 """
 
 from __future__ import annotations
@@ -29,13 +36,13 @@ from ..problem import ReduceProblem
 from ..splits import shortest_split
 from . import tuning
 from .params import ReduceKernel, ShiftedRowsParams, Slices, StagedRunsParams, TinyRowsParams
-from .schedule import Schedule, enough_blocks, even_share, split_to_fill, staged_ranges, with_gaps
+from .schedule import Schedule, enough_blocks, even_share, max_merged_stride, split_to_fill, staged_ranges
 
 # These must match the kernels as they are compiled.
 _LONGEST_TINY_ROW_BYTES = 64
 _SLICE_BYTES = 32
 _SLICES_IN_FLIGHT = 2
-_MOST_SUBTREES = 256  # Of one row, that a block finishes in shared memory.
+_MOST_SUBTREES = 256  # The most totals per row that a block combines in shared memory.
 
 
 def tiny_rows(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule | None:
@@ -59,7 +66,11 @@ def tiny_rows(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule | None:
 
 
 def _count_slices(split_bytes: int) -> tuple[int, int]:
-    """Returns the slices in a subtree, and those in a split once it is rounded up to whole subtrees."""
+    """Returns the slices in a subtree, and those in a split once it is rounded up to whole subtrees.
+
+    For example, 20000 bytes are 625 slices. At most 256 subtrees need 4 slices each, so this returns (4,
+    628).
+    """
     slices = ceil_div(split_bytes, _SLICE_BYTES)
     per_subtree = next_power_of_two(ceil_div(slices, _MOST_SUBTREES))
     return per_subtree, round_up(slices, per_subtree)
@@ -75,8 +86,8 @@ def staged_runs(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule | None:
     is_small = problem.input_bytes < enough_blocks(gpu) * tuning.RUN_SMALL_INPUT_BYTES
     tile_bytes = tuning.RUN_TILE_BYTES // 2 if is_small else tuning.RUN_TILE_BYTES
 
-    # A block takes several rows only if the same run of each makes one longer range.
-    rows_are_close = geometry.inner_stride <= with_gaps(run_length)
+    # A block takes several rows only if their corresponding runs lie close enough to be copied as one range.
+    rows_are_close = geometry.inner_stride <= max_merged_stride(run_length)
     rows = max(1, geometry.rows // tuning.RUN_FEWEST_BLOCKS) if rows_are_close else 1
     if geometry.length <= CHUNK:
         rows = max(1, min(rows, tile_bytes // ((geometry.runs + 1) * run_bytes)))
@@ -89,7 +100,8 @@ def staged_runs(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule | None:
     per_subtree, per_row = _count_slices(split_length * element_bytes)
     most_threads = tuning.SMALL_BLOCK_THREADS if element_bytes == 2 else MAX_THREADS
     threads = min(most_threads, round_up(rows * per_row, WARP))
-    # A split may start at a run's last element, and its spare slices are read too.
+    # Count the runs that a split can touch. It may start at a run's last element, and the slices that pad it
+    # to whole subtrees are read too.
     runs = ceil_div(per_row * _SLICE_BYTES // element_bytes - 1, run_length) + 1
     range_bytes = (rows - 1) * geometry.inner_stride * element_bytes + run_bytes
     staging = staged_ranges(runs, range_bytes, geometry.run_stride * element_bytes, threads)
@@ -126,13 +138,14 @@ def shifted_rows(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule:
         slots = round_up(rows * per_row, threads_for(rows) * _SLICES_IN_FLIGHT)
         return rows * per_row / slots >= tuning.BUSY_SHARE
 
-    # A block takes the fewest rows that are worth its start, and that leave few lanes idle.
+    # A block takes the fewest rows that repay the cost of starting it, and that leave few lanes idle.
     fewest_rows = min(geometry.rows, max(1, tuning.SHIFTED_TILE_BYTES // _SLICE_BYTES // per_row))
     most_slices = tuning.SHIFTED_ROUNDS * MAX_THREADS * _SLICES_IN_FLIGHT
     most_rows = min(geometry.rows // enough_blocks(gpu), most_slices // per_row)
     rows = next(filter(keeps_lanes_busy, range(fewest_rows, most_rows + 1)), fewest_rows)
 
-    # The mask has a set bit for each valid bit of the last slice, and is packed as 64-bit words.
+    # The mask selects the valid bits of an incomplete last slice, as four 64-bit words. For example, 11
+    # float32 elements leave 12 bytes in their last slice, so the low 96 bits are set.
     tail_bytes = (geometry.run_length if pads_runs else geometry.length) % slice_length * element_bytes
     tail_mask = tuple(((1 << 8 * tail_bytes) - 1) >> bit for bit in range(0, 8 * _SLICE_BYTES, 64))
     slices = Slices(rows, small_divisor(per_row), per_subtree)

@@ -1,7 +1,11 @@
-"""The family for a few closely packed columns, such as those of an (n, 3) matrix.
+"""Schedules the CUDA kernel that reduces a few closely packed columns, such as those of an (n, 3) matrix.
 
-A block copies one split of several outers to shared memory as one contiguous range, and its threads reduce
-subtrees of the columns there. csrc/cuda/reduce/narrow_columns.cuh is the kernel.
+The input is pictured as a batch of matrices, called *outers*, of `length` rows by `inner` columns. Each
+column is reduced to one result. A *split* is the range of rows that one block takes. The block *stages* one
+split of several outers, by copying it to shared memory as one contiguous range. Each thread then reduces
+*subtrees*, which are `depth` consecutive elements of a column, added as a binary tree.
+
+csrc/cuda/reduce/narrow_columns.cuh is the kernel.
 """
 
 from __future__ import annotations
@@ -47,7 +51,7 @@ def is_narrow(problem: ReduceProblem) -> bool:
 
 
 def _beats_aligned_vectors(problem: ReduceProblem) -> bool:
-    """Returns whether staging is faster than `columns`, even where that can load aligned vectors."""
+    """Returns whether this kernel beats the kernel of columns.py even where that loads aligned vectors."""
     geometry, recipe = problem.geometry, problem.recipe
     if recipe.ordered or (recipe.arithmetic and problem.element_size == 1):
         return geometry.length > tuning.NARROW_ALIGNED_LENGTH

@@ -2,6 +2,11 @@
 
 Each class mirrors the struct or enum of its name in csrc/cuda/reduce/params.h, which says what every field
 means. Fields are packed by position, and tests/backends/test_structs.py checks that the two sides agree.
+
+In the names, a *row* is the elements that are reduced to one result, and a *run* is a contiguous part of it.
+A *split* is the part of a long row that one block takes, and a *fold* combines the splits' totals. A *chunk*
+is 8192 elements that are added as one binary tree, and a *subtree* is a node of that tree. An *outer* is all
+rows with the same index in the slower of the two kept dims. To *stage* data is to copy it to shared memory.
 """
 
 from __future__ import annotations
@@ -46,6 +51,8 @@ class ReduceKernel(IntEnum):
 
 
 class Splits(NamedTuple):
+    """How rows are cut into splits, and how the blocks that take them are numbered."""
+
     length: int
     count: int  # type: ignore[assignment]
     padded_row_length: int
@@ -55,6 +62,8 @@ class Splits(NamedTuple):
 
 @_mirrored
 class ReduceParams(NamedTuple):
+    """The parameters that every kernel gets. A kernel's own struct, if it has one, follows them."""
+
     kernel: ReduceKernel
     config: LaunchConfig
     stores_plainly: bool
@@ -88,6 +97,8 @@ class FewRowsParams(NamedTuple):
 
 
 class Slices(NamedTuple):
+    """How a block cuts its rows into slices of 32 bytes, each of which one thread reduces."""
+
     rows_per_block: int
     per_row: SmallDivisor
     per_subtree: int
@@ -101,6 +112,8 @@ class ShiftedRowsParams(NamedTuple):
 
 
 class Staging(NamedTuple):
+    """How a block copies byte ranges to shared memory. With a `pitch` of 0, there is only one range."""
+
     bytes: int
     pitch: int = 0
     threads_per_range: SmallDivisor = small_divisor(1)
@@ -115,6 +128,8 @@ class StagedRunsParams(NamedTuple):
 
 
 class ColumnThreads(NamedTuple):
+    """A block's threads, laid over a matrix whose columns are reduced: `across` by `down` of them."""
+
     across: SmallDivisor
     down: int
     rows_per_thread: int

@@ -1,6 +1,7 @@
-"""`Schedule`, which says how a family divides a reduction among blocks, and helpers that families share.
+"""`Schedule`, which says how a CUDA kernel divides a reduction among blocks, and helpers for making one.
 
-csrc/cuda/reduce/params.h defines the terms.
+A *row* is the elements that are reduced to one result, and a *run* is a contiguous part of a row. A *split*
+is the part of a long row that one block takes. A *family* is a kernel for one sort of layout.
 """
 
 from __future__ import annotations
@@ -24,11 +25,13 @@ class Schedule(NamedTuple):
     block: tuple[int, ...]  # The threads along x, y and z.
     shared_bytes: int
     split_length: int  # At least the row's length, if rows are not split.
-    groups: int  # Of rows.
+    groups: int  # The number of groups of neighbouring rows.
     params: Any = ()  # The family's own struct from params.py, if it has one.
     tasks_per_block: int = 1
     cluster_blocks: int = 1  # The blocks that share each task.
-    rows_first: bool = True  # Whether neighbouring blocks take other rows, or other splits.
+    # If true, consecutive blocks take the same split of different rows, and otherwise consecutive splits of
+    # the same rows.
+    rows_first: bool = True
     padding: int = 0  # The elements that a row gains because its runs are padded.
 
 
@@ -37,9 +40,10 @@ Family = Callable[[ReduceProblem, DeviceInfo], Schedule | None]
 
 
 def staged_ranges(count: int, range_bytes: int, stride_bytes: int, threads: int) -> Staging:
-    """Plans how a block copies `count` ranges, which lie `stride_bytes` apart, to shared memory.
+    """Plans how a block of `threads` copies `count` byte ranges, `stride_bytes` apart, to shared memory.
 
-    A group of threads copies each range. Of a few sizes for that group, it takes the one with fewest steps.
+    A group of threads copies each range, in 16-byte vectors. A few sizes for that group are compared, and the
+    one that needs the fewest loop iterations is taken.
     """
     pitch = staging_pitch(range_bytes, stride_bytes)
     vectors = ceil_div(range_bytes + VECTOR_BYTES - 1, VECTOR_BYTES)
@@ -53,17 +57,23 @@ def staged_ranges(count: int, range_bytes: int, stride_bytes: int, threads: int)
 
 
 def even_share(count: int, most: int) -> int:
-    """Returns the size of each part, if `count` is cut evenly into the fewest parts of at most `most`."""
+    """Returns the size of each part, if `count` is cut evenly into the fewest parts of at most `most`.
+
+    For example, `even_share(9, 8)` is 5: two parts of up to 5, instead of one of 8 and one of 1.
+    """
     return ceil_div(count, ceil_div(count, most))
 
 
-def with_gaps(size: int) -> int:
-    """Returns the largest stride at which ranges of this size may as well be copied with their gaps."""
+def max_merged_stride(size: int) -> int:
+    """Returns the largest stride at which ranges of this size are copied as one, gaps included."""
     return int(size * (1 + tuning.MOST_WASTED_SHARE))
 
 
 def writes_densely(problem: ReduceProblem) -> bool:
-    """Returns whether row r's result goes to out[r], in the dtype that its kernel was compiled for."""
+    """Returns whether row r's result goes to out[r], in the dtype that its kernel was compiled for.
+
+    A kernel for a float sum or product is compiled to write the dtype that it reads.
+    """
     recipe = problem.recipe
     return problem.geometry.has_dense_results and not (recipe.ordered and recipe.result != recipe.element)
 

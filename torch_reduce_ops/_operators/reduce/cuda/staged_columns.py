@@ -1,7 +1,13 @@
-"""The family for neighbouring columns of one- or two-byte elements, which a block stages a tile at a time.
+"""Schedules the CUDA kernel that reduces columns of one- or two-byte elements through shared memory.
 
-The input is pictured as a matrix whose columns are reduced. A block takes a strip of them: all the columns of
-one or more outers, or some of one outer's. In shared memory, a thread walks down one 32-bit word of columns.
+The input is pictured as a batch of matrices, called *outers*, of `length` rows by `inner` contiguous columns.
+Each column is reduced to one result. A block takes a *strip*: all the columns of one or more outers, or some
+columns of one outer. It *stages* the strip, which means copying it to shared memory, one *tile* of rows at a
+time. A thread then reduces a *subtree*: `depth` consecutive rows of one 32-bit *word* of columns.
+
+A *split* is the range of rows that one block takes. An *ordered* reduction is a float sum or product, which
+must be added as a binary tree, so its `depth` is a power of two. An *indexed* one is argmax or argmin.
+
 csrc/cuda/reduce/staged_columns.cuh is the kernel.
 """
 
@@ -29,7 +35,7 @@ from . import tuning
 from .columns import BATCH_ROWS, MOST_ORDERED_BATCHES, SHORT_COLUMN, Loads, loads_for
 from .narrow_columns import NARROW_DEPTH, is_narrow
 from .params import ReduceKernel, StagedColumnsParams, Staging
-from .schedule import Schedule, enough_blocks, even_share, staged_ranges, with_gaps, writes_densely
+from .schedule import Schedule, enough_blocks, even_share, max_merged_stride, staged_ranges, writes_densely
 
 # These must match the kernel as it is compiled.
 _WORD_BYTES = 4
@@ -43,7 +49,7 @@ class _Tile(NamedTuple):
     words: int
     subtrees: int
     depth: int  # The rows of the matrix in a subtree.
-    range_per_outer: bool = False  # Stages the outers apart, even if they lie together.
+    range_per_outer: bool = False  # Whether each outer is copied as its own range, even if they are adjacent.
 
 
 def _words_across(problem: ReduceProblem) -> int:
@@ -53,7 +59,7 @@ def _words_across(problem: ReduceProblem) -> int:
 def _rows_are_close(problem: ReduceProblem) -> bool:
     """Returns whether the rows of the matrix may as well be copied as one range, with their gaps."""
     inner, stride = problem.geometry.inner, problem.geometry.reduce_stride
-    return inner <= stride <= with_gaps(inner) + VECTOR_BYTES // problem.element_size
+    return inner <= stride <= max_merged_stride(inner) + VECTOR_BYTES // problem.element_size
 
 
 def _schedule(problem: ReduceProblem, tile: _Tile, split_length: int, threads: int) -> Schedule:
@@ -67,7 +73,9 @@ def _schedule(problem: ReduceProblem, tile: _Tile, split_length: int, threads: i
         staging = staged_ranges(
             rows, columns * element_bytes, geometry.reduce_stride * element_bytes, threads
         )
-    elif outers > 1 and (tile.range_per_outer or outer_stride_bytes > with_gaps(outer_bytes) + VECTOR_BYTES):
+    elif outers > 1 and (
+        tile.range_per_outer or outer_stride_bytes > max_merged_stride(outer_bytes) + VECTOR_BYTES
+    ):
         staging = staged_ranges(outers, outer_bytes, outer_stride_bytes, threads)
     else:
         range_bytes = (outers - 1) * outer_stride_bytes + outer_bytes
@@ -77,6 +85,7 @@ def _schedule(problem: ReduceProblem, tile: _Tile, split_length: int, threads: i
     if stages_results:
         totals_bytes = outers * columns * recipe.result.itemsize + VECTOR_BYTES
     else:
+        # `| 1` makes the pitch of the accumulators odd, which avoids bank conflicts.
         totals_bytes = (outers * columns | 1) * tile.subtrees * accumulator_bytes(recipe)
     # A split of several tiles is double-buffered.
     shared_bytes = staging.bytes * (2 if split_length > rows else 1) + totals_bytes
@@ -94,6 +103,7 @@ def _bank_conflicts(problem: ReduceProblem, params: StagedColumnsParams) -> int:
     outer_pitch = pitch if pitch and outers > 1 else geometry.outer_stride * problem.element_size
     row_pitch = pitch if pitch and outers == 1 else geometry.reduce_stride * problem.element_size
     words = set()
+    # A slot is one thread's work. Slots are numbered by word first, then by outer, and then by subtree.
     for slot in range(min(WARP, outers * params.subtrees_per_tile * across)):
         line, word = divmod(slot, across)
         subtree, outer = divmod(line, outers)
@@ -132,7 +142,8 @@ def _in_one_tile(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule | None:
         if length > 2 * least_depth:  # Subtrees that lie a power of two apart would share banks.
             return None
 
-    # Of a few depths and ways to stage, take the first that has harmless bank conflicts, or else the fewest.
+    # Try a few depths and both ways to stage. Take the first candidate whose bank conflicts are harmless, or
+    # else the one with the fewest conflicts.
     depths = range(least_depth, least_depth + (tuning.DEPTHS_TRIED if down > 1 and not recipe.ordered else 1))
     candidates = []
     for range_per_outer in (False, True) if outers > 1 else (False,):
@@ -149,7 +160,7 @@ def _in_one_tile(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule | None:
 
 
 def _in_many_tiles(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule | None:
-    """Streams long columns through two tiles, which needs a recipe with no order to keep.
+    """Streams long columns through two alternating tiles. The reduction must not be ordered.
 
     Returns None if there would be too few blocks, or too little work in each.
     """
@@ -185,7 +196,8 @@ def staged_columns(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule | None:
     length, loads = geometry.length, loads_for(problem)
     is_short = length <= SHORT_COLUMN
     if loads is Loads.ALIGNED:
-        # Aligned vectors lose only if a thread's results are many vectors, or its loads are scattered.
+        # The aligned vector loads of `columns` are slower than staging only if each thread must store many
+        # vectors of int64 results, or if the matrix is so narrow that a warp's loads are scattered.
         many_vectors = recipe.result == torch.int64 and (
             is_short or (element_bytes == 1 and recipe.arithmetic)
         )

@@ -1,6 +1,8 @@
-"""The strided kernel, which reduces any view in place, one element to a load.
+"""Plans the strided CUDA kernel, which reduces a view with any strides without copying it.
 
-Its launch is planned in C++ (csrc/cuda/reduce/strided_plan.h), so this module only passes it the view.
+It loads one element at a time, so the kernels for particular layouts (the *families*) are usually faster. A
+*fold* is a second launch, which combines the partial totals of rows that several blocks have shared. The
+launches are planned in C++ (csrc/cuda/reduce/strided_plan.h), so this module only passes on the view.
 """
 
 from __future__ import annotations
@@ -17,7 +19,8 @@ from ..stages import SCRATCH_BYTES
 from . import tuning
 from .params import ReduceKernel, StridedParams
 
-# The input bytes, for each multiprocessor, up to which this kernel beats a family and its fold.
+# This kernel is faster than a family followed by a fold, for inputs of up to this many bytes per
+# multiprocessor.
 _FASTER_UP_TO_BYTES = {
     ReduceKernel.COLUMNS: tuning.STRIDED_ALIGNED_BYTES,
     ReduceKernel.COLUMNS_SCALAR: tuning.STRIDED_SCALAR_BYTES,

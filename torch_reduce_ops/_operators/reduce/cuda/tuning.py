@@ -1,16 +1,28 @@
 """Numbers that change the speed of the CUDA reductions, and never a bit of a result. Tuned on an H100.
 
-A percentage is the time that the cases which a number applies to lose without it, in the geometric mean. A
-length counts elements. The numbers for folds and for the strided kernel are in csrc/cuda/reduce/.
+A percentage in a comment is the slowdown without that rule, as a geometric mean over the benchmark cases that
+it applies to. A length counts elements. Each heading names the function that uses the numbers below it. The
+numbers for folds and for the strided kernel are in csrc/cuda/reduce/.
+
+    row       the elements that are reduced to one result; a run is a contiguous part of it
+    split     the part of a long row that one block takes; its total is a partial
+    fold      the second launch, which combines a row's partials
+    stage     to copy to shared memory; a tile is what a block stages or a warp loads at once
+    vector    16 bytes; a slice is 32 bytes of a row, and a word is 4 bytes
+    outer     one matrix of a batch whose columns are reduced; a strip is the columns that a block takes
+    subtree   the consecutive elements of a column that one thread reduces
+    index     the position that argmax and argmin carry beside each value
+    wave      as many blocks as the GPU runs at once
 """
 
 # All families
 
-# A launch with fewer blocks leaves memory idle, so its rows are split further.
+# A launch with fewer blocks per multiprocessor cannot saturate memory, so its rows are split further.
 BLOCKS_PER_MULTIPROCESSOR = 8
-# Blocks have this size where finer ones share the multiprocessors more evenly.
+# The block size in launches where many small blocks balance the multiprocessors better than few large ones.
 SMALL_BLOCK_THREADS = 128
-# A result up to this share of the L2 cache stays there, if a large input is marked to be evicted first.
+# If the result takes at most this share of the L2 cache, a large input is loaded with the evict-first policy,
+# so that the result stays cached.
 RESULT_SHARE_OF_CACHE = 1 / 3
 # Gaps up to this share of the data are staged with it, as one range.
 MOST_WASTED_SHARE = 1 / 8
@@ -23,9 +35,9 @@ SHORTEST_SPLIT_BYTES = 16384
 
 # short_rows
 
-# In longer rows, a lane to each vector shuffles too much.
+# For longer rows, one lane per vector needs too many shuffles.
 SHORT_ROW_BYTES = 256
-# The limit is lower with an index, which makes each shuffle three (37%).
+# The limit is lower with an index, since each step then takes three shuffles instead of one (37%).
 INDEXED_SHORT_ROW_BYTES = 128
 
 # few_rows
@@ -35,18 +47,18 @@ ONE_WAVE_THREADS = 1024
 
 # cluster_rows
 
-# One block takes a longer row in several rounds, while a cluster takes it in one.
+# A longer row gets a cluster, which loads it at once where a single block would have to loop.
 CLUSTER_ROW_BYTES = 16384
-# Each block has this many warps, for as long as the cluster can still grow.
+# A cluster gets more blocks until each has at most this many warps, or the cluster can grow no further.
 CLUSTER_WARPS = 8
-# Few rows get larger clusters, up to this load.
+# With few rows, clusters grow until the launch has this many blocks per multiprocessor.
 CLUSTER_BLOCKS_PER_MULTIPROCESSOR = 2
 # Only this share of the multiprocessors can join a cluster. The rest are left over in their GPCs.
 CLUSTERED_SHARE = 3 / 4
 
 # long_rows
 
-# With an index, blocks are this small. Fewer warps then take more tiles each, and shuffle once (3%).
+# The block size with an index. Fewer warps then take more tiles each, and each warp shuffles only once (3%).
 INDEXED_ROW_THREADS = 128
 # Even where there are enough rows, longer ones are split, to even out the last wave.
 WHOLE_ROW_BYTES = 1 << 17
@@ -62,11 +74,12 @@ TINY_BLOCKS_PER_MULTIPROCESSOR = 2
 
 # shifted_rows
 
-# This is the least input that is worth a block's start.
+# A block takes at least this much input, to repay the cost of starting it.
 SHIFTED_TILE_BYTES = 8192
 # A small block takes this much of a row that is split.
 SHIFTED_SPLIT_BYTES = 16384
-# A block takes more rows, up to this many rounds of its threads, until this share of its lanes has work (4%).
+# A block takes more rows until BUSY_SHARE of its lanes have work, as long as its threads need at most
+# SHIFTED_ROUNDS iterations (4%).
 SHIFTED_ROUNDS, BUSY_SHARE = 2, 0.85
 
 # staged_runs
@@ -75,46 +88,51 @@ SHIFTED_ROUNDS, BUSY_SHARE = 2, 0.85
 STAGED_RUN_BYTES = 2048
 # A block stages this much.
 RUN_TILE_BYTES = 16384
-# It stages half as much if the input would leave less than this to each block of a full launch (9%).
+# A block stages half as much if the input is smaller than this per block of a launch that fills the GPU (9%).
 RUN_SMALL_INPUT_BYTES = 8192
 # More rows in a block would make the splits too short.
 RUN_ROWS_PER_SPLIT = 8
 # The rows go to at least this many blocks, so that a last block with fewer rows costs little.
 RUN_FEWEST_BLOCKS = 8
-# A block that fills less than this share of a tile is not worth its start.
+# A block that fills less than this share of a tile does not repay the cost of starting it.
 RUN_LEAST_FILL = 1 / 4
 # A block that takes more than this share of the limit on shared memory leaves room for too few others.
 RUN_SHARED_SHARE = 3 / 4
 
 # columns and scalar_columns
 
-# A thread takes this many rows of the matrix. Four batches pay for its share of the block's reduction.
+# A thread takes this many rows of the matrix. These four batches of loads amortize the block's final
+# reduction.
 COLUMN_DEPTH = 32
-# The threads across a block cover at least a cache line of vectors, or are half a warp with single elements.
+# The fewest threads side by side in a block: a cache line of vectors, or half a warp that loads single
+# elements.
 FEWEST_THREADS_ACROSS, FEWEST_SCALAR_THREADS_ACROSS = 8, 16
-# With fewer blocks across, the columns are shared out evenly among them.
+# If fewer blocks than this cover all columns, each of them gets an equal number of columns.
 EVEN_BLOCKS = 4
 # A multiprocessor runs this many threads at once.
 RESIDENT_THREADS = 1024
-# It runs half as many if a thread's accumulators are larger than this, or have an index.
+# A multiprocessor runs half as many threads if each one's accumulators are larger than this, or have an
+# index.
 WIDE_ACCUMULATOR_BYTES = 64
 # Longer columns may take deep blocks that all run at once.
 ONE_WAVE_LENGTH = 128
-# Where up to this many threads would share a one-byte column, one takes it alone, and stores vectors.
+# If at most this many threads would share a one-byte column, one thread takes it alone, and stores vectors.
 BYTE_THREADS_DOWN = 4
-# With up to this many threads down, a small block is wide enough.
+# Blocks have SMALL_BLOCK_THREADS if at most this many threads share a column.
 SMALL_BLOCK_THREADS_DOWN = 4
-# This much shared memory is for accumulators. The rest pads their rows.
+# The shared memory for accumulators. The rest of a block's 48 KiB is left for padding against bank conflicts.
 COLUMN_SHARED_BYTES = 44 * 1024
 # Loads of narrow columns prefetch their neighbours if the input spans at most this multiple of its size.
 DENSE_SPAN = 1.25
-# The strided kernel takes columns that would be split, up to this input for each multiprocessor (15%). The
-# first limit is for those that can be loaded in aligned vectors, and the second for single elements.
+# The strided kernel takes columns that would be split, up to this many input bytes per multiprocessor (15%).
+# The first limit is for columns that can be loaded in aligned vectors, and the second for those loaded
+# singly.
 STRIDED_ALIGNED_BYTES, STRIDED_SCALAR_BYTES = 128 << 10, 512 << 10
 
 # narrow_columns
 
-# Threads that walked down a narrower matrix would each touch another cache line (37%).
+# A matrix up to this wide is staged, since threads that walked down it would each touch a different cache
+# line (37%).
 NARROW_ROW_BYTES = 48
 # A block stages this much, or half as much with an index, whose subtrees need the room.
 NARROW_TILE_BYTES = 32768
@@ -127,11 +145,12 @@ NARROW_UNORDERED_LENGTH = 512
 
 # staged_columns
 
-# An aligned matrix that is one sector wide is staged, if its columns are up to this long (5%).
+# An aligned matrix that is at most one 32-byte sector wide is staged, if its columns are up to this long
+# (5%).
 SCATTERED_ROW_BYTES, SCATTERED_LENGTH = 32, 64
-# A smaller input has been read before staging would pay (14%).
+# An input with fewer bytes per multiprocessor is too small for staging to pay (14%).
 STAGED_BYTES_PER_MULTIPROCESSOR = 16384
-# Two-byte columns up to this long are read faster in shifted vectors (12%).
+# Two-byte columns up to this long are faster without staging, as aligned loads and a shift (12%).
 ONE_BATCH_LENGTH = 16
 # A block stages this much at a time, so that eight blocks fit a multiprocessor.
 TILE_BYTES = 12288
@@ -139,7 +158,8 @@ TILE_BYTES = 12288
 WHOLE_OUTER_BYTES = 28672
 # Wider outers are cut into strips of about this size, and of at most this many words for each thread.
 STRIP_BYTES, STRIP_ROUNDS = 18432, 4
-# Blocks are this small, which sets up less, where there are this many full launches' worth of them (7%).
+# Blocks shrink to TINY_BLOCK_THREADS, which lowers their setup cost, if there are more than TINY_BLOCK_WAVES
+# times as many as fill the GPU (7%).
 TINY_BLOCK_THREADS, TINY_BLOCK_WAVES = 64, 3
 # Columns are shared among threads only if each gets this many rows of the matrix.
 ROWS_PER_THREAD = 24
@@ -149,13 +169,14 @@ DEPTHS_TRIED = 4
 HARMLESS_CONFLICTS = 4
 # For long columns: a strip's width in words, and whether its columns are split. These are tried in turn.
 STRIP_WORDS = (128, False), (64, False), (64, True), (32, True)
-# The first of those that gives this many blocks is taken.
+# The first entry of STRIP_WORDS that gives this many blocks per multiprocessor is taken.
 STRIPS_PER_MULTIPROCESSOR = 1.8
-# Columns are split into one wave of blocks, which is this many.
+# Columns are split so as to make one wave, which has this many blocks per multiprocessor.
 SPLITS_PER_MULTIPROCESSOR = 3
 # A strip is at least one 32-byte sector wide.
 NARROWEST_STRIP_WORDS = 8
 # Double-buffered tiles of this size leave room for the next launch's blocks beside these.
 PIPELINED_TILE_BYTES = 13824
-# A launch with under this many blocks takes deeper tiles, to have more loads in flight (11%).
+# A launch with fewer blocks per multiprocessor takes tiles of DEEP_TILE_BYTES, to have more loads in flight
+# (11%).
 FEW_BLOCKS_PER_MULTIPROCESSOR, DEEP_TILE_BYTES = 2.35, 21504

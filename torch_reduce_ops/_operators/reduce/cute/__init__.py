@@ -1,4 +1,9 @@
-"""Reductions in the CuTe DSL. This turns a schedule (families.py) into launches of the kernels/."""
+"""Plans reductions in the CuTe DSL, by turning a schedule (families.py) into launches of the kernels/.
+
+A *row* is the elements that are reduced to one result. A long row is cut into *splits*. A reading kernel
+reduces each split to a *partial*, and the *fold* kernel combines each row's partials. A very long row takes
+several *phases*, each of which launches both kernels for some of the splits (../splits.py).
+"""
 
 from __future__ import annotations
 
@@ -68,5 +73,6 @@ def plan(problem: ReduceProblem, gpu: DeviceInfo | None = None) -> Program:
     if splits.has_reads and splits.has_folds:
         partials, scratch_bytes = SCRATCH, geometry.rows * splits.count * accumulator_bytes(problem.recipe)
     step = Step(Launches(problem.device, launches), ("input", partials, "out"))
-    # With a rounded size the step is handed the scratch tensor itself, which is quicker than a view of it.
+    # With a size rounded to 16 bytes, the step gets the scratch tensor itself, which saves making a view of
+    # it.
     return Program(splits.name, [step], round_up(scratch_bytes, VECTOR_BYTES))

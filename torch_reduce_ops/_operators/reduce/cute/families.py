@@ -1,4 +1,10 @@
-"""Chooses the CuTe kernel that reads a problem's input, and the shapes of its blocks and of the fold's.
+"""Chooses the CuTe kernel that reads a reduction's input, and the block shapes of that kernel and the fold.
+
+A *row* is the elements that are reduced to one result. Rows are indexed by two kept dims, `outer` and
+`inner`, and each consists of contiguous *runs*. A long row is cut into *splits*, whose totals, the
+*partials*, are combined by the *fold* kernel. An *ordered* reduction, which is a float sum or product, is
+added as one binary tree per *chunk* of 8192 elements. A *vector* is 16 bytes, and a *tile* is four vectors
+for each lane of a group.
 
 Each kernel's file in kernels/ says how its threads share the work.
 """
@@ -34,7 +40,7 @@ class Schedule(NamedTuple):
     split_length: int
     tasks_per_split: int
     tasks_per_block: int = 1
-    per_outer: int = 1  # As in ReduceArguments.
+    per_outer: int = 1  # Per outer index: the blocks of tiny or short rows, or the vectors of columns.
 
 
 def _name(kernel: str, access: Access) -> str:
@@ -66,8 +72,8 @@ def _long_rows(problem: ReduceProblem, gpu: DeviceInfo, access: Access) -> Sched
     wanted_lanes = ceil_div(split * problem.element_size, VECTOR_BYTES * variants.VECTORS_PER_LANE)
     lanes = min(WARP, next_power_of_two(wanted_lanes))
     tiles = ceil_div(wanted_lanes, lanes)
-    # A split takes as few rounds as the block's warps allow, and no more groups than fill those rounds.
-    # More warps hide latency better than a loop does.
+    # The groups of lanes loop over a split's tiles in rounds. More warps hide latency better than a loop
+    # does, so use the fewest rounds that a block allows, and then the fewest groups that need no more rounds.
     rounds = ceil_div(tiles, tuning.ROW_THREADS // WARP)
     groups = ceil_div(tiles, rounds)
     # A block takes several splits, unless that would leave multiprocessors idle.
@@ -175,7 +181,7 @@ def schedule(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule:
 
 
 def fold_config(fold: Fold, gpu: DeviceInfo, arguments: ReduceArguments) -> LaunchConfig:
-    """Gives a row enough threads to load all its partials at once, as far as a block has them."""
+    """Returns the fold's launch shape. A row gets up to 256 threads, to load all its partials at once."""
     wanted_threads = next_power_of_two(ceil_div(arguments.phase_splits.value, fold.loads))
     row_threads = min(MAX_THREADS, max(arguments.splits_per_chunk, wanted_threads))
     fills_the_gpu = arguments.rows * row_threads >= MAX_THREADS * gpu.multiprocessors

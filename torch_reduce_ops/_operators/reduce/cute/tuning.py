@@ -1,20 +1,26 @@
 """Numbers that change the speed of CuTe's reductions, and never a bit of a result.
 
 All are powers of two, and were tuned on an H100.
+
+A *row* is the elements that are reduced to one result, and a *vector* is 16 bytes. A *split* is the part of a
+long row that one block takes, its total is a *partial*, and the *fold* kernel combines a row's partials. An
+*ordered* reduction is a float sum or product, whose order of combining is fixed.
 """
 
-BLOCKS_PER_MULTIPROCESSOR = 8  # A launch with fewer leaves the memory idle, so its work is split further.
-ROW_REGISTERS = 64  # With this many for each thread, four blocks fit a multiprocessor.
-TILE_REGISTERS = 128  # A thread of the columns and fold kernels holds a whole tile of values.
+BLOCKS_PER_MULTIPROCESSOR = 8  # A launch with fewer cannot saturate memory, so its work is split further.
+ROW_REGISTERS = 64  # Per thread of the kernels for rows, so that four blocks fit a multiprocessor.
+TILE_REGISTERS = 128  # Per thread of the columns and fold kernels, which hold many values at once.
 
 # Rows that are contiguous in memory.
 
 ROW_THREADS = 256  # This is the largest block that the kernels allow. The smallest is 32.
 TINY_ROWS_PER_THREAD = 8  # A thread has this many rows in flight.
-TINY_BYTES_PER_THREAD = 64  # It has fewer if they would hold more than this.
-SHORT_ROW_VECTORS = 16  # For longer rows, a lane to each vector shuffles too much. It can be at most 32.
+TINY_BYTES_PER_THREAD = 64  # A thread takes fewer rows if they would hold more than this.
+SHORT_ROW_VECTORS = 16  # For longer rows, one lane per vector needs too many shuffles. The limit is 32.
 SHORT_ROWS_PER_GROUP = 4  # A group of lanes has this many rows in flight.
-FEWEST_SHORT_ROWS = 512  # A block stays within one outer index, so fewer rows there would leave it idle.
+# A block of short rows stays within one index of the slower kept dim, so it would be mostly idle with fewer
+# rows per index.
+FEWEST_SHORT_ROWS = 512
 # One block reads this much in about the time that a fold would add. Splitting longer rows also evens out the
 # last wave of blocks.
 LONGEST_UNSPLIT_BYTES = 1 << 16

@@ -1,6 +1,12 @@
 """The parameters of CuTe's reduction kernels, which the planner fills in and the kernels read.
 
-Each kernel has a variant, which is compiled in. All take the same arguments, which are not.
+Each kernel has a *variant*, a named tuple of its compile-time parameters. All take ReduceArguments at run
+time.
+
+A *recipe* gives the reduction's dtypes and arithmetic. It is *ordered* for a float sum or product, which is
+added as one binary tree per *chunk* of 8192 elements. A *row* is the elements that are reduced to one result,
+and is indexed by two kept dims, (outer, inner). A long row is cut into *splits*, whose totals, the
+*partials*, are combined by the *fold* kernel.
 """
 
 from __future__ import annotations
@@ -15,7 +21,7 @@ from torch_reduce_ops._core.recipe import Recipe
 from . import tuning
 
 VECTORS_PER_LANE = 4
-"""In a tile of a long row."""
+"""The 16-byte vectors that each lane of the kernel for long rows loads at once."""
 
 STACK_LEVELS = 3
 """In an ordered reduction, a thread takes at most 2^STACK_LEVELS batches of a column."""

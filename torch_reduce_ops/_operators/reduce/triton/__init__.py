@@ -1,4 +1,10 @@
-"""Reductions in Triton. This turns a strategy (strategies.py) into launches of the two kernels."""
+"""Plans reductions in Triton, by turning a choice of tile (strategies.py) into launches of two kernels.
+
+A *row* is the elements that are reduced to one result. A long row is cut into *splits*. `reduce_kernel`
+reduces each split to a *partial*, and `fold_kernel` combines each row's partials. A very long row takes
+several *phases*, each of which launches both kernels for some of the splits (../splits.py). The kernels' own
+files document their arguments.
+"""
 
 from __future__ import annotations
 
@@ -69,5 +75,6 @@ def plan(problem: ReduceProblem, gpu: DeviceInfo | None = None, strategy: Strate
             programs = ceil_div(geometry.rows, strategy.rows) * len(phase)
             builder.launch(reduce_kernel, programs, strategy.warps, first_split=phase.start, **arguments)
         if splits.has_folds:
+            # The fold has one block per row, of one warp.
             builder.launch(fold_kernel, geometry.rows, 1, first=phase.start, end=phase.stop, **arguments)
     return builder.build(splits.name)

@@ -1,7 +1,11 @@
-"""The Triton kernel that combines the partials of each row (../splits.py). One warp takes one row.
+"""The Triton kernel that combines the partial totals of each long row. One warp takes one row.
 
-For an ordered recipe, each lane makes the tree over the splits of one chunk. All lanes then combine those
-totals from left to right, so each holds the same running total. Any other recipe takes its partials in tiles.
+reduce_kernel.py has cut each row into *splits*, and reduced each split to a *partial* (../splits.py).
+
+ORDERED is set for a float sum or product, which must add each *chunk* of 8192 elements as a binary tree, and
+then the chunks from left to right. Each lane makes the tree over the splits of one chunk. All lanes then
+combine those totals from left to right, so each holds the same running total. Any other reduction takes its
+partials in tiles. INDEXED is set for argmax and argmin.
 
 A launch that stops short of the row's end leaves the running total in its last partial, and the next launch
 starts from that.
@@ -31,6 +35,7 @@ def _load_chunks(
         start = first + tile * _LANES * PER_CHUNK
         remaining = tl.maximum(tl.minimum(end - start, _LANES * PER_CHUNK), 0).to(tl.int32)
         pointers = partials + start + positions
+        # The literal arguments are stride=1, mask=True, FIRST=0 and INDEXED=False.
         totals, _ = load_unrolled(
             pointers, 1, positions, remaining, True, identity, 0, PER_CHUNK, widen, COMBINE, False, ACC
         )
@@ -68,6 +73,7 @@ def fold_kernel(
 
     if ORDERED:
         zeros = tl.zeros((_LANES,), tl.int32)  # Adding this gives a scalar the shape of `total`.
+        # Continue from the previous launch's running total, if there was one.
         total = tl.load(partials + start - 1 + zeros, start + zeros > 0, identity)
         index = zeros
         tiles = _load_chunks(partials, start, end, identity, COMBINE, PER_CHUNK, TILES)
@@ -90,6 +96,7 @@ def fold_kernel(
             indices = (
                 tl.load(partial_indices + row * splits + split, split < end, length) if INDEXED else split
             )
+            # The literal argument is ORDERED=False.
             tile_total, tile_index = reduce_tile(values, indices, COMBINE, False, INDEXED)
             total, index = combine(total, index, tile_total, tile_index, COMBINE, INDEXED)
             start += _UNORDERED_TILE

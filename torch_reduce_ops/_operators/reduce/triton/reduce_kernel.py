@@ -1,8 +1,18 @@
 """The one Triton kernel that reads a reduction's input. strategies.py chooses its compile-time arguments.
 
-A program reduces one split of ROWS rows. It reads them a span at a time, as a tile of ROWS x WIDTH positions
-that each stand for UNROLL neighbouring elements. If a row has only one split, the program writes its result.
-Otherwise it writes a partial, for fold_kernel.py.
+A *row* is the elements that are reduced to one result, and a *split* is the part of a row that one program
+(thread block) takes. A program reduces one split of ROWS rows. It reads them one *span* at a time, as a tile
+of ROWS x WIDTH positions that each stand for UNROLL neighbouring elements. With WIDTH = 4 and UNROLL = 2:
+
+    element of the span   0 1 | 2 3 | 4 5 | 6 7
+    position in the tile   0  |  1  |  2  |  3
+
+If a row has only one split, the program writes its result. Otherwise it writes a *partial* total, for
+fold_kernel.py.
+
+LIFT maps each element (by squaring it, for example), COMBINE joins two values, and FINISH maps the total.
+ORDERED is set for a float sum or product, which must add each *chunk* of 8192 elements as a binary tree, and
+then the chunks from left to right. INDEXED is set for argmax and argmin.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -72,7 +82,7 @@ def reduce_kernel(
     run_stride,
     split_length,
     splits,
-    first_split,  # Of this launch's phase (../splits.py).
+    first_split,  # The first split that this launch takes. A very long row takes several launches.
     LIFT: tl.constexpr,
     COMBINE: tl.constexpr,
     FINISH: tl.constexpr,
@@ -84,8 +94,10 @@ def reduce_kernel(
     WIDTH: tl.constexpr,
     UNROLL: tl.constexpr,
     LOOPED: tl.constexpr,  # Whether a split may be longer than a span.
-    ALONG: tl.constexpr,  # If rows are contiguous, what their sizes and strides are multiples of; else 0.
-    ACROSS: tl.constexpr,  # The same, if memory is contiguous from each row to the next.
+    # The elements per load if memory is contiguous along the rows, and otherwise 0. Lengths and the other
+    # strides are multiples of it.
+    ALONG: tl.constexpr,
+    ACROSS: tl.constexpr,  # Likewise, if memory is contiguous from each row to the next.
     HAS_OUTER: tl.constexpr,  # Whether there are two kept dims.
     HAS_RUNS: tl.constexpr,  # Whether a row is made of several contiguous runs.
     DENSE_OUT: tl.constexpr,  # Whether the result of row r goes to out[r].
@@ -94,7 +106,8 @@ def reduce_kernel(
     ELEMENT: tl.constexpr = input.dtype.element_ty
     SPAN: tl.constexpr = WIDTH * UNROLL
     reduce_stride = tl.cast(reduce_stride, tl.int64)  # The interpreter passes it in 32 bits if it fits.
-    # Triton lays threads along the contiguous dim. Where it sees none, a flat tile lays them along the rows.
+    # Triton assigns neighbouring threads along the dim that it can prove contiguous. With loads of single
+    # elements it finds none, so the tile is flattened to make neighbouring threads follow a row.
     FLAT: tl.constexpr = ALONG == 1 and ROWS > 1 and WIDTH > 1
     # Rounding changes no value here. It tells the compiler how wide a load may be.
     if ALONG:
@@ -121,10 +134,13 @@ def reduce_kernel(
     total = tl.full((ROWS,), IDENTITY, ACC)
     padding = narrow(tl.full((1, 1), IDENTITY, tl.float32 if ELEMENT.is_floating() else ACC), ELEMENT)
     if ELEMENT.is_int() and ELEMENT.primitive_bitwidth < 32:
-        # Adding zero hides the constant. Triton packs a negative one wrongly for a masked vector load.
+        # Triton packs a negative constant wrongly for a masked vector load. `length < 0` is always false, and
+        # adding it hides the constant from the compiler.
         padding += tl.cast(length < 0, ELEMENT)
     index = tl.zeros((ROWS,), tl.int64) + start
     source = (row_pointers, row_mask, end, reduce_stride, run_length, run_stride, padding)
+    # A launch with a nonzero `first_split` does not wait for the fold before it, whose results it does not
+    # need.
     begin_launch(first_split, PDL)
 
     if not LOOPED:

@@ -1,6 +1,11 @@
-"""Chooses how the programs of `reduce_kernel` cover a problem.
+"""Chooses the tile with which the programs (thread blocks) of `reduce_kernel` read a reduction's input.
 
-Each distinct strategy is compiled, so problems are sorted into few classes.
+A *row* is the elements that are reduced to one result. A *split* is the part of a row that one program takes,
+and its total is a *partial*. A *span* is the part of a split that the program loads at once. An *ordered*
+reduction, which is a float sum or product, is added as one binary tree per CHUNK elements, so its splits may
+not cross chunks.
+
+Each distinct strategy needs its own compiled kernel, so layouts are sorted into few classes.
 """
 
 from __future__ import annotations
@@ -26,8 +31,8 @@ class Strategy(NamedTuple):
     width: int  # The tile's extent along a row.
     unroll: int  # How many neighbouring elements each position of the tile loads and combines by itself.
     looped: bool = False  # Whether a split may be longer than a span.
-    along: int = 0  # If memory is contiguous along the rows, the elements that one load can take.
-    across: int = 0  # The same, if it is contiguous from each row to the next.
+    along: int = 0  # The elements per load if memory is contiguous along the rows, and otherwise 0.
+    across: int = 0  # Likewise, if memory is contiguous from each row to the next.
 
 
 def _elements_per_load(problem: ReduceProblem) -> int:
@@ -65,6 +70,7 @@ def _rows(problem: ReduceProblem) -> Strategy:
     if span_bytes > tuning.LONGEST_PERSISTENT_BYTES or too_many_registers:
         return _long_rows(problem, vector, unroll)
 
+    # Here one span holds a whole row, so there is no loop. The name only labels the strategy in reports.
     name = "tile" if span <= tuning.LONGEST_TILE_ELEMENTS else "persistent"
     threads = tuning.SHORT_WARPS * WARP
     if not misaligned:

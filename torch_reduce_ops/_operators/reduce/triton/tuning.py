@@ -1,12 +1,20 @@
-"""Numbers that change the speed of Triton's reductions, and never a bit of a result. Tuned on an H100."""
+"""Numbers that change the speed of Triton's reductions, and never a bit of a result. Tuned on an H100.
+
+A *row* is the elements that are reduced to one result, and a *program* is a thread block. A *split* is the
+part of a long row that one program takes, and a *span* is what it loads at once. A split's total is a
+*partial*, and the *fold* kernel combines a row's partials. A *persistent* strategy holds a whole row in one
+span.
+"""
 
 # Short rows, which a program reads with no loop.
 
 SHORT_TILE_BYTES = 8192  # A program reads this much, so that each thread has four vectors in flight.
 SHORT_WARPS = 4  # Small programs share the multiprocessors evenly.
-LONGEST_TILE_ELEMENTS = 128  # This only names the strategy: up to here, a program takes many rows.
-LONGEST_PERSISTENT_BYTES = 2048  # From here on a loop is as fast, and needs no kernel for each length.
-LONGEST_MISALIGNED_PERSISTENT_ELEMENTS = 512  # The same limit, where each element takes a register.
+# Strategies for rows up to this length are labelled "tile". Nothing else changes.
+LONGEST_TILE_ELEMENTS = 128
+LONGEST_PERSISTENT_BYTES = 2048  # For longer rows a loop is as fast, and needs no kernel for each length.
+# The limit for misaligned rows, where each element takes a register.
+LONGEST_MISALIGNED_PERSISTENT_ELEMENTS = 512
 LONGEST_UNROLLED_ELEMENTS = 16  # One thread takes a misaligned row this short, which saves the shuffles.
 MISALIGNED_UNROLL = 4  # A thread combines this many neighbouring elements before any shuffle.
 MISALIGNED_THREAD_LOADS = 32  # Loads of single elements need this many in flight.
@@ -23,7 +31,8 @@ FOLD_PREFETCH_CHUNKS = 256  # Adding this many partials in turn hides the latenc
 # Columns, where the reduced dim is not the fastest.
 
 COLUMN_UNROLL = 16  # A thread has this many loads down a column in flight.
-COLUMN_THREAD_ELEMENTS = 128  # It has fewer if their widened elements would not fit these many registers.
+# A thread has fewer loads in flight if their elements would need more registers than this.
+COLUMN_THREAD_ELEMENTS = 128
 COLUMN_WARPS = 8  # Long columns need more threads down them.
 COLUMN_TILE_BYTES = 128  # A tile of long columns is one cache line wide.
 MISALIGNED_COLUMN_TILE_ELEMENTS = 64  # With loads of single elements, it is two warps wide.

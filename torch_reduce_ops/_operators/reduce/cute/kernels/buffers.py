@@ -1,4 +1,8 @@
-"""Where a row's elements, partials and result lie in global memory."""
+"""Where a row's elements, partials and result lie in global memory.
+
+A *row* is the elements that are reduced to one result. A long row is cut into *splits*, and a *partial* is
+the total of one split.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,7 @@ from ..variants import ReduceArguments
 
 
 class Buffers(NamedTuple):
-    """A kernel's three addresses. A row is known by its number, or by its index (outer, inner)."""
+    """A kernel's three addresses. Row (outer, inner) has the number `outer * args.inner.value + inner`."""
 
     reducer: Reducer
     args: ReduceArguments
@@ -27,7 +31,11 @@ class Buffers(NamedTuple):
         return self.input + outer * self.args.outer_stride_bytes + inner * self.args.inner_stride_bytes
 
     def near_an_end(self, lowest: Value, highest: Value) -> Boolean:
-        """Returns whether aligned loads around vectors between these addresses could leave the input."""
+        """Returns whether loading the 16-byte vectors from `lowest` to `highest` could touch memory outside.
+
+        A misaligned vector is read as the two aligned vectors around it, which may extend past the input's
+        ends.
+        """
         input, span_bytes = self.input, self.args.span_bytes
         return (lowest < input + VECTOR_BYTES) | (highest > input + span_bytes - 2 * VECTOR_BYTES)
 

@@ -1,10 +1,13 @@
 """The kernel for a reduced dim that is not the fastest, so that each result belongs to a column of a matrix.
 
-In this file a "row" is a row of that matrix. A block takes one split, and is (threads across the columns,
-a power of two of threads down them). A thread takes a vector of neighbouring columns, and walks down its
-share of the rows in batches. The threads down a column then combine their totals through shared memory.
+In this file a "row" is a row of that matrix. A block takes one *split*, which is a range of rows. Its threads
+go across the columns along x, and down them along y, whose size is a power of two. A thread takes a vector of
+neighbouring columns, and walks down its share of the rows in *batches* of loads. The threads down a column
+then combine their totals through shared memory. If a column has several splits, the block writes a *partial*
+total for fold.py.
 
-A thread's totals are one flat list, with an accumulator for each of its columns.
+An *ordered* reduction, which is a float sum or product, must be added as a binary tree over neighbouring rows
+(docs/order.md). A thread's totals are one flat list, with an accumulator for each of its columns.
 """
 
 from __future__ import annotations
@@ -32,13 +35,18 @@ def _combine_totals(reducer: Reducer, a: Values, b: Values) -> Values:
 
 
 def _combine_batches(reducer: Reducer, width: int, count: Value, batch: Callable[[Value], Values]) -> Values:
-    """Returns the totals over `batch(0)`, `batch(1)`, ..., for a power of two of batches."""
+    """Returns the totals over `batch(0)`, `batch(1)`, ..., `batch(count - 1)`, for `width` columns.
+
+    If the reduction is ordered, `count` must be a power of two, and at most 2^STACK_LEVELS.
+    """
     if not reducer.ordered:
         identity = reducer.identity * width
         return loop(0, count, 1, identity, lambda i, totals: _combine_totals(reducer, totals, batch(i)))
 
-    # The tree is built as a binary counter counts. The loop's state is the latest subtree, and then a stack
-    # whose level k holds a subtree of 2^k batches that waits for its right-hand neighbour.
+    # The tree is built as a binary counter counts. The loop's state is the latest subtree's total, followed
+    # by a stack whose level k holds the total of 2^k batches that waits for its right-hand neighbour. For
+    # example, batch 3 (0b11) is combined with level 0 (batch 2) and then level 1 (batches 0 and 1), and goes
+    # to level 2.
     def push(index: Value, state: Values) -> Values:
         stack = grouped(state, width)[1:]
 
@@ -102,11 +110,13 @@ def columns(variant: Columns, thread: Thread, args: ReduceArguments, *addresses:
     length = select(exists, Int32(minimum(args.length - start, args.split_length)), Int32(0))
     own_columns = clamp(args.inner.value - inner, width)
 
-    # The fixed order needs a thread's rows to be neighbours. Otherwise neighbouring threads' rows are.
+    # In an ordered reduction, each thread takes consecutive rows. Otherwise the threads down a column
+    # interleave.
     rows_per_thread = Int32(args.split_length) >> log2(thread.size_y)
     first, step = (thread.y * rows_per_thread, Int32(1)) if reducer.ordered else (thread.y, thread.size_y)
-    # In narrow columns, all lanes would read the same cache banks. So each loads its batch in an order of its
-    # own. XOR on the leaves' indices only swaps the operands in a tree, which changes no bit.
+    # In a narrow matrix, all lanes would read the same cache banks. So each lane loads its batch in an order
+    # of its own: with a swizzle of 3, that is rows 3, 2, 1, 0, 7, 6, 5, 4. XOR on the indices only swaps the
+    # two operands of some additions in the tree, which changes no bit.
     swizzle = (Int32(outer) + thread.y if reducer.ordered else Int32(outer)) & (batch_rows - 1)
     offsets = [(swizzle ^ i if variant.narrow else Int32(i)) * step for i in range(batch_rows)]
     thread.begin_phase(args.first_split)

@@ -1,11 +1,16 @@
-"""The kernel that combines the partials of each row (`reduce/splits.py`).
+"""The fold kernel, which combines the partial totals of each long row into the row's result.
 
-A block is (the threads of a row, rows). A row has a power of two of threads, and at least as many as a chunk
-has splits. They load the partials in rounds. For an ordered recipe, they make each chunk's tree by shuffles,
-and pass the chunks' totals through shared memory to the row's first thread, which adds them in turn.
+Another kernel has cut each row into *splits*, and reduced each split to a *partial* (`reduce/splits.py`). An
+*ordered* reduction, which is a float sum or product, must add the splits of each *chunk* of 8192 elements as
+a binary tree, and then add the chunks from left to right.
 
-A launch that stops short of the row's end leaves the running total in its last partial, and the next launch
-starts from that.
+A block has the threads of one row along x, and several rows along y. The number of threads per row is a power
+of two, and at least the number of splits per chunk. They load the partials in rounds. In an ordered
+reduction, they make each chunk's tree by shuffles, and pass the chunks' totals through *slots* of shared
+memory to the row's first thread, which adds them in turn.
+
+A very long row is folded by several launches, called *phases*. A launch that stops short of the row's end
+leaves the running total in its last partial, and the next launch starts from that.
 """
 
 from __future__ import annotations
@@ -39,6 +44,7 @@ def _add_in_turn(reducer: Reducer, total: Values, slots: Value, count: Value, ba
         return joined([load(slots + offset, VECTOR_BYTES, reducer.acc_bytes == 8, start) for start in starts])
 
     def add_batch(offset: Value, state: Values) -> Values:
+        # `(end - 1) & -batch_bytes` is the last batch's offset. The last iteration loads that batch again.
         next_batch = load_batch(minimum(offset + batch_bytes, (end - 1) & -batch_bytes))
         running, this_batch = state[:1], state[1:]
         for value in this_batch:

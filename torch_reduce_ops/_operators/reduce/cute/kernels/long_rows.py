@@ -1,9 +1,15 @@
-"""The kernel for longer contiguous rows, or for splits of them.
+"""The kernel that reduces longer contiguous rows, or *splits* of them, whose totals fold.py then combines.
 
-A block is (the lanes of a group, splits, the groups of a split). A group of lanes reduces a tile, which has
-four vectors for each lane. The groups of a split take its tiles in turn, and leave their totals in slots of
-shared memory: one for each tile if the order matters, and otherwise one for each group. The first group then
-combines the slots. A group is smaller than a warp only if one tile holds the whole row.
+A *group* of lanes reduces a *tile*, which has four 16-byte vectors per lane. A block has a group's lanes
+along x, different splits along y, and the groups of one split along z. A group is smaller than a warp only if
+one tile holds the whole row. With 32 lanes, a tile's vectors are shared like this:
+
+    vector   0  1 ... 31 | 32 ... 63 | 64 ... 95 | 96 ... 127
+    lane     0  1 ... 31 |  0 ... 31 |  0 ... 31 |  0 ...  31
+
+The groups of a split take its tiles in turn, and leave their totals in *slots* of shared memory, which the
+first group then combines. An *ordered* reduction, which is a float sum or product, has one slot per tile,
+since it must add each CHUNK elements as a binary tree. Any other reduction has one slot per group.
 """
 
 from __future__ import annotations
@@ -30,7 +36,11 @@ def _reduce_own_vectors(
     first: Value,
     remaining_bytes: Value,
 ) -> list[Values]:
-    """Returns an accumulator for each of this lane's vectors of a tile. Those start at element `first`."""
+    """Returns an accumulator for each of this lane's vectors of a tile.
+
+    The lane's first vector starts at element `first` of the row, and `remaining_bytes` of the split lie from
+    there on.
+    """
     reducer, args = buffers.reducer, buffers.args
     starts = [first + Int64(lanes * (i * reducer.per_vector)) for i in range(VECTORS_PER_LANE)]
     remaining = [remaining_bytes - lanes * (i * VECTOR_BYTES) for i in range(VECTORS_PER_LANE)]
@@ -60,8 +70,12 @@ def _reduce_own_vectors(
 
 
 def _combine_slots(reducer: Reducer, lane: Value, slots: Value, count: Value, per_tree: Value) -> Values:
-    """Returns, in lane 0, the total of `count` slots: trees of `per_tree` slots each, from left to right."""
+    """Returns, in lane 0, the total of `count` slots: trees of `per_tree` slots each, from left to right.
+
+    `count` must be at least 2, and `per_tree` from 2 to 32.
+    """
     leaves = minimum(per_tree, count)
+    # This rounds `leaves` up to a power of two.
     lanes = Int32(2) << log2(leaves - 1)
 
     def add_tree(first: Value, total: Values) -> Values:
@@ -75,7 +89,8 @@ def long_rows(variant: LongRows, thread: Thread, args: ReduceArguments, *address
     reducer = Reducer(variant.recipe)
     buffers = Buffers(reducer, args, *addresses)
     lane, lanes, group, groups = thread.x, thread.size_x, thread.z, thread.size_z
-    # A task is one split of one row. Spare threads repeat the last, so that they reach each barrier too.
+    # A task is one split of one row. Spare threads repeat the last task, so that they reach every barrier
+    # too.
     own_task = thread.block * Int64(thread.size_y) + Int64(thread.y)
     task = minimum(own_task, args.rows * args.phase_splits.value - 1)
     row, split = divide(task, args.phase_splits)
@@ -91,7 +106,8 @@ def long_rows(variant: LongRows, thread: Thread, args: ReduceArguments, *address
     thread.begin_phase(args.first_split)
 
     def fill_slot(slot: Value, total: Values) -> None:
-        # Lane 0 stores by a predicate. With a branch, the compiler would give it its own copy of the loop.
+        # `1 - lane` is positive only in lane 0. This is a predicated store, since for a branch the compiler
+        # would give lane 0 its own copy of the loop.
         reducer.store_if(slots + slot * reducer.acc_bytes, total, Int32(1) - lane)
 
     def add_tile(tile: Value, total: Values) -> Values:

@@ -1,7 +1,10 @@
-"""The two kernels for short contiguous rows, of which a block takes many.
+"""The two kernels that reduce short contiguous rows, of which a block takes many.
 
-A block is (the lanes of a group, groups). A group takes several rows, so that their loads are in flight
-together, and neighbouring groups take neighbouring rows. All rows of a block have the same outer index.
+A *group* is the lanes that share a row. A block has a group's lanes along x, and its groups along y. A group
+takes several rows, so that their loads are in flight together, and neighbouring groups take neighbouring
+rows. With 64 groups, for example, group 1 takes the block's rows 1, 65, 129 and so on.
+
+Rows are indexed by two kept dims, (outer, inner). All rows of a block have the same outer index.
 """
 
 from __future__ import annotations
@@ -49,13 +52,14 @@ class _GroupRows:
 
 
 def tiny_rows(variant: TinyRows, thread: Thread, args: ReduceArguments, *addresses: Value) -> None:
-    """A group is one thread, and a row is a few narrow loads. A vector would be left mostly unused."""
+    """Reduces each row in one thread, by narrow loads, since a whole vector would be mostly unused."""
     reducer, load_bytes = Reducer(variant.recipe), variant.load_bytes
     rows = _GroupRows(Buffers(reducer, args, *addresses), thread, variant.rows_per_thread)
     row_bytes = rows.if_exists(Int32(args.length) * reducer.element_bytes)
     starts = range(0, variant.loads_per_row * load_bytes, load_bytes)
     thread.begin()
     loaded = [
+        # `start` is both the load's offset, and the number of bytes that the row must exceed.
         [load_if(address, load_bytes, reducer.padding, count, start, start) for start in starts]
         for address, count in zip(rows.addresses, row_bytes, strict=True)
     ]
@@ -80,4 +84,5 @@ def short_rows(variant: ShortRows, thread: Thread, args: ReduceArguments, *addre
         vectors = [padded(reducer, vector, remaining) for vector in vectors]
     first = Int64(thread.x * reducer.per_vector)
     accs = [reducer.along_row([vector], reducer.per_vector, first) for vector in vectors]
+    # `1 - thread.x` is positive only in lane 0.
     rows.store_results(reducer.across_lanes(accs, thread.size_x), rows.if_exists(Int32(1) - thread.x))

@@ -1,7 +1,9 @@
-"""Loads the input in vectors of 16 bytes, at any alignment.
+"""Loads a reduction's input in vectors of 16 bytes, at any alignment.
 
-The fixed order counts from a row's start, so vectors do too, wherever that falls in memory. Each vector comes
-with its `remaining` bytes: how many of them still belong to the row. The rest must be the reducer's padding.
+The order of summation depends on each element's index in its row, and must not depend on its address. So
+vectors are counted from the row's start, wherever that falls in memory. Each vector comes with its
+`remaining` bytes, which is the distance from its start to the row's end. Bytes past that end must be the
+reducer's *padding*, which is a value that changes no result, such as 0 for a sum. A *word* is one register.
 """
 
 from __future__ import annotations
@@ -29,6 +31,7 @@ def gather_vectors(
     words = 2 if size == 8 else _WORDS
 
     def shift_in_element(element: Value, state: Values) -> Values:
+        """Shifts each vector down by one element, and puts the newly loaded element at its top."""
         shifted = []
         for i, vector in enumerate(grouped(state, words)):
             vector += load_if(address_of(i, element), size, padding, remaining[i] - element * size)
@@ -43,7 +46,11 @@ def gather_vectors(
 
 
 def _funnel_shift(words: Values, shift: Value, element_bytes: int) -> Values:
-    """Returns the 16 bytes that start at byte `shift` of the 32 in `words`."""
+    """Returns the 16 bytes that start at byte `shift`, which is below 16, of the 32 bytes in `words`.
+
+    Registers cannot be indexed at run time, so this shifts by 8 bytes, by 4 bytes, and then by the rest. A
+    shift of 6 drops one word, and then 16 bits, since `shf.r.wrap` takes its 48 bits modulo 32.
+    """
     by_two_words, by_one_word = (shift & 8) != 0, (shift & 4) != 0
     needed = _WORDS if element_bytes == 4 else _WORDS + 1
     words = [select(by_two_words, words[i + 2], words[i]) for i in range(needed + 1)]
@@ -89,8 +96,11 @@ def load_vectors(
 
 
 def padded(reducer: Reducer, vector: Values, remaining: Value) -> Values:
-    """Returns a vector of 32-bit words, with padding after its first `remaining` bytes."""
-    code = (  # `m` becomes a mask of the word's bits to keep.
+    """Returns a vector of 32-bit words, with padding after its first `remaining` bytes.
+
+    With 6 bytes remaining, word 0 and the low half of word 1 are kept.
+    """
+    code = (  # `m` becomes a mask of the word's bits to keep. The `lop3` is `(m & word) | (~m & padding)`.
         ".reg .b32 m; mad.lo.s32 m, $2, 8, {}; max.s32 m, m, 0; shf.l.clamp.b32 m, 0xffffffff, 0, m; "
         "lop3.b32 $0, m, $1, $3, 0xca;"
     )
