@@ -1,8 +1,10 @@
-"""Computes torch's `scaled_dot_product_attention` from ours, under `invariant` (see `_runtime/covers.py`).
+"""The cover of torch's `scaled_dot_product_attention`.
+
+A *cover* replaces the kernel of one of torch's operators while `invariant` is on (`_runtime/covers.py`).
 
 torch has several kernels for attention. They differ in the layout of the result, and in which tensors they
-save for the backward, and a program may rely on either. So the cover finds the kernel that torch would have
-chosen, and imitates it.
+save for the backward pass, and the user's code may rely on either. So the cover finds the kernel that torch
+would have chosen, and imitates it in both respects.
 """
 
 from __future__ import annotations
@@ -27,7 +29,7 @@ from .problem import LARGEST_HEAD_ON_A_GPU
 def _cpu_uses_flash(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool) -> bool:
     """Whether torch would run its fused kernel on the CPU.
 
-    This repeats torch's rule, since its own function says no to the fake tensors that a compiler traces with.
+    This repeats torch's rule, since torch's function rejects the fake tensors that a compiler traces with.
     """
     if any(tensor.dim() != 4 or not known(tensor.stride(-1) == 1) for tensor in (query, key, value)):
         return False
@@ -44,7 +46,7 @@ def _cpu_uses_flash(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | No
 def _backend_to_imitate(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, enable_gqa: bool
 ) -> Any:
-    """Returns the SDPBackend that torch would choose. Left to itself, our operator behaves as flash does."""
+    """Returns the SDPBackend that torch would choose. FLASH_ATTENTION is the one that ours resembles."""
     if is_dtensor(query) or transforms_are_active():
         return SDPBackend.FLASH_ATTENTION
     if query.is_cuda:
@@ -56,7 +58,11 @@ def _backend_to_imitate(
 def _fused_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, **options: Any
 ) -> Tensor:
-    """Runs our operator. The result has torch's layout, and what torch would not save may be edited later."""
+    """Runs our operator, and returns its result in the layout that torch's would have.
+
+    Our operator saves its inputs and its result for the backward pass. Those that torch's kernel would not
+    save are cloned, so that the user's code may still change them in place.
+    """
     backend = _backend_to_imitate(query, key, value, mask, is_causal, options.get("enable_gqa", False))
     is_math, is_saved = backend == SDPBackend.MATH, will_be_saved(query, key, value, mask)
     if is_saved and is_math:
@@ -85,7 +91,7 @@ def _attention(
 ) -> Any:
     """Runs our fused operator if it takes the call, and otherwise torch's unfused attention.
 
-    That is made of products and a softmax, which are covered.
+    The unfused attention is made of matrix products and a softmax, which have covers of their own.
     """
     head_size = max(*query.shape[-1:], *value.shape[-1:], 0)  # The 0 is for tensors that have no dims.
     suits_a_gpu = query.dtype != torch.float64 and head_size <= LARGEST_HEAD_ON_A_GPU

@@ -13,6 +13,8 @@ from .problem import Attention, AttentionProblem
 
 @mirrors("cpu/attention/params.h")
 class AttentionParams(NamedTuple):
+    """The C++ kernel's parameters: the sizes, options and strides of one call."""
+
     attention: Attention
 
 

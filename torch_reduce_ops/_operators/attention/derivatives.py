@@ -1,7 +1,7 @@
 """Attention's derivatives. The gradients of the query, key and value come from the fused backward operator.
 
 A mask's gradient, forward mode and second derivatives are composed from our other operators. Those hold
-all the scores at once.
+all the scores at once, so their memory is quadratic in the length of the sequence.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ def _sum_to_input(grad: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def _fused_gradients(call: AttentionCall[Tensor], result: Tensor, grad: Tensor) -> dict[str, Tensor]:
-    """Returns the backward operator's results, with the call's batch dims, before any sum over those."""
+    """Returns the backward operator's gradients, not yet summed over the dims that the call broadcast."""
     batch, query_heads = result.shape[:-3], heads_of(result.shape)
 
     def in_four_dims(tensor: Tensor, heads: int) -> Tensor:
@@ -60,9 +60,9 @@ def _fused_gradients(call: AttentionCall[Tensor], result: Tensor, grad: Tensor) 
 
 
 class _Composed:
-    """Attention from our other operators, up to its `weights`, which are the softmax of all the scores.
+    """Attention's `weights`, the softmax of all the scores, computed by our differentiable operators.
 
-    Its query, key and value are widened, and have all the result's leading dims.
+    Its query, key and value are widened to at least float32, and have all the result's leading dims.
     """
 
     def __init__(self, call: AttentionCall[Tensor], result: Tensor) -> None:
@@ -91,7 +91,7 @@ class _Composed:
         return broadcast(tensor.unsqueeze(-3), grouped).reshape(shape)
 
     def through_softmax(self, vector: Tensor) -> Tensor:
-        """Returns the product with the softmax's Jacobian. That is symmetric, so it serves both modes."""
+        """Multiplies by the softmax's Jacobian. It is symmetric, so this serves gradients and tangents."""
         return self.weights * (vector - broadcast(sum_over(self.weights * vector, [-1]), vector.shape))
 
 
@@ -109,7 +109,8 @@ def gradients(
         return input_grads
     composed, grad = _Composed(call, result), grad.to(widened(grad.dtype))
     scores_grad = composed.through_softmax(_redux.matmul(grad, composed.value.mT))
-    # The gradients keep the fused kernels' bits, and take their own derivatives from these products.
+    # For second derivatives, each gradient is computed again from differentiable products. The returned
+    # gradient keeps the fused kernel's values, and is differentiated as if it were the composed one.
     for name, left, right, scale in (
         ("query", scores_grad, composed.key, composed.scale),
         ("key", scores_grad.mT, composed.query, composed.scale),

@@ -1,4 +1,4 @@
-"""Tells torch's `FlopCounterMode` what attention costs. This module is imported when the counter is.
+"""Tells torch's `FlopCounterMode` what attention costs. It is imported along with that counter.
 
 The counts are those that torch gives the same calls: two for each multiply-add, and nothing for the softmax.
 The counter passes a formula the shapes of the call's tensors.
@@ -21,6 +21,6 @@ def _forward_flops(query: Size, key: Size, *others: Any, out_shape: Size, **opti
 
 @register_flop_formula(torch.ops.redux._attention_backward)
 def _backward_flops(query: Size, key: Size, value: Size, *others: Any, **options: Any) -> int:
-    """Counts the scores again, and two gradients for each of the forward's two products."""
+    """Counts five products: the recomputed scores, and two gradients for each product of the forward pass."""
     score_count = math.prod(query[:-1]) * key[-2]
     return 2 * score_count * (3 * query[-1] + 2 * value[-1])

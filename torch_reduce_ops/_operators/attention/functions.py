@@ -15,7 +15,7 @@ from .shapes import NAME
 
 
 def _as_mask(mask: Any, query: Tensor) -> Any:
-    """Returns the mask as a plain tensor. What torch's `causal_lower_right` returns holds no values."""
+    """Returns the mask as a plain tensor. torch's `CausalBias` holds no values, so its mask is built here."""
     if type(mask).__name__ != "CausalBias":
         return as_optional_tensor(NAME, "attn_mask", mask)
     queries, keys = mask.seq_len_q, mask.seq_len_kv
@@ -36,8 +36,9 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """Returns `softmax(query @ key.mT * scale + attn_mask) @ value`, without holding all the scores.
 
-    A query's result has the same bits in any batch, with any padding, and whether it is prefilled or decoded.
-    A query that sees no key gives zeros. Hidden keys and values must be finite.
+    A query's result has the same bits in any batch, with any padding, and whether it is computed along with
+    its whole sequence (prefill) or alone (decoding). A query that sees no key gives zeros. Keys and values
+    that are masked out must still be finite.
 
     Args:
         query: A float tensor of shape `(..., heads, queries, head_size)`. The dims before the last two are

@@ -1,4 +1,8 @@
-"""Turns a call into an `AttentionProblem`, with copies of the tensors that a kernel cannot read in place."""
+"""Reduces an attention call of any rank to an `AttentionProblem`, whose tensors all have four dims.
+
+It works on Operands, which are tensors' layouts without their data. It adds steps that copy the tensors which
+a kernel cannot read directly. `planner.solve` then hands the problem to a backend.
+"""
 
 from __future__ import annotations
 
@@ -20,13 +24,14 @@ from .shapes import AttentionCall, heads_of, key_heads_of, scale_of
 def _in_four_dims(planner: Planner, operand: Operand, batch: Sequence[int], heads: int) -> Operand:
     """Returns the operand broadcast to `batch` and `heads`, with its batch dims merged into one.
 
-    That is a view, unless the batch dims do not merge, or each head must be repeated.
+    The result is a view, unless the batch dims do not merge, or each head must be repeated.
     """
     if len(batch) == 1 and operand.shape[:-2] == (*batch, heads):
         return operand
     own_heads = heads_of(operand.shape)
     rows, columns = (1, 1, *operand.shape)[-2:]  # A mask may have fewer than two dims.
-    if own_heads not in (1, heads):  # Copy a view that has a new dim of repeats after the heads.
+    if own_heads not in (1, heads):
+        # Repeat each head, as `repeat_interleave` would, by copying a view that has a new dim of stride 0.
         own_batch, strides = operand.shape[:-3], (*operand.strides[:-2], 0, *operand.strides[-2:])
         repeated = operand.as_strided((*own_batch, own_heads, heads // own_heads, rows, columns), strides)
         operand = planner.copy_of(repeated).view(*own_batch, heads, rows, columns)
@@ -46,7 +51,7 @@ def _broadcasting_strides(operand: Operand) -> list[int]:
 def _problem(
     call: AttentionCall[Any], tensors: Mapping[str, Operand], mask: Operand | None
 ) -> AttentionProblem:
-    """Describes tensors of four dims. `tensors` has all the program's buffers except the mask, by name."""
+    """Returns the problem. `tensors` has the four-dim inputs and results by name, except for the mask."""
     query, value = tensors["query"], tensors["value"]
     (batch, heads, queries, head_size), (_, key_heads, keys, value_size) = query.shape, value.shape
     strides: Any = {name: Strides(*_broadcasting_strides(tensor)[:3]) for name, tensor in tensors.items()}
@@ -85,6 +90,6 @@ def plan_attention(planner: Planner, call: AttentionCall[Operand], results: Sequ
         # The mask stays broadcast over its heads, queries and keys.
         mask = mask and _in_four_dims(planner, mask, batch, heads_of(mask.shape))
     for name, tensor in tensors.items():
-        if tensor.shape[-1] > 1 and tensor.strides[-1] != 1:  # Never a result, which we laid out ourselves.
+        if tensor.shape[-1] > 1 and tensor.strides[-1] != 1:  # Results never need this copy.
             tensors[name] = planner.copy_of(tensor)
     planner.solve(_problem(call, tensors, mask), **tensors, mask=mask)

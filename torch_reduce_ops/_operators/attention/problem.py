@@ -1,7 +1,7 @@
-"""`AttentionProblem`, which every backend is handed.
+"""`AttentionProblem`, which describes one attention call to a backend, by its sizes and strides alone.
 
 Its tensors have four dims: the batch, the heads, the rows (queries or keys), and a contiguous last dim. The
-mask's are the batch, the heads, the queries and the keys, with any strides.
+mask's dims are the batch, the heads, the queries and the keys, with any strides.
 """
 
 from __future__ import annotations
@@ -11,13 +11,15 @@ from typing import NamedTuple
 import torch
 
 KEYS_PER_BLOCK = 64
-"""Keys are taken this many at a time, counted from the first that any query of the head sees."""
+"""The online softmax takes this many keys at a time, counted from the first key that any query of the head
+sees. Changing this number would change the results' bits."""
 
 LARGEST_HEAD_ON_A_GPU = 256
 
 FORWARD_BUFFERS = "query", "key", "value", "mask", "out"
 BACKWARD_BUFFERS = *FORWARD_BUFFERS, "grad", "query_grad", "key_grad", "value_grad"
-"""The buffers of a backend's program. Backward, `out` is the forward's result, and `grad` is its gradient."""
+"""The names by which a backend's kernel launches refer to the tensors. In the backward pass, `out` is an
+input that holds the forward result, and `grad` is that result's gradient."""
 
 
 class Strides(NamedTuple):
@@ -31,18 +33,20 @@ class Strides(NamedTuple):
 class Attention(NamedTuple):
     """The sizes, options and strides of one call, forward or backward."""
 
-    element: torch.dtype
+    element: torch.dtype  # The dtype of every tensor but the mask.
     batch: int
-    heads: int  # Of the queries.
+    heads: int  # The number of query heads.
     group_size: int  # How many neighbouring heads of queries share one head of keys and values.
     queries: int
     keys: int
     head_size: int  # The last dim of the queries and the keys.
     value_size: int  # The last dim of the values and the result.
-    causal_offset: int  # Query i sees no key from i + causal_offset on. It is 1 if causal, and else `keys`.
+    # Query i may see key j only if j < i + causal_offset. The offset is 1 if causal, and otherwise `keys`.
+    causal_offset: int
     scale: float
-    mask_element: torch.dtype  # A float mask is added to the scores. It is uint8 for a boolean one, or none.
-    mask_column_stride: int
+    # The dtype of a float mask, which is added to the scores. It is uint8 for a boolean mask, or for no mask.
+    mask_element: torch.dtype
+    mask_column_stride: int  # The mask's stride from key to key.
     backward: bool
     query: Strides
     key: Strides
@@ -66,5 +70,5 @@ class Attention(NamedTuple):
 class AttentionProblem(NamedTuple):
     device: torch.device
     attention: Attention
-    aligned: bool  # Whether every row, except the mask's, is whole 16-byte vectors at an aligned address.
+    aligned: bool  # Whether every row, except the mask's, starts and ends on a 16-byte boundary.
     has_mask: bool

@@ -1,4 +1,9 @@
-"""Attention for the `reference` backend: the steps of docs/products.md, in elementwise torch operators."""
+"""Attention for the `reference` backend, which defines its bits with elementwise torch operators.
+
+It follows docs/products.md: an online softmax over blocks of KEYS_PER_BLOCK keys, as in FlashAttention. A key
+is *hidden* from a query that may not attend to it. Blocks are counted from the first key that any query of
+the head sees, so hidden padding on the left changes no bit.
+"""
 
 from __future__ import annotations
 
@@ -18,11 +23,15 @@ from .problem import KEYS_PER_BLOCK, Attention, AttentionProblem
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
+    """Returns `left @ right`, accumulated from zero in ascending order, with fused multiply-adds."""
     return add_products(left.new_zeros(*left.shape[:-1], right.shape[-1]), left, right)
 
 
 def _block_sum(weights: Tensor) -> Tensor:
-    """Sums a block of keys: neighbours in pairs, then the upper half onto the lower until one is left."""
+    """Sums a block's weights: neighbours in pairs, then the upper half onto the lower until one is left.
+
+    Every backend adds in this order. For eight weights it would be `((0+1) + (4+5)) + ((2+3) + (6+7))`.
+    """
     weights = torch.nn.functional.pad(weights, (0, KEYS_PER_BLOCK - weights.shape[-1]))
     weights = weights[..., 0::2] + weights[..., 1::2]
     while weights.shape[-1] > 1:
@@ -31,7 +40,7 @@ def _block_sum(weights: Tensor) -> Tensor:
 
 
 def _scores(attention: Attention, query: Tensor, key: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Returns the scores, with -inf where a key is hidden, and the first key that each head sees at all."""
+    """Returns the scores, with -inf for hidden keys, and for each head the first key that any query sees."""
     scores = _product(query, key.mT) * attention.scale
     visible = torch.ones_like(scores, dtype=torch.bool).tril(attention.causal_offset - 1)
     if mask is not None and attention.mask_element == torch.uint8:
@@ -47,7 +56,9 @@ def _online_softmax(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns `(softmax(scores) * factors) @ rows`, taken a block of keys at a time from `first_key` on.
 
-    It also returns what the softmax subtracts from each query's scores, and the inverse of its sum.
+    It also returns each query's `shift`, which the softmax subtracts from its scores, and `inverse_sum`,
+    which is 1 over the sum of its weights. `rows` are the values in the forward pass, where `factors` is
+    None. In the backward pass they are the keys.
     """
     keys = scores.shape[-1]
     row_max = torch.full_like(scores[..., :1], -torch.inf)
@@ -69,7 +80,11 @@ def _online_softmax(
 
 
 def _run(attention: Attention, *buffers: Any) -> None:
-    """Adding 0 to each result drops the sign of a zero, which other backends' skipped blocks would change."""
+    """Computes the result, or the three gradients. `buffers` are the tensors that `attention.buffers` names.
+
+    Adding 0.0 to each result turns -0.0 into +0.0. Other backends skip wholly hidden blocks, which could
+    otherwise change the sign of a zero.
+    """
     tensors = {
         name: buffer.detach()
         for name, buffer in zip(attention.buffers, buffers, strict=True)
@@ -88,7 +103,7 @@ def _run(attention: Attention, *buffers: Any) -> None:
     tensors["query_grad"].copy_(query_grad * attention.scale + 0.0)
 
     def over_queries(left: Tensor, right: Tensor) -> Tensor:
-        """Returns `left.mT @ right`, accumulated over a group's heads and then their queries."""
+        """Returns `left.mT @ right`, accumulated head by head over the query heads that share a key head."""
         left, right = (side.unflatten(1, (-1, attention.group_size)).flatten(2, 3) for side in (left, right))
         return _product(left.mT, right)
 

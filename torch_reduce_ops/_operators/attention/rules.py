@@ -1,4 +1,8 @@
-"""The rules of attention, and of the private operator that computes its gradients."""
+"""Defines attention's operator, and the private operator that computes its gradients.
+
+Each is a subclass of `Operator` (`_runtime/rules.py`), which holds its schema, checks, derivatives and `vmap`
+rule. Checking and planning see each tensor as an `Operand`, which is its layout without its data.
+"""
 
 from __future__ import annotations
 
@@ -31,6 +35,7 @@ class _AttentionOperator(Operator[AttentionCall[Any]]):
         plan_attention(planner, call, results)
 
     def why_not(self, backend: str, problem: AttentionProblem) -> str | None:
+        """Returns the reason why a backend cannot compute this call, or None if it can."""
         attention, on_gpu = problem.attention, problem.device.type == "cuda"
         if backend == "reference" and on_gpu and attention.element in HALVES:
             return "cannot repeat the tensor cores' arithmetic, which 16-bit attention on a GPU uses"
@@ -74,13 +79,16 @@ class Forward(_AttentionOperator):
             return [tangent(call, results[0], tangents)]
 
     def vmap(self, call: AttentionCall[Tensor], batched: Collection[str], size: int) -> Any:
-        """Makes one call, in which vmap's dim comes before all the leading dims of every tensor."""
+        """Computes all samples in one call, in which vmap's dim comes before every other leading dim.
+
+        `batched` names the tensors that have vmap's dim, which is their first.
+        """
         tensors = self.tensors(call)
         sample_ranks = {name: tensor.dim() - (name in batched) for name, tensor in tensors.items()}
         mask_rank = sample_ranks.pop("attn_mask", 0)
         rank = max(sample_ranks.values())
         if min(sample_ranks.values()) < (3 if call.enable_gqa else 2) or mask_rank > rank:
-            return super().vmap(call, batched, size)  # The loop raises the usual error.
+            return super().vmap(call, batched, size)  # Looping over the samples raises the usual error.
         if "query" not in batched:  # A batched mask alone would not give the result vmap's dim.
             tensors["query"] = call.query.expand(size, *call.query.shape)
         for name in {"query", *batched}:
@@ -93,7 +101,10 @@ class Forward(_AttentionOperator):
 
 
 class Backward(_AttentionOperator):
-    """Computes three gradients. Its tensors have four dims, and only the mask is broadcast."""
+    """Computes the gradients of the query, key and value, from the forward `result` and its gradient `grad`.
+
+    Every tensor must have four dims, and only the mask may be broadcast.
+    """
 
     name = "_attention_backward"
     parameters = (
@@ -105,7 +116,7 @@ class Backward(_AttentionOperator):
     def results(self, call: AttentionCall[Operand]) -> Sequence[Operand]:
         expected, inputs = checked_result(call), self.tensors(call)
         check_same_device(self.name, *inputs.values())
-        # The kernels trust these sizes.
+        # The kernels do not check these sizes, and would read out of bounds if they were wrong.
         if (
             any(len(tensor.shape) != 4 for tensor in inputs.values())
             or not same_shape(call.query.shape[:3], expected.shape[:3])

@@ -1,4 +1,8 @@
-"""Attention's call, the checks of its arguments, and the shape of its result. Sizes may be symbolic."""
+"""Attention's arguments, their checks, and the layout of its result.
+
+An `Operand` is a tensor's layout without its data. Under `torch.compile` its sizes may be symbolic, and
+`known(condition)` is then False if the condition depends on data that the compiler cannot see.
+"""
 
 from __future__ import annotations
 
@@ -44,7 +48,10 @@ def scale_of(call: AttentionCall[Any]) -> Any:
 
 
 def key_heads_of(call: AttentionCall[Any], heads: int) -> int:
-    """Returns the heads of the keys and the values. If they differ, both are repeated to the result's."""
+    """Returns how many heads the kernels see in the keys and the values.
+
+    If the two have different numbers of heads, both are repeated to `heads`, which is the result's number.
+    """
     key_heads = heads_of(call.key.shape)
     return key_heads if known(key_heads == heads_of(call.value.shape)) else heads
 
@@ -69,9 +76,10 @@ def _result_shape(call: AttentionCall[Operand]) -> tuple[int, ...]:
 
 
 def laid_out_as(model: Operand, shape: Sequence[int]) -> Operand:
-    """Returns a dense layout for `shape`, with the heads inside the rows if `model` has them there.
+    """Returns a dense layout for `shape`, with the heads and the rows in the same order in memory as `model`.
 
-    Models keep their heads inside the rows. A result that does too needs no copy when they merge its heads.
+    Transformers usually pass a transposed view of a (batch, rows, heads, size) tensor. If the result lies in
+    memory in that order too, they can merge its heads without a copy.
     """
     if not (len(shape) == len(model.shape) == 4 and known(model.strides[1] < model.strides[2])):
         return Operand.contiguous(shape, model.dtype, model.device)

@@ -1,4 +1,8 @@
-"""The sharding rule of attention and its backward, on DTensors. _runtime/sharding.py explains the labels."""
+"""The sharding rule of attention and its backward operator, on DTensors.
+
+The rule labels each tensor's dims, as an einsum does. Dims with the same label are sharded alike, and a dim
+whose label is None is gathered first (`_runtime/sharding.py`).
+"""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,8 @@
-"""What the reductions' derivatives (`_operators/slopes.py`) need to know to work over groups."""
+"""The derivatives of reductions over groups.
+
+`_operators/slopes.py` has each reduction's formula, written in terms of a few operations, such as giving
+every element its group's total. `OverGroups` provides those operations for groups.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,7 @@ from .call import GroupCall
 
 
 class _Gather(torch.autograd.Function):
-    """`index_select`, with a backward that sums in the fixed order. torch's own would use atomics."""
+    """`index_select`, with a reproducible backward pass. torch's own would add with atomics, in any order."""
 
     generate_vmap_rule = True
 
@@ -44,15 +48,18 @@ class _Gather(torch.autograd.Function):
 class OverGroups:
     """One call of a reduction over groups, with the methods of `slopes.Reduced`.
 
-    A *total* is a tensor of the result's shape. Offsets are first turned into an index, whose groups are
-    numbered from 1: the positions before the first offset get 0, and those from the last on get `groups + 1`.
+    A *total* is a tensor of the result's shape, with one value per group.
+
+    Offsets are first turned into an index, whose groups are numbered from 1. The positions before the first
+    offset get 0, and those from the last offset on get `groups + 1`. So for a length of 5, the offsets
+    [1, 3, 4] become the index [0, 1, 1, 2, 3].
     """
 
     def __init__(self, op: Operator[Any], call: GroupCall[Any], options: Options, result: Any) -> None:
         self._op, self._call, self._dim = op, call, options.dim
         self.ord, self.input = options.ord, call.input
-        # The result is computed again where it is needed. Saving it would keep a sum's result alive too, and
-        # bar it from being changed in place.
+        # The result is computed again where it is needed. An operator saves its result for all reductions
+        # or for none. Saving it would keep even a sum's result alive, and forbid changing it in place.
         self.result = op(call) if call.op in USE_THE_RESULT else result
         self._groups, self._has_offsets = result.shape[self._dim], call.offsets is not None
         grouping: Any = call.offsets if self._has_offsets else call.index
@@ -74,20 +81,20 @@ class OverGroups:
         return self._along_dim(on_full_tensor(torch.diff if self._has_offsets else counts, self._grouping))
 
     def reduce(self, name: str, values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """Returns the total of other values, by another reduction over the same groups."""
+        """Reduces `values`, which have the input's shape, over the same groups by the reduction `name`."""
         total: Tensor = self._op(self._call._replace(op=name, input=values, dtype=dtype, ord=None))
         return total
 
     def expand(self, total: Tensor) -> Tensor:
         """Returns a tensor of the input's shape, with each group's total at each of its positions."""
-        if self._has_offsets:
+        if self._has_offsets:  # Add placeholders for the positions before and after all groups.
             ends = total.new_ones([1 if dim == self._dim else size for dim, size in enumerate(total.shape)])
             total = torch.cat([ends, total, ends], self._dim)
         if total.requires_grad and torch.is_grad_enabled():
             return _Gather.apply(total, self._dim, self._index)  # type: ignore[no-any-return, no-untyped-call]
         return total.index_select(self._dim, self._index)
 
-    broadcast = expand  # Unlike a row's total, a group's does not broadcast against the input by itself.
+    broadcast = expand  # A total has one value per group, so it cannot broadcast to the input unexpanded.
 
     def by_length(self, total: Tensor) -> Tensor:
         """Divides each group's total by its number of elements."""

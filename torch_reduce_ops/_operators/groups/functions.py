@@ -11,11 +11,14 @@ from torch_reduce_ops._runtime.arguments import as_dtype, as_int, as_number, as_
 from torch_reduce_ops._runtime.functions import public
 
 from . import rules  # noqa: F401  (it defines the operators)
-from .scatter import rules as scatter_rules  # noqa: F401  (so does this)
+from .scatter import rules as scatter_rules  # noqa: F401  (it defines the scatters)
 
 
 def _call(name: str, op: str, input: Tensor, groups: list[Any], dim: int, dtype: Any, ord: Any) -> Tensor:
-    """Checks the arguments that the two operators share, and calls one. `groups` has its other arguments."""
+    """Checks the arguments that the two operators share, and calls the operator `name`.
+
+    `groups` holds the arguments that define the groups: either [offsets] or [index, size].
+    """
     if not isinstance(op, str):
         raise TypeError(
             f"redux::{name}: op must be a reduction's name, such as 'sum', but got a {type(op).__name__}"
@@ -37,7 +40,7 @@ def segment_reduce(
 ) -> Tensor:
     """Reduces consecutive ranges of `input` along `dim`.
 
-    Group `g` has the bits of the reduction `op` over `input[offsets[g]:offsets[g + 1]]`.
+    Result `g` is bitwise equal to the reduction `op` over `input[offsets[g]:offsets[g + 1]]`.
 
     Args:
         op: The name of a reduction, such as "sum", "mean" or "amax". Any will do but "argmax" and "argmin".
@@ -76,7 +79,7 @@ def group_reduce(
 ) -> Tensor:
     """Reduces the slices of `input` along `dim` that have the same index.
 
-    Group `g` has the bits of the reduction `op` over `input[index == g]`, in the input's order.
+    Result `g` is bitwise equal to the reduction `op` over `input[index == g]`, in the input's order.
 
     Args:
         op: The name of a reduction, such as "sum", "mean" or "amax". Any will do but "argmax" and "argmin".

@@ -1,4 +1,10 @@
-"""Reductions over groups in plain torch operators. It reads the groups' lengths on the host."""
+"""Reductions over groups for the `reference` backend, which defines their bits with plain torch operators.
+
+The input is seen as (outer, length, inner), and the groups lie along its middle dim. Group `g` has the
+positions `offsets[g]:offsets[g + 1]`, which are looked up in the permutation `order` if there is one. The
+`recipe` describes the reduction: what is applied to each element (`lift`), how two values are combined, and
+what is applied to the total (`finish`). The groups' lengths are read on the host, which waits for a GPU.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +23,7 @@ from .sort import offsets_and_order
 
 
 def _reduce(problem: GroupProblem, input: Tensor, offsets: Tensor, order: Tensor | None, out: Tensor) -> None:
-    """Gathers all the groups of one length into a dense tensor, and reduces that like any other."""
+    """For each length, gathers the groups of that length as the rows of a tensor, and reduces those."""
     if not out.numel():
         return
     recipe, lines = problem.recipe, problem.lines
@@ -25,6 +31,7 @@ def _reduce(problem: GroupProblem, input: Tensor, offsets: Tensor, order: Tensor
     of_one = recipe._replace(lift=Lift.ABS, finish=Finish.NONE) if recipe.lift is Lift.SQUARE else recipe
     elements = view_as(input, recipe.element, lines.shape, lines.strides).mT
     results = out.detach().view(recipe.result).view(lines.outer, problem.groups, lines.inner).mT
+    # Empty groups keep this value.
     results.fill_(math.nan if recipe.finish is Finish.DIVIDE_BY_LENGTH else recipe.identity)
     lengths = offsets.diff()
     for length in set(lengths.tolist()) - {0}:

@@ -1,4 +1,8 @@
-"""The rules of `segment_reduce` and `group_reduce`: checks, plans, derivatives, vmap and autocast."""
+"""Defines the operators `segment_reduce` and `group_reduce`: checks, plans, derivatives, vmap and autocast.
+
+Both are instances of one subclass of `Operator` (`_runtime/rules.py`). Checking and planning see each tensor
+as an `Operand`, which is its layout without its data.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +27,7 @@ from .call import GroupCall
 from .derivatives import OverGroups
 from .problem import GroupProblem
 
+# Every reduction but argmax and argmin.
 _REDUCTIONS = {name: row for name, row in REDUCTIONS.items() if row.result is not Result.INDEX}
 
 
@@ -72,10 +77,11 @@ class ReduceGroups(Operator[GroupCall[Any]]):
         return reduction, Options(dim, dtype=call.dtype, ord=2 if call.ord is None else call.ord)
 
     def results(self, call: GroupCall[Operand]) -> Sequence[Operand]:
+        """Checks the call, and returns the layout of its result."""
         reduction, options = self._reduction(call)
         prefix, name, grouping = f"redux::{self.name}", self.grouping_name, getattr(call, self.grouping_name)
         dtype = reduction.result_dtype(call.input.dtype, options.dtype)
-        reduction.steps(options.ord)  # It refuses any other `ord` than 1, 2 and inf.
+        reduction.steps(options.ord)  # Called only to raise for an `ord` other than 1, 2 and inf.
         check_dtype(self.name, grouping.dtype, INDEX_DTYPES, name)
         check_same_device(self.name, call.input, grouping)
         if len(grouping.shape) != 1:
@@ -92,7 +98,10 @@ class ReduceGroups(Operator[GroupCall[Any]]):
         return [Operand.contiguous(shape, dtype, call.input.device)]
 
     def plan(self, call: GroupCall[Operand], results: Sequence[Operand], planner: Planner) -> None:
-        """Even an empty call goes to a backend, since its offsets or its index must still be checked."""
+        """Describes the call to a backend, with the input seen as (outer, length, inner).
+
+        Even an empty call goes to a backend, since its offsets or its index must still be checked.
+        """
         reduction, options = self._reduction(call)
         length, groups = call.input.shape[options.dim], results[0].shape[options.dim]
         offsets = call.offsets
@@ -110,6 +119,7 @@ class ReduceGroups(Operator[GroupCall[Any]]):
                 planner.add_check(_check_index, call.index, length, groups)
 
     def saved_for(self, call: GroupCall[Any], needed: Collection[str]) -> Sequence[str]:
+        """Returns the names of the inputs to save for the backward pass."""
         return self.saved_inputs if call.op in USE_THE_INPUT else [self.grouping_name]
 
     def _over_groups(self, call: GroupCall[Tensor], result: Any) -> OverGroups:
@@ -131,7 +141,10 @@ class ReduceGroups(Operator[GroupCall[Any]]):
         return [reduced.zero_empty_groups(tangent_of_result(call.op, reduced, tangents["input"]))]
 
     def vmap(self, call: GroupCall[Tensor], batched: Collection[str], size: int) -> Any:
-        """Samples with the same groups make one call. The loop takes the rest, and refuses 0-d samples."""
+        """Makes one call if all samples share their groups, and otherwise one call per sample.
+
+        0-d samples are also passed one at a time, so that they raise the usual error.
+        """
         if self.grouping_name in batched or call.input.dim() == 1:
             return super().vmap(call, batched, size)
         (dim,) = wrap_dims(self.name, call.input.dim() - 1, [call.dim])

@@ -1,4 +1,9 @@
-"""Computes torch's matrix products from ours, under `invariant` (see `_runtime/covers.py`)."""
+"""The covers of torch's matrix products.
+
+A *cover* replaces the kernel of one of torch's operators while `invariant` is on, here by calling one of our
+operators. If it returns NotImplemented, torch's own kernel runs. A `fast_path` names a C++ function that
+handles the usual calls without entering Python. `_runtime/covers.py` explains how covers are registered.
+"""
 
 from __future__ import annotations
 
@@ -25,28 +30,29 @@ def _vdot(left: Tensor, right: Tensor) -> Any:
     return redux._dot.default(left, right)
 
 
-def _flattening_copies(tensor: Tensor, shape: Sequence[int], kept_dims: int) -> bool:
+def _flattening_needs_copy(tensor: Tensor, shape: Sequence[int], kept_dims: int) -> bool:
     """Whether it takes a copy to broadcast a tensor to `shape`, and flatten all but its last `kept_dims`."""
     return len(collapse(zip(shape[:-kept_dims], Operand.of(tensor).strides_as(shape), strict=False))) > 1
 
 
 def _copy_where_torch_does(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the operands of a product, with a copy in place of each that torch would save a copy of.
+    """Returns the two operands, and clones an operand if torch would have saved a copy of it.
 
     torch flattens a product's batch dims, which may copy an operand. It saves that copy for the other
-    operand's gradient, so a program may edit the original before the backward.
+    operand's gradient, so the user's code may change the original in place before the backward pass. Our
+    operator saves its operands themselves, so it needs a clone to allow the same.
     """
     if not will_be_saved(left, right) or max(left.dim(), right.dim()) < 3:
         return left, right
     copies_left = copies_right = False
     if right.dim() < 3:
-        copies_left = _flattening_copies(left, left.shape, 1)
+        copies_left = _flattening_needs_copy(left, left.shape, kept_dims=1)
     elif left.dim() < 3:
-        copies_right = _flattening_copies(right.mT, right.mT.shape, 1)
+        copies_right = _flattening_needs_copy(right.mT, right.mT.shape, kept_dims=1)
     else:
         batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-        copies_left = _flattening_copies(left, (*batch, *left.shape[-2:]), 2)
-        copies_right = _flattening_copies(right, (*batch, *right.shape[-2:]), 2)
+        copies_left = _flattening_needs_copy(left, (*batch, *left.shape[-2:]), kept_dims=2)
+        copies_right = _flattening_needs_copy(right, (*batch, *right.shape[-2:]), kept_dims=2)
     return (
         left.clone() if copies_left and right.requires_grad else left,
         right.clone() if copies_right and left.requires_grad else right,
@@ -66,7 +72,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
 def _scaled_product(
     name: str, bias: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1
 ) -> Any:
-    """Returns `beta * bias + alpha * (left @ right)`, rounded once, from our form of torch's `name`."""
+    """Returns `beta * bias + alpha * (left @ right)`, rounded once. `name` is torch's, such as "addmm"."""
     if isinstance(alpha, complex) or isinstance(beta, complex):
         return NotImplemented
     return getattr(redux, f"_{name}").default(left, right, bias, beta=float(beta), alpha=float(alpha))

@@ -12,12 +12,14 @@ from torch_reduce_ops._core.program import Program
 
 from .problem import Product, Ragged, Strides
 
-_MOST_TINY_MULTIPLY_ADDS = 200  # So many, one at a time, take as long as setting up a tile.
+# A matrix product of at most this many multiply-adds is computed by plain scalar loops. They take as long as
+# the tiled kernel needs to set up one tile.
+_MOST_TINY_MULTIPLY_ADDS = 200
 
 
 @mirrors("cpu/products/params.h")
 class ProductParams(NamedTuple):
-    """A `Product`, with only the strides of its matrices."""
+    """The C++ kernels' parameters: the fields of `Product`, with only the strides of each tensor."""
 
     element: torch.dtype
     outer: int
@@ -35,7 +37,8 @@ class ProductParams(NamedTuple):
 
 
 def plan(product: Product) -> Program:
-    if product.ragged:
+    """Chooses a kernel. `name` is what `explain` reports, and `launcher` names the C++ entry point."""
+    if product.ragged:  # A grouped product, whose groups differ in size.
         name, launcher = "one product for each group", "grouped_product"
     elif product.rows * product.columns * product.depth <= _MOST_TINY_MULTIPLY_ADDS:
         name, launcher = "tiny matrices", "tiny_products"

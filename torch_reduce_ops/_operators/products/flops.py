@@ -1,4 +1,4 @@
-"""Tells torch's `FlopCounterMode` what our products cost. This module is imported when the counter is."""
+"""Tells torch's `FlopCounterMode` what our products cost. It is imported along with that counter."""
 
 import math
 from typing import Any

@@ -15,7 +15,7 @@ def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor
     """Returns `input @ other`. A row of the result has the same bits in any batch and any layout.
 
     Products are accumulated in float32 (or float64), in ascending order of the shared dim, and the result is
-    rounded once. On a GPU, 16-bit floats use the tensor cores, so each architecture has bits of its own.
+    rounded once. On a GPU, 16-bit floats use the tensor cores, so the bits may differ between architectures.
 
     Args:
         input: Matrices of shape `(..., m, k)`, or a vector of shape `(k,)`, in any float dtype.

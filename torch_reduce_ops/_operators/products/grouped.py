@@ -1,4 +1,4 @@
-"""The grouped product of a mixture of experts: one product for each group, with `matmul`'s bits.
+"""The grouped product of a mixture of experts: one product per group, each bitwise equal to `matmul`.
 
 As in `torch._grouped_mm`, `offsets[g]` is where group g ends. The operands' ranks say which dim is cut:
 
@@ -7,7 +7,8 @@ As in `torch._grouped_mm`, `offsets[g]` is where group g ends. The operands' ran
     (g, m, k)   (k, n)      (m, n)      the columns
     (m, k)      (k, n)      (g, m, n)   the shared dim
 
-Rows and columns past the last offset get zeros.
+In the first case, offsets of [2, 5] give `input[0:2] @ other[0]` followed by `input[2:5] @ other[1]`.
+Rows and columns of the result past the last offset get zeros.
 """
 
 from __future__ import annotations
@@ -42,7 +43,7 @@ def _check_offsets(offsets: Tensor, length: int) -> None:
 
 
 def _matrices(buffer: str, operand: Operand) -> Matrices:
-    """The groups are the inner batch dim. They all share an operand of two dims."""
+    """Describes an operand with the groups as its inner batch dim. A 2-D operand is shared by all groups."""
     group_stride = operand.strides[0] if len(operand.shape) == 3 else 0
     return Matrices(buffer, Strides(0, group_stride, *operand.strides[-2:]), operand.misalignment)
 
@@ -75,19 +76,20 @@ class GroupedMatmul(ProductOperator[GroupedCall[Any]]):
 
     def plan(self, call: GroupedCall[Operand], results: Sequence[Operand], planner: Planner) -> None:
         (left, right, offsets), (out,) = call, results
+        # These are the Product's outer, inner, rows, columns and depth.
         sizes = 1, offsets.shape[0], left.shape[-2], right.shape[-1], left.shape[-1]
         matrices = _matrices("left", left), _matrices("right", right), _matrices("out", out)
         ragged = Ragged.DEPTH if len(out.shape) == 3 else Ragged.ROWS
         product = Product(out.device, out.dtype, *sizes, *matrices, ragged=ragged)
-        if len(left.shape) == 3:  # To cut the columns is to cut the rows of the transposed product.
+        if len(left.shape) == 3:  # Kernels cannot cut columns, so cut the rows of the transposed product.
             product = product.transposed()
-        if out.device.type == "cpu":  # On a GPU, a kernel asserts the same.
+        if out.device.type == "cpu":  # On a GPU, a kernel checks the offsets with a device-side assertion.
             planner.add_check(_check_offsets, offsets, product.ragged_length)
         if ragged is Ragged.ROWS:
             planner.fill(out, 0)
         if not offsets.dense_in([0]):
             offsets = planner.copy_of(offsets)
-        # An empty result is solved too, since the `cpu` kernel must still refuse bad offsets.
+        # Even an empty product goes to a backend, since the `cpu` kernel must still refuse bad offsets.
         planner.solve(product, left=left, right=right, out=out, offsets=offsets)
 
 

@@ -1,4 +1,8 @@
-"""Turns operands of any rank into a `Product`, whose batch has two dims. It copies them where it must."""
+"""Reduces a matrix product of any rank to a `Product` (problem.py), which has exactly two batch dims.
+
+It works on Operands, which are tensors' layouts without their data. Where the batch dims cannot be merged
+into two, it adds steps that copy the tensors. `planner.solve` hands the `Product` to a backend.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +39,8 @@ def _as_product(left: Operand, right: Operand, bias: Operand | None, out: Operan
     bias_strides = bias.strides if bias else [0] * len(out.shape)
     *batch, rows, columns = map(_Dim, out.shape, left.strides, right.strides, bias_strides, out.strides)
     batch = [_Dim(*dim) for dim in collapse(batch)]
-    # Matrices that share their right operand may be one tall matrix.
+    # If the last batch dim shares one right matrix, try to merge that dim into the rows. For contiguous
+    # tensors, (8, 100, k) @ (k, n) then becomes the single product (800, k) @ (k, n).
     if batch and batch[-1].right == 0:
         merged = collapse([batch[-1], rows._replace(right=0)])
         if len(merged) == 1:
@@ -53,7 +58,7 @@ def _as_product(left: Operand, right: Operand, bias: Operand | None, out: Operan
 
 
 def _scaled(product: Product, alpha: float, beta: float) -> Product:
-    """As in torch, a term whose factor is zero is not read, so a NaN in it counts for nothing."""
+    """Sets `alpha` and `beta`. As in torch, a term scaled by zero is not read, so its NaNs are ignored."""
     if alpha == 0:
         product = product._replace(depth=0)
     if beta == 0:

@@ -1,6 +1,8 @@
-"""`Product`, the problem that every backend is handed: a batch of matrix products.
+"""`Product`, which describes a batch of matrix products to a backend, by its sizes and strides alone.
 
-A backend's program names its buffers "left", "right", "bias" and "out". A grouped product has "offsets" too.
+The backend answers with a program, which is a list of kernel launches over named buffers. The buffers are
+"left", "right", "bias" and "out". A *grouped* product (grouped.py) cuts one dim into groups of different
+sizes, and has the buffer "offsets" too, which says where each group ends.
 """
 
 from __future__ import annotations
@@ -14,11 +16,15 @@ from torch_reduce_ops._core.geometry import ceil_div
 from torch_reduce_ops._core.operand import Operand
 
 RUN_LENGTH = 32768
-"""The shared dim is accumulated in runs of this length, whose totals are added from left to right."""
+"""The shared dim (k) is cut into *runs* of this length. Each is accumulated from zero, and their totals are
+then added from left to right. Changing this number would change the bits of long products."""
 
 
 class Ragged(IntEnum):
-    """The dim that a grouped product's offsets cut. Group g is matrix g of the inner batch dim."""
+    """The dim that a grouped product's offsets cut into groups, or NONE for any other product.
+
+    The groups are the inner batch dim, so `Product.inner` is their number.
+    """
 
     NONE = 0
     ROWS = 1
@@ -35,7 +41,7 @@ class Strides(NamedTuple):
 
 
 class Matrices(NamedTuple):
-    """Where one operand of a product lies, or its result."""
+    """The buffer and the layout of one of a product's operands, or of its result."""
 
     tensor: str | Operand | None  # A buffer's name, a temporary, or None for an absent bias.
     strides: Strides = Strides()
@@ -53,8 +59,8 @@ class Product(NamedTuple):
     """
 
     device: torch.device
-    element: torch.dtype
-    outer: int
+    element: torch.dtype  # The dtype of all four tensors.
+    outer: int  # `outer` and `inner` are the sizes of the two batch dims.
     inner: int
     rows: int
     columns: int
@@ -81,6 +87,7 @@ class Product(NamedTuple):
 
     @property
     def runs(self) -> int:
+        """The number of runs in the shared dim. An empty dim counts as one run."""
         return max(ceil_div(self.depth, RUN_LENGTH), 1)
 
     @property

@@ -1,4 +1,8 @@
-"""Matrix products for the `reference` backend: the formula of docs/products.md, in elementwise operators."""
+"""Matrix products for the `reference` backend, which defines their bits with elementwise torch operators.
+
+The shared dim (k) is cut into *runs* of RUN_LENGTH elements. Each run is accumulated from zero, in ascending
+order, with fused multiply-adds. The runs' totals are then added from left to right (docs/products.md).
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,7 @@ from .problem import RUN_LENGTH, Matrices, Product, Ragged
 
 
 def _multiply(left: Tensor, right: Tensor) -> Tensor:
-    """Returns `left @ right` before it is rounded: each run is accumulated from zero, and they are added."""
+    """Returns `left @ right` in float32 or float64, before it is rounded to the operands' dtype."""
     zeros = left.new_zeros((*left.shape[:-1], right.shape[-1]), dtype=widened(left.dtype))
     runs = zip(left.split(RUN_LENGTH, -1), right.split(RUN_LENGTH, -2), strict=True)
     return reduce(torch.add, [add_products(zeros, left_run, right_run) for left_run, right_run in runs])
@@ -25,6 +29,8 @@ def _multiply(left: Tensor, right: Tensor) -> Tensor:
 def _run(
     product: Product, left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor, offsets: Tensor | None
 ) -> None:
+    """Writes the product to `out`. `offsets` is None unless it is grouped, and says where each group ends."""
+
     def view(tensor: Tensor, matrices: Matrices, rows: int, columns: int) -> Tensor:
         return tensor.detach().as_strided((product.outer, product.inner, rows, columns), matrices.strides)
 

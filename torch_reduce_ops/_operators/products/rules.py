@@ -1,4 +1,8 @@
-"""The rules of `matmul` and `linear`: their checks, derivatives and batching."""
+"""Defines the operators `matmul` and `linear`: their schemas, checks, derivatives and `vmap` rules.
+
+Each is a subclass of `Operator` (`_runtime/rules.py`). The two tensors that are multiplied are its *factors*.
+Checking and planning see each tensor as an `Operand`, which is its layout without its data.
+"""
 
 from __future__ import annotations
 
@@ -45,7 +49,7 @@ def _matmul(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
-    """Merges all dims but the last into the rows of one matrix. A DTensor is first gathered along them."""
+    """Flattens all dims but the last into the rows of one matrix. A DTensor first gathers those dims."""
     gathered = gathered_along(tensor, range(tensor.dim() - 1))
     return gathered.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
@@ -73,6 +77,7 @@ class ProductOperator(Operator[CallT]):
         return getattr(call, self.bias_name) if self.bias_name else None
 
     def results(self, call: CallT) -> Sequence[Operand]:
+        """Checks the call, and returns the layout of its result."""
         op, inputs = f"redux::{self.name}", self.tensors(call)
         ranks = [len(inputs[name].shape) for name in self.factor_names]
         if 0 in ranks:
@@ -103,6 +108,7 @@ class ProductOperator(Operator[CallT]):
         plan_product(planner, *self.factors(call), self.bias(call), results[0])
 
     def why_not(self, backend: str, problem: Product) -> str | None:
+        """Returns the reason why a backend cannot compute this product, or None if it can."""
         if backend == "reference" and problem.device.type == "cuda" and problem.element in HALVES:
             return "cannot repeat the tensor cores' arithmetic, which 16-bit products on a GPU use"
         return None
@@ -115,11 +121,15 @@ class _PublicProduct(ProductOperator[CallT]):
     autocast_devices = ("cpu", "cuda")
 
     def saved_for(self, call: CallT, needed: Collection[str]) -> Sequence[str]:
-        """A factor's gradient needs only the other factor. So a frozen weight keeps no activation alive."""
+        """Returns the names of the inputs to save, if the `needed` inputs require gradients.
+
+        A factor's gradient needs only the other factor. So a frozen weight keeps no activation alive.
+        """
         left, right = self.factor_names
         return [saved for saved, other in ((left, right), (right, left)) if other in needed]
 
     def jvp(self, call: CallT, results: Sequence[Any], tangents: Mapping[str, Tensor]) -> Sequence[Tensor]:
+        """Applies the product rule, with one term for each input that has a tangent."""
         unbiased = call._replace(**{self.bias_name: None}) if self.bias_name else call
         terms = [
             self(unbiased._replace(**{name: tangents[name]}))
@@ -145,7 +155,7 @@ class Matmul(_PublicProduct[MatmulCall[Any]]):
         self, call: MatmulCall[Tensor], results: Sequence[Any], grads: Sequence[Any], needed: Collection[str]
     ) -> Mapping[str, Tensor]:
         (left, right), (grad,) = call, grads
-        # Vectors become matrices. Only the shape is known of a factor that was not saved.
+        # Vectors become matrices. A factor that was not saved has a shape, but no values.
         left_shape, right_shape = tuple(left.shape), tuple(right.shape)
         if len(right_shape) == 1:
             right_shape, grad = (*right_shape, 1), grad.unsqueeze(-1)
@@ -153,7 +163,7 @@ class Matmul(_PublicProduct[MatmulCall[Any]]):
             left_shape, grad = (1, *left_shape), grad.unsqueeze(-2)
         gradients = {}
         if "input" in needed:
-            if len(left_shape) == 2 and grad.dim() > 2:
+            if len(left_shape) == 2 and grad.dim() > 2:  # The whole batch shares one left matrix.
                 left_grad = _summed_product(grad.mT, right.view(right_shape).mT, left_shape)
             else:
                 left_grad = sum_to_shape(_matmul(grad, right.view(right_shape).mT), left_shape)
@@ -163,10 +173,13 @@ class Matmul(_PublicProduct[MatmulCall[Any]]):
         return gradients
 
     def vmap(self, call: MatmulCall[Tensor], batched: Collection[str], size: int) -> Any:
-        """Makes one product, in which vmap's dim comes before all the batch dims of either factor."""
+        """Computes all samples in one product, in which vmap's dim comes before every other batch dim.
+
+        `batched` names the factors that have vmap's dim, which is their first.
+        """
         sample_ranks = {name: factor.dim() - (name in batched) for name, factor in self.tensors(call).items()}
         if 0 in sample_ranks.values():
-            return super().vmap(call, batched, size)  # The loop raises the usual error.
+            return super().vmap(call, batched, size)  # Looping over the samples raises the usual error.
         factors, unit_dims = [], []
         for name, unit_dim in (("input", -2), ("other", -1)):
             factor = getattr(call, name)
@@ -208,7 +221,7 @@ class Linear(_PublicProduct[LinearCall[Any]]):
         return gradients
 
     def vmap(self, call: LinearCall[Tensor], batched: Collection[str], size: int) -> Any:
-        """A batch of inputs is one call. A batch of weights or biases takes a loop."""
+        """Makes one call if only the input is batched, and otherwise one call per sample."""
         is_one_call = set(batched) <= {"input"} and call.input.dim() > 1
         return self(call) if is_one_call else super().vmap(call, batched, size)
 

@@ -1,7 +1,10 @@
-"""The sharding rule of `matmul` and `linear` on DTensors. _runtime/sharding.py explains the labels.
+"""The sharding rule of `matmul` and `linear` on DTensors.
+
+The rule labels each tensor's dims, as an einsum does. Dims with the same label are sharded alike, and a dim
+whose label is None is gathered first (`_runtime/sharding.py`).
 
 The private products have no rule, so their inputs are replicated. The grouped product could not share this
-one, since its offsets count the rows of the whole matrix and its first dim may be one of groups.
+rule, since its offsets count the rows of the unsharded matrix, and its first dim may index the groups.
 """
 
 from collections.abc import Sequence
@@ -11,7 +14,7 @@ from torch_reduce_ops._runtime.sharding import Labels, register_labels, without_
 
 
 def _label_dims(op: Any, call: Any, name: str, shape: Sequence[int]) -> Labels:
-    """Lets batch dims, rows and columns stay sharded, but not the dim that is summed over."""
+    """Labels the dims of the tensor `name`, so that all but the dim that is summed over may stay sharded."""
     right_factor = call.weight if op.name == "linear" else call.other
     # A factor that is a vector gives the result no rows, or no columns.
     rows = ["rows"] if call.input.dim() > 1 else []

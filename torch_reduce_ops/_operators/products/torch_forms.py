@@ -1,7 +1,8 @@
 """Private operators with the parameters of torch's `mm`, `addmm` and their kin, for `invariant` to call.
 
-Unlike `matmul` they take fixed ranks, and broadcast only the bias. They have no derivatives: torch's own
-stay in effect, and call these in turn.
+Unlike `matmul` they take fixed ranks, and broadcast only the bias. They have no derivatives of their own.
+They replace torch's kernels below autograd, so torch's derivative formulas still apply, and the products in
+those formulas reach these operators too.
 """
 
 from __future__ import annotations
@@ -36,10 +37,11 @@ class TorchFormCall(NamedTuple, Generic[TensorT]):
 
 
 class TorchForm(ProductOperator[TorchFormCall[Any]]):
-    """The product of the parameters `left` and `right`, which must have exactly `ranks` dims.
+    """One of these operators. `left` and `right` are torch's names for its factors, and `ranks` their ranks.
 
-    If torch's `self` is neither of them, it is a bias, and comes last as in `linear`. The result is then
-    `product * alpha + bias * beta`, rounded to its dtype only at the end.
+    If torch's `self` is not a factor, it is a bias, and comes after the factors as in `linear`. The result is
+    then `product * alpha + bias * beta`, rounded to its dtype only at the end. A call names `self` as
+    `input`.
     """
 
     call_type = TorchFormCall

@@ -1,10 +1,12 @@
 """Plans attention for the `triton` backend. A call is up to three launches:
 
     span_kernel    masks.py     if there is a mask, finds the range of keys that each query sees
-    query_kernel   queries.py   computes the result or, backward, the queries' gradient
-    key_kernel     keys.py      backward only, computes the gradients of the keys and the values
+    query_kernel   queries.py   computes the result, or in the backward pass the queries' gradient
+    key_kernel     keys.py      in the backward pass, computes the gradients of the keys and the values
 
-Blocks of keys are fixed, and a wholly hidden block changes nothing, so no choice made here changes a bit.
+A *tile* is the queries or keys that one Triton program (a thread block) holds. A `Program`, in contrast, is a
+call's list of launches. No choice made here changes a bit of the result: the softmax always takes the same
+blocks of keys, and skipping a block that the queries cannot see changes nothing.
 """
 
 from __future__ import annotations
@@ -41,6 +43,7 @@ def _common_arguments(builder: TritonBuilder, problem: AttentionProblem) -> dict
         arguments[f"{name}_strides"] = getattr(attention, name)
     for name in ("heads", "group_size", "queries", "keys", "causal_offset", "mask_column_stride"):
         arguments[name] = getattr(attention, name)
+    # The backward pass keeps three numbers per query, which `query_kernel` writes and `key_kernel` reads.
     statistics_shape = attention.batch, attention.heads, 3, attention.queries
     statistics = builder.temporary(statistics_shape, torch.float32) if attention.backward else None
     return arguments | {
@@ -55,13 +58,16 @@ def _common_arguments(builder: TritonBuilder, problem: AttentionProblem) -> dict
         "VALUE_WIDTH": padded_width(attention.value_size),
         "VECTOR": vector,
         "MASKED": problem.has_mask,
-        "FAST": element in HALVES and builder.gpu.architecture > 0,
+        "FAST": element in HALVES and builder.gpu.architecture > 0,  # 0 is Triton's interpreter.
         "PDL": has_pdl(builder.gpu.architecture),
     }
 
 
 def _add_span_kernel(builder: TritonBuilder, attention: Attention, arguments: dict[str, Any]) -> None:
-    """Adds the launch that reads the mask, and enters the spans that it writes in `arguments`."""
+    """Adds the launch that finds each query's span, which is the range of keys that the mask lets it see.
+
+    It also updates `arguments`, so that the later kernels are passed the spans.
+    """
     # A mask that is broadcast over the batch or the heads is read only once.
     batch = attention.batch if attention.mask.batch else 1
     heads = attention.heads if attention.mask.head else 1
@@ -82,7 +88,7 @@ def _value_parts(attention: Attention, programs: int, gpu: DeviceInfo) -> int:
 
 
 def _tma_arguments(problem: AttentionProblem, gpu: DeviceInfo, value_parts: int) -> dict[str, TensorArgument]:
-    """Returns the key and the value as TMA fetches them, or nothing if it should not."""
+    """Returns the key's and the value's descriptors for TMA (sm_90's copy engine), or {} to do without."""
     attention, arguments = problem.attention, {}
     is_worthwhile = attention.element in HALVES and attention.queries >= tuning.FEWEST_TMA_QUERIES
     if not (uses_tma(gpu.architecture) and problem.aligned and is_worthwhile):
@@ -98,13 +104,14 @@ def _tma_arguments(problem: AttentionProblem, gpu: DeviceInfo, value_parts: int)
 
 
 def program_of(problem: AttentionProblem, gpu: DeviceInfo, tile_index: int | None = None) -> Program:
-    """Returns the program with the fastest tiles, or with this one of each kernel's tiles."""
+    """Returns the launches. Each kernel gets its fastest tile, or the one at `tile_index` in its list."""
     attention, builder = problem.attention, TritonBuilder(problem.device, gpu)
     arguments = _common_arguments(builder, problem)
     if problem.has_mask:
         _add_span_kernel(builder, attention, arguments)
 
-    # A group's heads may share a tile of queries if they read the same keys in the same blocks.
+    # Query heads that share a key head are packed into the same tiles. A mask that differs between heads
+    # rules that out, since their blocks of keys may then start at different keys.
     packed_heads = 1 if attention.mask.head else attention.group_size
     matrices, rows = attention.batch * attention.heads // packed_heads, attention.queries * packed_heads
     tiles = query_tiles(problem, gpu)
@@ -139,7 +146,8 @@ def plan(problem: AttentionProblem) -> Program:
     gpu = target_of(problem.device)
     if tiles_agree("attention", problem.device, problem.attention.element):
         return program_of(problem, gpu)
-    # The smallest tile fits every call. With no multiprocessor to spare, the values stay whole.
+    # This GPU's bits depend on the tile, so every call takes the smallest one, which always fits. Claiming a
+    # single multiprocessor keeps `_value_parts` from splitting the values' columns.
     return program_of(problem, gpu._replace(multiprocessors=1), tile_index=-1)
 
 

@@ -1,8 +1,8 @@
 """The loads, stores and arithmetic that attention's Triton kernels share.
 
-There are two kinds of arithmetic. FAST is for 16-bit floats on a GPU: scores are in units of log2, `exp`
-is the GPU's own, and weights are rounded to the operands' 16 bits for the tensor cores. Without it, every
-step rounds as on the CPU.
+There are two kinds of arithmetic. FAST is for 16-bit floats on a GPU. It multiplies the scores by log2(e),
+so that the GPU's `exp2` instruction gives their exponential, and it rounds the softmax's weights to 16 bits
+for the tensor cores. Without FAST, every step is bitwise equal to the CPU's.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -25,16 +25,19 @@ def float_from_bits(bits):
 
 @triton.jit
 def load_rows(starts, present, SIZE: tl.constexpr, WIDTH: tl.constexpr):
-    """Loads a row of SIZE elements from each pointer, padded with zeros to WIDTH. An absent row is zeros."""
+    """Loads a row of SIZE elements from each pointer, padded with zeros to WIDTH.
+
+    A row for which `present` is false is not read, and comes back as zeros.
+    """
     columns = tl.arange(0, WIDTH)[None, :]
     return tl.load(starts[:, None] + columns, present[:, None] & (columns < SIZE), 0.0)
 
 
 @triton.jit
 def store_rows(starts, present, values, SIZE: tl.constexpr):
-    """Rounds the first SIZE elements of each row that is present, and stores them from its pointer on."""
+    """Rounds and stores the first SIZE elements of each row for which `present` is true."""
     columns = tl.arange(0, values.shape[1])[None, :]
-    # Adding 0 drops the sign of a zero, which would show how many hidden keys were skipped.
+    # Adding 0.0 turns -0.0 into +0.0. The sign could otherwise depend on how many masked keys were skipped.
     rounded = narrow(values + 0.0, starts.dtype.element_ty)
     tl.store(starts[:, None] + columns, rounded, present[:, None] & (columns < SIZE))
 
@@ -55,7 +58,7 @@ def add_weighted(total, weights, rows, FAST: tl.constexpr):
 
 @triton.jit
 def in_score_units(values, FAST: tl.constexpr):
-    """Converts the scale, or what a mask adds, to the units that the scores are in."""
+    """Multiplies the scale, or an additive mask, by log2(e) if FAST, to match `score_exp`."""
     if FAST:
         values = multiply(values, tl.full(values.shape, _LOG2_E, tl.float32))
     return values
@@ -63,7 +66,7 @@ def in_score_units(values, FAST: tl.constexpr):
 
 @triton.jit
 def score_exp(values, FAST: tl.constexpr):
-    """Returns the exponential of values that are in the scores' units."""
+    """Returns the exponential of scores. If FAST, they must already include the factor log2(e)."""
     if FAST:
         return tl.exp2(values)
     else:

@@ -1,13 +1,17 @@
 """The kernel over tiles of keys, which computes the gradients of the keys and the values.
 
 A program holds a tile of keys and their values. It walks the heads that share them, and each head's queries,
-in ascending order, so it needs no atomics. It rebuilds the softmax's weights from the statistics that
-`query_kernel` left (queries.py), and accumulates
+in ascending order, so it needs no atomics. `query_kernel` (queries.py) has stored three statistics per
+query: `shift` (its largest score), `inverse_sum`, and `delta = grad . out`. From those this kernel computes
 
+    weight      = exp(score - shift) * inverse_sum
     value_grad += weight * grad
     key_grad   += weight * (grad . value - delta) * query
 
-Its scores have a row for each key, and a column for each query.
+and multiplies `key_grad` by the scale at the end. Its scores have a row per key, and a column per query.
+
+A query's *span* (masks.py) is the range of keys outside which it sees none. A query is *plain* for a tile if
+it sees all of the tile's keys, and the mask adds nothing to their scores. Such queries need no masking.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -36,9 +40,12 @@ def _query_range(
 ):
     """Returns `begin`, `plain_begin` and `end` for a tile of keys and one head.
 
-    Only queries in [begin, end) see any of the keys. From `plain_begin` on, they see all with nothing added.
-    Tensor cores add sixteen queries at a time. So steps are counted from the head's first query that sees any
-    key at all, and padding before it changes no bit.
+    Only the queries in [begin, end) see any of the keys, and those in [plain_begin, end) are plain.
+
+    Tensor cores add sixteen queries at a time, so the bits depend on where a step starts. Steps are therefore
+    counted from the *origin*, the head's first query that sees any key at all, and padding before it changes
+    no bit. With an origin of 5 and a STEP of 32, steps start at 5, 37, 69 and so on. `begin` is rounded down
+    to such a start, and `plain_begin` is rounded up to one.
     """
     if MASKED:
         zeros = tl.zeros((SCAN_WIDTH,), tl.int32)
@@ -57,6 +64,7 @@ def _query_range(
             plain_begins = tl.minimum(plain_begins, tl.where(sees_all, rows, queries))
             plain_counts += sees_all.to(tl.int32)
         begin, end, plain_begin = tl.min(begins), tl.max(ends), tl.min(plain_begins)
+        # Masking can be skipped only if the plain queries reach `end` without a gap.
         plain_begin = tl.where(tl.sum(plain_counts) == end - plain_begin, plain_begin, end)
         begin -= (begin - tl.min(origins)) % STEP
     else:
@@ -68,9 +76,9 @@ def _query_range(
 @triton.jit
 def _accumulate(
     totals,
-    tile,
-    source,
-    masking,
+    tile,  # What the program holds throughout.
+    source,  # Where this head's queries, gradients and statistics lie.
+    masking,  # What it takes to apply the mask. It is not used if IS_PLAIN.
     begin,
     end,
     STEP: tl.constexpr,
@@ -163,7 +171,7 @@ def key_kernel(
     PDL: tl.constexpr,
     STEP: tl.constexpr,  # The queries that it takes at a time.
 ):
-    """Computes the gradients of one tile of keys and values. A matrix is one head of keys in one sequence."""
+    """Computes the gradients of one tile of keys and values. `matrix` numbers the (batch, key head) pairs."""
     heads, group_size = tl.cast(heads, tl.int32), tl.cast(group_size, tl.int32)
     queries, keys = tl.cast(queries, tl.int32), tl.cast(keys, tl.int32)
     causal_offset = tl.cast(causal_offset, tl.int32)
@@ -173,7 +181,7 @@ def key_kernel(
     batch, key_head = (matrix // key_heads).to(tl.int64), (matrix % key_heads).to(tl.int64)
     key_index = key_begin + tl.arange(0, HEIGHT)
     present, row = key_index < keys, key_index.to(tl.int64)
-    begin_launch(0, PDL)
+    begin_launch(0, PDL)  # Wait for the previous kernel.
     key += aligned(batch * key_batch_stride + key_head * key_head_stride + row * key_row_stride, VECTOR)
     value += aligned(
         batch * value_batch_stride + key_head * value_head_stride + row * value_row_stride, VECTOR
@@ -201,7 +209,7 @@ def key_kernel(
         )
         mask_columns = mask + batch * mask_batch_stride + head * mask_head_stride + row * mask_column_stride
         masking = key_index, head_spans, keys, causal_offset, mask_columns, mask_row_stride
-        # First come the queries from which some keys are hidden, and then the plain ones.
+        # First add the queries that need masking (IS_PLAIN is False), and then the plain ones.
         totals, masked_end = (key_total, value_total), tl.minimum(plain_begin, end)
         totals = _accumulate(
             totals, tile, source, masking, begin, masked_end, STEP, HEAD_SIZE, VALUE_SIZE, False, MASKED, FAST

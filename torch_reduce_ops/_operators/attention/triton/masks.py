@@ -1,8 +1,15 @@
 """Which keys each query sees, for attention's Triton kernels.
 
-A query's span is three numbers: `first`, `end` and `is_plain`. It sees no key outside [first, end). If it is
-plain, it sees all of those with nothing added to their scores, so the mask need not be read again. With a
-mask, `span_kernel` finds the spans before the other kernels run. With none, they follow from `causal_offset`.
+A query's *span* is three numbers: `first`, `end` and `is_plain`. The query sees no key outside [first, end).
+The span is *plain* if the query sees every key inside it with nothing added to its score, so that the mask
+need not be read again. For example:
+
+    mask row 0 1 1 1 0    first = 1, end = 4, plain
+    mask row 0 1 0 1 0    first = 1, end = 4, not plain
+    mask row 0 0 0 0 0    first = keys, end = 0, plain
+
+With a mask, `span_kernel` finds the spans before the other kernels run. Without one, they follow from
+`causal_offset`: query i may see key j only if j < i + causal_offset.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -17,6 +24,7 @@ from .arithmetic import in_score_units
 
 HIDDEN = tl.constexpr(-math.inf)  # The score of a key that is not seen.
 SCAN_WIDTH = tl.constexpr(1024)  # How many spans, or entries of a mask, a loop reads at a time.
+# The PTX of `$0 = $2 ? *$1 : 0`, for entries of each width.
 _LOAD_8, _LOAD_16, _LOAD_32 = (
     tl.constexpr(
         f"{{ .reg .pred p; setp.ne.b32 p, $2, 0; @p ld.global.u{bits} $0, [$1]; @!p mov.b32 $0, 0; }}"
@@ -49,6 +57,7 @@ def _decode(entries):
     if entries.dtype == tl.uint8:
         return entries != 0, tl.zeros(entries.shape, tl.float32)
     else:
+        # LOWEST is the dtype's lowest finite value, which hides a key just as -inf does.
         LARGEST_POWER: tl.constexpr = 2.0**15 if entries.dtype == tl.float16 else 2.0**127
         LOWEST: tl.constexpr = (2.0**-entries.dtype.fp_mantissa_width - 2) * LARGEST_POWER
         added = widen(entries, tl.float32)
@@ -57,13 +66,16 @@ def _decode(entries):
 
 @triton.jit
 def read_spans(spans, query_index, present, keys, causal_offset, MASKED: tl.constexpr):
-    """Returns `first`, `end` and `is_plain` for some queries of one head. An absent query sees nothing."""
+    """Returns `first`, `end` and `is_plain` for some queries of one head.
+
+    `present` is false for the rows that only pad a tile, and those get an empty span.
+    """
     if MASKED:
         span = spans + 3 * query_index.to(tl.int64)
         return tl.load(span, present, keys), tl.load(span + 1, present, 0), tl.load(span + 2, present, 1) != 0
     else:
         end = tl.where(present, tl.minimum(query_index + causal_offset, keys), 0)
-        return tl.zeros_like(end), end, end >= 0
+        return tl.zeros_like(end), end, end >= 0  # Every span is plain.
 
 
 @triton.jit
@@ -92,7 +104,7 @@ def span_kernel(
     mask_head_stride,
     mask_row_stride,
     mask_column_stride,
-    HEIGHT: tl.constexpr,
+    HEIGHT: tl.constexpr,  # The rows of the mask per program.
 ):
     """Writes the span of every row of the mask. A program's threads share the columns of HEIGHT rows."""
     queries, keys = tl.cast(queries, tl.int32), tl.cast(keys, tl.int32)
@@ -119,4 +131,5 @@ def span_kernel(
     span = spans + 3 * (matrix * queries + rows)
     tl.store(span, first, rows < queries)
     tl.store(span + 1, end, rows < queries)
+    # A span is plain if all of its keys were counted as seen with nothing added.
     tl.store(span + 2, (tl.sum(plain_counts, 1) >= end - first).to(tl.int32), rows < queries)

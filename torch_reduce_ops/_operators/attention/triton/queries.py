@@ -1,12 +1,16 @@
-"""The kernel over tiles of queries, which computes attention's result or, backward, the queries' gradient.
+"""The kernel over tiles of queries. It computes attention's result, or in the backward pass `query_grad`.
 
 A program holds a tile of queries, and walks the blocks of keys that any of them sees, with an online softmax.
 For each query it keeps `row_max`, the largest score so far; `row_sum`, the sum of the weights
 `exp(score - row_max)`; and `total`, the sum of the values times those weights. When the maximum grows, both
 sums are multiplied by `rescale`. The result is `total / row_sum`. docs/products.md gives the exact steps.
 
-Backward it repeats that softmax, but sums the keys, each times `weight * (grad . value - delta)`, where
-`delta = grad . out`. It leaves each query's statistics for `key_kernel` (keys.py).
+In the backward pass it repeats that softmax, but sums the keys, each times `weight * (grad . value - delta)`,
+where `delta = grad . out`. It stores three statistics per query for `key_kernel` (keys.py).
+
+A key is *hidden* from a query that may not attend to it. A query's *span* (masks.py) is the range
+[first, end) outside which all keys are hidden. The span is *plain* if the query sees every key inside it, and
+the mask adds nothing to their scores.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -37,7 +41,8 @@ _BLOCK = tl.constexpr(KEYS_PER_BLOCK)
 def _block_sum(weights):
     """Sums each row of a block: neighbours in pairs, then the upper half onto the lower until one is left.
 
-    `tl.sum` of a whole row would add in an order that depends on the tile.
+    Every backend adds in this order, whereas `tl.sum` of a whole row would add in an order that depends on
+    the tile. The loop is written for blocks of 64: it halves the 32 pair sums four times, which leaves two.
     """
     terms = tl.sum(tl.reshape(weights, (weights.shape[0], _BLOCK // 2, 2)), 2)
     for _ in tl.static_range(4):
@@ -49,7 +54,10 @@ def _block_sum(weights):
 def _load_block(
     source, begin, end, SIZE: tl.constexpr, WIDTH: tl.constexpr, VECTOR: tl.constexpr, TMA: tl.constexpr
 ):
-    """Loads one head's keys or values from `begin` on. Those from `end` on are hidden, and may be zeros."""
+    """Loads a block of one head's keys or values, starting at row `begin`.
+
+    Rows from `end` on are hidden from the whole tile. TMA loads them anyway, and plain loads give zeros.
+    """
     tensor, batch, head, column, batch_stride, head_stride, row_stride = source
     if TMA:
         return tl.reshape(tensor.load([batch, head, begin, column]), (_BLOCK, WIDTH))
@@ -64,7 +72,9 @@ def _load_block(
 def _masked_key_range(spans, first, end, is_plain, present, queries, keys, causal_offset):
     """Returns a tile's `key_begin`, `plain_end` and `key_end`, from the spans of its queries.
 
-    Blocks are counted from the first key that any query of the head sees, so padding changes no bit.
+    Blocks are counted from the first key that any query of the head sees, so padding changes no bit. If that
+    is key 10, and this tile's first visible key is 100, then blocks start at 10, 74, 138 and so on, and
+    `key_begin` is 74. Every query of the tile sees all keys in [key_begin, plain_end), with nothing added.
     """
     head_firsts = tl.zeros((SCAN_WIDTH,), tl.int32) + keys
     for begin in range(0, queries, SCAN_WIDTH):
@@ -79,13 +89,13 @@ def _masked_key_range(spans, first, end, is_plain, present, queries, keys, causa
 
 @triton.jit
 def query_kernel(
-    key,  # With TMA, this and `value` are descriptors. A launch wants those first.
+    key,  # With TMA, this and `value` are descriptors. Our launcher needs descriptors to come first.
     value,
     query,
     mask,
     spans,  # If MASKED, what `span_kernel` wrote (masks.py).
-    out,  # Written forward, and read backward.
-    grad,  # The gradient of `out`. This and the next two are only used backward.
+    out,  # Written in the forward pass, and read in the backward pass.
+    grad,  # The gradient of `out`. This and the next two are used only in the backward pass.
     query_grad,
     statistics,  # (batch, heads, 3, queries): each query's shift, inverse sum and delta.
     # The sizes and strides are those of an Attention (problem.py).
@@ -93,8 +103,8 @@ def query_kernel(
     group_size,
     queries,
     keys,
-    causal_offset,
-    scale_bits,
+    causal_offset,  # Query i may see key j only if j < i + causal_offset.
+    scale_bits,  # The bit pattern of the float32 scale.
     spans_batch_stride,
     spans_head_stride,
     mask_batch_stride,
@@ -126,27 +136,31 @@ def query_kernel(
     VALUE_WIDTH: tl.constexpr,  # VALUE_SIZE, padded to a power of two.
     VECTOR: tl.constexpr,  # Every row starts at a multiple of this many elements.
     MASKED: tl.constexpr,
-    FAST: tl.constexpr,  # See arithmetic.py.
-    PDL: tl.constexpr,  # Whether it may start before the previous kernel ends.
+    FAST: tl.constexpr,  # Whether to use the GPU's exp2 and 16-bit weights (arithmetic.py).
+    PDL: tl.constexpr,  # Programmatic dependent launch: whether it may start before the previous kernel ends.
     PACKED_HEADS: tl.constexpr,  # How many heads, which all read the same keys, share a tile.
-    VALUE_PARTS: tl.constexpr,  # How many programs share a tile. Each takes all the scores.
+    VALUE_PARTS: tl.constexpr,  # How many programs share a tile. Each computes all its scores.
     TMA: tl.constexpr,  # Whether the copy engine of sm_90 fetches the keys and values.
     BACKWARD: tl.constexpr,
 ):
-    """Computes one tile of queries. Its rows go through the packed heads, and then on to the next query."""
+    """Computes one tile of queries.
+
+    The packed heads alternate along the rows. With two of them, the rows are (query 0, head 0),
+    (query 0, head 1), (query 1, head 0) and so on.
+    """
     # Find the tile, and the query and the head of each of its rows. A matrix is one set of packed heads.
     heads, group_size = tl.cast(heads, tl.int32), tl.cast(group_size, tl.int32)
     queries, keys = tl.cast(queries, tl.int32), tl.cast(keys, tl.int32)
     causal_offset = tl.cast(causal_offset, tl.int32)
     tiles, tile = tl.cdiv(queries * PACKED_HEADS, HEIGHT), tl.program_id(0) // VALUE_PARTS
-    # The last tiles of a causal head are the longest, so they come first.
+    # The last tiles of a causal head see the most keys, so they are started first.
     matrix, first_row = tile // tiles, (tiles - 1 - tile % tiles) * HEIGHT
     batch32 = matrix // (heads // PACKED_HEADS)  # TMA takes its coordinates in 32 bits.
     first_head = matrix % (heads // PACKED_HEADS) * PACKED_HEADS
     rows, column = first_row + tl.arange(0, HEIGHT), tl.program_id(0) % VALUE_PARTS * VALUE_SIZE
     present, batch = rows // PACKED_HEADS < queries, batch32.to(tl.int64)
     row, head = (rows // PACKED_HEADS).to(tl.int64), (first_head + rows % PACKED_HEADS).to(tl.int64)
-    begin_launch(0, PDL)
+    begin_launch(0, PDL)  # Wait for the previous kernel.
 
     # The tile sees keys in [key_begin, key_end). Before `plain_end`, no query needs the mask.
     spans += batch * spans_batch_stride + first_head.to(tl.int64) * spans_head_stride
@@ -177,7 +191,8 @@ def query_kernel(
 
     row_max, row_sum, score_scale = zeros + HIDDEN, zeros, in_score_units(scale, FAST)
     total = tl.zeros((HEIGHT, HEAD_WIDTH if BACKWARD else VALUE_WIDTH), tl.float32)
-    # If the loop might not run, ptxas serializes wgmma. A block that is all hidden changes nothing.
+    # There is always a step, since ptxas would serialize the tensor core instructions of a loop that might
+    # not run. That is harmless, because a block whose keys are all hidden changes nothing.
     for block in range(tl.maximum(tl.cdiv(key_end - key_begin, _BLOCK), 1)):
         begin = key_begin + block * _BLOCK
         k = _load_block(key_source, begin, key_end, HEAD_SIZE, HEAD_WIDTH, VECTOR, TMA)

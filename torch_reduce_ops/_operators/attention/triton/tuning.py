@@ -4,16 +4,20 @@ from typing import NamedTuple
 
 
 class Tile(NamedTuple):
-    """The rows that one program holds, and how it walks the other side."""
+    """The work of one thread block.
+
+    `query_kernel` holds some queries and loops over the keys. `key_kernel` holds some keys and loops over the
+    queries.
+    """
 
     height: int  # The queries that `query_kernel` holds, or the keys that `key_kernel` does.
-    step: int  # The rows of the other side that it takes at a time. For keys this must be KEYS_PER_BLOCK.
+    step: int  # The keys or queries per step of the loop. For `query_kernel` it must be KEYS_PER_BLOCK.
     warps: int
     stages: int  # The steps whose rows are in flight through shared memory.
-    most_elements: int  # The limit on its height times a head's size, for its totals to stay in registers.
+    most_elements: int  # The limit on `height` times the padded head size, to keep the totals in registers.
 
 
-# The tiles of each kernel by the bytes of an element, tallest first.
+# The tiles of each kernel by the size of an element in bytes, tallest first.
 QUERY_TILES = {
     2: (Tile(64, 64, 4, 3, 64 * 256), Tile(16, 64, 4, 3, 16 * 256)),
     4: (Tile(64, 64, 8, 2, 64 * 64), Tile(16, 64, 8, 2, 16 * 256)),
@@ -24,10 +28,10 @@ KEY_TILES = {
 }
 # One wgmma, the tensor core instruction of sm_90, takes this many rows with this many warps.
 WGMMA_ROWS, WGMMA_WARPS = 64, 4
-# TMA fetches the keys and values from this many queries on. It saves a prefill 4%, or 23% with heads of 256,
-# and would cost decoding 6%.
+# With at least this many queries, the keys and values are fetched by TMA, the copy engine of sm_90. It speeds
+# a prefill up by 4%, or by 23% with a head size of 256, but it would slow decoding down by 6%.
 FEWEST_TMA_QUERIES = 16
-# Where several programs share a tile of queries, each takes this many of the values' columns.
+# Where several thread blocks share a tile of queries, each takes this many of the values' columns.
 VALUE_PART_COLUMNS = 32
-# Each program of `span_kernel` takes this many rows of a mask.
+# Each thread block of `span_kernel`, which finds the keys that each query sees, takes this many mask rows.
 SPAN_ROWS = 2

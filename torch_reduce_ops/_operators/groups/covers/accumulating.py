@@ -1,7 +1,12 @@
-"""Computes torch's accumulating scatters, such as `index_add`, from ours.
+"""The covers of torch's accumulating scatters, such as `index_add`.
 
-The values for one element of the target are reduced in the order in which they are given. What the element
-held is combined with their total, and the result is rounded once.
+A *cover* replaces the kernel of one of torch's operators while `invariant` is on (`_runtime/covers.py`). If
+it returns NotImplemented, torch's own kernel runs. A *wrapper* instead adjusts the arguments of torch's
+kernel, which it receives as `original_kernel`. A *fast path* handles the usual calls in C++.
+
+The *target* is the tensor that is written to. The values for one of its elements are reduced as `redux.sum`
+or `redux.prod` would reduce them, in the order of the index. The element's old value is then combined with
+their total, and the result is rounded once.
 
 An in-place form has a cover of its own, so that it does not copy its whole target. Both forms are computed
 by one function, whose first parameter is `in_place`.
@@ -36,7 +41,7 @@ from .subscripts import Subscripts, are_masks, count_indexed_dims
 
 aten, redux = torch.ops.aten, torch.ops.redux
 
-# torch's names for the reductions whose bits depend on the order, and ours.
+# Maps torch's names to ours, for the reductions whose bits depend on the order of the values.
 _ORDERED_REDUCTIONS = {"sum": "sum", "add": "sum", "mean": "mean", "prod": "prod", "multiply": "prod"}
 
 
@@ -54,11 +59,13 @@ def _scatter(
     """Reduces the values into the target, or into a copy of it, and returns that tensor.
 
     `like` names the operator of torch whose rules the index follows: "index_add", "scatter" or "index_put".
+    `include_self` says whether an element's old value counts, and `scale` multiplies each value first.
     """
     if not in_place:
         if is_compiling_here():
             return redux._scatter.default(target, index, values, dim, like, op, include_self, scale)
         target = target.clone(memory_format=torch.contiguous_format)
+    # The operator requires that the target shares no memory with its other tensors.
     values = values.clone() if share_storage(values, target) else values
     index = index.clone() if share_storage(index, target) else index
     redux._scatter_.default(target, index, values, dim, like, op, include_self, scale)
@@ -66,7 +73,7 @@ def _scatter(
 
 
 def _has_our_dtypes(target: Tensor, index: Tensor, values: Tensor) -> bool:
-    """Whether the call adds floats of one dtype. torch adds integers itself, and refuses the rest."""
+    """Whether the call has floats of one dtype, and a valid index dtype. Other calls are left to torch."""
     return target.dtype == values.dtype and target.dtype in FLOATS and index.dtype in INDEX_DTYPES
 
 
@@ -103,7 +110,10 @@ def _with_positive_zeros(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """Turns -0.0 into +0.0 for a maximum or a minimum. A GPU's atomics would keep whichever came first."""
+    """Turns -0.0 into +0.0 before torch's kernel takes a maximum or a minimum on a GPU.
+
+    The two zeros compare equal, so the kernel's atomics would keep whichever happened to come first.
+    """
     if values.is_cuda and values.dtype in FLOATS:
         values = values + 0.0
     return original_kernel(target, dim, index, values, *args, **kwargs)
@@ -119,7 +129,10 @@ def _float16_mean_in_float32(
     reduce: str,
     **kwargs: Any,
 ) -> Any:
-    """Widens a float16 mean, since its gradient counts the values in their dtype, which would overflow."""
+    """Computes a float16 mean in float32 if it needs a gradient.
+
+    torch's backward formula counts each element's values in their own dtype, and float16 could overflow.
+    """
     is_float16_mean = reduce == "mean" and target.dtype == values.dtype == torch.float16
     if not is_float16_mean or not needs_gradient(target, values) or "out" in kwargs:
         return original_kernel(target, dim, index, values, reduce, **kwargs)
@@ -151,7 +164,8 @@ def _add_at_subscripts(in_place: bool, subscripts: Subscripts, values: Tensor) -
     index, values = subscripts.flat_index(), subscripts.flat_values(values)
     if len(dims) == 1:
         return _scatter(in_place, target, index, values, first, "index_put")
-    # The flat index hides an index that is out of range. This raises for one, without reading the target.
+    # The flat index wraps an index that is out of range. To get torch's error for such an index, apply the
+    # original indices to a stand-in that has the same sizes but only one element.
     stand_in = target.new_empty(()).expand(subscripts.indexed_sizes)
     aten.index.Tensor(stand_in, list(subscripts.index_by_dim.values()))
     neighbours = list(range(first, first + len(dims)))
@@ -168,6 +182,7 @@ def _index_put(
     accumulate: bool = False,
     _unsafe: bool = False,
 ) -> Any:
+    """Computes `index_put` with `accumulate=True`. A complex tensor is taken as pairs of real numbers."""
     if not accumulate or values.dtype != target.dtype or not target.numel():
         return NotImplemented
     if target.is_complex() and count_indexed_dims(indices) <= target.dim():
@@ -186,16 +201,17 @@ def _index_put(
 
 
 def _put(in_place: bool, target: Tensor, index: Tensor, values: Tensor, accumulate: bool = False) -> Any:
+    """Computes `put` with `accumulate=True`, whose index counts through the flattened target."""
     is_valid = values.dtype == target.dtype and index.dtype == torch.int64 and index.numel() == values.numel()
     if not accumulate or not is_valid:
         return NotImplemented
     if target.is_complex():
-        real = _put(in_place, target.real, index, values.real, True)
-        imag = _put(in_place, target.imag, index, values.imag, True)
+        real = _put(in_place, target.real, index, values.real, accumulate=True)
+        imag = _put(in_place, target.imag, index, values.imag, accumulate=True)
         return target if in_place else torch.view_as_complex(torch.stack((real, imag), -1).contiguous())
     if target.dtype not in FLOATS:
         return NotImplemented
-    result = _add_at_flat_index(in_place, target, target.flatten(), index.flatten(), values.flatten(), 0)
+    result = _add_at_flat_index(in_place, target, target.flatten(), index.flatten(), values.flatten(), dim=0)
     return target if in_place else result
 
 
@@ -213,7 +229,8 @@ _cover_both_forms("scatter_add", partial(_scatter_reduce, reduce="sum"), has_fas
 _cover_both_forms("scatter.reduce", _scatter_reduce)
 _cover_both_forms("scatter_reduce.two", _scatter_reduce, wrapper=_with_positive_zeros)
 
-# In eager code, `put` and `index_put` copy the target and call the in-place forms.
+# In eager code, `put` and `index_put` copy the target and call the in-place forms. So their own covers are
+# needed only while a compiler traces them (TRACED_ONLY). The bool that `partial` binds is `in_place`.
 _cover_any_dtype = partial(add_covers, with_integers=True, with_complex=True)
 _cover_any_dtype("put", TRACED_ONLY, compute=partial(_put, False), wrapper=put_in_order)
 _cover_any_dtype("put_", compute=partial(_put, True), wrapper=put_in_order)
@@ -228,7 +245,7 @@ def _embedding_backward(
 ) -> Any:
     """Returns the gradient of an embedding's table: for each row, the sum or the mean over its uses."""
     rows, op = grad.reshape(index.numel(), grad.shape[-1]), "mean" if by_frequency else "sum"
-    if is_compiling_here():  # The zeros need not exist before they are copied.
+    if is_compiling_here():  # The functional form copies its target, so one expanded zero will do.
         zeros = rows.new_zeros(()).expand(table_size, rows.shape[1])
         result = _scatter(False, zeros, index.flatten(), rows, 0, "index_add", op, include_self=False)
         return result if padding_index < 0 else result.select_scatter(zeros[0], 0, padding_index)

@@ -1,8 +1,10 @@
 """Makes the last write win, where an index names one element of the target more than once.
 
-torch's kernels race for such an element. So these covers give each entry of the index the value of the last
-entry that names the same element. torch's kernel then does the writing, for any dtype, and the race is
-between equal values.
+The *target* is the tensor that is written to, and an *entry* is one element of the index. torch's kernels
+race when several entries name the same element. So while `invariant` is on, these functions wrap those
+kernels (`_runtime/covers.py`), and give each entry the value of the last entry that names the same element.
+With the index [3, 1, 3], the values [a, b, c] become [c, b, c]. torch's kernel then does the writing, for any
+dtype, and the race is between equal values. An invalid call is passed on unchanged, for torch to refuse.
 """
 
 from __future__ import annotations
@@ -26,12 +28,16 @@ _INDEX_COPY, _SCATTER = FastPath("index_copy"), FastPath("scatter")
 
 
 def _last_writes(index: Tensor, dim: int, target_size: int) -> Tensor | None:
-    """Returns for each entry the position along `dim` of the last equal one, or None if none can repeat."""
+    """Returns, for each entry, the position along `dim` of the last entry that names the same element.
+
+    It returns None if the values can stay as they are: no entry repeats, or we do not support the index.
+    """
     count = index.shape[dim]
     if known(count <= 1) or index.dtype not in INDEX_DTYPES or not is_supported(index):
         return None
     positions: Tensor = torch.ops.redux._last_writes.default(index, dim, target_size)
-    # Each is at least its entry's own position, so they have the least possible sum only if nothing repeats.
+    # If nothing repeats, the positions along `dim` are 0, 1, ..., count - 1, whose mean is (count - 1) / 2.
+    # A repeat can only raise a position, so comparing the sum detects it.
     can_read_without_waiting = index.is_cpu and not is_compiling_here()
     if can_read_without_waiting and int(positions.sum()) * 2 == positions.numel() * (count - 1):
         return None
@@ -69,7 +75,7 @@ def _scatter(
     original_kernel: Function, target: Tensor, dim: int, index: Tensor, values: Tensor, **out: Tensor
 ) -> Any:
     rank = target.dim()
-    # torch's CPU kernel gives each line along `dim` to one thread, which writes in order.
+    # torch's CPU kernel does not race, since one thread writes all the entries along `dim`, in order.
     is_in_order = target.is_cpu and not is_compiling_here()
     is_valid = (
         index.dim() == values.dim() == rank
@@ -92,6 +98,7 @@ def _winning_subscripted_values(target: Tensor, indices: Sequence[Any], values: 
         return values
     dim, target_size = subscripts.values_dim, math.prod(subscripts.indexed_sizes)
     flat_values = subscripts.flat_values(values)
+    # With a stride of 0, every entry already writes the same value.
     if known(flat_values.stride(dim) == 0) or known(target_size == 0):
         return values
     winners = _winning_values(flat_values, dim, subscripts.flat_index(), target_size)
@@ -106,7 +113,7 @@ def index_put_in_order(
     accumulate: bool = False,
     *unsafe: bool,
 ) -> Any:
-    """The wrapper of `index_put`. It is registered in accumulating.py, with the rest of that cover."""
+    """Makes the last write win in `index_put`. accumulating.py registers it, with the accumulating case."""
     if not accumulate and not are_masks(indices) and _may_race(target, values):
         values = _winning_subscripted_values(target, indices, values)
     return original_kernel(target, indices, values, accumulate, *unsafe)
@@ -115,7 +122,7 @@ def index_put_in_order(
 def put_in_order(
     original_kernel: Function, target: Tensor, index: Tensor, values: Tensor, accumulate: bool = False
 ) -> Any:
-    """The wrapper of `put`. It is registered in accumulating.py, with the rest of that cover."""
+    """Makes the last write win in `put`. accumulating.py registers it, with the accumulating case."""
     may_race = not accumulate and _may_race(target, values)
     if may_race and index.numel() == values.numel() and index.device == values.device:
         values = _winning_values(values.flatten(), 0, index.flatten(), target.numel())

@@ -1,4 +1,8 @@
-"""Turns the index tensors of `x[i, :, j] = values` into one flat index, for the covers of `index_put`."""
+"""Turns the index tensors of `x[i, :, j] = values` into one flat index, for our version of `index_put`.
+
+The *target* is `x`, and the *subscripts* are `i`, `:` and `j`. If `x` has the shape (4, 5, 6), and `i` and
+`j` have the shape (7,), then the flat index is `i * 6 + j`, and the values broadcast to (7, 5).
+"""
 
 from __future__ import annotations
 
@@ -29,7 +33,7 @@ class Subscripts(NamedTuple):
     """The subscripts of an `index_put`, as integer tensors on the target's device."""
 
     target: Tensor
-    index_by_dim: dict[int, Tensor]  # For each dim of the target that is not taken whole.
+    index_by_dim: dict[int, Tensor]  # The index of each dim of the target whose subscript is not `:`.
     shape: Sequence[int]  # The shape to which the indices broadcast.
 
     @staticmethod
@@ -61,7 +65,11 @@ class Subscripts(NamedTuple):
 
     @property
     def values_dim(self) -> int:
-        """Where the indices' dims start among the values'. They come first unless they are neighbours."""
+        """The dim of the values at which the indices' broadcast shape starts.
+
+        As in NumPy, that is the first indexed dim if the indexed dims are adjacent, and otherwise 0. So it is
+        1 for `x[:, i, j]`, and 0 for `x[:, i, :, j]`.
+        """
         first, last = min(self.index_by_dim), max(self.index_by_dim)
         return first if last - first + 1 == len(self.index_by_dim) else 0
 
@@ -93,6 +101,6 @@ class Subscripts(NamedTuple):
         values = values if list(values.shape) == shape else values.expand(shape)
         if len(self.shape) == 1:
             return values
-        if not self.shape:
+        if not self.shape:  # The indices are 0-d, so the flat index has one element.
             return values.unsqueeze(self.values_dim)
         return values.flatten(self.values_dim, self.values_dim + len(self.shape) - 1)

@@ -1,4 +1,9 @@
-"""Plans scatters on the CPU. The kernels are in csrc/cpu/scatter/, where scatter.cpp explains each method."""
+"""Plans scatters on the CPU, by choosing a method. The kernels are in csrc/cpu/scatter/.
+
+A scatter combines values into a *target* along one dim. An *entry* is one element of the index, and its
+*destination* is the position that it names along that dim. Along the other dims, *lines* each have their own
+entries, and *slices* share the same ones. `__init__.py` has examples.
+"""
 
 from __future__ import annotations
 
@@ -14,17 +19,19 @@ from torch_reduce_ops._core.program import Program
 
 from .problem import LastWritesProblem, Scatter, ScatterProblem
 
-# With at least so many entries for each destination, a sort is not worth its time.
+# With at least this many entries per destination, a sort is not worth its time.
 _OPEN_TREE_ENTRIES = 64
-# With at most so many destinations for each entry, it is quicker to visit them all than to look them up.
+# With at most this many destinations per entry, a counter for every destination is quicker than a radix sort.
 _DENSE_DESTINATIONS_PER_ENTRY = 2
 
 
 class Method(IntEnum):
-    SHARED_SORT = 0
-    OPEN_TREES = 1
-    COUNTING_SORT = 2
-    RADIX_SORT = 3
+    """How the kernel brings each destination's values together. All methods give the same bits."""
+
+    SHARED_SORT = 0  # Sorts a line's entries once for all of its slices.
+    OPEN_TREES = 1  # Does not sort. Each destination keeps the finished parts of its summation tree.
+    COUNTING_SORT = 2  # Sorts a line with one counter per destination.
+    RADIX_SORT = 3  # Sorts a line digit by digit.
 
 
 @mirrors("cpu/scatter/params.h")
@@ -35,8 +42,10 @@ class ScatterParams(NamedTuple):
 
 @mirrors("cpu/scatter/params.h")
 class LastWritesParams(NamedTuple):
+    """The parameters of the kernel that finds, for each entry, the last entry with the same destination."""
+
     index_element: torch.dtype
-    lines: Lines
+    lines: Lines  # The index as (outer, length, inner). A line's entries lie along the middle dim.
     destinations: int
 
 

@@ -1,4 +1,9 @@
-"""A scatter as the backends see it. `__init__.py` defines entries, destinations, lines and slices."""
+"""Describes a scatter to a backend, by its sizes and strides alone.
+
+A scatter combines values into a *target* along one dim. An *entry* is one element of the index, and its
+*destination* is the position that it names along that dim. Along the other dims, *lines* each have their own
+entries, and *slices* share the same ones. `__init__.py` has examples.
+"""
 
 from __future__ import annotations
 
@@ -22,17 +27,18 @@ class Axis(NamedTuple):
 class Scatter(NamedTuple):
     """A scatter's arithmetic and layout. csrc/cpu/scatter/params.h mirrors it."""
 
-    element: torch.dtype
+    element: torch.dtype  # The dtype of the target and the values.
     index_element: torch.dtype
     combine: Combine  # ADD or MULTIPLY.
-    averages: bool
-    include_self: bool  # Whether the target's old value counts, where an entry names it.
+    averages: bool  # Whether each total is divided by its number of terms, to give a mean.
+    include_self: bool  # Whether a destination's old value is one of its terms, or is overwritten.
     wraps: bool  # Whether a negative index counts from the end.
     scale: float  # Each value is multiplied by this first.
     destinations: int  # The target's size in the dim that is scattered along.
+    # The dims of lines are merged into two axes, and so are those of slices, whose `index_stride` is 0.
     outer_lines: Axis
     inner_lines: Axis
-    entries: Axis  # Its `target_stride` leads from one destination to the next.
+    entries: Axis  # One line's entries. Its `target_stride` is the stride between destinations.
     outer_slices: Axis
     inner_slices: Axis
 
@@ -50,7 +56,7 @@ class Scatter(NamedTuple):
 
 
 class ScatterProblem(NamedTuple):
-    """Changes the buffer `target`, by the buffers `index` and `values`. None of the three is empty."""
+    """Scatters the buffer `values` into `target`, as `index` directs. None of the three is empty."""
 
     device: torch.device
     scatter: Scatter
@@ -58,9 +64,12 @@ class ScatterProblem(NamedTuple):
 
 
 class LastWritesProblem(NamedTuple):
-    """Reads the buffer `index`, which is not empty, and writes `out`, contiguous int64 of the same shape."""
+    """Finds, for each entry, the position of the last entry of its line that has the same destination.
+
+    It reads the buffer `index`, which is not empty. It writes `out`, contiguous int64 of the same shape.
+    """
 
     device: torch.device
     index_element: torch.dtype
-    lines: Lines
-    destinations: int
+    lines: Lines  # The index as (outer, length, inner). A line's entries lie along the middle dim.
+    destinations: int  # At least 1.

@@ -1,4 +1,12 @@
-"""Scatters in plain torch operators. They read the groups' lengths on the host."""
+"""Scatters for the `reference` backend, which defines their bits with plain torch operators.
+
+A scatter combines values into a *target* along one dim. An *entry* is one element of the index, and its
+*destination* is the position that it names along that dim. Along the other dims, *lines* each have their own
+entries, and *slices* share the same ones. `__init__.py` has examples.
+
+The entries of one line with the same destination are a *group*. `in_fixed_order` reduces a group's values as
+`redux.sum` would (docs/order.md). The groups' lengths are read on the host, which waits for a GPU.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +25,7 @@ from .problem import LastWritesProblem, Scatter, ScatterProblem
 
 def _scatter(scatter: Scatter, target: Tensor, index: Tensor, values: Tensor) -> None:
     """Sorts the entries by line and destination, and reduces all the groups of one length at a time."""
+    # The five axes are the outer and inner lines, the entries, and the outer and inner slices.
     shape, index_strides, values_strides, target_strides = zip(*scatter.axes, strict=True)
     destinations, wide = scatter.destinations, widened(scatter.element)
     target = target.detach().as_strided([*shape[:2], destinations, *shape[3:]], target_strides)
@@ -45,7 +54,10 @@ def _scatter(scatter: Scatter, target: Tensor, index: Tensor, values: Tensor) ->
 
 
 def _last_writes(problem: LastWritesProblem, index: Tensor, out: Tensor) -> None:
-    """After a stable sort, a destination's last entry is the one just before the next destination's first."""
+    """Writes, for each entry, the position of the last entry of its line that has the same destination.
+
+    After a stable sort, a destination's last entry is the one just before the next destination's first.
+    """
     lines = problem.lines
     index = index.as_strided(lines.shape, lines.strides).mT
     destinations = (index.long() % problem.destinations).contiguous()

@@ -1,4 +1,11 @@
-"""The rules of `_scatter_`, `_scatter` and `_last_writes`. `__init__.py` defines the terms."""
+"""Defines the private operators `_scatter_`, `_scatter` and `_last_writes`: their checks and plans.
+
+A scatter combines values into a *target* along one dim. An *entry* is one element of the index, and its
+*destination* is the position that it names along that dim. Along the other dims, *lines* each have their own
+entries, and *slices* share the same ones. `__init__.py` has examples.
+
+Checking and planning see each tensor as an `Operand`, which is its layout without its data.
+"""
 
 from __future__ import annotations
 
@@ -34,8 +41,8 @@ class ScatterCall(NamedTuple, Generic[TensorT]):
     dim: int
     like: str  # The operator of torch whose shapes the call has: "index_add", "scatter" or "index_put".
     op: str  # "sum", "mean" or "prod".
-    include_self: bool
-    scale: float
+    include_self: bool  # Whether a destination's old value is one of its terms, or is overwritten.
+    scale: float  # Each value is multiplied by this first.
 
 
 class LastWritesCall(NamedTuple, Generic[TensorT]):
@@ -76,9 +83,10 @@ def _entry_shape(call: ScatterCall[Operand], dim: int) -> list[int]:
 
 
 def _collapse(call: ScatterCall[Operand], target: Operand, index: Operand, values: Operand) -> Scatter | None:
-    """Returns the layout of a call on these views, of which `values` has the shape that the call reads.
+    """Merges the dims of these three views into the five axes of a `Scatter`.
 
-    That is None if the dims do not merge into two of lines and two of slices.
+    `values` must have the shape that `_entry_shape` returns. The result is None if the lines, or the slices,
+    need more than two axes.
     """
     dim, index_strides = _wrap_dim(call.like, call.input, call.dim), index.strides
     if call.like != "scatter":  # The index is 1-d, and repeats along the other dims.
@@ -108,9 +116,10 @@ def _check_index(index: Tensor, destinations: int, wraps: bool) -> None:
 
 
 class ScatterInPlace(Operator[ScatterCall[Any]]):
-    """Reduces each destination's values in the fixed order, combines that with the target, and rounds once.
+    """Reduces each destination's values, combines their total with the target, and rounds once.
 
-    The caller sees to it that the target shares no memory with the other tensors.
+    The values are reduced as `redux.sum` or `redux.prod` would reduce them (docs/order.md). The caller must
+    ensure that the target shares no memory with the other tensors.
     """
 
     name = "_scatter_"
@@ -163,13 +172,14 @@ class ScatterInPlace(Operator[ScatterCall[Any]]):
 
         # A check on the host would wait for a GPU, so Triton's kernel asserts on the device instead.
         if planner.device.type == "cpu" or planner.selector.backend_for(problem) == "reference":
+            # Check an expanded index only once, by giving each dim of stride 0 the size 1.
             dims = zip(call.index.shape, call.index.strides, strict=True)
             without_repeats = call.index._replace(shape=tuple(size if stride else 1 for size, stride in dims))
             planner.add_check(_check_index, without_repeats, scatter.destinations, scatter.wraps)
 
 
 class ScatterToACopy(ScatterInPlace):
-    """The same on a copy of the target, for compiled graphs, which hold no operator that changes a tensor."""
+    """Scatters into a copy of the target. Compiled graphs need this, since they cannot mutate a tensor."""
 
     name = "_scatter"
     parameters = ScatterInPlace.parameters.replace("Tensor(a!)", "Tensor")
@@ -187,8 +197,9 @@ class ScatterToACopy(ScatterInPlace):
 class LastWrites(Operator[LastWritesCall[Any]]):
     """Returns, for each entry, the position along `dim` of the last entry with the same destination.
 
-    If every entry writes that one's value, the order of the writes no longer matters. A negative index
-    counts from `size`. One that is out of range gets some position, and is left for the write to refuse.
+    The index [3, 1, 3] gives [2, 1, 2]. If every entry writes the value at its returned position, the order
+    of the writes no longer matters. A negative index counts from `size`. An index that is out of range gets
+    an arbitrary valid position, and is left for the write itself to refuse.
     """
 
     name = "_last_writes"

@@ -1,4 +1,13 @@
-"""Plans reductions over groups in Triton. `kernels.py` explains the three launches."""
+"""Plans reductions over groups in Triton, as up to three launches of one kernel (`kernels.py`).
+
+The input is seen as (outer, length, inner), and the groups lie along its middle dim. A *line* is
+`input[o, :, i]`, and a *row* is `input[o, position, :]`. Rows are *wide* if they are contiguous, and long
+enough for threads to lie along them. Otherwise threads lie along a line.
+
+A long group is cut into *chunks* of CHUNK rows, and those into *pieces* of PIECE_ROWS rows. The first launch
+reduces the complete pieces, the second the complete chunks, and the third finishes each group. The first two
+have a work item for each *window*, which is an aligned range of the input as long as a piece or a chunk.
+"""
 
 from __future__ import annotations
 
@@ -23,17 +32,17 @@ from .kernels import CHUNKS, GROUPS, PIECES, group_kernel, store_group
 
 
 class Epilogue(NamedTuple):
-    """What the kernel does with each group's total. A scatter brings its own."""
+    """How the kernel stores each group's total. A scatter passes one that combines it into its target."""
 
     store: Any  # A Triton function with the parameters of `store_group`.
     out: Argument
-    # Only `store` reads these. They are the kernel's integers that start with `out_`.
-    size: int
-    inner: int
-    strides: Sequence[int] = (0, 0, 0, 0, 0)
-    options: int = 0  # A constant for `store`.
-    keys: Operand | None = None  # A tensor for `store`.
-    allows_wide_rows: bool = True  # Whether the results of neighbouring lines are neighbours too.
+    # The next three become the kernel's parameters that start with `out_`, which only `store` reads.
+    size: int  # The size of `out` in the dim that is reduced.
+    inner: int  # The size of its inner dim. A scatter passes the size of its inner dim of lines.
+    strides: Sequence[int] = (0, 0, 0, 0, 0)  # A scatter's target strides, in the order of `Scatter.axes`.
+    options: int = 0  # Compile-time flags for `store`.
+    keys: Operand | None = None  # A scatter's sorted keys, which say where each group's total goes.
+    allows_wide_rows: bool = True  # Whether neighbouring lines have neighbouring results in `out`.
 
 
 def add_launches(
@@ -45,7 +54,11 @@ def add_launches(
     epilogue: Epilogue,
     has_short_groups: bool = False,
 ) -> None:
-    """Adds the launches that reduce the groups of `input`, and hand each total to the epilogue."""
+    """Adds the launches that reduce the groups of `input`, and hand each total to the epilogue.
+
+    Group `g` has the rows `offsets[g]:offsets[g + 1]`, which are looked up in `order` if there is one.
+    `has_short_groups` says that groups average only a few rows, and affects only the speed.
+    """
     recipe, lines, architecture = problem.recipe, problem.lines, architecture_of(problem.device)
     is_wide = lines.wide and epilogue.allows_wide_rows
     width, vector, warps = 1, 1, 1
@@ -53,7 +66,8 @@ def add_launches(
         width = min(next_power_of_two(lines.inner), tuning.MOST_TILE_COLUMNS)
         vector = lines.elements_per_load(recipe.element.itemsize, problem.aligned)
         warps = 1 if width == tuning.MOST_TILE_COLUMNS else tuning.WARPS_FOR_SHORT_ROWS
-    # There is at least one, so that the groups are checked even if there is nothing to reduce.
+    # A band is `width` neighbouring lines. There is at least one band, so that the kernel checks the offsets
+    # even if there is nothing to reduce.
     bands = max(lines.outer * ceil_div(lines.inner, width), 1)
 
     piece_windows, chunk_windows = lines.length // tuning.PIECE_ROWS, lines.length // CHUNK
@@ -73,6 +87,7 @@ def add_launches(
     )
     out_layout = epilogue.size, epilogue.inner, *epilogue.strides
 
+    # Each stage's number of work items.
     stages = {PIECES.value: piece_windows, CHUNKS.value: chunk_windows, GROUPS.value: max(problem.groups, 1)}
     for stage, items in stages.items():
         if not items:
@@ -80,6 +95,7 @@ def add_launches(
         step = tuning.WIDE_STEP_ROWS if is_wide else tuning.NARROW_STEP_ELEMENTS
         if has_short_groups and stage == GROUPS.value:
             step = tuning.SHORT_GROUP_STEP_ROWS
+        # A program takes `height` tasks, each of which is one item in one band.
         height = tuning.NARROW_TILE_ELEMENTS // step
         if is_wide:  # A thread takes one vector of a row, but no more columns than a vector of float32 has.
             height = max(warps * WARP * min(vector, VECTOR_BYTES // 4) // width, 1)
@@ -101,6 +117,7 @@ def add_launches(
             ("PDL", has_pdl(architecture)),
         )
         variant = Variant(group_kernel, pointers, constants, warps, asserts=stage == GROUPS.value, stages=1)
+        # These are the kernel's parameters from `outer` to `out_inner_stride`.
         integers = *lines, problem.groups, items, problem.groups.bit_length(), *out_layout
         launch = Launch(variant, ceil_div(bands * items, height), integers, architecture)
         builder.add_step(launch, *tensors)

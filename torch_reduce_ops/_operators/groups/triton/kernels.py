@@ -1,10 +1,24 @@
 """The Triton kernel that reduces groups, on a grid that does not depend on the groups' lengths.
 
-A group is cut, from its own start, into chunks, and those into *pieces* of PIECE rows. Both are subtrees of
-the fixed order. A *window* is an aligned run of PIECE rows of the input. Among the complete pieces of all
-groups, at most one starts in each window: the one that holds the window's last row. So a window gives that
-piece a program and a slot for its total, with no word from the host. The same goes for complete chunks, in
-windows of a chunk's length.
+The input is seen as (outer, length, inner). A *row* is `input[o, position, :]`, a *line* is `input[o, :, i]`,
+and group `g` has the rows `offsets[g]:offsets[g + 1]`. The reduction has three parts: LIFT converts an
+element to the accumulator, COMBINE joins two accumulators, and FINISH is applied to the total.
+
+Each group is reduced in the fixed order (docs/order.md). It is cut, from its own start, into *chunks* of
+CHUNK rows. A chunk is reduced as a binary tree, and the chunks' totals are combined from left to right. Here
+a chunk is further cut into *pieces* of PIECE rows. That is a power of two, so each piece is a node of the
+tree.
+
+A *window* is an aligned range of PIECE rows of the input. Among the complete pieces of all groups, at most
+one starts in each window: the one that holds the window's last row. So the host can give every window a task
+and a slot for a total, without reading the offsets. With a PIECE of 4, and offsets of [0, 6, 16]:
+
+    row       0  1  2  3 | 4  5  6  7 | 8  9 10 11 |12 13 14 15
+    window         0     |     1      |     2      |     3
+    piece     a  a  a  a | .  .  b  b | b  b  c  c | c  c  .  .
+
+Windows 0, 1 and 2 reduce the pieces a, b and c. The rows marked "." are left over at the ends of their
+groups. Complete chunks are assigned in the same way, to windows of a chunk's length.
 
 The kernel is launched once for each of three stages:
 
@@ -30,9 +44,11 @@ PIECES, CHUNKS, GROUPS = map(tl.constexpr, range(3))
 
 @triton.jit
 def _load(source, positions, count, last, identity, LIFT: tl.constexpr, GATHERS: tl.constexpr):
-    """Returns these positions of a sequence: `count` lifted rows of a source, then `last`, then identities.
+    """Returns the leaves of a tree at `positions`.
 
-    A *source* says where rows lie. With GATHERS, their numbers are looked up in its `order`.
+    The leaves are `count` rows with LIFT applied, then the value `last`, and then `identity` as padding.
+    `source` says where the rows lie: row `i` is at `base + (first_row + i) * stride`, or with GATHERS at
+    `base + order[first_row + i] * stride`. `line_mask` is false for the lines that do not exist.
     """
     base, stride, order, first_row, line_mask = source
     rows, is_row = first_row + positions, positions < count
@@ -54,13 +70,15 @@ def _reduce_step(
     COMBINE: tl.constexpr,
     GATHERS: tl.constexpr,
 ):
-    """Returns the tree over STEP positions of the sequence that `_load` describes, from `start` on.
+    """Reduces STEP of the leaves that `_load` describes, from `start` on. STEP must be a power of two.
 
-    Single values lie across threads. With wide rows, each thread builds the tree of its own columns.
+    If a task has one line, the leaves are spread across threads. If it has several, each thread builds the
+    whole tree for its own lines.
     """
     if identity.shape[1] == 1:
         positions = start + tl.arange(0, STEP)[None, :]
         values = _load(source, positions, count, last, identity, LIFT, GATHERS)
+        # The flags are ORDERED and INDEXED: reduce as a tree, and find no index.
         return reduce_tile(values, positions, COMBINE, True, False)[0][:, None]
     elif STEP == 1:
         return _load(source, start, count, last, identity, LIFT, GATHERS)
@@ -89,9 +107,10 @@ def _tree(
     COMBINE: tl.constexpr,
     GATHERS: tl.constexpr,
 ):
-    """Returns the tree over `count` rows of a source and then `last`, for each of the program's items.
+    """Reduces `count` rows of a source followed by `last` as a binary tree, for each of the program's tasks.
 
-    `longest` is the most leaves that any of those trees has, and is at most LIMIT.
+    `longest` is the most leaves that any of those trees has, and is at most LIMIT. The leaves are taken STEP
+    at a time, and a stack holds the finished parts of the tree between steps.
     """
     steps, stack = tl.cdiv(longest, STEP), empty_stack(identity, _bit_length(LIMIT // STEP))
     for step in range(steps):
@@ -102,7 +121,10 @@ def _tree(
 
 @triton.jit
 def _find_group(offsets, groups, rows, search_steps):
-    """Returns the last group that starts at or before each row, by a binary search."""
+    """Returns the last group that starts at or before each row, by a binary search.
+
+    `search_steps` must be at least log2(groups).
+    """
     low, high = tl.zeros_like(rows), tl.zeros_like(rows) + groups
     for _ in range(search_steps):
         middle = (low + high) >> 1
@@ -113,7 +135,7 @@ def _find_group(offsets, groups, rows, search_steps):
 
 @triton.jit
 def store_group(out, result, out_layout, VECTOR: tl.constexpr, OPTIONS: tl.constexpr):
-    """The usual epilogue: writes each total to a contiguous `out` of shape (outer, groups, inner)."""
+    """The usual STORE: writes each total to a contiguous `out` of shape (outer, groups, inner)."""
     total, _group_length, group, outer_index, column, mask = result
     _keys, groups, inner, _strides = out_layout
     inner = aligned(inner, VECTOR)
@@ -124,12 +146,12 @@ def store_group(out, result, out_layout, VECTOR: tl.constexpr, OPTIONS: tl.const
 def group_kernel(
     input,
     offsets,
-    order,
-    piece_totals,
+    order,  # With GATHERS, the permutation of the rows that brings each group together.
+    piece_totals,  # (outer, windows, inner), and likewise `chunk_totals`.
     chunk_totals,
     out,
     keys,
-    outer,
+    outer,  # The input's three sizes, and then its three strides.
     length,
     inner,
     outer_stride,
@@ -137,7 +159,7 @@ def group_kernel(
     inner_stride,
     groups,
     items,
-    search_steps,
+    search_steps,  # For `_find_group`.
     out_size,
     out_inner,
     out_outer_line_stride,
@@ -148,25 +170,26 @@ def group_kernel(
     STAGE: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
-    VECTOR: tl.constexpr,
+    VECTOR: tl.constexpr,  # The neighbouring lines that one load may take.
     PIECE: tl.constexpr,
-    STEP: tl.constexpr,
+    STEP: tl.constexpr,  # The rows of a group that are loaded at a time.
     LIFT: tl.constexpr,
     COMBINE: tl.constexpr,
     FINISH: tl.constexpr,
     IDENTITY: tl.constexpr,
-    IS_NORM: tl.constexpr,
-    GATHERS: tl.constexpr,
-    STORE: tl.constexpr,
+    IS_NORM: tl.constexpr,  # Whether the reduction is a 2-norm.
+    GATHERS: tl.constexpr,  # Whether rows are looked up in `order`.
+    STORE: tl.constexpr,  # The function that writes a group's result, such as `store_group`.
     STORE_OPTIONS: tl.constexpr,
-    PDL: tl.constexpr,
+    PDL: tl.constexpr,  # Programmatic dependent launch: whether it may start before the previous kernel ends.
 ):
     """Runs one stage. Its `items` are groups in the stage GROUPS, and windows in the other two.
 
-    A task is one item in a band of WIDTH neighbouring lines (`_core/lines.py`), and a program takes HEIGHT
+    A *band* is WIDTH neighbouring lines, a *task* is one item in one band, and a program takes HEIGHT
     tasks. `keys` and the integers that start with `out_` say where the results go, and only STORE reads them.
     """
-    # The later stages start early, and wait only before they read the totals of an earlier one.
+    # The first stage to run waits for the previous kernel. The later ones start early, and wait only before
+    # they read an earlier stage's totals. If `length < PIECE`, GROUPS is the only stage, so it waits here.
     begin_launch(0 if STAGE == PIECES else length >= PIECE, PDL)
     CHUNK_PIECES: tl.constexpr = _CHUNK // PIECE
     length, groups, inner = tl.cast(length, tl.int64), tl.cast(groups, tl.int64), aligned(inner, VECTOR)
@@ -199,19 +222,21 @@ def group_kernel(
     end = tl.minimum(tl.maximum(end, start), length)
 
     if STAGE == GROUPS:
-        # First come the rows after the last complete piece.
+        # A group is its complete chunks, then some complete pieces, then fewer than PIECE leftover rows.
+        # Reduce the leftover rows first.
         group_length = end - start
         count = (group_length % PIECE).to(tl.int32)
         rows = lines, aligned(stride, VECTOR), order, end - count, line_mask
         total = _tree(rows, count, identity, tl.max(count), identity, PIECE, STEP, LIFT, COMBINE, GATHERS)
         count = (group_length % _CHUNK // PIECE).to(tl.int32)
         if tl.max(group_length) >= PIECE:
-            # Their total is the last leaf of the tree over the pieces after the last complete chunk.
+            # Then reduce the pieces after the last complete chunk, with the leftover total as the last leaf.
+            # Totals need no LIFT and no `order`, so `widen` and False take the places of LIFT and GATHERS.
             wait_for_previous(PDL)
             pieces = piece_totals, inner, order, (end - group_length % _CHUNK) // PIECE, line_mask
             longest = tl.max(count) + 1
             total = _tree(pieces, count, total, longest, identity, CHUNK_PIECES, STEP, widen, COMBINE, False)
-            # The complete chunks are folded from left to right.
+            # Combine the complete chunks from left to right, and the incomplete one last.
             folded, complete_chunks = identity, group_length // _CHUNK
             for first_chunk in range(0, tl.max(complete_chunks), _FOLD_LOADS):
                 for load in tl.static_range(_FOLD_LOADS):

@@ -1,12 +1,16 @@
-"""Plans matrix products for the `triton` backend, by choosing a kernel family and a tile.
+"""Plans matrix products for the `triton` backend, by choosing a family of kernels and a tile.
+
+A *tile* is the part of the result that one Triton program (a thread block) computes. A *run* is RUN_LENGTH
+elements of the shared dim, which are accumulated independently of the other runs. The families are:
 
     general   any product: batched, grouped, in any layout, on any GPU
     tma       one product on sm_90, whose copy engine (TMA) fetches the operands
-    runs      few results and a long shared dim, whose runs go to programs of their own
-    dots      a batch of dot products, or one long one
+    runs      few results and a long shared dim, with a separate Triton program for each run
+    dots      a batch of dot products, or one long dot product
 
 Each family is a module with two functions. `tiles_for` lists the tiles that suit a product, and is empty if
-the family does not. `add_steps` adds the launches. All families and tiles give the same bits.
+the family cannot take it. `add_steps` adds the launches to a `Program`, which is a call's list of launches.
+All families and tiles give the same bits, unless `tile_check.py` finds that a GPU's tensor cores do not.
 """
 
 from __future__ import annotations
@@ -30,7 +34,7 @@ _NOTES = {general: "", tma: ", by TMA", runs: ", a run to each", dots: ", with d
 
 def choose(product: Product, gpu: DeviceInfo) -> tuple[ModuleType, Product, Tile]:
     """Returns the fastest family, the product or its transpose, and the tile."""
-    if not product.ragged:
+    if not product.ragged:  # Transposing a grouped product could change the dim that its offsets cut.
         product = oriented(product)
     if tiles := dots.tiles_for(product, gpu):
         return dots, product, tiles[0]
@@ -46,6 +50,7 @@ def choose(product: Product, gpu: DeviceInfo) -> tuple[ModuleType, Product, Tile
 
 
 def program_of(family: ModuleType, product: Product, tile: Tile, gpu: DeviceInfo) -> Program:
+    """Returns the launches of this family and tile, under the name that `explain` reports."""
     builder = TritonBuilder(product.device, gpu)
     family.add_steps(builder, product, tile)
     program = builder.build(f"tiles of {tile.height}x{tile.width}x{tile.depth}{_NOTES[family]}")
@@ -55,7 +60,7 @@ def program_of(family: ModuleType, product: Product, tile: Tile, gpu: DeviceInfo
 
 
 def plan(product: Product) -> Program:
-    if product.result_count == 0:  # Only a grouped product is solved when it is empty.
+    if product.result_count == 0:  # Only a grouped product reaches a backend when it is empty.
         return Program("none (empty)", [])
     gpu = target_of(product.device)
     if not tiles_agree("products", product.device, product.element):
@@ -64,7 +69,7 @@ def plan(product: Product) -> Program:
 
 
 def every_program(product: Product) -> list[Program]:
-    """Returns a program for each family and tile, with the operands either way round, for `tile_check.py`."""
+    """Returns a program for each family and tile, of the product and its transpose, for `tile_check.py`."""
     gpu = target_of(product.device)
     return [
         program_of(family, either_way, tile, gpu)

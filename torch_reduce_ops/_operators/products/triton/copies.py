@@ -1,4 +1,4 @@
-"""Copies a small operand to scratch memory, in a layout that a product's kernel reads much faster."""
+"""Copies a small operand to a temporary, in a layout that a matrix product's kernel reads much faster."""
 
 # mypy: disable-error-code="no-untyped-def"
 import triton
@@ -24,18 +24,18 @@ def copy_kernel(
     columns,
     source_row_stride,
     source_column_stride,
-    pitch,  # The copy's row stride, which is a whole number of vectors.
-    HEIGHT: tl.constexpr,
+    pitch,  # The copy's row stride, which is a multiple of VECTOR.
+    HEIGHT: tl.constexpr,  # A tile is HEIGHT rows by WIDTH columns.
     WIDTH: tl.constexpr,
     VECTOR: tl.constexpr,  # The elements of one 16-byte store.
     TRANSPOSES: tl.constexpr,  # Whether the source's row stride is 1.
-    PDL: tl.constexpr,
+    PDL: tl.constexpr,  # Programmatic dependent launch: whether it may start before the previous kernel ends.
 ):
     """Each program copies one tile. It writes zeros between the end of a row and the start of the next."""
     tiles_across, tile = tl.cdiv(pitch, WIDTH), tl.program_id(0).to(tl.int64)
     row = tile // tiles_across * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     column = tile % tiles_across * WIDTH + tl.arange(0, WIDTH)[None, :]
-    begin_launch(0, PDL)
+    begin_launch(0, PDL)  # Wait for the previous kernel.
     offsets = (row if TRANSPOSES else row * source_row_stride) + column * source_column_stride
     values = tl.load(source + offsets, (row < rows) & (column < columns), 0)
     pitch = aligned(pitch, VECTOR)
@@ -43,7 +43,7 @@ def copy_kernel(
 
 
 def is_worth_copying(product: Product, elements: int) -> bool:
-    """Returns whether a copy of so many elements would speed this product up, and is small enough."""
+    """Returns whether copying this many elements is small enough, and the product long enough, to pay off."""
     most_elements = max(tuning.MOST_COPIED_BYTES // product.element.itemsize, product.rows * product.columns)
     is_deep = product.depth >= tuning.SHALLOWEST_COPIED_DEPTH
     return product.matrix_count == 1 and is_deep and elements <= most_elements

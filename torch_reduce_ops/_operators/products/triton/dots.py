@@ -1,6 +1,7 @@
-"""Plans a batch of dot products, or one long one. The general kernel would use one lane of each tile.
+"""Plans a batch of dot products, or one long one, for which the general kernel would waste most of each tile.
 
-`dots_kernel` writes the total of each run of each dot product, and a fold makes the results from those.
+A *run* is RUN_LENGTH elements of the shared dim, and a *chain* is one run of one dot product. `dots_kernel`
+writes the total of each chain. A second launch, the *fold*, adds each dot product's totals in order.
 """
 
 from __future__ import annotations
@@ -20,12 +21,13 @@ from .tuning import Tile
 
 
 def tiles_for(product: Product, gpu: DeviceInfo) -> list[Tile]:
-    """Returns one tile if each matrix of the result is one number, and there are several runs in all."""
+    """Returns one tile if every matrix of the result is 1x1 and there are several chains, and else none."""
     is_dot_products = product.rows == product.columns == 1 and not product.ragged
     if not is_dot_products or product.result_count * product.runs == 1:
         return []
     tile = tuning.DOT_PRODUCT_TILES[product.element.itemsize]
     if product.element == torch.float64 and not has_exact_float64_tensor_cores(gpu.architecture):
+        # A depth of 1 keeps float64 off tensor cores that may round differently from fused multiply-adds.
         tile = tile._replace(depth=1, stages=1)
     elif product.depth <= 4 * tuning.SHALLOW_DOT_DEPTH:
         tile = tile._replace(depth=tuning.SHALLOW_DOT_DEPTH, warps=1, stages=2)
@@ -33,7 +35,7 @@ def tiles_for(product: Product, gpu: DeviceInfo) -> list[Tile]:
 
 
 def add_steps(builder: TritonBuilder, product: Product, tile: Tile) -> None:
-    """Adds the two launches. A chain is one run of one dot product, and a program takes a tile's height."""
+    """Adds the two launches. Each thread block of the first one computes `tile.height` chains."""
     left, right, vector = product.left, product.right, VECTOR_BYTES // product.element.itemsize
     is_contiguous = left.strides.column == right.strides.row == 1
     batch_strides = left.strides.outer, left.strides.inner, right.strides.outer, right.strides.inner

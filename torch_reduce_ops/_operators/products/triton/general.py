@@ -1,4 +1,12 @@
-"""Plans the kernel that takes any product (kernel.py): batched, grouped, in any layout, on any GPU."""
+"""Plans the kernel that takes any matrix product (kernel.py): batched, grouped, in any layout, on any GPU.
+
+The kernel is specialized on a *layout code* for each tensor. Its low bits hold the elements per load. It also
+has the flag ALONG_COLUMNS if the column stride is 1, or ALONG_ROWS if the row stride is. So an aligned
+row-major float16 matrix has the code `ALONG_COLUMNS | 8`, and a matrix with arbitrary strides has the code 1.
+
+A grouped ("ragged") product has offsets that *cut* one of its dims into groups. A *run* is RUN_LENGTH
+elements of the shared dim, and the kernel accumulates each run from zero.
+"""
 
 from __future__ import annotations
 
@@ -16,13 +24,16 @@ from . import copies, kernel, tuning
 from .tiles import fitting, tile_count
 from .tuning import Tile
 
-# The parts of a layout code, which kernel.py explains.
+# The parts of a layout code, as plain integers.
 ALONG_ROWS, ALONG_COLUMNS = int(kernel.ALONG_ROWS.value), int(kernel.ALONG_COLUMNS.value)
 _VECTOR_BITS = int(kernel.VECTOR_BITS.value)
 
 
 def _layout(product: Product, matrices: Matrices, rows: int, columns: int, cut_dim: int) -> int:
-    """Returns the layout code of matrices of this size. `cut_dim` is the dim that offsets cut, or 0."""
+    """Returns the layout code of matrices of this size.
+
+    `cut_dim` is ALONG_ROWS or ALONG_COLUMNS if offsets cut that dim into groups, and otherwise 0.
+    """
     strides = matrices.strides
     if strides.column == 1 and columns > 1:
         dim, length, pitch = ALONG_COLUMNS, columns, strides.row if rows > 1 else 0
@@ -32,7 +43,7 @@ def _layout(product: Product, matrices: Matrices, rows: int, columns: int, cut_d
         return 1
     vector = 1 if product.element == torch.float64 else VECTOR_BYTES // product.element.itemsize
     is_whole_vectors = all(step % vector == 0 for step in (length, pitch, strides.outer, strides.inner))
-    # A group may start anywhere, so no vector lies along the dim that is cut.
+    # A group may start anywhere, so the dim that is cut cannot be loaded in aligned vectors.
     return dim | (vector if is_whole_vectors and not matrices.misalignment and dim != cut_dim else 1)
 
 
@@ -51,7 +62,10 @@ def _layouts(product: Product) -> tuple[int, int, int]:
 
 
 def _bias_dims(bias: Matrices) -> int:
-    """Returns the dims along which the bias varies, or 0 if there is none. A constant counts as one row."""
+    """Returns the flags of the dims along which the bias varies, or 0 if there is no bias.
+
+    A bias that varies along neither dim gets ALONG_COLUMNS, since the kernel takes 0 to mean no bias.
+    """
     if bias.tensor is None:
         return 0
     dims = (ALONG_ROWS if bias.strides.row else 0) | (ALONG_COLUMNS if bias.strides.column else 0)
@@ -79,8 +93,9 @@ def common_arguments(product: Product, tile: Tile) -> dict[str, Any]:
 def _should_copy_right(product: Product) -> bool:
     """Returns whether to transpose the right operand of a float32 product first.
 
-    With no tensor cores, lanes read that operand from shared memory along its rows. If those are not
-    contiguous, all eight lanes of a read meet in one bank, and the product takes 2 to 4 times as long.
+    float32 does not use the tensor cores, and its threads read that operand from shared memory along its
+    rows. If the rows are not contiguous, all eight threads of a read hit the same bank, and the product takes
+    2 to 4 times as long.
     """
     strides = product.right.strides
     has_conflicts = product.element == torch.float32 and strides.column != 1 and strides.row == 1
@@ -95,7 +110,7 @@ def tiles_for(product: Product, gpu: DeviceInfo) -> list[Tile]:
     left_layout, right_layout, _ = _layouts(product)
 
     def single_loads_of_a_warp(tile: Tile) -> int:
-        """An operand that is read by element, and not in vectors, takes a register for each."""
+        """Counts the elements that a warp loads one by one in a step. Each takes a register of its own."""
         left_loads = tile.height * tile.depth if left_layout & _VECTOR_BITS == 1 else 0
         right_loads = tile.width * tile.depth if right_layout & _VECTOR_BITS == 1 else 0
         return (left_loads + right_loads) // min(tile.warps, 4)
@@ -107,7 +122,11 @@ def tiles_for(product: Product, gpu: DeviceInfo) -> list[Tile]:
 def add_steps(
     builder: TritonBuilder, product: Product, tile: Tile, totals: TensorArgument | None = None
 ) -> None:
-    """Adds the product's launches. If there are `totals`, each run's goes there, and `out` is not written."""
+    """Adds the product's launches.
+
+    If `totals` is given, each run's unrounded total is written there, and the result is left for a later
+    launch to compute (runs.py).
+    """
     offsets = pointer("offsets" if product.ragged else None, torch.int32)
     if product.ragged:
         sizes: Any = {"groups": product.inner, "length": product.ragged_length, "WIDTH": WARP}
@@ -121,7 +140,7 @@ def add_steps(
         return pointer(matrices.tensor, product.element, (layout & _VECTOR_BITS) * product.element.itemsize)
 
     left_layout, right_layout, out_layout = _layouts(product)
-    if totals:  # The fold scales them, and adds the bias.
+    if totals:  # The later launch applies alpha and the bias, so this one must not.
         contiguous = Matrices(None, Strides(row=product.columns, column=1))
         product, out_layout = product._replace(out=contiguous, bias=Matrices(None), alpha=1.0, beta=1.0), 1
     builder.launch(

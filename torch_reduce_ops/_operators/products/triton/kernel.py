@@ -1,11 +1,15 @@
 """The Triton kernel for any matrix product, which general.py plans.
 
-Each program computes one tile of one matrix of the result. It walks the whole shared dim in ascending order,
-and keeps the tile's totals in registers, so no result depends on the size of the tile.
+Each program computes one tile of one matrix of the result. It walks the shared dim in ascending order, and
+keeps the tile's totals in registers, so no result depends on the size of the tile. The shared dim is cut into
+*runs* of RUN elements. Each run is accumulated from zero, and the runs' totals are added from left to right.
 
-What the planner knows of an operand's layout is compiled in, as a layout code. The code has ALONG_ROWS if the
-stride from row to row is 1, or ALONG_COLUMNS if the stride from column to column is. Its VECTOR_BITS hold the
-number of elements that one load along that dim may take. So 1 is the code of a matrix with any strides.
+What the planner knows of an operand's layout is compiled in, as a *layout code*. The code has ALONG_ROWS if
+the stride from row to row is 1, or ALONG_COLUMNS if the stride from column to column is. Its VECTOR_BITS hold
+the number of elements that one load along that dim may take, which is a *vector*. So an aligned row-major
+float16 matrix has the code `ALONG_COLUMNS | 8`, and a matrix with arbitrary strides has the code 1.
+
+In a grouped (RAGGED) product, `offsets` cuts the rows or the shared dim into groups, with one product each.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -24,12 +28,13 @@ ALONG_ROWS, ALONG_COLUMNS, VECTOR_BITS = tl.constexpr(16), tl.constexpr(32), tl.
 
 @triton.jit
 def _aligned(number, LAYOUT: tl.constexpr):
-    """Returns a number that is a whole number of vectors, rounded so that the compiler knows it too."""
+    """Returns `number`, which must be a multiple of the vector length, in a form that tells Triton so."""
     return number // (VECTOR_BITS & LAYOUT) * (VECTOR_BITS & LAYOUT)
 
 
 @triton.jit
 def _element_offsets(rows, columns, row_stride, column_stride, LAYOUT: tl.constexpr):
+    """Returns `rows * row_stride + columns * column_stride`, with no multiplication by a stride of 1."""
     if not ALONG_ROWS & LAYOUT:
         rows = rows * _aligned(row_stride, LAYOUT)
     if not ALONG_COLUMNS & LAYOUT:
@@ -60,15 +65,18 @@ def _run_total(
 ):
     """Returns a tile's totals over one run of `length` elements. LEFT and RIGHT are layout codes.
 
-    Each operand comes as the pointers to the run's first elements, which of those lie inside the matrix, and
-    the stride along the run.
+    `left_tile` and `right_tile` each hold three things: the pointers to the run's first elements, a mask of
+    the pointers that lie inside the matrix, and the stride along the run.
     """
     left, in_rows, left_stride = left_tile
     right, in_columns, right_stride = right_tile
-    # The run is padded with zeros to whole steps. Zeros before a chain of multiply-adds change nothing, where
-    # zeros after it would lose a -0. Tensor cores take sixteen at a time from the start, so theirs come last.
+    # The run is padded with zeros to whole steps. float32 and float64 are padded in front, since adding zeros
+    # afterwards would turn a total of -0.0 into +0.0. With a length of 5 and a DEPTH of 4, their steps take
+    # the indices -3..0 and 1..4. 16-bit floats are padded at the end, since tensor cores add sixteen products
+    # at a time, counted from the start.
     PADS_FRONT: tl.constexpr = left.dtype.element_ty.primitive_bitwidth > 16
-    steps = tl.maximum(tl.cdiv(length, DEPTH), 1)  # If the loop might not run, ptxas serializes wgmma.
+    # There is always a step. If the loop might not run, ptxas would serialize its tensor core instructions.
+    steps = tl.maximum(tl.cdiv(length, DEPTH), 1)
     first = length - steps * DEPTH if PADS_FRONT else 0
     left_first = _aligned(first, LEFT) if ALONG_COLUMNS & LEFT and PADS_FRONT else first
     right_first = _aligned(first, RIGHT) if ALONG_ROWS & RIGHT and PADS_FRONT else first
@@ -80,7 +88,7 @@ def _run_total(
         right_mask = in_columns & _in_run(right_k + step * DEPTH, length, PADS_FRONT, RIGHT, ALONG_ROWS)
         total = dot(tl.load(left, left_mask, 0.0), tl.load(right, right_mask, 0.0), total)
         left, right = left + DEPTH * left_stride, right + DEPTH * right_stride
-    # How many zeros came last depends on the tile. Adding 0 keeps that from showing in the sign of a zero.
+    # The padding at the end depends on the tile. Adding 0.0 keeps it from showing in the sign of a zero.
     return total if PADS_FRONT else total + 0.0
 
 
@@ -88,7 +96,12 @@ def _run_total(
 def tile_position(tile, tiles_down, tiles_across, BAND: tl.constexpr):
     """Returns the row and the column of a tile, in the grid of tiles.
 
-    Tiles are numbered down bands of BAND rows, so that those which run together share operands in the cache.
+    A *band* is BAND rows of that grid. Tiles are numbered column by column within each band, so that tiles
+    which run at the same time share operands in the cache. With a BAND of 2, a 3x3 grid is numbered:
+
+        0 2 4
+        1 3 5
+        6 7 8
     """
     band_top = tile // tiles_across // BAND * BAND
     band_height, tile_in_band = tl.minimum(tiles_down - band_top, BAND), tile - band_top * tiles_across
@@ -97,7 +110,7 @@ def tile_position(tile, tiles_down, tiles_across, BAND: tl.constexpr):
 
 @triton.jit
 def scaled(values, factor_bits):
-    """Returns the values times a float64 that is given by its bits. None stands for 1."""
+    """Returns the values times a factor, given as the bit pattern of a float64. None stands for 1."""
     if factor_bits is not None:
         factor = tl.cast(factor_bits, tl.int64).to(tl.float64, bitcast=True).to(values.dtype)
         values = multiply(values, tl.zeros_like(values) + factor)
@@ -119,9 +132,9 @@ def with_bias(total, bias, rows, columns, strides, BIAS_DIMS: tl.constexpr, beta
 
 @triton.jit
 def offsets_kernel(offsets, groups, length, WIDTH: tl.constexpr):
-    """Asserts that a grouped product's offsets are valid, with a thread to each group.
+    """Asserts that a grouped product's offsets are valid, with one thread per group.
 
-    It is a launch of its own, since ptxas serializes wgmma in a kernel that can assert.
+    It is a separate launch, since ptxas serializes the tensor core instructions of a kernel that can assert.
     """
     group = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
     present = group < groups
@@ -143,7 +156,8 @@ def _group_of_slot(offsets, groups, slot, HEIGHT: tl.constexpr):
     """Returns the group that a slot belongs to, by binary search. A slot is a row of the grid of tiles.
 
     Group g's tiles take the slots from `start // HEIGHT + g` on. So no two groups share a slot, and the host
-    can size the grid without reading the offsets.
+    can size the grid without reading the offsets. With a HEIGHT of 4 and offsets of [6, 16], group 0 has the
+    slots 0 and 1, and group 1 has the slots from 6 // 4 + 1 = 2 on, of which it needs three for its ten rows.
     """
     low, high = tl.zeros_like(slot), tl.zeros_like(slot) + groups
     while high - low > 1:
@@ -181,37 +195,37 @@ def product_kernel(
     out_inner_stride,
     out_row_stride,
     out_column_stride,
-    alpha_bits,
+    alpha_bits,  # The bit patterns of the float64 values alpha and beta.
     beta_bits,
     HEIGHT: tl.constexpr,  # A tile is HEIGHT by WIDTH, and walks the shared dim in steps of DEPTH.
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
-    BAND: tl.constexpr,
+    BAND: tl.constexpr,  # See `tile_position`.
     LEFT: tl.constexpr,  # LEFT, RIGHT and OUT are the layout codes of those tensors.
     RIGHT: tl.constexpr,
     OUT: tl.constexpr,
     BIAS_DIMS: tl.constexpr,  # The dims along which the bias varies, or 0 if there is no bias.
     MANY_RUNS: tl.constexpr,  # Whether a program may have to take more than one run.
-    RAGGED: tl.constexpr,
+    RAGGED: tl.constexpr,  # A value of `Ragged`: the dim that the offsets cut, or 0 if there are no groups.
     SCALED: tl.constexpr,  # Whether alpha or beta differs from 1.
     WRITES_TOTALS: tl.constexpr,  # If so, a program takes one run, and `out` is (matrix, run, row, column).
 ):
     """Computes one tile of `(left @ right) * alpha + bias * beta`.
 
-    It does not start before the previous kernel ends (PDL), since programs that start early crowd onto the
-    first free multiprocessors.
+    It does not use programmatic dependent launch, since programs that start before the previous kernel ends
+    crowd onto the first free multiprocessors.
     """
     # Find this program's matrix, the corner of its tile, and where its part of the shared dim starts.
     tiles_down = tl.cast(tl.cdiv(rows, HEIGHT), tl.int32)
     tiles_across = tl.cast(tl.cdiv(columns, WIDTH), tl.int32)
-    if RAGGED == _RAGGED_ROWS:
+    if RAGGED == _RAGGED_ROWS:  # Each group may end in a partial tile, so each gets one more row of tiles.
         tiles_down += tl.cast(inner, tl.int32)
     matrix = tl.program_id(0) // (tiles_down * tiles_across)
     row, column = tile_position(
         tl.program_id(0) % (tiles_down * tiles_across), tiles_down, tiles_across, BAND
     )
     row, column = tl.cast(row, tl.int64) * HEIGHT, tl.cast(column, tl.int64) * WIDTH
-    if WRITES_TOTALS:
+    if WRITES_TOTALS:  # So far `matrix` counts the pairs (matrix, run).
         runs = tl.cast(tl.cdiv(depth, RUN), tl.int32)
         first_k = tl.cast(matrix % runs, tl.int64) * RUN
         out += _aligned(tl.cast(matrix, tl.int64) * rows * columns, OUT)
@@ -221,6 +235,7 @@ def product_kernel(
     if RAGGED == _RAGGED_ROWS:
         inner_index = _group_of_slot(offsets, inner, row // HEIGHT, HEIGHT)
         first_row, group_rows = _group_range(offsets, inner_index, rows)
+        # Turn the slot into the tile's first row, and make the matrix end where the group does.
         row, rows = first_row + row - (first_row // HEIGHT + inner_index) * HEIGHT, first_row + group_rows
         if (row < first_row) | (row >= rows):  # The group does not need this slot.
             return
@@ -260,7 +275,7 @@ def product_kernel(
                 RIGHT,
             )
 
-    # Scale, add the bias, round and store. Lanes past the matrix's edge read the bias at that edge.
+    # Scale, add the bias, round and store. Positions outside the matrix read the bias at its edge.
     bias += outer_index * bias_outer_stride + inner_index * bias_inner_stride
     bias_rows, bias_columns = tl.minimum(row + i, rows - 1), tl.minimum(column + j, columns - 1)
     bias_strides = bias_row_stride, bias_column_stride

@@ -1,7 +1,9 @@
-"""The Triton kernels for products whose runs of the shared dim are computed side by side.
+"""The Triton kernels for matrix products whose runs are computed in parallel.
 
-The runs' totals go to scratch memory, laid out as (matrix, run, row, column). `dots_kernel` writes them for
-dot products (dots.py), and the general kernel for other products (runs.py). `fold_kernel` then adds them.
+A *run* is RUN consecutive elements of the shared dim. Each is accumulated from zero, so runs are independent.
+Their totals go to a temporary of shape (matrix, run, row, column). `dots_kernel` writes those totals for dot
+products (dots.py), and the general kernel does for other products (runs.py). `fold_kernel` then adds each
+result's totals from left to right.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -20,7 +22,7 @@ def dots_kernel(
     left,
     right,
     totals,
-    chains,
+    chains,  # The number of dot products times `runs`.
     # The sizes and strides are those of a Product (problem.py).
     inner,
     runs,
@@ -31,22 +33,25 @@ def dots_kernel(
     right_inner_stride,
     left_column_stride,
     right_row_stride,
-    HEIGHT: tl.constexpr,
+    HEIGHT: tl.constexpr,  # The chains per program.
     DEPTH: tl.constexpr,  # The elements of each chain that one step takes.
-    VECTOR: tl.constexpr,  # The elements that one load may take.
+    VECTOR: tl.constexpr,  # The elements per load. It must divide `depth`, DEPTH and the batch strides.
     CONTIGUOUS: tl.constexpr,  # Whether both operands have stride 1 along the shared dim.
 ):
     """Writes the totals of HEIGHT chains in each program. A chain is one run of one dot product.
 
-    It multiplies all their left parts with all their right parts, as one small matrix product, and keeps
-    the diagonal. That has the arithmetic of every other product, and every element that it loads is used.
+    The chains' left vectors are the rows of one matrix, and their right vectors are the columns of another.
+    The diagonal of those two matrices' product holds the totals, and the rest of it is discarded. This gives
+    dot products the same arithmetic as every other product, and uses every element that is loaded.
     """
     slot = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)
     chain = tl.minimum(slot, chains - 1)  # Spare slots repeat the last chain, and store nothing.
     matrix, start = chain // runs, chain % runs * RUN
     length = tl.minimum(depth - start, RUN).to(tl.int32) // VECTOR * VECTOR
     steps = tl.maximum(tl.cdiv(tl.cast(tl.minimum(depth, RUN), tl.int32), DEPTH), 1)
-    # As in kernel.py, zeros pad a chain of multiply-adds in front, and the tensor cores' chain behind.
+    # A chain is padded with zeros to whole steps. float32 and float64 are padded in front, since adding zeros
+    # afterwards would turn a total of -0.0 into +0.0. 16-bit floats are padded at the end, since tensor cores
+    # add sixteen products at a time, counted from the start.
     PADS_FRONT: tl.constexpr = left.dtype.element_ty.primitive_bitwidth > 16
     first = length - steps * DEPTH if PADS_FRONT else tl.zeros_like(length)
     left_stride = 1 if CONTIGUOUS else left_column_stride
@@ -71,6 +76,7 @@ def dots_kernel(
         left, right = left + DEPTH * left_stride, right + DEPTH * right_stride
     on_diagonal = (slot[:, None] == slot[None, :]) & (slot[:, None] < chains)
     totals += tl.broadcast_to(slot[:, None], (HEIGHT, HEIGHT))
+    # Adding 0.0 makes the sign of a zero total independent of how many zeros padded the end.
     tl.store(totals, total if PADS_FRONT else total + 0.0, on_diagonal)
 
 
@@ -93,10 +99,10 @@ def fold_kernel(
     out_inner_stride,
     out_row_stride,
     out_column_stride,
-    alpha_bits,
+    alpha_bits,  # The bit patterns of the float64 values alpha and beta.
     beta_bits,
-    WIDTH: tl.constexpr,  # The results of one program.
-    LOADS: tl.constexpr,  # The totals that a thread has in flight.
+    WIDTH: tl.constexpr,  # The results per program.
+    LOADS: tl.constexpr,  # How many totals a thread loads before it has to wait for one.
     HAS_BIAS: tl.constexpr,
 ):
     """Each thread adds the totals of one result's runs from left to right, scales them, and adds the bias."""

@@ -1,7 +1,8 @@
-"""Plans a product with few results and a long shared dim, whose runs go to programs of their own.
+"""Plans a matrix product with few results and a long shared dim, by computing its runs in parallel.
 
-Runs are independent of each other, so this changes no bit. The general kernel writes their totals to scratch
-memory. A second launch, the fold, adds those in turn.
+A *run* is RUN_LENGTH elements of the shared dim. Every kernel accumulates each run from zero, so giving each
+to a thread block of its own changes no bit. The general kernel writes the runs' totals to a temporary. A
+second launch, the *fold*, adds them from left to right.
 """
 
 from __future__ import annotations
@@ -20,12 +21,12 @@ _FOLD_TILE = Tile(height=1, width=WARP, depth=1, warps=1, stages=3)  # One resul
 
 
 def as_batch(product: Product) -> Product:
-    """Returns a batch with one product for each run, which takes as long. It is only for choosing a tile."""
+    """Returns a batch with one product per run. It is never computed, and only serves to choose a tile."""
     return product._replace(outer=product.outer * product.runs, depth=RUN_LENGTH)
 
 
 def tiles_for(product: Product, gpu: DeviceInfo) -> list[Tile]:
-    """Returns no tiles if there is only one run, or if the totals would outgrow the operands."""
+    """Returns no tiles if the product is grouped, has one run, or has totals that outgrow its operands."""
     totals_bytes = product.rows * product.columns * product.runs * widened(product.element).itemsize
     operand_bytes = (product.rows + product.columns) * product.depth * product.element.itemsize
     if product.ragged or product.runs == 1 or totals_bytes > operand_bytes:

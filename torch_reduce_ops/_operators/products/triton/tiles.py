@@ -1,4 +1,8 @@
-"""Chooses a product's tile and orientation, from an estimate of the time that each would take."""
+"""Chooses a matrix product's tile and orientation, from an estimate of the time that each would take.
+
+A *tile* is the part of the result that one thread block computes. The two *orientations* are the product as
+given and its transpose, `out.T = right.T @ left.T`, which has the same bits.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,8 @@ from .tuning import Tile
 
 def fitting(tiles: Sequence[Tile], product: Product, gpu: DeviceInfo) -> list[Tile]:
     """Returns the tiles that fit the GPU's registers, each with as many stages as its shared memory holds."""
-    # With several runs, a program holds the total so far beside the present run's.
+    # A long shared dim is accumulated in several runs. The kernel then holds both the current run's total and
+    # the sum of the earlier runs.
     accumulators_per_result = 2 if product.runs > 1 else 1
     fitted = []
     for tile in tiles:
@@ -29,6 +34,7 @@ def fitting(tiles: Sequence[Tile], product: Product, gpu: DeviceInfo) -> list[Ti
 
 
 def tile_count(product: Product, tile: Tile) -> int:
+    """Returns how many tiles cover all the results. If the rows are cut into groups, it is an upper bound."""
     tiles_down, tiles_across = ceil_div(product.rows, tile.height), ceil_div(product.columns, tile.width)
     if product.ragged is Ragged.ROWS:  # The groups share the rows, and each may end in a partial tile.
         return (tiles_down + product.inner) * tiles_across
@@ -36,7 +42,7 @@ def tile_count(product: Product, tile: Tile) -> int:
 
 
 def estimated_ns(tile: Tile, product: Product, gpu: DeviceInfo) -> float:
-    """Returns an estimate of when the busiest multiprocessor is done."""
+    """Estimates the product's time. The tiles run in waves, with one tile per multiprocessor in each wave."""
     waves = ceil_div(tile_count(product, tile), gpu.multiprocessors)
     return waves * (round_up(product.depth, tile.depth) * tile.pace_ns + tile.overhead_ns)
 
@@ -46,10 +52,11 @@ def fastest(tiles: Sequence[Tile], product: Product, gpu: DeviceInfo) -> Tile:
 
 
 def _float32_merit(product: Product) -> tuple[bool, bool, int]:
-    """Ranks the two orientations of a float32 product.
+    """Returns a sort key that is greater for the faster orientation of a float32 product.
 
-    It is fastest if the right operand's rows are contiguous, and better still whole vectors of four. If they
-    are not, that operand is copied, so it should be the smaller one.
+    The first criterion is that the right operand's rows are contiguous, and the second that they are also
+    whole vectors of four. The last prefers more rows. That makes the right operand the smaller one, which
+    matters because it may be copied if its rows are not contiguous.
     """
     is_contiguous = product.right.strides.column == 1
     return is_contiguous, is_contiguous and product.columns % 4 == 0, product.rows
@@ -59,6 +66,6 @@ def oriented(product: Product) -> Product:
     """Returns the product or its transpose, whichever the kernels take faster."""
     if product.element == torch.float32:
         return max(product, product.transposed(), key=_float32_merit)
-    # Tensor cores take many rows but few columns, so a short side is made the columns.
+    # A tensor core instruction needs many rows but only a few columns, so a short side becomes the columns.
     has_few_rows = product.rows < min(product.columns, tuning.FEWEST_TENSOR_CORE_ROWS)
     return product.transposed() if has_few_rows else product

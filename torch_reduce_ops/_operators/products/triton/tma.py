@@ -1,6 +1,7 @@
 """Plans the kernel whose operands are fetched by TMA, the copy engine of sm_90 (tma_kernel.py).
 
-It takes one product with no `alpha` or `beta`, and is faster than the general kernel wherever it can run.
+It takes a single matrix product with no `alpha` or `beta`, and is faster than the general kernel wherever it
+can run. ALONG_COLUMNS marks a matrix whose column stride is 1, and ALONG_ROWS one whose row stride is.
 """
 
 from __future__ import annotations
@@ -27,12 +28,12 @@ class _TmaView(NamedTuple):
     """A matrix as TMA sees it, with the contiguous dim last. With ALONG_ROWS that is the transpose."""
 
     matrices: Matrices
-    contiguous_dim: int
-    layout: Layout
+    contiguous_dim: int  # ALONG_ROWS or ALONG_COLUMNS.
+    layout: Layout  # The shape and the strides of TMA's descriptor.
 
 
-def _in_place(product: Product, matrices: Matrices, rows: int, columns: int) -> _TmaView | None:
-    """Returns the view through which TMA can move a matrix of this size where it lies, if there is one."""
+def _direct_view(product: Product, matrices: Matrices, rows: int, columns: int) -> _TmaView | None:
+    """Returns TMA's view of a matrix of this size, or None if TMA cannot access the matrix without a copy."""
     if matrices.misalignment:
         return None
     row_stride, column_stride = matrices.strides.row, matrices.strides.column
@@ -44,11 +45,11 @@ def _in_place(product: Product, matrices: Matrices, rows: int, columns: int) -> 
     return _TmaView(matrices, ALONG_COLUMNS, as_given) if as_given else None
 
 
-def _in_place_or_copied(
+def _view_or_copy(
     builder: TritonBuilder, product: Product, matrices: Matrices, rows: int, columns: int
 ) -> _TmaView:
-    """Returns an operand's view. Where there is none, it adds a copy that keeps the order of the dims."""
-    if view := _in_place(product, matrices, rows, columns):
+    """Returns TMA's view of an operand, or else of an aligned copy whose dims lie in the same order."""
+    if view := _direct_view(product, matrices, rows, columns):
         return view
     contiguous_dim = ALONG_COLUMNS
     if columns == 1 or (rows > 1 and matrices.strides.row < matrices.strides.column):
@@ -58,8 +59,8 @@ def _in_place_or_copied(
 
 
 def _result_view(product: Product) -> _TmaView | None:
-    """Returns the result's view, or None if it is stored by element. TMA stores only whole vectors."""
-    view = _in_place(product, product.out, product.rows, product.columns)
+    """Returns the result's view, or None if it needs plain stores. TMA stores only multiples of 16 bytes."""
+    view = _direct_view(product, product.out, product.rows, product.columns)
     if not view or product.element not in HALVES:
         return None
     length = product.columns if view.contiguous_dim == ALONG_COLUMNS else product.rows
@@ -73,8 +74,8 @@ def tiles_for(product: Product, gpu: DeviceInfo) -> list[Tile]:
     if not (uses_tma(gpu.architecture) and is_plain and depth) or max(rows, columns, depth) >= _LONGEST_DIM:
         return []
     tiles = fitting(tuning.TMA_TILES.get(product.element.itemsize, ()), product, gpu)
-    left = _in_place(product, product.left, rows, depth)
-    right = _in_place(product, product.right, depth, columns)
+    left = _direct_view(product, product.left, rows, depth)
+    right = _direct_view(product, product.right, depth, columns)
 
     if product.element not in HALVES:  # Both operands must be contiguous along the shared dim.
         if not (left and right) or left.contiguous_dim != ALONG_COLUMNS or right.contiguous_dim != ALONG_ROWS:
@@ -82,7 +83,7 @@ def tiles_for(product: Product, gpu: DeviceInfo) -> list[Tile]:
         if columns >= tuning.FEWEST_COLUMNS_FOR_A_WIDE_TILE:
             most_tiles = tuning.MOST_WAVES_OF_SINGLE_COLUMNS * gpu.multiprocessors
             tiles = [tile for tile in tiles if tile_count(product, tile) <= most_tiles]
-        # TMA pads a last step with zeros, and zeros after a chain of multiply-adds would lose a -0.
+        # TMA would pad a partial last step with zeros, and adding those turns a total of -0.0 into +0.0.
         return [tile for tile in tiles if depth % tile.depth == 0]
 
     copied_elements = (0 if left else rows * depth) + (0 if right else depth * columns)
@@ -95,15 +96,15 @@ def tiles_for(product: Product, gpu: DeviceInfo) -> list[Tile]:
 
 
 def add_steps(builder: TritonBuilder, product: Product, tile: Tile) -> None:
-    """Adds the launch, after a copy of each operand that TMA cannot fetch where it lies."""
+    """Adds the launch, after a copy of each operand that TMA cannot fetch directly."""
 
     def tiled(view: _TmaView, height: int, width: int, parts: int = 1) -> TensorArgument:
-        """Returns the argument for a view that moves in tiles of this size, each in so many parts."""
+        """Returns the descriptor for tiles of this size, each cut into `parts` along the contiguous dim."""
         block = (height, width // parts) if view.contiguous_dim == ALONG_COLUMNS else (width, height // parts)
         return TensorArgument(view.matrices.tensor, Tiled(product.element, block), view.layout)
 
-    left = _in_place_or_copied(builder, product, product.left, product.rows, product.depth)
-    right = _in_place_or_copied(builder, product, product.right, product.depth, product.columns)
+    left = _view_or_copy(builder, product, product.left, product.rows, product.depth)
+    right = _view_or_copy(builder, product, product.right, product.depth, product.columns)
     out = _result_view(product)
     parts = 2 if tile.height * tile.width * product.element.itemsize > tuning.LARGEST_TMA_STORE_BYTES else 1
     is_persistent, tiles = tile.persistent and product.runs == 1, tile_count(product, tile)

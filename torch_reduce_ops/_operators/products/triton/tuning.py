@@ -4,21 +4,21 @@ from typing import NamedTuple
 
 
 class Tile(NamedTuple):
-    """The part of a result that one program computes at a time, and how it walks the shared dim."""
+    """The part of a result that one thread block computes at a time, and how it walks the shared dim."""
 
     height: int
     width: int
     depth: int  # The elements of the shared dim that one step of its loop takes.
     warps: int
     stages: int  # The steps whose operands are in flight through shared memory.
-    # These two are fitted to timings: a multiprocessor's time for each element of the shared dim, and its
-    # time to start and to store a tile. They are left out for a tile that is never compared with another.
+    # The next two are fitted to timings. `pace_ns` is a tile's time per element of the shared dim, and
+    # `overhead_ns` is its time to start and to store. A tile that is never compared with another omits both.
     pace_ns: float = 0
     overhead_ns: int = 0
-    persistent: bool = False  # Whether each multiprocessor gets one program, which takes many tiles.
+    persistent: bool = False  # Whether each multiprocessor gets one block, which takes many tiles.
 
 
-# The tiles that each kernel chooses among, by the bytes of an element.
+# The tiles that each kernel chooses among, by the size of an element in bytes.
 TMA_TILES = {
     2: (
         Tile(128, 256, 64, 8, 4, 9.9, 2400, persistent=True),
@@ -54,38 +54,43 @@ GENERAL_TILES = {
 DOT_PRODUCT_TILES = {2: Tile(16, 16, 256, 2, 5), 4: Tile(4, 4, 256, 1, 4), 8: Tile(16, 16, 64, 2, 5)}
 # Short dot products take steps of this depth, since a deep tile would be mostly zeros.
 SHALLOW_DOT_DEPTH = 32
-# Every 16-bit product takes this tile on a GPU whose tiles give different bits.
+# Every 16-bit product takes this tile on a GPU whose tensor cores give different bits with different tiles.
 FIXED_TILE = Tile(64, 64, 32, 4, 3)
-# float64 takes this tile where it must stay off the tensor cores.
+# float64 takes this tile on a GPU whose tensor cores may round differently from fused multiply-adds.
 ONE_DEEP_TILE = Tile(64, 64, 1, 4, 1, 200, 0)
 
-# Tiles are numbered down bands of this many, so that the programs of one wave cover about a square.
+# Tiles are numbered column by column, within bands of this many rows of tiles. The tiles that run at the same
+# time (a wave) then cover a roughly square part of the result, and share their operands in the cache.
 BAND_TILES = 8
 # Hopper's tensor cores take no fewer rows than this, so a product with fewer is transposed.
 FEWEST_TENSOR_CORE_ROWS = 64
 # A warp's accumulators may fill half of its registers.
 MOST_ACCUMULATORS_OF_A_WARP = 4096
-# A warp may load this many single elements in a step. More spill, and take up to 20 times as long.
+# Where vector loads are impossible, a warp may load this many elements one by one in a step. With more, its
+# registers spill, and the product takes up to 20 times as long.
 MOST_LOADS_OF_A_WARP = 2048
 
-# Runs go to programs of their own only if the tiles' paces promise this speedup.
+# A long shared dim is cut into runs, which are accumulated independently. They are given to separate thread
+# blocks only if that is estimated to be this many times as fast.
 LEAST_SPEEDUP_FROM_RUNS = 1.5
-# A thread of the fold has the totals of this many runs in flight, while it adds them in turn.
+# The fold is the launch that then adds the runs' totals. Each of its threads has this many loads in flight.
 FOLD_LOADS = 32
 
-# TMA stores a tile from shared memory, so a larger one is stored in halves.
+# TMA stores a tile from shared memory, so a tile that is larger than this is stored in halves.
 LARGEST_TMA_STORE_BYTES = 1 << 15
-# A result that TMA cannot store is stored by element. If it has more elements than this, it is left to the
-# general kernel. A tile wider than this takes up to 5 times as long over such stores.
+# A result that TMA cannot store is stored one element at a time. If it has more elements than this, the
+# general kernel computes it.
 MOST_SINGLE_STORES = 1 << 17
+# Such stores take up to 5 times as long from a tile that is wider than this.
 WIDEST_TILE_FOR_SINGLE_STORES = 32
-# float32 goes through TMA one column at a time. That pays while its tiles all run at once, in so many waves,
-# or with fewer columns than this, which would leave most of a wider tile idle.
+# The TMA kernel's float32 tile is one column wide. It is used if there are at most this many tiles per
+# multiprocessor, so that they all run at once.
 MOST_WAVES_OF_SINGLE_COLUMNS = 4
+# It is also used if the result has fewer columns than this, which would leave most of a wider tile idle.
 FEWEST_COLUMNS_FOR_A_WIDE_TILE = 5
 
-# An operand is copied to a better layout up to this size, or the result's, if the shared dim is at least this
-# long and so repays a launch.
+# An operand may be copied to a faster layout if it is no larger than this, or no larger than the result.
 MOST_COPIED_BYTES = 32 << 20
+# The shared dim must also be at least this long, for the product to repay the copy's launch.
 SHALLOWEST_COPIED_DEPTH = 512
 COPY_TILE_HEIGHT, COPY_TILE_WIDTH = 16, 64

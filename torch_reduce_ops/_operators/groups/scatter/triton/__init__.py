@@ -1,8 +1,13 @@
-"""Plans scatters in Triton. `../__init__.py` defines entries, destinations, lines and slices.
+"""Plans scatters in Triton.
 
-Each entry gets a *key*, which numbers its line and its destination, and a *source*, which is the offset of
-its value. The entries are sorted by their keys: by comparing all pairs where lines are short, and otherwise
-by a radix sort. The kernel for groups then reduces each key's values, and combines the total into the target.
+A scatter combines values into a *target* along one dim. An *entry* is one element of the index, and its
+*destination* is the position that it names along that dim. Along the other dims, *lines* each have their own
+entries, and *slices* share the same ones. `../__init__.py` has examples.
+
+Each entry gets a *key*, which is `line * destinations + destination`, and a *source*, which is the offset of
+its value in memory. The entries are sorted by their keys. Where lines are short they are *ranked*, by
+comparing all pairs of a line's entries, and otherwise they go through a radix sort. The kernel for groups
+(`groups/triton/kernels.py`) then reduces each key's values, and combines the total into the target.
 """
 
 from __future__ import annotations
@@ -31,7 +36,10 @@ _KEY_DTYPES = torch.uint8, torch.int16, torch.int32, torch.int64
 
 
 def _scale_values(builder: TritonBuilder, scatter: Scatter, values: Operand) -> tuple[Scatter, Operand]:
-    """Multiplies the values into a wide, contiguous copy. Returns the scatter that reads it, and the copy."""
+    """Adds steps that multiply the values by the scale, in a contiguous float32 or float64 copy.
+
+    Returns the scatter with that copy's strides, and the copy.
+    """
     scaled = builder.temporary(values.shape, widened(scatter.element))
     builder.copy(scaled, values)
     builder.add_torch_op(torch.ops.aten.mul_.Scalar, scaled, scatter.scale)
@@ -62,7 +70,11 @@ def _ranks_by_comparing(scatter: Scatter) -> bool:
 def _add_keys(
     builder: TritonBuilder, scatter: Scatter, vector: int, sorts: bool, offsets: Operand
 ) -> tuple[Operand, Operand]:
-    """Adds the launch that writes the keys and the sources, and returns both. Sources count whole vectors."""
+    """Adds the launch that writes the keys and the sources, and returns both.
+
+    Sources are in units of `vector` elements. If `sorts` is set, the launch also ranks the entries, so it
+    writes them in sorted order and fills `offsets`.
+    """
     axes = scatter.outer_lines, scatter.inner_lines, scatter.entries
     count, one_line = scatter.entry_count, scatter.line_count == 1
     last_key = scatter.line_count * scatter.destinations - 1
@@ -90,7 +102,7 @@ def _add_keys(
 
 
 def _epilogue(scatter: Scatter, keys: Operand, group_is_key: bool) -> Epilogue:
-    """Returns the last step of the kernel for groups, which combines each total into the target."""
+    """Tells the kernel for groups to combine each total into the target, in place of storing it."""
     flags = [
         (kernels.GROUP_IS_KEY, group_is_key),
         (kernels.MULTIPLIES, scatter.combine is Combine.MULTIPLY),
@@ -114,8 +126,9 @@ def plan(problem: ScatterProblem | LastWritesProblem) -> Program:
         scatter, values = _scale_values(builder, scatter, values)
     vector, is_ranked = _elements_per_load(scatter, problem.aligned), _ranks_by_comparing(scatter)
 
-    # There is a group for each key, or else for each sorted entry. Then all but a key's last group are empty,
-    # which keeps the work in proportion to the entries.
+    # With `group_is_key` there is one group per key. Otherwise there is one per sorted entry, which keeps the
+    # work in proportion to the entries. A key's last group then has all its entries, and its other groups are
+    # empty: the sorted keys [4, 4, 4, 9] get the offsets [0, 0, 0, 3, 4].
     group_is_key = not is_ranked and scatter.destinations <= scatter.entries.size
     entry_count, key_count = scatter.entry_count, scatter.line_count * scatter.destinations
     groups = key_count if group_is_key else entry_count
@@ -125,7 +138,8 @@ def plan(problem: ScatterProblem | LastWritesProblem) -> Program:
         keys, sources = add_sort(builder, keys, sources, key_count)
         add_offsets(builder, keys, offsets, group_is_key)
 
-    # To the kernel for groups, the slices are its lines, and the sources are its order.
+    # The kernel for groups sees the values as (outer slices, entries, inner slices). It finds an entry's
+    # values at `source * vector`, so the sources serve as its `order`, and `vector` as its middle stride.
     outer, inner = scatter.outer_slices, scatter.inner_slices
     lines = Lines(outer.size, entry_count, inner.size, outer.values_stride, vector, inner.values_stride)
     recipe = Recipe(values.dtype, scatter.element, Lift.SAME, scatter.combine, Finish.NONE)

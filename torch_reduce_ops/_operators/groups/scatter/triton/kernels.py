@@ -1,6 +1,13 @@
-"""The Triton code that begins and ends a scatter: it keys the entries, and writes the totals to the target.
+"""The Triton code that begins and ends a scatter.
 
-`__init__.py` says what happens in between, and defines keys and sources.
+A scatter combines values into a *target* along one dim. An *entry* is one element of the index, and its
+*destination* is the position that it names along that dim. Along the other dims, *lines* each have their own
+entries, and *slices* share the same ones. `../__init__.py` has examples.
+
+`order_kernel` gives each entry a *key*, which is `line * destinations + destination`, and a *source*, which
+is the offset of its value in memory. Once they are sorted, the entries with the same key are a *group*. The
+kernel for groups (`groups/triton/kernels.py`) reduces each group, and calls `combine_into_target` with its
+total.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -11,7 +18,8 @@ from torch_reduce_ops._backends.triton.addresses import aligned
 from torch_reduce_ops._backends.triton.elementary import divide
 from torch_reduce_ops._backends.triton.reducers import multiply, narrow, widen
 
-# The options of `combine_into_target`. Without GROUP_IS_KEY, a group has the number of a sorted entry.
+# The flags of `combine_into_target`. With GROUP_IS_KEY, group g has the key g, and otherwise `keys[g]`.
+# MULTIPLIES is for a product, INCLUDES_SELF counts the target's old value, and AVERAGES is for a mean.
 GROUP_IS_KEY, MULTIPLIES, INCLUDES_SELF, AVERAGES = (tl.constexpr(1 << bit) for bit in range(4))
 
 
@@ -28,10 +36,10 @@ def order_kernel(
     keys,
     sources,
     offsets,
-    count,
-    line_length,
+    count,  # The entries of all lines, which must be at least 1.
+    line_length,  # The entries per line.
     destinations,
-    inner_lines,
+    inner_lines,  # Lines lie along two dims, outer and inner. This is the inner one's size.
     index_outer_stride,
     index_inner_stride,
     index_stride,
@@ -46,12 +54,15 @@ def order_kernel(
 ):
     """Checks each of `count` entries, and writes its key and its source. A program takes BLOCK entries.
 
-    With SORTS it writes them in ascending order of the keys, and `offsets` gets each one's group's start.
-    It finds an entry's rank by comparing it with all the others of its line, STEP at a time, which for a few
-    thousand is quicker than the launches of a radix sort.
+    With SORTS it writes them in ascending order of the keys, and sets `offsets[i]` to where the group of
+    sorted entry `i` starts. The destinations [9, 4, 4] go to the places [2, 0, 1], with the offsets
+    [0, 0, 2, 3]. It finds an entry's place by comparing it with all the others of its line, STEP at a time.
+    For a few thousand entries, that is quicker than the launches of a radix sort. SORTS needs
+    `destinations < 2**31`.
     """
-    lane = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    mask, entry = lane < count, tl.minimum(lane, count - 1)
+    # Slots past the end repeat the last entry, and store nothing.
+    slot = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    mask, entry = slot < count, tl.minimum(slot, count - 1)
     line = tl.zeros((1, 1), tl.int64) if ONE_LINE else entry // line_length
     position, outer, inner = entry - line * line_length, line // inner_lines, line % inner_lines
     index += outer * index_outer_stride + inner * index_inner_stride
@@ -72,7 +83,7 @@ def order_kernel(
         group_start = line * line_length + tl.sum(lower, 1)[:, None]
         entry = tl.minimum(group_start + tl.sum(earlier, 1)[:, None], count - 1)
         tl.store(offsets + entry, group_start, mask)
-        tl.store(offsets + lane + 1, lane + 1, lane + 1 == count)
+        tl.store(offsets + slot + 1, slot + 1, slot + 1 == count)  # The last offset is `count`.
     # Whatever the index holds, the key stays inside the target.
     key = line * destinations + tl.minimum(tl.maximum(destination, 0), destinations - 1)
     tl.store(keys + entry, key.to(keys.dtype.element_ty), mask)
@@ -82,7 +93,7 @@ def order_kernel(
 
 @triton.jit
 def combine_into_target(out, result, out_layout, VECTOR: tl.constexpr, OPTIONS: tl.constexpr):
-    """The epilogue of the kernel for groups in a scatter: combines each total with the target's old value."""
+    """Combines each group's total into the target `out`. The kernel for groups calls it as its STORE."""
     total, group_length, group, outer_slice, inner_slice, mask = result
     keys, destinations, inner_lines, strides = out_layout
     outer_line_stride, inner_line_stride, stride, outer_slice_stride, inner_slice_stride = strides

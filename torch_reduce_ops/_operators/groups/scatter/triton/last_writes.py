@@ -1,9 +1,13 @@
-"""`_last_writes` in Triton: for each entry of an index, the last entry of its line with the same destination.
+"""`_last_writes` in Triton, which lets the last write win where an index names a position more than once.
 
-Each line has its own *slots* in a table. There is one for each destination, unless destinations far outnumber
-entries, and then the slots are a hash table. The work has three stages: clear the table, raise each slot to
-the greatest position that claims it, and read each entry's slot. The atomics are on integers, and a maximum
-does not depend on their order.
+An *entry* is one element of the index, and its *destination* is the position that it names. The index is seen
+as (outer, length, inner), and a *line* is `index[o, :, i]`. For each entry, the result is the position of the
+last entry of its line with the same destination. So the line [3, 1, 3] gives [2, 1, 2].
+
+Each line has its own *slots* in a table. There is one per destination, unless there are over twice as many
+destinations as entries, and then the slots are a hash table. The work has three stages: clear the table,
+raise each slot to the greatest position that claims it, and read each entry's slot. The atomics are on
+integers, and a maximum does not depend on their order.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -22,19 +26,24 @@ from .kernels import to_destination
 
 _STAGES = "CLEARS", "CLAIMS", "READS"
 _FREE = tl.constexpr(-1)  # What a slot holds until it is claimed.
-_NEVER_STORED = tl.constexpr(-2)
+_NEVER_STORED = tl.constexpr(-2)  # No slot ever holds this, so a compare-and-swap that expects it fails.
 
 
 @triton.jit
 def _claim_slots(table, index, position, stride, destinations, slots, mask, HASHED: tl.constexpr):
-    """Leaves each destination's last position in its slot, and returns each entry's slot."""
+    """Leaves each destination's last position in its slot, and returns each entry's slot.
+
+    A hash table must have more slots than the line has entries, so that every search ends. A negative index
+    counts from the end.
+    """
     destination = to_destination(tl.load(index + position * stride, mask, 0), destinations, True)
     if HASHED:
-        # Fibonacci hashing with linear probing. A slot belongs to the destination of the position in it.
+        # Fibonacci hashing with linear probing. A slot stores only a position, so the destination that owns
+        # it is found by reading the index at that position.
         slot = ((destination.to(tl.uint64) * 0x9E3779B97F4A7C15) >> 20).to(tl.int64) % slots
         searching = mask
         while tl.max(searching.to(tl.int32)) > 0:
-            # The swap takes no mask, so entries that have found their slots expect a value that none holds.
+            # `atomic_cas` takes no mask, so entries that have found their slots make a swap that must fail.
             slot_pointer = table + slot
             expected = tl.where(searching, _FREE, _NEVER_STORED).to(position.dtype)
             owner = tl.atomic_cas(slot_pointer, expected, position, sem="relaxed")
@@ -55,14 +64,14 @@ def last_writes_kernel(
     index,
     table,
     out,
-    outer,
+    outer,  # The index's three sizes, and then its three strides.
     length,
     inner,
     outer_stride,
     stride,
     inner_stride,
     destinations,
-    slots,
+    slots,  # Per line.
     BLOCK: tl.constexpr,
     HASHED: tl.constexpr,
     CLEARS: tl.constexpr,
@@ -71,7 +80,8 @@ def last_writes_kernel(
 ):
     """Runs the stages whose flags are set, with BLOCK entries for each program.
 
-    If claiming and reading are separate launches, `out` keeps each entry's slot between the two.
+    If claiming and reading are separate launches, `out` keeps each entry's slot between the two. A launch
+    may run several stages only if it has one program, since the barriers do not reach other programs.
     """
     POSITION: tl.constexpr = table.dtype.element_ty
     entry = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
@@ -93,7 +103,7 @@ def last_writes_kernel(
         tl.debug_barrier()
     elif READS:
         slot = tl.load(out + entry, mask, 0)
-    if READS:
+    if READS:  # ".cg" reads from the L2 cache, where the atomics took effect.
         tl.store(out + entry, tl.load(table + slot, mask, 0, cache_modifier=".cg").to(tl.int64), mask)
 
 
@@ -108,7 +118,7 @@ def plan_last_writes(problem: LastWritesProblem) -> Program:
     programs = ceil_div(lines.outer * lines.length * lines.inner, block)
     integers = *lines, problem.destinations, slots
 
-    # Each stage must end before the next begins. One program can see to that with barriers, in one launch.
+    # Each stage must end before the next begins. A single program ensures that with barriers, in one launch.
     for stages in [_STAGES] if programs == 1 else [[stage] for stage in _STAGES]:
         constants = ("BLOCK", block), ("HASHED", is_hashed), *((name, name in stages) for name in _STAGES)
         variant = Variant(last_writes_kernel, pointers, constants, warps=8, stages=1)

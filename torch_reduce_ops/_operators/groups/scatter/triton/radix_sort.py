@@ -1,6 +1,9 @@
-"""A stable radix sort of a scatter's entries by their keys. `__init__.py` defines keys and sources.
+"""A stable radix sort of a scatter's entries by their keys.
 
-`torch.sort` would take the host 0.2 ms, and twice the memory. Each pass sorts by one byte of the keys, a
+An *entry* is one element of the scatter's index. Its *key* is a non-negative integer that says where in the
+target it goes. Its *source* is the offset of its value in memory, and is moved along with the key.
+
+`torch.sort` would cost the host 0.2 ms, and twice the memory. Each pass sorts by one byte of the keys, a
 *digit*, from the lowest on. It takes three launches: one counts the digits in each block of entries, one
 turns the counts into positions, and one moves the entries there.
 """
@@ -24,7 +27,7 @@ _DIGITS = tl.constexpr(1 << _DIGIT_BITS)
 
 @triton.jit
 def _load_digits(keys, count, shift, BLOCK: tl.constexpr):
-    """Returns the digits of this program's block. Entries past the end get the highest, so they stay last."""
+    """Returns the digits of this program's block. Padding gets the highest digit, so that it sorts last."""
     entry = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     digits = ((tl.load(keys + entry, entry < count, 0).to(tl.int64) >> shift) & (_DIGITS - 1)).to(tl.int32)
     return tl.where(entry < count, digits, _DIGITS - 1)
@@ -39,7 +42,10 @@ def count_kernel(keys, counts, count, blocks, shift, BLOCK: tl.constexpr):
 
 @triton.jit
 def scan_kernel(counts, totals, blocks, BLOCK: tl.constexpr):
-    """A program takes one digit. It replaces each block's count with the sum of the earlier ones."""
+    """Replaces each block's count with the sum of the earlier blocks' counts, with one program per digit.
+
+    `totals` gets each digit's count over all blocks.
+    """
     counts += tl.program_id(0).to(tl.int64) * blocks
     total = tl.zeros((), counts.dtype.element_ty)
     for first in range(0, blocks, BLOCK):
@@ -54,12 +60,17 @@ def scan_kernel(counts, totals, blocks, BLOCK: tl.constexpr):
 def move_kernel(
     keys, sources, new_keys, new_sources, counts, totals, count, blocks, shift, BLOCK: tl.constexpr
 ):
-    """A program moves one block. An entry goes behind all lower digits, and the earlier equal ones."""
+    """Moves each entry behind all entries with a lower digit, and all earlier entries with the same digit.
+
+    A program first sorts its own block. Suppose that 100 entries in all have a digit below 7, of which 3 are
+    in this block, and that earlier blocks have 20 sevens. This block's sevens then have the ranks 3, 4, ...
+    and go to the positions 120, 121, ..., so `shifts[7]` is 100 + 20 - 3.
+    """
     digits = _load_digits(keys, count, shift, BLOCK)
     ranks, every_digit = tl.arange(0, BLOCK), tl.arange(0, _DIGITS)
     in_all, in_block = tl.load(totals + every_digit), tl.histogram(digits, _DIGITS)
     in_earlier_blocks = tl.load(counts + every_digit.to(tl.int64) * blocks + tl.program_id(0))
-    # For each digit, this leads from an entry's rank in the sorted block to its new position.
+    # For each digit, this is an entry's new position minus its rank in the sorted block.
     shifts = tl.cumsum(in_all, 0) - in_all + in_earlier_blocks - (tl.cumsum(in_block, 0) - in_block)
     # The position in the block breaks ties, which makes the sort stable.
     sorted_block = tl.sort(digits * BLOCK + ranks)
@@ -73,13 +84,14 @@ def move_kernel(
 def offsets_kernel(
     keys, offsets, count, groups, search_steps, BLOCK: tl.constexpr, GROUP_IS_KEY: tl.constexpr
 ):
-    """Finds where each group's key starts in the sorted keys, with a binary search in each lane.
+    """Sets `offsets[g]` to where group g's key starts among the `count` sorted keys, by a binary search.
 
-    With GROUP_IS_KEY a group's number is its key. Otherwise it has the key of the sorted entry of its number.
+    With GROUP_IS_KEY, group g has the key g, and otherwise `keys[g]`. So the keys [0, 0, 2] give the offsets
+    [0, 2, 2, 3] with it, and [0, 0, 2, 3] without. `search_steps` must be at least `count.bit_length()`.
     """
     group = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     key = group if GROUP_IS_KEY else tl.load(keys + group, group < groups, 0).to(tl.int64)
-    lower = tl.zeros((BLOCK,), tl.int64)  # So many keys are known to be lower.
+    lower = tl.zeros((BLOCK,), tl.int64)  # This many keys are known to be lower.
     for step in range(search_steps):
         probe = lower + (tl.cast(1, tl.int64) << (search_steps - 1 - step))
         is_lower = (probe <= count) & (tl.load(keys + probe - 1, probe <= count, 0).to(tl.int64) < key)
