@@ -12,7 +12,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -44,6 +44,11 @@ class KernelLaunch(Protocol):
         """
 
 
+@cache
+def _parameter_names(overload: OpOverload) -> list[str]:
+    return [parameter.name for parameter in schema_of(overload).arguments]
+
+
 @dataclass(frozen=True)
 class TorchOp:
     """One of torch's operators that writes into an argument, such as `copy_` or `sort.values_stable`.
@@ -53,13 +58,9 @@ class TorchOp:
 
     overload: OpOverload
 
-    @cached_property
-    def _parameter_names(self) -> list[str]:
-        return [parameter.name for parameter in schema_of(self.overload).arguments]
-
     def __call__(self, *arguments: Any) -> None:
         values = [value.detach() if isinstance(value, torch.Tensor) else value for value in arguments]
-        self.overload(**dict(zip(self._parameter_names, values, strict=True)))
+        self.overload(**dict(zip(_parameter_names(self.overload), values, strict=True)))
 
     def packed(self) -> tuple[str, str]:
         """Returns the name and the overload by which C++ finds the operator."""
@@ -107,6 +108,15 @@ class Program(NamedTuple):
     @staticmethod
     def of_one_step(name: str, action: Callable[..., object], *arguments: Argument) -> Program:
         return Program(name, [Step(action, arguments)])
+
+    def with_names_for(self, buffers: Sequence[Operand]) -> Program:
+        """Returns the same program, with a name in place of each view that is the whole of one of these."""
+
+        def named(argument: Argument) -> Argument:
+            return argument.buffer if isinstance(argument, Operand) and argument in buffers else argument
+
+        steps = [Step(action, list(map(named, arguments))) for action, arguments in self.steps]
+        return self._replace(steps=steps)
 
 
 def _copyable(operand: Operand) -> Operand:

@@ -27,11 +27,9 @@ def _resolve(argument: Argument, buffers: Buffers) -> Any:
         return argument
     base = buffers[argument.buffer]
     assert base is not None
-    shape, strides, dtype = argument.shape, argument.strides, argument.dtype
-    if not argument.offset_bytes and (base.shape, base.stride(), base.dtype) == (shape, strides, dtype):
-        return base
-    base = base.detach().view(dtype)
-    return base.as_strided(shape, strides, base.storage_offset() + argument.offset_bytes // dtype.itemsize)
+    base = base.detach().view(argument.dtype)
+    offset = base.storage_offset() + argument.offset_bytes // base.itemsize
+    return base.as_strided(argument.shape, argument.strides, offset)
 
 
 def run_steps(steps: Iterable[Step], buffers: Buffers) -> None:

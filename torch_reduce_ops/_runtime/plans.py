@@ -35,6 +35,7 @@ class Plan:
     results: Sequence[Operand]
     takes_out: bool  # Whether the one result is the caller's `out`, and need not be allocated.
     program: Program
+    python_program: Program  # The same with whole tensors by name, so that Python makes no views of them.
     selector: Selector
     span_bytes: dict[str, int]  # For each of the caller's tensors, how much of its storage the program uses.
     # Empty until the plan has run. The C++ runtime repeats the call for as long as these objects live.
@@ -81,7 +82,9 @@ def make_plan(
     if not selector.choices:
         selector.choose(None)  # No kernel will run, but the user's preference is checked as for any call.
     span_bytes = {name: operand.span_bytes for name, operand in passed.items()}
-    return Plan(call, results, out_layout is not None, planner.finish(), selector, span_bytes)
+    program = planner.finish()
+    python_program = program.with_names_for(operands)
+    return Plan(call, results, out_layout is not None, program, python_program, selector, span_bytes)
 
 
 def find_plan(op: Operator[Any], arguments: Sequence[Any], out: Tensor | None = None) -> Plan:

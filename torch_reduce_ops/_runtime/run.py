@@ -55,7 +55,7 @@ def run(op: Operator[Any], *args: Any, out: Tensor | None = None, **kwargs: Any)
     results = [allocate(result) for result in plan.results] if out is None else [out]
     buffers.update(zip(op.result_names, results, strict=True))
     try:
-        execute(plan.program, plan.selector.device, buffers)
+        execute(plan.python_program, plan.selector.device, buffers)
     except (torch.OutOfMemoryError, MemoryError):
         raise
     except Exception as error:
