@@ -6,14 +6,15 @@
 
 namespace redux::cpu {
 
-// csrc/bindings/cpu_module.cpp defines these two, since only it links to torch.
+// csrc/bindings/cpu_module.cpp defines these two functions, since only that file links to torch.
+// `run_in_parallel` returns whether it succeeded.
 int64_t thread_count();
 bool run_in_parallel(int64_t count, int64_t grain, void (*work)(int64_t, int64_t, void*),
                      void* context);
 
-// Calls `work(begin, end)` on parts of the items [0, count), and returns null or what went wrong.
-// `elements_per_item` is a measure of the work, which keeps a small loop on one thread. `work` must
-// not throw.
+// Divides the items [0, count) into ranges, and calls `work(begin, end)` on them in parallel.
+// Returns null, or an error message. `elements_per_item` estimates the cost of one item, so that a
+// small loop stays on one thread. It must be positive. `work` must not throw.
 template <class Work>
 const char* parallel_for(int64_t count, int64_t elements_per_item, Work work) {
   constexpr int64_t kElementsWorthAThread = 1 << 15;

@@ -1,4 +1,4 @@
-// Parallel loops in which each of torch's threads has scratch memory of its own.
+// Parallel loops in which each of torch's threads has scratch (temporary) memory of its own.
 #pragma once
 
 #include <algorithm>
@@ -15,7 +15,8 @@ constexpr int64_t round_up(int64_t n, int64_t step) { return ceil_div(n, step) *
 template <class T>
 using Allocation = std::unique_ptr<T[], void (*)(void*)>;
 
-// Returns uninitialized memory that starts at a pair of cache lines, or null if there is none.
+// Returns uninitialized memory for `count` elements, or null if the allocation fails. The memory is
+// aligned to a pair of cache lines.
 template <class T>
 Allocation<T> allocate(int64_t count) {
   constexpr int64_t kAlignment = 128;
@@ -23,7 +24,8 @@ Allocation<T> allocate(int64_t count) {
   return {static_cast<T*>(std::aligned_alloc(kAlignment, bytes)), std::free};
 }
 
-// Like parallel_for, but calls `work(begin, end, scratch)` with `scratch_size` elements of T.
+// Like `parallel_for`, but calls `work(begin, end, scratch)`. Each call gets its own `scratch`,
+// with `scratch_size` uninitialized elements of T.
 template <class T, class Work>
 const char* with_scratch(int64_t count, int64_t elements_per_item, int64_t scratch_size,
                          Work work) {
@@ -36,8 +38,9 @@ const char* with_scratch(int64_t count, int64_t elements_per_item, int64_t scrat
   return out_of_memory ? kOutOfHostMemory : error;
 }
 
-// Calls `work(task, scratch)` for each task, on whichever thread is free. This suits tasks that
-// differ in length.
+// Calls `work(task, scratch)` for each task in [0, count), on whichever thread is free. This suits
+// tasks that differ in length. The threads ignore the ranges that `parallel_for` gives them, and
+// draw tasks from a shared counter. Returns null, or an error message.
 template <class T, class Work>
 const char* for_each_task(int64_t count, int64_t elements_per_task, int64_t scratch_size,
                           Work work) {

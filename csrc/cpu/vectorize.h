@@ -1,7 +1,8 @@
 // Chooses a loop's vector instructions at run time, so that one build runs on any processor.
 //
-// A loop is written once, as a REDUX_INLINE function. `vectorized<loop>()` and `widest<loop>()`
-// return a pointer to the copy of it that has been compiled for this processor.
+// A loop is written once, as a REDUX_INLINE function, and is compiled for several instruction sets.
+// `vectorized<loop>()` and `widest<loop>()` return a pointer to a copy that this processor can run.
+// The first uses at most AVX2, and the second uses the widest vectors, up to AVX-512.
 #pragma once
 
 #include "common/basics.h"
@@ -14,13 +15,15 @@ struct VectorOf {
   typedef T type __attribute__((vector_size(kBytes)));
 };
 
-// A core reads memory faster as several streams at once, provided that no two are in one page.
+// A core reads memory faster if it advances through several parts of a range ("streams") at once,
+// provided that no two of them are in the same page.
 constexpr int kStreams = 4, kPageBytes = 4096;
 
 // Whether a range is long enough to be read as kStreams streams.
 constexpr bool suits_streams(int64_t bytes) { return bytes >= kStreams * kPageBytes; }
 
-// Asks the processor to load these bytes into its cache, where it could not guess their address.
+// Asks the processor to load these bytes into its cache. This is for addresses that the hardware
+// prefetcher cannot predict.
 REDUX_INLINE void prefetch(const void* first, int64_t bytes) {
   constexpr int64_t kCacheLineBytes = 64;
   for (int64_t offset = 0; offset < bytes; offset += kCacheLineBytes) {
@@ -28,7 +31,8 @@ REDUX_INLINE void prefetch(const void* first, int64_t bytes) {
   }
 }
 
-// This and the two like it below inline kLoop, and so compile it for their own instructions.
+// `plain_loop`, `avx2_loop` and `avx512_loop` each inline kLoop, and thereby compile it for their
+// own instruction set.
 template <auto kLoop, class... Args>
 void plain_loop(Args... args) {
   kLoop(args...);
@@ -63,13 +67,13 @@ auto avx2_or_plain(void (*)(Args...)) -> void (*)(Args...) {
   return plain_loop<kLoop, Args...>;
 }
 
-// Returns the loop with AVX2 if the processor has that. It suits loops that wait for memory.
+// Returns the loop with AVX2 if the processor has that. It suits memory-bound loops.
 template <auto kLoop>
 auto vectorized() {
   return avx2_or_plain<kLoop>(static_cast<decltype(kLoop)>(nullptr));
 }
 
-// Returns the loop with AVX-512 if the processor has that. It suits loops that wait for arithmetic.
+// Returns the loop with AVX-512 if the processor has that. It suits compute-bound loops.
 template <auto kLoop>
 auto widest() -> decltype(kLoop) {
 #if defined(__x86_64__)

@@ -1,7 +1,8 @@
 // The elementwise sum of two tensors with any strides.
 //
-// A row is the fastest dim of the geometry. A task is up to kTaskLength elements of one row, and
-// threads share the tasks.
+// The tensors are seen with four dims (common/add_geometry.h). A row runs along dim 0, which is the
+// fastest in memory. A task is up to kTaskLength elements of one row, and the tasks are divided
+// among the threads.
 #include <algorithm>
 
 #include "common/scalars.h"
@@ -18,16 +19,16 @@ constexpr int64_t kTaskLength = 1 << 14;
 template <class T>
 REDUX_INLINE void add_strided(const T* left, int64_t left_stride, const T* right,
                               int64_t right_stride, T* out, int64_t out_stride, int64_t count) {
-  // `out` is exactly an input or apart from both, so no iteration depends on another.
+  // `out` either is exactly one of the inputs or overlaps neither, so no iteration depends on
+  // another.
 #pragma GCC ivdep
   for (int64_t i = 0; i < count; ++i) {
     out[i * out_stride] = add_elements(left[i * left_stride], right[i * right_stride]);
   }
 }
 
-#ifdef REDUX_CONVERTS_HALVES
-REDUX_CONVERTS_HALVES inline void add_halves(const Half* left, const Half* right, Half* out,
-                                             int64_t count) {
+#ifdef REDUX_F16C
+REDUX_F16C inline void add_halves(const Half* left, const Half* right, Half* out, int64_t count) {
   int64_t i = 0;
   for (; i + 8 <= count; i += 8)
     narrow_eight(widen_eight(left + i) + widen_eight(right + i), out + i);
@@ -45,9 +46,9 @@ REDUX_INLINE void add_range(const T* left, const T* right, T* out, const AddGeom
   const auto strides_are = [&](int64_t of_left, int64_t of_right) {
     return left_stride == of_left && right_stride == of_right && out_stride == 1;
   };
-#ifdef REDUX_CONVERTS_HALVES
+#ifdef REDUX_F16C
   if constexpr (std::is_same_v<T, Half>) {
-    if (strides_are(1, 1) && converts_halves()) return add_halves(left, right, out, count);
+    if (strides_are(1, 1) && has_f16c()) return add_halves(left, right, out, count);
   }
 #endif
   if (strides_are(1, 1)) return add_strided(left, 1, right, 1, out, 1, count);
@@ -56,6 +57,7 @@ REDUX_INLINE void add_range(const T* left, const T* right, T* out, const AddGeom
   add_strided(left, left_stride, right, right_stride, out, out_stride, count);
 }
 
+// Adds the whole tensors, which must not be empty. Returns null, or an error message.
 template <class T>
 const char* add_all(const AddGeometry& geometry, const T* left, const T* right, T* out) {
   const auto add = vectorized<add_range<T>>();
@@ -68,6 +70,8 @@ const char* add_all(const AddGeometry& geometry, const T* left, const T* right, 
       int64_t left_offset = first * geometry.left_strides[0];
       int64_t right_offset = first * geometry.right_strides[0];
       int64_t out_offset = first * geometry.out_strides[0];
+      // Split the row's number into its coordinates along dims 1 to 3. With sizes of 4, 5 and 6
+      // there, row 27 is at (3, 1, 1). Once `row` is 0, the remaining coordinates are 0 too.
       for (int64_t dim = 1, row = task / tasks_per_row; row > 0; row /= sizes[dim], ++dim) {
         const int64_t coordinate = row % sizes[dim];
         left_offset += coordinate * geometry.left_strides[dim];

@@ -7,7 +7,7 @@
 namespace redux::cpu {
 
 struct AddParams {
-  Scalar element;
+  Scalar element;  // The dtype of both inputs and of the result.
   AddGeometry geometry;
 };
 

@@ -1,11 +1,14 @@
-// Reduces values that are already in scratch memory, in the fixed order of docs/order.md.
+// Reduces an array in the package's fixed order (docs/order.md), using the array itself as
+// temporary memory. That order cuts the values into chunks of kChunk = 8192, combines each chunk as
+// a binary tree, neighbours first, and then combines the chunks' totals from left to right.
 #pragma once
 
 #include "common/combiners.h"
 
 namespace redux::cpu {
 
-// Returns the total of `count` terms that lie `stride` apart. It overwrites them.
+// Returns the total of `count` terms that lie `stride` apart, and overwrites the terms. For
+// example, the sum of five terms is 0 + (((a + b) + (c + d)) + e).
 template <class Combiner, class Acc>
 REDUX_INLINE Acc reduce_in_place(Acc* terms, int64_t count, int64_t stride = 1) {
   Acc total = Combiner::identity();

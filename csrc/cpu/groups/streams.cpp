@@ -1,6 +1,10 @@
-// `group_reduce` of single values, with no sort. A thread reads a line in order, and keeps a
-// running state for each group: an open tree (open_trees.h) if the order matters, and otherwise a
-// total. Threads share the lines, which cpu/lines.h defines.
+// Computes `group_reduce` without sorting the index. The input is seen as (outer, length, inner),
+// and each thread takes whole lines, input[o, :, i]. The element at position p belongs to the group
+// index[p].
+//
+// A thread reads its line once, in order, and keeps a running state for each group. For a float sum
+// or product, whose bits depend on the order (`kOrdered`), that state is a partly built summation
+// tree (open_trees.h). For any other reduction it is a plain total.
 #include "common/catalog.h"
 #include "cpu/groups/open_trees.h"
 #include "cpu/groups/params.h"
@@ -10,15 +14,17 @@
 namespace redux::cpu {
 namespace {
 
+// How many elements are lifted, which means converted to accumulators, in one call.
 constexpr int64_t kLiftedAtOnce = 1024;
 
+// Reduces every line. The index must be in bounds. Returns null, or an error message.
 template <class Combiner>
 const char* stream_lines(const GroupParams& params, const char* input, const int64_t* index,
                          void* out) {
   using Acc = typename Combiner::Acc;
   const Loops loops = find_loops(params.recipe);
   const Lines& lines = params.lines;
-  const Bands bands(lines, 1);
+  const Bands bands(lines, /*max_width=*/1);  // Each band is one line.
   const int64_t groups = params.groups;
   const int64_t scratch_bytes =
       Combiner::kOrdered ? OpenTrees<Combiner>::scratch_bytes(groups) : groups * sizeof(Acc);
@@ -40,8 +46,9 @@ const char* stream_lines(const GroupParams& params, const char* input, const int
       for_each_value([&](int64_t group, Acc value) { trees.push(group, value); });
       for (int64_t group = 0; group < groups; ++group) {
         const Acc total = trees.total(group);
-        loops.store(reinterpret_cast<const char*>(&total), 1, out, out_offset + group * lines.inner,
-                    1, &params.recipe, trees.count(group));
+        loops.store(reinterpret_cast<const char*>(&total), /*count=*/1, out,
+                    out_offset + group * lines.inner, /*stride=*/1, &params.recipe,
+                    trees.count(group));
       }
     } else {
       Acc* const totals = reinterpret_cast<Acc*>(scratch);
@@ -49,7 +56,7 @@ const char* stream_lines(const GroupParams& params, const char* input, const int
       for_each_value([&](int64_t group, Acc value) {
         totals[group] = Combiner::combine(totals[group], value);
       });
-      loops.store(scratch, groups, out, out_offset, lines.inner, &params.recipe, 0);
+      loops.store(scratch, groups, out, out_offset, lines.inner, &params.recipe, /*length=*/0);
     }
   };
   return for_each_task<char>(bands.count, lines.length, scratch_bytes, reduce_line);
@@ -64,6 +71,8 @@ const char* run_streams(const GroupParams& params, void* const* buffers, void*) 
   for (int64_t i = 0; i < params.lines.length; ++i) signs |= index[i] | (last_group - index[i]);
   if (signs >> 63) return "an index is out of bounds";
   if (!params.has_results()) return nullptr;
+  // Choose the instance of `stream_lines` for the recipe's combining operation. There is none for
+  // argmax and argmin (`kIndexed`).
   using Run = decltype(&stream_lines<Add<float>>);
   const Run run = visit_scalar(params.recipe.element, [&](auto element) -> Run {
     return visit_reducer<typename decltype(element)::type>(params.recipe, [](auto reducer) -> Run {

@@ -1,5 +1,6 @@
-// `copy` of matrices.h. It picks the fastest of three loops that the two layouts allow: whole rows,
-// a transposition in vectors, or one element at a time.
+// Implements `copy` (matrices.h), which copies a matrix and converts its dtype. It picks the
+// fastest of three loops that the two layouts allow: whole rows, a transposition in vectors, or one
+// element at a time.
 #include <algorithm>
 
 #include "cpu/matrices/matrices.h"
@@ -19,7 +20,7 @@ void copy_elements(View source, View target, int64_t rows, int64_t columns) {
   }
 }
 
-// Takes any strides. The inner loop runs along the longer side.
+// Copies one element at a time, with any strides. The inner loop runs along the longer side.
 void copy_elements(View source, View target, int64_t rows, int64_t columns) {
   if (columns < rows) return copy_elements(source.transposed(), target.transposed(), columns, rows);
   const auto loop = source.dtype == Scalar::kF64    ? copy_elements<double, double>
@@ -46,7 +47,8 @@ void copy_rows(View source, View target, int64_t rows, int64_t columns) {
 }
 
 #if defined(__x86_64__)
-// Copies floats from contiguous columns to contiguous rows. Both sizes are multiples of eight.
+// Copies floats from a source with contiguous columns to a target with contiguous rows. `rows` and
+// `columns` must be multiples of eight.
 __attribute__((target("avx2"))) void transpose_floats(View source, View target, int64_t rows,
                                                       int64_t columns) {
   for (int64_t column = 0; column < columns; column += 8) {
@@ -60,7 +62,12 @@ __attribute__((target("avx2"))) void transpose_floats(View source, View target, 
         v[i] = _mm256_insertf128_ps(_mm256_castps128_ps256(_mm_loadu_ps(low)),
                                     _mm_loadu_ps(low + 4 * source.column_stride), 1);
       }
-      // Each round interleaves the first two vectors with the last two.
+      // Each round interleaves the first two vectors with the last two. In the lower 16 bytes, with
+      // columns a to d and rows 0 to 3:
+      //
+      //   loaded    a0 a1 a2 a3 | b0 b1 b2 b3 | c0 c1 c2 c3 | d0 d1 d2 d3
+      //   round 0   a0 c0 a1 c1 | a2 c2 a3 c3 | b0 d0 b1 d1 | b2 d2 b3 d3
+      //   round 1   a0 b0 c0 d0 | a1 b1 c1 d1 | a2 b2 c2 d2 | a3 b3 c3 d3
       for (int round = 0; round < 2; ++round) {
         const __m256 a = v[0], b = v[1], c = v[2], d = v[3];
         v[0] = _mm256_unpacklo_ps(a, c), v[1] = _mm256_unpackhi_ps(a, c);
@@ -72,8 +79,8 @@ __attribute__((target("avx2"))) void transpose_floats(View source, View target, 
   }
 }
 
-// As `transpose_floats`, where one side may be a 16-bit float. That passes through a patch of
-// float32, which stays in the cache.
+// Like `transpose_floats`, but either the source or the target may hold 16-bit floats. The elements
+// then pass through a square patch of float32, which stays in the cache.
 void transpose(View source, View target, int64_t rows, int64_t columns) {
   if (source.dtype == target.dtype) return transpose_floats(source, target, rows, columns);
   constexpr int64_t kSide = 64;
@@ -98,7 +105,8 @@ void transpose(View source, View target, int64_t rows, int64_t columns) {
 
 void copy(View source, View target, int64_t rows, int64_t columns) {
   if (rows == 0 || columns == 0) return;
-  // Transposing both changes nothing, and can make the target's rows contiguous and long.
+  // Transposing both views describes the same copy, and can make the target's rows contiguous and
+  // long.
   if (target.row_stride == 1 && (target.column_stride != 1 || rows > columns)) {
     source = source.transposed(), target = target.transposed(), std::swap(rows, columns);
   }

@@ -1,5 +1,5 @@
-// The two operations on blocks of matrices from which products and attention are built: a copy
-// between any two layouts, and a product in the fixed order. T is float or double.
+// The two operations from which matrix products and attention are built: a copy between any two
+// layouts, and a product that accumulates in a defined order. T is float or double.
 #pragma once
 
 #include <type_traits>
@@ -8,7 +8,8 @@
 
 namespace redux::cpu {
 
-// `multiply` takes columns in whole multiples of this, and holds each in one lane of a vector.
+// The number of columns that is passed to `multiply` must be a multiple of this. Each column takes
+// one lane of a SIMD vector.
 constexpr int64_t kLanes = 8;
 
 // A matrix of any float dtype, without its sizes. Strides are in elements.
@@ -17,6 +18,7 @@ struct View {
   Scalar dtype;
   int64_t row_stride, column_stride;
 
+  // Returns the view that starts this many elements later in memory.
   View moved(int64_t elements) const {
     return {static_cast<char*>(data) + elements * size_of(dtype), dtype, row_stride, column_stride};
   }
@@ -33,12 +35,14 @@ View view_of(T* data, int64_t row_stride) {
   return {data, kDtype<T>, row_stride, 1};
 }
 
-// Copies a block, and converts its elements. One of the two is float32, or both are float64.
+// Copies a `rows` by `columns` matrix, and converts its elements. Either both views are float64, or
+// one is float32 and the other is float32, float16 or bfloat16. They must not overlap.
 void copy(View source, View target, int64_t rows, int64_t columns);
 
-// Computes `sums = left * right`, or with `accumulate` adds that to what `sums` holds. Each product
-// takes one fused multiply-add, in ascending order of the shared dim, which is `depth` long. All
-// three matrices hold T, and the rows of `right` and `sums` are contiguous.
+// Computes `sums = left @ right` or, with `accumulate`, `sums += left @ right`. `left` is `rows` by
+// `depth`, and `right` is `depth` by `columns`. Each result is a chain of fused multiply-adds, in
+// ascending order along `depth`. All three matrices must hold T, and the rows of `right` and `sums`
+// must be contiguous.
 template <class T>
 void multiply(View left, View right, View sums, int64_t rows, int64_t columns, int64_t depth,
               bool accumulate);

@@ -1,6 +1,6 @@
-// `multiply` of matrices.h: the innermost loops of a matrix product. A block is cut into tiles
-// whose sums fit the registers. Each lane of a vector holds one result, so a vector's width changes
-// no bit.
+// Implements `multiply` (matrices.h), the innermost loops of a matrix product. The result is cut
+// into tiles whose sums fit in the vector registers. Each lane of a vector accumulates one result
+// by itself, so the results are bitwise the same for every vector width.
 #include <cmath>
 #include <cstring>
 
@@ -41,7 +41,7 @@ struct Block {
 };
 
 // Computes the tile at (row, column), which has kRows rows of kVectors vectors of kBytes each. Its
-// sums stay in registers through the whole shared dim.
+// sums stay in registers for all of `depth`. sums[i] is vector i % kVectors of row i / kVectors.
 template <int kBytes, int kVectors, int kRows, class T>
 REDUX_INLINE void multiply_tile(const Block<T>& block, int64_t row, int64_t column) {
   using Vector = typename VectorOf<T, kBytes>::type;
@@ -69,8 +69,8 @@ REDUX_INLINE void multiply_tile(const Block<T>& block, int64_t row, int64_t colu
   for (int i = 0; i < kRows * kVectors; ++i) std::memcpy(address_of(i), &sums[i], kBytes);
 }
 
-// Computes all the rows of as many whole tiles as fit from `column` on. Returns the column after
-// them.
+// Computes the columns from `column` on, in strips that are kVectors vectors wide, for as long as a
+// whole strip fits. Returns the first column that it has not computed.
 template <int kBytes, int kVectors, int kRows, class T>
 REDUX_INLINE int64_t multiply_columns(const Block<T>& block, int64_t column) {
   constexpr int kWidth = kVectors * kBytes / sizeof(T);
@@ -84,20 +84,22 @@ REDUX_INLINE int64_t multiply_columns(const Block<T>& block, int64_t column) {
   return column;
 }
 
-// Takes the columns in ever narrower tiles, on a CPU whose vectors have kBytes. The widest tile's
-// sums fill three quarters of the registers. A narrower one has at least eight vectors of sums, to
-// hide the latency of a multiply-add.
+// Computes the whole product on a CPU whose vectors have kBytes. It starts with the widest tiles,
+// and takes the remaining columns in narrower ones. The template arguments below are the bytes per
+// vector, the vectors per row, and the rows. The widest tile's sums fill three quarters of the
+// registers. A narrower tile has at least eight vectors of sums, to hide the latency of a
+// multiply-add.
 template <int kBytes, class T>
 REDUX_INLINE void multiply_block(Block<T> block) {
   if constexpr (kBytes == 64) {
-    int64_t column = multiply_columns<64, 4, 6>(block, 0);
+    int64_t column = multiply_columns<64, 4, 6>(block, /*column=*/0);
     column = multiply_columns<64, 2, 8>(block, column);
     column = multiply_columns<64, 1, 8>(block, column);
     multiply_columns<32, 1, 8>(block, column);
   } else if constexpr (kBytes == 32) {
-    multiply_columns<32, 1, 8>(block, multiply_columns<32, 2, 6>(block, 0));
+    multiply_columns<32, 1, 8>(block, multiply_columns<32, 2, 6>(block, /*column=*/0));
   } else {
-    multiply_columns<16, 2, 6>(block, 0);
+    multiply_columns<16, 2, 6>(block, /*column=*/0);
   }
 }
 

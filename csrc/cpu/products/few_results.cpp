@@ -1,5 +1,5 @@
 // Products whose matrices have too few results to fill a vector: tiny matrices, and dot products.
-// They take one multiply-add at a time, in the same order as tiles.cpp does.
+// They use scalar fused multiply-adds, in the same order as tiles.cpp, so the bits are the same.
 #include <cmath>
 
 #include "cpu/products/product.h"
@@ -15,18 +15,19 @@ REDUX_INLINE Element* matrix(const Product& product, void* data, const MatrixStr
   return data ? static_cast<Element*>(data) + product.offset(strides, index) : nullptr;
 }
 
-// Scales a total, adds its bias if there is one, and rounds it.
+// Returns `total * alpha + *bias * beta`, rounded to Element. `bias` may be null.
 template <class Element, class T>
 REDUX_INLINE Element finish(const Product& product, T total, const Element* bias) {
   total *= T(product.alpha);
   return converted<Element>(bias ? total + T(*bias) * T(product.beta) : total);
 }
 
-// Computes the batch's matrices [begin, end), one result at a time.
+// Computes the batch's matrices [begin, end), one result at a time. `depth` must be at most
+// kRunLength, since this does not cut it into runs.
 template <class Element>
 REDUX_INLINE void multiply_tiny(const Product* shared_product, int64_t begin, int64_t end) {
   using T = Register<Element>;
-  // The compiler knows that no store changes this copy.
+  // The stores cannot alias a local copy, so the compiler need not reload its fields.
   const Product product = *shared_product;
   for (int64_t index = begin; index < end; ++index) {
     const auto* left = matrix<Element>(product, product.left_data, product.left, index);
@@ -48,7 +49,7 @@ REDUX_INLINE void multiply_tiny(const Product* shared_product, int64_t begin, in
   }
 }
 
-// The threads share the batch's matrices.
+// Computes a batch of tiny products, whose matrices are divided among the threads.
 template <class Element>
 const char* run_tiny(const Product& product) {
   const auto loop = vectorized<multiply_tiny<Element>>();
@@ -57,16 +58,17 @@ const char* run_tiny(const Product& product) {
                       [&](int64_t begin, int64_t end) { loop(&product, begin, end); });
 }
 
-// A chain is one run of one dot product. A thread advances this many together, which hides the
-// latency of a multiply-add. Runs start in the same set of the cache, so more would evict each
-// other.
+// A dot product is cut into runs of kRunLength elements, and a chain is the sequence of
+// multiply-adds over one run. A thread advances kChains chains together, which hides the latency of
+// a multiply-add. Runs start a power of two apart, and thus in the same cache set, so more chains
+// would evict each other's data.
 constexpr int kChains = 4;
-// A piece is the part of a chain that is converted at a time. Rows of kPitch use different cache
-// sets.
+// A piece is the kPiece elements of a chain that are converted at a time. The converted copies lie
+// kPitch elements apart, so that they fall in different cache sets.
 constexpr int kPiece = 1024, kPitch = kPiece + 16;
 
-// The next piece of each chain's two factors. They point into the operands if those hold contiguous
-// elements of T, and otherwise at the staged copies.
+// The next piece of each chain's two operands. `left` and `right` point into the tensors where
+// those hold a whole contiguous piece of T, and otherwise at the staged copies.
 template <class T>
 struct Pieces {
   const T *left[kChains], *right[kChains];
@@ -86,7 +88,8 @@ REDUX_INLINE void advance_chains(const Pieces<T>* pieces, int length, T* totals)
   totals[0] = a, totals[1] = b, totals[2] = c, totals[3] = d;
 }
 
-// The threads share the chains. Then one thread adds each dot product's chains from left to right.
+// Computes a batch of dot products. The chains are divided among the threads, and chain c is run c
+// % runs of dot product c / runs. One thread then adds up each product's chains, left to right.
 template <class Element>
 const char* run_dots(const Product& product) {
   using T = Register<Element>;
@@ -114,22 +117,24 @@ const char* run_dots(const Product& product) {
             if constexpr (std::is_same_v<Element, T>) {
               if (k_stride == 1 && count == length) return first;
             }
-            copy({first, product.element, 0, k_stride}, view_of(staged, kPitch), 1, count);
+            copy({first, product.element, /*row_stride=*/0, k_stride}, view_of(staged, kPitch),
+                 /*rows=*/1, count);
           }
           std::fill(staged + count, staged + length, padding);
           return staged;
         };
         // The padding's product is -0.0, and adding that changes no bit.
         pieces->left[i] = stage(product.left_data, product.left, product.left.column,
-                                pieces->staged_left[i], -0.0);
+                                pieces->staged_left[i], /*padding=*/-0.0);
         pieces->right[i] = stage(product.right_data, product.right, product.right.row,
-                                 pieces->staged_right[i], 0.0);
+                                 pieces->staged_right[i], /*padding=*/0.0);
       }
       advance(pieces, length, task_totals);
     }
   };
   const int64_t tasks = ceil_div<int64_t>(chains, kChains);
-  if (const char* error = for_each_task<Pieces<T>>(tasks, kChains * longest, 1, run_chains))
+  if (const char* error =
+          for_each_task<Pieces<T>>(tasks, kChains * longest, /*scratch_size=*/1, run_chains))
     return error;
 
   for (int64_t index = 0; index < results; ++index) {
@@ -151,8 +156,10 @@ const char* run_few_results(const ProductParams& params, void* const* buffers, v
   });
 }
 
-const RegisterLauncher tiny("tiny_products", unpacking<ProductParams, run_few_results<false>>);
-const RegisterLauncher dots("dot_products", unpacking<ProductParams, run_few_results<true>>);
+const RegisterLauncher tiny("tiny_products",
+                            unpacking<ProductParams, run_few_results</*kDots=*/false>>);
+const RegisterLauncher dots("dot_products",
+                            unpacking<ProductParams, run_few_results</*kDots=*/true>>);
 
 }  // namespace
 }  // namespace redux::cpu

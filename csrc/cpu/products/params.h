@@ -6,7 +6,8 @@
 
 namespace redux::cpu {
 
-// The dim that a grouped product's offsets cut into groups.
+// In a grouped product, the dim that the offsets cut into groups of varying size. It is kNone in
+// any other product.
 enum class Ragged : int64_t { kNone, kRows, kDepth };
 
 // The strides of a batch of matrices, in elements. `outer` and `inner` are the batch's two dims.
@@ -17,7 +18,7 @@ struct MatrixStrides {
 // `out = (left @ right) * alpha + bias * beta`, for each of `outer * inner` matrices. `left` is
 // `rows` by `depth`, and `right` is `depth` by `columns`.
 struct ProductParams {
-  Scalar element;
+  Scalar element;  // The dtype of all four matrices.
   int64_t outer, inner, rows, columns, depth;
   MatrixStrides left, right, bias, out;
   double alpha, beta;

@@ -8,7 +8,9 @@
 
 namespace redux::cpu {
 
-// The shared dim is accumulated in runs of this length, whose totals are added from left to right.
+// The dim that the operands share (`depth`) is cut into runs of this length. Each run is one chain
+// of fused multiply-adds, and the runs' totals are added from left to right. This number is part of
+// the definition of the result (docs/products.md), so changing it changes bits.
 constexpr int64_t kRunLength = 32768;
 
 // The parameters, and the addresses of the launcher's first four buffers.
@@ -32,7 +34,8 @@ struct Product : ProductParams {
     return View{data, element, strides.row, strides.column}.moved(offset(strides, index));
   }
 
-  // Becomes `out.T = right.T @ left.T`, which computes the same sums into the same memory.
+  // Turns this product into `out.T = right.T @ left.T`, which writes the same sums to the same
+  // memory.
   void transpose() {
     std::swap(rows, columns), std::swap(left, right), std::swap(left_data, right_data);
     for (MatrixStrides* strides : {&left, &right, &bias, &out})

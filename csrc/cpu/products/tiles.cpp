@@ -1,28 +1,33 @@
 // The general kernel for matrix products on the CPU, and the grouped product, which calls it.
 //
-// The result is cut into tiles, and each thread takes one tile at a time. It carries the tile's
-// sums along the whole shared dim, so that no way of cutting the work changes a bit.
+// The result is cut into tiles, and each thread takes one tile at a time. One thread accumulates a
+// tile's sums along all of `depth`, the dim that the operands share, so the tiling changes no bit.
+// `depth` is cut into runs of kRunLength, whose sums are added from left to right (product.h). Each
+// run is read in blocks that fit the cache.
 #include "cpu/products/product.h"
 #include "cpu/scratch.h"
 
 namespace redux::cpu {
 namespace {
 
-// The sums of a tile, and a block of the right operand, both stay in the L2 cache.
+// These sizes let a tile's sums and a block of the right operand both stay in the L2 cache.
 constexpr int64_t kSumsBytes = 384 << 10, kRightBlockBytes = 256 << 10;
 constexpr int64_t kTileColumns = 256;
-// With so few rows the right operand is hardly reused, and is best read in long pieces.
+// With at most kFewRows rows, the right operand is hardly reused, and is best read in long rows.
 constexpr int64_t kFewRows = 24, kFewRowsTileColumns = 2048;
-// The left operand is taken in strips of this many rows, which is whole tiles of registers.
+// The left operand is taken in strips of this many rows. It is a multiple of the heights of the
+// register tiles in matrices/multiply.cpp.
 constexpr int64_t kStripRows = 24;
 
-// Returns the row stride for a matrix in scratch memory. Rows that are a power of two apart would
-// compete for a few sets of the cache.
+// Returns the pitch (the row stride) for a matrix in temporary memory. Rows that are a power of two
+// apart would compete for a few cache sets, so a long row gets an odd multiple of 16. For example,
+// 256 columns get a pitch of 272.
 int64_t pitch_of(int64_t columns) {
   return columns <= 64 ? round_up(columns, kLanes) : round_up(columns, 16) | 16;
 }
 
 // Computes a product in T, which is float or double. The constructor chooses the size of the tiles.
+// The result must not be empty, but `depth` may be 0.
 template <class T>
 class TiledProduct {
  public:
@@ -31,7 +36,8 @@ class TiledProduct {
     tiles_across_ = ceil_div(columns, rows <= kFewRows ? kFewRowsTileColumns : kTileColumns);
     const int64_t row_bytes = pitch_of(ceil_div(columns, tiles_across_)) * sizeof(T);
     tiles_down_ = ceil_div(rows, std::max(kSumsBytes / row_bytes, kStripRows));
-    // Few tiles are cut further, along their longer side, until the threads can share them evenly.
+    // If there are few tiles, cut them further along their longer side, until the threads can share
+    // them evenly.
     const int64_t threads = thread_count();
     while (tile_count() % threads != 0 && tile_count() < 4 * threads) {
       ++(rows / tiles_down_ > columns / tiles_across_ ? tiles_down_ : tiles_across_);
@@ -47,7 +53,7 @@ class TiledProduct {
         round_up(std::clamp<int64_t>(ceil_div(product.depth, blocks), 1, kRunLength), 16);
   }
 
-  // Returns null, or an error.
+  // Returns null, or an error message.
   const char* run() const {
     const int64_t tiles_of_sums = product_.depth > kRunLength || product_.bias_data ? 2 : 1;
     const int64_t scratch_size = (block_depth_ + tiles_of_sums * height_) * pitch_ + strip_size();
@@ -62,8 +68,9 @@ class TiledProduct {
   }
   int64_t strip_size() const { return 2 * kStripRows * pitch_of(block_depth_); }
 
-  // As `multiply`, for a left operand of any dtype and layout. Each of its elements is broadcast,
-  // so it only has to be of T and in the cache. Where it is not, it passes through `strip`.
+  // Computes `multiply` (matrices.h) for a left operand of any dtype and layout. Its elements are
+  // broadcast one at a time, so they only have to be of type T and in the cache. If the operand has
+  // another dtype or is column-major, each strip of it is first copied to `strip`.
   void multiply_block(View left, View right, View sums, int64_t rows, int64_t columns,
                       int64_t depth, bool accumulate, T* strip) const {
     const bool is_transposed = left.column_stride > left.row_stride && rows > 1;
@@ -85,15 +92,17 @@ class TiledProduct {
     }
   }
 
-  // `scratch` holds a block of the right operand, a strip of the left one, the tile's total, and an
-  // addend for that: a later run's sums, or the bias.
+  // Computes and stores one tile. Tiles are numbered down the result first, then across it, and
+  // then through the batch. `scratch` holds a block of the right operand, a strip of the left
+  // operand, the tile's total, and an addend for the total, which is a later run's sums or the
+  // bias.
   void run_tile(int64_t tile, T* scratch) const {
     const int64_t index = tile / (tiles_down_ * tiles_across_);
     const int64_t row = tile % tiles_down_ * height_;
     const int64_t column = tile / tiles_down_ % tiles_across_ * width_;
     const int64_t rows = std::min(height_, product_.rows - row);
     const int64_t columns = std::min(width_, product_.columns - column);
-    const int64_t lanes = round_up(columns, kLanes);
+    const int64_t padded_columns = round_up(columns, kLanes);
     const View left = product_.matrix(product_.left_data, product_.left, index).from(row, 0);
     const View right = product_.matrix(product_.right_data, product_.right, index).from(0, column);
     T *const right_block = scratch, *const strip = right_block + block_depth_ * pitch_;
@@ -105,9 +114,9 @@ class TiledProduct {
     };
 
     const bool right_in_place = product_.rows <= kFewRows && right.dtype == kDtype<T> &&
-                                right.column_stride == 1 && lanes == columns;
-    // What the spare lanes hold is dropped, but a denormal there would be slow.
-    if (lanes > columns) std::fill_n(right_block, block_depth_ * pitch_, T(0));
+                                right.column_stride == 1 && padded_columns == columns;
+    // The sums in the padding columns are discarded, but a denormal there would be slow.
+    if (padded_columns > columns) std::fill_n(right_block, block_depth_ * pitch_, T(0));
     if (product_.depth == 0) std::fill_n(total, rows * pitch_, T(0));
     for (int64_t run_start = 0; run_start < product_.depth; run_start += kRunLength) {
       const int64_t run_end = std::min(run_start + kRunLength, product_.depth);
@@ -116,7 +125,8 @@ class TiledProduct {
         const int64_t depth = std::min(block_depth_, run_end - k);
         const View block = right_in_place ? right.from(k, 0) : view_of(right_block, pitch_);
         if (!right_in_place) copy(right.from(k, 0), block, depth, columns);
-        multiply_block(left.from(0, k), block, sums, rows, lanes, depth, k > run_start, strip);
+        multiply_block(left.from(0, k), block, sums, rows, padded_columns, depth,
+                       /*accumulate=*/k > run_start, strip);
       }
       if (run_start > 0) add_to_total(pitch_);
     }
@@ -136,9 +146,10 @@ class TiledProduct {
   int64_t tiles_down_, tiles_across_, height_, width_, block_depth_, pitch_;
 };
 
-// Vectors run along the columns, so the right operand's rows should be contiguous. The wide
-// orientation is taken if they are. Otherwise the tall one is, whose right operand is the smaller
-// one, and so is the cheaper to transpose.
+// Computes a product either as it is or transposed, whichever is faster. Vectors run along the rows
+// of the right operand, so those should be contiguous. The orientation with more columns than rows
+// is used if they are. Otherwise the other orientation is used, whose right operand is the smaller
+// of the two, and so is the cheaper to transpose.
 const char* multiply_in_tiles(Product product) {
   if (product.columns < product.rows) product.transpose();
   if (product.right.column != 1) product.transpose();
@@ -150,9 +161,9 @@ const char* run_tiled(const ProductParams& params, void* const* buffers, void*) 
   return multiply_in_tiles({params, buffers});
 }
 
-// Computes one product for each group, once it has checked all the offsets.
-// Group g is matrix g of the inner batch dim, and takes [offsets[g - 1], offsets[g]) of the ragged
-// dim. Rows past the last group are not written.
+// Checks all the offsets, and then computes one product for each group. Group g is matrix g of the
+// inner batch dim, and covers [offsets[g - 1], offsets[g]) of the ragged dim, which is the rows or
+// the depth. Group 0 starts at 0. Rows past the last group are not written.
 const char* run_grouped(const ProductParams& params, void* const* buffers, void*) {
   const Product groups(params, buffers);
   const auto* const offsets = static_cast<const int32_t*>(buffers[4]);

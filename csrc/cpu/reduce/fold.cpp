@@ -1,5 +1,7 @@
-// The last step of a sum or a product of floats whose chunks have been reduced already, in pieces
-// or on several ranks. It combines each row's chunk totals from left to right, on one thread.
+// The last step of a float sum or product whose rows were reduced in pieces, or on several ranks.
+// The fixed order (docs/order.md) cuts a row into chunks of 8192 elements, and combines the chunks'
+// totals from left to right. This kernel takes those totals and combines ("folds") them, on one
+// thread.
 #include "common/launcher.h"
 #include "cpu/reduce/loops.h"
 #include "cpu/reduce/params.h"
@@ -7,18 +9,19 @@
 namespace redux::cpu {
 namespace {
 
-// The buffers are the chunks' totals and the result.
+// The buffers are the chunks' totals and the result. Each row must have at least one chunk.
 const char* run_fold(const FoldParams& params, void* const* buffers, void*) {
   const Loops loops = find_loops(params.recipe);
+  // Python asks only for float sums and products, so anything else means a mismatched library.
   if (!loops.ordered) return kOutOfDate;
   const char* chunk_totals = static_cast<const char*>(buffers[0]);
   for (int64_t row = 0; row < params.rows; ++row, chunk_totals += params.chunks * loops.acc_size) {
     alignas(double) char total[sizeof(double)];
     std::memcpy(total, chunk_totals, loops.acc_size);
     for (int64_t chunk = 1; chunk < params.chunks; ++chunk) {
-      loops.merge(chunk_totals + chunk * loops.acc_size, 1, total);
+      loops.merge(chunk_totals + chunk * loops.acc_size, /*count=*/1, total);
     }
-    loops.store(total, 1, buffers[1], row, 1, &params.recipe, params.length);
+    loops.store(total, /*count=*/1, buffers[1], row, /*stride=*/1, &params.recipe, params.length);
   }
   return nullptr;
 }

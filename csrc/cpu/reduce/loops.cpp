@@ -1,4 +1,6 @@
-// Compiles the loops that loops.h describes, for each reducer in common/catalog.h.
+// Compiles the loops of `Loops` for each reducer in common/catalog.h. loops.h says what each loop
+// computes. A reducer is the code for one reduction and dtype: it "lifts" an element to an
+// accumulator, combines two accumulators, and "finishes" a total into a result.
 #include "cpu/reduce/loops.h"
 
 #include "common/catalog.h"
@@ -19,15 +21,16 @@ REDUX_INLINE void lift(Strip strip, char* buffer) {
 }
 
 template <class Reducer>
-REDUX_INLINE void lift_padded(Strip strip, int64_t length, int64_t span, char* buffer) {
+REDUX_INLINE void lift_padded(Strip strip, int64_t length, int64_t padded_length, char* buffer) {
   const auto* __restrict elements = reinterpret_cast<const typename Reducer::Element*>(strip.first);
   auto* __restrict accs = reinterpret_cast<typename Reducer::Acc*>(buffer);
-  for (int64_t i = 0; i < strip.count * span; ++i) accs[i] = Reducer::identity();
-  for (int64_t row = 0; row < strip.count; ++row, elements += strip.stride, accs += span) {
+  for (int64_t i = 0; i < strip.count * padded_length; ++i) accs[i] = Reducer::identity();
+  for (int64_t row = 0; row < strip.count; ++row, elements += strip.stride, accs += padded_length) {
     for (int64_t i = 0; i < length; ++i) accs[i] = Reducer::lift(elements[i], i);
   }
 }
 
+// Implements `lift_fours`, with `stride` in place of the strip's own stride.
 template <class Reducer>
 REDUX_INLINE void lift_fours_by(Strip strip, int64_t stride, int64_t gap,
                                 typename Reducer::Acc* __restrict accs) {
@@ -35,8 +38,8 @@ REDUX_INLINE void lift_fours_by(Strip strip, int64_t stride, int64_t gap,
   const auto* __restrict elements = reinterpret_cast<const Element*>(strip.first);
   for (int64_t i = 0; i < strip.count; ++i) {
     const Element* first = elements + i * stride;
-    // They are widened first, since the compiler vectorizes plain numbers, but not copies of a
-    // 16-bit float's struct.
+    // The elements are widened first, since the compiler vectorizes plain numbers, but not copies
+    // of the struct that holds a 16-bit float.
     const Register<Element> four[4] = {first[0], first[gap], first[2 * gap], first[3 * gap]};
     accs[i] = Reducer::reduce(four, strip.index + i * strip.index_step);
   }
@@ -48,15 +51,16 @@ template <class Reducer>
 REDUX_INLINE void lift_fours(Strip strip, int64_t gap, char* buffer) {
   auto* accs = reinterpret_cast<typename Reducer::Acc*>(buffer);
   if (!Reducer::kIndexed && strip.stride == 4 && gap == 1) {
-    lift_fours_by<Reducer>(strip, 4, 1, accs);
+    lift_fours_by<Reducer>(strip, /*stride=*/4, /*gap=*/1, accs);
   } else if (!Reducer::kIndexed && strip.stride == 1) {
-    lift_fours_by<Reducer>(strip, 1, gap, accs);
+    lift_fours_by<Reducer>(strip, /*stride=*/1, gap, accs);
   } else {
     lift_fours_by<Reducer>(strip, strip.stride, gap, accs);
   }
 }
 
-// The loops from here on see no element, so reducers with the same Totals share them.
+// The remaining loops work only on accumulators. `Totals` is the part of a reducer that does not
+// depend on the element type, so reducers with the same `Totals` share these loops.
 template <class Totals>
 REDUX_INLINE void halve(const char* source, int64_t count, char* target) {
   const auto* __restrict from = reinterpret_cast<const typename Totals::Acc*>(source);
@@ -77,6 +81,7 @@ REDUX_INLINE void store(const char* buffer, int64_t count, void* out, int64_t of
                         int64_t stride, const Recipe* recipe_pointer, int64_t length) {
   const auto* __restrict accs = reinterpret_cast<const typename Totals::Acc*>(buffer);
   const Recipe recipe = *recipe_pointer;  // A copy, which the stores cannot alias.
+  // The usual case gets a loop with no run-time choice in it, which can be vectorized.
   if (recipe.finish == Finish::kNone && !Totals::stores_acc(recipe)) {
     auto* __restrict results = static_cast<typename Totals::Result*>(out) + offset;
     for (int64_t i = 0; i < count; ++i)
@@ -106,9 +111,9 @@ Loops find_loops(const Recipe& recipe) {
       if constexpr (Lanewise<Combiner>::kExists && (Reducer::kOrdered || sizeof(Element) >= 4)) {
         loops.lift_eights = vectorized<lift_eights<Reducer>>();
         loops.combine_eights = vectorized<combine_eights<Combiner>>();
-#ifdef REDUX_CONVERTS_HALVES
+#ifdef REDUX_F16C
         if constexpr (std::is_same_v<Element, Half> && std::is_same_v<Acc, float>) {
-          if (converts_halves()) loops.lift_eights = lift_eights_of_halves<Reducer>;
+          if (has_f16c()) loops.lift_eights = lift_eights_of_halves<Reducer>;
         }
 #endif
       }

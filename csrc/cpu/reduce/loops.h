@@ -1,8 +1,13 @@
-// The few flat loops that are compiled for each reducer (common/reducers.h), behind pointers.
+// A table of function pointers to the few flat loops that are compiled for each reducer.
 //
-// The kernels for reductions, groups and scans build the trees of every layout from these loops. So
-// they are compiled once, and not once for each reducer. They see elements and accumulators only as
-// bytes. Below, `accs` is an array of accumulators.
+// A recipe describes a reduction in three steps: "lift" an element to an accumulator, "combine" two
+// accumulators, and "finish" the total. For a 2-norm, those are the square, the addition and the
+// square root. A reducer is the code for one recipe (common/reducers.h). "The tree over" some
+// values is their total as a binary tree, neighbours first: (a + b) + (c + d).
+//
+// The kernels for reductions, groups and scans handle every layout by calling these loops. The
+// kernels see elements and accumulators only as bytes, so they are compiled once, and not once per
+// reducer. Below, `accs` is an array of accumulators, and a row is the elements of one result.
 #pragma once
 
 #include "common/recipe.h"
@@ -19,22 +24,26 @@ struct Strip {
 
 struct Loops {
   int64_t element_size, acc_size;  // In bytes.
-  bool ordered, indexed;           // As in common/combiners.h.
-  int64_t padding;                 // Its first bytes are an element that changes no result.
+  // `ordered` says that the bits depend on the order, as in a float sum or product. `indexed` says
+  // that an accumulator carries a position, as in argmax and argmin.
+  bool ordered, indexed;
+  int64_t padding;  // Its first `element_size` bytes are an element that changes no result.
 
   // Sets accs[i] = lift(strip[i]).
   void (*lift)(Strip strip, char* accs);
-  // Lifts the contiguous row of `length` elements that starts at strip[i] to accs[i * span], and
-  // pads it to `span` with the identity.
-  void (*lift_padded)(Strip strip, int64_t length, int64_t span, char* accs);
+  // Lifts the contiguous row of `length` elements that starts at strip[i] to accs[i *
+  // padded_length] onward, and fills the rest of those `padded_length` accumulators with the
+  // identity.
+  void (*lift_padded)(Strip strip, int64_t length, int64_t padded_length, char* accs);
   // Sets accs[i] to the tree over strip[i] and the next three elements of its row, `gap` apart.
   void (*lift_fours)(Strip strip, int64_t gap, char* accs);
-  // Sets accs[i] to the tree over the contiguous elements 8i to 8i + 7, for `count` values of i,
-  // which is a multiple of 8. It is null for some reducers.
+  // Sets accs[i] to the tree over the contiguous elements 8i to 8i + 7, for each i below `count`.
+  // `count` must be a multiple of 8. This pointer is null for some reducers.
   void (*lift_eights)(const char* first, int64_t count, char* accs);
   // Does the same over accumulators. It is null if `lift_eights` is.
   void (*combine_eights)(const char* from, int64_t count, char* to);
-  // Sets accs[0] to the reduction of a strip along one row. It is null for an ordered reducer.
+  // Sets accs[0] to the reduction of a non-empty strip along one row. This pointer is null if
+  // `ordered` is true.
   void (*reduce_strip)(Strip strip, char* accs);
   // Builds the next level of a tree: to[i] = combine(from[2i], from[2i + 1]). If `count` is odd,
   // the last accumulator is copied.
@@ -47,12 +56,12 @@ struct Loops {
 
   // Sets `count` accumulators to the total of no elements.
   void lift_padding(int64_t count, char* accs) const {
-    lift({reinterpret_cast<const char*>(&padding), count, 0}, accs);
+    lift({reinterpret_cast<const char*>(&padding), count, /*stride=*/0}, accs);
   }
 };
 
-// Returns how many of a tree's `count` leaves are in its left subtree: the greatest power of two
-// below `count`, which is at least 2.
+// Returns how many of a tree's `count` leaves are in its left subtree, which is the greatest power
+// of two below `count`. For example, 5 to 8 leaves give 4. `count` must be at least 2.
 inline int64_t left_subtree(int64_t count) {
   return int64_t(1) << (63 - __builtin_clzll(count - 1));
 }

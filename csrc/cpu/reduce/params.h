@@ -1,4 +1,5 @@
-// The parameters of the CPU's reductions. torch_reduce_ops/_operators/reduce/cpu.py packs them.
+// The parameters of the CPU's reductions. torch_reduce_ops/_operators/reduce/cpu.py packs them. In
+// each struct, the recipe says which reduction to compute, and in which dtypes.
 #pragma once
 
 #include "common/recipe.h"
@@ -7,20 +8,22 @@
 
 namespace redux::cpu {
 
-// For the launcher `reduce`, whose layout Python has simplified.
+// The parameters of `reduce`. Python has already merged the tensor's dims into a Geometry.
 struct ReduceParams {
   Recipe recipe;
   Geometry geometry;
 };
 
-// For `reduce_view` and `measure_view`, which simplify the layout themselves.
+// The parameters of `reduce_view` and `measure_view`, which take the tensor's own sizes and
+// strides, and merge its dims themselves.
 struct ViewParams {
   View view;
   Recipe recipe;
 };
 
-// For `fold`, which reads a contiguous array of accumulators with the shape (rows, chunks).
-// `length` is the number of elements in each of the rows that the chunks came from.
+// The parameters of `fold`, which combines the totals of each row's chunks (its parts of 8192
+// elements). It reads a contiguous array of accumulators with the shape (rows, chunks). `length` is
+// the number of elements in an original row, by which a mean is divided.
 struct FoldParams {
   Recipe recipe;
   int64_t rows, chunks, length;

@@ -1,5 +1,7 @@
-// `Loops::reduce_strip` (loops.h): reduces a strip of one row in a single pass, for the reducers
-// whose result does not depend on the order.
+// Implements `Loops::reduce_strip` (loops.h), for the reductions whose result does not depend on
+// the order, such as a maximum or an integer sum. A strip is `count` evenly spaced elements of one
+// row, and must not be empty. Each function writes one accumulator to `buffer`. `Reducer::lift`
+// converts an element to an accumulator.
 #pragma once
 
 #include "common/reducers.h"
@@ -9,7 +11,8 @@
 namespace redux::cpu {
 
 // Calls `visit(offset)` for each element of the strip, in loops that can be vectorized. A long
-// contiguous strip is read as several streams at once (vectorize.h).
+// contiguous strip is cut into kStreams parts that are read together, which is faster
+// (vectorize.h). Each part is a multiple of 64 elements, and a last loop takes what is left over.
 template <class Element, class Visit>
 REDUX_INLINE void for_each_in_any_order(Strip strip, Visit visit) {
   if (strip.stride != 1) {
@@ -32,14 +35,20 @@ REDUX_INLINE void combine_integers(Strip strip, char* buffer) {
   const auto* elements = reinterpret_cast<const Element*>(strip.first);
   typename Reducer::Acc total = Reducer::identity();
   for_each_in_any_order<Element>(strip, [&](int64_t offset) {
-    total = Reducer::combine(total, Reducer::lift(elements[offset], 0));
+    total = Reducer::combine(total, Reducer::lift(elements[offset], /*index=*/0));
   });
   *reinterpret_cast<typename Reducer::Acc*>(buffer) = total;
 }
 
 // Finds the maximum or the minimum of floats by comparing their bits as integers, which takes one
-// instruction. Three elements are kept: the least and the greatest as unsigned integers, and the
-// greatest as a signed one. Both extremes are among those, and so is a NaN if there is any.
+// instruction. As unsigned integers, the floats are in this order:
+//
+//   +0.0 ... +inf, +NaN, -0.0 ... -inf, -NaN
+//
+// Three elements are kept. The greatest as a signed integer is the largest positive float, and the
+// greatest as an unsigned integer is the most negative float. The least as an unsigned integer is
+// the float nearest to zero if all have the same sign. So both extremes are among those three, and
+// so is a NaN if there is any.
 template <class Reducer>
 REDUX_INLINE void find_float_extreme(Strip strip, char* buffer) {
   using Element = typename Reducer::Element;
@@ -56,7 +65,9 @@ REDUX_INLINE void find_float_extreme(Strip strip, char* buffer) {
     greatest = bits[offset] > greatest ? bits[offset] : greatest;
     greatest_signed = signed_bits[offset] > greatest_signed ? signed_bits[offset] : greatest_signed;
   });
-  const auto lift = [](Unsigned word) { return Reducer::lift(same_bits<Element>(word), 0); };
+  const auto lift = [](Unsigned word) {
+    return Reducer::lift(same_bits<Element>(word), /*index=*/0);
+  };
   *reinterpret_cast<typename Reducer::Acc*>(buffer) =
       Reducer::combine(Reducer::combine(lift(least), lift(greatest)), lift(greatest_signed));
 }

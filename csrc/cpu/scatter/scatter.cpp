@@ -1,12 +1,20 @@
-// Reduces the values of each destination in the fixed order, and combines that with what the target
-// holds there. params.h defines entries, destinations, lines and slices.
+// The CPU's scatter: reduces the values of each destination, and combines their total with what the
+// target holds there.
+//
+// An entry is one element of the index, and its destination is the position in the target that it
+// names. A line is the entries along the scattered dim. Slices are the positions in the dims that
+// share one line, such as the columns in `index_add_(0, ...)`. params.h has examples.
+//
+// A destination's values are taken in the order of their entries, and reduced in the fixed order
+// (docs/order.md): as a binary tree within each chunk of kChunk = 8192 values, and from left to
+// right across the chunks.
 //
 // The whole index is checked first, so a call with a bad one writes nothing. Threads then share the
 // lines. The four methods differ only in how they bring a destination's values together, and give
 // the same bits. torch_reduce_ops/_operators/groups/scatter/cpu.py chooses one:
 //
 //   shared sort    With several slices, a line's entries are sorted once for all of them.
-//   open trees     With many entries for each destination, each one keeps its tree open.
+//   open trees     With many entries for each destination, each one keeps a partly built tree.
 //   counting sort  With about as many entries as destinations, each destination gets a counter.
 //   radix sort     With far more destinations, a line is sorted digit by digit.
 #include <numeric>
@@ -21,19 +29,24 @@
 namespace redux::cpu {
 namespace {
 
-// At least kNarrowestRow contiguous slices are taken as vectors, in bands of at most kBand.
-constexpr int64_t kNarrowestRow = 8, kBand = 256;
+// If at least kNarrowestRow slices are contiguous, an entry's values in them form a row, which is
+// processed with vectors. A band is the part of a row, at most kBandWidth wide, taken at a time.
+constexpr int64_t kNarrowestRow = 8, kBandWidth = 256;
 
-// A line this short, such as a token's experts, is first searched for a repeated destination.
+// A line of at most this many entries, such as the experts that one token is routed to, is first
+// searched for a repeated destination. If it has none, it needs no sort.
 constexpr int64_t kShortLine = 16;
 
-// The counting sort reduces a destination with up to so many values without a branch.
+// The counting sort reduces a destination that has at most this many values without branching.
 constexpr uint32_t kFewValues = 4;
 
+// Runs one call. Element is the dtype of the target and the values, and Combiner adds or
+// multiplies. The methods named `by_...` each process one line. All but `by_shared_sort` need a
+// single slice.
 template <class Element, class Combiner>
 class Scatterer {
   using Acc = Register<Element>;
-  using Trees = OpenTrees<Combiner, 64>;
+  using Trees = OpenTrees<Combiner, /*kBatch=*/64>;
   static constexpr bool kNeedsConverting = !std::is_same_v<Element, Acc>;
 
   // Where one line starts in each of the three tensors.
@@ -69,7 +82,8 @@ class Scatterer {
  private:
   int64_t line_count() const { return scatter_.outer_lines.size * scatter_.inner_lines.size; }
 
-  // Returns the offset of a line or a slice, by its number, in the tensor that `stride` selects.
+  // Returns the offset of a line or a slice in one tensor. `number` counts through the `inner` axis
+  // first, and then through `outer`. `stride` selects the tensor, as in `&Axis::target_stride`.
   static int64_t offset(int64_t number, const Axis& outer, const Axis& inner,
                         int64_t Axis::* stride) {
     if (number < inner.size) return number * inner.*stride;
@@ -97,7 +111,8 @@ class Scatterer {
     return signs >> 63;
   }
 
-  // Runs a method on every line. A method returns null, or what went wrong.
+  // Runs one of the `by_...` methods on every line, in parallel. Like the methods, it returns null
+  // or an error message.
   template <auto kMethod>
   const char* for_each_line(int64_t scratch_bytes) const {
     std::atomic<const char*> failure{nullptr};
@@ -113,7 +128,7 @@ class Scatterer {
   }
 
   // Calls `visit(entry, destination, scaled value)` for each entry of a line. It clamps the
-  // destination, which another thread may have changed since the check.
+  // destination, in case another thread of the program has changed the index since it was checked.
   template <class Visit>
   REDUX_INLINE void for_each_entry(const Line& line, Visit visit) const {
     const Element* const values = line.values;
@@ -127,7 +142,7 @@ class Scatterer {
   // Returns a destination's new value, from its old one and the total of its `count` values.
   REDUX_INLINE Acc finish(Acc old, Acc total, int64_t count) const {
     if (scatter_.include_self) {
-      // Unlike adding the total, subtracting its negative keeps a -0.0 where the total is zero.
+      // If `old` is -0.0 and the total is +0.0, `old + total` would be +0.0. This form keeps -0.0.
       total = std::is_same_v<Combiner, Add<Acc>> ? old - (0 - total) : old * total;
     }
     return scatter_.averages ? total / Acc(count + scatter_.include_self) : total;
@@ -156,7 +171,11 @@ class Scatterer {
     return same_bits<Acc>((same_bits<Bits<Acc>>(a) & mask) | (same_bits<Bits<Acc>>(b) & ~mask));
   }
 
-  // The tables are small, and most steps have no branch that a random index would mispredict.
+  // Counts each destination's values, and then moves them next to each other in `terms`. `ends`
+  // first holds the counts, then each destination's start, and finally its end. For the index {2,
+  // 0, 2}, it is {1, 0, 2}, then {0, 1, 1}, and then {1, 1, 3}. The tables are small, and most
+  // steps have no branch that a random index would mispredict. A line must have fewer than 2^32
+  // entries.
   const char* by_counting_sort(const Line& line, char* scratch) const {
     const int64_t destinations = scatter_.destinations;
     Acc* const terms = reinterpret_cast<Acc*>(scratch);
@@ -180,7 +199,8 @@ class Scatterer {
         few[i] = select(i < count, terms[start + i], Combiner::identity());
       }
       const Acc total = Combiner::combine(Combiner::identity(), combine_tree<Combiner>(few));
-      // A destination with no entry must not be written, and this spares a branch.
+      // A destination with no entry must not be written. Its result goes to `unused`, which avoids
+      // a branch.
       Element unused, *const stores[] = {&unused, &target};
       *stores[count > 0] = converted<Element>(finish(target, total, count));
     }
@@ -195,6 +215,7 @@ class Scatterer {
     return repeats;
   }
 
+  // Sorts the (destination, value) pairs, and reduces each run of equal destinations.
   const char* by_radix_sort(const Line& line, char* scratch) const {
     constexpr int64_t kPrefetchEntries = 16;
     const int64_t count = entries_.size, stride = entries_.target_stride;
@@ -204,7 +225,7 @@ class Scatterer {
     });
     if (count <= kShortLine && !has_repeats(first, count)) {
       for (Entry<Acc>* entry = first; entry < second; ++entry) {
-        reduce_into(line.target[entry->destination * stride], &entry->value, 1);
+        reduce_into(line.target[entry->destination * stride], &entry->value, /*count=*/1);
       }
       return nullptr;
     }
@@ -221,13 +242,15 @@ class Scatterer {
     return nullptr;
   }
 
-  // Sorts the entries' numbers, and not their values. Threads then share the groups and the slices.
+  // Sorts the entries' positions, and not their values, so that one sort serves every slice. A
+  // group is the entries of one destination. The groups and the slices are then divided among the
+  // threads.
   const char* by_shared_sort(const Line& line, char* scratch) const {
     const Groups groups(line.index, entries_.size, Slots(scatter_.destinations, entries_.size),
                         reinterpret_cast<int64_t*>(scratch));
 
-    // A task is one group in one part. A part is a row of contiguous slices, or else a single
-    // slice.
+    // A part is a row of contiguous slices if there are such rows, and otherwise a single slice. A
+    // task is one group in one part, and its number is `part * groups.count + group`.
     const Axis &outer = scatter_.outer_slices, &inner = scatter_.inner_slices;
     const bool has_rows =
         inner.size >= kNarrowestRow && inner.values_stride == 1 && inner.target_stride == 1;
@@ -255,12 +278,14 @@ class Scatterer {
         }
       }
     };
-    constexpr int64_t kBands = 17;  // One for each level of a chunk's tree, and those around it.
+    // `reduce_rows_into` needs two bands, and one more for each level of a chunk's tree.
+    constexpr int64_t kScratchBands = 17;
     return with_scratch<Acc>(parts * groups.count, entries_.size / groups.count * part_width,
-                             has_rows ? kBands * kBand : groups.longest, work);
+                             has_rows ? kScratchBands * kBandWidth : groups.longest, work);
   }
 
-  // Rows lie anywhere in the values, so the processor cannot guess the next ones.
+  // Prefetches the first rows of the entries in `members`. The rows can lie anywhere in the values,
+  // so the hardware prefetcher cannot predict them.
   void prefetch_rows(const Element* values, const int64_t* members, int64_t count) const {
     constexpr int64_t kMostRows = 16, kMostBytes = 512;
     const int64_t bytes =
@@ -270,15 +295,16 @@ class Scatterer {
     }
   }
 
-  // Does what reduce_into does, for the rows of the entries in `members`, one band at a time.
+  // Does what `reduce_into` does, for whole rows: it reduces the rows of the `count` entries in
+  // `members` into the row at `target`, one band at a time. `count` must be at least 1.
   void reduce_rows_into(Element* target, const Element* values, const int64_t* members,
                         int64_t count, Acc* scratch) const {
     Acc* const earlier_chunks = scratch;
-    Acc *const widened = scratch + kBand, *const tree_scratch = scratch + 2 * kBand;
+    Acc *const widened = scratch + kBandWidth, *const tree_scratch = scratch + 2 * kBandWidth;
     const int64_t last_chunk = (count - 1) / kChunk * kChunk,
                   row_length = scatter_.inner_slices.size;
-    for (int64_t first = 0; first < row_length; first += kBand) {
-      const int64_t width = std::min(kBand, row_length - first);
+    for (int64_t first = 0; first < row_length; first += kBandWidth) {
+      const int64_t width = std::min(kBandWidth, row_length - first);
       const auto chunk_total = [&](int64_t start) {
         return tree_of_rows(values + first, members + start, std::min(kChunk, count - start), width,
                             tree_scratch);
@@ -304,15 +330,16 @@ class Scatterer {
     for (int64_t i = 0; i < width; ++i) to[i] = Combiner::combine(a[i], b[i]);
   }
 
-  // Returns the tree over the rows of at most a chunk of entries. That is one of the values' own
-  // rows, or else the first band of `scratch`, whose later bands it overwrites.
+  // Reduces `width` columns of the rows of 1 to kChunk entries as a binary tree, and returns a
+  // pointer to the totals. For a single entry, that may point into `values`. Otherwise it is
+  // `scratch`, whose later bands are overwritten too.
   const Acc* tree_of_rows(const Element* values, const int64_t* members, int64_t count,
                           int64_t width, Acc* scratch) const {
     if (count > 1) {
       const int64_t half = left_subtree(count);
       const Acc* const left = tree_of_rows(values, members, half, width, scratch);
       const Acc* const right =
-          tree_of_rows(values, members + half, count - half, width, scratch + kBand);
+          tree_of_rows(values, members + half, count - half, width, scratch + kBandWidth);
       combine_rows(left, right, width, scratch);
       return scratch;
     }
