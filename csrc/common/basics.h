@@ -25,11 +25,13 @@
 
 namespace redux {
 
-// The fixed order (docs/order.md) cuts a row into chunks of this many elements. It sums each chunk
-// as a binary tree, and then adds the chunks' totals from left to right.
+// Every backend sums a row in the same order, called the fixed order (docs/order.md). It cuts the
+// row into chunks of this many elements, sums each chunk as a binary tree, and then adds the
+// chunks' totals from left to right.
 constexpr int64_t kChunk = 8192;
 
-// A dtype that kernels are compiled for. Python passes bool as kU8.
+// A tag for each dtype that kernels are compiled for. Unlike c10::Scalar, it holds no value. Python
+// passes bool as kU8.
 enum class Scalar : int64_t { kU8, kI8, kI16, kI32, kI64, kF16, kBF16, kF32, kF64 };
 
 // Like std::min, which device code cannot call.
@@ -38,6 +40,7 @@ REDUX_INLINE constexpr T smaller(T a, T b) {
   return b < a ? b : a;
 }
 
+// Divides and rounds up, for a >= 0 and b > 0.
 template <class T>
 REDUX_INLINE constexpr T ceil_div(T a, T b) {
   return (a + b - 1) / b;

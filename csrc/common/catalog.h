@@ -1,7 +1,9 @@
-// Turns a Recipe (recipe.h), which is known at run time, into the Reducer type (reducers.h) that
-// implements it. So this file is also the list of all the reducers that are compiled.
+// Turns a Recipe (recipe.h), which describes a reduction at run time, into the Reducer type
+// (reducers.h) that implements it. So this file is also the list of all the reducers that are
+// compiled. The arguments of a Reducer are the element type, the lift (what is done to each element
+// first, such as squaring it), the operation that combines accumulators, and the result type.
 //
-// `visit_reducer` is the entry. Each function returns `visit(Tag<the reducer>{})`, or a
+// `visit_reducer` is the entry point. Each function returns `visit(Tag<the reducer>{})`, or a
 // value-initialized result, such as a null pointer, if no reducer matches the recipe.
 #pragma once
 
@@ -13,7 +15,8 @@ namespace redux {
 template <class Visit>
 using Visited = std::invoke_result_t<Visit, Tag<Reducer<float, Lift::kSame, Add<float>, float>>>;
 
-// Visits a sum or a product of floats.
+// Visits a sum or a product of floats. These are called ordered, since their bits depend on the
+// order of the operations.
 template <class Element, class Acc, class Result, class Visit>
 Visited<Visit> visit_ordered(const Recipe& recipe, Visit visit) {
   if (recipe.combine == Combine::kMultiply) {
@@ -54,8 +57,8 @@ Visited<Visit> visit_arithmetic(const Recipe& recipe, Visit visit) {
   }
 }
 
-// Visits an or, an and or an xor, of bits or of truth values. There is none for int8: only the
-// width matters, so Python asks for uint8.
+// Visits an or, an and or an xor, of bits or of truth values. None is compiled for int8. The sign
+// does not matter to these operations, so Python asks for uint8 instead.
 template <class Element, template <class> class Combiner, class Visit>
 Visited<Visit> visit_bitwise(const Recipe& recipe, Visit visit) {
   if constexpr (!std::is_same_v<Element, int8_t>) {
@@ -82,12 +85,15 @@ Visited<Visit> visit_reducer(const Recipe& recipe, Visit visit) {
     case Combine::kMax:
       if constexpr (kIsFloat<Element>) {
         if (recipe.lift == Lift::kAbs) {
-          return visit(Tag<Reducer<Element, Lift::kAbs, Extreme<Element, true>, Element>>{});
+          return visit(
+              Tag<Reducer<Element, Lift::kAbs, Extreme<Element, /*kGreatest=*/true>, Element>>{});
         }
       }
-      return visit(Tag<Reducer<Element, Lift::kSame, Extreme<Element, true>, Element>>{});
+      return visit(
+          Tag<Reducer<Element, Lift::kSame, Extreme<Element, /*kGreatest=*/true>, Element>>{});
     case Combine::kMin:
-      return visit(Tag<Reducer<Element, Lift::kSame, Extreme<Element, false>, Element>>{});
+      return visit(
+          Tag<Reducer<Element, Lift::kSame, Extreme<Element, /*kGreatest=*/false>, Element>>{});
     case Combine::kOr:
       return visit_bitwise<Element, Or>(recipe, visit);
     case Combine::kAnd:
@@ -95,9 +101,11 @@ Visited<Visit> visit_reducer(const Recipe& recipe, Visit visit) {
     case Combine::kXor:
       return visit_bitwise<Element, Xor>(recipe, visit);
     case Combine::kArgmax:
-      return visit(Tag<Reducer<Element, Lift::kSame, ArgExtreme<Element, true>, int64_t>>{});
+      return visit(
+          Tag<Reducer<Element, Lift::kSame, ArgExtreme<Element, /*kGreatest=*/true>, int64_t>>{});
     case Combine::kArgmin:
-      return visit(Tag<Reducer<Element, Lift::kSame, ArgExtreme<Element, false>, int64_t>>{});
+      return visit(
+          Tag<Reducer<Element, Lift::kSame, ArgExtreme<Element, /*kGreatest=*/false>, int64_t>>{});
   }
   return {};
 }

@@ -1,9 +1,10 @@
 // The combiners, each of which says how two accumulators become one. A combiner has:
 //
 //   Acc         the type of an accumulator
-//   identity()  the accumulator that changes no other
+//   identity()  the identity element of the operation
 //   combine()   the operation, which is always commutative
-//   kOrdered    whether it is not associative, so that kernels must follow the fixed order
+//   kOrdered    whether rounding makes the result depend on the order of combining, so that
+//               kernels must follow the one order that docs/order.md fixes
 //   kIndexed    whether an accumulator carries an element's position beside its value
 #pragma once
 
@@ -82,8 +83,9 @@ struct Extreme {
 #endif
     const Acc a_or_else_b = (kGreatest ? a > b : a < b) ? a : b;
     if constexpr (kIsFloat<Element>) {
-      // Comparing the other way round picks another operand only for a NaN or for opposite zeros.
-      // An or of the two picks is then a NaN or -0.0, and an and of the zeros is +0.0.
+      // Swapping the operands of the comparison picks a different one only if there is a NaN, or if
+      // they are +0.0 and -0.0. The bitwise or of the two picks is then a NaN or -0.0, which suits
+      // the minimum. The maximum of the two zeros needs their bitwise and, which is +0.0.
       const auto first_bits = same_bits<Bits<Acc>>(a_or_else_b);
       const auto second_bits = same_bits<Bits<Acc>>((kGreatest ? b > a : b < a) ? b : a);
       const bool has_nan = (a != a) | (b != b);
@@ -95,6 +97,7 @@ struct Extreme {
   }
 };
 
+// The accumulator of an argmax or argmin: a value, and its index in the row.
 template <class Value>
 struct Indexed {
   Value value;
@@ -122,8 +125,8 @@ struct ArgExtreme {
   }
 };
 
-// Returns the binary tree over kCount values, a power of two: it combines neighbours first, and
-// then neighbours among those results.
+// Combines kCount values as a binary tree that pairs neighbours first, such as (a + b) + (c + d).
+// kCount must be a power of two.
 template <class Combiner, int kCount>
 REDUX_INLINE typename Combiner::Acc combine_subtree(const typename Combiner::Acc* values) {
   static_assert((kCount & (kCount - 1)) == 0);
@@ -135,7 +138,7 @@ REDUX_INLINE typename Combiner::Acc combine_subtree(const typename Combiner::Acc
   }
 }
 
-// The same for a whole array.
+// Does the same for a whole array.
 template <class Combiner, int kCount>
 REDUX_INLINE typename Combiner::Acc combine_tree(typename Combiner::Acc (&values)[kCount]) {
   return combine_subtree<Combiner, kCount>(values);

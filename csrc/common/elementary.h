@@ -1,6 +1,6 @@
 // Our own exp and log, for the CPU and for CUDA. A library's results differ between processors.
 // Here each step is one IEEE operation, so all give the same bits. docs/rows.md lists the steps,
-// and _core/elementary.py and _backends/triton/elementary.py make the same ones.
+// and _core/elementary.py and _backends/triton/elementary.py perform the same steps.
 //
 // exp splits x into n * ln(2) + r with an integer n, and returns 2^n times a polynomial in r. ln(2)
 // is the sum of a high and a low part, so that r keeps its digits.
@@ -12,20 +12,20 @@
 
 namespace redux {
 
-// The exp of x is `fraction` times `power`. The power of two is 2^24 too large and the fraction as
-// much too small, so that both are normal numbers even where their product is a denormal.
+// The exp of x is `fraction` times `power`. `power` is scaled up by 2^24 and `fraction` is scaled
+// down by 2^24, so that both are normal numbers even where their product is a denormal.
 struct Exponential {
   float fraction, power;
 };
 
 // Returns the float32 exp of x = units * kUnit, for x from -128 to 0. kUnit is a power of two or
-// minus one such, so folding it into the constants changes no rounding. Below -104.5, `power` is 0
-// or negative.
+// the negative of one, so folding it into the constants changes no rounding. Below -104.5, `power`
+// is 0 or negative.
 template <int kUnit>
 REDUX_INLINE Exponential exp_in_units(float units) {
   // Adding this rounds to an integer, and leaves the power's biased exponent in the low bits.
   constexpr float kShift = 0x1.8p23f + 127 + 24;
-  // k0 makes the fraction 2^24 too small, and k1 to k3 are the powers of kUnit.
+  // k0 scales the fraction down by 2^24, and k1 to k3 are the powers of kUnit.
   constexpr float k0 = 0x1p-24f, k1 = kUnit, k2 = k1 * k1, k3 = k2 * k1;
   const float shifted = fmaf(units, 0x1.715476p0f * k1, kShift), n = shifted - kShift;
   const float r = fmaf(n, 0x1.05c61p-29f / k1, fmaf(n, -0x1.62e43p-1f / k1, units));
@@ -47,15 +47,16 @@ REDUX_INLINE float exp_of(float x) {
 #endif
   const auto [fraction, power] = exp_in_units<1>(x);
 #ifndef __CUDA_ARCH__
-  // The product would round to 0 too, but some processors take long over an underflow.
+  // The product would round to 0 too, but some processors are slow to compute a result that
+  // underflows.
   return fraction * (x == -104.5f ? 0.0f : power);
 #else
   return fraction * power;
 #endif
 }
 
-// The same in float64, from a Taylor series. Its power of two is 2^53 too large, for the reason
-// that Exponential gives.
+// Returns exp(x) in float64, for x <= 0 or NaN, from a Taylor series. The power of two is scaled up
+// by 2^53 and the fraction down, so that both are normal numbers.
 REDUX_INLINE double exp_of(double x) {
   // Adding kShift rounds to an integer. With kBias, the low bits are then the power's exponent.
   constexpr double kShift = 0x1.8p52, kBias = 1023 + 53;
@@ -72,7 +73,7 @@ REDUX_INLINE double exp_of(double x) {
 }
 
 // Returns `exp_of(x - max)`, for x <= max and a finite `max`. A GPU saves an instruction, since it
-// can clamp any result to [0, 1] for nothing: one fma gives (max - x) / 128, already clamped.
+// can clamp any result to [0, 1] at no cost: one fma gives (max - x) / 128, already clamped.
 REDUX_INLINE float exp_below(float x, float max) {
 #ifdef __CUDA_ARCH__
   float units, result;
@@ -89,8 +90,8 @@ REDUX_INLINE double exp_below(double x, double max) { return exp_of(x - max); }
 
 // Returns log(x), for finite x >= 1 or NaN.
 REDUX_INLINE float log_of(float x) {
-  // x is 2^n * (1 + f), with 1 + f between the roots of 1/2 and 2. Then log(1 + f) is
-  // 2 * atanh(z), which has a series in z * z.
+  // x is 2^n * (1 + f), with 1 + f between sqrt(1/2) and sqrt(2). Then log(1 + f) is 2 * atanh(z),
+  // which has a series in z * z.
   const uint32_t bits = same_bits<uint32_t>(x), n = (bits - 0x3f3504f3) >> 23;
   const float f = same_bits<float>(bits - (n << 23)) - 1.0f;
   const float z = f / (f + 2.0f), w = z * z;
@@ -99,7 +100,7 @@ REDUX_INLINE float log_of(float x) {
   return x != x ? x : small + float(n) * 0x1.62e4p-1f;
 }
 
-// The same in float64, with a longer series.
+// Does the same in float64, with a longer series.
 REDUX_INLINE double log_of(double x) {
   const uint64_t bits = same_bits<uint64_t>(x), n = (bits - 0x3fe6a09e667f3bcd) >> 52;
   const double f = same_bits<double>(bits - (n << 52)) - 1;

@@ -1,5 +1,6 @@
-// How Python and the C++ runtime call into a library of kernels. Each kind of operator registers
-// its launchers by name, and the library's module hands Python their addresses.
+// How Python and the C++ runtime (csrc/runtime/) call into a library of kernels. A launcher is a
+// host function that runs a kernel. Each group of operators registers its launchers by name, and
+// the library's Python module hands out their addresses.
 #pragma once
 
 #include <cstring>
@@ -9,20 +10,22 @@
 
 namespace redux {
 
-// `params` is a struct that Python has packed. `buffers` has the address of each of the step's
-// tensors, or null for one that is absent. Returns null, or what went wrong.
+// `params` is a struct that Python has packed. `buffers` has the address of each of the kernel's
+// tensors, or null for one that is absent. Returns null on success, or an error message.
 using Launcher = const char* (*)(std::string_view params, void* const* buffers, void* stream);
 
 constexpr int kMaxBuffers = 16;
+// The error for parameters that do not match what this library was compiled to take.
 constexpr char kOutOfDate[] = "the compiled library is out of date; reinstall the package";
 constexpr char kOutOfHostMemory[] = "out of host memory";
 
-// Hidden, so that each library has its own.
+// Returns the registered launchers. The symbol is hidden, so that each library has its own map.
 __attribute__((visibility("hidden"))) inline std::map<std::string, Launcher>& launchers() {
   static std::map<std::string, Launcher> by_name;
   return by_name;
 }
 
+// Defining a static object of this type registers a launcher when the library is loaded.
 struct RegisterLauncher {
   RegisterLauncher(const char* name, Launcher launcher) { launchers()[name] = launcher; }
 };

@@ -1,6 +1,7 @@
-// A reducer is the code for one recipe (recipe.h): it lifts an element to an accumulator, combines
-// two accumulators (combiners.h), and finishes a total. The CPU's and the GPU's kernels are
-// templates over it.
+// A reducer is the code for one reduction, which a Recipe (recipe.h) describes in three steps: lift
+// (convert) each element to an accumulator, combine accumulators (combiners.h), and finish the
+// total. A 2-norm squares, adds, and takes a square root. The CPU's and the GPU's kernels are
+// templates over a reducer. A row is all the elements that are reduced to one result.
 #pragma once
 
 #include "common/combiners.h"
@@ -8,7 +9,9 @@
 
 namespace redux {
 
-// The half of a reducer that never sees an element, so that reducers can share the code for it.
+// The part of a reducer that works only on accumulators. Reducers that differ only in their
+// elements or their lift have the same Accumulator, and so share the kernels that need nothing
+// more.
 template <class Combiner, class Result_>
 struct Accumulator : Combiner {
   using Acc = typename Combiner::Acc;
@@ -19,7 +22,8 @@ struct Accumulator : Combiner {
     if constexpr (Combiner::kIndexed) {
       return total.index;
     } else if constexpr (std::is_same_v<Combiner, Add<Acc>> && Combiner::kOrdered) {
-      // The fixed order adds the chunks to +0.0, which turns a total of -0.0 into +0.0.
+      // By definition (docs/order.md), a sum starts from +0.0. Kernels may leave that addition out,
+      // since it only turns a total of -0.0 into +0.0, so it is made here.
       total = Acc(0) + total;
       switch (step) {
         case Finish::kNone:
@@ -35,7 +39,8 @@ struct Accumulator : Combiner {
     }
   }
 
-  // Whether the result is stored as an accumulator: 16-bit floats may be summed to float32.
+  // Returns whether the result is stored in the type of the accumulator, and not as Result. That is
+  // so when 16-bit floats are reduced to a float32 result.
   static REDUX_INLINE bool stores_acc(const Recipe& recipe) {
     return Combiner::kOrdered && sizeof(Result) == 2 && recipe.result == Scalar::kF32;
   }
@@ -52,7 +57,7 @@ struct Accumulator : Combiner {
   }
 };
 
-// Adds the steps that read elements.
+// A complete reducer: an Accumulator, with the steps that read elements.
 template <class Element_, Lift kLift_, class Combiner, class Result>
 struct Reducer : Accumulator<Combiner, Result> {
   using Element = Element_;
@@ -88,8 +93,8 @@ struct Reducer : Accumulator<Combiner, Result> {
     }
   }
 
-  // Returns the subtree over `elements`, whose positions in the row are `first`, `first + step`,
-  // ...
+  // Lifts `elements` and combines them as a binary tree. kCount is a power of two. Element i has
+  // the index `first + i * step` in its row, which only argmax and argmin use.
   template <class Loaded, int kCount>
   static REDUX_INLINE Acc reduce(const Loaded (&elements)[kCount], int64_t first, int step = 1) {
     if constexpr (Combiner::kIndexed) {
@@ -105,7 +110,7 @@ struct Reducer : Accumulator<Combiner, Result> {
       }
       return {best, first + best_position * step};
     } else if constexpr (std::is_same_v<Combiner, Add<uint64_t>> && sizeof(Element) <= 2) {
-      int32_t sum = 0;  // So few narrow integers cannot overflow it.
+      int32_t sum = 0;  // kCount is far too small for 16-bit integers to overflow this.
       REDUX_UNROLL
       for (int i = 0; i < kCount; ++i) sum += int32_t(lift(elements[i], 0));
       return Acc(sum);

@@ -17,8 +17,8 @@ using BFloat16 = torch::headeronly::BFloat16;
 template <class T>
 constexpr bool kIsFloat = !std::is_integral_v<T>;
 
-// A GPU has no narrow registers, so it widens a narrow integer. A CPU keeps it narrow, since its
-// vectors then hold more.
+// A GPU has no 8- or 16-bit registers, so it widens such integers to 32 bits. A CPU keeps their
+// size, since its SIMD vectors then hold more of them.
 #ifdef __CUDACC__
 template <class T>
 using IntegerRegister = std::conditional_t<(sizeof(T) < 4), int32_t, T>;
@@ -27,7 +27,7 @@ template <class T>
 using IntegerRegister = T;
 #endif
 
-// The type in which a T is held while it is worked on. It has every value of T.
+// The type in which a T is held while it is worked on. It represents every value of T exactly.
 template <class T>
 using Register = std::conditional_t<kIsFloat<T>, std::conditional_t<sizeof(T) == 8, double, float>,
                                     IntegerRegister<T>>;

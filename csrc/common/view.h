@@ -19,15 +19,17 @@ struct View {
   int64_t sizes[kMaxViewDims], strides[kMaxViewDims];
 };
 
-// Each launcher of views has a companion that takes the same parameters and only measures the call.
-// It writes an int64_t to buffers[0]: the bytes of scratch memory that the call needs, or this.
+// Each launcher that takes a view has a companion with the same parameters, which runs no kernel.
+// It writes an int64_t to buffers[0]: the bytes of temporary (scratch) memory that the call needs,
+// or kCannotTakeView if the kernel does not support the view.
 constexpr int64_t kCannotTakeView = -1;
 
 struct Dim {
   int64_t size, stride, out_stride;  // The `out_stride` of a reduced dim is 0.
 };
 
-// A list of dims, fastest first, none of which has size 1. Reading past its end gives dims that do.
+// A list of dims, fastest first. Dims of size 1 are left out, and indexing past the end returns
+// one.
 struct Dims {
   int count = 0;
   Dim dims[kMaxViewDims];
@@ -36,7 +38,7 @@ struct Dims {
   Dim* end() { return dims + count; }
   Dim operator[](int index) const { return index < count ? dims[index] : Dim{1, 0, 0}; }
 
-  // Returns the product of the sizes of the first dims.
+  // Returns the product of the sizes of the first `first_dims` dims.
   int64_t elements(int first_dims = kMaxViewDims) const {
     int64_t product = 1;
     for (int index = 0; index < smaller(count, first_dims); ++index) product *= dims[index].size;
@@ -51,7 +53,7 @@ struct Dims {
     }
   }
 
-  // Returns the list in which each dim that continues the previous one in memory has joined it.
+  // Returns the list with neighbouring dims merged, wherever one stride can step through both.
   Dims merged() const {
     Dims result;
     for (int index = 0; index < count; ++index) {
@@ -70,11 +72,13 @@ struct Dims {
 
 struct Collapsed {
   Dims kept;     // In the order of the input's memory.
-  Dims reduced;  // In the row's own order, unless any order will do.
+  Dims reduced;  // From the last dim to the first, or sorted by stride if `any_order` is set.
 };
 
 // Sorts a view's dims into kept and reduced ones, and merges all that it can. `any_order` says that
-// the reduced dims may be reordered, since the result does not depend on their order.
+// the reduced dims may be reordered, since the result does not depend on their order. For example,
+// a contiguous (2, 3, 4, 5) tensor that is reduced over its last two dims has one kept dim of size
+// 6 and stride 20, and one reduced dim of size 20 and stride 1.
 inline Collapsed collapse(const View& view, bool any_order) {
   Dims kept, reduced;
   for (int dim = view.rank - 1; dim >= 0; --dim) {

@@ -15,10 +15,11 @@
 
 namespace redux::cuda {
 
-// As the second argument of __launch_bounds__, with kMaxThreads, this allows 64 registers a thread.
-// Left to save registers, the compiler would wait for a thread's first loads before it issued the
+// The minimum number of blocks per multiprocessor, for the second argument of __launch_bounds__.
+// Four blocks of kMaxThreads share 65536 registers, so the compiler may use 64 per thread. Without
+// this hint it minimizes registers, and waits for the first loads of a thread before issuing the
 // rest.
-constexpr int kBlocksOf64Registers = 4;
+constexpr int kMinBlocksFor64Registers = 4;
 
 // Blocks until the previous kernel has ended, and its writes are visible.
 REDUX_DEVICE void wait_for_previous_launch() {
@@ -47,16 +48,22 @@ REDUX_DEVICE void fetch_into_cache(const Params& params) {
 }
 
 // Waits for the previous kernel as `params.config.pdl` asks, and lets the next one start. Returns
-// whether this block has work to do, which is false only for the extra block of Pdl::kNoWait.
+// whether this block has work to do.
+//
+// Under Pdl::kNoWait, the working blocks skip the wait. The host must then add one extra block to
+// the grid, as `launch_with_folds` in reduce/reduce.cu does. That last block only waits, and gets
+// false. A kernel that is never launched with kNoWait may ignore the result.
 template <class Params>
 REDUX_DEVICE bool begin_launch(const Params& params) {
   const bool skips_wait = params.config.pdl == Pdl::kNoWait;
   fetch_into_cache(params);
-  // The wait comes first, so that a later launch that does not wait still finds its input ready.
+  // The wait comes first, so that by the time the next kernel starts, the previous one has ended.
+  // That is what allows the next kernel to use kNoWait.
   if (!skips_wait) wait_for_previous_launch();
   let_next_launch_start();
   if (!skips_wait || blockIdx.x < gridDim.x - 1) return true;
-  wait_for_previous_launch();  // So that this launch cannot end before the previous one.
+  // Later kernels wait only for this launch, so it must not end before the previous one.
+  wait_for_previous_launch();
   return false;
 }
 
@@ -65,11 +72,13 @@ struct Division {
   Integer quotient, remainder;
 };
 
+// Divides by a divisor that the host has prepared (launch.h). Requires `0 <= value < 2^63`.
 REDUX_DEVICE Division<int64_t> divide(int64_t value, const Divisor& divisor) {
   const int64_t quotient = (__umul64hi(value, divisor.magic) + value) >> int(divisor.shift);
   return {quotient, value - quotient * divisor.value};
 }
 
+// Divides in 32 bits. Requires `value >= 0` and `value * divisor.value < 2^31`.
 REDUX_DEVICE Division<int> divide(int value, const SmallDivisor& divisor) {
   const int quotient = __umulhi(2 * value, uint32_t(divisor.magic));
   return {quotient, value - quotient * int(divisor.value)};
@@ -85,8 +94,8 @@ REDUX_DEVICE T* shared_memory() {
   return reinterpret_cast<T*>(dynamic_shared);
 }
 
-// Returns the same address, held in a register. Otherwise the compiler would compute it again in
-// each branch.
+// Returns `shared_memory<char>()`, with the address pinned in a register. Otherwise the compiler
+// would compute it again in each branch. This is unrelated to pinned (page-locked) host memory.
 REDUX_DEVICE char* pinned_shared_memory() {
   uint32_t address = __cvta_generic_to_shared(shared_memory<char>());
   asm volatile("" : "+r"(address));
@@ -94,7 +103,7 @@ REDUX_DEVICE char* pinned_shared_memory() {
 }
 
 // Stores a value that another block may be reading at the same time. A plain store would be a data
-// race.
+// race. T must be 4 or 8 bytes wide.
 template <class T>
 REDUX_DEVICE void store_relaxed(T* address, T value) {
   const auto bits = same_bits<Bits<T>>(value);

@@ -12,14 +12,16 @@ constexpr int kMaxThreads = 256;
 constexpr int kWarp = 32;
 
 // Divides by `value` with a multiplication and a shift, since a GPU has no instruction for integer
-// division. `divide` in kernel.cuh applies it to any dividend below 2^63.
+// division. `divide` in kernel.cuh applies it to any dividend from 0 to 2^63 - 1. `value` must be
+// positive.
 struct Divisor {
   int64_t value;
   uint64_t magic;
   int64_t shift;
 };
 
-// Divides with one 32-bit multiplication, for dividends whose product with `value` is below 2^31.
+// Divides a non-negative n by `value` with one 32-bit multiplication, provided that `n * value <
+// 2^31`. `magic` is 2^31 / value rounded up, and the quotient is `(2 * n * magic) >> 32`.
 struct SmallDivisor {
   int64_t value, magic;
 };
@@ -28,8 +30,11 @@ struct SmallDivisor {
 // before the previous one in its stream has ended.
 enum class Pdl : int64_t {
   kOff,
-  kWait,    // It waits for the previous kernel before it touches memory.
-  kNoWait,  // It needs nothing from the previous kernel. An extra, last block waits for that one.
+  // The kernel waits for the previous one before it touches global memory.
+  kWait,
+  // The kernel runs beside the previous one. This is safe only if all that it reads was complete
+  // before the previous kernel let it start. The grid needs one extra block: see `begin_launch`.
+  kNoWait,
 };
 
 // A one-dimensional grid of `blocks`, each with `shared_bytes` of dynamic shared memory.

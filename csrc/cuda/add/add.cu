@@ -4,6 +4,9 @@
 // An add is bound by memory, so they differ only in how they keep loads wide and coalesced. `out`
 // may be the same tensor as an input, so a thread reads every element that it will write before it
 // writes any.
+//
+// A unit is the piece of the result that a kernel indexes: a 16-byte vector, a single element, or a
+// square tile. An add is flat if it has one dim, along which every tensor has a stride of 1.
 #include "common/launcher.h"
 #include "cuda/add/params.h"
 #include "cuda/memory/reader.cuh"
@@ -23,7 +26,9 @@ struct Offsets {
 };
 
 // Returns the offsets of the first element of unit `index`, and writes that element's `position` in
-// each dim. A unit measures `unit_size0` by `unit_size1` elements in the two fastest dims.
+// each dim. A unit measures `unit_size0` by `unit_size1` elements in the two fastest dims. For
+// example, with sizes (8, 3) and units of 4 by 1, dim 0 has two units, and unit 5 is at position
+// (4, 2).
 REDUX_DEVICE Offsets offsets_of(const AddArgs& args, int64_t index, int unit_size0, int unit_size1,
                                 int64_t (&position)[kAddRank]) {
   Offsets offsets{};
@@ -74,7 +79,7 @@ REDUX_DEVICE void store_sum(T* out, const Vector& left, const Vector& right) {
   store_vectors(out, sums);
 }
 
-// Adds the last elements of a flat add, which fill no whole vector, one to a thread.
+// Adds the last elements of a flat add, which fill no whole vector, one per thread.
 template <class T>
 REDUX_DEVICE void add_tail(const AddArgs& args, int64_t thread) {
   const int64_t index = args.units * kPerVector<T> + thread;
@@ -95,10 +100,11 @@ __global__ void __launch_bounds__(kMaxThreads) add_shifted(const __grid_constant
   if (index < args.units) {
     Vector vectors[2][1];
     const auto load = [&](int i) {
-      const Reader reader(inputs[i], args.geometry.sizes[0] * sizeof(T), false);
+      const Reader reader(inputs[i], args.geometry.sizes[0] * sizeof(T), /*evict_first=*/false);
       reader.anywhere<T>(vectors[i], {{inputs[i] + index * kVectorBytes, kVectorBytes}});
     };
-    // The second input's load is issued only after the first's has arrived.
+    // `load(1)` is issued only after the data of `load(0)` has arrived, so prefetch what it will
+    // read.
     prefetch(inputs[1] + index * kVectorBytes);
     load(0);
     load(1);
@@ -107,8 +113,8 @@ __global__ void __launch_bounds__(kMaxThreads) add_shifted(const __grid_constant
   add_tail<T>(args, index);
 }
 
-// The general kernel. Each thread takes kUnits units of kWidth elements, a block's width apart, so
-// that a warp's loads are neighbours. With kFlat, offsets need no division.
+// The general kernel. Each thread takes kUnits units of kWidth elements, blockDim.x units apart, so
+// that a warp's loads are coalesced. With kFlat, offsets need no division.
 template <class T, int kWidth, int kUnits, bool kFlat>
 __global__ void __launch_bounds__(kMaxThreads) add_units(const __grid_constant__ AddArgs args) {
   const int64_t first = int64_t(blockIdx.x) * (blockDim.x * kUnits) + threadIdx.x;
@@ -120,7 +126,7 @@ __global__ void __launch_bounds__(kMaxThreads) add_units(const __grid_constant__
     const int64_t index = first + i * blockDim.x;
     int64_t position[kAddRank];
     const Offsets offsets = kFlat ? Offsets{index * kWidth, index * kWidth, index * kWidth}
-                                  : offsets_of(args, index, kWidth, 1, position);
+                                  : offsets_of(args, index, kWidth, /*unit_size1=*/1, position);
     out_offsets[i] = offsets.out;
     if (index < args.units) {
       left[i] =
@@ -195,15 +201,15 @@ template <class T>
 auto kernel_for(AddKernel kernel) -> void (*)(AddArgs) {
   switch (kernel) {
     case AddKernel::kFlatVectors:
-      return add_units<T, kPerVector<T>, 1, true>;
+      return add_units<T, kPerVector<T>, /*kUnits=*/1, /*kFlat=*/true>;
     case AddKernel::kFlatShifted:
       return add_shifted<T>;
     case AddKernel::kFlatScalars:
-      return add_units<T, 1, 8, true>;
+      return add_units<T, /*kWidth=*/1, /*kUnits=*/8, /*kFlat=*/true>;
     case AddKernel::kVectors:
-      return add_units<T, kPerVector<T>, 2, false>;
+      return add_units<T, kPerVector<T>, /*kUnits=*/2, /*kFlat=*/false>;
     case AddKernel::kScalars:
-      return add_units<T, 1, 4, false>;
+      return add_units<T, /*kWidth=*/1, /*kUnits=*/4, /*kFlat=*/false>;
     case AddKernel::kTiles:
       return add_tiles<T>;
   }

@@ -6,10 +6,10 @@
 
 namespace redux::cuda {
 
-// A flat add has one dim, along which every tensor has a stride of 1.
+// A flat add has one dim, along which every tensor has a stride of 1. Aligned means to 16 bytes.
 enum class AddKernel : int64_t {
   kFlatVectors,  // Flat, with all three tensors aligned.
-  kFlatShifted,  // Flat, with narrow elements, an aligned `out` and misaligned inputs.
+  kFlatShifted,  // Flat, with small elements, an aligned `out` and misaligned inputs.
   kFlatScalars,  // Any other flat add.
   kVectors,      // Each tensor has aligned vectors along the fastest dim, or is broadcast along it.
   kScalars,      // Any strides.
@@ -20,9 +20,9 @@ enum class AddKernel : int64_t {
 struct AddParams {
   AddKernel kernel;
   LaunchConfig config;
-  Scalar element;
+  Scalar element;  // The dtype of all three tensors.
   AddGeometry geometry;
-  int64_t units;
+  int64_t units;  // How many there are in all.
   Divisor units_per_dim[kAddRank];
 };
 

@@ -25,8 +25,9 @@ REDUX_DEVICE uint32_t peer_address(const void* address, int block) {
   return mapped;
 }
 
-// Receives a known number of T into a block's shared memory, once. It counts their bytes with an
-// mbarrier, since the cluster's own barrier would also wait for stores to global memory.
+// Receives a known number of values of type T into a block's shared memory. It can be used only
+// once per launch. It counts their bytes with an mbarrier, since the cluster's own barrier would
+// also wait for stores to global memory.
 template <class T>
 class Inbox {
  public:
@@ -50,7 +51,8 @@ class Inbox {
     }
   }
 
-  // Writes a value to the matching address in the shared memory of `block`, and counts it there.
+  // Writes a value to the matching address in the shared memory of `block`, and counts its bytes on
+  // that block's mbarrier. The value must be 4 or 8 bytes wide.
   template <class Value>
   REDUX_DEVICE void send(Value* address, Value value, int block) const {
     const uint32_t target = peer_address(address, block);
@@ -68,6 +70,7 @@ class Inbox {
     }
   }
 
+  // Sends the accumulator of an argmax or argmin, which is a value and its index.
   template <class Value>
   REDUX_DEVICE void send(Indexed<Value>* address, Indexed<Value> acc, int block) const {
     send(&address->value, acc.value, block);
@@ -168,9 +171,13 @@ struct Cluster {
   }
 };
 
-// Reduces a row across a cluster, in the fixed order (docs/order.md). Its warps `add` equal
-// subtrees of the row, which make at most 32 chunks, and then all threads ask for the `total`. A
-// lone block may use it again and again, but a cluster only once.
+// Reduces a row across a cluster, in the fixed order (docs/order.md): each chunk of 8192 elements
+// is a binary tree, and the chunks are combined from left to right. A subtree is one node of that
+// tree with the elements below it.
+//
+// The warps `add` the totals of subtrees that all have the same length, and then all threads call
+// `total`. There may be at most 256 subtrees and 32 chunks. A lone block may reuse the object, but
+// a cluster of several blocks may use it only once.
 struct ClusterReduce {
   struct Memory {
     __align__(16) float subtrees[256];
@@ -202,8 +209,9 @@ struct ClusterReduce {
     shared.subtrees[index] = subtree;
   }
 
-  // Returns `earlier` with the chunks of the `count` subtrees combined into it in turn. In the
-  // first warp, each lane takes the tree over one chunk of kPerChunk subtrees.
+  // Combines the chunks into `earlier`, the total of the preceding part of the row, and returns the
+  // result. A block that is not a receiver gets `earlier` unchanged. There are `count` subtrees,
+  // and kPerChunk of them make a chunk. Each lane of the first warp reduces one chunk.
   template <class Combiner, int kPerChunk>
   REDUX_DEVICE float total(float earlier, int count) const {
     if (cluster.rank >= receivers) return earlier;

@@ -1,9 +1,14 @@
 // Reads an input in 16-byte vectors, from any address.
 //
 // The usual way to vectorize a misaligned row is to peel off its first elements. That would change
-// the bits of a sum, since the fixed order counts from the row's start. So a misaligned vector is
-// instead put together from the aligned vectors that cover it, and a shift. Nothing outside the
-// input is ever read.
+// the bits of a sum, since this package always pairs elements by their index from the row's start
+// (docs/order.md). So a misaligned vector is instead put together from the aligned vectors that
+// cover it, and a shift. For floats that start 4 bytes past a multiple of 16:
+//
+//   two aligned loads   | .. x0 x1 x2 | x3 .. .. .. |
+//   shifted by 4 bytes  | x0 x1 x2 x3 |
+//
+// Nothing outside the input is ever read. A word is a 32-bit register (vector.cuh).
 #pragma once
 
 #include "cuda/memory/vector.cuh"
@@ -19,8 +24,8 @@ REDUX_DEVICE const char* aligned_down(const char* address) {
   return reinterpret_cast<const char*>(reinterpret_cast<intptr_t>(address) & -kVectorBytes);
 }
 
-// Forces a global address into a register. Otherwise the compiler would compute it again for each
-// load near it.
+// Pins a global address in a register, which is unrelated to pinned host memory. Otherwise the
+// compiler would compute it again for each load near it.
 template <class T>
 REDUX_DEVICE void pin(const T*& address) {
   asm volatile("" : "+l"(address));
@@ -32,8 +37,8 @@ REDUX_DEVICE void prefetch(const char* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// Starts to bring a range of whole, aligned vectors to the L2 cache. One thread calls it. Before
-// sm_90 it does nothing.
+// Starts to bring a range of whole, aligned vectors to the L2 cache. A single thread should call
+// it. Before sm_90 it does nothing.
 REDUX_DEVICE void prefetch_range(const void* address, int bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
@@ -105,9 +110,9 @@ class Reader {
 #endif
   }
 
-  // Fills each of `results` from its request, whose address need only be aligned for T. Bytes that
-  // were not requested are unspecified. All loads are issued before any is used, so that their
-  // latencies overlap.
+  // Fills each of `results` from its request, whose address need only be aligned for T. kWords is a
+  // multiple of 4. Bytes that were not requested are unspecified. All loads are issued before any
+  // is used, so that their latencies overlap.
   template <class T, int kWords, int kCount>
   REDUX_DEVICE void anywhere(Words<kWords> (&results)[kCount],
                              const ByteRequest (&requests)[kCount]) const {
@@ -119,6 +124,7 @@ class Reader {
       const int shift = misalignment(requests[i].address);
       const char* base = aligned_down(requests[i].address);
       near_boundary[i] = may_reach<kVectors>(base, begin_) | may_reach<kVectors>(base, end_);
+      // The end of the requested bytes, counted from `base`. It is 0 if no vector is to be loaded.
       const int end =
           requests[i].end > 0 && !near_boundary[i] ? min(requests[i].end, 4 * kWords) + shift : 0;
       pin(base);
@@ -144,8 +150,9 @@ class Reader {
   }
 
  private:
-  // Returns whether `boundary` lies in the kVectors that start at `base`. Only the low 32 bits are
-  // compared, so it is also true a multiple of 4 GiB away, which only costs time.
+  // Returns whether `boundary` lies in the kVectors vectors that start at `base`. Only the low 32
+  // bits are compared, so it also returns true for a boundary that is a multiple of 4 GiB further
+  // away. That only selects the slow path needlessly.
   template <int kVectors>
   static REDUX_DEVICE bool may_reach(const char* base, const char* boundary) {
     return uint32_t(reinterpret_cast<uintptr_t>(boundary)) -

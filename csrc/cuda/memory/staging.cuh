@@ -3,7 +3,8 @@
 //
 // Each byte keeps its position within a 16-byte vector, so that both sides move in aligned vectors.
 // The data of `address` therefore starts at `staged + misalignment(address)`. Copies into shared
-// memory are asynchronous, and `await_staging` waits for them.
+// memory are asynchronous, and `await_staging` waits for them. The block must be one-dimensional,
+// with whole warps, and a buffer that `stage` fills must be aligned to 16 bytes.
 #pragma once
 
 #include <cuda_pipeline_primitives.h>
@@ -22,6 +23,7 @@ struct Bounds {
 REDUX_DEVICE void stage(Bounds input, const char* address, int bytes, char* staged) {
   const char *base = aligned_down(address), *end = input.begin + input.bytes;
   const int vectors = uint32_t(bytes + misalignment(address) + kVectorBytes - 1) / kVectorBytes;
+  // Vectors [first, last) lie wholly inside the input. At most one is left out at each end.
   const int first = base < input.begin, last = vectors - (base + vectors * kVectorBytes > end);
 #pragma unroll 2
   for (int i = first + threadIdx.x; i < last; i += blockDim.x) {
@@ -63,7 +65,8 @@ REDUX_DEVICE void stage_many(Bounds input, const char* address, int bytes, char*
 }
 
 // `count` ranges of `bytes` each, which lie `stride` bytes apart in the input and `pitch` bytes
-// apart once staged. The two are equal modulo a vector, and no two ranges share a staged vector.
+// apart once staged. `stride` and `pitch` must be equal modulo 16, and no two ranges may share a
+// staged vector. For example, ranges of 20 bytes with a stride of 100 can have a pitch of 36.
 struct Ranges {
   int count, bytes;
   int64_t stride;
@@ -75,16 +78,18 @@ struct Ranges {
 // several ranges.
 REDUX_DEVICE void stage(Bounds input, const char* address, const Ranges& ranges,
                         const SmallDivisor& threads_per_range, char* staged) {
-  const int lanes = threads_per_range.value;
+  const int group_threads = threads_per_range.value;
   const int groups = divide(blockDim.x, threads_per_range).quotient;
-  // The quotient is this thread's first range, and the remainder its first vector in that.
+  // The quotient is this thread's first range, and the remainder its first vector in a range.
   const Division<int> thread = divide(threadIdx.x, threads_per_range);
   const auto for_each_vector = [&](auto copy) {
     const int first = thread.quotient;
     const int span = first < groups ? ranges.bytes + kVectorBytes - 1 : 0;
 #pragma unroll 1
-    for (int byte = thread.remainder * kVectorBytes; byte < span; byte += lanes * kVectorBytes) {
+    for (int byte = thread.remainder * kVectorBytes; byte < span;
+         byte += group_threads * kVectorBytes) {
       const char* from = address + first * ranges.stride + byte;
+      // `top`, `bottom` and `to` are byte offsets in `staged`. `skew` rounds `to` down to a vector.
       const int top = misalignment(address) + byte, bottom = top + ranges.count * ranges.pitch;
 #pragma unroll 1
       for (int to = top + first * ranges.pitch; to < bottom;
@@ -122,8 +127,9 @@ REDUX_DEVICE void await_staging() {
 }
 
 // Copies `count` values that the block has written at `staged` to `out`, which has the same
-// misalignment. The middle moves in vectors, and the two ends by elements. Every thread of the
-// block must call it.
+// misalignment. Values [head, tail) move in vectors, and the rest singly. For 10 floats that start
+// 4 bytes past a multiple of 16, `head` is 3 and `tail` is 7. Every thread of the block must call
+// it.
 template <class T>
 REDUX_DEVICE void unstage(T* out, const T* staged, int count) {
   const int skew = misalignment(reinterpret_cast<const char*>(out)) / sizeof(T);

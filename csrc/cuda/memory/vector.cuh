@@ -43,6 +43,7 @@ REDUX_DEVICE Register<T> widened(const Words<kCount>& words, int i) {
 // Returns words that are filled with copies of one element.
 template <class T, int kCount = 4>
 REDUX_DEVICE Words<kCount> repeated(T element) {
+  // A 1 in the lowest bit of each element, such as 0x0001000100010001 for two-byte elements.
   constexpr uint64_t kOnes = ~uint64_t(0) / Bits<T>(-1);
   const uint64_t bits = same_bits<Bits<T>>(element) * kOnes;
   Words<kCount> words;
@@ -52,7 +53,7 @@ REDUX_DEVICE Words<kCount> repeated(T element) {
 }
 
 // Returns the first `bytes` of `head`, followed by the rest of `tail`. `bytes` may be any number,
-// even a negative one.
+// and is in effect clamped to the size of the words.
 template <int kCount>
 REDUX_DEVICE Words<kCount> splice(Words<kCount> head, const Words<kCount>& tail, int bytes) {
 #pragma unroll
@@ -64,8 +65,8 @@ REDUX_DEVICE Words<kCount> splice(Words<kCount> head, const Words<kCount>& tail,
 }
 
 // Returns the words that start at byte `shift` of `words`, one vector fewer in all. `shift` is
-// under 16 and a multiple of T's size. It selects in stages, since registers cannot be indexed by a
-// variable.
+// under 16 and a multiple of T's size. Registers cannot be indexed by a variable, so it shifts in
+// stages: a shift of 14 moves by two words, then by one word, and then by two bytes.
 template <class T, int kCount>
 REDUX_DEVICE Words<kCount - 4> shifted(Words<kCount> words, int shift) {
   uint32_t (&word)[kCount] = words.word;
@@ -83,8 +84,8 @@ REDUX_DEVICE Words<kCount - 4> shifted(Words<kCount> words, int shift) {
   return result;
 }
 
-// Loads a vector with one instruction. Left to copy a Vector itself, the compiler would load or
-// store it in narrower parts.
+// Loads a vector with one instruction. The compiler would split a plain copy of a Vector into
+// narrower loads and stores.
 REDUX_DEVICE Vector load_aligned(const char* address) {
   const uint4 words = *reinterpret_cast<const uint4*>(address);
   return {{words.x, words.y, words.z, words.w}};

@@ -5,8 +5,9 @@
 
 namespace redux::cuda {
 
-// Returns kCount floats as packed elements of T, rounded to nearest even. From sm_80 on, one
-// instruction converts a pair.
+// Returns kCount floats as elements of T, rounded to nearest even and packed in 32-bit words. T is
+// float, Half or BFloat16, and kCount must fill whole words. From sm_80 on, one instruction
+// converts a pair.
 template <class T, int kCount>
 REDUX_DEVICE auto rounded(const float* values) {
   Words<kCount * sizeof(T) / 4> words;
@@ -30,8 +31,8 @@ REDUX_DEVICE auto rounded(const float* values) {
   return words;
 }
 
-// Stores two words, or any number of whole vectors. The address must be aligned to 8 bytes for the
-// first case, and to 16 for the second.
+// Stores two words, or any number of whole 16-byte vectors. The address must be aligned to 8 bytes
+// for the first case, and to 16 for the second.
 template <int kWords>
 REDUX_DEVICE void store_words(void* address, const Words<kWords>& words) {
   const uint32_t* word = words.word;

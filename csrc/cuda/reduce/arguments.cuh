@@ -1,5 +1,13 @@
 // The one argument of every reduction kernel. Its methods do what all families share: finding a
-// block's task, addressing a row, and storing a result or a partial. params.h defines the terms.
+// block's task, addressing a row, and storing a result or a partial.
+//
+// Terms:
+// - A row is all the elements that are reduced to one result.
+// - A family is the kernel for one sort of layout, such as short rows or columns.
+// - A split is the part of a long row that one block reduces, and a partial is its total. A fold is
+//   the launch that combines each row's partials.
+// - `R` is the reducer (common/reducers.h), which defines the operation. It is ordered if its bits
+//   depend on the order of combining, as for a sum of floats.
 #pragma once
 
 #include "cuda/collectives/warp.cuh"
@@ -26,16 +34,16 @@ struct ReduceArgs : ReduceParams {
 
   REDUX_DEVICE bool is_split() const { return splits.count > 1; }
 
-  // Returns the task with this index, which is usually a block's index. There are under 2^32 tasks
-  // if rows are split.
+  // Returns the task with this index, which is usually a block's index. If rows are split, the
+  // index must be below 2^32.
   REDUX_DEVICE Task task(int64_t index) const {
-    if (!is_split()) return {index, 0};
+    if (!is_split()) return {index, /*split=*/0};
     const auto division = divide(uint32_t(index), splits.fast_count);
     const uint32_t slow = division.quotient, fast = division.remainder;
     return int(splits.rows_first) ? Task{fast, slow} : Task{slow, fast};
   }
 
-  // Returns the elements in a split. A row's last split may be shorter than the others.
+  // Returns the number of elements in a split. A row's last split may be shorter than the others.
   REDUX_DEVICE int split_length(int64_t split) const {
     return smaller(splits.length, splits.padded_row_length - split * splits.length);
   }
@@ -59,11 +67,12 @@ struct ReduceArgs : ReduceParams {
     };
   }
 
-  // Stores a row's result, where `stores_plainly` is set.
+  // Rounds a row's total and writes it to `out[row]`. This is valid only if `stores_plainly` is
+  // set.
   template <class R>
   REDUX_DEVICE void store_plainly(int64_t row, typename R::Acc total) const {
     using Result = typename R::Result;
-    static_cast<Result*>(out)[row] = Result(R::finish(total, Finish::kNone, 0));
+    static_cast<Result*>(out)[row] = Result(R::finish(total, Finish::kNone, /*length=*/0));
   }
 
   // Finishes a row's total, and stores it as the row's result.

@@ -1,13 +1,19 @@
-// Reduces aligned rows of 16 KiB to 1 MiB with a thread block cluster to each row (sm_90 and
-// later). params.h defines the terms.
+// Reduces aligned rows of 16 KiB to 1 MiB with one thread block cluster per row (sm_90 and later).
 //
-// One block would take such a row in many rounds, and splitting it would need a second launch for
-// the fold. A cluster takes it in one round of one launch. Each warp reduces one tile of 4 KiB, as
-// in long_rows.cuh, and sends the total to the shared memory of the cluster's first block, which
-// finishes the row.
+// One block would take such a row in many rounds, and splitting it would need a second launch to
+// combine the parts. A cluster takes it in one round of one launch. Each warp reduces one tile of 4
+// KiB, as in long_rows.cuh, and sends the total to the shared memory of the cluster's first block,
+// which finishes the row.
 //
 // Setting up a cluster takes time, so this pays only where there are too few rows to fill the GPU
-// with a block to each, or they are very long.
+// with one block per row, or the rows are very long.
+//
+// Terms:
+// - A vector is 16 bytes. A row is aligned if it starts and ends at multiples of 16 bytes.
+// - `R` is the reducer (common/reducers.h), which defines the operation. It is ordered if its bits
+//   depend on the order of combining, as for a sum of floats.
+// - The fixed order (docs/order.md) combines each chunk of 8192 elements as a binary tree, and then
+//   the chunks from left to right. A subtree is one node of that tree with the elements below it.
 #pragma once
 
 #include "cuda/collectives/cluster.cuh"
@@ -44,12 +50,14 @@ __global__ void __launch_bounds__(kMaxClusterThreads, 1)
   begin_launch(args);
 
   const int offset = tile * kTile + lane * kPerVector<Element>;
-  Acc total = reduce_tile<R, kClusterVectorsPerLane>(reader, address, 0, length, offset, kWarp);
+  Acc total =
+      reduce_tile<R, kClusterVectorsPerLane>(reader, address, /*start=*/0, length, offset, kWarp);
   if constexpr (!R::kOrdered) total = warp_reduce<R>(total, kWarp);
 
-  if (lane == 0 && tile < tiles) inbox.send(tile_totals + tile, total, 0);
+  if (lane == 0 && tile < tiles) inbox.send(tile_totals + tile, total, /*block=*/0);
   if (rank > 0) return;
 
+  // In the first block, thread t takes tile t. Whole warps enter, so that all lanes shuffle.
   if (thread - lane < tiles) {
     inbox.await();
     total = warp_reduce<R>(thread < tiles ? tile_totals[thread] : R::identity(), kPerTree);

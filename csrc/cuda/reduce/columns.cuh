@@ -1,6 +1,7 @@
 // Reduces along a dim that is not the fastest, where the kept dim is contiguous. The input is
-// pictured as a matrix whose columns are reduced, so each column is one of the problem's rows
-// (params.h).
+// pictured as a matrix whose columns are reduced. The code that all kernels share calls the
+// elements of one result a row, so `args.rows`, `first_row` and `finish_rows` refer to columns of
+// this matrix.
 //
 // A thread takes the neighbouring columns of one vector, and walks down them in batches of several
 // loads. A block has `across` threads side by side, and `down` threads above one another:
@@ -9,9 +10,16 @@
 //   y = 0       | vector  |  vector  |          `rows_per_thread` rows of the matrix
 //   y = 1       | vector  |  vector  |          the next `rows_per_thread`
 //
-// A warp's loads are neighbours, and nothing is shuffled while it reads. The threads of a column
-// meet once, in shared memory. The cost is registers, since a thread has an accumulator for each of
-// its columns, and a stack of them if the reducer is ordered.
+// A warp's loads are coalesced, and nothing is shuffled while it reads. The threads of a column
+// combine their totals once, through shared memory. The cost is registers, since a thread has an
+// accumulator for each of its columns, and a stack of them (trees.cuh) if the reducer is ordered.
+//
+// Terms:
+// - A vector is 16 bytes, and a word is 4.
+// - `R` is the reducer (common/reducers.h), which defines the operation. It is ordered if its bits
+//   depend on the order of combining, as for a sum of floats.
+// - A split is the part of a column that one block reduces. A short column is a single split.
+// - The input may be a stack of such matrices. Each is called an outer, and has `inner` columns.
 #pragma once
 
 #include "cuda/reduce/trees.cuh"
@@ -30,7 +38,7 @@ struct ColumnWalk {
   int x, y;       // The thread's position across the block's columns, and down them.
   int64_t first;  // Its first element's index in the column.
   int step;       // The difference in index from one of its elements to the next.
-  int remaining;  // The indices from its first element to the end of the split.
+  int remaining;  // The distance in indices from its first element to the end of the split.
   int batches;
 
   REDUX_DEVICE ColumnWalk(const ReduceArgs& args, const ColumnThreads& threads, int64_t split) {
@@ -40,7 +48,9 @@ struct ColumnWalk {
       const auto position = divide(threadIdx.x, threads.across);
       const int down = threads.down, depth = threads.rows_per_thread;
       x = position.remainder, y = position.quotient, batches = uint32_t(depth) / kRows;
-      // In the fixed order a thread takes consecutive rows. Otherwise threads interleave theirs.
+      // An ordered reducer must pair neighbours first (docs/order.md), so each thread takes
+      // consecutive rows of the matrix. For other reducers, thread y takes rows y, y + down, and so
+      // on.
       const int offset = R::kOrdered ? y * depth : y;
       step = R::kOrdered ? 1 : down;
       first = split * args.splits.length + offset;
@@ -64,7 +74,7 @@ REDUX_DEVICE void load_rows(Vector (&vectors)[kRows], const ColumnsArgs& args, c
   }
   if constexpr (!kAligned) {
     reader.anywhere<Element>(vectors, requests);
-    if (requests[kRows - 1].end > 0) return;
+    if (requests[kRows - 1].end > 0) return;  // The batch is full, and needs no padding.
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       if (requests[row].end == 0) vectors[row] = repeated(R::padding());
@@ -111,7 +121,8 @@ REDUX_DEVICE void reduce_packed_columns(typename R::Acc (&totals)[kWidth], const
       }
     });
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) totals[i] = R::lift(element_of<Element>(total, i), 0);
+    for (int i = 0; i < kWidth; ++i)
+      totals[i] = R::lift(element_of<Element>(total, i), /*index=*/0);
   } else {
     combine_batches<R>(totals, walk.batches, [&](int batch, typename R::Acc(&accs)[kWidth]) {
       Vector vectors[kRows];
@@ -158,19 +169,19 @@ REDUX_DEVICE void store_as_vectors(const ReduceArgs& args, const typename R::Acc
   }
 }
 
-// Returns the launch bound's blocks for each multiprocessor. Wide accumulators, or a stack of them,
-// need more than 64 registers.
+// Returns the minimum blocks per multiprocessor, for __launch_bounds__. Large accumulators, or a
+// stack of them, need more than 64 registers per thread.
 template <class R, bool kShort>
-constexpr int column_blocks() {
+constexpr int column_min_blocks() {
   constexpr int kTotalsBytes = kPerVector<typename R::Element> * sizeof(typename R::Acc);
   if (kTotalsBytes * (R::kOrdered && !kShort ? kStackLevels + 1 : 1) > 64) return 2;
-  return Wordwise<R>::kExists || kShort ? kBlocksOf64Registers : 3;
+  return Wordwise<R>::kExists || kShort ? kMinBlocksFor64Registers : 3;
 }
 
 // Without kAligned, the rows of the matrix may start anywhere, and each vector is made from two
 // aligned loads and a shift.
 template <class R, bool kAligned, bool kShort>
-__global__ void __launch_bounds__(kMaxThreads, column_blocks<R, kShort>())
+__global__ void __launch_bounds__(kMaxThreads, column_min_blocks<R, kShort>())
     columns(const __grid_constant__ ColumnsArgs args) {
   using Element = typename R::Element;
   using Acc = typename R::Acc;
@@ -179,7 +190,7 @@ __global__ void __launch_bounds__(kMaxThreads, column_blocks<R, kShort>())
   constexpr int kRows = kShort ? kShortColumn : kAligned ? 8 : 4;
   const Geometry& geometry = args.geometry;
 
-  const auto [group, split] = kShort ? Task{blockIdx.x, 0} : args.task(blockIdx.x);
+  const auto [group, split] = kShort ? Task{blockIdx.x, /*split=*/0} : args.task(blockIdx.x);
   ColumnWalk<R, kRows, kShort> walk(args, args.family.threads, split);
   const int across = args.family.threads.across.value;
   const auto [outer, vector] = divide(group * across + walk.x, args.family.vectors_per_outer);
@@ -199,7 +210,10 @@ __global__ void __launch_bounds__(kMaxThreads, column_blocks<R, kShort>())
     if (inside) store_as_vectors<R>(args, totals, outer * geometry.out_outer_stride + inner);
     return;
   }
-  // Otherwise the totals go through shared memory, as an array [down][the block's columns].
+  // Otherwise the totals go through shared memory, as an array [down][the block's columns], whose
+  // pitch is odd to avoid bank conflicts. `first_row_of` returns the number of the first result in
+  // a vector of columns. With 10 columns per outer and 8 per vector, vectors 0 to 3 start at 0, 8,
+  // 10 and 18.
   const auto first_row_of = [&](int64_t index) {
     if constexpr (kAligned) return smaller(index * kWidth, args.rows);
     const auto position = divide(index, args.family.vectors_per_outer);

@@ -1,12 +1,16 @@
-// Reduces a small input of aligned rows of up to 32 KiB, where the time is all latency. params.h
-// defines the terms.
+// Reduces a small input of aligned rows of up to 32 KiB, whose time is set by latency and not by
+// bandwidth.
 //
 // A block takes one row in a single round: each thread loads two vectors, each warp reduces its 64
-// vectors by shuffles, and the warps meet in shared memory.
+// vectors by shuffles, and the warps' totals are combined through shared memory.
 //
-// Each line of code or of parameters that a launch touches first misses its cache. So this kernel
-// has no loop, and reads few parameters, which saves 0.6 us over long_rows.cuh. It suits only
-// inputs whose blocks all run at once.
+// A launch's first access to each cache line of code or of parameters is a miss. So this kernel has
+// no loop, and reads few parameters, which saves 0.6 us over long_rows.cuh. It suits only inputs
+// whose blocks all run at once.
+//
+// Terms:
+// - A vector is 16 bytes. A row is aligned if it starts and ends at multiples of 16 bytes.
+// - `R` is the reducer (common/reducers.h), which defines the operation.
 #pragma once
 
 #include "cuda/collectives/block.cuh"
@@ -16,8 +20,9 @@ namespace redux::cuda {
 
 constexpr int kFewRowsVectors = 2, kMaxFewRowsThreads = 1024;
 
-// A row has at most two chunks, so that the tree over them is also their sum from left to right.
-// The problem must have only one outer, and row r's result goes to out[r].
+// Sums of floats must add chunks of 8192 elements from left to right (docs/order.md). Such a row
+// has at most two chunks here, so one binary tree over the row gives the same bits. The rows must
+// be evenly spaced (`geometry.outer` is 1), and row r's result goes to out[r].
 template <class R>
 __global__ void __launch_bounds__(kMaxFewRowsThreads)
     few_rows(const __grid_constant__ FamilyArgs<FewRowsParams> args) {

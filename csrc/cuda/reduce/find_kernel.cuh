@@ -1,5 +1,7 @@
 // The list of all reduction kernels. Each file under instances/ includes it, and so compiles every
-// kernel for every reducer (common/catalog.h) of one element type.
+// kernel for every reducer of one element type. A reducer is the code for one operation, such as a
+// sum of squares, and common/catalog.h lists them. It is ordered if its bits depend on the order of
+// combining, as for a sum of floats.
 #pragma once
 
 #include "common/catalog.h"
@@ -25,7 +27,7 @@ CompiledKernel compiled(void (*function)(Args)) {
   return {reinterpret_cast<const void*>(function), sizeof(Args)};
 }
 
-// Returns the kernel for reducer R, or none for a pair that the planners never ask for.
+// Returns the kernel for reducer R, or a null function for a combination that is never launched.
 template <class R>
 CompiledKernel kernel_for(ReduceKernel kernel) {
   constexpr bool kNarrow = sizeof(typename R::Element) < 4;
@@ -41,30 +43,30 @@ CompiledKernel kernel_for(ReduceKernel kernel) {
     case ReduceKernel::kClusterRows:
       return compiled(cluster_rows<R>);
     case ReduceKernel::kShiftedRows:
-      return compiled(shifted_rows<R, false>);
+      return compiled(shifted_rows<R, /*kInRuns=*/false>);
     case ReduceKernel::kRowsInRuns:
-      return compiled(shifted_rows<R, true>);
+      return compiled(shifted_rows<R, /*kInRuns=*/true>);
     case ReduceKernel::kStagedRuns:
       if constexpr (R::kOrdered) return compiled(staged_runs<R>);
       break;
     case ReduceKernel::kColumns:
-      return compiled(columns<R, true, false>);
+      return compiled(columns<R, /*kAligned=*/true, /*kShort=*/false>);
     case ReduceKernel::kShortColumns:
-      return compiled(columns<R, true, true>);
+      return compiled(columns<R, /*kAligned=*/true, /*kShort=*/true>);
     case ReduceKernel::kColumnsShifted:
-      if constexpr (kNarrow) return compiled(columns<R, false, false>);
+      if constexpr (kNarrow) return compiled(columns<R, /*kAligned=*/false, /*kShort=*/false>);
       break;
     case ReduceKernel::kShortColumnsShifted:
-      if constexpr (kNarrow) return compiled(columns<R, false, true>);
+      if constexpr (kNarrow) return compiled(columns<R, /*kAligned=*/false, /*kShort=*/true>);
       break;
     case ReduceKernel::kColumnsScalar:
-      return compiled(scalar_columns<R, false>);
+      return compiled(scalar_columns<R, /*kShort=*/false>);
     case ReduceKernel::kShortColumnsScalar:
-      return compiled(scalar_columns<R, true>);
+      return compiled(scalar_columns<R, /*kShort=*/true>);
     case ReduceKernel::kNarrowColumns:
-      return compiled(narrow_columns<R, false>);
+      return compiled(narrow_columns<R, /*kShort=*/false>);
     case ReduceKernel::kShortNarrowColumns:
-      return compiled(narrow_columns<R, true>);
+      return compiled(narrow_columns<R, /*kShort=*/true>);
     case ReduceKernel::kStagedColumns:
       if constexpr (kNarrow) return compiled(staged_columns<R>);
       break;
@@ -76,12 +78,12 @@ CompiledKernel kernel_for(ReduceKernel kernel) {
       if constexpr (R::kOrdered) return compiled(strided<R, Walk::kTransposed>);
       break;
     case ReduceKernel::kFold:
-      return compiled(fold<typename R::Totals, false>);
+      return compiled(fold<typename R::Totals, /*kResumes=*/false>);
     case ReduceKernel::kConcurrentFold:
       if constexpr (R::kOrdered) return compiled(concurrent_fold<typename R::Totals>);
       break;
     case ReduceKernel::kFoldRest:
-      if constexpr (R::kOrdered) return compiled(fold<typename R::Totals, true>);
+      if constexpr (R::kOrdered) return compiled(fold<typename R::Totals, /*kResumes=*/true>);
       break;
   }
   return {};

@@ -1,5 +1,5 @@
-// Declares how the launchers find the compiled kernel for a family and a recipe. The kernels stay
-// out of this header, so that including it compiles none of them.
+// Declares how the launchers find the compiled kernel for a layout (ReduceKernel) and an operation
+// (Recipe). The kernels stay out of this header, so that including it compiles none of them.
 #pragma once
 
 #include "cuda/reduce/params.h"

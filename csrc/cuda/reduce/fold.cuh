@@ -1,13 +1,14 @@
-// The fold: the kernel that combines each row's partials into its result, after another kernel has
-// reduced the row's splits. params.h defines the terms, and fold_plan.h plans the launch.
+// The fold is the second launch of a long reduction. The first launch cuts each row into splits,
+// one per block, and stores each split's total, which is called a partial. The fold combines each
+// row's partials into its result. fold_plan.h plans its launch.
 //
-// A row's threads load its partials in rounds, kFoldLoads to a thread. For an ordered reducer,
-// shuffles take the tree over each chunk's partials, and then one thread adds the chunks from left
-// to right. That serial step is the price of the fixed order. Other reducers use a plain parallel
-// reduction.
+// A row's threads load its partials in rounds, kFoldLoads per thread. A sum or a product of floats
+// is ordered, which means that it must follow docs/order.md: a binary tree within each chunk of
+// 8192 elements, and then the chunks from left to right. So shuffles combine each chunk's partials,
+// and then one thread adds the chunks serially. Other reducers use a plain parallel reduction.
 //
-// `A` is a reducer's Accumulator (common/reducers.h), so reducers that differ only in how they lift
-// an element share one kernel.
+// `A` is a reducer's Accumulator (common/reducers.h), so reducers that differ only in what they do
+// to each element share one kernel.
 #pragma once
 
 #include "cuda/collectives/block.cuh"
@@ -17,6 +18,7 @@ namespace redux::cuda {
 
 // Returns `total` with the `count` chunks added to it one by one. This loop is the one serial step
 // of a long sum, so it fetches the next batch from shared memory while it adds the current one.
+// `chunks` must be aligned to 16 bytes if there are 64 or more.
 template <class A>
 REDUX_DEVICE typename A::Acc fold_in_order(typename A::Acc total, const typename A::Acc* chunks,
                                            int count) {
@@ -43,8 +45,10 @@ REDUX_DEVICE typename A::Acc fold_in_order(typename A::Acc total, const typename
   return total;
 }
 
-// Adds one round's first `splits` partials to the total of the row's thread 0, and returns that.
-// Thread t holds partials t, t + blockDim.x, ... in `accs`, and `per_chunk` of them make a chunk.
+// Adds the first `splits` partials of one round to `total`, and returns the new total. Only the
+// row's thread 0 keeps a total, but the whole block must call this. Thread t holds partials t, t +
+// blockDim.x, ... in `accs`. `per_chunk` consecutive partials make a chunk, and it is a power of
+// two up to 32.
 template <class A>
 REDUX_DEVICE typename A::Acc fold_round(typename A::Acc total, typename A::Acc (&accs)[kFoldLoads],
                                         int splits, int per_chunk) {
@@ -75,9 +79,9 @@ struct alignas(kProgressBytes) Progress {
   }
 };
 
-// The block is (threads of a row, rows). The first is a power of two, and at least
-// `splits_per_chunk`. With kResumes, a block has one row, and goes on from where `concurrent_fold`
-// stopped.
+// blockDim.x threads share a row, and a block takes blockDim.y rows. blockDim.x is a power of two,
+// and at least `splits_per_chunk`. With kResumes, a block has one row, and continues from where
+// `concurrent_fold` (concurrent_fold.cuh) stopped.
 template <class A, bool kResumes>
 __global__ void __launch_bounds__(kMaxThreads)
     fold(const __grid_constant__ FamilyArgs<FoldParams> args) {
@@ -91,7 +95,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   fetch_into_cache(args);
   wait_for_previous_launch();
 
-  Progress<Acc> start{0, A::identity()};
+  Progress<Acc> start{/*splits=*/0, A::identity()};
   if constexpr (kResumes) start = Progress<Acc>::of(args, row);
   Acc total = start.total;
 #pragma unroll 1

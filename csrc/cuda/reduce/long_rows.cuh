@@ -1,17 +1,25 @@
 // Reduces aligned rows of any length, whole or in splits. This is the general kernel for aligned
-// rows. params.h defines the terms.
+// rows.
 //
-// A group of lanes, usually a warp, reduces one tile at a time, of four vectors to a lane. The
-// groups of a split take its tiles in turn, and meet in shared memory. For float32, each level is a
-// subtree of the fixed order:
+// A group of lanes, usually a warp, reduces one tile at a time, with four vectors per lane. The
+// groups of a split take its tiles in turn, and combine their totals through shared memory. For
+// float32, each level is a subtree of the fixed order:
 //
 //   chunk   | tile 0 | tile 1 | ...        | tile 15 |     combined in shared memory
 //   tile    | load 0 | load 1 | load 2 | load 3 |          combined in registers
 //   load    | lane 0 | lane 1 | ... | lane 31 |            combined by shuffles
 //   lane    | x0 x1 x2 x3 |                                one vector
 //
-// The order costs shuffles for every load. A reducer with no order keeps a total in each lane, and
-// shuffles only at the end.
+// Keeping that order costs shuffles for every load. A reducer that is not ordered keeps a total in
+// each lane, and shuffles only at the end.
+//
+// Terms:
+// - A vector is 16 bytes. A row is aligned if it starts and ends at multiples of 16 bytes.
+// - A split is the part of a row that one block reduces. A short row is a single split.
+// - `R` is the reducer (common/reducers.h), which defines the operation. It is ordered if its bits
+//   depend on the order of combining, as for a sum of floats.
+// - The fixed order (docs/order.md) combines each chunk of 8192 elements as a binary tree, and then
+//   the chunks from left to right. A subtree is one node of that tree with the elements below it.
 #pragma once
 
 #include "cuda/reduce/arguments.cuh"
@@ -28,12 +36,12 @@ REDUX_DEVICE typename R::Acc search_best_vector(const Vector (&vectors)[kVectors
                                                 int64_t first_index, int step) {
   using Element = typename R::Element;
   using Values = Reducer<Element, Lift::kSame, typename R::Values, Element>;
-  auto best = reduce_words<Values>(vectors[0], 0);
+  auto best = reduce_words<Values>(vectors[0], /*first_index=*/0);
   Vector best_vector = vectors[0];
   int best_position = 0;
 #pragma unroll
   for (int i = 1; i < kVectors; ++i) {
-    const auto value = reduce_words<Values>(vectors[i], 0);
+    const auto value = reduce_words<Values>(vectors[i], /*first_index=*/0);
     const bool better = R::beats(value, best);
     best = better ? value : best;
     best_position = better ? i : best_position;
@@ -72,11 +80,12 @@ REDUX_DEVICE typename R::Acc reduce_tile(const Reader& reader, const char* addre
   }
 }
 
-// The block is (lanes of a group, groups of a split, splits). Groups smaller than a warp need
-// unsplit rows of at most one chunk and `lanes` tiles, and one group to each row. A split is under
-// 2^27 bytes.
+// blockDim.x lanes, a power of two, make a group. blockDim.y groups share a split, and a block
+// takes blockDim.z splits. A split must be under 2^27 bytes. A group may be smaller than a warp
+// only if it takes a whole row by itself, and the row has at most one chunk and at most blockDim.x
+// tiles.
 template <class R>
-__global__ void __launch_bounds__(kMaxThreads, kBlocksOf64Registers)
+__global__ void __launch_bounds__(kMaxThreads, kMinBlocksFor64Registers)
     long_rows(const __grid_constant__ ReduceArgs args) {
   using Element = typename R::Element;
   using Acc = typename R::Acc;
@@ -92,8 +101,9 @@ __global__ void __launch_bounds__(kMaxThreads, kBlocksOf64Registers)
   const int tile_shift = log2_of(lanes * kPerVector<Element> * kVectorsPerLane);
   const int tiles = ((length - 1) >> tile_shift) + 1;
   // Shared memory holds a total for each tile if their order matters, or else for each group.
-  const int totals = R::kOrdered ? int((args.splits.length - 1) >> tile_shift) + 1 : groups;
-  Acc* shared = shared_memory<Acc>() + threadIdx.z * totals;
+  const int totals_per_split =
+      R::kOrdered ? int((args.splits.length - 1) >> tile_shift) + 1 : groups;
+  Acc* shared = shared_memory<Acc>() + threadIdx.z * totals_per_split;
   const Reader reader = args.reader();
   if (!begin_launch(args)) return;
 
@@ -115,7 +125,7 @@ __global__ void __launch_bounds__(kMaxThreads, kBlocksOf64Registers)
     if (lane == 0) shared[group] = total;
   }
 
-  if (totals > 1) {
+  if (totals_per_split > 1) {
     groups > 1 ? __syncthreads() : __syncwarp();
     if (group > 0) return;
     const int filled = R::kOrdered ? tiles : groups;

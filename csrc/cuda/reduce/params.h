@@ -6,15 +6,17 @@
 //   kept dims, outer and inner. "An outer" is all the rows with one outer index.
 // - A run is a contiguous part of a row. Images reduced over dims (0, 2, 3) have one for each
 //   sample.
-// - A reducer, `R`, is a compiled recipe (common/reducers.h). It is ordered if the order of
-//   combining changes its bits, as for a sum of floats.
+// - A recipe (common/recipe.h) names the operation and its dtypes, and a reducer, `R`, is its code
+//   (common/reducers.h). It is ordered if the order of combining changes its bits, as for a sum of
+//   floats.
 // - The fixed order (docs/order.md) is a binary tree within each chunk of 8192 elements, and then
 //   the chunks from left to right. Any aligned range of a power of two within a chunk is a subtree,
 //   which a thread, a warp or a block may reduce by itself.
 // - A split is a part of a long row that one block takes. Its total is a partial, and a fold is the
 //   launch that combines a row's partials.
 // - A family is a kernel for one sort of layout. Each has a header of its name.
-// - A slot is one thread's piece of its block's work, which the block's threads take in turn.
+// - A slot is one work item of a block. Thread t takes slots t, t + blockDim.x, and so on.
+// - A vector is 16 bytes, and a word is 4. To stage data is to copy it to shared memory.
 #pragma once
 
 #include "common/recipe.h"
@@ -56,8 +58,11 @@ struct Splits {
   int64_t length;             // Elements in a split.
   int64_t count;              // Splits in a row.
   int64_t padded_row_length;  // Elements in all of them, with any padding of the runs.
-  int64_t rows_first;         // Whether neighbouring blocks take other rows, or other splits.
-  Divisor fast_count;         // How many of those they take before the other changes.
+  // A flag. If set, consecutive blocks take the same split of consecutive groups of rows, and
+  // `fast_count` is the number of groups. If not, they take consecutive splits of one group, and
+  // `fast_count` is `count`.
+  int64_t rows_first;
+  Divisor fast_count;
 };
 
 // What the kernels of all families share. Python packs every field in 8 bytes, so a kernel casts a
@@ -69,12 +74,14 @@ struct ReduceParams {
   Recipe recipe;
   Geometry geometry;
   int64_t rows;  // outer * inner.
-  // Row r starts at `r * inner_stride + r / inner * outer_jump`, and likewise in `out`.
+  // Row r starts at `r * inner_stride + r / inner * outer_jump`, and likewise in `out`. So
+  // `outer_jump` is `outer_stride - inner * inner_stride`, which is 0 if the two kept dims merge
+  // into one.
   int64_t outer_jump, out_outer_jump;
   int64_t span_bytes;   // From the input's first byte to just past its last.
-  int64_t evict_first;  // Whether the result can stay in the L2 cache, while the input cannot.
+  int64_t evict_first;  // Whether the L2 cache should drop the input first, to keep the result.
   Splits splits;
-  Divisor inner;
+  Divisor inner;  // Divides by `geometry.inner`.
 };
 
 // What the "reduce" launcher takes. It plans the fold from this (fold_plan.h).
@@ -97,7 +104,8 @@ struct FewRowsParams {
 struct Slices {
   int64_t rows_per_block;
   SmallDivisor per_row;
-  int64_t per_subtree;  // Lanes first combine this many, which leaves a row at most 256 subtrees.
+  // The slices that are first combined by shuffles, so that a split has at most 256 subtrees.
+  int64_t per_subtree;
 };
 
 struct ShiftedRowsParams {
@@ -110,7 +118,7 @@ struct ShiftedRowsParams {
 // several.
 struct Staging {
   int64_t bytes;  // The shared memory that it takes.
-  int64_t pitch;  // Bytes from one range to the next there, or 0 if there is only one.
+  int64_t pitch;  // Bytes between ranges in shared memory, or 0 if there is only one range.
   SmallDivisor threads_per_range;
 };
 
@@ -142,6 +150,8 @@ struct NarrowColumnsParams {
   int64_t subtree_length;
 };
 
+// A strip is the columns that one block takes, and a tile is the part of them that it stages at
+// once.
 struct StagedColumnsParams {
   SmallDivisor outers_per_block;
   SmallDivisor words_per_strip;
@@ -152,11 +162,12 @@ struct StagedColumnsParams {
   Staging staging;
 };
 
-// A thread of a fold loads kFoldLoads partials in each round.
+// A thread of a fold loads kFoldLoads partials in each round. kProgressBytes is the size of a
+// Progress (fold.cuh).
 constexpr int kFoldLoads = 8, kProgressBytes = 16, kMaxConcurrentFoldThreads = 1024;
 
 struct FoldParams {
-  int64_t splits_per_chunk;  // 1 if there is no order to keep.
+  int64_t splits_per_chunk;  // 1 if the reducer is not ordered.
 };
 
 // What the strided kernel's launcher takes. It plans the rest on each call (strided_plan.h).

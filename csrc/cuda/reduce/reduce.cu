@@ -1,10 +1,13 @@
-// The launchers of the reductions. Each launches one family's kernel, and the fold that it needs.
+// The host functions that launch reductions. Each launches the kernel of one family, which serves
+// one sort of layout. A long row is cut into splits, one per block, whose totals are called
+// partials. A second kernel, the fold, then combines those.
 //
 // - "reduce" takes a launch that Python has planned, and trusts its parameters.
-// - "reduce_view" takes a view, and plans the strided kernel for it.
+// - "reduce_view" takes raw sizes and strides (common/view.h), and plans the strided kernel.
 //
-// Their buffers are the input, `out` and scratch memory. "measure_fold" and "measure_view" launch
-// nothing: they write to buffers[0] what the caller must know before it calls one of those.
+// Their buffers are the input, `out` and scratch memory for the partials. "measure_fold" and
+// "measure_view" launch nothing: they write to buffers[0] what the caller must know before it calls
+// one of those.
 #include "common/catalog.h"
 #include "common/launcher.h"
 #include "cuda/reduce/arguments.cuh"
@@ -58,6 +61,9 @@ const char* launch_with_folds(ReduceParams params, std::string_view family, cons
   read.stores_plainly = false;  // It stores partials.
   if (fold.is_concurrent) {
     if (auto error = launch_fold(ReduceKernel::kConcurrentFold, fold.concurrent)) return error;
+    // The reading kernel must run beside the concurrent fold, so it skips its wait. That is safe
+    // because the fold lets it start only after waiting for all earlier work, and marking the
+    // partials as missing. The extra block is the one that `begin_launch` (kernel.cuh) needs.
     read.config.pdl = Pdl::kNoWait, ++read.config.blocks;
   }
   if (auto error = launch_kernel(read, family, buffers, stream)) return error;

@@ -1,39 +1,47 @@
 // Reduces columns with any strides and alignment. This is the general kernel for a reduced dim that
 // is not the fastest.
 //
-// Threads are laid out across and down the columns as in columns.cuh, but each load takes a single
-// element. To have enough bytes in flight, a thread takes several columns, a block's width apart,
-// so that a warp's loads are still neighbours. It issues several times as many loads as
-// columns.cuh, which matters most for narrow elements.
+// As in columns.cuh, a block has `across` threads side by side and `down` threads above one
+// another, but each load takes a single element. To have enough bytes in flight, a thread takes
+// several columns, `across` columns apart, so that a warp's loads are still coalesced. It issues
+// several times as many loads as columns.cuh, which matters most for one- and two-byte elements.
+//
+// Terms:
+// - The input is pictured as a matrix whose columns are reduced (columns.cuh). `args.rows`,
+//   `first_row` and `finish_rows` count results, and so refer to columns of that matrix.
+// - A split is the part of a column that one block reduces. A short column is a single split.
+// - The input may be a stack of such matrices. Each is called an outer, and has `inner` columns.
+// - `R` is the reducer (common/reducers.h), which defines the operation. It is ordered if its bits
+//   depend on the order of combining, as for a sum of floats.
 #pragma once
 
 #include "cuda/reduce/columns.cuh"
 
 namespace redux::cuda {
 
-// The columns that a thread takes.
+// The number of columns that a thread takes.
 template <class Element, bool kShort>
 constexpr int kScalarColumns = (sizeof(Element) < 8 ? 4 : 2) * (kShort ? 2 : 1);
 
-// The launch bound. With an index, or a stack of widened elements, not all loads would be in flight
-// in 64 registers.
+// The minimum blocks per multiprocessor, for __launch_bounds__. An argmax, or an ordered reducer
+// that widens its elements, needs more than 64 registers to keep all its loads in flight.
 template <class R>
-constexpr int kScalarBlocks =
+constexpr int kScalarMinBlocks =
     R::kIndexed || (R::kOrdered && sizeof(typename R::Element) < sizeof(typename R::Acc))
         ? 3
-        : kBlocksOf64Registers;
+        : kMinBlocksFor64Registers;
 
 // A block takes one split of `across * kWidth` columns, which may lie in several outers. kShort is
 // for columns of up to kShortColumn elements, which one thread finishes.
 template <class R, bool kShort>
-__global__ void __launch_bounds__(kMaxThreads, kScalarBlocks<R>)
+__global__ void __launch_bounds__(kMaxThreads, kScalarMinBlocks<R>)
     scalar_columns(const __grid_constant__ FamilyArgs<ColumnThreads> args) {
   using Element = typename R::Element;
   using Acc = typename R::Acc;
   constexpr int kWidth = kScalarColumns<Element, kShort>, kRows = kShort ? kShortColumn : 8;
   const Geometry& geometry = args.geometry;
 
-  const auto [group, split] = kShort ? Task{blockIdx.x, 0} : args.task(blockIdx.x);
+  const auto [group, split] = kShort ? Task{blockIdx.x, /*split=*/0} : args.task(blockIdx.x);
   const ColumnWalk<R, kRows, kShort> walk(args, args.family, split);
   const int across = args.family.across.value;
   const int64_t first_row = group * (across * kWidth);

@@ -1,9 +1,9 @@
 // Reduces rows that start at any address, or that lie in several runs. This is the general kernel
-// for misaligned rows. params.h defines the terms.
+// for misaligned rows.
 //
 // A block takes one split of several rows, and cuts them into slices of 32 bytes, counted from each
-// row's start. The slices of all its rows are numbered together as slots, which its threads take in
-// turn, so that few lanes idle whatever the rows' length:
+// row's start. The slices of all its rows are numbered together as slots. Thread t takes slots t, t
+// + blockDim.x, and so on, so that few lanes idle whatever the rows' length:
 //
 //   slot    0   1   2   3   4   5   6   7   8  ...
 //          |  row 0    |  row 1    |  row 2    |       with three slices to a row
@@ -11,6 +11,14 @@
 // A thread builds its slice from three aligned loads and a shift (memory/reader.cuh), reduces it,
 // and leaves the total in shared memory, where the block finishes each row. The third load and the
 // shift are what it costs over the kernels for aligned rows.
+//
+// Terms:
+// - A run is a contiguous part of a row.
+// - A split is the part of a row that one block reduces. A short row is a single split.
+// - A subtree is an aligned range of a row, a power of two long, that is combined as a binary tree
+//   (docs/order.md).
+// - `R` is the reducer (common/reducers.h), which defines the operation. It is ordered if its bits
+//   depend on the order of combining, as for a sum of floats.
 #pragma once
 
 #include "cuda/reduce/trees.cuh"
@@ -26,8 +34,9 @@ constexpr int kSlicesInFlight = 2;
 template <class R>
 constexpr bool kPadsRuns = !R::kOrdered && !R::kIndexed;
 
-// Completes the first `bytes` of a slice that crosses into later runs. `request` is the part that
-// it already holds.
+// Completes the first `bytes` of a slice that crosses into later runs. `request` describes the part
+// that has already been loaded. Each further request moves the address on by the gap between runs,
+// so that the next run's bytes land at their own offsets in the slice.
 template <class Element>
 REDUX_DEVICE void read_next_runs(Slice& slice, int bytes, ByteRequest request,
                                  const Geometry& geometry, const Reader& reader) {
@@ -54,9 +63,10 @@ REDUX_DEVICE void pad_tail(Slice& slice, const uint64_t (&mask)[4]) {
   }
 }
 
-// kInRuns is set for rows that lie in several runs. An ordered split is at most a chunk.
+// kInRuns is set for rows that lie in several runs. If R is ordered, a split must be at most 8192
+// elements, which is the largest subtree.
 template <class R, bool kInRuns>
-__global__ void __launch_bounds__(kMaxThreads, kBlocksOf64Registers)
+__global__ void __launch_bounds__(kMaxThreads, kMinBlocksFor64Registers)
     shifted_rows(const __grid_constant__ FamilyArgs<ShiftedRowsParams> args) {
   using Element = typename R::Element;
   using Acc = typename R::Acc;
@@ -127,7 +137,7 @@ __global__ void __launch_bounds__(kMaxThreads, kBlocksOf64Registers)
       if ((first & (lanes - 1)) == 0 && slot < slots) subtrees[slot >> lane_bits] = accs[i];
     }
   }
-  finish_rows<R>(args, first_row, rows, split, subtree_count, 1,
+  finish_rows<R>(args, first_row, rows, split, subtree_count, /*step=*/1,
                  [&](int row) { return subtrees + row * (per_row >> lane_bits); });
 }
 

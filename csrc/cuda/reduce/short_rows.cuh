@@ -1,8 +1,8 @@
-// Reduces aligned rows of up to 32 vectors. params.h defines the terms.
+// Reduces aligned rows of up to 32 vectors.
 //
-// A group of lanes, a power of two, takes a row: each lane loads one vector, and shuffles combine
-// them. One load to a thread would leave memory idle, so each group has kRowsPerGroup rows in
-// flight. With rows of four vectors:
+// A group of lanes, whose size is a power of two, takes a row: each lane loads one vector, and
+// shuffles combine them. One load per thread would leave memory idle, so each group has
+// kRowsPerGroup rows in flight. With rows of four vectors:
 //
 //   lane       0  1  2  3    4  5  6  7   ...   28 29 30 31
 //   load 0    |   row 0   | |   row 1   | ...  |   row 7   |
@@ -10,6 +10,11 @@
 //
 // It needs no shared memory and no barrier. But it shuffles several times for every vector, so
 // longer rows go to long_rows.cuh.
+//
+// Terms:
+// - A row is all the elements that are reduced to one result.
+// - A vector is 16 bytes. A row is aligned if it starts and ends at multiples of 16 bytes.
+// - `R` is the reducer (common/reducers.h), which defines the operation.
 #pragma once
 
 #include "cuda/reduce/arguments.cuh"
@@ -18,9 +23,9 @@ namespace redux::cuda {
 
 constexpr int kRowsPerGroup = 4;
 
-// The block is (lanes of a row, groups in a warp, warps).
+// blockDim.x lanes make a group, blockDim.y groups make a warp, and a block has blockDim.z warps.
 template <class R>
-__global__ void __launch_bounds__(kMaxThreads, kBlocksOf64Registers)
+__global__ void __launch_bounds__(kMaxThreads, kMinBlocksFor64Registers)
     short_rows(const __grid_constant__ ReduceArgs args) {
   using Element = typename R::Element;
   const int lane = threadIdx.x, lanes = blockDim.x, groups = blockDim.y;
@@ -50,7 +55,7 @@ __global__ void __launch_bounds__(kMaxThreads, kBlocksOf64Registers)
   }
   warp_reduce<R>(totals, lanes);
 
-  // Lanes store different rows, so that the warp's results leave in few instructions.
+  // Lanes store different rows, so that the warp's results are written in few instructions.
 #pragma unroll 1
   for (int i = lane; i < kRowsPerGroup && i * groups < rows_left; i += lanes) {
     auto total = totals[0];

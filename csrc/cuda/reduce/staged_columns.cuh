@@ -1,16 +1,31 @@
 // Reduces neighbouring columns of one- or two-byte elements, where the rows of the matrix start at
-// any address. columns.cuh explains the picture of columns.
+// any address.
 //
 // Single loads of such narrow elements cannot keep up with memory. So a block copies its columns to
 // shared memory in aligned vectors, a tile at a time. There a thread walks down one 32-bit word of
 // columns, which costs two loads and a shift for each row.
 //
 // A block's columns are a strip: all the columns of one or more outers, or some of one outer's. A
-// tile is `down` subtrees of `depth` rows each. The threads take its slots in turn, which are
-// numbered by (subtree, outer, word).
+// tile is `down` subtrees of `depth` rows each. One word of one subtree is a work item, or slot,
+// and thread t takes slots t, t + blockDim.x, and so on. Slots are numbered by (subtree, outer,
+// word). For one outer with 12 one-byte columns:
+//
+//                   columns 0-3   columns 4-7   columns 8-11
+//   `depth` rows    slot 0        slot 1        slot 2
+//   `depth` rows    slot 3        slot 4        slot 5
 //
 // The costs are a trip through shared memory, which small inputs do not repay, and bank conflicts
 // at some depths, which the planner avoids.
+//
+// Terms:
+// - The input is pictured as a matrix whose columns are reduced (columns.cuh). `args.rows`,
+//   `first_row` and `finish_rows` count results, and so refer to columns of that matrix.
+// - The input may be a stack of such matrices. Each is called an outer, and has `inner` columns.
+// - A split is the part of a column that one block reduces. A short column is a single split.
+// - A subtree is an aligned range of a column, a power of two long, that is combined as a binary
+//   tree (docs/order.md).
+// - `R` is the reducer (common/reducers.h), which defines the operation. It is ordered if its bits
+//   depend on the order of combining, as for a sum of floats.
 #pragma once
 
 #include "cuda/reduce/trees.cuh"
@@ -31,16 +46,17 @@ struct WordOfColumns {
   static constexpr int kCount = kPacked ? 1 : kWidth;
   using Accs = typename Combiner::Acc[kCount];
 
-  uint32_t top;   // Its first row, as an address in shared memory.
+  uint32_t top;   // The subtree's first row, as an address in shared memory.
   int pitch;      // Bytes from one row to the next.
-  int64_t first;  // That row's index in the column.
+  int64_t first;  // The first row's index in the column.
 
   // Writes the totals over the first `rows` rows, which may be any number up to `depth`.
   REDUX_DEVICE void reduce(Accs& totals, int rows, int depth) const {
     const auto batch = [&](int index, Accs& accs) {
       const int done = index * kBatch;
       if (rows - done >= kBatch) return subtree<kBatch>(accs, done);
-      // A short batch has a subtree for each set bit of its length. The smallest is innermost.
+      // A short batch has a subtree for each set bit of its length, and they are combined from the
+      // smallest up. Seven rows make (rows 0 to 3) + ((rows 4 and 5) + row 6).
       const int remaining = max(rows - done, 0);
 #pragma unroll
       for (auto& acc : accs) acc = Combiner::identity();
@@ -60,7 +76,7 @@ struct WordOfColumns {
   // Returns the total of column `i` of the word.
   static REDUX_DEVICE typename R::Acc column(const Accs& totals, int i) {
     if constexpr (kPacked) {
-      return R::lift(element_of<Element>(Words<1>{{totals[0]}}, i), 0);
+      return R::lift(element_of<Element>(Words<1>{{totals[0]}}, i), /*index=*/0);
     } else {
       return totals[i];
     }
@@ -73,7 +89,7 @@ struct WordOfColumns {
     Words<kRows> words;
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      // Rows that are four apart have the same shift.
+      // Rows that are four apart have the same misalignment within a word, whatever the pitch.
       const uint32_t address = top + (done + row % 4) * pitch;
       const auto* word = static_cast<const uint32_t*>(
           __cvta_shared_to_generic((address & ~3u) + (row & -4) * pitch));
@@ -112,10 +128,10 @@ struct WordOfColumns {
 };
 
 // A block takes one split of a strip. It stages a tile as one range, as a range for each outer, or
-// as a range for each row. A split of several tiles needs a reducer with no order, one outer to a
-// block, and a thread for each slot.
+// as a range for each row. A split of several tiles needs a reducer that is not ordered, one outer
+// per block, and a thread for each slot.
 template <class R>
-__global__ void __launch_bounds__(kMaxThreads, kBlocksOf64Registers)
+__global__ void __launch_bounds__(kMaxThreads, kMinBlocksFor64Registers)
     staged_columns(const __grid_constant__ FamilyArgs<StagedColumnsParams> args) {
   using Word = WordOfColumns<R>;
   using Acc = typename R::Acc;
@@ -174,8 +190,8 @@ __global__ void __launch_bounds__(kMaxThreads, kBlocksOf64Registers)
     const uint32_t top = __cvta_generic_to_shared(staged) + misalignment(source + done * stride);
 #pragma unroll 1
     for (int slot = threadIdx.x; slot < slots; slot += blockDim.x) {
-      const auto [line, x] = divide(slot, family.words_per_strip);
-      const auto [y, outer] = divide(line, family.outers_per_block);
+      const auto [subtree_and_outer, x] = divide(slot, family.words_per_strip);
+      const auto [y, outer] = divide(subtree_and_outer, family.outers_per_block);
       const int width = columns - x * kWidth, first = done + y * depth;
       if (width <= 0 || outer >= outers) continue;
       const Word word{top + outer * outer_pitch + y * depth * pitch + 4 * x, pitch, start + first};
@@ -197,7 +213,7 @@ __global__ void __launch_bounds__(kMaxThreads, kBlocksOf64Registers)
         write_totals(subtrees + y * subtree_pitch + row, [](Acc acc) { return acc; });
       } else if (args.recipe.finish == Finish::kNone || !R::kOrdered) {
         write_totals(results + row,
-                     [](Acc acc) { return Result(R::finish(acc, Finish::kNone, 0)); });
+                     [](Acc acc) { return Result(R::finish(acc, Finish::kNone, /*length=*/0)); });
       } else {
         write_totals(results + row, [&](Acc acc) {
           return Result(R::finish(acc, args.recipe.finish, geometry.length));
@@ -208,11 +224,12 @@ __global__ void __launch_bounds__(kMaxThreads, kBlocksOf64Registers)
 
   if (!begin_launch(args)) return;
   if constexpr (R::kOrdered) {
-    stage_tile(0, shared);
+    stage_tile(/*done=*/0, shared);
     await_staging();
-    reduce_tile(0, shared, true);
+    reduce_tile(/*done=*/0, shared, /*is_last=*/true);
   } else {
-    // Double buffering: the next tile is copied while this one is reduced.
+    // Double buffering: the next tile is copied while this one is reduced. The first iteration, in
+    // which `done` is negative, only starts the first copy.
 #pragma unroll 1
     for (int done = -tile_rows, buffer_offset = 0; done < length; done += tile_rows) {
       const bool is_last = done + tile_rows >= length;
@@ -220,7 +237,7 @@ __global__ void __launch_bounds__(kMaxThreads, kBlocksOf64Registers)
       is_last ? __pipeline_commit() : stage_tile(done + tile_rows, shared + buffer_offset);
       buffer_offset ^= int(family.staging.bytes);
       if (done < 0) continue;
-      await_staging<1>();
+      await_staging</*kPending=*/1>();
       reduce_tile(done, shared + buffer_offset, is_last);
     }
   }

@@ -1,20 +1,30 @@
 // Reduces ordered rows that lie in many short runs, such as small images that are summed over
-// (batch, height, width). params.h defines the terms.
+// (batch, height, width).
 //
-// It cuts rows into slices, and shares those among threads, as shifted_rows.cuh does. But with
-// short runs many slices cross from one run to the next, and joining two runs in registers would
-// take more instructions than memory takes time. So a block first copies the runs to shared memory,
-// where a thread picks the elements of its slice one by one.
+// As in shifted_rows.cuh, rows are cut into slices of 32 bytes, and each thread reduces one slice
+// at a time. A slot is the number of a slice among all those of the block. But with short runs many
+// slices cross from one run to the next, and joining two runs in registers would take longer than
+// loading them. So a block first copies the runs to shared memory, where a thread picks the
+// elements of its slice one by one.
+//
+// Terms:
+// - A run is a contiguous part of a row.
+// - A split is the part of a row that one block reduces. A short row is a single split.
+// - A subtree is an aligned range of a row, a power of two long, that is combined as a binary tree
+//   (docs/order.md).
+// - `R` is the reducer (common/reducers.h), which defines the operation. It is ordered if its bits
+//   depend on the order of combining, as for a sum of floats.
 #pragma once
 
 #include "cuda/reduce/shifted_rows.cuh"
 
 namespace redux::cuda {
 
-// A block takes one split of several rows. Each staged range holds the same run of all of them. The
-// problem must have only one outer, and a run must be at least a slice long.
+// A block takes one split of several rows. Each range that it copies holds the same run of all of
+// them. The rows must be evenly spaced (`geometry.outer` is 1), and a run must be at least a slice
+// long.
 template <class R>
-__global__ void __launch_bounds__(kMaxThreads, kBlocksOf64Registers)
+__global__ void __launch_bounds__(kMaxThreads, kMinBlocksFor64Registers)
     staged_runs(const __grid_constant__ FamilyArgs<StagedRunsParams> args) {
   using Element = typename R::Element;
   using Acc = typename R::Acc;
@@ -54,7 +64,8 @@ __global__ void __launch_bounds__(kMaxThreads, kBlocksOf64Registers)
     const auto [run, index_in_run] =
         divide(int(skipped) + slice * kSliceLength, family.small_run_length);
     // The slice's first `head_bytes` are at `head`. The rest are in the next run, and are addressed
-    // from `tail` with the same offsets.
+    // from `tail` with the same offsets. For example, with runs of 49 floats, slice 6 is elements
+    // 48 to 55: the last element of run 0, so `head_bytes` is 4, and then the first seven of run 1.
     const char* head =
         shared + misalignment(source) + row * row_bytes + run * pitch + index_in_run * kItemSize;
     const char* tail = head + (pitch - run_bytes);
@@ -72,10 +83,10 @@ __global__ void __launch_bounds__(kMaxThreads, kBlocksOf64Registers)
         if ((i * kItemSize ^ swizzle) >= bytes_left) elements[i] = R::padding();
       }
     }
-    const Acc total = warp_reduce<R>(R::reduce(elements, 0), lanes);
+    const Acc total = warp_reduce<R>(R::reduce(elements, /*first=*/0), lanes);
     if ((slot & (lanes - 1)) == 0 && slot < slots) subtrees[slot >> lane_bits] = total;
   }
-  finish_rows<R>(args, first_row, rows, split, per_row >> lane_bits, 1,
+  finish_rows<R>(args, first_row, rows, split, per_row >> lane_bits, /*step=*/1,
                  [&](int row) { return subtrees + row * (per_row >> lane_bits); });
 }
 

@@ -1,13 +1,26 @@
-// Reduces any view of up to four kept and four reduced dims, in place. params.h defines the terms,
-// and strided_tile.h adds lines, bands and periods.
+// Reduces any strided view of up to four kept and four reduced dims, without copying it.
 //
-// A block takes several lines, and cuts them into subtrees of 32 elements, its slots. The threads
-// take the slots in turn and leave their totals in shared memory, where the block finishes each
-// line. The three walks differ only in which lane loads which element, so that a warp's loads fall
-// in few cache lines however the view lies in memory.
+// A block takes several lines, and cuts them into subtrees of 32 elements. Each subtree is a work
+// item, or slot, and thread t takes slots t, t + blockDim.x, and so on. The threads leave their
+// totals in shared memory, where the block finishes each line. The three variants, called walks,
+// differ only in which lane loads which element, so that a warp's loads fall in few cache lines
+// however the view lies in memory.
 //
-// It is the most general family, and is planned in C++, so it also runs shapes that Python has not
-// seen. In return each load takes one element, and a short row costs as much as one of 32.
+// It is the most general reduction kernel, and is planned in C++, so it also runs shapes that
+// Python has not seen. In return each load takes one element, and a short row costs as much as one
+// of 32.
+//
+// Terms:
+// - A row is all the elements that are reduced to one result.
+// - A subtree is an aligned range of a row, a power of two long, that is combined as a binary tree
+//   (docs/order.md).
+// - `R` is the reducer (common/reducers.h), which defines the operation.
+// - A line is one split of one row, where a split is the part of a long row that one block reduces.
+//   It is unrelated to a cache line.
+// - A band is a range of a row, and owns the lines that start in it. It is the whole row unless the
+//   view is transposed.
+// - In a transposed view, elements that are `width` apart in a row are neighbours in memory. A line
+//   is then cut into periods, whose length is a power of two. strided_tile.h has examples.
 #pragma once
 
 #include "cuda/reduce/strided_path.cuh"
@@ -21,13 +34,14 @@ enum class Walk {
   kTransposed,  // Memory runs along a reduced dim that is not the last, and so do the lanes.
 };
 
-// Along a row, a lane loads a leaf of this many neighbours. With more, the L1 cache would set the
-// pace.
+// In Walk::kAlong, a lane loads kLeaf neighbouring elements, called a leaf, from each of several
+// subtrees. With longer leaves, the L1 cache would be the bottleneck.
 constexpr int kLeaf = 4, kLeaves = kSubtreeLength / kLeaf;
 
-// Returns the tree over values that were loaded in rotated order: value i belongs at position (i +
-// rotation) % kCount. Combiners are commutative, so each level only has to pick the right
-// neighbour.
+// Combines values as a binary tree, although they were loaded in rotated order: value i belongs at
+// position `(i + rotation) % kCount`. Combining is commutative, so each level only has to pick the
+// correct neighbour. With a rotation of 1, (a, b, c, d) arrive as (b, c, d, a), and give (b + a) +
+// (d + c).
 template <class R, int kCount>
 REDUX_DEVICE typename R::Acc rotated_tree(const typename R::Acc (&values)[kCount], int rotation) {
   if constexpr (kCount == 1) {
@@ -79,7 +93,7 @@ REDUX_DEVICE void load_subtree(Loaded<Element> (&loaded)[kSubtreeLength], const 
     const uint32_t last = 1u << (kSubtreeLength - 1 - rotation);
     const uint32_t back = own_path.offset - own_path.offset_of<kWraps>(kSubtreeLength, indexer);
     const Path path = own_path.from<kWraps>(rotation, indexer);
-    path.load<kWraps, kSubtreeLength, true>(loaded, input, indexer, last, back);
+    path.load<kWraps, kSubtreeLength, /*kExtraJump=*/true>(loaded, input, indexer, last, back);
   }
 }
 
@@ -93,19 +107,21 @@ REDUX_DEVICE typename R::Acc reduce_subtree(const char* input, const StridedTile
       Path::starting_at(row_offset, first, tile.within_row.count - first, tile.within_row);
   Loaded<Element> loaded[kSubtreeLength];
   const auto* elements = reinterpret_cast<const Element*>(input);
-  // Most warps cross no slow dim and no row's end, and can do with half the instructions.
+  // In most warps, only the fastest dim wraps around and no row ends. Those need half the
+  // instructions.
   if (__any_sync(~0u, path.wraps[1] | path.wraps[2] | ~path.present)) {
 #pragma unroll
     for (auto& element : loaded) element = as_loaded(R::padding());
     load_subtree<kWalk, kMaxWraps>(loaded, elements, tile.within_row, path, rotation);
   } else {
-    load_subtree<kWalk, 1>(loaded, elements, tile.within_row, path, rotation);
+    load_subtree<kWalk, /*kWraps=*/1>(loaded, elements, tile.within_row, path, rotation);
   }
 
   if constexpr (kWalk == Walk::kTransposed) {
     typename R::Acc values[kSubtreeLength];
 #pragma unroll
-    for (int i = 0; i < kSubtreeLength; ++i) values[i] = R::lift(value_of<Element>(loaded[i]), 0);
+    for (int i = 0; i < kSubtreeLength; ++i)
+      values[i] = R::lift(value_of<Element>(loaded[i]), /*index=*/0);
     return rotated_tree<R>(values, rotation);
   } else {
     const int lane = threadIdx.x % kLeaves;
@@ -130,8 +146,9 @@ struct Line {
   bool exists;
 };
 
-// Returns the nth of the lines that start in a band. A band that is part of a row may not have that
-// many.
+// Returns the nth of the lines that start in a band. A band that is only part of a row may have too
+// few, and then `exists` is false. With bands of 5000 elements and splits of 2048, splits 0 to 2
+// start in band 0, but only splits 3 and 4 in band 1.
 template <Walk kWalk>
 REDUX_DEVICE Line line_of(const StridedTile& tile, uint32_t band, uint32_t nth) {
   if constexpr (kWalk == Walk::kTransposed) {
@@ -142,17 +159,18 @@ REDUX_DEVICE Line line_of(const StridedTile& tile, uint32_t band, uint32_t nth) 
       return {row, split, split << shift < start + tile.band_length};
     }
   }
-  return {band, nth, true};
+  return {/*row=*/band, /*split=*/nth, /*exists=*/true};
 }
 
-// The launch bound. Wide values in flight take twice the registers.
+// The minimum blocks per multiprocessor, for __launch_bounds__. Values of 8 bytes or more need
+// twice the registers.
 template <class R>
-constexpr int kStridedBlocks =
-    sizeof(typename R::Element) < 8 && sizeof(typename R::Acc) < 8 ? kBlocksOf64Registers
-                                                                   : kBlocksOf64Registers / 2;
+constexpr int kStridedMinBlocks =
+    sizeof(typename R::Element) < 8 && sizeof(typename R::Acc) < 8 ? kMinBlocksFor64Registers
+                                                                   : kMinBlocksFor64Registers / 2;
 
 template <class R, Walk kWalk>
-__global__ void __launch_bounds__(kMaxThreads, kStridedBlocks<R>)
+__global__ void __launch_bounds__(kMaxThreads, kStridedMinBlocks<R>)
     strided(const __grid_constant__ FamilyArgs<StridedTile> args) {
   using Acc = typename R::Acc;
   const StridedTile& tile = args.family;
@@ -167,7 +185,8 @@ __global__ void __launch_bounds__(kMaxThreads, kStridedBlocks<R>)
 
 #pragma unroll 1
   for (uint32_t done = 0; done < slots; done += blockDim.x) {
-    // Along a row, the four subtrees that one instruction loads from are neighbours.
+    // In Walk::kAlong, lanes 0, 8, 16 and 24 take slots 0 to 3, lanes 1, 9, 17 and 25 take slots 4
+    // to 7, and so on. The four subtrees that one instruction loads from are then neighbours.
     const uint32_t slot_in_warp =
         kWalk == Walk::kAlong ? lane % kLeaves * kLeaf + lane / kLeaves : lane;
     const uint32_t slot = done + threadIdx.x - lane + slot_in_warp;
@@ -181,8 +200,11 @@ __global__ void __launch_bounds__(kMaxThreads, kStridedBlocks<R>)
     const Line line = line_of<kWalk>(tile, first_band + min(line_index, lines - 1), nth);
     const uint32_t start = line.split * tile.split_length;
     if constexpr (kWalk == Walk::kTransposed) {
-      // Periods start at different positions within the width. Each is read from where the width
-      // wraps around, so that neighbouring lanes read neighbouring addresses.
+      // Neighbouring lanes take neighbouring periods, which start at different positions modulo the
+      // width. Each lane moves back by that position, cyclically within its period, so that the
+      // lanes read elements that are `width` apart, and so adjacent in memory. With a width of 100
+      // and periods of 128, the lanes with `down` = 2 start at elements 64, 164 and 264, and not at
+      // 64, 192 and 320. Element 164 is in subtree 5, at rotation 4.
       rotation = -divide(start + period, tile.width).remainder;
       const uint32_t position = (subtree * kSubtreeLength + rotation) & (tile.period_length - 1);
       subtree = (period + position) / kSubtreeLength, rotation %= kSubtreeLength;
@@ -200,7 +222,8 @@ __global__ void __launch_bounds__(kMaxThreads, kStridedBlocks<R>)
 
   __syncthreads();
   combine_subtrees<R>(
-      lines, tile.subtrees, 1, [&](int line_index) { return subtrees + line_index * pitch; },
+      lines, tile.subtrees, /*step=*/1,
+      [&](int line_index) { return subtrees + line_index * pitch; },
       [&](int line_index, Acc total) {
         const Line line = line_of<kWalk>(tile, first_band + line_index, nth);
         if (line.exists) args.store_split<R>(offset_of(line.row, tile.results), line.split, total);

@@ -1,7 +1,8 @@
 // Finds and loads the elements of a strided view, for strided.cuh. Dividing each element's index by
 // the sizes of the dims would take longer than loading it. So a thread divides once for each
-// subtree of 32 elements, notes in bit masks where each dim wraps around, and then steps from
-// element to element with additions.
+// subtree, which here is 32 consecutive elements of the row that is being reduced. It notes in bit
+// masks where each dim's index wraps around to zero, and then steps from element to element with
+// additions.
 #pragma once
 
 #include "cuda/kernel.cuh"
@@ -9,6 +10,7 @@
 
 namespace redux::cuda {
 
+// Divides by a prepared divisor. `value` must be below 2^31, or the sum could overflow.
 REDUX_DEVICE Division<uint32_t> divide(uint32_t value, const Divisor32& divisor) {
   const uint32_t quotient = (__umulhi(value, divisor.magic) + value) >> divisor.shift;
   return {quotient, value - quotient * divisor.value};
@@ -53,12 +55,14 @@ REDUX_DEVICE void load_if(bool condition, Loaded<Element>& loaded, const Element
 #undef REDUX_LOAD_IF
 }
 
-// Where the 32 elements of a subtree lie. Bit i of each mask is about element i.
+// Where the 32 elements of a subtree lie. Bit i of each mask is about element i. For example, if
+// the fastest dim has size 3 and the subtree starts at index 32, then `wraps[0]` has bits 0, 3, 6,
+// ..., since indices 32, 35, 38, ... are each the last before a wrap.
 //
-// A method's kWraps says how many of the dims may wrap around. A kWraps of 1 is the fast path, in
-// which every element must also be present.
+// A method's kWraps says how many of the dims, fastest first, may wrap around. A kWraps of 1 is the
+// fast path, in which every element must also be present.
 struct Path {
-  uint32_t offset;            // The first element's.
+  uint32_t offset;            // The first element's offset in the input.
   uint32_t present;           // Set if the element is in the row, and not past its end.
   uint32_t wraps[kMaxWraps];  // Set if the faster dims wrap around after the element.
 

@@ -1,6 +1,17 @@
-// Plans the launch of the strided kernel (strided.cuh) for a view. The other families are planned
-// in Python. This one is planned here, on each call, so that the C++ runtime can run a shape that
-// Python has not seen. strided_tile.h says what lines, bands and periods are.
+// Plans the launch of the strided kernel (strided.cuh) for a view. The other reduction kernels are
+// planned in Python. This one is planned here, on each call, so that the C++ runtime can run a
+// shape that Python has not seen.
+//
+// Terms:
+// - A split is the part of a long row that one block reduces, and a partial is its total. A fold is
+//   the launch that combines each row's partials.
+// - A subtree is an aligned range of a row, a power of two long, that is combined as a binary tree
+//   (docs/order.md).
+// - A line is one split of one row, and a block takes several.
+// - A band is a range of a row, and owns the lines that start in it. It is the whole row unless the
+//   view is transposed.
+// - In a transposed view, elements that are `width` apart in a row are neighbours in memory. A line
+//   is then cut into periods, whose length is a power of two.
 #pragma once
 
 #include <optional>
@@ -15,6 +26,7 @@ struct StridedPlan {
   FoldPlan fold;
 };
 
+// Prepares a division by `value`, which must be from 1 to 2^31.
 inline Divisor32 divisor_of(uint64_t value) {
   const uint32_t shift = log2_up(value);
   return {uint32_t(value), uint32_t((((uint64_t(1) << shift) - value) << 32) / value + 1), shift};
@@ -40,7 +52,7 @@ inline bool fits_the_kernel(const Collapsed& view) {
     if (dims.count > kMaxWraps + 1) return false;
     for (const Dim& dim : dims) span += (dim.size - 1) * dim.stride;
   }
-  // A row's last line reaches past its end.
+  // The margin allows for the indices in a row's last line, which may reach past the row's end.
   const int64_t elements = view.kept.elements() * view.reduced.elements();
   return span <= UINT32_MAX && elements < INT32_MAX - 2 * kChunk;
 }
@@ -58,7 +70,8 @@ inline std::optional<StridedPlan> plan_strided(const StridedParams& params,
   const int64_t bands_per_row = ceil_div(length, tiling.band_length), bands = rows * bands_per_row;
   const int64_t lines_per_band = ceil_div(tiling.band_length, split_length);
   const int64_t blocks_across = ceil_div(bands, tiling.lines);
-  // A few blocks share the bands evenly, since a last one with few would take as long as the rest.
+  // If there are few blocks, they share the bands evenly, since a nearly empty last block would
+  // take as long as a full one.
   const int64_t lines = blocks_across < 4 ? ceil_div(bands, blocks_across) : tiling.lines;
   const int64_t slots = lines * tiling.subtrees, rounds = ceil_div<int64_t>(slots, kMaxThreads);
 
@@ -69,7 +82,13 @@ inline std::optional<StridedPlan> plan_strided(const StridedParams& params,
   common.splits.count = splits;
   const int64_t threads = round_up(ceil_div(slots, rounds), kWarp);
   const int64_t shared_bytes = lines * (tiling.subtrees | 1) * traits.accumulator_bytes;
-  common.config = {blocks_across * lines_per_band, threads, 1, 1, shared_bytes, params.pdl, 1};
+  common.config = {blocks_across * lines_per_band,
+                   threads,
+                   /*block_y=*/1,
+                   /*block_z=*/1,
+                   shared_bytes,
+                   params.pdl,
+                   /*cluster_blocks=*/1};
 
   // The kernel pads a row's last split, so the fold is planned for whole splits.
   fold = plan_fold(rows, splits * split_length, split_length, traits, params.multiprocessors,
@@ -85,7 +104,8 @@ inline std::optional<StridedPlan> plan_strided(const StridedParams& params,
   tile.width = divisor_of(tiling.width), tile.periods_per_line = divisor_of(periods);
   tile.period_length = tiling.period_length;
 
-  // Blocks that run together should read near each other, and keep no concurrent fold waiting.
+  // Order the blocks so that those that run together read nearby memory. A concurrent fold
+  // (concurrent_fold.cuh) also needs the early splits of every row first.
   if (tiling.kernel == ReduceKernel::kStridedAlong) {
     tile.across = divisor_of(tiling.subtrees), tile.bands_first = fold.is_concurrent;
   } else if (tiling.kernel == ReduceKernel::kStridedAcross) {

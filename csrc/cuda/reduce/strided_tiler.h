@@ -1,5 +1,17 @@
-// Chooses the strided kernel's walk (strided.cuh), and how much of a view each block takes. No
-// choice changes a bit of the result. The numbers were tuned on an H100.
+// Chooses the strided kernel's walk (strided.cuh), which is the direction in which its lanes read
+// memory, and how much of a view each block takes. No choice changes a bit of the result. The
+// numbers were tuned on an H100.
+//
+// Terms:
+// - A split is the part of a long row that one block reduces, and a partial is its total. A fold is
+//   the launch that combines each row's partials.
+// - A subtree is the 32 consecutive elements of a row that one thread reduces at a time. A block's
+//   subtrees are also called its slots. A chunk is 8192 elements, the longest split.
+// - A line is one split of one row, and a block takes several.
+// - A band is a range of a row, and owns the lines that start in it. It is the whole row unless the
+//   view is transposed.
+// - In a transposed view, elements that are `width` apart in a row are neighbours in memory. A line
+//   is then cut into periods, whose length is a power of two.
 #pragma once
 
 #include "cuda/reduce/fold_plan.h"
@@ -9,7 +21,7 @@ namespace redux::cuda {
 
 inline int64_t previous_power_of_two(int64_t n) { return n < 1 ? 1 : next_power_of_two(n + 1) / 2; }
 
-// The tiler's choices. strided_tile.h says what lines, bands, the width and periods are.
+// The tiler's choices.
 struct Tiling {
   ReduceKernel kernel;
   int64_t subtrees, lines;  // The subtrees in a line, and the lines in a block.
@@ -44,22 +56,23 @@ class Tiler {
  private:
   static constexpr int64_t kSectorBytes = 32, kMostSubtrees = kChunk / kSubtreeLength;
   static constexpr int64_t kMostSlots = 4 * kMaxThreads;
-  // With fewer blocks, the idle end of the last wave shows.
+  // With fewer blocks, the time that the GPU is partly idle in the last wave becomes noticeable.
   static constexpr int64_t kBlocksPerMultiprocessor = 8;
-  // A block can take many periods up to this long.
+  // Up to this width, a block can take many periods that each cover the whole width.
   static constexpr int64_t kWidestPeriod = 1024;
-  // With 8 lanes, a call takes up to 1.5 times as long.
+  // The fewest lanes that read side by side in a transposed view. With 8, a call takes up to 1.5
+  // times as long.
   static constexpr int64_t kFewestTransposedLanes = 16;
 
-  // Returns how many subtrees a block should take: several for each thread, as long as that leaves
-  // this many blocks.
+  // Returns how many subtrees a block should take: several for each thread, as long as each
+  // multiprocessor still gets `blocks_per_multiprocessor` blocks.
   int64_t slots(int64_t blocks_per_multiprocessor = kBlocksPerMultiprocessor) const {
     const int64_t share = rows_ * subtrees_ / (blocks_per_multiprocessor * multiprocessors_);
     return std::clamp<int64_t>(previous_power_of_two(share), kMaxThreads, kMostSlots);
   }
 
-  // Returns the subtrees in the shortest split. A fold takes a chunk's splits in one warp, and
-  // scratch memory is promised to be under 2% of the input.
+  // Returns the subtrees in the shortest split. It has two limits: a fold combines a chunk's
+  // partials in one warp, and the partials must take under 2% of the input's memory.
   int64_t fewest_subtrees() const {
     const int64_t for_scratch = 128 * traits_.accumulator_bytes / traits_.element_bytes;
     return std::max(kChunk / kWarp, for_scratch) / kSubtreeLength;
@@ -75,7 +88,8 @@ class Tiler {
   Tiling across() const {
     constexpr auto kKernel = ReduceKernel::kStridedAcross;
     const int64_t sector_rows = std::max<int64_t>(kSectorBytes / traits_.element_bytes, 8);
-    // Blocks narrower than a warp waste parts of cache lines, but fill the GPU with no fold.
+    // Blocks narrower than a warp waste parts of cache lines, but can fill the GPU without
+    // splitting rows, and so need no fold.
     const int64_t rows_to_fill = previous_power_of_two(rows_ / multiprocessors_);
     const int64_t narrowest = smaller(rows_, std::clamp<int64_t>(rows_to_fill, sector_rows, kWarp));
     const int64_t most_slots = std::max(2 * slots(), rows_to_fill >= narrowest ? kMostSlots : 0);
@@ -96,8 +110,8 @@ class Tiler {
   Tiling transposed(int64_t width) const {
     constexpr auto kKernel = ReduceKernel::kStridedTransposed;
     if (width > kWidestPeriod && length_ > kChunk) {
-      // Each line leaves the fold a partial, so lines grow long sooner than in the other walks.
-      const int64_t block_slots = slots(2);
+      // Each line makes a partial for the fold to add, so this prefers longer lines to more blocks.
+      const int64_t block_slots = slots(/*blocks_per_multiprocessor=*/2);
       const int64_t lanes = block_slots == kMostSlots ? kWarp : kFewestTransposedLanes;
       const int64_t subtrees = std::max(block_slots / lanes, fewest_subtrees());
       return {kKernel, subtrees, lanes, width, width, subtrees * kSubtreeLength};

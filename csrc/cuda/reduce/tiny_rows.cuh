@@ -1,5 +1,4 @@
-// Reduces closely packed rows of up to 64 bytes that are not aligned to vectors. params.h defines
-// the terms.
+// Reduces closely packed rows of up to 64 bytes that are not aligned to vectors.
 //
 // Loading vectors for each row would leave much of each load unused. So a block copies the flat
 // range that holds all its rows to shared memory, in aligned vectors. Each thread then reduces
@@ -7,6 +6,12 @@
 //
 // The cost is a trip through shared memory. Rows that lie a multiple of 32 bytes apart would share
 // a few of its banks, so the planner does not send those here.
+//
+// Terms:
+// - A row is all the elements that are reduced to one result.
+// - A vector is 16 bytes, and a word is 4.
+// - `R` is the reducer (common/reducers.h), which defines the operation.
+// - To stage data is to copy it to shared memory.
 #pragma once
 
 #include "cuda/reduce/arguments.cuh"
@@ -14,7 +19,8 @@
 namespace redux::cuda {
 
 // Returns the total of the row that starts at byte `offset` of shared memory. It reads kWords
-// words, and replaces what lies past the row's end with padding.
+// words, which may reach past the row, and replaces what lies past the row's end with elements that
+// change no result.
 template <class R, int kWords>
 REDUX_DEVICE typename R::Acc reduce_staged_row(int offset, int row_bytes) {
   using Element = typename R::Element;
@@ -25,7 +31,8 @@ REDUX_DEVICE typename R::Acc reduce_staged_row(int offset, int row_bytes) {
     words.word[i] =
         sizeof(Element) < 4 ? __funnelshift_r(source[i], source[i + 1], 8 * offset) : source[i];
   }
-  return reduce_words<R>(splice(words, repeated<Element, kWords>(R::padding()), row_bytes), 0);
+  return reduce_words<R>(splice(words, repeated<Element, kWords>(R::padding()), row_bytes),
+                         /*first_index=*/0);
 }
 
 // Reduces and stores the block's rows. It first doubles kWords until a row fits, so that the loop
@@ -48,7 +55,8 @@ REDUX_DEVICE void reduce_staged_rows(const ReduceArgs& args, int64_t first_row, 
   }
 }
 
-// A block takes `rows_per_block` neighbouring rows. The problem must have only one outer.
+// A block takes `rows_per_block` neighbouring rows. The rows must be evenly spaced
+// (`geometry.outer` is 1).
 template <class R>
 __global__ void __launch_bounds__(kMaxThreads)
     tiny_rows(const __grid_constant__ FamilyArgs<TinyRowsParams> args) {

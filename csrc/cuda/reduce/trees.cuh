@@ -1,6 +1,12 @@
-// The parts of the fixed order's tree that several families share: one thread combining the batches
-// that it loads in turn, and a block combining the subtrees that its threads have left in shared
-// memory. params.h defines the terms.
+// The steps of a reduction that several kernels share: one thread combining the batches that it
+// loads in turn, and a block combining the subtrees that its threads have left in shared memory.
+//
+// Terms:
+// - `R` is the reducer (common/reducers.h), which defines the operation. It is ordered if its bits
+//   depend on the order of combining, as for a sum of floats.
+// - The fixed order (docs/order.md) combines each chunk of 8192 elements as a binary tree, and then
+//   the chunks from left to right. A subtree is one node of that tree with the elements below it.
+// - A split is the part of a row that one block reduces. A short row is a single split.
 #pragma once
 
 #include "cuda/reduce/arguments.cuh"
@@ -11,15 +17,16 @@ namespace redux::cuda {
 constexpr int kStackLevels = 3;
 
 // Combines `batches` batches into `totals`, for kWidth columns at once. `reduce_batch(index, accs)`
-// must write one batch's total for each column. For an ordered reducer, `batches` is a power of
-// two.
+// must write one batch's total for each column. For an ordered reducer, `batches` must be 1, 2, 4
+// or 8.
 template <class R, int kWidth, class ReduceBatch>
 REDUX_DEVICE void combine_batches(typename R::Acc (&totals)[kWidth], int batches,
                                   ReduceBatch reduce_batch) {
   using Acc = typename R::Acc;
   if constexpr (R::kOrdered) {
     // The tree is built like a binary counter: stack[level] holds a finished subtree of 2^level
-    // batches, and each carry merges two subtrees.
+    // batches, and each carry merges two subtrees. Batch 3 (binary 11) carries twice, and gives (b0
+    // + b1) + (b2 + b3).
     Acc stack[kStackLevels][kWidth] = {};
 #pragma unroll 1
     for (int index = 0; index < batches; ++index) {
@@ -52,10 +59,11 @@ REDUX_DEVICE void combine_batches(typename R::Acc (&totals)[kWidth], int batches
 constexpr int kSubtreesPerLane = 8;
 
 // Combines the subtrees of each of `rows` rows, and calls `store(row, total)` from one thread. A
-// row has `count` subtrees, at most 256, which start at `subtrees_of(row)` and lie `step` apart.
+// row has `count` subtrees, from 1 to 256, which start at `subtrees_of(row)` and lie `step` apart.
 //
 // A group of lanes takes each row: every lane combines kSubtreesPerLane subtrees, and shuffles do
-// the rest. The block must be one-dimensional, and a multiple of a warp.
+// the rest. With 20 subtrees, a group has four lanes, which take 8, 8, 4 and 0 of them. The block
+// must be one-dimensional, and a multiple of a warp.
 template <class R, class SubtreesOf, class Store>
 REDUX_DEVICE void combine_subtrees(int rows, int count, int step, SubtreesOf subtrees_of,
                                    Store store) {

@@ -8,8 +8,9 @@
 
 namespace redux::cuda {
 
-// A Combiner whose accumulator is a word of R's elements, and which combines two words element by
-// element. It may be used only if kExists.
+// A Combiner (common/combiners.h) whose accumulator is a word of packed elements, and which
+// combines two words element by element. `R` is the reducer (common/reducers.h) whose operation it
+// performs. It may be used only if kExists is true.
 template <class R>
 struct Wordwise {
   using Element = typename R::Element;
@@ -18,7 +19,9 @@ struct Wordwise {
   template <class Combiner>
   static constexpr bool kIs = std::is_same_v<typename R::Operation, Combiner>;
   static constexpr bool kOr = kIs<Or<typename R::Acc>>, kAnd = kIs<And<typename R::Acc>>;
-  static constexpr bool kMax = kIs<Extreme<Element, true>>, kMin = kIs<Extreme<Element, false>>;
+  static constexpr bool kMax = kIs<Extreme<Element, /*kGreatest=*/true>>,
+                        kMin = kIs<Extreme<Element, /*kGreatest=*/false>>;
+  // Whether elements are combined as they are, and not first squared or turned into truth values.
   static constexpr bool kKeepsValue = R::kLift == Lift::kSame;
 #if __CUDA_ARCH__ >= 800
   static constexpr bool kHasExtremes = sizeof(Element) < 4;
@@ -42,7 +45,7 @@ struct Wordwise {
       constexpr Acc kMask = !kIsFloat<Element>     ? ~0u
                             : sizeof(Element) == 2 ? 0x7fff7fff
                                                    : 0x7fffffff;
-      return extreme<Bits<Element>, false>(a & kMask, b & kMask);
+      return extreme<Bits<Element>, /*kGreatest=*/false>(a & kMask, b & kMask);
     } else if constexpr (kMax || kMin) {
       return extreme<Element, kMax>(a, b);
     } else {
@@ -62,8 +65,9 @@ struct Wordwise {
       if constexpr (kGreatest) asm("max.NaN.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
       if constexpr (!kGreatest) asm("min.NaN.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
     } else if constexpr (sizeof(T) == 1) {
-      // Bytes are compared in 16-bit pairs, which are ordered as their upper bytes are: once for
-      // the even bytes, shifted up, and once for the odd ones.
+      // The greater of two 16-bit values also has the greater upper byte. So one 16-bit comparison
+      // gives the odd bytes, and another, after a shift by 8 bits, gives the even bytes. The
+      // permutation interleaves the upper bytes of the two results.
       using Pair = std::conditional_t<std::is_signed_v<T>, int16_t, uint16_t>;
       const Acc lower = extreme<Pair, kGreatest>(a << 8, b << 8);
       result = __byte_perm(lower, extreme<Pair, kGreatest>(a, b), 0x7351);
@@ -78,8 +82,9 @@ struct Wordwise {
   }
 };
 
-// Returns the total of the elements in `words`, as a subtree of the fixed order. `first_index` is
-// the first one's index in its row, which only argmax and argmin use.
+// Returns the total of the elements in `words`, combined as a binary tree that pairs neighbours
+// first wherever the order matters (docs/order.md). kCount is a power of two. `first_index` is the
+// first one's index in its row, which only argmax and argmin use.
 template <class R, int kCount>
 REDUX_DEVICE typename R::Acc reduce_words(Words<kCount> words, int64_t first_index) {
   using Element = typename R::Element;
