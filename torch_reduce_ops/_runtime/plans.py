@@ -89,14 +89,12 @@ def make_plan(
 
 def find_plan(op: Operator[Any], arguments: Sequence[Any], out: Tensor | None = None) -> Plan:
     """Returns the plan for real tensors. `arguments` has all of the schema's arguments, in order."""
-    key = [
-        _layout(argument)
-        if isinstance(argument, Tensor)
-        else tuple(argument)
-        if type(argument) is list
-        else argument
-        for argument in arguments
-    ]
+    key = list(arguments)
+    for position, argument in enumerate(arguments):
+        if type(argument) is list:
+            key[position] = tuple(argument)
+        elif isinstance(argument, Tensor):
+            key[position] = _layout(argument)
     return make_plan(op, current_preference(), None if out is None else _layout(out), *key)
 
 
