@@ -57,6 +57,7 @@ def test_triton_fuses_no_square_with_an_addition(tmp_path):
 
 @needs_dsl
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.slow
 def test_cute_fuses_no_square_with_an_addition(architecture, tmp_path):
     from torch_reduce_ops._backends.cute.dsl.entry import compile_launch
     from torch_reduce_ops._operators.reduce.cute import plan
@@ -69,6 +70,7 @@ def test_cute_fuses_no_square_with_an_addition(architecture, tmp_path):
 
 
 @pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")
+@pytest.mark.slow
 def test_nvcc_fuses_no_square_with_an_addition(tmp_path):
     source, binary = tmp_path / "squares.cu", tmp_path / "squares.fatbin"
     source.write_text("""

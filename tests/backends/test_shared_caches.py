@@ -43,6 +43,7 @@ PROCESSES = """
 
 
 @pytest.mark.parametrize("backend", ["triton", pytest.param("cute", marks=needs_dsl)])
+@pytest.mark.slow
 def test_one_dies_while_it_compiles_and_then_eight_start_at_once(backend, tmp_path):
     parts = "import multiprocessing, os, signal", GETTERS[backend], PROCESSES
     run_python(

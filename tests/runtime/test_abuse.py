@@ -81,6 +81,7 @@ def test_too_many_elements_for_a_gpu_are_refused():
             call(vast)
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_changing_shapes(device):
     flat = torch.ones(1 << 17, device=device)
 

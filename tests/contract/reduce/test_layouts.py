@@ -71,6 +71,7 @@ def test_widening_to_float64(target, op, dtype):
     ],
     ids=name_of,
 )
+@pytest.mark.slow
 def test_inputs_that_fill_a_gpu(target, shape, dim):
     target.skip_if_interpreted()
     for op, dtype in (("sum", torch.float32), ("argmax", torch.bfloat16)):

@@ -24,6 +24,7 @@ def assert_near_float64(ours, exact, x, tolerance):
 
 @pytest.mark.parametrize("shape", [(3, 700), (2, 30_000), (1, 10**7)], ids=str)
 @pytest.mark.parametrize("mean", [1e6, -3e4])
+@pytest.mark.slow
 def test_a_large_mean(target, shape, mean):
     target.require("std")
     if shape[1] > 700:

@@ -22,6 +22,7 @@ def test_every_dtype(target, op, dtype):
 
 
 @each_op
+@pytest.mark.slow
 def test_every_length(target, op):
     edges = [1000, 1024, 1032, 4097, 8191, 8192, 8193, 16384, 16392, 32767, 32768, 32769]
     edges += [50257, 131072, 151936, 262152]  # Vocabularies, and a row that a GPU streams.

@@ -83,6 +83,7 @@ def test_random_weights(device, name, dtype):
     assert_same_bits(actual[0], actual[-1])
 
 
+@pytest.mark.slow
 def test_smollm2():
     model = pretrained(
         transformers.AutoModelForCausalLM, "HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.bfloat16
