@@ -1,8 +1,12 @@
 // Every row operator, written once for the CPU and for CUDA as a few passes over one row. The
 // operations and their order are those of _operators/rows/formulas.py, which fixes the bits.
 //
-// Each kernel supplies a Row: a class that holds the data between passes. Below, `f` is a function
-// from an Element to a number.
+// A row is a set of elements that are reduced together, and a formula is the operator that is
+// applied to each row, such as softmax. The fixed order is the one order of summation that every
+// kernel follows (docs/order.md).
+//
+// Each kernel supplies a Row: a class that holds the data between passes, and has the methods
+// below. `f` is a function from an Element to a number.
 //
 //   max()                         returns the greatest `x` of the row's elements
 //   sum(f)                        returns the sum of `f` over the row, in the fixed order
@@ -11,11 +15,12 @@
 //   write(f)                      writes `f` of each element to the result's row
 //   write_scalar(value)           writes the row's one result
 //   add_parameter_grad(which, f)  adds `f` to the gradient of the weight (0) or the bias (1)
-//   any(condition)                returns whether it holds for this row, or for another row that
-//                                 must make the same passes
+//   any(condition)                returns whether the condition holds for this row, or for another
+//                                 row that must make the same passes
 //   x_at(column)                  returns one element of the input
 //   target()                      returns the row's class, or a negative number if it is ignored
-//   length(), eps_or_divisor(), row_grad()
+//   row_grad()                    returns the gradient of the row's one result
+//   length(), eps_or_divisor()    return those fields of `Rows` (problem.h)
 #pragma once
 
 #include "common/elementary.h"
@@ -28,11 +33,13 @@ namespace redux::rows {
 template <class Real>
 struct ElementOf {
   Real x, grad, weight, bias;
-  // The column is `base_column + offset`. Neighbours have the same base, so that they can share the
-  // 64-bit arithmetic of `is_at`.
+  // The element's column is `base_column + offset`. Neighbouring elements have the same base, so
+  // that they can share the 64-bit arithmetic of `is_at`.
   int64_t base_column;
   int offset;
 
+  // Returns whether this element is in `column`. A column before the base wraps round to a huge
+  // unsigned difference, which is clamped to INT32_MAX and so equals no offset.
   REDUX_INLINE bool is_at(int64_t column) const {
     return int(smaller<uint64_t>(column - base_column, INT32_MAX)) == offset;
   }
@@ -40,12 +47,12 @@ struct ElementOf {
 
 using Element = ElementOf<float>;
 
-// Makes a function of an Element, which `value` knows by the name `element`.
+// Makes a lambda that takes an Element named `element`, and returns the expression `value`.
 #define REDUX_LAMBDA(value) \
   [=](const Element& element) __attribute__((always_inline)) { return value; }
 
-// The passes of one formula in one direction, and what a kernel must know of them. `Real` is the
-// type of the arithmetic.
+// The passes of one formula, either forward or backward, and the traits that a kernel needs to
+// know. `Real` is the type of the arithmetic.
 template <Formula kFormula_, bool kBackward_, class Real_>
 struct Passes {
   using Real = Real_;
@@ -58,11 +65,16 @@ struct Passes {
   static constexpr bool kLayerNorm = kFormula == Formula::kLayerNorm;
   static constexpr bool kNorm = kFormula == Formula::kRmsNorm || kLayerNorm;
   static constexpr bool kReadsBias = kLayerNorm && !kBackward;
+  // Whether it reads a gradient for each element. Other backward formulas read one for each row.
   static constexpr bool kReadsGrad = kBackward && (kSoftmax || kNorm);
+  // How many parameters get a gradient: the weight, and a layer norm's bias.
   static constexpr int kParameterGrads = !(kNorm && kBackward) ? 0 : kLayerNorm ? 2 : 1;
+  // Whether it starts with the row's maximum, and then sums `exp(x - max)`.
   static constexpr bool kTakesMax = !kNorm && !kVariance && !kReadsGrad;
   static constexpr bool kCachesExp = kTakesMax && (kBackward || kFormula == Formula::kSoftmax);
+  // Whether it writes a result for each element. Otherwise it writes one for each row.
   static constexpr bool kWritesRow = kBackward || kSoftmax || kNorm;
+  // The most calls of `max` and `sum` that it makes for one row.
   static constexpr int kMaxReductions = kVariance || (kNorm && kBackward) ? 4 : 2;
 
   template <class Row>
@@ -79,19 +91,20 @@ struct Passes {
   }
 
  private:
-  // The formulas that sum `exp(x - max)`: both softmaxes forward, and logsumexp and cross-entropy
-  // in both directions.
+  // The formulas that sum `exp(x - max)`: the forward pass of both softmaxes, and both the forward
+  // and the backward pass of logsumexp and cross-entropy.
   template <class Row>
   static REDUX_INLINE void exponentials(Row& row) {
-    // These loads come first, so that they overlap the row's.
+    // These loads come first, so that their latency overlaps with the loading of the row.
     decltype(row.target()) target = -1;
     Real row_grad = 0, target_logit = 0;
     if constexpr (kFormula == Formula::kCrossEntropy) target = row.target();
     if constexpr (kBackward) row_grad = row.row_grad();
     if (!kBackward && target >= 0) target_logit = row.x_at(target);
     const Real row_max = row.max();
-    // The quicker `exp_below` needs a finite maximum. With any other, `zero_or_nan` makes the sum
-    // NaN, and only logsumexp's gradient still shows the single terms.
+    // `exp_below(x, max)` is a quicker `exp(x - max)` that needs a finite maximum. If the maximum
+    // is not finite, `zero_or_nan` makes the sum NaN, which hides the wrong terms. The exception is
+    // logsumexp's gradient, which then leaves out the sum, and so needs the general `exp_of`.
     constexpr bool kShowsTerms = kFormula == Formula::kLogsumexp && kBackward;
     const auto exp =
         REDUX_LAMBDA(kShowsTerms ? exp_of(element.x - row_max) : exp_below(element.x, row_max));
@@ -126,7 +139,7 @@ struct Passes {
     }
   }
 
-  // Here `x` is the forward's result.
+  // The backward pass of both softmaxes. Here `x` is the result of the forward pass.
   template <class Row>
   static REDUX_INLINE void softmax_backward(Row& row) {
     if constexpr (kFormula == Formula::kSoftmax) {
@@ -144,16 +157,16 @@ struct Passes {
   }
 
   // Returns the pivot: the number to subtract from a row before its mean is taken. Without it, a
-  // large mean would round away the differences between the elements. Of the row's first, middle
-  // and last elements it is the one nearest to zero, or zero if their signs differ. That is close
-  // to a large mean, equal to a constant row, and not led astray by two outliers.
+  // large mean would round away the differences between the elements. The pivot is whichever of the
+  // row's first, middle and last elements is nearest to zero, or zero if their signs differ. So it
+  // is close to a large mean, equals a constant row's value, and is not led astray by two outliers.
   template <class Row>
   static REDUX_INLINE Real pivot_of(const Row& row) {
     const Real first = row.x_at(0), middle = row.x_at(row.length() / 2),
                last = row.x_at(row.length() - 1);
     const Real low = smaller(first, smaller(middle, last)),
                high = -smaller(-first, smaller(-middle, -last));
-    // As a sum it is never -0.0, even where a compiler turns a choice into a minimum.
+    // Written as a sum, the pivot is never -0.0, even if a compiler turns `?:` into a minimum.
     return (low > 0 ? low : 0) + (high < 0 ? high : 0);
   }
 
@@ -207,7 +220,8 @@ struct Passes {
   // `rms_norm` and `layer_norm`, in both directions.
   template <class Row>
   static REDUX_INLINE void norm(Row& row) {
-    // For `rms_norm` both stay +0.0. Subtracting that changes no bit, so the compiler drops it.
+    // For `rms_norm` these two stay +0.0. Subtracting that changes no bit, so the compiler drops
+    // it.
     Real pivot = 0, shifted_mean = 0;
     if constexpr (kLayerNorm) pivot = pivot_of(row);
     const auto shifted = cache_if<(kLayerNorm && kBackward)>(row, REDUX_LAMBDA(element.x - pivot));
@@ -222,8 +236,8 @@ struct Passes {
       const Real projection = mean(row, REDUX_LAMBDA(weighted_grad(element) * x_hat(element)));
       Real grad_mean = 0;
       if constexpr (kLayerNorm) grad_mean = mean(row, weighted_grad);
-      row.add_parameter_grad(0, REDUX_LAMBDA(element.grad * x_hat(element)));
-      if constexpr (kLayerNorm) row.add_parameter_grad(1, REDUX_LAMBDA(element.grad));
+      row.add_parameter_grad(/*which=*/0, REDUX_LAMBDA(element.grad * x_hat(element)));
+      if constexpr (kLayerNorm) row.add_parameter_grad(/*which=*/1, REDUX_LAMBDA(element.grad));
       row.write(REDUX_LAMBDA(((weighted_grad(element) - grad_mean) - x_hat(element) * projection) *
                              inverse_std));
     } else {

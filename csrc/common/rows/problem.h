@@ -1,5 +1,6 @@
-// The problem that the CPU and CUDA row kernels solve: a formula, and where its rows lie. A row is
-// a set of elements that are reduced together. The first three types must match those in
+// Describes the work that the CPU and CUDA row kernels are given, which is called their problem. A
+// row is a set of elements that are reduced together, and a formula is the operator that is applied
+// to each row, such as softmax. The first three types must match those in
 // _operators/rows/problem.py, which packs them.
 #pragma once
 
@@ -25,12 +26,13 @@ enum class Reduction : int64_t { kNone, kSum, kMean };
 // A formula, forward or backward, over `count` rows of `length` elements.
 struct Rows {
   Formula formula;
-  int64_t backward;
-  Scalar element, result, weight, bias;  // `element` is the dtype of both `input` and `grad`.
+  int64_t backward;  // A flag: whether this is the backward pass.
+  // These four are dtypes: of both `input` and `grad`, of `out`, and of the two parameters.
+  Scalar element, result, weight, bias;
   int64_t count, length;
   int64_t input_stride, grad_stride;  // In elements, from one row to the next.
   double eps_or_divisor;              // A norm's eps, or what a variance divides its squares by.
-  int64_t ignore_index;
+  int64_t ignore_index;               // Cross-entropy ignores the rows that have this target.
   // If this is over 1, the rows are the columns of contiguous (count / inner, length, inner)
   // tensors, and the strides are not used.
   int64_t inner;
@@ -39,7 +41,7 @@ struct Rows {
   // schedules them differently at others.
   int64_t padding[7];
   Reduction reduction;
-  // For a group norm: row i is group `i % groups`, and consists of `channels` equal runs.
+  // For a group norm, row i is group `i % groups`, and has `channels` channels of equal length.
   int64_t groups, channels;
 };
 
@@ -47,7 +49,7 @@ struct Rows {
 // used is null. All but `input` and `grad` are contiguous. `Real` is the type of the arithmetic.
 template <class Real>
 struct Buffers {
-  const void* input;     // For a softmax's backward, this is the forward's result.
+  const void* input;     // In a softmax's backward pass, this is the forward result.
   const void* grad;      // The gradient of a result that has the input's shape.
   const Real* row_grad;  // The gradient of a result that has one number for each row.
   const void *weight, *bias;

@@ -1,5 +1,11 @@
-// For a formula over a dim that is not the last. The tensor is (outer, length, inner), and each
-// formula runs down a column. The CPU transposes a few columns at a time into contiguous rows.
+// Lets the CPU's row operators, such as softmax, work over a dim that is not the last. The tensor
+// is (outer, length, inner), and the operator runs down each column. A few columns at a time are
+// transposed into contiguous rows. In this file:
+//
+//   outer    one (length, inner) matrix, tensor[o]
+//   column   tensor[o, :, i], which has the number `o * inner + i`
+//   line     tensor[o, position, :], which crosses all the columns of an outer
+//   strip    the neighbouring columns that are transposed together
 #pragma once
 
 #include "common/rows/problem.h"
@@ -10,7 +16,8 @@ namespace redux::cpu {
 
 constexpr int64_t kMinStripColumns = 16, kMaxStripColumns = 64;
 
-// `count` neighbouring columns from column `first`. They are numbered through all the outers.
+// A strip of `count` columns, starting at column `first`. It may span several outers, and has at
+// most kMaxStripColumns columns.
 struct ColumnStrip {
   const rows::Rows& rows;
   int64_t first, count;
@@ -45,6 +52,8 @@ struct ColumnStrip {
     int64_t column, width, line, lines;
 
     // Calls `visit` with each element's index in the transposed rows, and its index in the patch.
+    // The element in the patch's line j and column i is number `j * width + i` of the patch. It
+    // belongs at position `line + j` of transposed row `column + i`.
     template <class Visit>
     void for_each(int64_t stride, Visit visit) const {
       const int64_t corner = column * stride + line;

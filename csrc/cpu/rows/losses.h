@@ -1,5 +1,5 @@
-// What cross-entropy's forward does around its rows on the CPU: it checks the targets first, and
-// takes the sum or the mean of the losses afterwards.
+// The two steps that surround cross-entropy's forward kernel on the CPU. The targets are checked
+// before it, and the sum or the mean of the losses is taken after it.
 #pragma once
 
 #include <utility>
@@ -11,8 +11,9 @@
 
 namespace redux::cpu {
 
-// Calls `run(rows, buffers)`, which writes a result for each row, and adds those two steps if the
-// problem needs them. Returns null or an error. A bad target is refused before anything is written.
+// Calls `run(rows, buffers)`, which writes a result for each row. For cross-entropy's forward pass
+// it also takes those two steps. Returns null or an error message. A bad target is refused before
+// anything is written.
 template <class Real, class Run>
 const char* with_losses_summed(rows::Rows rows, rows::Buffers<Real> buffers, Run run) {
   if (rows.formula != rows::Formula::kCrossEntropy || rows.backward) return run(rows, buffers);
@@ -30,6 +31,7 @@ const char* with_losses_summed(rows::Rows rows, rows::Buffers<Real> buffers, Run
   void* const out = std::exchange(buffers.out, losses.get());
   const Scalar out_dtype = std::exchange(rows.result, kDtype<Real>);
   if (const char* error = run(rows, buffers)) return error;
+  // This is the order of docs/order.md: a binary tree over each kChunk losses, then left to right.
   Real total = 0;
   for (int64_t chunk = 0; chunk < rows.count; chunk += kChunk)
     total += tree_sum(&losses[chunk], std::min(kChunk, rows.count - chunk));

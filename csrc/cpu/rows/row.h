@@ -1,6 +1,13 @@
-// The CPU's general Row: the class through which common/rows/formulas.h makes its passes. One
-// thread takes a whole row. Each pass is a flat loop over blocks of kBlock elements, which the
-// compiler vectorizes, and which find the row in the cache after the first pass.
+// The CPU's general Row class. A formula (common/rows/formulas.h) is one operator, such as softmax,
+// written as a few passes over a row. A Row class holds the data between those passes, and
+// formulas.h says what its public methods do.
+//
+// One thread takes a whole row. Each pass is a flat loop over blocks of kBlock (32) elements, which
+// the compiler vectorizes. After the first pass, the row is in the cache.
+//
+// Sums follow the fixed order of docs/order.md: each chunk of 8192 elements is added as a binary
+// tree, and the chunks' totals are added from left to right. A subtree is an aligned power of two
+// of a chunk's elements, or their sum.
 #pragma once
 
 #include <limits>
@@ -11,8 +18,9 @@
 
 namespace redux::cpu {
 
-// The loops read `In`. Where that is `Real`, a row of another dtype, or one shorter than a block,
-// is first converted and padded in the thread's workspace.
+// `Real` is the type of the arithmetic, and `In` is the type that the loops read. If they are the
+// same, a row of another dtype, or one shorter than a block, is first converted and padded in the
+// thread's workspace. Otherwise rows must have the dtype `In`, and at least kBlock elements.
 template <class Passes, class In>
 class Row {
   using Real = typename Passes::Real;
@@ -23,11 +31,13 @@ class Row {
   static constexpr int kLeaf = 1024;
   // Prefetching a longer row would evict the present one from the L2 cache.
   static constexpr int kMaxPrefetchedLength = 1 << 15;
-  // The workspace has these arrays of a padded row each, and then the RowStack's levels.
+  // The workspace starts with these arrays, each as long as a row that is padded to whole blocks.
+  // After them come the levels of the RowStack (sums.h), which sums the parameters' gradients.
   enum Array { kInput, kGradOrCache, kWeight, kBias, kArrays };
 
  public:
-  // Returns how many `Real`s a thread needs, if it sums parameter gradients over `group_rows`.
+  // Returns how many `Real`s of workspace a thread needs, if one call of `run` sums the parameters'
+  // gradients over at most `group_rows` rows.
   static int64_t workspace_size(int64_t length, int64_t group_rows) {
     return padded(length) *
            (kArrays + Passes::kParameterGrads * RowStack<Real>::levels_for(group_rows));
@@ -37,15 +47,15 @@ class Row {
       : rows_(rows),
         buffers_(buffers),
         workspace_(workspace),
-        stack_{array(kArrays), Passes::kParameterGrads * padded(rows.length), 0} {
+        stack_{array(kArrays), Passes::kParameterGrads * padded(rows.length), /*count=*/0} {
     if constexpr (Passes::kNorm)
-      weight_ = parameter(buffers.weight, rows.weight, 1, array(kWeight));
+      weight_ = parameter(buffers.weight, rows.weight, /*neutral=*/1, array(kWeight));
     if constexpr (Passes::kReadsBias)
-      bias_ = parameter(buffers.bias, rows.bias, -0.0f, array(kBias));
+      bias_ = parameter(buffers.bias, rows.bias, /*neutral=*/-0.0f, array(kBias));
   }
 
-  // Runs the formula on rows `begin` to `end`. If `subtree` is not null, it gets their sum of the
-  // parameters' gradients, as a padded row for each parameter.
+  // Runs the formula on the rows in [begin, end). If `subtree` is not null, it receives the
+  // parameters' gradients summed over those rows, as one padded row for each parameter.
   REDUX_INLINE void run(int64_t begin, int64_t end, Real* subtree) {
     for (row_index_ = begin; row_index_ < end; ++row_index_) {
       x_ = readable(input_row(row_index_), array(kInput));
@@ -69,28 +79,31 @@ class Row {
   REDUX_INLINE Real row_grad() const { return buffers_.row_grad[row_index_]; }
   REDUX_INLINE Real x_at(int64_t column) const { return x_[column]; }
 
-  // The range has been checked, but a target that has changed since must not become an address.
+  // losses.h checks the targets before the forward pass. They are checked again here, so that one
+  // that has changed since then cannot cause a read out of bounds.
   REDUX_INLINE int64_t target() const {
     const int64_t target = buffers_.target[row_index_];
     return target == rows_.ignore_index || target >= rows_.length ? -1 : target;
   }
 
-  // The compiler does not vectorize a maximum of floats. So it compares integer keys, which are in
-  // the same order once a negative float's other bits are flipped. A NaN has the greatest key.
+  // The compiler does not vectorize a maximum of floats, so this compares integer keys. A key is a
+  // float's bits, with all but the sign bit flipped if it is negative. Keys are then in the same
+  // order as their floats, and a NaN has the greatest key. Flipping again gives the float back.
   REDUX_INLINE Real max() const {
     using Key = std::make_signed_t<Bits<Real>>;
     using Limits = std::numeric_limits<Key>;
     const auto flip = [](Key bits) { return bits ^ (bits >> Limits::digits & Limits::max()); };
-    Key lanes[kBlock], greatest = Limits::min();
-    for_each_in_block([&](int i) { lanes[i] = Limits::min(); });
+    Key lane_maxima[kBlock], greatest = Limits::min();
+    for_each_in_block([&](int i) { lane_maxima[i] = Limits::min(); });
     for_each_block(0, rows_.length, [&, x = x_](int64_t start) {
       for_each_in_block([&](int i) {
         const Real value = x[start + i];
         const Key key = flip(same_bits<Key>(value != value ? NAN : value));
-        lanes[i] = key > lanes[i] ? key : lanes[i];
+        lane_maxima[i] = key > lane_maxima[i] ? key : lane_maxima[i];
       });
     });
-    for_each_in_block([&](int i) { greatest = lanes[i] > greatest ? lanes[i] : greatest; });
+    for_each_in_block(
+        [&](int i) { greatest = lane_maxima[i] > greatest ? lane_maxima[i] : greatest; });
     return same_bits<Real>(flip(greatest));
   }
 
@@ -131,7 +144,8 @@ class Row {
     if (!buffers_.parameter_grads) return;
     if (!is_group_norm())
       return evaluate(f, 0, rows_.length, stack_.next() + which * padded(rows_.length));
-    // A group norm writes (sample, parameter, channel), and a later step sums over the samples.
+    // A group norm writes sums of the shape (sample, weight or bias, group, channel). A later
+    // kernel sums those over the samples.
     const int64_t sample = row_index_ / rows_.groups, group = row_index_ % rows_.groups;
     const int64_t positions = rows_.length / rows_.channels;
     Real* const sums =
@@ -150,7 +164,7 @@ class Row {
     return Passes::kLayerNorm && rows_.formula == rows::Formula::kGroupNorm;
   }
 
-  // Gives each element of a group norm's row its channel's weight or bias, unless there is none.
+  // Gives each element of a group norm's row its channel's weight or bias, if `tensor` is not null.
   REDUX_INLINE void expand_channels(const void* tensor, Scalar dtype, Real* expanded) const {
     const int64_t first = row_index_ % rows_.groups * rows_.channels;
     const int64_t positions = rows_.length / rows_.channels;
@@ -191,8 +205,9 @@ class Row {
     return static_cast<char*>(buffers_.out) + index * rows_.length * size_of(rows_.result);
   }
 
-  // Returns a row as at least a block of `Real`s: where it is, or else converted into `spare`. A
-  // short row is padded with its first element, which changes no maximum.
+  // Returns a pointer to the row as at least kBlock `Real`s. That is the row itself if it already
+  // has this form, and otherwise a copy in `spare`. A short row is padded with its first element,
+  // which changes no maximum.
   REDUX_INLINE const Real* as_floats(const void* row, Scalar dtype, Real* spare) const {
     if (dtype == kDtype<Real> && rows_.length >= kBlock) return static_cast<const Real*>(row);
     load_floats(row, dtype, rows_.length, spare);
@@ -214,8 +229,8 @@ class Row {
     return spare;
   }
 
-  // Chooses what the next pass prefetches. Each pass takes one tensor's part of a later row, so
-  // that memory is busy throughout.
+  // Chooses what the next pass prefetches. The passes fetch a later row's input, its gradient and
+  // its result, one tensor per pass, so that memory is busy throughout.
   REDUX_INLINE void begin_pass() {
     const int64_t later = std::min(row_index_ + prefetch_rows_, rows_.count - 1);
     const int pass = passes_made_++;
@@ -236,8 +251,8 @@ class Row {
     const char* prefetched = prefetch_.row + begin * prefetch_.element_bytes;
     const int64_t block_bytes = kBlock * prefetch_.element_bytes;
     for_each_block(begin, end, [&](int64_t start) {
-      __builtin_prefetch(prefetched, 0, 2);
-      __builtin_prefetch(prefetched + block_bytes / 2, 0, 2);
+      __builtin_prefetch(prefetched, /*rw=*/0, /*locality=*/2);
+      __builtin_prefetch(prefetched + block_bytes / 2, /*rw=*/0, /*locality=*/2);
       prefetched += block_bytes;
       for_each_in_block([&](int i) {
         values[start - begin + i] = converted<Value>(f(
@@ -249,7 +264,9 @@ class Row {
   // Calls `use(values, first, count)` with the values of `f` for each leaf from `begin` to `end`.
   template <class F, class Use>
   REDUX_INLINE void for_each_leaf(F f, int64_t begin, int64_t end, Use use) const {
-    alignas(64) Real values[kBlock + kLeaf];  // A last block may start before its leaf.
+    // `for_each_block` moves a partial last block back, to overlap the elements before it. So it
+    // may start before the leaf does, and `values` has a spare block in front.
+    alignas(64) Real values[kBlock + kLeaf];
     for (int64_t first = begin; first < end; first += kLeaf) {
       const int count = std::min<int64_t>(kLeaf, end - first);
       evaluate(f, first, first + count, values + kBlock);

@@ -1,6 +1,10 @@
-// Softmaxes, logsumexp and cross-entropy over rows of under kBlock elements, such as a few classes.
-// Such a row would fill only a part of a vector. So a batch of rows is transposed, and each lane of
-// a vector takes a whole row.
+// Softmaxes, logsumexp and cross-entropy over rows of under kBlock (32) elements, such as a few
+// classes. Such a row would fill only a part of a vector. So a batch of rows is transposed, and
+// each lane of a SIMD vector takes a whole row.
+//
+// A formula (common/rows/formulas.h) is one operator, such as softmax, written as a few passes over
+// a row. A Row class holds the data between those passes, and formulas.h says what its public
+// methods do.
 #include "common/combiners.h"
 #include "common/rows/formulas.h"
 #include "cpu/blocks.h"
@@ -19,8 +23,8 @@ struct Batch {
   float target_logit[kBlock];
 };
 
-// One row of a batch, as the Row of common/rows/formulas.h. Its own loops are unrolled, so that the
-// compiler can vectorize the loop over the rows.
+// The Row class for one row of a batch. Its own loops are unrolled, so that the compiler can
+// vectorize the loop over the rows.
 template <int kLength>
 class LaneRow {
  public:
@@ -65,7 +69,7 @@ class LaneRow {
   }
 
   REDUX_INLINE rows::Element element(int i) const {
-    return {x_[i], batch_.grad[i][lane_], 1, 0, 0, i};
+    return {x_[i], batch_.grad[i][lane_], /*weight=*/1, /*bias=*/0, /*base_column=*/0, i};
   }
 
   Batch<kLength>& batch_;
@@ -105,7 +109,7 @@ struct BatchLayout {
     }
   }
 
-  // A result has no gaps between its rows.
+  // Stores a batch. Unless `row_stride` is 1, the rows must have no gaps between them.
   void store(const float (*from)[kBlock], Scalar dtype, void* tensor) const {
     const auto address = [&](int64_t offset) {
       return static_cast<char*>(tensor) + (first + offset) * size_of(dtype);
@@ -153,14 +157,17 @@ const char* run_batches(const rows::Rows& rows, const rows::Buffers<float>& buff
         batch.target_logit[i] = batch.x[std::max(batch.target[i], 0)][i];
       }
       run(&batch);
-      const auto out = Passes::kWritesRow ? layout(rows.length) : BatchLayout{row, count, 1, 1, 0};
+      const auto out = Passes::kWritesRow ? layout(rows.length)
+                                          : BatchLayout{row, count, /*length=*/1, /*row_stride=*/1,
+                                                        /*element_stride=*/0};
       out.store(batch.out, rows.result, buffers.out);
     }
   };
   return parallel_for(rows.count / matrix_rows * matrix_batches, kBlock * kLength, work);
 }
 
-// Chooses the smallest compiled length that holds the rows.
+// Runs the smallest compiled length that holds the rows. Python sends no norm, variance or longer
+// row here, so those get the error that the library is out of date.
 const char* run_by_length(const rows::Rows& rows, const rows::Buffers<float>& buffers) {
   return visit_passes(rows, [&](auto passes) -> const char* {
     using Passes = decltype(passes);

@@ -1,5 +1,9 @@
-// Sums of floats in memory, in the fixed order of docs/order.md: along one row, and down many rows
-// for the gradients of a norm's parameters. A block is the kBlock elements of cpu/blocks.h.
+// Sums of floats in memory: along one row, and down many rows for the gradients of a norm's
+// parameters. A block is the kBlock (32) elements that a vectorized loop takes at a time.
+//
+// Sums follow the fixed order of docs/order.md: each chunk of 8192 elements is added as a binary
+// tree, and the chunks' totals are added from left to right. A subtree is an aligned power of two
+// of a chunk's elements, or their sum.
 #pragma once
 
 #include "common/combiners.h"
@@ -11,8 +15,9 @@ namespace redux::cpu {
 
 constexpr int kTreePadding = 2 * kBlock;
 
-// Returns the sum of `count` values as one tree, which it builds level by level. It overwrites the
-// values, and what follows them up to a multiple of kTreePadding.
+// Returns the sum of `count` values as one binary tree, which it builds level by level. `count`
+// must be at least 1. It overwrites the values, and the memory after them up to a multiple of
+// kTreePadding values, which the caller must own.
 template <class Real>
 REDUX_INLINE Real tree_sum(Real* values, int count) {
   if constexpr (Lanewise<Add<Real>>::kExists) {  // Vector shuffles make three levels at a time.
@@ -49,18 +54,21 @@ REDUX_INLINE void add_row(const Real* from, Real* to, int64_t width) {
     for_each_in_block([&](int i) { to[start + i] += from[start + i]; });
 }
 
-// Sums rows as a tree while they arrive one by one. It works like a binary counter: bit k of
-// `count` says that level k holds the sum of 2^k rows.
+// Adds up rows of `width` values elementwise, as a binary tree, while they arrive one by one. It
+// works like a binary counter: bit k of `count` says that level k holds the sum of 2^k rows. After
+// six rows (0b110), level 2 holds the sum of rows 0 to 3, and level 1 that of rows 4 and 5.
 template <class Real>
 struct RowStack {
   Real* levels;
   int64_t width, count;
 
+  // Returns how many levels so many rows need. `rows` must be at least 1.
   static int levels_for(int64_t rows) { return 64 - __builtin_clzll(rows); }
 
   // Returns where the caller must put the next row, before `push`: in the lowest empty level.
   REDUX_INLINE Real* next() const { return levels + __builtin_ctzll(~count) * width; }
 
+  // Accepts the row that the caller has written to `next()`, and adds all the lower levels to it.
   REDUX_INLINE void push() {
     Real* const top = next();
     for (const Real* level = levels; level < top; level += width) add_row(level, top, width);
@@ -76,8 +84,9 @@ struct RowStack {
   }
 };
 
-// Sums `count` rows of equal subtrees into the first row. Each `per_chunk` of them make a chunk,
-// which is a tree, and the chunks are added in turn. Threads share the columns.
+// Adds up a (count, width) matrix into its first row. Each row holds the sums of one subtree, and
+// all those subtrees have the same size. `per_chunk` of them, which is a power of two, make a
+// chunk. Threads share the columns. Returns null or an error message.
 template <class Real>
 const char* sum_subtrees(Real* subtrees, int64_t count, int64_t width, int64_t per_chunk) {
   return parallel_for(width / kBlock, count * kBlock, [=](int64_t begin, int64_t end) {

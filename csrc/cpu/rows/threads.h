@@ -1,5 +1,13 @@
 // The general launcher of the row operators on the CPU. It shares the rows among torch's threads,
 // and each thread takes its rows one by one through the Row of row.h.
+//
+// A formula (common/rows/formulas.h) is one operator, such as softmax, written as a few passes over
+// a row. A Row class holds the data between those passes, and formulas.h says what its public
+// methods do. `Passes` is the formula.
+//
+// Sums follow the fixed order of docs/order.md: each chunk of 8192 elements is added as a binary
+// tree, and the chunks' totals are added from left to right. A subtree is an aligned power of two
+// of a chunk's elements, or their sum.
 #pragma once
 
 #include "cpu/rows/columns.h"
@@ -9,13 +17,14 @@
 
 namespace redux::cpu {
 
-// With this many, one group more or less costs a thread little.
+// With this many groups of rows per thread, it matters little if some threads get one more.
 constexpr int64_t kGroupsPerThread = 16;
 // A strip of columns has about this many elements, so that it stays in the cache.
 constexpr int64_t kStripElements = 1 << 18;
 
 // Threads take whole groups of rows. Where a norm's parameters need gradients, a group is an
-// aligned power of two of rows, so that its sum is a subtree of the fixed order.
+// aligned power of two of rows, so that its sum is a subtree, and the number of threads changes no
+// bit. Otherwise a group is a single row.
 template <class Real>
 struct RowGroups {
   const rows::Rows& rows;
@@ -36,13 +45,14 @@ REDUX_INLINE void run_groups(const RowGroups<Real>* groups, int64_t begin, int64
   }
 }
 
-// Transposes a strip of columns into rows of floats, runs those, and transposes the results back.
-// The rows lie `stride` apart in the workspace, after the Row's own part of it.
+// Transposes a strip, which is a few neighbouring columns, into rows of floats. It runs the formula
+// on those, and transposes the results back. The rows lie `stride` elements apart in the workspace,
+// after the Row's own part of it.
 template <class Passes, class Real>
 void run_strip(const ColumnStrip& strip, rows::Buffers<Real> buffers, int64_t stride,
                Real* workspace) {
   rows::Rows rows = strip.rows;
-  Real* const x = workspace + Row<Passes, Real>::workspace_size(rows.length, 1);
+  Real* const x = workspace + Row<Passes, Real>::workspace_size(rows.length, /*group_rows=*/1);
   Real* const grad = x + strip.count * stride;
   Real* const out = grad + strip.count * stride;
   strip.gather(buffers.input, x, stride);
@@ -60,19 +70,21 @@ void run_strip(const ColumnStrip& strip, rows::Buffers<Real> buffers, int64_t st
   } else {
     buffers.out = static_cast<char*>(result) + strip.first * size_of(rows.result);
   }
-  const RowGroups<Real> one_group{rows, buffers, strip.count, 0, nullptr};
-  widest<run_groups<Passes, Real>>()(&one_group, 0, 1, workspace);
+  const RowGroups<Real> one_group{rows, buffers, strip.count, /*subtree_width=*/0,
+                                  /*subtrees=*/nullptr};
+  // `widest` picks the copy of a function that is compiled for the best SIMD instructions here.
+  widest<run_groups<Passes, Real>>()(&one_group, /*begin=*/0, /*end=*/1, workspace);
   if constexpr (Passes::kWritesRow) strip.scatter(out, rows.length, result);
 }
 
-// For a dim that is not the last: threads take strips of columns.
+// Runs the formula down the columns of an (outer, length, inner) tensor. Threads take strips.
 template <class Passes, class Real>
 const char* run_columns(const rows::Rows& rows, const rows::Buffers<Real>& buffers) {
   int64_t width = std::clamp(kStripElements / rows.length, kMinStripColumns, kMaxStripColumns);
-  // A strip of whole outers is contiguous.
+  // A strip that consists of whole (length, inner) matrices is contiguous, so those are preferred.
   if (rows.inner <= kMaxStripColumns) width = std::max(width - width % rows.inner, rows.inner);
   width = std::min(width, rows.count);
-  // An odd number of blocks, so that a strip's rows do not compete for a few sets of the cache.
+  // The stride is an odd multiple of kBlock, so that the rows do not compete for a few cache sets.
   const int64_t stride = padded(rows.length) | kBlock;
   const auto work = [&](int64_t begin, int64_t end, Real* workspace) {
     for (int64_t first = begin * width; first < end * width; first += width) {
@@ -80,11 +92,13 @@ const char* run_columns(const rows::Rows& rows, const rows::Buffers<Real>& buffe
       run_strip<Passes>(strip, buffers, stride, workspace);
     }
   };
-  const int64_t floats = Row<Passes, Real>::workspace_size(rows.length, 1) + 3 * width * stride;
+  const int64_t floats =
+      Row<Passes, Real>::workspace_size(rows.length, /*group_rows=*/1) + 3 * width * stride;
   return with_scratch<Real>(ceil_div(rows.count, width), width * rows.length, floats, work);
 }
 
-// For contiguous rows: threads take groups of rows, whose parameter gradients are then summed.
+// Runs the formula on contiguous rows. Threads take groups of rows. For the gradients of a norm's
+// parameters, the groups' sums are then added up.
 template <class Passes, class Real>
 const char* run_rows(const rows::Rows& rows, const rows::Buffers<Real>& buffers) {
   // A group norm's Row writes each sample's sums itself.
@@ -102,7 +116,8 @@ const char* run_rows(const rows::Rows& rows, const rows::Buffers<Real>& buffers)
                                sums_rows ? subtrees.get() : nullptr};
 
   auto run = widest<run_groups<Passes, Real>>();
-  if constexpr (std::is_same_v<Real, float>) {  // Widening a bfloat16 is so cheap that loops do it.
+  if constexpr (std::is_same_v<Real, float>) {
+    // Widening a bfloat16 is so cheap that each pass does it, and no converted copy is made.
     if (rows.element == Scalar::kBF16 && rows.length >= kBlock)
       run = widest<run_groups<Passes, BFloat16>>();
   }

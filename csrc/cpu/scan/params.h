@@ -6,9 +6,12 @@
 namespace redux::cpu {
 
 struct ScanParams {
-  Recipe recipe;
-  Lines lines;   // The input's. The result is contiguous, with the same shape.
-  int64_t wide;  // Whether vectors lie along the rows, across the lines.
+  Recipe recipe;  // Says which sum to compute, and the dtypes of its elements and its result.
+  // The input's shape, as (outer, length, inner), and its strides. The scan runs along `length`.
+  // The result is contiguous, and has the same shape.
+  Lines lines;
+  // A flag: the `inner` dim is contiguous, and long enough for SIMD vectors to lie along it.
+  int64_t wide;
 };
 
 }  // namespace redux::cpu

@@ -1,5 +1,9 @@
 // What the four CUDA row kernels share: their argument, the reading of a norm's weight and bias,
-// and RowBase, which has the parts of a Row (common/rows/formulas.h) that are not passes.
+// and RowBase, the base of their Row classes.
+//
+// A formula (common/rows/formulas.h) is one operator, such as softmax, written as a few passes over
+// a row. A Row class holds the data between those passes, and formulas.h says what its public
+// methods do. `Passes` is the formula, and a vector is 16 bytes of elements.
 #pragma once
 
 #include "common/combiners.h"
@@ -28,7 +32,7 @@ const char* launch_row_kernel(const void* kernel, const Params& params, void* co
   return launch(kernel, params.config, &args, stream);
 }
 
-// Calls `visit` with a zero of the float type that `dtype` names.
+// Calls `visit` with a zero of the type that `dtype` names, which must be a float of 16 or 32 bits.
 template <class Visit>
 REDUX_DEVICE void visit_float(Scalar dtype, Visit visit) {
   if (dtype == Scalar::kF32) return visit(float{});
@@ -49,7 +53,7 @@ struct Parameter {
                         : float(static_cast<const In*>(base)[column]);
   }
 
-  // Reads the values for a whole, aligned vector of the input.
+  // Reads the values for one whole vector of the input. `column` must be a multiple of its length.
   REDUX_DEVICE void load(float (&values)[kPerVector<In>], int64_t column) const {
     if (base == nullptr) {
 #pragma unroll
@@ -61,7 +65,8 @@ struct Parameter {
     }
   }
 
-  // Reads as many values one by one, from any column. The row has `count` columns left.
+  // Reads the same number of values one by one, so `column` may be any column. Only `count` columns
+  // are left in the row, and the values past those are `neutral`.
   REDUX_DEVICE void gather(float (&values)[kPerVector<In>], int64_t column, int count) const {
     const auto read = [&](const auto* address) {
 #pragma unroll
@@ -89,8 +94,8 @@ struct Parameter {
   }
 };
 
-// The base of each kernel's Row class. Every thread has one of those, for the row that it works on.
-// The derived class sets `row_index_`, `in_range_` and `is_leader_`.
+// The base of each kernel's Row class. Every thread has its own Row object, for the row that it
+// works on. The derived class sets `row_index_`, `in_range_` and `is_leader_`.
 template <class Passes, class In>
 class RowBase {
  public:
@@ -122,7 +127,7 @@ class RowBase {
   REDUX_DEVICE RowBase(const rows::Rows& rows, const rows::Buffers<float>& buffers)
       : rows_(rows), buffers_(buffers) {}
 
-  // Forward, only the thread that writes the loss needs the target.
+  // In the forward pass, only the thread that writes the loss needs the target.
   REDUX_DEVICE bool needs_target() const {
     return Passes::kFormula == rows::Formula::kCrossEntropy && (Passes::kBackward || is_leader_);
   }
@@ -151,7 +156,7 @@ class RowBase {
   // False for a spare thread past the last row. It runs the formula too, so that all threads reach
   // each shuffle and barrier, but it writes nothing.
   bool in_range_;
-  bool is_leader_;  // One thread of each row writes its scalar result.
+  bool is_leader_;  // True for the one thread per row that writes a scalar result.
 };
 
 // Returns the greater of each pair of elements, or NaN if either is.

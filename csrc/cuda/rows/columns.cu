@@ -1,8 +1,17 @@
 // The row operators down the short columns of an (outer, length, inner) tensor, held in registers.
 //
-// A block is (columns, threads down each). Threads along x take neighbouring columns, so that their
-// loads coalesce. Threads along y take consecutive runs of a column, which are subtrees of the
-// fixed order.
+// Threads along x take neighbouring columns, so that their loads coalesce. Threads along y take
+// consecutive runs of a column, where a run is the 16 or 32 elements that one thread holds.
+// `blockDim.x` must be a power of two, and a block must consist of whole warps.
+//
+// A formula (common/rows/formulas.h) is one operator, such as softmax, written as a few passes over
+// a row. A Row class holds the data between those passes, and formulas.h says what its public
+// methods do.
+//
+// Sums follow the fixed order of docs/order.md: each chunk of 8192 elements is added as a binary
+// tree, and the chunks' totals are added from left to right. A subtree is an aligned power of two
+// of a chunk's elements, or their sum. A column here is shorter than a chunk, and each run is a
+// subtree.
 #include "common/launcher.h"
 #include "cuda/collectives/warp.cuh"
 #include "cuda/rows/arguments.cuh"
@@ -10,8 +19,8 @@
 namespace redux::cuda {
 namespace {
 
-// A column as the Row of common/rows/formulas.h. Its dtypes are chosen at run time, since only the
-// loads and stores differ, and the build is then shorter.
+// The Row class for one column. Its dtypes are chosen at run time, since only the loads and stores
+// depend on them, and fewer instances compile faster.
 template <class Passes>
 class Column : public RowBase<Passes, float> {
   using Base = RowBase<Passes, float>;
@@ -27,20 +36,20 @@ class Column : public RowBase<Passes, float> {
     in_range_ = column < rows_.count;
     row_index_ = in_range_ ? column : rows_.count - 1;
     is_leader_ = threadIdx.y == 0;
-    first_line_ = threadIdx.y * kRun;
-    lines_left_ = int(rows_.length) - first_line_;
+    run_start_ = threadIdx.y * kRun;
+    elements_left_ = int(rows_.length) - run_start_;
     const auto [outer, inner] = divide(row_index_, args.inner);
-    run_offset_ = (outer * rows_.length + first_line_) * rows_.inner + inner;
+    run_offset_ = (outer * rows_.length + run_start_) * rows_.inner + inner;
     begin_launch(args);
     load(x_, buffers_.input, Base::kPadding);
-    if constexpr (Passes::kReadsGrad) load(grad_, buffers_.grad, 0.0f);
+    if constexpr (Passes::kReadsGrad) load(grad_, buffers_.grad, /*padding=*/0.0f);
   }
 
-  REDUX_DEVICE float x_at(int64_t line) const {
+  REDUX_DEVICE float x_at(int64_t position) const {
     float value;
     visit_float(rows_.element, [&](auto zero) {
       const auto* input = static_cast<const decltype(zero)*>(buffers_.input);
-      value = input[run_offset_ + (line - first_line_) * rows_.inner];
+      value = input[run_offset_ + (position - run_start_) * rows_.inner];
     });
     return value;
   }
@@ -55,7 +64,7 @@ class Column : public RowBase<Passes, float> {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         // The padding of a formula with a maximum is -inf, whose `exp` adds nothing.
-        values[i] = Passes::kTakesMax || first + i < lines_left_ ? evaluate(f, first + i) : 0;
+        values[i] = Passes::kTakesMax || first + i < elements_left_ ? evaluate(f, first + i) : 0;
       }
       totals[first / kBatch] = combine_tree<Sum>(values);
     });
@@ -90,7 +99,7 @@ class Column : public RowBase<Passes, float> {
   REDUX_DEVICE void for_each_batch(Visit visit) const {
 #pragma unroll
     for (int first = 0; first < kRun; first += kBatch) {
-      if (first < lines_left_) visit(first);
+      if (first < elements_left_) visit(first);
     }
   }
 
@@ -102,7 +111,7 @@ class Column : public RowBase<Passes, float> {
     for_each_batch([&](int first) {
 #pragma unroll
       for (int i = first; i < first + kBatch; ++i) {
-        if (i < lines_left_) visit(i, address + uint64_t(stride) * i);
+        if (i < elements_left_) visit(i, address + uint64_t(stride) * i);
       }
     });
   }
@@ -123,11 +132,14 @@ class Column : public RowBase<Passes, float> {
 
   template <class F>
   REDUX_DEVICE float evaluate(F f, int i) const {
-    return f(rows::Element{x_[i], Passes::kReadsGrad ? grad_[i] : 0, 1, 0, first_line_, i});
+    return f(rows::Element{x_[i], Passes::kReadsGrad ? grad_[i] : 0, /*weight=*/1, /*bias=*/0,
+                           run_start_, i});
   }
 
   // Combines the totals of a column's runs, and returns the result to all its threads. The runs
   // within one warp are combined by shuffles, and then the column's warps through shared memory.
+  // For example, in a block 8 columns wide, lanes 0, 8, 16 and 24 hold four runs of one column, so
+  // the shuffles have the offsets 8 and 16.
   template <class Combiner>
   REDUX_DEVICE float across_runs(float total) {
     __shared__ float shared[Passes::kMaxReductions][kMaxRowThreads];
@@ -156,8 +168,9 @@ class Column : public RowBase<Passes, float> {
     return combine_tree<Combiner>(fours);
   }
 
-  int64_t run_offset_;           // Of the run's first element in each tensor.
-  int first_line_, lines_left_;  // How many of the column's elements lie before it, and from it on.
+  int64_t run_offset_;  // The index of the run's first element in each tensor.
+  // The run's first position in the column, and the column's elements from that position on.
+  int run_start_, elements_left_;
   int reductions_made_ = 0;
   float x_[kRun], grad_[kRun];
 };

@@ -1,5 +1,7 @@
-// The kernel that runs a formula on a Row, a LongRow or a Strip (see params.h), and the choice
-// among its instances.
+// The kernel of the CUDA row operators, and the choice among its instances. `Passes` is a formula
+// of common/rows/formulas.h: one operator, such as softmax, written as a few passes over a row.
+// `Holder` is the class that holds the row between those passes: Row, LongRow or Strip, which
+// params.h compares.
 #pragma once
 
 #include "cuda/rows/long_row.cuh"
@@ -31,8 +33,9 @@ const void* row_kernel_for(RowsKernel kernel) {
   return nullptr;
 }
 
-// Rows are written in the input's dtype, except by the softmaxes. Their forward may widen 16 bits
-// to float32, and their backward then narrows again.
+// Returns the kernel for these rows' formula and dtypes. Rows are written in the input's dtype,
+// except by the softmaxes. Their forward pass may write float32 for a 16-bit input, and their
+// backward pass then reads float32 and writes 16 bits.
 template <class In>
 const void* find_rows_kernel(RowsKernel kernel, const rows::Rows& rows) {
   return visit_passes(rows, [&](auto passes) {

@@ -1,6 +1,9 @@
-// The Row (common/rows/formulas.h) for a long row at any alignment, held in shared memory. Threads
-// loop over it, so the cost of a reduction is shared by far more elements than registers could
-// hold.
+// The Row class for a long row at any alignment, held in shared memory. Threads loop over the row,
+// so the cost of a reduction is shared by far more elements than registers could hold.
+//
+// A formula (common/rows/formulas.h) is one operator, such as softmax, written as a few passes over
+// a row. A Row class holds the data between those passes, and formulas.h says what its public
+// methods do.
 //
 //   row      |  piece of block 0  |  piece of block 1  | ...     the blocks of one cluster
 //   piece    | tile | tile | ...  |                              its warps take tiles in turn
@@ -9,6 +12,11 @@
 // A piece is staged, that is, copied to shared memory, once. A row that is too long even for a
 // cluster is streamed: a lone block stages its pieces in turn, again for each pass. A staged piece
 // keeps its misalignment, so that the copy can move whole vectors.
+//
+// Sums follow the fixed order of docs/order.md: each chunk of 8192 elements is added as a binary
+// tree, and the chunks' totals are added from left to right. A subtree is an aligned power of two
+// of a chunk's elements, or their sum. Runs and tiles are subtrees. A vector is 16 bytes of
+// elements.
 #pragma once
 
 #include "cuda/collectives/cluster.cuh"
@@ -38,7 +46,7 @@ class LongRow : public RowBase<Passes, In> {
     is_leader_ = cluster_.rank + threadIdx.x == 0;
     is_streamed_ = piece_ * cluster_.blocks < rows_.length;
     begin_launch(args);
-    // Loaded any later, the target would queue behind the row.
+    // The target is loaded first. Otherwise that load would wait behind those of the whole row.
     if (this->needs_target()) target_ = buffers_.target[row_index_];
     if (!is_streamed_) begin_staging(cluster_.rank * piece_);
     if (cluster_.blocks == 1) return;
@@ -50,6 +58,7 @@ class LongRow : public RowBase<Passes, In> {
     cluster_.announce_start();
   }
 
+  // A block takes only one row, so there is never a next one.
   REDUX_DEVICE bool next() const { return false; }
 
   REDUX_DEVICE int64_t target() const {
@@ -59,7 +68,8 @@ class LongRow : public RowBase<Passes, In> {
   REDUX_DEVICE float max() {
     Vector maxima = repeated(In(-INFINITY));
     for_each_piece([&] {
-      // A maximum has no order, so it reads aligned vectors. A misaligned piece ends in one more.
+      // The order of a maximum does not matter, so it reads aligned vectors wherever the piece
+      // starts. A misaligned piece then reaches into one more vector, which is `take(bytes)`.
       const int bytes = tiles(piece_length_) * kTile * kSize, warp_bytes = kWarp * kVectorBytes;
       const auto take = [&](int offset) {
         maxima = elementwise_max<In>(maxima, load_aligned(shared_ + offset));
@@ -82,12 +92,13 @@ class LongRow : public RowBase<Passes, In> {
   REDUX_DEVICE float sum(F f) {
     const ClusterReduce reduce = reduction(reductions_made_++);
     const int lane = threadIdx.x % kWarp, first_tile = cluster_.rank * (piece_ / kTile);
-    // Lanes start at different vectors of their runs, to use different banks. Addition commutes, so
-    // the tree is the same under an XOR.
+    // Lanes start at different vectors of their runs, to avoid bank conflicts. With float32, lane 0
+    // reads its vectors in the order 0 1 2 3 4 5 6 7, and lane 1 in the order 1 0 3 2 5 4 7 6. An
+    // XOR only swaps the two operands of some additions in the tree, so it changes no bit.
     const int lane_start = lane * kRun + lane / (8 / kRunVectors) % kRunVectors * kWidth;
     float total = 0;
     for_each_piece([&] {
-      with_alignment(0, [&](auto misaligned) {
+      with_alignment(/*first=*/0, [&](auto misaligned) {
 #pragma unroll 1
         for (int tile = threadIdx.x / kWarp; tile < tiles(piece_length_); tile += warps()) {
           float totals[kRunVectors];
@@ -95,7 +106,7 @@ class LongRow : public RowBase<Passes, In> {
           for (int vector = 0; vector < kRunVectors; ++vector) {
             const int index = tile * kTile + (lane_start ^ vector * kWidth);
             float values[kWidth];
-            evaluate<misaligned>(values, f, 0, index, piece_length_ - index >= kWidth);
+            evaluate<misaligned>(values, f, /*first=*/0, index, piece_length_ - index >= kWidth);
             if (!Passes::kTakesMax && piece_length_ - index < kWidth) {
 #pragma unroll
               for (int i = 0; i < kWidth; ++i)
@@ -112,7 +123,7 @@ class LongRow : public RowBase<Passes, In> {
     return total;
   }
 
-  // Nothing is cached. Computing again costs less than floats would, by crowding shared memory.
+  // Nothing is cached. Stored floats would crowd shared memory, which costs more than recomputing.
   template <class F>
   REDUX_DEVICE F cache(F f) const {
     return f;
@@ -123,7 +134,7 @@ class LongRow : public RowBase<Passes, In> {
     write_to(static_cast<Out*>(buffers_.out) + row_index_ * rows_.length, f);
   }
 
-  // Each row is a group by itself, so its terms are only written out.
+  // This kernel does not sum over rows. It writes out each row's terms, and later kernels sum them.
   template <class F>
   REDUX_DEVICE void add_parameter_grad(int which, F f) {
     if (!buffers_.parameter_grads) return;
@@ -136,7 +147,8 @@ class LongRow : public RowBase<Passes, In> {
   static REDUX_DEVICE int warps() { return blockDim.x / kWarp; }
   static REDUX_DEVICE int tiles(uint32_t elements) { return (elements + kTile - 1) / kTile; }
 
-  // Returns the exchange for one of the formula's reductions. Each has its own memory.
+  // Returns the object through which the cluster's blocks share the formula's reduction number
+  // `which`. Each reduction has its own memory.
   REDUX_DEVICE ClusterReduce reduction(int which) const {
     __shared__ ClusterReduce::Memory memory[Passes::kMaxReductions];
     // Only the first block writes a scalar result, so the others need not wait for the last total.
@@ -164,7 +176,7 @@ class LongRow : public RowBase<Passes, In> {
     piece_start_ = start;
     piece_length_ = smaller<int64_t>(rows_.length - start, piece_);
     is_staged_ = false;
-    x_offset_ = stage_piece(buffers_.input, rows_.input_stride, 0);
+    x_offset_ = stage_piece(buffers_.input, rows_.input_stride, /*offset=*/0);
     if constexpr (Passes::kReadsGrad)
       grad_offset_ =
           stage_piece(buffers_.grad, rows_.grad_stride, piece_ * kSize + 2 * kVectorBytes);
@@ -201,7 +213,8 @@ class LongRow : public RowBase<Passes, In> {
     } while (is_streamed_ && (start += piece_) < rows_.length);
   }
 
-  // Tells `visit`, as a constant, whether the staged vectors from element `first` are misaligned.
+  // Calls `visit(std::true_type{})` if the staged vectors that start at element `first` are
+  // misaligned, and otherwise `visit(std::false_type{})`.
   template <class Visit>
   REDUX_DEVICE void with_alignment(int first, Visit visit) const {
     const int offsets =
@@ -209,8 +222,8 @@ class LongRow : public RowBase<Passes, In> {
     offsets % kVectorBytes ? visit(std::true_type{}) : visit(std::false_type{});
   }
 
-  // Returns the vector that starts `index` elements, which are whole vectors, after byte `offset`
-  // of shared memory. A misaligned one is shifted out of three aligned 8-byte loads.
+  // Returns the vector that starts `index` elements after byte `offset` of shared memory. `index`
+  // must be a multiple of kWidth. A misaligned vector is shifted out of three aligned 8-byte loads.
   template <bool kMisaligned>
   REDUX_DEVICE Vector read(int offset, int index) const {
     if constexpr (!kMisaligned) return load_aligned(shared_ + (offset + index * kSize));
@@ -223,8 +236,9 @@ class LongRow : public RowBase<Passes, In> {
     return shifted<In>(words, offset & 7);
   }
 
-  // Computes `f` for a vector's worth of elements from `first + index` of the piece, where `index`
-  // is whole vectors. `aligned_parameters` says that they are a whole vector of the weight too.
+  // Computes `f` for kWidth elements, starting at element `first + index` of the piece. `index`
+  // must be a multiple of kWidth. `aligned_parameters` says that the matching weights and biases
+  // are whole, aligned vectors, so that they need not be read one by one.
   template <bool kMisaligned, class F>
   REDUX_DEVICE void evaluate(float (&values)[kWidth], F f, int first, int index,
                              bool aligned_parameters) const {
@@ -247,8 +261,10 @@ class LongRow : public RowBase<Passes, In> {
     }
   }
 
-  // Writes `f` of each element to `row`. Nothing here has an order, so the vectors follow the
-  // result's alignment. They cover the piece from `head` to `tail`, and the rest is written singly.
+  // Writes `f` of each element to `row`. The order does not matter here, so the vectors follow the
+  // result's alignment. They cover [head, tail) of the piece, and the rest is written singly. For
+  // example, 13 floats that start 4 bytes past a 16-byte boundary have a `head` of 3 and a `tail`
+  // of 11. Threads 0 to 4 then write the single elements 0, 1, 2, 11 and 12.
   template <class T, class F>
   REDUX_DEVICE void write_to(T* row, F f) {
     for_each_piece([&] {
@@ -276,8 +292,9 @@ class LongRow : public RowBase<Passes, In> {
     });
   }
 
+  // The address of dynamic shared memory, kept in a register so that it is computed only once.
   char* const shared_ = pinned_shared_memory();
-  const int piece_, prefetch_rows_;
+  const int piece_, prefetch_rows_;  // As in LongRowParams. `piece_` is a full piece's length.
   const Cluster cluster_;
   int64_t target_;
   int64_t piece_start_;         // The first column of the present piece.

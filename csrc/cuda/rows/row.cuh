@@ -1,14 +1,21 @@
-// The Row (common/rows/formulas.h) for rows of whole, aligned vectors that fit in registers.
+// The Row class for rows that consist of whole, aligned 16-byte vectors, and fit in registers.
 //
-// A block is (threads of a row, rows). Each warp of a row holds one contiguous tile of it, and a
-// short row needs only some lanes of one warp. A tile is read in stripes, so that loads coalesce:
+// A formula (common/rows/formulas.h) is one operator, such as softmax, written as a few passes over
+// a row. A Row class holds the data between those passes, and formulas.h says what its public
+// methods do.
+//
+// `blockDim` is (threads per row, rows). Each warp of a row holds one contiguous tile of it, and a
+// short row needs only some lanes of one warp. A tile is read in stripes. A stripe is what the
+// lanes read with one coalesced load:
 //
 //   row      |              tile of warp 0               |  tile of warp 1  | ...
 //   tile     |  stripe 0  |  stripe 1  | ...             |
 //   stripe   | lane 0 | lane 1 | ...   | lane 31 |          one vector for each lane
 //
-// A row has at most two chunks, so its fixed order is a single tree. Vectors, stripes and tiles are
-// all subtrees of that.
+// Sums follow the fixed order of docs/order.md: each chunk of 8192 elements is added as a binary
+// tree, and the chunks' totals are added from left to right. A subtree is an aligned power of two
+// of a chunk's elements, or their sum. A row here has at most two chunks, so its sum is a single
+// tree, of which vectors, stripes and tiles are all subtrees.
 #pragma once
 
 #include "cuda/collectives/block.cuh"
@@ -16,7 +23,7 @@
 
 namespace redux::cuda {
 
-// A combiner that makes four sums at a time.
+// Lets `reduce_columns` add four columns at a time.
 struct SumOfFour {
   using Acc = float4;
   static REDUX_DEVICE Acc identity() { return {0, 0, 0, 0}; }
@@ -31,8 +38,10 @@ class Row : public RowBase<Passes, In> {
   using Base::buffers_, Base::in_range_, Base::is_leader_, Base::row_index_, Base::rows_;
 
   static constexpr int kWidth = kPerVector<In>, kParameterGrads = Passes::kParameterGrads;
-  // As many vectors as a thread's registers hold. `exp` leaves few instructions for a thread's own
-  // overhead, so a formula that caches no floats takes twice as many 16-bit elements.
+  // The most vectors that a thread holds, which is as many as fit its registers. A formula with
+  // `exp` is limited by its instructions, so each thread's fixed overhead matters. If it caches no
+  // floats, it therefore takes twice as many 16-bit elements. `_max_stripes` in
+  // _operators/rows/cuda/row.py must agree with this.
   static constexpr int kStripes = kParameterGrads                            ? 4
                                   : Passes::kReadsGrad                       ? 16 / kWidth
                                   : Passes::kTakesMax && !Passes::kCachesExp ? 8
@@ -41,7 +50,7 @@ class Row : public RowBase<Passes, In> {
 
  public:
   using Params = RowParams;
-  // Two leave a thread 64 registers, which a norm's backward would overflow.
+  // Two blocks would limit a thread to 64 registers, which are too few for a norm's backward pass.
   static constexpr int kBlocksPerMultiprocessor = kParameterGrads ? 1 : 2;
 
   REDUX_DEVICE explicit Row(const RowArgs<Params>& args)
@@ -54,7 +63,7 @@ class Row : public RowBase<Passes, In> {
     is_leader_ = threadIdx.x == 0;
     begin_launch(args);
     begin_row();
-    // A norm's backward takes several rows in turn, so it keeps the weight in registers.
+    // A norm's backward pass takes several rows in turn, so it keeps the weight in registers.
 #pragma unroll
     for (int stripe = 0; kParameterGrads && stripe < kStripes; ++stripe) {
       if (has(stripe)) this->weight().load(weights_[stripe], column(stripe));
@@ -111,10 +120,12 @@ class Row : public RowBase<Passes, In> {
     });
   }
 
-  // Sums the terms of the rows that this thread takes in turn, as a tree. The tree's stack is in
-  // shared memory, as (level, threadIdx.y, parameter, column). Bit k of `step_` says that level k
-  // holds the sum of 2^k earlier rows. The last step leaves the total in level 0, or writes it out
-  // at once if the block has no other rows to add.
+  // Sums the terms of a parameter's gradient over the rows that this thread takes in turn, as a
+  // binary tree. Finished subtrees wait in a stack in shared memory, of the shape (level,
+  // threadIdx.y, parameter, column). Bit k of `step_` says that level k holds the sum of 2^k
+  // earlier rows. So step 3 (0b011) adds levels 0 and 1 to its own terms, and stores the sum in
+  // level 2. The last step instead leaves its total in level 0, or writes it out at once if the
+  // block has no other rows to add. The number of steps must be a power of two.
   template <class F>
   REDUX_DEVICE void add_parameter_grad(int which, F f) const {
     if (!buffers_.parameter_grads) return;
@@ -123,8 +134,9 @@ class Row : public RowBase<Passes, In> {
     float* const bottom = shared_memory<float>() + threadIdx.y * row_floats + which * length;
     const bool is_last_step = step_ + 1 == steps();
     for_each_stripe(f, [&](int stripe, auto& values) {
-      // A vector of 16-bit elements makes two float4s. Those lie half a row apart, so that
-      // neighbouring lanes use neighbouring banks.
+      // A vector of 16-bit elements makes two float4s. Those are stored half a row apart, so that
+      // neighbouring lanes use neighbouring banks. For example, a row of 16 columns is stored in
+      // the order 0-3, 8-11, 4-7, 12-15.
       const int offset = column(stripe) / (kWidth / 4);
       const auto four_at = [&](float* level, int i) {
         return reinterpret_cast<float4*>(level + offset + i / 4 * (length / 2));
@@ -157,10 +169,12 @@ class Row : public RowBase<Passes, In> {
   }
 
  private:
+  // Returns how many rows this thread takes in turn.
   REDUX_DEVICE int steps() const { return kParameterGrads ? int(args_.steps) : 1; }
 
   // Returns the first column of this thread's vector in a stripe.
   REDUX_DEVICE int column(int stripe) const { return first_column_ + stripe * lanes_ * kWidth; }
+  // Returns whether this thread's vector in a stripe lies within the row and its warp's tile.
   REDUX_DEVICE bool has(int stripe) const { return column(stripe) < tile_end_; }
 
   // Returns where this block's sum of the parameters' gradients goes.
@@ -168,7 +182,7 @@ class Row : public RowBase<Passes, In> {
     return buffers_.parameter_grads + int64_t(blockIdx.x) * 4 * args_.parameter_grad_vectors.value;
   }
 
-  // Loads the row of this step. Spare threads load the last row.
+  // Loads the row of this step. A thread whose row is past the end loads the last row instead.
   REDUX_DEVICE void begin_row() {
     const int64_t row = (int64_t(blockIdx.x) * blockDim.y + threadIdx.y) * steps() + step_;
     in_range_ = row < rows_.count;
@@ -182,7 +196,7 @@ class Row : public RowBase<Passes, In> {
   REDUX_DEVICE void load(Vector (&vectors)[kStripes], const void* tensor, int64_t stride) const {
     const In* const row = static_cast<const In*>(tensor) + row_index_ * stride;
     const char* address = reinterpret_cast<const char*>(row + first_column_);
-    pin(address);
+    pin(address);  // Keeps the address in a register, so that it is computed only once.
     if (lanes_ == kWarp && has(kStripes - 1)) {  // The usual case, whose offsets are constants.
 #pragma unroll
       for (int stripe = 0; stripe < kStripes; ++stripe)
@@ -222,8 +236,9 @@ class Row : public RowBase<Passes, In> {
   // Combines the totals of a row's warps, and returns the result to all their threads.
   template <class Combiner>
   REDUX_DEVICE float across_warps(float total) {
-    // Each reduction has its own array, so that none waits for the one before to be read. The next
-    // row finds it free, since a norm's backward makes at least two reductions.
+    // Each reduction has its own array, so no barrier is needed between one's reads and the next
+    // one's writes. Only a norm's backward pass reuses an array, for its next row. That is safe
+    // because it makes at least two reductions, so another reduction's barrier lies in between.
     __shared__ float warp_totals[Passes::kMaxReductions][kMaxWarps];
     const int reduction = reductions_made_++, warps = blockDim.x / kWarp;
     if (warps > 1)
@@ -231,7 +246,8 @@ class Row : public RowBase<Passes, In> {
     return Combiner::combine(Combiner::identity(), total);
   }
 
-  // Sums level 0 of the stack over threadIdx.y, and writes that out with its columns in order.
+  // Sums level 0 of `add_parameter_grad`'s stack over threadIdx.y. It writes the totals to global
+  // memory, and puts their columns back in their natural order.
   REDUX_DEVICE void write_block_subtree() const {
     float* const totals = shared_memory<float>();
     reduce_columns<SumOfFour>(shared_memory<float4>(), blockDim.y, args_.parameter_grad_vectors);

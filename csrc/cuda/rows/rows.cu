@@ -1,4 +1,6 @@
-// The launchers of the three kernels in kernel.cuh, whose code is compiled in instances/.
+// The host functions that launch three of the row operators' kernels: "row", "long_row" and
+// "strip". params.h compares them, kernel.cuh defines them, and the files in instances/ compile
+// them.
 #include "common/launcher.h"
 #include "cuda/rows/arguments.cuh"
 
@@ -6,10 +8,11 @@ namespace redux::cuda {
 namespace {
 
 constexpr int kStaticSharedBytes = 5 << 10;  // No row kernel declares more.
-// A kernel must ask for more than these.
+// To exceed either of these limits, a kernel must opt in with `cudaFuncSetAttribute`.
 constexpr int kDefaultSharedBytes = 48 << 10, kPortableClusterBlocks = 8;
 
-// Asks for all that a block may have, since other threads launch the same kernel with other sizes.
+// Lets a kernel use all the shared memory that a block may have. Asking only for this launch's size
+// would race with other host threads, which launch the same kernel with other sizes.
 void allow_all_shared_memory(const void* kernel) {
   int device = 0, bytes = 0;
   cudaGetDevice(&device);

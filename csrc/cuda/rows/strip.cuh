@@ -1,6 +1,12 @@
-// The Row (common/rows/formulas.h) for many columns of an (outer, length, inner) tensor, held in
-// shared memory. Short rows that are not whole vectors are the case of an `inner` of 1. The data is
-// staged, that is, copied to shared memory, in vectors, and threads read it back by elements.
+// The Row class for many columns of an (outer, length, inner) tensor, held in shared memory. It
+// also takes short rows that are not whole 16-byte vectors, as columns with an `inner` of 1.
+//
+// A formula (common/rows/formulas.h) is one operator, such as softmax, written as a few passes over
+// a row. A Row class holds the data between those passes, and formulas.h says what its public
+// methods do.
+//
+// The data is staged, that is, copied to shared memory, in vectors. Threads then read it back one
+// element at a time. These are the terms:
 //
 //   outer   one (length, inner) matrix. A line is one row of it.
 //   strip   some neighbouring columns of one outer. A block takes a strip, or several whole outers.
@@ -9,8 +15,12 @@
 //
 // The blocks of a cluster share long columns, a piece to each. Columns that are too long even for
 // that are streamed: staged again for each pass. The cluster then moves down them in rounds, and in
-// each round every block takes several pieces in turn. A run, a piece and a block's share of a
-// round are all subtrees of the fixed order.
+// each round every block takes several pieces in turn.
+//
+// Sums follow the fixed order of docs/order.md: each chunk of 8192 elements is added as a binary
+// tree, and the chunks' totals are added from left to right. A subtree is an aligned power of two
+// of a chunk's elements, or their sum. A run, a piece and a block's share of a round are all
+// subtrees.
 #pragma once
 
 #include "cuda/collectives/block.cuh"
@@ -20,10 +30,11 @@
 
 namespace redux::cuda {
 
-constexpr int kMaxSubtrees = 16;  // A block's pieces in one round, or a cluster's blocks.
+constexpr int kMaxSubtrees = 16;  // The most pieces per block in a round, or blocks per cluster.
 
-// Returns `total` combined with `count` subtrees that lie `stride` floats apart, from byte `offset`
-// of shared memory. Each `per_chunk` of them make a chunk, and the chunks are added in turn.
+// Returns `total` combined with the totals of `count` subtrees of one size. Those lie `stride`
+// floats apart, from byte `offset` of shared memory. Each `per_chunk` of them make a chunk, and the
+// chunks are added in turn. `count` is at most kMaxSubtrees, and `per_chunk` is a power of two.
 template <class Combiner>
 __device__ __noinline__ float add_subtrees(float total, int offset, int count, int stride,
                                            int per_chunk) {
@@ -45,8 +56,8 @@ __device__ __noinline__ float add_subtrees(float total, int offset, int count, i
   return total;
 }
 
-// Starts to copy evenly spaced ranges to byte `offset` of shared memory. Every pass may stage, so
-// this is kept out of line.
+// Starts to copy evenly spaced ranges of bytes to byte `offset` of shared memory. Every pass may
+// call this, so it is not inlined, which keeps the code small.
 static __device__ __noinline__ void stage_ranges(Bounds tensor, const char* address, Ranges ranges,
                                                  SmallDivisor threads_per_range, int offset) {
   char* const staged = shared_memory<char>() + offset;
@@ -124,8 +135,9 @@ class Strip : public RowBase<Passes, In> {
     return f;  // Nothing is cached.
   }
 
-  // A strip's lines are written directly. In whole outers a warp's elements would lie far apart, so
-  // those are collected in shared memory, and stored in vectors after the last step.
+  // A block that takes a strip writes its results directly. If it takes whole outers, a warp's
+  // stores would lie far apart. So those results are collected in shared memory, and stored in
+  // vectors after the last step.
   template <class F>
   REDUX_DEVICE void write(F f) {
     for_each_piece([&] {
@@ -143,7 +155,8 @@ class Strip : public RowBase<Passes, In> {
   template <class F>
   REDUX_DEVICE void add_parameter_grad(int which, F f) const {
     if (!buffers_.parameter_grads) return;
-    store(floats(args_.memory.parameter_grads) + (outer_ * kParameterGrads + which) * lines_, 1, f);
+    store(floats(args_.memory.parameter_grads) + (outer_ * kParameterGrads + which) * lines_,
+          /*stride=*/1, f);
   }
 
  private:
@@ -151,7 +164,9 @@ class Strip : public RowBase<Passes, In> {
     return reinterpret_cast<float*>(shared_memory<char>() + offset);
   }
 
-  // A norm comes here only with short rows, so its kernels leave out both these cases.
+  // These two return whether a block takes only part of an outer's columns (`shift` is positive if
+  // an outer has several strips), and whether it stages several pieces per pass. A norm comes here
+  // only with short rows, so for a norm both are false at compile time.
   REDUX_DEVICE bool is_strip() const { return !Passes::kNorm && int(args_.strips.shift) > 0; }
   REDUX_DEVICE bool is_streamed() const { return !Passes::kNorm && int(args_.visits) > 1; }
 
@@ -159,7 +174,9 @@ class Strip : public RowBase<Passes, In> {
     return rows_.inner > 1 ? rows_.length * rows_.inner : row_stride;
   }
 
-  // Finds this thread's column and first run for this step. Threads are (outer, run, column).
+  // Finds this thread's column and first run for this step. A thread's number is split into (outer,
+  // run, column), of which the column varies fastest. With 3 columns per outer (`across`) and 2
+  // threads per column (`down`), thread 10 takes outer 1, run 1 and column 1.
   REDUX_DEVICE void choose_column() {
     const auto [outer_and_run, column] =
         divide(int(step_ * blockDim.x + threadIdx.x), args_.across);
@@ -167,8 +184,9 @@ class Strip : public RowBase<Passes, In> {
     in_range_ = outer < outers_ && column < columns_, is_leader_ = run + cluster_.rank == 0;
     outer_ = in_range_ ? outer : 0, column_ = in_range_ ? column : 0, first_run_ = run;
     row_index_ = (first_outer_ + outer_) * rows_.inner + first_column_ + column_;
-    // Runs start at different lines, to use different banks: a thread takes line i ^ rotation_ in
-    // place of line i. Addition commutes, so the tree is the same under an XOR.
+    // Runs start at different lines, to avoid bank conflicts: a thread takes line i ^ rotation_ in
+    // place of line i. An XOR only swaps the two operands of some additions in the tree, so it
+    // changes no bit.
     rotation_ = (outer * int(args_.rotation_per_outer) + run) & int(args_.rotation_mask);
   }
 
@@ -197,7 +215,7 @@ class Strip : public RowBase<Passes, In> {
     lines_ = smaller(rows_.length - first_line_, args_.piece);
     is_staged_ = false;
     const StripMemory& memory = args_.memory;
-    x_offset_ = stage_piece(buffers_.input, rows_.input_stride, memory.input_pitch, 0);
+    x_offset_ = stage_piece(buffers_.input, rows_.input_stride, memory.input_pitch, /*offset=*/0);
     if constexpr (Passes::kReadsGrad)
       grad_offset_ = stage_piece(buffers_.grad, rows_.grad_stride, memory.grad_pitch, memory.grad);
   }
@@ -212,7 +230,8 @@ class Strip : public RowBase<Passes, In> {
   }
 
   // Calls `visit()` with each of this block's pieces in shared memory. Every block of the cluster
-  // makes the same number of visits.
+  // makes the same number of visits. With two blocks and two pieces per round, block 0 takes pieces
+  // 0, 1, 4, 5, ... and block 1 takes pieces 2, 3, 6, 7, ...
   template <class Visit>
   REDUX_DEVICE void for_each_piece(Visit visit) {
     visit_ = 0;
@@ -238,7 +257,9 @@ class Strip : public RowBase<Passes, In> {
             is_strip() ? pitch : int(rows_.inner) * kSize};
   }
 
-  // The two halves of the rotation: the first line of a run's batch, and a line within a batch.
+  // These two apply the XOR with `rotation_`. Its high bits choose a batch of the run, and its low
+  // three bits choose a line of that batch. A `rotation_` of 9 takes the batches that start at
+  // lines 8, 0, 24 and 16, and the lines of each in the order 1 0 3 2 5 4 7 6.
   REDUX_DEVICE int batch_start(int run, int line) const {
     return run * kRun + (line ^ (rotation_ & -kBatch));
   }
@@ -263,7 +284,8 @@ class Strip : public RowBase<Passes, In> {
     };
 #pragma unroll
     for (int i = 0; i < kBatch; ++i)
-      elements[i] = {Base::kPadding, 0, 1, 0, first_line_ + first, rotated(i)};
+      elements[i] = {Base::kPadding, /*grad=*/0,          /*weight=*/1,
+                     /*bias=*/0,     first_line_ + first, rotated(i)};
     for_each_in_batch(first, load);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) values[i] = f(elements[i]);
@@ -340,8 +362,9 @@ class Strip : public RowBase<Passes, In> {
     return total;
   }
 
-  // Returns the running total of a column that has several pieces. It changes only at the end of a
-  // round, when each block sends the tree over its own pieces to every block of the cluster.
+  // Takes the total of this block's present piece as `subtree`, and returns the column's running
+  // total. That changes only at the end of a round, when each block sends the sum of its own pieces
+  // to the inbox of every block of the cluster. The factors of 4 turn floats into bytes.
   template <class Combiner>
   REDUX_DEVICE float add_piece(float total, float subtree, int block_column) {
     const StripMemory& memory = args_.memory;

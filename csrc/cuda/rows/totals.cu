@@ -1,5 +1,9 @@
 // The two small kernels that may follow a row kernel. One finishes the gradients of a norm's
 // parameters, and the other takes the sum or the mean of cross-entropy's losses.
+//
+// Sums follow the fixed order of docs/order.md: each chunk of 8192 elements is added as a binary
+// tree, and the chunks' totals are added from left to right. A subtree is an aligned power of two
+// of a chunk's elements, or their sum.
 #include "common/launcher.h"
 #include "cuda/collectives/block.cuh"
 #include "cuda/rows/arguments.cuh"
@@ -12,7 +16,8 @@ struct FoldRowsArgs : FoldRowsParams {
   float* totals;              // (width)
 };
 
-// Each thread adds one column from top to bottom, which is the fixed order across chunks.
+// Finishes the parameters' gradients, which are sums over all rows, from the total of each chunk of
+// rows. Each thread adds one column of those totals from top to bottom.
 __global__ void fold_rows_kernel(const __grid_constant__ FoldRowsArgs args) {
   const int64_t column = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
   begin_launch(args);
@@ -29,8 +34,9 @@ const char* launch_fold(const FoldRowsParams& params, void* const* addresses, vo
   return launch(reinterpret_cast<const void*>(fold_rows_kernel), params.config, &args, stream);
 }
 
-// One block sums the losses a chunk at a time, with a run of neighbours to each thread. It also
-// counts the rows that are not ignored. A count has no order, so those loads are coalesced.
+// A single block of exactly kMaxRowThreads threads sums the losses a chunk at a time, and each
+// thread takes kPerThread neighbours. It also counts the rows that are not ignored. The order of a
+// count does not matter, so the targets are read with coalesced loads instead.
 __global__ void __launch_bounds__(kMaxRowThreads)
     total_loss_kernel(const __grid_constant__ RowArgs<TotalLossParams> args) {
   constexpr int kPerThread = kChunk / kMaxRowThreads, kWarps = kMaxRowThreads / kWarp;

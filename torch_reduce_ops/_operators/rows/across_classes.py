@@ -1,7 +1,7 @@
 """Softmax, logsumexp and cross-entropy over a dim of classes, such as a vocabulary, that is cut across ranks.
 
-It runs formulas.py, so each rounding is the fused kernels'. The ranks send each other only row maxima and
-partial sums. sharding.py decides when to use this.
+It runs the formulas of formulas.py, so its results are bitwise equal to those of the fused kernels on one
+device. The ranks send each other only row maxima and partial sums. sharding.py decides when to use this.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from .softmaxes import softmax_gradient
 
 
 def _exp(x: Tensor) -> Tensor:
-    """Returns the row kernels' own `exp`, which torch's need not match, from one kernel.
+    """Returns `exp(x)` with the bits of the row kernels, which `torch.exp` need not match, in one launch.
 
     The gradient of a log_softmax is `grad - exp(x) * sum(grad)`. That is `exp(x)` if `grad` is zero
     everywhere but in one extra column, where it is -1.
@@ -64,10 +64,11 @@ def across_classes(
 ) -> Tensor:
     """Returns this rank's part of a formula's result, or of its input's gradient if `grad` is given.
 
-    `formula` is the name of a Formula. All the tensors have the same number of dims, so one with a single
-    number for each row has size 1 along `dim`. This is one opaque operator so that a compiler keeps
-    each rounding.
+    `formula` is the name of a Formula, and `group` is that of a process group. All the tensors must have the
+    same number of dims, so a tensor with one number for each row has size 1 along `dim`. This is one opaque
+    operator, so that a compiler cannot fuse its steps and change their rounding.
     """
+    # `Ranks` guards one collective call, and `describe` states what all the ranks must agree on.
     with Ranks(group_named(group), shard) as ranks, torch.autocast(shard.device.type, enabled=False):
         ranks.describe({"operator": formula, "kept shape": [*shard.shape[:dim], *shard.shape[dim + 1 :]]})
         x = shard.to(widened(shard.dtype)).movedim(dim, -1)

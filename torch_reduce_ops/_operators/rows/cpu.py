@@ -11,10 +11,11 @@ from torch_reduce_ops._core.program import Program, ProgramBuilder
 from .problem import BUFFERS, NORMS, VARIANCES, Formula, RowsProblem, kernel_arguments
 from .subtrees import reserve_subtrees, sum_subtrees
 
-_BLOCK_ELEMENTS = 32  # The general kernel takes so many of a row at a time, so a shorter row wastes lanes.
+_BLOCK_ELEMENTS = 32  # The general kernel takes this many at a time, so a shorter row wastes SIMD lanes.
 
 
 def plan(problem: RowsProblem) -> Program:
+    """Returns the launches that apply one operator, such as softmax, to the rows that `problem` describes."""
     rows = problem.rows
     is_short = rows.length < _BLOCK_ELEMENTS
     if is_short and rows.element != torch.float64 and rows.formula not in NORMS + VARIANCES:
@@ -23,7 +24,8 @@ def plan(problem: RowsProblem) -> Program:
     if not (rows.parameter_grads and rows.formula is Formula.GROUP_NORM):
         return Program.of_one_step("fused", launch, *BUFFERS)
 
-    # The kernel sums the parameters' gradients of any other norm itself, but a group norm's only by sample.
+    # For other norms the kernel finishes the parameters' gradients itself. For a group norm it writes one
+    # partial sum per sample, and a second step adds those up.
     builder = ProgramBuilder(problem.device)
     by_sample = reserve_subtrees(builder, rows)
     builder.add_step(launch, *kernel_arguments(parameter_grads=by_sample))

@@ -1,7 +1,8 @@
-"""The derivatives of the row operators.
+"""The derivatives of the row operators. A row is a set of elements that are reduced together.
 
 A gradient's value always comes from the fused `_row_backward`. Forward mode, and the derivatives of a
-gradient, come from the same formulas written in differentiable operators, whose sums are in the fixed order.
+gradient, come from the same formulas written in differentiable operators. Those use our own sums, whose order
+is fixed (docs/order.md), so they too have the same bits on every device.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ from .problem import CENTRED_NORMS, NORMS, PARAMETERS, SOFTMAXES, Formula
 
 
 class SavedRows(NamedTuple):
-    """What a forward has saved, with differentiable operations on the rows of tensors of `x`'s shape."""
+    """What a forward pass saved. Its methods act differentiably on the rows of any tensor shaped as `x`."""
 
     call: RowCall
     x: Tensor  # The input, or a softmax's result.
@@ -77,7 +78,11 @@ class SavedRows(NamedTuple):
 
 
 def _root(values: Tensor) -> Tensor:
-    """Returns a correctly rounded root. Its second factor is exactly 1, and carries the derivatives."""
+    """Returns a correctly rounded square root that can be differentiated.
+
+    `exact_root` has no derivative. So it is multiplied by a factor that equals 1, and carries the
+    derivatives.
+    """
     constant = values.detach()
     return exact_root(constant) * (values / constant).sqrt()
 
@@ -138,7 +143,7 @@ def weighted(saved: SavedRows, values: Tensor, weight: Tensor | None) -> Tensor:
 def fused_gradients(
     saved: SavedRows, grad: Tensor, dtype: torch.dtype, for_parameters: bool = False
 ) -> dict[str, Tensor]:
-    """Returns the input's gradient in `dtype`, by name, given `grad`, the gradient of the result.
+    """Returns `{"input": the input's gradient in dtype}`, given `grad`, the gradient of the result.
 
     With `for_parameters` it also returns those of a norm's parameters, flat and in the arithmetic's dtype.
     """

@@ -33,10 +33,10 @@ def _one_hot(x: Tensor, target: Tensor) -> Tensor:
 
 
 class Primitives(NamedTuple):
-    """The operations that the formulas are given. The first two keep the reduced last dim.
+    """The operations that the formulas are built from. `sum` and `amax` reduce the last dim, and keep it.
 
-    torch's own would round the first four differently. The last two are replaced only where a row is cut
-    across ranks (across_classes.py).
+    torch's own `sum`, `amax`, `sqrt` and `exp` need not give the kernels' bits, so callers supply them. The
+    defaults of `exp` and `one_hot` are replaced only where a row is cut across ranks (across_classes.py).
     """
 
     sum: Callable[[Tensor], Tensor]
@@ -60,9 +60,9 @@ def divided(tensor: Tensor, number: float) -> Tensor:
 def over_classes(
     formula: Formula, ops: Primitives, x: Tensor, grad: Tensor | None, target: Any, ignore_index: int
 ) -> Tensor:
-    """Returns a softmax, a logsumexp or the losses. Given the result's `grad`, it returns the input's.
+    """Returns a softmax, a logsumexp or the losses. Given `grad`, it returns the input's gradient.
 
-    `x` is the forward's result for the gradient of a softmax, and otherwise the input.
+    `grad` is the result's gradient. `x` is the input, except that a softmax's gradient takes its result.
     """
     if grad is not None and formula is Formula.SOFTMAX:
         return (grad - ops.sum(grad * x)) * x
@@ -93,8 +93,8 @@ def over_classes(
 def _pivot(x: Tensor) -> Tensor:
     """Returns the number to subtract from each row before its mean is taken.
 
-    Without it, a large mean would round away the differences between the elements. Of the row's first,
-    middle and last elements it is the one nearest to zero, or zero if their signs differ.
+    Without it, a large mean would round away the differences between the elements. The pivot is whichever
+    of the row's first, middle and last elements is nearest to zero, or zero if their signs differ.
     """
     first, middle, last = x[:, :1], x.narrow(1, x.shape[1] // 2, 1), x[:, -1:]
     low, high = first.minimum(middle).minimum(last), first.maximum(middle).maximum(last)
@@ -129,7 +129,10 @@ def _norm(
     bias: Tensor | None,
     parameter_grads: Tensor | None,
 ) -> Tensor:
-    """Returns a norm's result, or backward its input's gradient. It also fills any `parameter_grads`."""
+    """Returns a norm's result, or in the backward pass its input's gradient.
+
+    If `parameter_grads` is given, the backward pass also writes the weight's and any bias's gradient there.
+    """
     centres = rows.formula in CENTRED_NORMS
     centred = ops.centred(x - _pivot(x)) if centres else x
     inverse_std = ops.sqrt(ops.mean(centred * centred) + rows.eps_or_divisor).reciprocal()
@@ -159,7 +162,11 @@ def evaluate(
     out: Tensor,
     parameter_grads: Tensor | None,
 ) -> None:
-    """Runs as a row kernel does. It takes BUFFERS, and reads their memory as `rows` says, in any shape."""
+    """Does the work of a row kernel in torch operators, and writes the result to `out`.
+
+    The tensors are those of BUFFERS in problem.py. As a kernel would, it ignores their own shapes, and reads
+    their memory with the sizes and strides in `rows`.
+    """
 
     def read(tensor: Tensor | None, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
         if tensor is None:

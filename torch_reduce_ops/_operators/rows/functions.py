@@ -1,4 +1,8 @@
-"""The public function of each row operator. Each checks its arguments' types, and calls its operator."""
+"""The public function of each row operator. Each checks its arguments' types, and calls its operator.
+
+"The fixed order" is the one order in which every backend adds: a binary tree over each 8192 elements, and
+then those totals from left to right (docs/order.md).
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""The rules of `cross_entropy`. A row is the logits of one sample, or of one pixel, over all classes."""
+"""Defines the operator `cross_entropy`: its schema, checks and derivatives.
+
+A row is the logits of one sample, or of one pixel, over all classes. An Operand is a tensor's layout with no
+data.
+"""
 
 from __future__ import annotations
 
@@ -91,7 +95,9 @@ class CrossEntropy(RowOperator[LossCall[Any]]):
             check = partial(check_targets, classes, call.ignore_index)
             if classes:
                 planner.add_check(check, call.target)
-            else:  # C++ would skip a check, and no kernel runs that could refuse the target in its place.
+            else:
+                # A repeated call runs in C++, which skips checks and relies on the kernel to refuse a bad
+                # target. With no classes no kernel runs, so this is a step, which keeps the call in Python.
                 planner.add_step(check, call.target)
         super().plan(call, results, planner)
 

@@ -1,4 +1,8 @@
-"""The rules of `rms_norm`, `layer_norm`, and the private `_group_norm` that the switch uses."""
+"""Defines the operators `rms_norm`, `layer_norm` and `_group_norm`: their schemas, checks and derivatives.
+
+`_group_norm` is private, and replaces torch's `group_norm` under `invariant`. A row is a set of elements that
+are normalized together, and an Operand is a tensor's layout with no data.
+"""
 
 from __future__ import annotations
 
@@ -105,7 +109,7 @@ class Norm(RowOperator[NormCall[Any]]):
         return [converted(sum(terms[1:], terms[0]), call.input.dtype)]
 
     def vmap(self, call: NormCall[Tensor], batched: Collection[str], size: int) -> Any:
-        # The batch is only more rows, unless a parameter is batched or a sample has too few dims.
+        # vmap's batch dim simply adds more rows, unless a parameter is batched or a sample has too few dims.
         is_more_rows = set(batched) <= {"input"} and call.input.dim() > len(self.row_call(call).dims)
         return self(call) if is_more_rows else super().vmap(call, batched, size)
 

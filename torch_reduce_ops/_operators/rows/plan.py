@@ -1,7 +1,10 @@
 """Plans a call of any row operator: describes its tensors as rows, and copies those that kernels cannot use.
 
-A kernel reads `input` and `grad` in place if each row is contiguous and the rows are evenly spaced. `cuda`
-and `cpu` also read rows that are the columns of a contiguous tensor.
+A row is a set of elements that are reduced together. Planning sees each tensor as an Operand, which is a
+layout with no data. It hands a backend a problem, which describes the kernel's work (problem.py).
+
+A kernel reads `input` and `grad` without a copy if each row is contiguous and the rows are evenly spaced. The
+backends `cuda` and `cpu` also read rows that are the columns of a contiguous tensor.
 """
 
 from __future__ import annotations
@@ -59,7 +62,11 @@ def _row_stride(operand: Operand, kept_rank: int) -> int | None:
 
 
 def _inner(call: RowCall, input: Operand, length: int) -> int:
-    """Returns how many rows lie side by side as the columns of a contiguous input, or 1 if they do not."""
+    """Returns how many rows lie side by side as the columns of a contiguous input, or 1 if they do not.
+
+    For example, a softmax over dim 1 of a contiguous (2, 3, 4, 5) input has rows of length 3, and 20 of them
+    lie side by side.
+    """
     if call.formula in NORMS or length <= 1 or input.dtype != call.element or not _is_contiguous(input):
         return 1
     dims_are_adjacent = call.dims[-1] - call.dims[0] + 1 == len(call.dims)
@@ -67,6 +74,7 @@ def _inner(call: RowCall, input: Operand, length: int) -> int:
 
 
 def _reads_columns(backend: str | None, rows: Rows) -> bool:
+    """Returns whether this backend can read rows that lie as columns, with no transposed copy."""
     if backend == "cuda":
         return rows.have_a_cuda_kernel and rows.inner <= CUDA_MAX_INNER
     return backend == "cpu"
@@ -82,8 +90,8 @@ def _describe(call: RowCall, tensors: Mapping[str, Operand]) -> Rows:
     groups, channels = shape[-3:-1] if call.formula is Formula.GROUP_NORM else (1, 1)
 
     def parameter_dtype(name: str) -> torch.dtype:
-        has_the_inputs = name in tensors and tensors[name].dtype == call.element
-        return call.element if has_the_inputs else widened(call.element)
+        has_input_dtype = name in tensors and tensors[name].dtype == call.element
+        return call.element if has_input_dtype else widened(call.element)
 
     return Rows(
         formula=call.formula,
@@ -111,7 +119,8 @@ def _lay_out(
 ) -> tuple[RowsProblem, dict[str, tuple[Operand, torch.dtype]]]:
     """Returns the problem, and the tensors that must be replaced by contiguous copies.
 
-    Each of those is given by name, as a view with its dims in the copy's order, and with the copy's dtype.
+    The dict maps each such tensor's name to a view of it with its dims in the copy's order, and to the dtype
+    of the copy.
     """
     input = tensors["input"]
     kept_dims = [dim for dim in range(len(input.shape)) if dim not in dims]
@@ -122,17 +131,17 @@ def _lay_out(
         if rows.inner == 1 and (name in strides or (name == "out" and rows.writes_rows)):
             operand = operand.permute([*kept_dims, *dims])
         dtype = kernel_dtypes[name]
-        in_place = operand.dtype == dtype
+        usable_as_is = operand.dtype == dtype
         if name not in strides:
-            in_place = in_place and _is_contiguous(operand) and not operand.misalignment
+            usable_as_is = usable_as_is and _is_contiguous(operand) and not operand.misalignment
         elif rows.inner > 1:
-            in_place = in_place and _is_contiguous(operand)
-        elif in_place and (stride := _row_stride(operand, len(kept_dims))) is not None:
+            usable_as_is = usable_as_is and _is_contiguous(operand)
+        elif usable_as_is and (stride := _row_stride(operand, len(kept_dims))) is not None:
             strides[name] = stride
             aligned = aligned and not operand.misalignment and stride * dtype.itemsize % VECTOR_BYTES == 0
         else:
-            in_place, strides[name] = False, rows.length
-        if not in_place:
+            usable_as_is, strides[name] = False, rows.length
+        if not usable_as_is:
             copies[name] = operand, dtype
     rows = rows._replace(input_stride=strides["input"], grad_stride=strides["grad"])
     return RowsProblem(input.device, rows, aligned, "weight" in tensors, "bias" in tensors), copies

@@ -1,4 +1,7 @@
-"""The problem that every row operator hands to a backend: a formula, and where its rows lie.
+"""The problem, that is, the description of the work that every row operator hands to a backend.
+
+A row is a set of elements that are reduced together, and a formula is the operator that is applied to each
+row, such as softmax. A vector is 16 bytes of elements.
 
 `Formula`, `Reduction` and `Rows` are packed for C++, so they must match csrc/common/rows/problem.h.
 """
@@ -40,16 +43,16 @@ CENTRED_NORMS = Formula.LAYER_NORM, Formula.GROUP_NORM  # They subtract the row'
 NORMS = Formula.RMS_NORM, *CENTRED_NORMS
 PARAMETERS = {Formula.RMS_NORM: ("weight",), **dict.fromkeys(CENTRED_NORMS, ("weight", "bias"))}
 
-# A float32 variance is computed again on the row divided by VARIANCE_SCALE if its sum of squares overflows.
-# It is computed again on the row multiplied by that if the sum is under TINY_SQUARES, and the row's pivot
-# (see formulas.py) is under SMALL_PIVOT.
+# If the sum of squares of a float32 variance overflows, the row is divided by VARIANCE_SCALE and summed
+# again. The row is instead multiplied by VARIANCE_SCALE if that sum is under TINY_SQUARES and its pivot is
+# under SMALL_PIVOT in magnitude. The pivot is the number that is subtracted from a row first (formulas.py).
 TINY_SQUARES, SMALL_PIVOT, VARIANCE_SCALE = 2.0**-80, 2.0**-10, 2.0**90
 
 CUDA_MAX_INNER = (1 << 30) - 1  # The CUDA kernels hold the bytes between a column's elements in 32 bits.
 _LONG_ROW_ELEMENTS, _FEW_ROWS = 1 << 18, 64
 
 BUFFERS = (
-    "input",  # For a softmax's backward, this is the forward's result.
+    "input",  # In a softmax's backward pass, this is the result of the forward pass.
     "grad",  # The gradient of a result that has the input's shape.
     "row_grad",  # The gradient of a result that has one number for each row.
     "weight",
@@ -76,19 +79,19 @@ class Rows(NamedTuple):
     backward: bool
     element: torch.dtype  # The dtype of `input` and `grad`.
     result: torch.dtype  # The dtype of `out`.
-    weight: torch.dtype
+    weight: torch.dtype  # The dtypes of a norm's two parameters.
     bias: torch.dtype
     count: int  # type: ignore[assignment]
     length: int
     input_stride: int  # In elements, from one row to the next. Both strides are 0 if `inner` is over 1.
     grad_stride: int
     eps_or_divisor: float  # A norm's eps, or what a variance divides its sum of squares by.
-    ignore_index: int
+    ignore_index: int  # Cross-entropy ignores the rows that have this target.
     inner: int  # If over 1, the rows are the columns of contiguous (count // inner, length, inner) tensors.
     parameter_grads: int  # How many of a norm's parameters get a gradient: none, or all that it can have.
     padding: tuple[int, ...] = (0,) * 7  # Unused. The C++ header says why it is there.
     reduction: Reduction = Reduction.NONE
-    # For a group norm: row i is group `i % groups`, and consists of `channels` equal runs of elements.
+    # For a group norm, row i is group `i % groups`, and has `channels` channels of equal length.
     groups: int = 1
     channels: int = 1
 
@@ -101,7 +104,7 @@ class Rows(NamedTuple):
 
     @property
     def reads_grad(self) -> bool:
-        """Whether the kernel reads `grad`. Any other backward reads `row_grad`."""
+        """Whether the kernel reads `grad`. Any other backward pass reads `row_grad`."""
         return self.backward and self.formula in SOFTMAXES + NORMS
 
     @property
@@ -121,12 +124,12 @@ class Rows(NamedTuple):
 
     @property
     def are_few_long_variances(self) -> bool:
-        """Whether a GPU would be nearly idle with one block to each row, as for a whole tensor's variance."""
+        """Whether a GPU would be nearly idle with one block per row, as for a whole tensor's variance."""
         return self.formula in VARIANCES and self.length > _LONG_ROW_ELEMENTS and self.count < _FEW_ROWS
 
     @property
     def have_a_cuda_kernel(self) -> bool:
-        """Whether csrc/cuda/rows/ takes these rows. Otherwise `triton` ranks before `cuda`."""
+        """Whether csrc/cuda/rows/ takes these rows. Otherwise `triton` is preferred to `cuda`."""
         return not (
             self.element == torch.float64 or self.formula is Formula.GROUP_NORM or self.are_few_long_variances
         )

@@ -1,4 +1,8 @@
-"""The `reference` backend of the row operators: formulas.py, in nothing but elementwise torch operators."""
+"""The `reference` backend of the row operators: formulas.py, in nothing but elementwise torch operators.
+
+Even its sums and maxima are built from elementwise steps, in the fixed order of summation (docs/order.md). So
+it defines the bits that every other backend must give.
+"""
 
 from __future__ import annotations
 

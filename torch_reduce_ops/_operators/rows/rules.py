@@ -1,4 +1,9 @@
-"""The rules that all row operators share, and those of `_row_backward`, which gives all their gradients."""
+"""The base class of the row operators, and the operator `_row_backward`, which gives all their gradients.
+
+An operator's class holds its rules: its schema, checks, result layouts, derivatives, and what vmap and
+autocast do with it. A row is a set of elements that are reduced together, and a formula is the operator that
+is applied to each row, such as softmax. An Operand is a tensor's layout with no data.
+"""
 
 from __future__ import annotations
 
@@ -41,6 +46,7 @@ class RowOperator(Operator[CallT]):
         plan_rows(self.row_call(call), {**self.tensors(call), "out": results[0]}, planner)
 
     def ranking(self, problem: RowsProblem) -> Sequence[str]:
+        """Returns the GPU backends in the order in which to try them for this work."""
         return ("cuda", "triton") if problem.rows.have_a_cuda_kernel else ("triton", "cuda")
 
     def saved_rows(self, call: Any, result: Tensor) -> SavedRows:
@@ -53,7 +59,11 @@ class RowOperator(Operator[CallT]):
         return gradients(self.saved_rows(call, results[0]), grads[0], self.row_call(call).element)
 
     def autocast(self, call: Any) -> Any:
-        """Asks for a float32 result, which copies nothing. An operator with no `dtype` widens its tensors."""
+        """Makes a 16-bit call run in float32.
+
+        It sets the `dtype` option, which needs no copy. For an operator with no such option it widens the
+        tensors.
+        """
         if "dtype" not in call._fields:
             return self.map_tensors(call, lambda tensor: tensor.float() if tensor.dtype in HALVES else tensor)
         if call.dtype is None and call.input.dtype in HALVES:
@@ -74,7 +84,7 @@ def element_dtype(op: str, input_dtype: torch.dtype, requested: torch.dtype | No
 
 
 def dims_in_batch(op: str, batch: Tensor, sample_dims: Sequence[int]) -> tuple[Tensor, list[int]]:
-    """Returns vmap's batch, and a sample's dims as dims of that. A 0-d sample becomes a row of one."""
+    """Returns vmap's batched tensor, and where a sample's dims lie in it. A 0-d sample gains a dim."""
     dims = wrap_dims(op, batch.dim() - 1, sample_dims)
     if not dims:
         return batch.unsqueeze(-1), [batch.dim()]
@@ -94,12 +104,12 @@ class RowBackwardCall(NamedTuple, Generic[TensorT]):
     element: torch.dtype
     option: float  # A norm's eps, or a variance's correction.
     ignore_index: int
-    dtype: torch.dtype  # Of the input's gradient.
+    dtype: torch.dtype  # The dtype of the input's gradient.
     for_parameters: bool  # Whether to compute `parameter_grads`. Otherwise that result is empty.
 
 
 class RowBackward(RowOperator[RowBackwardCall[Any]]):
-    """The backward of any row operator. It returns the gradients of the input, and of a norm's parameters."""
+    """The backward pass of any row operator. It returns the gradients of the input and of any parameters."""
 
     parameters = (
         "Tensor self, Tensor? grad, Tensor? row_grad, Tensor? weight, Tensor? target, str formula, "
@@ -125,7 +135,7 @@ class RowBackward(RowOperator[RowBackwardCall[Any]]):
         is_group_norm = formula is Formula.GROUP_NORM
         parameter_size = math.prod(shape[-3:-1]) if is_group_norm else length
 
-        # The kernels trust that these tensors are there, and have so many elements.
+        # The kernels trust that each of these tensors is present, and has the number of elements beside it.
         sizes = [(call.grad, count * length) if formula in SOFTMAXES + NORMS else (call.row_grad, count)]
         if formula is Formula.CROSS_ENTROPY:
             sizes.append((call.target, count))

@@ -1,7 +1,11 @@
-"""The sharding rule of the row operators on DTensors. _runtime/sharding.py explains the labels.
+"""The sharding rule of the row operators on DTensors.
 
-Each rank works on its own rows, and a row that is cut across ranks is gathered first. The exception is the
-dim of classes of a softmax, logsumexp or cross-entropy, which stays sharded (across_classes.py).
+A row is a set of elements that are reduced together. Each rank works on its own rows, and a row that is cut
+across ranks is gathered first. The exception is the dim of classes of a softmax, logsumexp or cross-entropy,
+which stays sharded (across_classes.py).
+
+A rule gives each dim of each tensor a label, as einsum does. Dims with the same label are sharded alike, and
+a dim labelled None must be whole on every rank (_runtime/sharding.py).
 """
 
 from __future__ import annotations
@@ -27,7 +31,7 @@ _OVER_CLASSES = *SOFTMAXES, Formula.LOGSUMEXP, Formula.CROSS_ENTROPY
 
 
 def _label_dims(op: Any, call: Any, name: str, shape: Sequence[int]) -> sharding.Labels:
-    """Lets the rows stay sharded, unless the call sums the parameters' gradients over all of them."""
+    """Returns one tensor's labels. Rows may stay sharded, unless parameter gradients are summed over them."""
     row_call, rank = op.row_call(call), call.input.dim()
     if name in ("weight", "bias") or (row_call.backward and call.for_parameters):
         return [None] * len(shape)
@@ -47,12 +51,12 @@ def _run_on_sharded_classes(op: Any, call: Any, row_call: RowCall, results: Sequ
     """Runs a call whose rows lie along one dim, that of the classes, which exactly one mesh dim cuts."""
     (class_dim,) = row_call.dims
     mesh_dim = sharding.sharded_dims(call.input).index(class_dim)
-    rows = sharding.choose_sharding(op, call, results, _label_dims)
-    rows.sharded_labels[mesh_dim] = None
+    layout = sharding.choose_sharding(op, call, results, _label_dims)
+    layout.sharded_labels[mesh_dim] = None
     is_softmax = row_call.formula in SOFTMAXES
 
     def placements(name: str, shape: Sequence[int]) -> list[Any]:
-        chosen = rows.placements(name, shape)
+        chosen = layout.placements(name, shape)
         if name in ("input", "grad") or (name == "out" and (row_call.backward or is_softmax)):
             chosen[mesh_dim] = Shard(class_dim)
         return chosen
@@ -67,15 +71,15 @@ def _run_on_sharded_classes(op: Any, call: Any, row_call: RowCall, results: Sequ
 
     shard, shape = converted(shard_of("input"), row_call.element), results[0].shape
     grad, target = shard_of("grad" if is_softmax else "row_grad"), shard_of("target")
-    options = class_dim, row_call.ignore_index, results[0].dtype, rows.mesh.get_group(mesh_dim).group_name
+    options = class_dim, row_call.ignore_index, results[0].dtype, layout.mesh.get_group(mesh_dim).group_name
     local = across_classes(row_call.formula.name, shard, grad, target, *options)
     if local.dim() > len(shape):
         local = local.squeeze(class_dim)
-    result = dtensor_of(local, rows.mesh, placements("out", shape), shape)
+    result = dtensor_of(local, layout.mesh, placements("out", shape), shape)
     if not row_call.backward:
         return result
     no_parameter_grads = local.new_empty(0, dtype=results[1].dtype)
-    return result, dtensor_of(no_parameter_grads, rows.mesh, placements("weight", [0]), [0])
+    return result, dtensor_of(no_parameter_grads, layout.mesh, placements("weight", [0]), [0])
 
 
 def _run(op: Any, call: Any) -> Any:

@@ -1,4 +1,8 @@
-"""The rules of `softmax` and `log_softmax`. Their derivatives start from the result, as torch's do."""
+"""Defines the operators `softmax` and `log_softmax`: their schemas, checks and derivatives.
+
+The derivatives start from the saved result and not from the input, as torch's do. An Operand is a tensor's
+layout with no data.
+"""
 
 from __future__ import annotations
 

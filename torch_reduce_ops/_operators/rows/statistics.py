@@ -1,4 +1,8 @@
-"""The rules of `logsumexp`, `var` and `std`, which give one number for each row."""
+"""Defines the operators `logsumexp`, `var` and `std`: their schemas, checks and derivatives.
+
+Each gives one number per row, where a row is a set of elements that are reduced together. An Operand is a
+tensor's layout with no data.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Plans the sum or the mean of cross-entropy's losses, for a backend whose kernel gives one for each row."""
+"""Plans the sum or the mean of cross-entropy's losses, for a backend whose kernel gives one loss per row."""
 
 from __future__ import annotations
 
@@ -16,10 +16,11 @@ from .problem import Reduction, RowsProblem, kernel_arguments
 def plan_total_loss(
     backend: str, plan: PlanProblem, problem: RowsProblem, total_kernel: KernelLaunch | None = None
 ) -> Program:
-    """Returns a program that writes the rows' unrounded losses to scratch memory, and then reduces them.
+    """Returns the steps that write the rows' unrounded losses to a temporary, and then reduce them.
 
-    `plan` is the backend's own. `total_kernel` is a row kernel that takes the losses as its `input`, and
-    does all the rest. Without one, the backend's `sum` and torch's elementwise operators do that.
+    `plan` is the backend's planning function. It is called for the same work with no reduction, and must
+    return a single step. `total_kernel` takes the losses as its `input`, and writes their sum or mean to
+    `out`. Without one, the backend's `sum` and torch's elementwise operators do that.
     """
     device, rows, dtype = problem.device, problem.rows, widened(problem.rows.element)
     builder = ProgramBuilder(device)

@@ -1,5 +1,10 @@
-"""The kind `scan`, whose one operator is `cumsum`.
+"""The operator `cumsum`, each of whose prefixes is bitwise equal to `sum` over the same elements.
 
-Each prefix has the bits of `sum` over the same elements. In the fixed order (docs/order.md), that is its last
-element added to the finished subtrees before it in its chunk, smallest first, and then to the earlier chunks.
+Sums follow the fixed order of docs/order.md: each chunk of 8192 elements is added as a binary tree, and the
+chunks' totals are added from left to right. A subtree is an aligned power of two of a chunk's elements, or
+their sum.
+
+So a prefix starts from its last element, and adds the finished subtrees before it in its chunk, smallest
+first. It adds the total of the earlier chunks last. For example, prefix 6 of a chunk is `(x6 + (x4 + x5)) +
+((x0 + x1) + (x2 + x3))`.
 """

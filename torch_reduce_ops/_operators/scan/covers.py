@@ -1,4 +1,8 @@
-"""Computes torch's `cumsum` from ours, under `invariant` (see `_runtime/covers.py`)."""
+"""Computes torch's `cumsum` from ours, under `invariant` (see `_runtime/covers.py`).
+
+A cover is a function that replaces one of torch's operators. It returns NotImplemented for a call that it
+does not take.
+"""
 
 from __future__ import annotations
 

@@ -15,11 +15,12 @@ from ..along_lines import AlongLines
 
 @mirrors("cpu/scan/params.h")
 class ScanParams(NamedTuple):
-    recipe: Recipe
-    lines: Lines
-    wide: bool
+    recipe: Recipe  # Says which sum to compute, and the dtypes of its elements and its result.
+    lines: Lines  # The input's shape, as (outer, length, inner), and its strides. `length` is scanned.
+    wide: bool  # Whether `inner` is contiguous, and long enough for SIMD vectors to lie along it.
 
 
 def plan(problem: AlongLines) -> Program:
+    """Returns the one launch that scans the buffer "input" into "out". `explain` shows it as "tree"."""
     params = ScanParams(problem.recipe, problem.lines, problem.lines.wide)
     return Program.of_one_step("tree", cpu_launch("scan", params), "input", "out")

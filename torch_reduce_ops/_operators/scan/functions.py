@@ -13,7 +13,7 @@ from . import rules  # noqa: F401  (it defines the operator)
 
 @public
 def cumsum(input: Tensor, dim: int, *, dtype: torch.dtype | None = None, out: Tensor | None = None) -> Tensor:
-    """Returns the running sums along `dim`. Element `i` has the bits of `sum` over the first `i + 1`.
+    """Returns the running sums along `dim`. Element `i` is bitwise equal to `sum` over the first `i + 1`.
 
     Args:
         input: A tensor of any shape.

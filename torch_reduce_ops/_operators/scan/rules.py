@@ -1,4 +1,8 @@
-"""The rules of `cumsum`: its checks, its plan, its derivatives, and what vmap and autocast do with it."""
+"""Defines the operator `cumsum`: its checks, its derivatives, and what vmap and autocast do with it.
+
+Its `plan` method lists the copies and the kernel work that a call needs. It sees each tensor as an Operand,
+which is a layout with no data.
+"""
 
 from __future__ import annotations
 
@@ -54,6 +58,7 @@ class Cumsum(Operator[CumsumCall[Any]]):
     def plan(self, call: CumsumCall[Operand], results: Sequence[Operand], planner: Planner) -> None:
         if math.prod(call.input.shape):
             options = Options(_wrap_dim(len(call.input.shape), call.dim), dtype=call.dtype)
+            # This views the input as (outer, length, inner), and plans copies if that view needs them.
             with along_lines(planner, _SUM, options, call.input, results[0]) as (problem, input, out):
                 planner.solve(problem, input=input, out=out)
 

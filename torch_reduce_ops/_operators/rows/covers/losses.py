@@ -1,4 +1,10 @@
-"""Computes torch's losses and their gradients from our operators. 16-bit ones are rounded only at the end."""
+"""Computes torch's losses and their gradients from our operators, under `invariant`.
+
+Each decorated function is a cover: it replaces the torch operators that its decorator names, and returns
+NotImplemented for a call that it does not take. ABOVE_AUTOGRAD makes autograd record our operators in place
+of torch's, and a FastPath names a C++ function that takes the usual calls. 16-bit losses are computed in
+float32, and rounded only at the end.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +20,7 @@ from torch_reduce_ops._runtime.covers import ABOVE_AUTOGRAD, FastPath, Function,
 
 redux = torch.ops.redux
 
-_REDUCTION_NAMES = "none", "mean", "sum"  # torch's operators take a position in this as their `reduction`.
+_REDUCTION_NAMES = "none", "mean", "sum"  # The `reduction` of torch's operators is an index into this.
 _NONE, _MEAN = _REDUCTION_NAMES.index("none"), _REDUCTION_NAMES.index("mean")
 
 
@@ -46,7 +52,8 @@ def _cross_entropy(
         return NotImplemented
     if is_dtensor(input) and not is_dtensor(target):  # As under torch's `loss_parallel`.
         target = replicated_like(input, target)
-    if will_be_saved(input):  # torch saves the `log_softmax`, so a program may edit the logits.
+    # torch saves only the `log_softmax`, so users may edit the logits in place. Our operator saves them.
+    if will_be_saved(input):
         input, target = input.clone(), target.contiguous()
     return redux.cross_entropy.default(
         input, target, ignore_index=ignore_index, reduction=_REDUCTION_NAMES[reduction]
@@ -56,7 +63,7 @@ def _cross_entropy(
 def _read_targets(
     target: Tensor, weight: Tensor | None, ignore_index: int, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns whether each target is ignored, and its class and its weight, which are 0 if it is."""
+    """Returns whether each target is ignored, its class, and its weight. Both are 0 for an ignored one."""
     target = target.long()
     ignored = target == ignore_index
     classes = target.masked_fill(ignored, 0)

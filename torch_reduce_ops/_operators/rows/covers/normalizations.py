@@ -1,4 +1,9 @@
-"""Computes torch's softmaxes, variances, and layer, RMS and group norms from ours."""
+"""Computes torch's softmaxes, variances, and layer, RMS and group norms from ours.
+
+These functions are covers: under `invariant`, each replaces the torch operators that it is registered for,
+and returns NotImplemented for a call that it does not take. ABOVE_AUTOGRAD makes autograd record our
+operators in place of torch's, and a FastPath names a C++ function that takes the usual calls.
+"""
 
 from __future__ import annotations
 
@@ -115,7 +120,7 @@ def _group_norm(
     if channels % groups or not has_valid_parameters:
         return NotImplemented
     by_group = input.contiguous().view(batch, groups, channels // groups, math.prod(image))
-    # Unlike `view`, this gives a tensor of its own, which a program may detach in place.
+    # Unlike `view`, this gives a tensor of its own, which the user may detach in place.
     result = torch.ops.aten._unsafe_view(redux._group_norm.default(by_group, weight, bias, eps), input.shape)
     channels_last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(input.dim())
     if input.is_cpu and channels_last and not input.is_contiguous() and input.stride(1) < input.stride(-1):

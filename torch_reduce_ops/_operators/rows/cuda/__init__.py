@@ -1,6 +1,9 @@
 """The `cuda` backend of the row operators: chooses a kernel of csrc/cuda/rows/, and the steps after it.
 
 csrc/cuda/rows/params.h compares the four kernels. Each has a planner of its name in this folder.
+
+A row is a set of elements that are reduced together, and a formula is the operator that is applied to each
+row, such as softmax. A problem describes one such piece of work, and `plan` returns the launches that do it.
 """
 
 from __future__ import annotations
@@ -46,7 +49,7 @@ def plan_launch(problem: RowsProblem, gpu: DeviceInfo) -> RowLaunch:
         return plan_columns(rows, gpu) or plan_strip(rows, gpu)
     if problem.aligned and (launch := plan_row(rows, gpu)):
         return launch
-    # Tiny rows with no gaps between them are the columns of a (count, length, 1) tensor.
+    # The kernel for columns can take tiny rows with no gaps between them, as a (count, length, 1) tensor.
     is_dense = rows.input_stride == rows.length and (not rows.reads_grad or rows.grad_stride == rows.length)
     is_tiny = rows.length <= tuning.MAX_THREAD_ROW_ELEMENTS and rows.formula not in NORMS
     if is_tiny and is_dense and (launch := plan_columns(rows, gpu)):
@@ -59,6 +62,7 @@ def plan_launch(problem: RowsProblem, gpu: DeviceInfo) -> RowLaunch:
 
 def plan(problem: RowsProblem) -> Program:
     device, rows, gpu = problem.device, problem.rows, compiled_for(problem.device)
+    # Cross-entropy's losses are to be summed or averaged.
     if rows.reduction:
         total_kernel = None
         if rows.have_a_cuda_kernel and rows.count <= tuning.MAX_LOSSES_FOR_ONE_BLOCK:
@@ -69,11 +73,14 @@ def plan(problem: RowsProblem) -> Program:
         return plan_composed(rows)
     launch = plan_launch(problem, gpu)
     if launch.params.config.shared_bytes > max_shared_bytes(gpu):
-        return plan_composed(rows)  # Before sm_80, a chunk of floats and its gradient do not fit.
+        return plan_composed(rows)  # Before sm_80, 8192 floats and their gradients do not fit.
     kernel = cuda_launch(launch.launcher, launch.params, device)
     if not rows.parameter_grads:
         return Program.of_one_step(launch.name, kernel, *BUFFERS)
 
+    # A norm's parameter gradients are sums over all rows. The kernel sums each group of rows (a subtree), and
+    # `sum_subtrees` adds those up. If it leaves one total per chunk of 8192 rows, the fold adds those in
+    # turn.
     builder = ProgramBuilder(device)
     subtrees = reserve_subtrees(builder, rows, launch.group)
     builder.add_step(kernel, *kernel_arguments(parameter_grads=subtrees))

@@ -15,6 +15,8 @@ _STATIC_SHARED_BYTES = 5 << 10
 
 
 class RowLaunch(NamedTuple):
+    """One planned launch of a row kernel."""
+
     launcher: str  # The name under which the library has registered the kernel.
     params: Any  # That kernel's struct of csrc/cuda/rows/params.h.
     group: int = 1  # How many rows make each partial sum of a norm's parameter gradients.
@@ -22,7 +24,7 @@ class RowLaunch(NamedTuple):
 
     @property
     def name(self) -> str:
-        """What `explain` shows."""
+        """The kernel's description, as `redux.explain` shows it."""
         notes = self.launcher.replace("_", " ")
         if self.params.config.cluster_blocks > 1:
             notes += ", in a cluster"

@@ -1,7 +1,9 @@
 """Plans csrc/cuda/rows/long_row.cuh, which holds a long row in the shared memory of a block or a cluster.
 
-Each block of the cluster holds one piece of the row, and its warps take that piece a tile at a time. A row
-that is too long even for a cluster is streamed: one block stages its pieces in turn, again for each pass.
+Each block of the cluster holds one contiguous piece of the row, and each warp takes a tile of 1024 elements
+of it at a time. A row that is too long even for a cluster is streamed: one block copies its pieces to shared
+memory in turn, again for each pass. A streamed piece is whole chunks, which are the 8192 elements that a sum
+adds as one binary tree.
 """
 
 from __future__ import annotations
@@ -22,7 +24,7 @@ from .launch import MAX_THREADS, RowLaunch, max_cluster_blocks, max_shared_bytes
 _TILE_ELEMENTS = 1024
 _MAX_RESIDENT_ELEMENTS = 32 * CHUNK  # The longest row that one reduction across a cluster takes.
 
-_WARP_SCHEDULERS = 4  # Of a multiprocessor.
+_WARP_SCHEDULERS = 4  # Per multiprocessor.
 
 
 @mirrors("cuda/rows/params.h")
@@ -39,14 +41,15 @@ def _shared_bytes(rows: Rows, piece: int) -> int:
 
 
 def _blocks_per_row(rows: Rows, gpu: DeviceInfo, tiles: int, tile_bytes: int) -> int:
+    """Returns how many blocks should share a row of `tiles` tiles, to give each a piece of a good size."""
     fewest = ceil_div(tiles, tuning.MAX_PIECE_BYTES // tile_bytes)
     most = ceil_div(tiles, tuning.MIN_PIECE_BYTES // tile_bytes)
-    # Of those, this number leaves the fewest warps idle.
-    evenest = min(
+    # Within that range, this number of blocks leaves the fewest warps idle.
+    least_idle = min(
         range(fewest, most + 1), key=lambda blocks: blocks * ceil_div(tiles, blocks * _WARP_SCHEDULERS)
     )
     to_fill_the_gpu = min(gpu.multiprocessors // rows.count, tiles // tuning.MIN_PIECE_TILES)
-    return min(max(evenest, to_fill_the_gpu), max_cluster_blocks(gpu))
+    return min(max(least_idle, to_fill_the_gpu), max_cluster_blocks(gpu))
 
 
 def plan_long_row(rows: Rows, gpu: DeviceInfo) -> RowLaunch:
@@ -60,9 +63,9 @@ def plan_long_row(rows: Rows, gpu: DeviceInfo) -> RowLaunch:
         blocks, piece, prefetch_rows = 1, chunks_per_piece * CHUNK, 0
 
     bytes_per_warp = tuning.EXP_BYTES_PER_WARP if rows.takes_max else tuning.BYTES_PER_WARP
-    if rows.count * blocks <= 2 * gpu.multiprocessors:  # The GPU has room for a warp to each tile.
+    if rows.count * blocks <= 2 * gpu.multiprocessors:  # The GPU has room for one warp per tile.
         bytes_per_warp = tile_bytes
-    # A power of two loads a multiprocessor's schedulers evenly.
+    # A power of two of warps spreads evenly over a multiprocessor's schedulers.
     warps = next_power_of_two(ceil_div(piece // _TILE_ELEMENTS * tile_bytes, max(bytes_per_warp, tile_bytes)))
     block = (min(warps * WARP, MAX_THREADS),)
     config = launch_config(gpu, rows.count * blocks, block, _shared_bytes(rows, piece), cluster_blocks=blocks)

@@ -1,7 +1,10 @@
 """Plans csrc/cuda/rows/row.cuh, which holds aligned rows in registers.
 
-A block is (threads of a row, rows). Each thread holds up to `stripes` vectors of its row. In a norm's
-backward the threads take `steps` rows in turn, and sum the parameters' gradients in shared memory.
+`blockDim` is (threads per row, rows at once). Each thread holds up to `stripes` 16-byte vectors of its row.
+
+In a norm's backward pass, each thread takes `steps` rows in turn. The block sums the parameters' gradients
+over all its rows, which are called a group, as a binary tree. That tree's unfinished sums wait in a stack in
+shared memory.
 """
 
 from __future__ import annotations
@@ -51,18 +54,20 @@ def _stack_bytes(rows: Rows, rows_at_once: int, steps: int) -> int:
 
 
 def _threads_per_row(rows: Rows, vectors: int, stripes: int) -> int:
-    # Even a short row gets so many that neighbouring lanes cover whole sectors, and more where they write.
+    # Even a short row gets enough threads for neighbouring lanes to cover whole 32-byte sectors. It gets more
+    # if the kernel also writes rows.
     fewest = min(vectors // 2, 2 * rows.element.itemsize) if rows.writes_rows else min(rows.length // 32, 4)
     threads = max(ceil_div(vectors, stripes), fewest)
     return next_power_of_two(threads) if threads <= WARP else round_up(threads, WARP)
 
 
 def _rows_at_once(rows: Rows, gpu: DeviceInfo, threads_per_row: int) -> int:
+    """Returns `blockDim.y`, which is a power of two."""
     threads = tuning.SMALL_BLOCK_THREADS
     if rows.parameter_grads:
         threads = min(max(tuning.GROUP_BLOCK_THREADS, threads_per_row * tuning.GROUP_BLOCK_ROWS), MAX_THREADS)
     rows_at_once = previous_power_of_two(threads // threads_per_row)
-    if threads_per_row >= WARP:  # Few rows get a multiprocessor each.
+    if threads_per_row >= WARP:  # If rows are few, smaller blocks spread them over the multiprocessors.
         rows_at_once = min(rows_at_once, previous_power_of_two(rows.count // gpu.multiprocessors))
     while _stack_bytes(rows, rows_at_once, 1) > max_shared_bytes(gpu):
         rows_at_once //= 2
@@ -70,7 +75,10 @@ def _rows_at_once(rows: Rows, gpu: DeviceInfo, threads_per_row: int) -> int:
 
 
 def _steps(rows: Rows, gpu: DeviceInfo, threads: int, rows_at_once: int) -> int:
-    """More steps leave fewer partial sums to write and to read again, but take more shared memory."""
+    """Returns how many rows each thread takes in turn: a power of two, and 1 without parameter gradients.
+
+    More steps leave fewer partial sums to write and to read again, but take more shared memory.
+    """
     max_bytes = min(threads * tuning.STACK_BYTES_PER_THREAD, max_shared_bytes(gpu))
     max_group = tuning.GROUP_BYTES_PER_PARTIAL * rows.parameter_grads // rows.element.itemsize
     max_group = min(max_group, rows.count // (2 * gpu.multiprocessors))
@@ -81,7 +89,7 @@ def _steps(rows: Rows, gpu: DeviceInfo, threads: int, rows_at_once: int) -> int:
 
 
 def plan_row(rows: Rows, gpu: DeviceInfo) -> RowLaunch | None:
-    """Returns None if a row is too long for the registers of a block."""
+    """Returns the launch, or None if a row is too long for a block's registers. Rows must be aligned."""
     row_bytes, stripes = rows.length * rows.element.itemsize, _max_stripes(rows)
     vectors = row_bytes // VECTOR_BYTES
     if vectors > stripes * MAX_THREADS or rows.length > 2 * CHUNK:

@@ -5,7 +5,10 @@ the case of an `inner` of 1. These terms are the kernel's too:
 
 - An outer is one (length, inner) matrix, and a line is one row of that matrix.
 - A block takes several whole outers, or else a strip: some neighbouring columns of one outer.
-- A piece is the lines that a block stages at a time. The blocks of a cluster share long columns by pieces.
+- To stage is to copy to shared memory. A piece is the lines that a block stages at a time.
+- Long columns are resident if the blocks of a cluster hold them whole, one piece per block. Otherwise they
+  are streamed: staged again for each pass, in rounds in which each block takes several pieces in turn.
+- A chunk is 8192 lines, which a sum adds as one binary tree (docs/order.md).
 - A run is 32 lines of one column, which one thread reduces, in batches of 8.
 """
 
@@ -57,7 +60,7 @@ class StripMemory(NamedTuple):
 
 @mirrors("cuda/rows/params.h")
 class StripParams(NamedTuple):
-    """The header says what each field means."""
+    """csrc/cuda/rows/params.h says what each field means, here and in StripMemory."""
 
     config: LaunchConfig
     rows: Rows
@@ -83,10 +86,10 @@ class _Tile(NamedTuple):
     """The (outers, piece, across) that a block stages at a time, and how a cluster covers the length."""
 
     outers: int
-    piece: int
-    across: int
+    piece: int  # In lines.
+    across: int  # The columns that the block takes in each outer.
     cluster_blocks: int = 1
-    pieces: int = 1  # A block stages so many in turn, before the cluster combines its blocks' totals.
+    pieces: int = 1  # How many a block stages per round, before the cluster combines its blocks' totals.
 
 
 def _pitch(stride_bytes: int, range_bytes: int) -> int:
@@ -135,30 +138,33 @@ def _even_strip_columns(rows: Rows, max_columns: int) -> int:
 
 
 def _strip_columns(rows: Rows, line_bytes: int) -> int:
-    """Returns the width of strips of about `line_bytes`. Lines up to half as long again are not cut."""
+    """Returns the width of strips of about `line_bytes`. A line of up to 1.5 times that is not cut."""
     max_columns = line_bytes // rows.element.itemsize
     return rows.inner if 2 * rows.inner <= 3 * max_columns else _even_strip_columns(rows, max_columns)
 
 
 def _whole_columns_tile(rows: Rows, gpu: DeviceInfo) -> _Tile:
-    """Returns the most whole columns that fit a block and leave blocks for the whole GPU, or else one."""
+    """Returns the widest tile of whole columns that fits a block, and still leaves blocks for the whole GPU.
+
+    If none fits, it returns a tile of one column.
+    """
 
     def tile_of(width: int) -> _Tile:
         if width < rows.inner:
             return _Tile(1, rows.length, _even_strip_columns(rows, width))
         outers = width // rows.inner
-        # The rows whose parameter gradients a block sums must make a subtree, so a power of two.
+        # A block that sums parameter gradients needs a power of two of rows, to match a node of the tree.
         step = previous_power_of_two(outers if rows.parameter_grads else min(outers, WARP))
         return _Tile(outers // step * step, rows.length, rows.inner)
 
     max_width = MAX_THREADS if rows.length > _RUN_LINES else MAX_THREADS * tuning.MAX_STRIP_STEPS
     max_width = min(max_width, rows.count, max(rows.count // gpu.multiprocessors, WARP))
-    widest = bisect.bisect(
+    best_width = bisect.bisect(
         range(1, max_width + 1),
         tuning.STRIP_TILE_BYTES,
         key=lambda width: _shared_bytes(rows, tile_of(width)),
     )
-    return tile_of(max(widest, 1))
+    return tile_of(max(best_width, 1))
 
 
 def _resident_tiles(rows: Rows, gpu: DeviceInfo, line_bytes: int) -> Iterator[_Tile]:
@@ -184,7 +190,7 @@ def _streamed_tiles(rows: Rows, gpu: DeviceInfo, line_bytes: int) -> Iterator[_T
 
 
 def _best_tile(rows: Rows, gpu: DeviceInfo, growing_tiles: Iterable[_Tile]) -> _Tile | None:
-    """Returns the largest tile within the preferred size, or else the smallest if it fits at all."""
+    """Returns the largest tile within the preferred size, or else the smallest if it fits, or else None."""
     best, max_bytes = None, min(tuning.MAX_STRIP_BYTES, max_shared_bytes(gpu))
     for tile in growing_tiles:
         if _shared_bytes(rows, tile) > max_bytes:
@@ -198,13 +204,13 @@ def _choose_tile(rows: Rows, gpu: DeviceInfo) -> _Tile:
     tile = _whole_columns_tile(rows, gpu)
     if rows.inner == 1 or tile.across >= _strip_columns(rows, tuning.RESIDENT_LINE_BYTES[0]):
         return tile
-    families = [_resident_tiles(rows, gpu, width) for width in tuning.RESIDENT_LINE_BYTES]
-    families += [_streamed_tiles(rows, gpu, width) for width in (tuning.STREAMED_LINE_BYTES, VECTOR_BYTES)]
-    return next(filter(None, (_best_tile(rows, gpu, tiles) for tiles in families)))
+    candidates = [_resident_tiles(rows, gpu, width) for width in tuning.RESIDENT_LINE_BYTES]
+    candidates += [_streamed_tiles(rows, gpu, width) for width in (tuning.STREAMED_LINE_BYTES, VECTOR_BYTES)]
+    return next(filter(None, (_best_tile(rows, gpu, tiles) for tiles in candidates)))
 
 
 def _threads_down(lines: int, max_threads: int) -> int:
-    """Returns the threads for each column: from half of `max_threads` on, the number that idles least."""
+    """Returns how many threads share a column: the least wasteful number from half `max_threads` up to it."""
 
     def cost(threads: int) -> int:
         if threads == 1:
@@ -228,8 +234,9 @@ def plan_strip(rows: Rows, gpu: DeviceInfo) -> RowLaunch:
     steps = ceil_div(width, round_up(ideal_threads, WARP)) if runs == 1 else 1
     threads = round_up(ceil_div(width * down, steps), WARP)
 
-    # Outers that are whole vectors apart would start in the same banks, and so would the runs of a column.
-    # Their threads therefore start at different lines.
+    # Outers that lie a multiple of 16 bytes apart would start in the same banks of shared memory, and so
+    # would the runs of a column. Their threads therefore start at different lines, which is called a
+    # rotation.
     outers_rotate = strips == 1 and memory.input_pitch % VECTOR_BYTES == 0
     rotations = min(previous_power_of_two(tile.piece), _RUN_LINES) if outers_rotate or down > 1 else 1
 

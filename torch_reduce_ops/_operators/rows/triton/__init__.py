@@ -2,6 +2,13 @@
 
 One launch of `row_kernel` (kernel.py) is enough, except for the gradients of a norm's parameters, a total
 loss, and the variances of a few very long rows.
+
+A row is a set of elements that are reduced together, and a formula is the operator that is applied to each
+row, such as softmax. A problem describes one such piece of work.
+
+Sums follow the fixed order of docs/order.md: each chunk of 8192 elements is added as a binary tree, and the
+chunks' totals are added from left to right. A subtree is an aligned power of two of a chunk's elements, or
+their sum. A fold is a kernel that adds up chunks' totals.
 """
 
 from __future__ import annotations
@@ -51,14 +58,16 @@ def _choose_tile(rows: Rows, length: int) -> _Tile:
 
 
 def _choose_group(rows: Rows, tile: _Tile) -> int:
-    """Returns how many rows make each partial sum of a norm's parameter gradients.
+    """Returns how many rows make each partial sum of a norm's parameter gradients, which is a power of two.
 
-    The GPU runs the groups in waves. The best size moves the fewest bytes, one wave after another.
+    The GPU runs the groups in waves, each of as many programs as fit on it at once. The best size has the
+    least product of the number of waves and the bytes that one group moves.
     """
     if rows.length > tile.width:
         return 1
     programs = max(1, tuning.RESIDENT_THREADS // rows.parameter_grads // (tile.warps * WARP))
-    # For each column, a row moves three elements. A float32 partial sum is written, and read again.
+    # Per column, a row reads its input and its gradient, and writes one result. A float32 partial sum is
+    # written once and read once.
     row_bytes, partial_bytes = 3 * rows.element.itemsize, 2 * 4 * rows.parameter_grads
 
     def cost(group: int) -> int:
@@ -69,7 +78,7 @@ def _choose_group(rows: Rows, tile: _Tile) -> int:
 
 
 def _flags(problem: RowsProblem, streamed: bool) -> int:
-    """Returns a kernel's FLAGS, which passes.py explains."""
+    """Returns a kernel's FLAGS, whose bits passes.py defines. `streamed` says that a row exceeds one tile."""
     rows = problem.rows
     flags = [
         (passes.STREAMED, streamed),
@@ -121,7 +130,7 @@ def _add_row_kernel(
 def _add_fold(
     builder: TritonBuilder, kernel: Any, programs: int, partials: Operand, sums: Operand | str, **options: Any
 ) -> None:
-    """Adds a kernel whose programs are single warps, and which adds `partials` from top to bottom."""
+    """Adds a launch that sums the (chunks, width) `partials` from top to bottom. Each program is a warp."""
     (chunks, width), pdl = partials.shape, has_pdl(builder.gpu.architecture)
     pointers: Any = {"partials": pointer(partials, partials.dtype), "sums": pointer(sums, partials.dtype)}
     builder.launch(
@@ -130,7 +139,11 @@ def _add_fold(
 
 
 def _add_group_norm_backward(builder: TritonBuilder, problem: RowsProblem, tile: _Tile) -> None:
-    """`row_kernel` leaves each row's three statistics to a kernel that sums each channel of each sample."""
+    """Adds a group norm's backward pass with its parameters' gradients.
+
+    `row_kernel` writes the input's gradient, and saves each row's pivot, shifted mean and inverse standard
+    deviation. From those, a second kernel sums each channel of each sample. The last step sums the samples.
+    """
     rows = problem.rows
     statistics = builder.temporary([rows.count, 3], widened(rows.element))
     by_sample = reserve_subtrees(builder, rows)
@@ -148,7 +161,7 @@ def _add_group_norm_backward(builder: TritonBuilder, problem: RowsProblem, tile:
 
 
 def _add_long_variances(builder: TritonBuilder, problem: RowsProblem) -> None:
-    """Gives each chunk of a row to a Triton program. The row is read for its mean, then for its squares."""
+    """Adds launches with one Triton program per chunk. Rows are read for their means, then their squares."""
     rows, wide, tile = problem.rows, widened(problem.rows.element), _choose_tile(problem.rows, CHUNK)
     chunks, width = ceil_div(rows.length, CHUNK), rows.count * variances.SCALES.value
     partials = builder.temporary([chunks, width], wide)

@@ -1,8 +1,9 @@
-"""What the passes of passes.py compute for each element of a row.
+"""The elementwise functions of the Triton row operators, which passes.py sums or writes over each row.
 
-Each function takes an Element, and then whatever earlier passes have found out about the row. A row is
-centred in two steps: first its `pivot` (../formulas.py) is subtracted, and then `shifted_mean`, the mean of
-what is left. `multiply` is a product that is rounded by itself, and never fused with an addition.
+Each function takes an Element, and then the values that earlier passes have computed for the row. A row is
+centred in two steps. First its `pivot` is subtracted, which is zero or an element of the row, so that a large
+mean costs no precision (../formulas.py). Then `shifted_mean` is subtracted, which is the mean of what is
+left. `multiply` is a product that is rounded by itself, and never fused with an addition.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -66,7 +67,7 @@ def cross_entropy_gradient(element, row_max, inverse_sum, row_grad, target):
     return tl.where(is_ignored, 0.0, multiply(slope, row_grad))
 
 
-# The backward of a softmax, where `x` is the forward's result.
+# The backward pass of a softmax, where `x` is the result of the forward pass.
 
 
 @triton.jit
@@ -103,7 +104,7 @@ def centred_times(element, pivot, shifted_mean, factor):
     return multiply((element.x - pivot) - shifted_mean, factor)
 
 
-# The same for a variance whose row is multiplied by `scale`, a power of two. So is its pivot, already.
+# The same for a variance whose row is multiplied by `scale`, a power of two. `pivot` is already scaled.
 
 
 @triton.jit
@@ -147,6 +148,6 @@ def grad_times_x_hat(element, pivot, shifted_mean, inverse_std):
 
 @triton.jit
 def norm_gradient(element, pivot, shifted_mean, inverse_std, grad_mean, projection):
-    """The last two are the row's means of `weighted_grad`, and of `weighted_grad_times_x_hat`."""
+    """`grad_mean` is the row's mean of `weighted_grad`, and `projection` that of its product with x_hat."""
     x_hat = centred_times(element, pivot, shifted_mean, inverse_std)
     return multiply((weighted_grad(element) - grad_mean) - multiply(x_hat, projection), inverse_std)

@@ -1,4 +1,9 @@
-"""The Triton kernel that takes whole rows, for every row operator. ../formulas.py defines the results."""
+"""The Triton kernel that takes whole rows, for every row operator. ../formulas.py defines the results.
+
+A row is a set of elements that are reduced together. FORMULA names the operator, which makes a few passes
+over each row. A pass (passes.py) sums, maximizes or writes one function of elements.py, and takes that
+function's per-row arguments as a tuple. FLAGS is a bit set, which passes.py defines.
+"""
 
 # mypy: disable-error-code="no-untyped-def, assignment"
 import triton
@@ -42,9 +47,11 @@ def row_kernel(
 ):
     """Each program takes HEIGHT rows, in tiles of WIDTH columns, through the passes of passes.py.
 
-    The arguments are the BUFFERS and the Rows of ../problem.py. The length and the strides are multiples of
-    VECTOR. Where a norm's parameters need gradients, a program takes HEIGHT groups of `group_rows` rows
-    instead, and writes each group's sums to `parameter_grads`. A group norm writes each row's statistics.
+    The arguments are the BUFFERS and the Rows of ../problem.py. `eps_or_divisor_bits` holds the bits of a
+    float64. The length and the strides must be multiples of VECTOR, the number of elements per load.
+
+    Where a norm's parameters need gradients, a program takes HEIGHT groups of `group_rows` rows instead, and
+    writes each group's sums to `parameter_grads`. A group norm writes each row's three statistics there.
     """
     length = aligned(length, VECTOR)
     row = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
@@ -60,7 +67,7 @@ def row_kernel(
     zero = tl.zeros((HEIGHT, 1), WIDE)
     n, one = zero + length.to(WIDE), zero + 1.0
     eps_or_divisor = zero + tl.cast(eps_or_divisor_bits, tl.int64).to(tl.float64, bitcast=True).to(WIDE)
-    begin_launch(0, PDL)
+    begin_launch(0, PDL)  # With programmatic dependent launch, this waits for the previous kernel.
 
     if FORMULA == "RMS_NORM" or FORMULA == "LAYER_NORM" or FORMULA == "GROUP_NORM":
         CENTRES: tl.constexpr = FORMULA != "RMS_NORM"
@@ -70,7 +77,7 @@ def row_kernel(
             )
         else:
             statistics = norms.row_statistics(rows, n, eps_or_divisor, CENTRES, FLAGS)
-            if HAS_PARAMETER_GRADS & FLAGS:  # `norms.channel_kernel` takes them from here.
+            if HAS_PARAMETER_GRADS & FLAGS:  # `norms.channel_kernel` reads the statistics later.
                 for which in tl.static_range(3):
                     tl.store(parameter_grads + 3 * index + which, statistics[which], in_range)
             if BACKWARD:
@@ -98,8 +105,8 @@ def row_kernel(
         elif FORMULA == "LOG_SOFTMAX":
             write_rows(rows, out_rows, in_range, elements.log_softmax, (row_max, log(exp_sum)), FLAGS)
         elif FORMULA == "LOGSUMEXP" and BACKWARD:
-            known = (row_max, tl.where(is_infinite, 1.0, inverse_sum), tl.load(row_grad + index))
-            write_rows(rows, out_rows, in_range, elements.logsumexp_gradient, known, FLAGS)
+            f_args = (row_max, tl.where(is_infinite, 1.0, inverse_sum), tl.load(row_grad + index))
+            write_rows(rows, out_rows, in_range, elements.logsumexp_gradient, f_args, FLAGS)
         elif FORMULA == "LOGSUMEXP":
             results = out + index
             logsumexp = tl.where(is_infinite, row_max, row_max + log(exp_sum))
@@ -111,8 +118,8 @@ def row_kernel(
             tl.device_assert(is_ignored | is_a_class, "redux::cross_entropy: a target is out of bounds")
             column = tl.where(is_a_class & (label != ignore_index), label, -1)
             if BACKWARD:
-                known = (row_max, inverse_sum, tl.load(row_grad + index), column)
-                write_rows(rows, out_rows, in_range, elements.cross_entropy_gradient, known, FLAGS)
+                f_args = (row_max, inverse_sum, tl.load(row_grad + index), column)
+                write_rows(rows, out_rows, in_range, elements.cross_entropy_gradient, f_args, FLAGS)
             else:
                 logit = widen(tl.load(rows.input + column, column >= 0, 0.0), WIDE)
                 loss = tl.where(column < 0, 0.0, ((logit - row_max) - log(exp_sum)) * -1.0)

@@ -1,7 +1,12 @@
 """The norms' part of `row_kernel` (kernel.py), and two more kernels for the gradients of their parameters.
 
-Those gradients are sums down the rows, which ../subtrees.py explains. Throughout, `n` is the rows' length as
-a float, and CENTRES says whether the norm subtracts the mean, and so may have a bias.
+Those gradients are sums down the rows, in the fixed order of docs/order.md: each chunk of 8192 rows is added
+as a binary tree, and a fold then adds the chunks' totals in turn. `row_kernel` sums each group, which is an
+aligned power of two of rows and so a subtree. ../subtrees.py plans the rest.
+
+Throughout, `n` is the rows' length as a float, and CENTRES says whether the norm subtracts the mean, and so
+may have a bias. A row's pivot is subtracted before its mean is taken, so that a large mean costs no
+precision. A row is streamed if it is longer than a tile, and is then read again for each pass.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -33,20 +38,24 @@ def row_statistics(rows, n, eps, CENTRES: tl.constexpr, FLAGS: tl.constexpr):
 
 @triton.jit
 def write_input_grad(rows, out, in_range, n, statistics, CENTRES: tl.constexpr, FLAGS: tl.constexpr):
+    """Writes the gradient of a norm's input to `out`, given the rows' `row_statistics`."""
     pivot, shifted_mean, inverse_std = statistics
     projection = divide(sum_rows(rows, elements.weighted_grad_times_x_hat, statistics, FLAGS), n)
     grad_mean = tl.zeros_like(n)
     if CENTRES:
         grad_mean = divide(sum_rows(rows, elements.weighted_grad, (), FLAGS), n)
-    known = pivot, shifted_mean, inverse_std, grad_mean, projection
-    write_rows(rows, out, in_range, elements.norm_gradient, known, FLAGS)
+    f_args = pivot, shifted_mean, inverse_std, grad_mean, projection
+    write_rows(rows, out, in_range, elements.norm_gradient, f_args, FLAGS)
 
 
 @triton.jit
 def _subtree(
     tensors, row, group_rows, n, eps, SIZE: tl.constexpr, CENTRES: tl.constexpr, FLAGS: tl.constexpr
 ):
-    """Runs the backward of up to SIZE rows from each `row` on, and returns their sums for both parameters."""
+    """Runs the backward pass on up to SIZE rows from each `row` on, and returns both parameters' sums.
+
+    SIZE and `group_rows` are powers of two. It recurses on the two halves, so that the sums form a tree.
+    """
     if SIZE == 1:
         rows, out, in_range = locate(tensors, row, FLAGS)
         statistics = row_statistics(rows, n, eps, CENTRES, FLAGS)
@@ -69,7 +78,7 @@ def _subtree(
 def backward_in_groups(
     tensors, group, group_rows, subtrees, n, eps, CENTRES: tl.constexpr, FLAGS: tl.constexpr
 ):
-    """Runs the backward of these groups of rows, and writes `subtrees` as (group, parameter, column).
+    """Runs the backward pass on these groups, and writes `subtrees` as (group, parameter, column).
 
     Each row of the tile walks through one group. A streamed row is a group by itself.
     """
@@ -122,9 +131,11 @@ def channel_kernel(
     grads = grad + row * aligned(grad_stride, VECTOR) + start
     # Each channel is taken as a row. `input` stands in for the weight and the bias, which are not read.
     rows = TileRows(inputs, grads, input, input, length, tl.arange(0, WIDTH)[None, :], length)
-    begin_launch(0, PDL)
+    begin_launch(0, PDL)  # With programmatic dependent launch, this waits for the previous kernel.
     stored = all_statistics + 3 * row
     statistics = tl.load(stored), tl.load(stored + 1), tl.load(stored + 2)
+    # `index` is `sample * C + c`, where C is `groups * channels`. Adding `sample * C` again gives the place
+    # of the weight's sum in (sample, 2, C), and the bias's sum lies C further on.
     sums = by_sample + index + row // groups * groups * channels
     tl.store(sums, sum_rows(rows, elements.grad_times_x_hat, statistics, FLAGS), channel < count)
     tl.store(sums + groups * channels, sum_rows(rows, elements.grad, (), FLAGS), channel < count)
@@ -135,7 +146,7 @@ def fold_kernel(partials, sums, chunks, width, LANES: tl.constexpr, LOADS: tl.co
     """Adds (chunks, width) `partials` from top to bottom. A thread takes a column, with LOADS in flight."""
     column = tl.program_id(0).to(tl.int64) * LANES + tl.arange(0, LANES)
     total, chunk = tl.zeros((LANES,), partials.dtype.element_ty), tl.cast(0, tl.int64)
-    begin_launch(0, PDL)
+    begin_launch(0, PDL)  # With programmatic dependent launch, this waits for the previous kernel.
     while chunk < chunks:
         for i in tl.static_range(LOADS):
             in_range = column < tl.where(chunk + i < chunks, width, 0)

@@ -1,7 +1,11 @@
 """`var` and `std` in Triton: their part of `row_kernel` (kernel.py), and two kernels for a few long rows.
 
-They follow `_variance` in ../formulas.py. A float32 row whose squares are out of range is multiplied by a
-power of two, its scale, and summed again. Throughout, `n` is the rows' length as a float.
+They follow `_variance` in ../formulas.py. A row's pivot is subtracted before its mean is taken, so that a
+large mean costs no precision. A float32 row whose squares are out of range is multiplied by a power of two,
+its scale, and summed again. Throughout, `n` is the rows' length as a float.
+
+A chunk is 8192 elements of a row, which are added as one binary tree (docs/order.md). A partial is a chunk's
+total, and a fold is the kernel that adds a row's partials from left to right.
 """
 
 # mypy: disable-error-code="no-untyped-def, assignment"
@@ -38,6 +42,7 @@ def _choose_scale_index(squares, pivot):
 
 @triton.jit
 def _scale(scale_index, like):
+    """Returns the scale with this index (see SCALES), in the shape and dtype of `like`."""
     one = tl.zeros_like(like) + 1.0
     return tl.where(scale_index == 0, one, tl.where(scale_index == 1, _SCALE, 1 / _SCALE)).to(like.dtype)
 
@@ -68,7 +73,11 @@ def variance(
     BACKWARD: tl.constexpr,
     FLAGS: tl.constexpr,
 ):
-    """Takes whole rows. `per_row` points to their results, or backward to their results' gradients."""
+    """Computes `var` or `std` of whole rows, or its gradient.
+
+    The forward pass writes each row's result to `per_row`. The backward pass reads each result's gradient
+    from `per_row`, and writes the input's gradient to `out`.
+    """
     pivot = pivot_of(rows)
     shifted_mean = divide(sum_rows(rows, elements.shifted, (pivot,), FLAGS), n)
     if BACKWARD and FORMULA == "VAR":
@@ -83,8 +92,8 @@ def variance(
             shifted_mean = divide(sum_rows(rows, elements.scaled_shifted, (scale, pivot), FLAGS), n)
             squares = sum_rows(rows, elements.scaled_centred_square, (scale, pivot, shifted_mean), FLAGS)
         if BACKWARD:
-            known = scale, pivot, shifted_mean, _slope_of_std(squares, divisor, tl.load(per_row))
-            write_rows(rows, out, in_range, elements.scaled_centred_times, known, FLAGS)
+            f_args = scale, pivot, shifted_mean, _slope_of_std(squares, divisor, tl.load(per_row))
+            write_rows(rows, out, in_range, elements.scaled_centred_times, f_args, FLAGS)
         else:
             result = _result(squares, divisor, scale, FORMULA)
             tl.store(per_row, narrow(result, per_row.dtype.element_ty), in_range)
@@ -121,7 +130,7 @@ def chunk_kernel(
     # The input also stands in for the gradient, the weight and the bias, which are not read.
     rows = TileRows(inputs, inputs, input, input, length, tl.arange(0, _CHUNK)[None, :], length)
     n = tl.zeros((1, 1), WIDE) + length.to(WIDE)
-    begin_launch(0, PDL)
+    begin_launch(0, PDL)  # With programmatic dependent launch, this waits for the previous kernel.
     pivot = pivot_of(rows)
     if STAGE != RESULTS:
         for index in tl.static_range(SCALES):
@@ -130,8 +139,9 @@ def chunk_kernel(
                 total = sum_tile(rows, start, elements.scaled_shifted, (scale, multiply(pivot, scale)), FLAGS)
             else:
                 shifted_mean = divide(tl.load(sums + row * SCALES + index), n)
-                known = scale, multiply(pivot, scale), shifted_mean
-                total = sum_tile(rows, start, elements.scaled_centred_square, known, FLAGS)
+                f_args = scale, multiply(pivot, scale), shifted_mean
+                total = sum_tile(rows, start, elements.scaled_centred_square, f_args, FLAGS)
+            # `task` is `chunk * count + row`. Adding the (1, 1) tensor `row` back only gives it that shape.
             tl.store(partials + (task - task % count + row) * SCALES + index, total)
     else:
         divisor = tl.zeros_like(n) + tl.cast(divisor_bits, tl.int64).to(tl.float64, bitcast=True).to(WIDE)
@@ -144,14 +154,14 @@ def chunk_kernel(
                 slope = _slope_of_std(squares, divisor, tl.load(row_grad + row))
         scale = _scale(scale_index, n)
         if BACKWARD:
-            known = (
+            f_args = (
                 scale,
                 multiply(pivot, scale),
                 divide(tl.load(sums + row * SCALES + scale_index), n),
                 slope,
             )
             write_tile(
-                rows, start, out + row * length, row < count, elements.scaled_centred_times, known, FLAGS
+                rows, start, out + row * length, row < count, elements.scaled_centred_times, f_args, FLAGS
             )
         else:
             tl.store(out + row, narrow(_result(squares, divisor, scale, FORMULA), out.dtype.element_ty))
@@ -167,7 +177,7 @@ def fold_chunks_kernel(
     """
     column, lanes = tl.program_id(0), tl.arange(0, LANES)
     total = tl.zeros((LANES,), partials.dtype.element_ty)
-    begin_launch(0, PDL)
+    begin_launch(0, PDL)  # With programmatic dependent launch, this waits for the previous kernel.
     for first in range(0, chunks, LOADS * LANES):
         loaded = ()
         for load in tl.static_range(LOADS):

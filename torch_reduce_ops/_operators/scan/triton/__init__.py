@@ -1,8 +1,11 @@
 """Plans the scan in Triton.
 
-Usually one launch does it, in which a program walks whole lines. If that would leave multiprocessors idle,
-long lines are split into their chunks and read twice: a first launch sums each chunk, a second adds those
-totals from left to right, and a third scans each chunk from its carry.
+The input is (outer, length, inner), and each line, `input[o, :, i]`, is scanned by itself. A chunk is 8192
+elements of a line, and its carry is the sum of the chunks before it.
+
+Usually one launch is enough, in which each Triton program walks whole lines. If that would leave
+multiprocessors idle, long lines are split into their chunks and read twice. A first launch sums each chunk, a
+second turns those totals into carries, and a third scans each chunk from its carry.
 """
 
 from __future__ import annotations
@@ -21,12 +24,14 @@ from .kernels import carry_kernel, scan_kernel
 
 
 def plan(problem: AlongLines) -> Program:
+    """Returns the launches of one scan. `problem.recipe` gives its dtypes, and `problem.lines` its layout."""
     recipe, lines, gpu = problem.recipe, problem.lines, target_of(problem.device)
     line_count, chunks = lines.outer * lines.inner, ceil_div(lines.length, CHUNK)
     has_many_long_lines = chunks > 1 and not lines.wide and line_count >= gpu.multiprocessors
     factor = tuning.LONG_LINE_FACTOR if has_many_long_lines else 1
 
-    # A tile has the shape (height, tile_length, width), and is scanned along its middle dim.
+    # A tile has the shape (height, tile_length, width), and is scanned along its middle dim. `lines.wide`
+    # says that `inner` is contiguous and long enough for loads to run across neighbouring lines.
     tile_elements = factor * tuning.TILE_ACCUMULATOR_BYTES // recipe.accumulator.itemsize
     width = min(next_power_of_two(lines.inner), tuning.MOST_TILE_COLUMNS) if lines.wide else 1
     padded_length = max(next_power_of_two(lines.length), tuning.SHORTEST_TILE_ELEMENTS)
@@ -59,6 +64,7 @@ def plan(problem: AlongLines) -> Program:
         return Launch(variant, programs * splits, (*lines, splits), gpu.architecture)
 
     if splits == 1:
+        # The None stands for `carries`, which the kernel uses only if lines are split.
         return Program.of_one_step("one pass", scan(only_totals=False), "input", None, "out")
 
     builder = ProgramBuilder(problem.device)

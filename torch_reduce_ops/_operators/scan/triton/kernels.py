@@ -1,4 +1,12 @@
-"""The Triton kernels of the scan. `_core/lines.py` defines lines, and `__init__.py` lists the launches."""
+"""The Triton kernels of the scan. `__init__.py` lists the launches.
+
+The input is (outer, length, inner), and each line, `input[o, :, i]`, is scanned by itself. A band is a few
+lines with neighbouring values of `i`.
+
+Sums follow the fixed order of docs/order.md: each chunk of 8192 elements is added as a binary tree, and the
+chunks' totals are added from left to right. A subtree is an aligned power of two of a chunk's elements, or
+their sum.
+"""
 
 # mypy: disable-error-code="no-untyped-def, assignment"
 import triton
@@ -18,6 +26,8 @@ def _scan_tile(values, totals):
 
     This is Sklansky's scan. `values` are already scanned within the subtrees of one level, whose sums are
     `totals`. Each call pairs those subtrees, and adds the lower one's total to the upper one's elements.
+    So [a, b, c, d] becomes [a, a+b, c, c+d], and then [a, a+b, (a+b)+c, (a+b)+(c+d)]. The first call
+    passes the tile as both arguments.
     """
     HEIGHT: tl.constexpr = values.shape[0]
     SUBTREES: tl.constexpr = totals.shape[1]
@@ -46,12 +56,12 @@ def scan_kernel(
     inner_stride,
     splits,
     HEIGHT: tl.constexpr,
-    TILE: tl.constexpr,
+    TILE: tl.constexpr,  # A power of two, and at most a chunk.
     WIDTH: tl.constexpr,
-    LEVELS: tl.constexpr,  # Of the tree over a chunk's tiles, or 0 if a line fits in one tile.
-    VECTOR: tl.constexpr,
+    LEVELS: tl.constexpr,  # The height of the tree over a chunk's tiles, or 0 if a line fits in one tile.
+    VECTOR: tl.constexpr,  # The elements per load. `aligned` tells the compiler what is a multiple of it.
     IS_LAST_DIM: tl.constexpr,
-    LIFT: tl.constexpr,
+    LIFT: tl.constexpr,  # The function that converts an element to the type of the sums.
     SPLIT: tl.constexpr,
     ONLY_TOTALS: tl.constexpr,
 ):
@@ -78,7 +88,8 @@ def scan_kernel(
     if SPLIT and not ONLY_TOTALS:
         carry = tl.load(carries, line_mask, 0)
 
-    # The stack holds the finished subtrees of this chunk. Its extra level receives the whole chunk's total.
+    # The stack holds the finished subtrees of this chunk: if bit k of `earlier_tiles` is set, level k holds
+    # the sum of 2^k tiles. Its extra level receives the whole chunk's total.
     stack, begin = empty_stack(carry, LEVELS + 1), split * _CHUNK
     for start in range(begin, tl.minimum(begin + _CHUNK, length) if SPLIT else length, TILE):
         tile_start = aligned(start, TILE)
@@ -110,8 +121,8 @@ def _load_totals(carries, first_chunk, chunks, lines, WIDTH: tl.constexpr, LOADS
 def carry_kernel(carries, chunks, lines, WIDTH: tl.constexpr, LOADS: tl.constexpr):
     """Replaces each chunk's total with the sum of those before it, added from left to right.
 
-    One warp takes a line. Its lanes load a total each, and then all of them add every total in turn, while
-    the next loads are in flight.
+    One warp takes a line, and WIDTH is its number of lanes. Each lane loads one chunk's total. Then all lanes
+    add every total in turn, while the next loads are in flight, and each keeps the sum before its own chunk.
     """
     carries, lanes = carries + tl.program_id(0), tl.arange(0, WIDTH)
     carry = tl.zeros((WIDTH,), carries.dtype.element_ty)
