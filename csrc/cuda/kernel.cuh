@@ -94,9 +94,9 @@ REDUX_DEVICE T* shared_memory() {
   return reinterpret_cast<T*>(dynamic_shared);
 }
 
-// Returns `shared_memory<char>()`, with the address pinned in a register. Otherwise the compiler
-// would compute it again in each branch. This is unrelated to pinned (page-locked) host memory.
-REDUX_DEVICE char* pinned_shared_memory() {
+// Returns `shared_memory<char>()`, with the address kept in a register. Otherwise the compiler
+// would compute it again in each branch.
+REDUX_DEVICE char* shared_memory_in_register() {
   uint32_t address = __cvta_generic_to_shared(shared_memory<char>());
   asm volatile("" : "+r"(address));
   return static_cast<char*>(__cvta_shared_to_generic(address));

@@ -4,7 +4,7 @@
 //
 //   outer    one (length, inner) matrix, tensor[o]
 //   column   tensor[o, :, i], which has the number `o * inner + i`
-//   line     tensor[o, position, :], which crosses all the columns of an outer
+//   section   tensor[o, position, :], which crosses all the columns of an outer
 //   strip    the neighbouring columns that are transposed together
 #pragma once
 
@@ -28,7 +28,7 @@ struct ColumnStrip {
     const char* const bytes = static_cast<const char*>(tensor);
     for_each_patch(bytes, rows.element, [&](const char* from, Patch patch) {
       Real values[kPatchElements];
-      load_floats(from, rows.element, patch.lines * patch.width, values);
+      load_floats(from, rows.element, patch.sections * patch.width, values);
       patch.for_each(stride, [&](int64_t in_rows, int64_t i) { transposed[in_rows] = values[i]; });
     });
   }
@@ -39,7 +39,7 @@ struct ColumnStrip {
     for_each_patch(static_cast<char*>(tensor), rows.result, [&](char* to, Patch patch) {
       Real values[kPatchElements];
       patch.for_each(stride, [&](int64_t in_rows, int64_t i) { values[i] = transposed[in_rows]; });
-      store_floats(values, rows.result, patch.lines * patch.width, to);
+      store_floats(values, rows.result, patch.sections * patch.width, to);
     });
   }
 
@@ -47,19 +47,19 @@ struct ColumnStrip {
   static constexpr int64_t kPatchElements = 1024;
 
   // A part of the strip that is contiguous in the tensor, and so is converted in one go. It is one
-  // line across some of an outer's columns, or several lines across all of them.
+  // section across some of an outer's columns, or several sections across all of them.
   struct Patch {
-    int64_t column, width, line, lines;
+    int64_t column, width, section, sections;
 
     // Calls `visit` with each element's index in the transposed rows, and its index in the patch.
-    // The element in the patch's line j and column i is number `j * width + i` of the patch. It
-    // belongs at position `line + j` of transposed row `column + i`.
+    // The element in the patch's section j and column i is number `j * width + i` of the patch. It
+    // belongs at position `section + j` of transposed row `column + i`.
     template <class Visit>
     void for_each(int64_t stride, Visit visit) const {
-      const int64_t corner = column * stride + line;
-      for (int64_t i = 0; lines == 1 && i < width; ++i) visit(corner + i * stride, i);
-      for (int64_t i = 0; lines > 1 && i < width; ++i) {
-        for (int64_t j = 0; j < lines; ++j) visit(corner + i * stride + j, j * width + i);
+      const int64_t corner = column * stride + section;
+      for (int64_t i = 0; sections == 1 && i < width; ++i) visit(corner + i * stride, i);
+      for (int64_t i = 0; sections > 1 && i < width; ++i) {
+        for (int64_t j = 0; j < sections; ++j) visit(corner + i * stride + j, j * width + i);
       }
     }
   };
@@ -67,18 +67,19 @@ struct ColumnStrip {
   // Calls `visit(address, patch)` for patches that cover the strip.
   template <class Byte, class Visit>
   void for_each_patch(Byte* tensor, Scalar dtype, Visit visit) const {
-    constexpr int64_t kCacheLineBytes = 64, kPrefetchLines = 8;
+    constexpr int64_t kCacheLineBytes = 64, kPrefetchSections = 8;
     const int64_t size = size_of(dtype);
     for (int64_t column = 0, width; column < count; column += width) {
       const int64_t outer = (first + column) / rows.inner, inner = (first + column) % rows.inner;
       width = std::min(count - column, rows.inner - inner);
-      const int64_t lines = width == rows.inner ? kPatchElements / width : 1;
-      for (int64_t line = 0; line < rows.length; line += lines) {
-        Byte* const address = tensor + ((outer * rows.length + line) * rows.inner + inner) * size;
+      const int64_t sections = width == rows.inner ? kPatchElements / width : 1;
+      for (int64_t section = 0; section < rows.length; section += sections) {
+        Byte* const address =
+            tensor + ((outer * rows.length + section) * rows.inner + inner) * size;
         // The processor's own prefetcher does not follow a stride from page to page.
         for (int64_t byte = 0; byte < width * size; byte += kCacheLineBytes)
-          __builtin_prefetch(address + kPrefetchLines * rows.inner * size + byte);
-        visit(address, Patch{column, width, line, std::min(lines, rows.length - line)});
+          __builtin_prefetch(address + kPrefetchSections * rows.inner * size + byte);
+        visit(address, Patch{column, width, section, std::min(sections, rows.length - section)});
       }
     }
   }

@@ -24,10 +24,10 @@ REDUX_DEVICE const char* aligned_down(const char* address) {
   return reinterpret_cast<const char*>(reinterpret_cast<intptr_t>(address) & -kVectorBytes);
 }
 
-// Pins a global address in a register, which is unrelated to pinned host memory. Otherwise the
-// compiler would compute it again for each load near it.
+// Keeps a global address in a register. Otherwise the compiler would compute it again for each load
+// near it.
 template <class T>
-REDUX_DEVICE void pin(const T*& address) {
+REDUX_DEVICE void keep_in_register(const T*& address) {
   asm volatile("" : "+l"(address));
   __builtin_assume(__isGlobal(address));
 }
@@ -127,7 +127,7 @@ class Reader {
       // The end of the requested bytes, counted from `base`. It is 0 if no vector is to be loaded.
       const int end =
           requests[i].end > 0 && !near_boundary[i] ? min(requests[i].end, 4 * kWords) + shift : 0;
-      pin(base);
+      keep_in_register(base);
 #pragma unroll
       for (int byte = 0; byte < kVectors * kVectorBytes; byte += kVectorBytes) {
         Vector vector = unspecified_vector();

@@ -54,7 +54,7 @@ REDUX_DEVICE void stage_many(Bounds input, const char* address, int bytes, char*
   for (int byte = threadIdx.x / kWarp * kTile + threadIdx.x % kWarp * kVectorBytes;
        byte < tiled_bytes; byte += blockDim.x / kWarp * kTile) {
     const char* from = base + uint32_t(byte);
-    pin(from);
+    keep_in_register(from);
 #pragma unroll
     for (int i = 0; i < kTile; i += kStep)
       __pipeline_memcpy_async(staged + byte + i, from + i, kVectorBytes);

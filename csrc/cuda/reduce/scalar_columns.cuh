@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kMaxThreads, kScalarMinBlocks<R>)
     Element loaded[kRows][kWidth];
 #pragma unroll
     for (int row = 0; row < kRows; ++row, address += stride) {
-      pin(address);
+      keep_in_register(address);
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
         loaded[row][i] = row * walk.step < remaining ? address[offsets[i]] : R::padding();

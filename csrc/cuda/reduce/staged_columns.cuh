@@ -164,7 +164,7 @@ __global__ void __launch_bounds__(kMaxThreads, kMinBlocksFor64Registers)
 
   // Shared memory holds one or two tiles, and then the totals: either finished results, which are
   // aligned like `out`, or the subtrees that `finish_rows` combines.
-  char* shared = pinned_shared_memory();
+  char* shared = shared_memory_in_register();
   char* totals_memory =
       shared + int(family.staging.bytes) * (int(args.splits.length) > tile_rows ? 2 : 1);
   Result* out = static_cast<Result*>(args.out) + first_row;

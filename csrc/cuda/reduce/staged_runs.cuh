@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kMaxThreads, kMinBlocksFor64Registers)
   const char* source =
       args.input +
       (first_row * geometry.inner_stride + first_run * geometry.run_stride) * kItemSize;
-  char* shared = pinned_shared_memory();
+  char* shared = shared_memory_in_register();
   Acc* subtrees = reinterpret_cast<Acc*>(shared + int(family.staging.bytes));
   if (!begin_launch(args)) return;
   stage(args.bounds(), source,

@@ -293,7 +293,7 @@ class LongRow : public RowBase<Passes, In> {
   }
 
   // The address of dynamic shared memory, kept in a register so that it is computed only once.
-  char* const shared_ = pinned_shared_memory();
+  char* const shared_ = shared_memory_in_register();
   const int piece_, prefetch_rows_;  // As in LongRowParams. `piece_` is a full piece's length.
   const Cluster cluster_;
   int64_t target_;

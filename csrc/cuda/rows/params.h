@@ -51,15 +51,15 @@ struct ColumnsParams {
 
 // The next two structs use these terms, for a tensor of shape (outer, length, inner):
 //
-//   outer   one (length, inner) matrix. A line is one row of that matrix.
+//   outer   one (length, inner) matrix. A section is one row of that matrix.
 //   strip   some neighbouring columns of one outer
-//   piece   the lines that a block stages at a time
+//   piece   the sections that a block stages at a time
 //   round   one step of a cluster down long columns, in which each block takes a few pieces
-//   run     32 lines of one column, which one thread reduces
+//   run     32 sections of one column, which one thread reduces
 //
 // Where a Strip keeps its arrays, in bytes from the start of shared memory. The input comes first.
 struct StripMemory {
-  // The bytes from one staged line of a strip to the next, or else from one outer to the next.
+  // The bytes from one staged section of a strip to the next, or else from one outer to the next.
   int64_t input_pitch, grad_pitch;
   int64_t grad;
   int64_t out;              // The results of whole outers, before they are stored in vectors.
@@ -81,14 +81,15 @@ struct StripParams {
   SmallDivisor width;   // All of a block's columns: `outers * across`.
   SmallDivisor down;    // How many threads share a column.
   int64_t steps;        // How many columns a thread takes in turn, if one run holds a column.
-  // In each round a block takes `pieces` consecutive pieces of `piece` lines each, and the
+  // In each round a block takes `pieces` consecutive pieces of `piece` sections each, and the
   // cluster's next block takes those after them. Both numbers are powers of two, unless one piece
   // is the whole length.
   int64_t piece, pieces;
-  int64_t visits;     // How many pieces each block stages in a pass, in whole rounds.
-  int64_t run_lines;  // How far into a run any thread must look: 32, unless the columns are short.
-  // To avoid bank conflicts, a thread starts its run at line `(outer * rotation_per_outer + run) &
-  // rotation_mask`.
+  int64_t visits;  // How many pieces each block stages in a pass, in whole rounds.
+  int64_t
+      run_sections;  // How far into a run any thread must look: 32, unless the columns are short.
+  // To avoid bank conflicts, a thread starts its run at section `(outer * rotation_per_outer + run)
+  // & rotation_mask`.
   int64_t rotation_per_outer, rotation_mask;
   SmallDivisor threads_per_range;      // How many threads stage each contiguous range.
   SmallDivisor parameter_grad_floats;  // How many floats all the parameters' gradients make.

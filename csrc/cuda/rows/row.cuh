@@ -196,7 +196,8 @@ class Row : public RowBase<Passes, In> {
   REDUX_DEVICE void load(Vector (&vectors)[kStripes], const void* tensor, int64_t stride) const {
     const In* const row = static_cast<const In*>(tensor) + row_index_ * stride;
     const char* address = reinterpret_cast<const char*>(row + first_column_);
-    pin(address);  // Keeps the address in a register, so that it is computed only once.
+    keep_in_register(
+        address);  // Keeps the address in a register, so that it is computed only once.
     if (lanes_ == kWarp && has(kStripes - 1)) {  // The usual case, whose offsets are constants.
 #pragma unroll
       for (int stripe = 0; stripe < kStripes; ++stripe)

@@ -8,10 +8,10 @@
 // The data is staged, that is, copied to shared memory, in vectors. Threads then read it back one
 // element at a time. These are the terms:
 //
-//   outer   one (length, inner) matrix. A line is one row of it.
+//   outer   one (length, inner) matrix. A section is one row of it, across all columns.
 //   strip   some neighbouring columns of one outer. A block takes a strip, or several whole outers.
-//   piece   the lines that a block stages at a time
-//   run     32 lines of one column, which one thread takes, in batches of 8
+//   piece   the sections that a block stages at a time
+//   run     32 sections of one column, which one thread takes, in batches of 8
 //
 // The blocks of a cluster share long columns, a piece to each. Columns that are too long even for
 // that are streamed: staged again for each pass. The cluster then moves down them in rounds, and in
@@ -76,7 +76,7 @@ class Strip : public RowBase<Passes, In> {
 
   // Where this thread's column of one tensor lies in shared memory, in bytes.
   struct StagedColumn {
-    int offset, line_stride;
+    int offset, section_stride;
   };
 
  public:
@@ -115,10 +115,10 @@ class Strip : public RowBase<Passes, In> {
     return false;
   }
 
-  REDUX_DEVICE float x_at(int64_t line) const {
+  REDUX_DEVICE float x_at(int64_t section) const {
     const int64_t first =
         (first_outer_ + outer_) * outer_stride(rows_.input_stride) + first_column_;
-    return static_cast<const In*>(buffers_.input)[first + line * rows_.inner + column_];
+    return static_cast<const In*>(buffers_.input)[first + section * rows_.inner + column_];
   }
 
   REDUX_DEVICE float max() {
@@ -142,10 +142,10 @@ class Strip : public RowBase<Passes, In> {
   REDUX_DEVICE void write(F f) {
     for_each_piece([&] {
       Out* const out = static_cast<Out*>(buffers_.out) +
-                       (first_outer_ * rows_.length + first_line_) * rows_.inner + first_column_;
+                       (first_outer_ * rows_.length + first_section_) * rows_.inner + first_column_;
       Out* const staged = reinterpret_cast<Out*>(shared_memory<char>() + int(args_.memory.out) +
                                                  misalignment(reinterpret_cast<char*>(out)));
-      const int outer_size = lines_ * int(args_.across.value);
+      const int outer_size = sections_ * int(args_.across.value);
       store((is_strip() ? out : staged + outer_ * outer_size) + column_, rows_.inner, f);
       if (!is_strip() && step_ + 1 == int(args_.steps)) unstage(out, staged, outers_ * outer_size);
     });
@@ -155,7 +155,7 @@ class Strip : public RowBase<Passes, In> {
   template <class F>
   REDUX_DEVICE void add_parameter_grad(int which, F f) const {
     if (!buffers_.parameter_grads) return;
-    store(floats(args_.memory.parameter_grads) + (outer_ * kParameterGrads + which) * lines_,
+    store(floats(args_.memory.parameter_grads) + (outer_ * kParameterGrads + which) * sections_,
           /*stride=*/1, f);
   }
 
@@ -184,9 +184,9 @@ class Strip : public RowBase<Passes, In> {
     in_range_ = outer < outers_ && column < columns_, is_leader_ = run + cluster_.rank == 0;
     outer_ = in_range_ ? outer : 0, column_ = in_range_ ? column : 0, first_run_ = run;
     row_index_ = (first_outer_ + outer_) * rows_.inner + first_column_ + column_;
-    // Runs start at different lines, to avoid bank conflicts: a thread takes line i ^ rotation_ in
-    // place of line i. An XOR only swaps the two operands of some additions in the tree, so it
-    // changes no bit.
+    // Runs start at different sections, to avoid bank conflicts: a thread takes section i ^
+    // rotation_ in place of section i. An XOR only swaps the two operands of some additions in the
+    // tree, so it changes no bit.
     rotation_ = (outer * int(args_.rotation_per_outer) + run) & int(args_.rotation_mask);
   }
 
@@ -195,24 +195,25 @@ class Strip : public RowBase<Passes, In> {
   REDUX_DEVICE int stage_piece(const void* tensor, int64_t row_stride, int pitch,
                                int offset) const {
     const char* const base = static_cast<const char*>(tensor);
-    const int64_t outer_bytes = outer_stride(row_stride) * kSize, line_bytes = rows_.inner * kSize;
+    const int64_t outer_bytes = outer_stride(row_stride) * kSize,
+                  section_bytes = rows_.inner * kSize;
     const char* const address =
-        base + first_outer_ * outer_bytes + first_line_ * line_bytes + first_column_ * kSize;
-    const int bytes = lines_ * line_bytes;
+        base + first_outer_ * outer_bytes + first_section_ * section_bytes + first_column_ * kSize;
+    const int bytes = sections_ * section_bytes;
     const Ranges ranges = is_strip()
-                              ? Ranges{lines_, columns_ * kSize, line_bytes, pitch}
+                              ? Ranges{sections_, columns_ * kSize, section_bytes, pitch}
                               : Ranges{outers_, bytes, outers_ > 1 ? outer_bytes : bytes, pitch};
-    if (lines_ > 0) {
-      stage_ranges({base, (args_.all_outers - 1) * outer_bytes + rows_.length * line_bytes},
+    if (sections_ > 0) {
+      stage_ranges({base, (args_.all_outers - 1) * outer_bytes + rows_.length * section_bytes},
                    address, ranges, args_.threads_per_range, offset);
     }
     return offset + misalignment(address);
   }
 
-  // Starts to stage the piece from this line on. Past the columns' end, a piece has no lines.
-  REDUX_DEVICE void begin_staging(int64_t line) {
-    first_line_ = smaller(line, rows_.length);
-    lines_ = smaller(rows_.length - first_line_, args_.piece);
+  // Starts to stage the piece from this section on. Past the columns' end, a piece has no sections.
+  REDUX_DEVICE void begin_staging(int64_t section) {
+    first_section_ = smaller(section, rows_.length);
+    sections_ = smaller(rows_.length - first_section_, args_.piece);
     is_staged_ = false;
     const StripMemory& memory = args_.memory;
     x_offset_ = stage_piece(buffers_.input, rows_.input_stride, memory.input_pitch, /*offset=*/0);
@@ -223,9 +224,9 @@ class Strip : public RowBase<Passes, In> {
   REDUX_DEVICE void stage_parameters() const {
     float* const weights = floats(args_.memory.parameters);
 #pragma unroll 1
-    for (int line = threadIdx.x; line < lines_; line += blockDim.x) {
-      weights[line] = this->weight()[line];
-      if constexpr (Passes::kReadsBias) weights[lines_ + line] = this->bias()[line];
+    for (int section = threadIdx.x; section < sections_; section += blockDim.x) {
+      weights[section] = this->weight()[section];
+      if constexpr (Passes::kReadsBias) weights[sections_ + section] = this->bias()[section];
     }
   }
 
@@ -258,14 +259,15 @@ class Strip : public RowBase<Passes, In> {
   }
 
   // These two apply the XOR with `rotation_`. Its high bits choose a batch of the run, and its low
-  // three bits choose a line of that batch. A `rotation_` of 9 takes the batches that start at
-  // lines 8, 0, 24 and 16, and the lines of each in the order 1 0 3 2 5 4 7 6.
-  REDUX_DEVICE int batch_start(int run, int line) const {
-    return run * kRun + (line ^ (rotation_ & -kBatch));
+  // three bits choose a section of that batch. A `rotation_` of 9 takes the batches that start at
+  // sections 8, 0, 24 and 16, and the sections of each in the order 1 0 3 2 5 4 7 6.
+  REDUX_DEVICE int batch_start(int run, int section) const {
+    return run * kRun + (section ^ (rotation_ & -kBatch));
   }
   REDUX_DEVICE int rotated(int i) const { return i ^ (rotation_ & (kBatch - 1)); }
 
-  // Computes `f` for the batch from line `first`, in rotated order. Past the end, it gets padding.
+  // Computes `f` for the batch from section `first`, in rotated order. Past the end, it gets
+  // padding.
   template <class F>
   REDUX_DEVICE void evaluate(float (&values)[kBatch], F f, int first) const {
     const StagedColumn x = staged_column(x_offset_, args_.memory.input_pitch);
@@ -275,33 +277,36 @@ class Strip : public RowBase<Passes, In> {
     rows::Element elements[kBatch];
     const auto load = [&](int i) {
       const auto read = [&](StagedColumn from) {
-        const char* const batch = shared_memory<char>() + (from.offset + first * from.line_stride);
-        return float(*reinterpret_cast<const In*>(batch + rotated(i) * from.line_stride));
+        const char* const batch =
+            shared_memory<char>() + (from.offset + first * from.section_stride);
+        return float(*reinterpret_cast<const In*>(batch + rotated(i) * from.section_stride));
       };
       elements[i].x = read(x), elements[i].grad = read(grad);
       if constexpr (Passes::kNorm) elements[i].weight = weights[rotated(i)];
-      if constexpr (Passes::kReadsBias) elements[i].bias = weights[lines_ + rotated(i)];
+      if constexpr (Passes::kReadsBias) elements[i].bias = weights[sections_ + rotated(i)];
     };
 #pragma unroll
     for (int i = 0; i < kBatch; ++i)
-      elements[i] = {Base::kPadding, /*grad=*/0,          /*weight=*/1,
-                     /*bias=*/0,     first_line_ + first, rotated(i)};
+      elements[i] = {Base::kPadding, /*grad=*/0,
+                     /*weight=*/1,
+                     /*bias=*/0,     first_section_ + first,
+                     rotated(i)};
     for_each_in_batch(first, load);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) values[i] = f(elements[i]);
   }
 
-  // Calls `visit(i)` for each `i` whose rotated line of the batch is in the piece. A whole batch
+  // Calls `visit(i)` for each `i` whose rotated section of the batch is in the piece. A whole batch
   // needs no tests.
   template <class Visit>
   REDUX_DEVICE void for_each_in_batch(int first, const Visit& visit) const {
-    if (first + kBatch <= lines_) {
+    if (first + kBatch <= sections_) {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) visit(i);
     } else {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (rotated(i) < lines_ - first) visit(i);
+        if (rotated(i) < sections_ - first) visit(i);
       }
     }
   }
@@ -311,7 +316,7 @@ class Strip : public RowBase<Passes, In> {
   REDUX_DEVICE void for_each_run(Visit visit) const {
     if (!in_range_) return;
 #pragma unroll 1
-    for (int run = first_run_; run * kRun < lines_; run += int(args_.down.value)) visit(run);
+    for (int run = first_run_; run * kRun < sections_; run += int(args_.down.value)) visit(run);
   }
 
   // Returns the tree over a run's four batches: (0 + 1) + (2 + 3).
@@ -319,15 +324,15 @@ class Strip : public RowBase<Passes, In> {
   REDUX_DEVICE float reduce_run(F f, int run) const {
     float first_pair = Combiner::identity(), pair = first_pair;
 #pragma unroll 1
-    for (int line = 0; line < int(args_.run_lines); line += kBatch) {
-      const int first = batch_start(run, line);
-      if (line == 2 * kBatch) first_pair = pair, pair = Combiner::identity();
-      if (first >= lines_) continue;
+    for (int section = 0; section < int(args_.run_sections); section += kBatch) {
+      const int first = batch_start(run, section);
+      if (section == 2 * kBatch) first_pair = pair, pair = Combiner::identity();
+      if (first >= sections_) continue;
       float values[kBatch];
       evaluate(values, f, first);
-      if (!Passes::kTakesMax && first + kBatch > lines_) {
+      if (!Passes::kTakesMax && first + kBatch > sections_) {
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) values[i] = rotated(i) < lines_ - first ? values[i] : 0;
+        for (int i = 0; i < kBatch; ++i) values[i] = rotated(i) < sections_ - first ? values[i] : 0;
       }
       pair = Combiner::combine(pair, combine_tree<Combiner>(values));
     }
@@ -353,8 +358,8 @@ class Strip : public RowBase<Passes, In> {
         }
       });
       if (runs == 1) return;
-      reduce_columns<Combiner>(run_totals, (lines_ + kRun - 1) / kRun, args_.width);
-      const float piece_total = lines_ > 0 ? run_totals[block_column] : Combiner::identity();
+      reduce_columns<Combiner>(run_totals, (sections_ + kRun - 1) / kRun, args_.width);
+      const float piece_total = sections_ > 0 ? run_totals[block_column] : Combiner::identity();
       total = cluster_.blocks > 1 || is_streamed()
                   ? add_piece<Combiner>(total, piece_total, block_column)
                   : piece_total;
@@ -385,23 +390,23 @@ class Strip : public RowBase<Passes, In> {
                                   kChunk >> log2_of(int(args_.piece) * pieces));
   }
 
-  // Stores `f` of this thread's runs in the piece. `column` points to the column's first line, and
-  // the lines are `stride` elements apart.
+  // Stores `f` of this thread's runs in the piece. `column` points to the column's first section,
+  // and the sections are `stride` elements apart.
   template <class T, class F>
   REDUX_DEVICE void store(T* column, uint32_t stride, F f) const {
-    const uint32_t line_bytes = stride * sizeof(T);
+    const uint32_t section_bytes = stride * sizeof(T);
     for_each_run([&](int run) {
 #pragma unroll 1
-      for (int line = 0; line < int(args_.run_lines); line += kBatch) {
-        const int first = batch_start(run, line);
-        if (first >= lines_) continue;
+      for (int section = 0; section < int(args_.run_sections); section += kBatch) {
+        const int first = batch_start(run, section);
+        if (first >= sections_) continue;
         float values[kBatch];
         evaluate(values, f, first);
         const auto words = rounded<T, kBatch>(values);
         char* const batch =
-            reinterpret_cast<char*>(column) + uint64_t(line_bytes) * uint32_t(first);
+            reinterpret_cast<char*>(column) + uint64_t(section_bytes) * uint32_t(first);
         for_each_in_batch(first, [&](int i) {
-          *reinterpret_cast<T*>(batch + uint64_t(line_bytes) * uint32_t(rotated(i))) =
+          *reinterpret_cast<T*>(batch + uint64_t(section_bytes) * uint32_t(rotated(i))) =
               element_of<T>(words, i);
         });
       }
@@ -414,8 +419,8 @@ class Strip : public RowBase<Passes, In> {
   int64_t first_outer_, first_column_;
   int outers_, columns_;
   // The present piece, and where its first element lies in shared memory, in bytes.
-  int64_t first_line_;
-  int lines_;
+  int64_t first_section_;
+  int sections_;
   int x_offset_, grad_offset_;
   // This thread's part, counted within the block.
   int outer_, column_, first_run_, rotation_;

@@ -154,6 +154,7 @@ def test_every_operator_keeps_its_meaning(device, part):
 
 
 @pytest.mark.parametrize("part", range(PARTS))
+@pytest.mark.slow
 def test_what_strict_allows_has_the_same_bits_in_a_batch(device, part):
     def alone_and_batched(info, case, input):
         call = partial(results, info, case)
@@ -197,6 +198,7 @@ def enlarged(case, dim):
 
 
 @pytest.mark.parametrize("part", range(PARTS))
+@pytest.mark.slow
 def test_what_strict_allows_has_the_same_bits_on_every_run_and_any_threads(device, part):
     largest = {}
     for info, case in sorted(

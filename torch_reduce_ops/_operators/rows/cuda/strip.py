@@ -3,13 +3,13 @@
 The tensor is (outer, length, inner), and each formula runs down a column of `length` elements. Short rows are
 the case of an `inner` of 1. These terms are the kernel's too:
 
-- An outer is one (length, inner) matrix, and a line is one row of that matrix.
+- An outer is one (length, inner) matrix, and a section is one row of that matrix.
 - A block takes several whole outers, or else a strip: some neighbouring columns of one outer.
-- To stage is to copy to shared memory. A piece is the lines that a block stages at a time.
+- To stage is to copy to shared memory. A piece is the sections that a block stages at a time.
 - Long columns are resident if the blocks of a cluster hold them whole, one piece per block. Otherwise they
   are streamed: staged again for each pass, in rounds in which each block takes several pieces in turn.
-- A chunk is 8192 lines, which a sum adds as one binary tree (docs/order.md).
-- A run is 32 lines of one column, which one thread reduces, in batches of 8.
+- A chunk is 8192 sections, which a sum adds as one binary tree (docs/order.md).
+- A run is 32 sections of one column, which one thread reduces, in batches of 8.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ from . import tuning
 from .launch import MAX_THREADS, SECTOR_BYTES, RowLaunch, max_cluster_blocks, max_shared_bytes
 
 # These must agree with the kernel.
-_BATCH_LINES, _RUN_LINES, _MAX_PIECES_PER_ROUND = 8, 32, 16
+_BATCH_SECTIONS, _RUN_SECTIONS, _MAX_PIECES_PER_ROUND = 8, 32, 16
 _FLOAT_BYTES = 4
 
 
@@ -74,7 +74,7 @@ class StripParams(NamedTuple):
     piece: int
     pieces: int
     visits: int
-    run_lines: int
+    run_sections: int
     rotation_per_outer: int
     rotation_mask: int
     threads_per_range: SmallDivisor
@@ -86,7 +86,7 @@ class _Tile(NamedTuple):
     """The (outers, piece, across) that a block stages at a time, and how a cluster covers the length."""
 
     outers: int
-    piece: int  # In lines.
+    piece: int  # In sections.
     across: int  # The columns that the block takes in each outer.
     cluster_blocks: int = 1
     pieces: int = 1  # How many a block stages per round, before the cluster combines its blocks' totals.
@@ -108,7 +108,7 @@ def _lay_out(rows: Rows, tile: _Tile) -> tuple[StripMemory, int]:
     else:
         input_pitch = _pitch(rows.input_stride * itemsize, outer_bytes)
         grad_pitch = _pitch(rows.grad_stride * itemsize, outer_bytes)
-    ranges, runs = tile.piece if is_strip else tile.outers, ceil_div(tile.piece, _RUN_LINES)
+    ranges, runs = tile.piece if is_strip else tile.outers, ceil_div(tile.piece, _RUN_SECTIONS)
     stages_out, has_several_pieces = rows.writes_rows and not is_strip, tile.piece < rows.length
     parameters = int(rows.formula in NORMS) + int(rows.formula is Formula.LAYER_NORM and not rows.backward)
     # The input, and then the arrays in StripMemory's order. A spare vector allows for misalignment.
@@ -137,9 +137,9 @@ def _even_strip_columns(rows: Rows, max_columns: int) -> int:
     return min(round_up(ceil_div(rows.inner, strips), step), rows.inner)
 
 
-def _strip_columns(rows: Rows, line_bytes: int) -> int:
-    """Returns the width of strips of about `line_bytes`. A line of up to 1.5 times that is not cut."""
-    max_columns = line_bytes // rows.element.itemsize
+def _strip_columns(rows: Rows, section_bytes: int) -> int:
+    """Returns the width of strips of about `section_bytes`. A section of up to 1.5 times that is not cut."""
+    max_columns = section_bytes // rows.element.itemsize
     return rows.inner if 2 * rows.inner <= 3 * max_columns else _even_strip_columns(rows, max_columns)
 
 
@@ -157,7 +157,7 @@ def _whole_columns_tile(rows: Rows, gpu: DeviceInfo) -> _Tile:
         step = previous_power_of_two(outers if rows.parameter_grads else min(outers, WARP))
         return _Tile(outers // step * step, rows.length, rows.inner)
 
-    max_width = MAX_THREADS if rows.length > _RUN_LINES else MAX_THREADS * tuning.MAX_STRIP_STEPS
+    max_width = MAX_THREADS if rows.length > _RUN_SECTIONS else MAX_THREADS * tuning.MAX_STRIP_STEPS
     max_width = min(max_width, rows.count, max(rows.count // gpu.multiprocessors, WARP))
     best_width = bisect.bisect(
         range(1, max_width + 1),
@@ -167,25 +167,25 @@ def _whole_columns_tile(rows: Rows, gpu: DeviceInfo) -> _Tile:
     return tile_of(max(best_width, 1))
 
 
-def _resident_tiles(rows: Rows, gpu: DeviceInfo, line_bytes: int) -> Iterator[_Tile]:
+def _resident_tiles(rows: Rows, gpu: DeviceInfo, section_bytes: int) -> Iterator[_Tile]:
     """Yields ever larger tiles with which a cluster holds the whole length at once."""
     shortest = next_power_of_two(ceil_div(rows.length, max_cluster_blocks(gpu)))
-    piece, across = max(shortest, tuning.MIN_STRIP_PIECE_LINES), _strip_columns(rows, line_bytes)
+    piece, across = max(shortest, tuning.MIN_STRIP_PIECE_SECTIONS), _strip_columns(rows, section_bytes)
     while piece <= CHUNK:
         yield _Tile(1, min(piece, rows.length), across, ceil_div(rows.length, piece))
         piece *= 2
 
 
-def _streamed_tiles(rows: Rows, gpu: DeviceInfo, line_bytes: int) -> Iterator[_Tile]:
+def _streamed_tiles(rows: Rows, gpu: DeviceInfo, section_bytes: int) -> Iterator[_Tile]:
     """Yields ever larger tiles that are staged again for each pass.
 
     In each round, a block's pieces together make a chunk, or else its whole share of the length.
     """
-    piece, across = CHUNK // _MAX_PIECES_PER_ROUND, _strip_columns(rows, line_bytes)
-    round_lines = min(max(next_power_of_two(ceil_div(rows.length, max_cluster_blocks(gpu))), piece), CHUNK)
-    cluster_blocks = min(max_cluster_blocks(gpu), ceil_div(rows.length, round_lines))
-    while piece <= round_lines:
-        yield _Tile(1, piece, across, cluster_blocks, round_lines // piece)
+    piece, across = CHUNK // _MAX_PIECES_PER_ROUND, _strip_columns(rows, section_bytes)
+    round_sections = min(max(next_power_of_two(ceil_div(rows.length, max_cluster_blocks(gpu))), piece), CHUNK)
+    cluster_blocks = min(max_cluster_blocks(gpu), ceil_div(rows.length, round_sections))
+    while piece <= round_sections:
+        yield _Tile(1, piece, across, cluster_blocks, round_sections // piece)
         piece *= 2
 
 
@@ -202,20 +202,22 @@ def _best_tile(rows: Rows, gpu: DeviceInfo, growing_tiles: Iterable[_Tile]) -> _
 def _choose_tile(rows: Rows, gpu: DeviceInfo) -> _Tile:
     """Prefers whole columns in one block, then columns that a cluster holds, and last streamed ones."""
     tile = _whole_columns_tile(rows, gpu)
-    if rows.inner == 1 or tile.across >= _strip_columns(rows, tuning.RESIDENT_LINE_BYTES[0]):
+    if rows.inner == 1 or tile.across >= _strip_columns(rows, tuning.RESIDENT_SECTION_BYTES[0]):
         return tile
-    candidates = [_resident_tiles(rows, gpu, width) for width in tuning.RESIDENT_LINE_BYTES]
-    candidates += [_streamed_tiles(rows, gpu, width) for width in (tuning.STREAMED_LINE_BYTES, VECTOR_BYTES)]
+    candidates = [_resident_tiles(rows, gpu, width) for width in tuning.RESIDENT_SECTION_BYTES]
+    candidates += [
+        _streamed_tiles(rows, gpu, width) for width in (tuning.STREAMED_SECTION_BYTES, VECTOR_BYTES)
+    ]
     return next(filter(None, (_best_tile(rows, gpu, tiles) for tiles in candidates)))
 
 
-def _threads_down(lines: int, max_threads: int) -> int:
+def _threads_down(sections: int, max_threads: int) -> int:
     """Returns how many threads share a column: the least wasteful number from half `max_threads` up to it."""
 
     def cost(threads: int) -> int:
         if threads == 1:
-            return round_up(lines, _BATCH_LINES) + tuning.STRIP_THREAD_COST_ELEMENTS
-        return round_up(lines, threads * _RUN_LINES) + threads * tuning.STRIP_THREAD_COST_ELEMENTS
+            return round_up(sections, _BATCH_SECTIONS) + tuning.STRIP_THREAD_COST_ELEMENTS
+        return round_up(sections, threads * _RUN_SECTIONS) + threads * tuning.STRIP_THREAD_COST_ELEMENTS
 
     return min(range(ceil_div(max_threads, 2), max_threads + 1), key=cost)
 
@@ -223,7 +225,7 @@ def _threads_down(lines: int, max_threads: int) -> int:
 def plan_strip(rows: Rows, gpu: DeviceInfo) -> RowLaunch:
     tile = _choose_tile(rows, gpu)
     memory, shared_bytes = _lay_out(rows, tile)
-    width, runs = tile.outers * tile.across, ceil_div(tile.piece, _RUN_LINES)
+    width, runs = tile.outers * tile.across, ceil_div(tile.piece, _RUN_SECTIONS)
     strips, all_outers = ceil_div(rows.inner, tile.across), rows.count // rows.inner
     blocks = ceil_div(all_outers, tile.outers) * strips * tile.cluster_blocks
 
@@ -235,10 +237,10 @@ def plan_strip(rows: Rows, gpu: DeviceInfo) -> RowLaunch:
     threads = round_up(ceil_div(width * down, steps), WARP)
 
     # Outers that lie a multiple of 16 bytes apart would start in the same banks of shared memory, and so
-    # would the runs of a column. Their threads therefore start at different lines, which is called a
+    # would the runs of a column. Their threads therefore start at different sections, which is called a
     # rotation.
     outers_rotate = strips == 1 and memory.input_pitch % VECTOR_BYTES == 0
-    rotations = min(previous_power_of_two(tile.piece), _RUN_LINES) if outers_rotate or down > 1 else 1
+    rotations = min(previous_power_of_two(tile.piece), _RUN_SECTIONS) if outers_rotate or down > 1 else 1
 
     range_bytes = (tile.across if strips > 1 else tile.piece * rows.inner) * rows.element.itemsize
     visits = ceil_div(rows.length, tile.piece * tile.pieces * tile.cluster_blocks) * tile.pieces
@@ -255,7 +257,7 @@ def plan_strip(rows: Rows, gpu: DeviceInfo) -> RowLaunch:
         piece=tile.piece,
         pieces=tile.pieces,
         visits=visits,
-        run_lines=min(round_up(tile.piece, max(rotations, _BATCH_LINES)), _RUN_LINES),
+        run_sections=min(round_up(tile.piece, max(rotations, _BATCH_SECTIONS)), _RUN_SECTIONS),
         rotation_per_outer=down if outers_rotate else 0,
         rotation_mask=rotations - 1,
         threads_per_range=small_divisor(min(ceil_div(range_bytes + VECTOR_BYTES - 1, VECTOR_BYTES), threads)),

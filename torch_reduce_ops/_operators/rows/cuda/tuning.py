@@ -38,15 +38,15 @@ MAX_STRIP_ROW_ELEMENTS = 2048  # Longer rows go to the long row kernel, whose ti
 MAX_WRITTEN_STRIP_ROW_ELEMENTS = 700  # The same limit where rows are also written, in vectors: 30%.
 
 # The strip kernel (strip.py), which holds columns, or short misaligned rows, in shared memory. A strip is
-# the neighbouring columns that one block takes, and a line is one element of each. A piece is the lines
+# the neighbouring columns that one block takes, and a section is one element of each. A piece is the sections
 # that the block copies to shared memory at a time.
 
 STRIP_TILE_BYTES = 36864  # Whole columns take up to this, so that six blocks share a multiprocessor.
 STRIP_PIECE_BYTES = 55296  # A piece of long columns may take more, which keeps clusters small: 25%.
 MAX_STRIP_BYTES = 112 << 10  # Past this, a block has a multiprocessor to itself, and streaming is faster.
-MIN_STRIP_PIECE_LINES = 128  # Shorter pieces are not worth an exchange within a cluster.
-RESIDENT_LINE_BYTES = (64, 32)  # These widths are tried in turn for a strip that a cluster holds whole.
-STREAMED_LINE_BYTES = 64  # This is the width of a strip that is read again for each pass.
+MIN_STRIP_PIECE_SECTIONS = 128  # Shorter pieces are not worth an exchange within a cluster.
+RESIDENT_SECTION_BYTES = (64, 32)  # These widths are tried in turn for a strip that a cluster holds whole.
+STREAMED_SECTION_BYTES = 64  # This is the width of a strip that is read again for each pass.
 STRIP_BYTES_PER_THREAD = 192  # With this much shared memory each, 1024 threads fit a multiprocessor.
 STRIP_THREAD_COST_ELEMENTS = 4  # A thread's own overhead takes as long as this many elements.
 MAX_STRIP_STEPS = 4  # Each thread of the largest block takes up to this many short columns in turn.
