@@ -41,7 +41,7 @@ def _check_plain_tensor(function: str, name: str, tensor: Tensor) -> None:
 
 
 class _ReduceAcrossRanks(torch.autograd.Function):
-    """Gives `reduce` its gradient, which needs no exchange, since every rank holds the whole result's."""
+    """The autograd node of `reduce`. Its backward sends nothing, as each rank has the result's gradient."""
 
     @staticmethod
     def forward(
@@ -166,7 +166,9 @@ def all_reduce(op: str, tensor: Tensor, *, group: dist.ProcessGroup | None = Non
         check_writable(function, tensor)
         if not tensor.numel():
             return
-        # Each rank receives one slice of the elements from all ranks, reduces it, and sends all the result.
+        # This is a reduce-scatter and an all-gather: each rank receives one slice of the elements from all
+        # ranks, reduces it, and sends its result to all. For 10 elements on 4 ranks, `lengths` is [3, 3, 2,
+        # 2].
         lengths = [ceil_div(tensor.numel() - rank, ranks.count) for rank in range(ranks.count)]
         own_length = lengths[ranks.rank]
         stacked = ranks.all_to_all(

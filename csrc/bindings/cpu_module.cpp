@@ -1,3 +1,5 @@
+// The Python module of the library of CPU kernels. It also connects the kernels' parallel loops
+// (cpu/parallel.h) to torch's thread pool, through torch's stable C interface.
 #include "bindings/python.h"
 // Python.h must come first.
 #include <torch/csrc/stable/c/shim.h>

@@ -1,9 +1,11 @@
+// The Python module of the library of CUDA kernels.
 #include "bindings/python.h"
 #include "cuda/launch.h"
 
 namespace redux::bindings {
 namespace {
 
+// Returns what `cuda::query_device` (cuda/launch.h) reports, as a tuple of two ints.
 PyObject* query_device(PyObject*, PyObject* const*, Py_ssize_t) {
   int architecture = 0, cluster_blocks = 0;
   if (const char* error = cuda::query_device(&architecture, &cluster_blocks)) {

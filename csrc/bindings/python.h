@@ -1,7 +1,8 @@
 // What the package's Python modules in C++ share.
 //
-// The libraries of kernels are modules on the limited API, and take parameters as bytes and
-// tensors as addresses. So neither depends on the version of Python, or on torch's C++ ABI.
+// The libraries of kernels use only Python's limited API, and take parameters as bytes and tensors
+// as addresses. So they depend neither on the version of Python nor on torch's C++ ABI. Each one
+// exports *launchers*: C++ functions with a common signature that run a kernel (common/launcher.h).
 #pragma once
 
 #define PY_SSIZE_T_CLEAN
@@ -35,8 +36,9 @@ inline PyObject* list_launchers(PyObject*, PyObject* const*, Py_ssize_t) {
   return by_name;
 }
 
-// Calls a launcher. Takes the parameters as bytes, and then the addresses of the launcher, of the
-// stream, and of each buffer.
+// Calls a launcher, with the GIL released. From Python it is `launch(params, launcher, stream,
+// *buffers)`, where `params` is a `bytes` and the rest are addresses. A wrong number of arguments
+// means that this library was built from other sources than the Python code.
 inline PyObject* launch(PyObject*, PyObject* const* args, Py_ssize_t count) {
   char* params = nullptr;
   Py_ssize_t size = 0;
@@ -55,6 +57,7 @@ inline PyObject* launch(PyObject*, PyObject* const* args, Py_ssize_t count) {
   return PyErr_Format(PyExc_RuntimeError, "torch_reduce_ops: a kernel failed to run: %s", error);
 }
 
+// Returns the entry of a module's method table for a function that takes positional arguments.
 inline PyMethodDef method(const char* name,
                           PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t)) {
   return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(function)), METH_FASTCALL,

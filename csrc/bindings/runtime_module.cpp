@@ -1,5 +1,9 @@
-// The Python module of the C++ runtime. It is compiled as one unit with all the sources that it
-// includes, since each of them would spend longer on torch's headers than on its own code.
+// The Python module of the C++ runtime, which repeats operator calls without entering Python.
+// Python hands it *plans*, which are the launches and result layouts of one call (runtime/plans.h),
+// and *routes*, which say where the calls of torch's own operators go (switch/routes.h).
+//
+// It is compiled as one unit with all the sources that it includes, since each of them would spend
+// longer on torch's headers than on its own code.
 #include "bindings/python.h"
 // Python.h must come first.
 #include "runtime/any_shape.cpp"
@@ -17,7 +21,8 @@
 namespace redux::bindings {
 namespace {
 
-// These read the nested tuples that torch_reduce_ops/_runtime/cpp_runtime.py writes.
+// The `read_` functions parse the nested tuples that torch_reduce_ops/_runtime/cpp_runtime.py
+// writes. They set a Python error on failure, which `remember` checks once at the end.
 
 template <class Read>
 auto read_vector(PyObject* tuple, Read read) {
@@ -42,12 +47,14 @@ std::string read_string(PyObject* object) {
   return std::string(data, size);
 }
 
+// Takes (sizes, strides, dtype).
 runtime::Layout read_layout(PyObject* fields) {
   return {read_vector(PyTuple_GetItem(fields, 0), read_integer),
           read_vector(PyTuple_GetItem(fields, 1), read_integer),
           c10::ScalarType(integer_at(fields, 2))};
 }
 
+// Takes (buffer number, byte offset, layout) for a tensor, or else a bool, an int, a float or None.
 runtime::StepArgument read_argument(PyObject* object) {
   if (PyTuple_Check(object)) {
     return {integer_at(object, 0), integer_at(object, 1), read_layout(PyTuple_GetItem(object, 2))};
@@ -63,16 +70,16 @@ runtime::StepArgument read_argument(PyObject* object) {
   return argument;
 }
 
-// The fields are an operator's name and overload, or a launcher's address and parameters. The
-// step's arguments follow.
+// Takes (name, overload, arguments) for one of torch's operators, or (launcher's address, packed
+// parameters, arguments) for a kernel. A launcher's address of 0 selects `launch_triton`.
 runtime::Step read_step(PyObject* fields) {
   PyObject* action = PyTuple_GetItem(fields, 0);
   const std::string detail = read_string(PyTuple_GetItem(fields, 1));
   auto arguments = read_vector(PyTuple_GetItem(fields, 2), read_argument);
   if (PyUnicode_Check(action)) {
     auto& dispatcher = c10::Dispatcher::singleton();
-    return {dispatcher.findSchemaOrThrow(read_string(action).c_str(), detail.c_str()), nullptr, "",
-            std::move(arguments)};
+    return {dispatcher.findSchemaOrThrow(read_string(action).c_str(), detail.c_str()),
+            /*launcher=*/nullptr, /*params=*/"", std::move(arguments)};
   }
   const auto launcher = reinterpret_cast<Launcher>(PyLong_AsVoidPtr(action));
   return {std::nullopt, launcher ? launcher : runtime::launch_triton, detail, std::move(arguments)};
@@ -87,7 +94,7 @@ c10::IValue read_optional_flags(PyObject* tuple) {
   return read_vector(tuple, [](PyObject* flag) { return flag == Py_True; });
 }
 
-// Keeps a plan in the table for as long as it lives itself.
+// Python owns a Handle, and the plan stays in the table of plans until the Handle is destroyed.
 struct Handle {
   std::string key;
   std::shared_ptr<const runtime::Plan> plan;  // Owned, so that no later plan can get its address.
@@ -123,6 +130,7 @@ PyObject* remember(PyObject*, PyObject* args) {
   });
 }
 
+// Takes the arguments of `runtime::register_kernel`, in order.
 PyObject* register_kernel(PyObject*, PyObject* args) {
   const char *op, *overload;
   int differentiable, elementwise;

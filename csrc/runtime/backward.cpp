@@ -1,3 +1,11 @@
+// The autograd node of a call that C++ has run without entering Python. Its `saved_data` holds:
+//
+//   name                the node's name in graphs and profiles
+//   call                the call's options as JSON (torch_reduce_ops/_runtime/call_text.py)
+//   sizes               the sizes of all inputs and then of all results, in one flat list
+//   needed              for each input, whether it requires a gradient
+//   saves               whether any tensor was saved
+//   broadcast_gradient  only for a plain sum or mean: the flags that `broadcast_gradient` reads
 #include "runtime/backward.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -16,7 +24,8 @@ using torch::autograd::variable_list;
 // So when it takes a node over, each size moves from the list "sizes" to a key of its own.
 std::string key_of_size(size_t index) { return "size " + std::to_string(index); }
 
-c10::IValue sizes_in(AutogradContext& ctx) {
+// Returns the saved sizes as one list, whichever of those two forms they are in.
+c10::IValue saved_sizes(AutogradContext& ctx) {
   if (ctx.saved_data.count("sizes")) return ctx.saved_data["sizes"];
   std::vector<c10::SymInt> sizes;
   while (ctx.saved_data.count(key_of_size(sizes.size()))) {
@@ -34,7 +43,8 @@ at::Tensor broadcast_gradient(AutogradContext& ctx, at::Tensor grad) {
   if (c10::GradMode::is_enabled() || !grad.defined() || !only_a_device_is_left(grad.key_set())) {
     return {};
   }
-  // There is a flag for each dim of the input, and a last one that says whether to divide.
+  // There is a flag per dim of the input, which is set if that dim was reduced. A last flag says
+  // whether to divide by the reduced length. So a mean over dim 1 of a matrix has {0, 1, 1}.
   const c10::List<bool> flags = rule->second.toBoolList();
   std::vector<int64_t> shape = sizes->second.toIntVector();
   shape.resize(flags.size() - 1);
@@ -46,11 +56,13 @@ at::Tensor broadcast_gradient(AutogradContext& ctx, at::Tensor grad) {
   }
   if (!flags[shape.size()]) return grad.expand(shape);
   // Given a plain number, a GPU would multiply by its reciprocal, so there the divisor is a tensor.
-  // It has dims, so that its dtype counts and widens a 16-bit gradient.
-  const auto wide = grad.options().dtype(c10::promoteTypes(grad.scalar_type(), at::kFloat));
+  // That tensor is not 0-d, so that it takes part in type promotion and widens a 16-bit gradient.
+  const auto widened_options =
+      grad.options().dtype(c10::promoteTypes(grad.scalar_type(), at::kFloat));
   const at::Tensor quotient =
-      grad.is_cpu() ? grad.div(length)
-                    : grad.div(at::full(std::vector<int64_t>(grad.dim(), 1), length, wide));
+      grad.is_cpu()
+          ? grad.div(length)
+          : grad.div(at::full(std::vector<int64_t>(grad.dim(), 1), length, widened_options));
   return at::empty(shape, grad.options()).copy_(quotient);
 }
 
@@ -59,6 +71,7 @@ at::Tensor broadcast_gradient(AutogradContext& ctx, at::Tensor grad) {
 // them all.
 c10::List<bool> needed_now(AutogradContext& ctx) {
   c10::List<bool> needed = ctx.saved_data["needed"].toBoolList().copy();
+  // The key "sizes" is absent exactly when compiled autograd has taken the node over.
   if (!ctx.saved_data.count("sizes")) return needed;
   for (size_t input = 0; input < needed.size(); ++input) {
     if (needed[input]) needed[input] = ctx.needs_input_grad(input);
@@ -66,9 +79,9 @@ c10::List<bool> needed_now(AutogradContext& ctx) {
   return needed;
 }
 
-// The node's backward. It calls the operator's own through `redux::_backward`.
+// The node's backward. It reaches the operator's Python `backward` through `redux::_backward`.
 struct Backward {
-  static constexpr bool is_traceable = true;  // By compiled autograd.
+  static constexpr bool is_traceable = true;  // Compiled autograd may trace this backward.
 
   static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
     if (const at::Tensor grad = broadcast_gradient(*ctx, grads[0]); grad.defined())
@@ -85,7 +98,7 @@ struct Backward {
     // A node that saves nothing can be run again, as torch's can.
     const auto saved =
         ctx->saved_data["saves"].toBool() ? ctx->get_saved_variables() : variable_list();
-    c10::Stack stack{ctx->saved_data["call"], sizes_in(*ctx), as_list(saved), as_list(grads),
+    c10::Stack stack{ctx->saved_data["call"], saved_sizes(*ctx), as_list(saved), as_list(grads),
                      needed_now(*ctx)};
     // This skips the dispatcher's other keys, so that autograd, vmap and modes see the operators
     // that the backward calls, and not `_backward` itself.
@@ -94,14 +107,14 @@ struct Backward {
     for (const c10::IValue& grad : stack[0].toListRef()) {
       input_grads.push_back(grad.isNone() ? at::Tensor() : grad.toTensor());
     }
-    input_grads.emplace_back();  // For the last argument of `forward`.
+    input_grads.emplace_back();  // `AttachNode::forward` also takes `fill`, which has no gradient.
     return input_grads;
   }
 };
 
-// Attaches the node to results that are already computed: `fill` saves the context and returns
-// them.
-struct Repeated : torch::autograd::Function<Repeated> {
+// Attaches the node to results that are already computed. The function `fill` stores what the
+// backward needs in the context, and returns those results.
+struct AttachNode : torch::autograd::Function<AttachNode> {
   template <class Fill>
   static variable_list forward(AutogradContext* ctx, at::TensorList, Fill fill) {
     return fill(*ctx);
@@ -111,7 +124,7 @@ struct Repeated : torch::autograd::Function<Repeated> {
 }  // namespace redux::runtime
 
 template <>
-struct torch::autograd::CppNode<redux::runtime::Repeated> : CppNode<redux::runtime::Backward> {
+struct torch::autograd::CppNode<redux::runtime::AttachNode> : CppNode<redux::runtime::Backward> {
   // Graphs and profiles show the operator's name, as they do for a call through Python.
   std::string name() const override { return ctx_.saved_data.at("name").toStringRef(); }
 
@@ -134,7 +147,7 @@ variable_list with_backward(const Plan& plan, Arguments arguments, variable_list
   const Derivatives& derivatives = plan.derivatives;
   variable_list inputs, saved;
   c10::List<bool> needed;
-  int64_t to_save = 0;  // A bit for each position in the schema.
+  int64_t to_save = 0;  // Bit i is set if the schema's argument i must be saved.
   for (const Input& input : plan.inputs) {
     const at::Tensor& tensor = inputs.emplace_back(arguments[input.position].toTensor());
     needed.push_back(tensor.requires_grad());
@@ -145,7 +158,7 @@ variable_list with_backward(const Plan& plan, Arguments arguments, variable_list
     saved.push_back(saves ? arguments[input.position].toTensor() : at::Tensor());
   }
   if (derivatives.saves_results) saved.insert(saved.end(), results.begin(), results.end());
-  return Repeated::apply(at::TensorList(inputs), [&](AutogradContext& ctx) {
+  return AttachNode::apply(at::TensorList(inputs), [&](AutogradContext& ctx) {
     ctx.set_materialize_grads(false);
     ctx.saved_data.reserve(6);
     ctx.saved_data["name"] = derivatives.node_name;

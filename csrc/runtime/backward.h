@@ -1,5 +1,5 @@
-// The autograd node of a repeated call. Its backward is the operator's own, in Python, except for
-// a plain sum or mean.
+// The autograd node of a call that C++ has run without entering Python. The node's backward calls
+// the operator's Python `backward`, except that C++ computes the gradient of a plain sum or mean.
 #pragma once
 
 #include <torch/csrc/autograd/variable.h>

@@ -1,3 +1,6 @@
+// Runs the steps of one operator call. A step launches a kernel, or calls one of torch's operators
+// such as `copy_`. Each of its arguments is a view of one of the call's tensors (its *buffers*), or
+// a constant, which is marked by a negative buffer number.
 #include "runtime/execute.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
@@ -29,6 +32,7 @@ void run_torch_op(const Step& step, const Buffers& buffers) {
   step.torch_op->callBoxed(stack);
 }
 
+// Calls the step's launcher with the address of each argument, and returns whether it succeeded.
 bool launch(const Step& step, const Buffers& buffers, void* stream) {
   // A launcher may read up to kMaxBuffers addresses, and takes a null one for an absent tensor.
   c10::SmallVector<void*, kMaxBuffers> addresses(

@@ -1,3 +1,7 @@
+// The dispatcher kernel that runs a call of one of our operators without entering Python. It looks
+// up the call's *plan*: the launches and result layouts that Python worked out for an earlier call
+// with the same options and layouts. It then allocates the results, and repeats those launches.
+//
 // A call that has no plan here, or about which anything is in doubt, is left to the Python kernel
 // behind this one. That kernel plans it, or raises the error.
 #include "runtime/kernel.h"
@@ -20,6 +24,7 @@ using CurrentStream = int32_t (*)(int32_t device, void** stream);
 
 enum class Path { kPython, kWithoutAutograd, kWithAutograd };
 
+// Decides whether C++ may take the call, and if so whether it must record an autograd node.
 Path choose_path(c10::DispatchKeySet keys, Arguments arguments) {
   if (!only_a_device_is_left(keys)) return Path::kPython;
   const bool has_autograd = keys.has_any(c10::autograd_dispatch_keyset);
@@ -27,11 +32,11 @@ Path choose_path(c10::DispatchKeySet keys, Arguments arguments) {
   for (const c10::IValue& argument : arguments) {
     if (!argument.isTensor()) continue;
     const at::Tensor& tensor = argument.toTensor();
-    // A plan's key has room for no other kind of device.
+    // The key by which a plan is found tells only the CPU and CUDA devices apart.
     if (!tensor.defined() || !(tensor.is_cpu() || tensor.is_cuda())) return Path::kPython;
     if (!tensor.has_storage()) return Path::kPython;
     if (tensor.numel() > 0 && tensor.storage().nbytes() == 0) return Path::kPython;
-    if (has_autograd && tensor._fw_grad(0).defined()) return Path::kPython;
+    if (has_autograd && tensor._fw_grad(/*level=*/0).defined()) return Path::kPython;
     wants_gradient |= has_autograd && tensor.requires_grad() && c10::GradMode::is_enabled();
   }
   if (!wants_gradient) return Path::kWithoutAutograd;
@@ -59,6 +64,7 @@ bool is_safe_to_write(const Plan& plan, const Buffers& buffers, bool elementwise
   if (out.is_inference() && !c10::InferenceMode::is_enabled()) return false;
   for (size_t index = 0; index + 1 < buffers.size(); ++index) {
     const at::Tensor& input = buffers[index];
+    // `distance` is in bytes. The two are apart if either one ends before the other starts.
     const int64_t distance = reinterpret_cast<intptr_t>(out.const_data_ptr()) -
                              reinterpret_cast<intptr_t>(input.const_data_ptr());
     const bool is_apart =

@@ -1,11 +1,13 @@
-// The dispatcher kernel that repeats a planned call without entering Python.
+// The dispatcher kernel that runs a call of one of our operators without entering Python. It does
+// so by repeating the plan (plans.h) that Python made for an earlier call with the same layouts.
 #pragma once
 
 #include "runtime/plans.h"
 
 namespace redux::runtime {
 
-// Whether no mode, subclass or lazy flag stands between autograd and a device's kernel.
+// Whether the next kernel below autograd is that of the CPU or CUDA. It is not if a dispatch mode,
+// a tensor subclass or a lazy negation or conjugation would get the call first.
 bool only_a_device_is_left(c10::DispatchKeySet keys);
 
 // Puts the kernel in front of the Python kernels of one overload of `redux::<op>`. `elementwise`

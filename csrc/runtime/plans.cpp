@@ -1,3 +1,6 @@
+// The table of plans, which all threads share. A plan holds the launches and result layouts of one
+// operator call. Its key is a string of bytes: the operator's name, a flag for `any_shape`, each
+// argument's value or layout, and the user's preference of backends.
 #include "runtime/plans.h"
 
 #include <pthread.h>
@@ -10,14 +13,14 @@
 namespace redux::runtime {
 namespace {
 
-// This is as many as Python keeps plans. Calls that come round more slowly than that would only
-// push each other's plans out.
-constexpr size_t kCallsNoted = 2048;
+// Python keeps this many plans. Calls that recur less often than that are not worth planning, since
+// their plans would only evict each other.
+constexpr size_t kMostRecentCalls = 2048;
 
 struct Table {
   std::mutex mutex;
   std::unordered_map<std::string, std::shared_ptr<const Plan>> plans;
-  std::unordered_set<size_t> noted;  // Hashes of keys.
+  std::unordered_set<size_t> recent_calls;  // The key hashes that `seen_recently` has recorded.
 };
 
 // The table is never destroyed, since other threads may still call at exit. A fork waits for its
@@ -58,6 +61,7 @@ void append_argument(std::string& key, const c10::IValue& argument, bool any_sha
     const double number = argument.toDouble();
     key.append(reinterpret_cast<const char*>(&number), sizeof(number));
   } else {
+    // An int or a bool is written as a list of length 1.
     append(key, 1);
     append(key, argument.isBool() ? argument.toBool() : argument.toInt());
   }
@@ -65,12 +69,14 @@ void append_argument(std::string& key, const c10::IValue& argument, bool any_sha
 
 thread_local std::optional<std::string> entered_preference;
 
+// Returns the backends that the user has asked for, with `use_backend` or else in the environment.
 const char* preference() {
   if (entered_preference) return entered_preference->c_str();
   const char* variable = std::getenv("REDUX_BACKEND");
   return variable == nullptr ? "" : variable;
 }
 
+// Returns the call's key. It is valid only until this thread next calls this function.
 const std::string& key_of(const std::string& op, Arguments arguments, bool any_shape) {
   static thread_local std::string key;
   key.assign(op).push_back(any_shape);
@@ -105,11 +111,11 @@ std::shared_ptr<const Plan> find_plan(const std::string& op, Arguments arguments
 }
 
 bool seen_recently(const std::string& op, Arguments arguments) {
-  const size_t hash = std::hash<std::string>()(key_of(op, arguments, false));
+  const size_t hash = std::hash<std::string>()(key_of(op, arguments, /*any_shape=*/false));
   const std::lock_guard lock(table().mutex);
-  if (table().noted.count(hash)) return true;
-  if (table().noted.size() == kCallsNoted) table().noted.clear();
-  table().noted.insert(hash);
+  if (table().recent_calls.count(hash)) return true;
+  if (table().recent_calls.size() == kMostRecentCalls) table().recent_calls.clear();
+  table().recent_calls.insert(hash);
   return false;
 }
 

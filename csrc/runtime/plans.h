@@ -1,7 +1,10 @@
 // The plans that Python has handed to C++, and the table in which a call finds its plan.
 //
-// A Plan here mirrors one of torch_reduce_ops/_runtime/plans.py. Its key holds all that the plan
-// depends on, and torch_reduce_ops/_runtime/cpp_runtime.py writes the same keys.
+// A *plan* is all that is needed to repeat an operator call on other tensors with the same layouts:
+// its steps (kernel launches and copies), its results' layouts, and the size of the *scratch*
+// memory that holds its temporaries. It mirrors a Plan of torch_reduce_ops/_runtime/plans.py. Its
+// key in the table holds all that it depends on, and torch_reduce_ops/_runtime/cpp_runtime.py
+// writes the same keys.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -22,8 +25,8 @@ struct Layout {
   c10::ScalarType dtype;
 };
 
-// A step's argument: a view of one of the program's buffers, or else a constant. The buffers are
-// numbered with the inputs first, then the results, and the scratch memory last.
+// A step's argument: a view of one of the call's tensors (its *buffers*), or `constant` if `buffer`
+// is -1. The buffers are numbered with the inputs first, then the results, and the scratch last.
 struct StepArgument {
   int64_t buffer = -1, offset_bytes = 0;
   Layout layout;
@@ -38,11 +41,11 @@ struct Step {
   std::vector<StepArgument> arguments;
 };
 
-// A tensor that the caller passes, which may be an `out`. An optional one that is absent has none.
+// A tensor that the caller passes, which may be `out`. An absent optional tensor has no Input.
 struct Input {
   int64_t position;    // Among the schema's arguments.
   int64_t span_bytes;  // How much of its storage the program uses, from its first element on.
-  int64_t saved_bits;  // A bit for the position of each input that its gradient is computed from.
+  int64_t saved_bits;  // Bit i is set if its gradient is computed from the schema's argument i.
 };
 
 // What an autograd node needs to know of the call.
@@ -53,8 +56,8 @@ struct Derivatives {
   c10::IValue broadcast_gradient;  // What `Operator.broadcast_gradient` returned.
 };
 
-// Set in the plan of a reduction for any shape. Its one launch has parameters that begin with a
-// View (common/view.h).
+// This is set only in a reduction's general plan, which any_shape.h adapts to new shapes. That plan
+// has a single launch, whose parameters begin with a View (common/view.h).
 struct AnyShape {
   Launcher measure;  // Writes the scratch bytes that the launch needs into its first buffer.
   bool keepdim;
@@ -65,14 +68,16 @@ struct Plan {
   int64_t scratch_bytes;
   c10::Device device;
   std::vector<Input> inputs;
-  std::vector<Layout> results;  // Those to allocate, so none if the caller passes `out`.
+  std::vector<Layout> results;  // The results to allocate. It is empty if the caller passes `out`.
   Derivatives derivatives;
   AnyShape any_shape;
 };
 
-// Sets what this thread has entered with `use_backend`. Null means that it has entered nothing.
+// Sets the backends that this thread has named with `use_backend`, which are part of a plan's key.
+// Null means that the thread is outside `use_backend`.
 void set_preference(const char* entered);
 
+// Puts the plan in the table, in place of any other with this key.
 void remember(const std::string& key, std::shared_ptr<const Plan> plan);
 
 // Removes the plan from the table, unless its key has another plan by now.
@@ -82,7 +87,8 @@ void forget(const std::string& key, const Plan* plan);
 // tensors' sizes, strides and addresses.
 std::shared_ptr<const Plan> find_plan(const std::string& op, Arguments arguments, bool any_shape);
 
-// Notes this exact call, and returns whether it was among the last thousands that were noted.
+// Records this exact call, and returns whether it was recorded already. The record is emptied
+// whenever it has reached 2048 different calls.
 bool seen_recently(const std::string& op, Arguments arguments);
 
 }  // namespace redux::runtime

@@ -1,3 +1,6 @@
+// Launches a kernel that Triton has compiled and loaded, directly through the CUDA driver, so that
+// the call need not enter Python. A *tiled* tensor is one that the kernel reads or writes through a
+// descriptor for TMA, the Tensor Memory Accelerator of sm_90. Those come first among the buffers.
 #include "runtime/triton.h"
 
 #include <c10/util/SmallVector.h>
@@ -9,7 +12,8 @@
 namespace redux::runtime {
 namespace {
 
-// The CUDA driver's types and constants, since this library is built without CUDA's headers.
+// Copies of the CUDA driver's CUlaunchAttribute, CUlaunchConfig and CUtensorMap, and of some of its
+// constants, since this library is built without CUDA's headers.
 struct DriverAttribute {
   int32_t id;
   alignas(8) int32_t value[16];
@@ -26,26 +30,34 @@ struct alignas(128) TensorMap {
   char opaque[128];
 };
 
+// This sets CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, which allows programmatic
+// dependent launch (PDL): the kernel may start while the previous one is finishing.
 constexpr DriverAttribute kAllowPdl{6, {1}};
-constexpr int kMapOfUint16 = 1, kMapOfUint32 = 2, kFetchWholeLines = 2;
+// These are values of CUtensorMapDataType and CUtensorMapL2promotion.
+constexpr int kMapOfUint16 = 1, kMapOfUint32 = 2, kL2Promotion128Bytes = 2;
 
 template <class Function>
 Function* from_driver(const char* name) {
   return reinterpret_cast<Function*>(dlsym(dlopen("libcuda.so.1", RTLD_NOW), name));
 }
 
+// A launch must keep within these limits. Nothing here checks them.
 constexpr int kMaxTiledTensors = 3, kMaxRank = 4;
 
-// Triton gives each kernel a few last arguments, for scratch memory that ours do not use.
+// Triton appends a few parameters to every kernel, for scratch memory that our kernels do not use.
+// This many zeros are passed for them.
 constexpr size_t kSpareArguments = 4;
 
-// The parameters are 64-bit words: this header, a Tiling for each tiled tensor, and the integers.
+// The packed parameters are 64-bit words: this header, a Tiling for each tiled tensor, and then the
+// kernel's integer arguments. `programs` is the number of blocks, and `pdl` is 0 or 1. `pointers`
+// counts all the buffers, including the tiled ones.
 struct Header {
   void* function;
   int64_t programs, threads, shared_bytes, pdl, pointers, tiled_tensors;
 };
 
-// How TMA, the copy engine of sm_90, moves one tensor. The arrays have the slowest dim first.
+// How TMA moves one tensor, whose elements must have 2 or 4 bytes. `box` is the shape of one tile.
+// Each array has `rank` entries, with the slowest dim first, and strides count elements.
 struct Tiling {
   int64_t swizzle, element_bytes, rank;
   int64_t *box, *sizes, *strides;
@@ -75,8 +87,8 @@ bool encode(TensorMap& map, const Tiling& tiling, void* address) {
       from_driver<int(TensorMap*, int, uint32_t, void*, uint64_t*, uint64_t*, uint32_t*, uint32_t*,
                       int, int, int, int)>("cuTensorMapEncodeTiled");
   const int type = tiling.element_bytes == 2 ? kMapOfUint16 : kMapOfUint32;
-  return encode_tiled(&map, type, tiling.rank, address, sizes, stride_bytes + 1, box, steps, 0,
-                      tiling.swizzle, kFetchWholeLines, 0) == 0;
+  return encode_tiled(&map, type, tiling.rank, address, sizes, stride_bytes + 1, box, steps,
+                      /*interleave=*/0, tiling.swizzle, kL2Promotion128Bytes, /*oobFill=*/0) == 0;
 }
 
 }  // namespace
@@ -113,7 +125,7 @@ const char* launch_triton(std::string_view params, void* const* buffers, void* s
                             stream,
                             &kAllowPdl,
                             /*attribute_count=*/uint32_t(header.pdl)};
-  const int error = launch(&config, header.function, arguments.data(), nullptr);
+  const int error = launch(&config, header.function, arguments.data(), /*extra=*/nullptr);
   return error == 0 ? nullptr : "the launch failed";
 }
 

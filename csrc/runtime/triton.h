@@ -5,8 +5,8 @@
 
 namespace redux::runtime {
 
-// A Launcher (common/launcher.h), whose parameters are written by `Launch.packed` in
-// torch_reduce_ops/_backends/triton/launch.py.
+// This has the signature of a Launcher (common/launcher.h), so it returns null or an error message.
+// `Launch.packed` in torch_reduce_ops/_backends/triton/launch.py writes its parameters.
 const char* launch_triton(std::string_view params, void* const* buffers, void* stream);
 
 }  // namespace redux::runtime

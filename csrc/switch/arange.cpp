@@ -1,5 +1,8 @@
-// The fast path (fast_path.h) of `arange` on the CPU. Element i is `start + i * step` in float64,
-// rounded once, as in torch_reduce_ops/_integrations/switch/covers/remainder_loops.py.
+// Makes element i of a CPU `arange` equal to `start + i * step` in float64, rounded once. In
+// torch's own kernel, the rounding depends on where an element lies in a SIMD vector.
+//
+// This is a fast path (fast_path.h): it takes the usual calls under `invariant`, and returns false
+// to leave the rest to torch_reduce_ops/_integrations/switch/covers/remainder_loops.py.
 #include "switch/fast_path.h"
 
 namespace redux::the_switch {

@@ -1,9 +1,9 @@
 // Fast paths, which take the usual calls of some covers without entering Python.
 //
-// A cover is a Python function that fixes the bits of one of torch's operators
-// (torch_reduce_ops/_runtime/covers.py). Entering Python would cost a small call ten times its own
-// time, so a cover may name a fast path. The cover says what the results must be, and gets every
-// call that its fast path declines.
+// A *cover* is a Python function that stands in for one of torch's operators under `invariant` or
+// `override_torch`, to make its bits reproducible (torch_reduce_ops/_runtime/covers.py). Entering
+// Python would cost a small call ten times its own time, so a cover may name a fast path. The cover
+// defines what the results must be, and gets every call that its fast path declines.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -51,7 +51,8 @@ inline c10::Stack call_operator(const OperatorHandle& op, c10::Stack arguments) 
   return arguments;
 }
 
-// A boxed call of one of torch's operators.
+// A boxed call of one of torch's operators. The const methods write to `stack`, which is the
+// caller's. Finishing the call replaces the arguments there by the results.
 struct Call {
   c10::DispatchKeySet keys;
   c10::Stack& stack;
@@ -64,9 +65,9 @@ struct Call {
     torch::jit::peek(stack, position, arguments.size()) = std::move(value);
   }
 
-  // Whether all tensors are dense, and no mode or subclass wants the call. This looks at the
-  // tensors too, since `keys` lacks those that torch's operator ignores, such as that of named
-  // tensors.
+  // Whether all tensors are dense, and no dispatch mode or subclass wants the call. This looks at
+  // each tensor's own keys too, since `keys` lacks the keys that torch's operator ignores, such as
+  // the one for named tensors.
   bool is_plain() const {
     c10::DispatchKeySet all_keys = keys;
     for (const c10::IValue& argument : arguments) all_keys = all_keys | keys_of(argument);
@@ -85,7 +86,8 @@ struct Call {
   }
 };
 
-// A test of a call, for the fast paths that take one and have nothing to test.
+// A predicate that is always false. It is for the fast paths that are templated on a predicate,
+// where no call needs special treatment.
 inline bool never(const Call&) { return false; }
 
 // Returns true if it has finished the call, and false to leave it to Python.
@@ -105,7 +107,7 @@ inline std::unordered_map<std::string, MakeFastPath>& fast_path_makers() {
 struct RegisterFastPath {
   RegisterFastPath(const char* name, MakeFastPath make) { fast_path_makers()[name] = make; }
 
-  // For a function that keeps no state. It gets only plain calls.
+  // Registers a function that keeps no state. It gets only the calls for which `is_plain()` holds.
   RegisterFastPath(const char* name, bool (*run)(const Call&)) {
     fast_path_makers()[name] = [run](const OperatorHandle&, const OperatorHandle&) {
       return [run](const Call& call) { return call.is_plain() && run(call); };

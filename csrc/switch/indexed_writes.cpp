@@ -1,4 +1,6 @@
-// The fast paths (fast_path.h) of torch's writes through an index.
+// The fast paths of torch's writes through an index. A fast path (fast_path.h) takes an operator's
+// usual calls in C++, and returns false to leave a call to the *cover*, the Python function that
+// defines the results.
 //
 // Where the index names an element more than once, an accumulating write adds the values in their
 // order, and otherwise the last value wins. torch_reduce_ops/_operators/groups/covers/ has the
@@ -13,12 +15,14 @@ bool is_index_for(const Tensor& index, const Tensor& target) {
   return (dtype == at::kLong || dtype == at::kInt) && index.device() == target.device();
 }
 
-// Returns, for each entry of a 1-D index, the values of the last entry that equals it. The index
-// runs along `dim` of the values, and picks among `target_size` elements.
+// Returns, for each entry of a 1-D index, the values of the last entry that equals it. For index
+// [5, 2, 5] and values [a, b, c] that is [c, b, c], so racing writes to element 5 all write c. The
+// index runs along `dim` of the values, and picks among `target_size` elements.
 Tensor winning_values(const Tensor& values, int64_t dim, const Tensor& index, int64_t target_size) {
   static const OperatorHandle last_writes = our_operator("redux::_last_writes");
   if (index.numel() <= 1) return values;
-  const Tensor positions = call_operator(last_writes, {index, 0, target_size})[0].toTensor();
+  const Tensor positions =
+      call_operator(last_writes, {index, /*dim=*/0, target_size})[0].toTensor();
   bool may_repeat = !positions.is_cpu();  // Reading a GPU's memory would wait for it.
   for (int64_t entry = 0; entry < positions.numel() && !may_repeat; ++entry)
     may_repeat = positions.const_data_ptr<int64_t>()[entry] != entry;
@@ -37,12 +41,13 @@ bool can_add(const Tensor& target, const Tensor& index, const Tensor& values) {
 Tensor add_into(Tensor target, const Tensor& index, const Tensor& values, int64_t dim,
                 const char* like, double scale = 1) {
   static const OperatorHandle scatter = our_operator("redux::_scatter_");
-  call_operator(scatter, {target, index, values, dim, like, "sum", /*include_self=*/true, scale});
+  call_operator(scatter,
+                {target, index, values, dim, like, /*op=*/"sum", /*include_self=*/true, scale});
   return target;
 }
 
-// `index_add` or `scatter_add`. The arguments are target, dim, index, values and, for the first,
-// alpha.
+// `index_add` or `scatter_add`. The arguments are target, dim, index and values. `index_add` also
+// has alpha.
 template <bool kIsIndexAdd, bool kInPlace>
 bool add_along_dim(const Call& call) {
   const Tensor &target = call.tensor(0), &index = call.tensor(2), &values = call.tensor(3);
@@ -70,7 +75,8 @@ bool scatter(const Call& call) {
   const Tensor &target = call.tensor(0), &index = call.tensor(2);
   const int64_t dim = call.arguments[1].toInt();
   const bool has_one_entry = dim >= -index.dim() && dim < index.dim() && index.size(dim) <= 1;
-  // torch's CPU kernel gives each line along `dim` to one thread, which writes in order.
+  // torch's CPU kernel gives all entries along `dim` at one position to one thread, which writes
+  // them in order. With a single entry along `dim`, no two writes can collide on any device.
   return (target.is_cpu() || has_one_entry) && call.finish_with_original_kernel();
 }
 
@@ -92,6 +98,7 @@ bool index_put(const Call& call) {
       has_gap = true;
     }
   }
+  // Masks name no element twice, and with a single value it does not matter which write wins.
   if (!accumulates && (are_masks || values.numel() <= 1)) return call.finish_with_original_kernel();
 
   const auto is_flat = [&](const Tensor& index) {
@@ -108,10 +115,11 @@ bool index_put(const Call& call) {
 
   if (accumulates) {
     return indices.size() == 1 && can_add(target, indices[0], values) &&
-           call.finish(add_into(target, indices[0], values, first_dim, "index_put"));
+           call.finish(add_into(target, indices[0], values, first_dim, /*like=*/"index_put"));
   }
-  // The flat index counts through the indexed dims as if they were one. A negative first index
-  // makes it negative too, and both then count from the end.
+  // The flat index counts through the indexed dims as if they were one: with sizes (4, 5), indices
+  // (2, 3) become 2 * 5 + 3. A negative first index makes the flat index negative too, and it then
+  // counts from the end: (-1, 3) becomes -2, which is element 18 of 20.
   Tensor flat_index = indices[0];
   int64_t flat_size = target.size(first_dim);
   for (int64_t dim = first_dim + 1; dim < end_dim; ++dim) {

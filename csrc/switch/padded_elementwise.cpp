@@ -1,5 +1,6 @@
-// The fast path (fast_path.h) of the elementwise operators whose bits, on the CPU, depend on an
-// element's position.
+// The fast path of the elementwise operators whose bits, on the CPU, depend on an element's
+// position. A fast path (fast_path.h) takes an operator's usual calls in C++, and returns false to
+// leave a call to the *cover*, the Python function that defines the results.
 //
 // torch's kernels take whole SIMD vectors by one formula, and the last few elements by another. So
 // this runs the same kernel on flat operands whose length leaves no remainder. It takes operands of
@@ -22,13 +23,15 @@ namespace {
 constexpr int64_t kLoopStep = 64;      // Two vectors of AVX-512, in 16-bit floats.
 constexpr int64_t kGrainSize = 32768;  // torch gives a thread no fewer elements.
 
-// If `count` is a multiple of this, each thread's share is whole steps of the vector loop, whether
-// the kernel uses all threads or one for each grain.
+// If `count` is a multiple of this, each thread's share is whole steps of the vector loop. That
+// holds whether the kernel uses all threads, or one per *grain* of kGrainSize elements. For
+// example, 70000 elements are 3 grains, so with 8 threads the multiple is 64 * lcm(8, 3) = 1536.
 int64_t required_multiple(int64_t count) {
   const int64_t threads = at::get_num_threads(), grains = (count + kGrainSize - 1) / kGrainSize;
   return kLoopStep * std::lcm(threads, std::clamp<int64_t>(grains, 1, threads));
 }
 
+// These two loop, because rounding `count` can change the multiple that it requires.
 int64_t round_down_to_whole_steps(int64_t count) {
   while (const int64_t rest = count % required_multiple(count)) count -= rest;
   return count;
@@ -49,8 +52,8 @@ bool is_laid_out_as(const Tensor& tensor, const Tensor& other) {
 // other tensor stands for a single number.
 using Operands = c10::SmallVector<size_t, 4>;
 
-// Returns the operands among the first `input_count` arguments, or none for a call that has
-// anything but plain real tensors on the CPU.
+// Returns the operands among the first `input_count` arguments. The list is empty if the call has a
+// complex argument, or any tensor that is not a plain one on the CPU.
 Operands find_operands(const Call& call, size_t input_count) {
   bool has_dims = false;
   for (const c10::IValue& argument : call.arguments) {
@@ -74,7 +77,8 @@ Operands find_operands(const Call& call, size_t input_count) {
 
 class PaddedElementwise {
  public:
-  // `op` is an operator's functional, in-place or `out=` form, and `out_form` is the last of those.
+  // `op` is an operator's functional, in-place or `out=` form. `out_form` is always its `out=`
+  // form.
   PaddedElementwise(const OperatorHandle& op, const OperatorHandle& out_form)
       : out_form_(out_form),
         kernel_(out_form.getComputedKernelForDispatchKey(c10::DispatchKey::CPU)),
@@ -123,8 +127,9 @@ class PaddedElementwise {
   }
 
  private:
-  // Runs the kernel on operands and a result, the last argument, that are dense and laid out alike.
-  // Most of their elements are taken where they lie, and the remainder from padded copies.
+  // Runs the kernel on operands and a result (the last argument) that are dense and laid out alike.
+  // The first `bulk` elements are processed where they lie, and the remainder through padded
+  // copies.
   void run_flat(c10::DispatchKeySet keys, c10::Stack& arguments, const Operands& operands) const {
     constexpr int64_t kElementsWorthACall = 2048;  // Fewer are quicker to copy.
     const Tensor result = arguments.back().toTensor();
@@ -143,7 +148,7 @@ class PaddedElementwise {
     const int64_t padded = round_up_to_whole_steps(count - bulk);
     const int64_t bulk_bytes = bulk * element_size, remainder_bytes = (count - bulk) * element_size;
     constexpr int64_t kStackBytes = 1 << 14;
-    // It holds each padded operand and then the result, and starts as zeros.
+    // `scratch` holds each padded operand and then the padded result. It starts as zeros.
     c10::SmallVector<double, kStackBytes / sizeof(double)> scratch((operands.size() + 1) * padded *
                                                                    element_size / sizeof(double));
     char* next = reinterpret_cast<char*>(scratch.data());
@@ -161,11 +166,11 @@ class PaddedElementwise {
   OperatorHandle out_form_;
   c10::SafeKernelFunction kernel_;  // torch's own CPU kernel of `out_form_`.
   size_t input_count_;
-  std::optional<size_t> written_position_;  // That of the tensor which the call writes to.
+  std::optional<size_t> written_position_;  // The argument that the call writes to, if any.
 };
 
-// Some calls are a single rounded operation, which every loop computes alike. These tests find
-// them.
+// Some calls are a single rounded operation, which the vector and remainder loops compute alike.
+// The predicates below recognize those calls, which are *exempt* from padding.
 bool is_number(const c10::IValue& argument, double value) {
   return (argument.isInt() || argument.isDouble()) && argument.toScalar().toDouble() == value;
 }

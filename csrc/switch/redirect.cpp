@@ -1,4 +1,6 @@
-// The fast paths (fast_path.h) that hand a call of torch's operator on plain floats to one of ours.
+// The fast paths that hand a call of torch's operator on plain floats to one of ours. A fast path
+// (fast_path.h) takes an operator's usual calls in C++, and returns false to leave a call to the
+// *cover*, the Python function that defines the results.
 #include <cmath>
 
 #include "switch/fast_path.h"
@@ -6,8 +8,8 @@
 namespace redux::the_switch {
 namespace {
 
-// Converts an argument of torch's operator to the type that our `parameter` has. Returns false if
-// our operator does not take the value.
+// Converts `value`, an argument of torch's operator, in place to the type that our `parameter` has.
+// Returns false if our operator does not take the value.
 bool convert_argument(const c10::Argument& parameter, c10::IValue& value) {
   const std::string& name = parameter.name();
   // Where torch takes one dim, ours may take a list: `int[1]`.
@@ -45,7 +47,8 @@ bool product_might_save_a_copy(const Call& call) {
   return batch_of(left) != batch_of(right) || (right.dim() > 3 && !right.is_contiguous());
 }
 
-// The fused `rms_norm` makes its input contiguous, and the composed one widens 16-bit floats.
+// torch's fused `rms_norm` makes its input contiguous. Where torch composes it from other operators
+// instead, it copies 16-bit floats to float32.
 bool rms_norm_might_save_a_copy(const Call& call) {
   const Tensor& input = call.tensor(0);
   const c10::IValue& weight = call.arguments[2];
@@ -54,8 +57,9 @@ bool rms_norm_might_save_a_copy(const Call& call) {
   return !input.is_contiguous() || (input.element_size() == 2 && is_composed);
 }
 
-// Calls our operator, whose parameters have the names of torch's, except perhaps for the first.
-// Those that torch's lacks keep their defaults.
+// Returns a fast path that calls `ours` in place of torch's `op`. Parameters are matched by name,
+// except that our first one falls back on torch's first. A parameter that torch's operator lacks
+// must have a default.
 template <MightSaveACopy kMightSaveACopy>
 FastPath make_redirect(const OperatorHandle& op, const OperatorHandle& ours) {
   // For each of our parameters, its position among torch's.
@@ -114,8 +118,8 @@ bool cross_entropy(const Call& call) {
     logits = logits.clone();
     target = target.contiguous();
   }
-  return call.finish(
-      call_operator(ours, {logits, target, ignore_index, kReductionNames[reduction], {}})[0]);
+  return call.finish(call_operator(
+      ours, {logits, target, ignore_index, kReductionNames[reduction], /*dtype=*/{}})[0]);
 }
 
 const RegisterFastPath kRedirects[] = {

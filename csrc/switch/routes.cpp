@@ -1,5 +1,9 @@
-// Keeps the routes that routes.h describes, and puts the kernel that follows them in the
-// dispatcher.
+// Keeps the routes, and puts the kernel that follows them in the dispatcher.
+//
+// A *route* says where the calls of one of torch's operators go, at one dispatch key: to torch's
+// original kernel, to a Python kernel, or to a C++ *fast path* that stands in for the Python one.
+// The Python kernels are registered on a *shadow* operator with the same schema. They come in
+// *layers*, one bit each, which are switched on and off. routes.h has the interface.
 #include "switch/routes.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -21,7 +25,7 @@ struct Route {
   DispatchKey key;
   int layers, fast_path_layer;
   bool only_floats;
-  // BackendSelect has none, since calls usually skip that key.
+  // This is empty at BackendSelect, since calls usually skip that key. `pass_on` then redispatches.
   std::optional<c10::SafeKernelFunction> original_kernel;
   std::optional<OperatorHandle> shadow;
   std::optional<c10::SafeKernelFunction> python_kernel;  // The shadow's, at `key`.
@@ -35,13 +39,14 @@ struct Route {
 
 std::atomic<int> active_layers{0};
 
-// A hash table with linear probing. It only grows, so that it can be read with no lock. Python's
-// lock orders the writes.
+// A hash table with linear probing. Routes are never removed, so it can be read with no lock.
+// Python's GIL orders the writes.
 constexpr size_t kRouteSlots = 1 << 16;
 std::atomic<const Route*> routes[kRouteSlots];
 
 // Returns the slot that holds an entry's route, or else the free one that would.
 std::atomic<const Route*>& slot_of(const OperatorHandle& op, DispatchKey key) {
+  // Multiplying by 2^64 divided by the golden ratio mixes the low bits into the high ones.
   const size_t hash = (std::hash<OperatorHandle>()(op) + size_t(key)) * 0x9E3779B97F4A7C15 >> 32;
   for (size_t probe = 0; probe < kRouteSlots; ++probe) {
     std::atomic<const Route*>& slot = routes[(hash + probe) % kRouteSlots];
@@ -74,8 +79,10 @@ bool has_floats(const OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) 
 
 // The kernel of every entry that has a route.
 //
-// It has no functor, and torch's own kernels do not read theirs. So a thread that reads the table
-// in the middle of a swap may pair either function with either functor.
+// The dispatcher stores a kernel as a function and a functor (its state), and replaces the two
+// separately. A thread that reads the dispatcher's table in the middle of a swap may so pair either
+// function with either functor. That is safe, because this kernel has no functor, and torch's own
+// kernels do not read theirs.
 template <DispatchKey kKey>
 void follow_route(const OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
   const Route& route = *slot_of(op, kKey).load(std::memory_order_acquire);
@@ -83,6 +90,7 @@ void follow_route(const OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack
   if (!layers) return route.pass_on(keys, stack);
   const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
   if (route.only_floats && !has_floats(op, arguments)) return route.pass_on(keys, stack);
+  // The lowest active layer runs first, so a fast path applies only if it belongs to that layer.
   const int first_layer = layers & -layers;
   if (first_layer == route.fast_path_layer &&
       route.fast_path({keys, *stack, arguments, [&] { route.pass_on(keys, stack); }}))
@@ -92,7 +100,7 @@ void follow_route(const OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack
   route.python_kernel->callBoxed(*route.shadow, keys, stack);
 }
 
-// Returns `follow_route` for the one of these keys that `key` is.
+// Returns `follow_route<key>`. The template's arguments list the values that `key` may have.
 template <DispatchKey kKey, DispatchKey... kOtherKeys>
 torch::CppFunction routing_kernel(DispatchKey key) {
   if (key == kKey)
@@ -121,8 +129,9 @@ std::unique_ptr<torch::Library> register_route(const Route& route) {
 }
 
 // Thousands of routes are at these two keys, and swapping them all would take tens of milliseconds.
-// So they stay, and pass calls on. The others are swapped: torch's tracing asks whether an operator
-// has a kernel at such a key, and must get its usual answer while the switch is off.
+// So they stay registered, and pass calls on while no layer is active. Routes at other keys are
+// swapped in and out: torch's tracing asks whether an operator has a kernel at such a key, and must
+// get its usual answer while no layer is active.
 bool stays_registered(DispatchKey key) {
   return key == DispatchKey::BackendSelect || key == DispatchKey::Python;
 }
@@ -136,6 +145,7 @@ struct SwappedRoute {
 // It is never destroyed, since the dispatcher may go first at exit.
 auto& swapped_routes = *new std::vector<SwappedRoute>;
 
+// Registers the swapped routes that have an active layer, and unregisters the others.
 void update_swapped_routes() {
   for (auto& [slot, registration] : swapped_routes) {
     const Route& route = *slot->load();
@@ -166,7 +176,7 @@ void set_route(const RouteOptions& options) {
 
   auto route = std::make_unique<Route>(
       Route{op, key, options.layers, options.fast_path_layer, options.only_floats});
-  if (previous) {  // The table may hold our own kernel by now.
+  if (previous) {  // The dispatcher may hold `follow_route` by now, and not torch's kernel.
     route->original_kernel = previous->original_kernel;
   } else if (key != DispatchKey::BackendSelect) {
     route->original_kernel = op.getComputedKernelForDispatchKey(key);

@@ -64,7 +64,10 @@ def _microseconds(function: Callable[[], Any], device: torch.device) -> float:
 def _check_operator(
     op: str, torch_equivalent: Callable[..., Any], input: torch.Tensor, argument: Any
 ) -> bool:
-    """Prints a row of the table of operators. Returns whether the call has the reference backend's bits."""
+    """Prints a row of the table of operators, and returns whether the call's result is right.
+
+    It is right if it is bitwise equal to that of the `reference` backend, which defines the results.
+    """
     call = functools.partial(getattr(torch_reduce_ops, op), input, argument)
     with torch_reduce_ops.use_backend("reference"):
         expected = call()
@@ -83,7 +86,10 @@ def _bitwise_or_in_torch(input: torch.Tensor, dim: int) -> torch.Tensor:
 
 
 def _check_tiles(device: torch.device) -> bool:
-    """Prints and returns whether this GPU's tensor cores give the same bits in every size of tile."""
+    """Prints and returns whether this GPU's tensor cores give the same bits in every size of tile.
+
+    A tile is the block of a matrix product or of attention that one thread block computes.
+    """
     if device.type != "cuda" or backend("triton").why_not(device):
         return True
     print("\nDo all tiles give the same bits on this GPU? The first check compiles for about a minute.")

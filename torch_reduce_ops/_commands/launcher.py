@@ -36,9 +36,9 @@ def _import_by_path(path: Path) -> Any:
 
 
 def _free_the_scripts_globals() -> None:
-    """Frees the script's objects while the switch is still on, since a `__del__` may compute.
+    """Frees the script's objects while `invariant` is still on, since a `__del__` may compute.
 
-    Python frees them at exit too, but only after the switch has been turned off.
+    Python frees them at exit too, but only after `invariant` has been turned off.
     """
     sys.modules["__main__"] = ModuleType("__main__")
     gc.collect()

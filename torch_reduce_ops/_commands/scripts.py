@@ -11,7 +11,8 @@ from typing import NoReturn
 def _interpreter_options() -> list[str]:
     """Returns the options that Python was given before `-m torch_reduce_ops`, such as `-u`."""
     words = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
-    # These end in `-m torch_reduce_ops`. Python also takes `-um torch_reduce_ops` and `-mtorch_reduce_ops`.
+    # `words` ends in `-m torch_reduce_ops`, which is removed. Python also takes `-mtorch_reduce_ops`, and
+    # `-um torch_reduce_ops`, whose `-u` must be kept.
     if words[-1] == "torch_reduce_ops":
         words.pop()
     other_flags = words.pop().removesuffix("torch_reduce_ops").removesuffix("m")

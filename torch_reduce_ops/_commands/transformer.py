@@ -19,7 +19,7 @@ def changed_log_probs(device: torch.device) -> Tensor:
     layers = [nn.TransformerEncoderLayer(_WIDTH, **options, batch_first=True).to(device) for _ in range(2)]
 
     def log_probs(tokens: Tensor, padding: int) -> Tensor:
-        """Returns those of the first prompt in the batch, after its padding."""
+        """Returns the log-probs of the first prompt in the batch, after its padding."""
         positions, hidden = torch.arange(tokens.shape[1], device=device), embedding(tokens)
         is_masked = (positions > positions[:, None]) | (positions < padding)  # Later tokens, and the padding.
         for layer in layers:

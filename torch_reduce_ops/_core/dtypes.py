@@ -9,6 +9,7 @@ WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 BOOL = (torch.bool,)
 INDEX_DTYPES = (torch.int32, torch.int64)
 
+# The keys are sizes in bytes.
 INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -17,21 +18,24 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def check_dtype(op: str, dtype: torch.dtype, taken: tuple[torch.dtype, ...], what: str = "input") -> None:
+    """Raises a TypeError unless `dtype` is one of `taken`. The message names `op` and the tensor `what`."""
     if dtype not in taken:
         names = ", ".join(map(dtype_name, taken))
         raise TypeError(f"redux::{op}: got {what} of dtype {dtype_name(dtype)}, but takes {names}")
 
 
 def check_layout(op: str, tensor: torch.Tensor) -> None:
+    """Raises a TypeError, which names the operator `op`, unless the tensor is an ordinary strided one."""
     if tensor.is_nested or tensor.layout != torch.strided:
         kind = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.")
         raise TypeError(f"redux::{op}: got a {kind} tensor, but takes only dense (strided) tensors")
 
 
 def rounds_through_float32(source: torch.dtype, target: torch.dtype) -> bool:
-    """Whether our conversion to a 16-bit float goes through float32 first.
+    """Whether our conversion from `source` to `target` rounds to float32 first, and then to 16 bits.
 
-    We always take that way. Left to itself, torch rounds once or twice, depending on its version.
+    We always round twice in that way, for sources such as float64 and int32. Left to itself, torch rounds
+    once or twice, depending on its version.
     """
     return target in HALVES and source.itemsize > 2 and source != torch.float32
 
@@ -42,6 +46,7 @@ def roundable(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def converted(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Returns the tensor in `dtype`, with the same rounding under every version of torch."""
     return tensor if tensor.dtype == dtype else roundable(tensor, dtype).to(dtype)
 
 

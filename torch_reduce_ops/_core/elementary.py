@@ -25,7 +25,7 @@ SHORT_LN2 = {
     torch.float32: (float.fromhex("0x1.62e4p-1"), float.fromhex("0x1.7f7d1cp-20")),
     torch.float64: (float.fromhex("0x1.62e42feep-1"), float.fromhex("0x1.a39ef35793c76p-33")),
 }
-"""The same, where the high part has so few digits that its product with an exponent is exact."""
+"""ln(2) as (high, low), where the high part has so few digits that its product with an exponent is exact."""
 
 EXP_COEFFICIENTS = [
     float.fromhex(text)
@@ -48,11 +48,14 @@ EXP_HEADROOM = 24
 """`exp` makes its power of two 2^24 too large, so that the power is never a denormal itself."""
 
 EXP_SHIFT = 1.5 * 2**23 + 127 + EXP_HEADROOM
-"""Adding this rounds a float32 to an integer, and leaves that power's biased exponent in the low bits."""
+"""Adding this to a small float32 rounds it to an integer n, since floats near 1.5 * 2^23 are 1 apart.
+
+The sum's low bits then hold n + 127 + EXP_HEADROOM. Shifted left by 23, they are the float 2^(n + 24).
+"""
 
 
 def _exp_of_doubles(x: Tensor) -> Tensor:
-    """The polynomial is a Taylor series, and the power's headroom is 2^53."""
+    """Returns `exp` in float64, from a Taylor series. 2^n is made 2^53 too large, to avoid a denormal."""
     ln2_high, ln2_low = SHORT_LN2[torch.float64]
     x = x.clamp(min=-746)
     n = (x * math.log2(math.e)).round()
@@ -85,7 +88,7 @@ def log(x: Tensor) -> Tensor:
         (torch.int64, 52, 11) if x.dtype == torch.float64 else (torch.int32, 23, 4)
     )
     bits, (ln2_high, ln2_low) = x.view(integer), SHORT_LN2[x.dtype]
-    # This exponent leaves 1 + f between the roots of 1/2 and 2.
+    # This choice of n puts 1 + f between sqrt(1/2) and sqrt(2). For x = 6, n is 3 and 1 + f is 0.75.
     n = (bits - x.new_full((), math.sqrt(0.5)).view(integer)) >> mantissa_bits
     f = (bits - (n << mantissa_bits)).view(x.dtype) - 1
     # log(1 + f) is 2 * atanh(z), which has a series in z * z.

@@ -1,13 +1,21 @@
 """Moves bytes between the ranks of a process group, so that a failure on one rank is an error on all.
 
-Before each transfer of data, and at the end of a call, every rank sends all the others a notice: a JSON
+Before each transfer of data, and at the end of a call, every rank sends all the others a *notice*: a JSON
 message of fixed size that says what it is doing. A rank that fails sends its error in place of its next
 notice. So no rank waits for data that will not come, or takes the data of a later call.
 
-Where the user's code runs between notices, the other ranks may be waiting in a collective of that code, and a
-rank that has failed must not wait for them. There the ranks pass a gate before each notice. A gate is a key
-in the group's store. The first rank to reach it writes either the notice's number, and then all ranks
-exchange notices, or its own error, and then none does.
+That is not enough where the user's code runs between two notices, as in `distributed.accumulate`. The healthy
+ranks may then be blocked in one of the user's own collectives. A failed rank that sent a notice would wait
+for them while they wait for it. So such a call has a *gate*: a key in the group's key-value store, which
+ranks can update without waiting for each other. Before notice n, each rank tries to change the key from n - 1
+with a compare-and-set, and the first to arrive decides what happens:
+
+    - A healthy rank writes n. All ranks then exchange notice n, and a failed rank sends its error in it.
+    - A failed rank writes its error, and raises at once. The others raise that error when they reach the
+      gate, and no notice is exchanged.
+
+Nothing here wakes a healthy rank that is blocked in the user's collective. That rank gets its error from the
+process group, when the failed rank's process exits or the group's timeout passes.
 """
 
 from __future__ import annotations
@@ -26,7 +34,11 @@ _LONGEST_ERROR_MESSAGE = 200
 
 
 class Ranks:
-    """A context manager for one collective call. An exception inside it is raised on the other ranks too.
+    """A context manager that guards one collective call, and has the methods that move its data.
+
+    Every rank enters it with `with Ranks(group, tensor) as ranks`. An exception inside it on one rank is
+    raised on the others too. It is not a collection: `rank` is this process's rank, and `count` is the
+    group's size.
 
     `tensor` is the user's argument, whose device decides how the data travels. It may be any object, since
     checking it is part of the call. `gate` is a name from `new_gate`, for a call that runs the user's code.
@@ -41,8 +53,10 @@ class Ranks:
         self._notice_device, self._data_device = transfer_devices(dist.get_backend_config(group), tensor)
         self._description: dict[str, Any] = {}
         self._notice_number = 0
-        # This is false during a transfer, and once the ranks have learnt of an error.
-        self._others_expect_a_notice = True
+        # Whether the other ranks' next collective is an exchange of notices, in which this rank must report
+        # any failure of its own. It is false in the middle of a collective, where a notice would be taken for
+        # data, and once all ranks know of an error.
+        self._must_report_failure = True
         self._gate = gate if self.count > 1 else None
 
     def __enter__(self) -> Ranks:
@@ -53,14 +67,18 @@ class Ranks:
             self._check_in("end")
             if self._gate and self.rank == 0:
                 self._store().delete_key(self._gate)
-        elif self._others_expect_a_notice and isinstance(error, Exception):
+        elif self._must_report_failure and isinstance(error, Exception):
             self._notice_number += 1
             message = ascii(error)[:_LONGEST_ERROR_MESSAGE]
-            if not self._pass_gate(f"rank {self.rank} failed: {message}"):
+            # If the gate holds an error, the others will raise that one. Otherwise they expect a notice.
+            if not self._failure_at_gate(f"rank {self.rank} failed: {message}"):
                 self._exchange_notices(message)
 
     def describe(self, description: dict[str, Any]) -> None:
-        """Sets what every rank must be doing. Later notices compare it, and an error quotes its keys."""
+        """Sets what every rank must be doing. Later notices compare it, and an error quotes its keys.
+
+        A key is a phrase that fits in that error, such as "number of microbatches".
+        """
         self._description = {**description, "device that carries the data": self._data_device.type}
 
     def new_gate(self) -> str:
@@ -77,20 +95,23 @@ class Ranks:
         return self.gather(local_flags, [1] * self.count).any(0).tolist()
 
     def all_to_all(self, sent: Tensor, send_counts: Sequence[int], receive_counts: Sequence[int]) -> Tensor:
-        """Cuts the flat tensor `sent` among the ranks, and returns what they sent here, in rank order."""
+        """Cuts the flat tensor `sent` among the ranks, and returns what they sent here, in rank order.
+
+        Rank r gets the next `send_counts[r]` elements of `sent`, and sends `receive_counts[r]` elements here.
+        """
         send_bytes = [count * sent.itemsize for count in send_counts]
         receive_bytes = [count * sent.itemsize for count in receive_counts]
         received = torch.empty(sum(receive_bytes), dtype=torch.uint8, device=self._data_device)
         payload = sent if sent.stride(0) == 1 else sent.new_empty(len(sent)).copy_(sent)
         payload = payload.view(torch.uint8).to(self._data_device)  # Gloo refuses some dtypes.
         self._check_in("data")
-        self._others_expect_a_notice = False
+        self._must_report_failure = False
         dist.all_to_all_single(received, payload, receive_bytes, send_bytes, self.group)
-        self._others_expect_a_notice = True
+        self._must_report_failure = True
         return received.to(sent.device).view(sent.dtype) if len(received) else sent.new_empty(0)
 
     def gather(self, local: Tensor, counts: Sequence[int]) -> Tensor:
-        """Returns every rank's tensor, concatenated along dim 0. That of rank r has `counts[r]` rows."""
+        """Returns all ranks' tensors, concatenated along dim 0. Rank r's tensor has `counts[r]` rows."""
         row_shape = local.shape[1:]
         copies = local.reshape(1, local.numel()).expand(self.count, -1).reshape(-1)
         receive_counts = [count * row_shape.numel() for count in counts]
@@ -98,12 +119,17 @@ class Ranks:
         return received.view(sum(counts), *row_shape)
 
     def gather_into(self, out: Tensor, local: Tensor, counts: Sequence[int]) -> None:
-        """Gathers flat tensors into `out`, which is written only once every rank has its part ready."""
-        in_place = out.device == self._data_device and out.is_contiguous() and not out.is_neg()
-        flat = out.view(-1) if in_place else local.new_empty(out.numel(), device=self._data_device)
+        """Gathers flat tensors into `out`, which is written only once every rank has its part ready.
+
+        Rank r's `local` has `counts[r]` elements, and the counts must add up to `out.numel()`.
+        """
+        # Raw bytes can go straight into `out` only if its memory holds its values in order. A lazily negated
+        # view (`is_neg`) holds their negatives.
+        can_receive_in_out = out.device == self._data_device and out.is_contiguous() and not out.is_neg()
+        flat = out.view(-1) if can_receive_in_out else local.new_empty(out.numel(), device=self._data_device)
         parts = flat.split(list(counts))
         self._check_in("data")
-        self._others_expect_a_notice = False
+        self._must_report_failure = False
         parts[self.rank].copy_(local)
         broadcasts: list[Any] = [
             dist.broadcast(part.view(torch.uint8), group=self.group, group_src=rank, async_op=True)
@@ -112,22 +138,26 @@ class Ranks:
         ]
         for broadcast in broadcasts:
             broadcast.wait()
-        self._others_expect_a_notice = True
-        if not in_place:
+        self._must_report_failure = True
+        if not can_receive_in_out:
             out.copy_(flat.view(out.shape))
 
     def _store(self) -> Any:
         group: Any = self.group or dist.group.WORLD
         return group.get_group_store()
 
-    def _pass_gate(self, own_failure: str | None = None) -> str | None:
-        """Returns the failure that reached the gate before any healthy rank did, which may be this rank's."""
+    def _failure_at_gate(self, own_failure: str | None = None) -> str | None:
+        """Arrives at the gate, and returns the error that it holds, or None if notices are to be exchanged.
+
+        A rank that has failed passes its error as `own_failure`, and gets it back if it arrives first. A call
+        without a gate always exchanges notices.
+        """
         if self._gate is None:
             return None
         previous = str(self._notice_number - 1) if self._notice_number > 1 else ""
         current = str(self._notice_number)
-        first_written = self._store().compare_set(self._gate, previous, own_failure or current).decode()
-        return None if first_written == current else first_written
+        gate_value = self._store().compare_set(self._gate, previous, own_failure or current).decode()
+        return None if gate_value == current else gate_value
 
     def _exchange_notices(self, notice: object) -> list[bytes]:
         """Sends `notice` to every rank as JSON, and returns the text that each rank sent."""
@@ -135,7 +165,7 @@ class Ranks:
         if len(text) > _NOTICE_BYTES:
             raise ValueError(f"the call has too many dims to describe to the other ranks: {notice}")
         sent = torch.frombuffer(bytearray(text * self.count), dtype=torch.uint8).to(self._notice_device)
-        self._others_expect_a_notice = False
+        self._must_report_failure = False
         received = torch.zeros_like(sent)
         dist.all_to_all_single(received, sent, group=self.group)
         return [bytes(row) for row in received.view(self.count, -1).tolist()]
@@ -143,8 +173,8 @@ class Ranks:
     def _check_in(self, purpose: str, number: int = 0) -> list[int]:
         """Exchanges notices, and returns the number in each. Raises unless all describe the same step."""
         self._notice_number += 1
-        if failure := self._pass_gate():
-            self._others_expect_a_notice = False
+        if failure := self._failure_at_gate():
+            self._must_report_failure = False
             raise RuntimeError(failure)
         own_description = {**self._description, "step of the call": f"{self._notice_number} ({purpose})"}
         try:
@@ -161,15 +191,16 @@ class Ranks:
                     raise RuntimeError(
                         f"ranks disagree on the {key}: rank 0 has {expected}, rank {rank} has {actual}"
                     )
-        self._others_expect_a_notice = True
+        self._must_report_failure = True
         return list(numbers)
 
 
 def transfer_devices(backend_config: str, tensor: object) -> tuple[torch.device, torch.device]:
-    """Returns the devices that carry notices and data, for a group with backends like "cpu:gloo,cuda:nccl".
+    """Returns (device for notices, device for data), for a group with backends like "cpu:gloo,cuda:nccl".
 
-    The first one's type depends only on the group, so that ranks can always tell each other of a mistake.
-    Data stays on the tensor's device if that has a backend other than gloo.
+    The type of the notices' device depends only on the group, and not on `tensor`. So ranks can tell each
+    other of a mistake even if their tensors are on different devices. Data stays on the tensor's device if
+    that device has a backend other than gloo, and otherwise travels as the notices do.
     """
     backend_by_device = dict(entry.split(":") for entry in backend_config.split(","))
     tensor_device = tensor.device if isinstance(tensor, Tensor) else torch.device("cpu")

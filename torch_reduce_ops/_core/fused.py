@@ -38,7 +38,7 @@ def fma32(a: Tensor, b: Tensor | float, c: Tensor | float) -> Tensor:
 
 
 def _split_in_halves(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns two terms of `x` with at most 26 significant bits each, so that their products are exact."""
+    """Returns (high, low) with `high + low == x`. Each has at most 26 bits, so their products are exact."""
     scaled = x * (2**27 + 1)
     high = scaled - (scaled - x)
     return high, x - high

@@ -49,6 +49,8 @@ def collapse(dims: Iterable[Dim]) -> list[Dim]:
 
     Dims of size 1 are dropped. Two neighbours merge if, in every operand, a step along the slower one is as
     long as the whole of the faster one. So [(2, 12), (3, 4)] becomes [(6, 4)].
+
+    Each Dim is (size, stride in each operand), and `dims` must also have the slowest dim first.
     """
     merged: list[Dim] = []
     for size, *strides in dims:

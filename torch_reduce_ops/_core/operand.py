@@ -15,7 +15,11 @@ from .torch_private.compiler import known
 class Operand(NamedTuple):
     """A tensor's layout, without its data. Its sizes are symbolic while a compiler traces.
 
-    In a program (program.py) it also says where the tensor lies: in which buffer, and from which byte on.
+    In a program (the steps of one call, see program.py) it also says where the tensor lies. `buffer` names
+    one of the call's tensors or its scratch memory, and `offset_bytes` is the position in that buffer.
+
+    Below, `known(condition)` is the condition itself, or False if it depends on data that a compiler cannot
+    see.
     """
 
     shape: Sequence[int]
@@ -28,11 +32,13 @@ class Operand(NamedTuple):
 
     @staticmethod
     def contiguous(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Operand:
+        """Returns a row-major layout. As in torch, a size of 0 counts as 1 in the strides."""
         not_empty: list[Any] = [size or 1 if type(size) is int else torch.sym_max(size, 1) for size in shape]
         return Operand(tuple(shape), contiguous_strides(not_empty), dtype, device)
 
     @staticmethod
     def of(tensor: torch.Tensor) -> Operand:
+        """Returns a tensor's layout. It does not read the address, so `misalignment` is left at 0."""
         return Operand(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
 
     @property
@@ -111,6 +117,7 @@ def broadcast_shapes(op: str, left: Sequence[int], right: Sequence[int]) -> tupl
 
 
 def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
+    """Whether `shape` can be broadcast to `target`. Sizes that depend on data are assumed to fit."""
     pairs = zip(reversed(shape), reversed(target), strict=False)
     return len(shape) <= len(target) and not any(known(a != 1) and known(a != b) for a, b in pairs)
 

@@ -2,6 +2,9 @@
 
 An element's address is a sum of terms, each an index times a stride. So whether two elements coincide is a
 question about a linear equation in bounded integers, which `_can_sum_to` answers.
+
+For example, take `x[0::2]` and `x[1::2]` of 8 bytes. They would overlap if 2 * i == 1 + 2 * j for some i and
+j from 0 to 3. That has no solution, although their ranges of addresses do overlap.
 """
 
 from __future__ import annotations
@@ -57,7 +60,7 @@ def _candidate_indices(term: _Term, others: Sequence[_Term], total: int) -> rang
 def _search(terms: list[_Term], total: int) -> Iterator[bool]:
     """Searches depth first for indices that give `total`, and yields at each step whether it has found them.
 
-    The term with the fewest candidates is tried first.
+    Yielding lets the caller count the steps and give up. The term with the fewest candidates is tried first.
     """
     yield not terms and total == 0
     choices = [(term, terms[:position] + terms[position + 1 :]) for position, term in enumerate(terms)]
@@ -83,7 +86,8 @@ def _can_sum_to(terms: Iterable[_Term], total: int) -> bool:
     """Returns whether some choice of indices makes the terms sum to `total`."""
     merged: list[_Term] = []
     for term in sorted(term for term in terms if term.stride and term.max_index):
-        # A term whose steps the finer one can fill without gaps only extends that one's range.
+        # If the finer term fills the gaps between this term's steps, the two act as one longer term. For
+        # example, 1 * (0..3) + 4 * (0..2) gives the same sums as 1 * (0..11).
         if merged and term.stride % merged[-1].stride == 0:
             finer, ratio = merged[-1], term.stride // merged[-1].stride
             if ratio <= finer.max_index + 1:
@@ -93,7 +97,9 @@ def _can_sum_to(terms: Iterable[_Term], total: int) -> bool:
     for steps, is_solved in enumerate(_search(merged, total)):
         if is_solved:
             return True
-        if steps == _MOST_STEPS:  # Only strides with no pattern get here. This takes a bit for each byte.
+        # Only irregular strides take this long. Listing every sum needs a bit of memory per byte of the
+        # views.
+        if steps == _MOST_STEPS:
             return total >= 0 and bool((_every_sum(merged) >> total) & 1)
     return False
 
@@ -124,7 +130,8 @@ def byte_span(view: View) -> int:
 @lru_cache(maxsize=256)
 def overlap(first: View, second: View, distance: int) -> bool:
     """Returns whether two non-empty views share a byte, if `second` starts `distance` bytes after `first`."""
-    # Counting the second view's indices back from its last byte makes every stride positive.
+    # Let a be a byte's offset from the start of `first`, and b a byte's offset back from the end of `second`.
+    # They are the same byte if a + b == last_byte, in which every stride is positive.
     last_byte = distance + byte_span(second) - 1
     (_, _, first_itemsize), (_, _, second_itemsize) = first, second
     bytes_within_elements = _Term(1, first_itemsize + second_itemsize - 2)

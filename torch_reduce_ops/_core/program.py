@@ -78,7 +78,10 @@ class Step(NamedTuple):
     arguments: Sequence[Argument]
 
     def rebound(self, buffers: Mapping[str, Operand | None]) -> Step:
-        """Returns the same step, with each buffer that it names replaced by a view of another buffer."""
+        """Returns the same step, with each buffer that it names replaced by a view of another buffer.
+
+        `buffers` maps each old buffer's name to that view, or to None for an absent tensor.
+        """
 
         def rebind(argument: Argument) -> Argument:
             if isinstance(argument, str):
@@ -110,7 +113,7 @@ class Program(NamedTuple):
         return Program(name, [Step(action, arguments)])
 
     def with_names_for(self, buffers: Sequence[Operand]) -> Program:
-        """Returns the same program, with a name in place of each view that is the whole of one of these."""
+        """Returns the program with each argument that equals one of `buffers` replaced by its name."""
 
         def named(argument: Argument) -> Argument:
             return argument.buffer if isinstance(argument, Operand) and argument in buffers else argument
@@ -120,7 +123,11 @@ class Program(NamedTuple):
 
 
 def _copyable(operand: Operand) -> Operand:
-    """Returns the same bytes in a dtype that torch can copy and fill unchanged, unlike uint32 or bool."""
+    """Returns the operand with a dtype in which torch can copy and fill its bytes unchanged.
+
+    Any dtype but a float becomes the plain integer of its size, since uint32 and bool, for example, will not
+    do.
+    """
     if operand.dtype in FLOATS:
         return operand
     return operand._replace(dtype=INTEGER_OF_SIZE[operand.dtype.itemsize])
@@ -133,8 +140,8 @@ class ProgramBuilder:
         self.device = device
         self._steps: list[Step] = []
         self._checks: list[Step] = []
-        self._scratch_in_use = 0
-        self._scratch_bytes = 0
+        self._scratch_in_use = 0  # The end of the last temporary that is still needed, in bytes.
+        self._scratch_bytes = 0  # The most that has been in use at once.
 
     def build(self, name: str) -> Program:
         return Program(name, self._steps, self._scratch_bytes, self._checks)
@@ -193,11 +200,13 @@ class ProgramBuilder:
         else:
             if drop_nan and source.dtype in FLOATS:
                 numbers = self.temporary(source.shape, source.dtype, source.dense_strides)
+                # The constants are what replaces NaN, +inf and -inf.
                 self.add_torch_op(aten.nan_to_num.out, source, 0.0, math.inf, -math.inf, numbers)
                 source = numbers
             if rounds_through_float32(source.dtype, target.dtype):
                 rounded = self.temporary(source.shape, torch.float32, source.dense_strides)
                 self.add_torch_op(aten.copy_.default, rounded, source, False)
                 source = rounded
+        # The last argument of `copy_` is `non_blocking`.
         self.add_torch_op(aten.copy_.default, target, source, False)
         self._scratch_in_use = in_use

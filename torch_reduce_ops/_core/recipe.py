@@ -12,7 +12,11 @@ from typing import NamedTuple
 import torch
 
 CHUNK = 8192
-"""The fixed order sums each chunk of this many elements as a tree, and the chunks from left to right."""
+"""The number of elements in a chunk of the *fixed order*, in which this package adds floats (docs/order.md).
+
+The elements of one sum are cut into chunks. Each chunk is summed as a binary tree of neighbouring pairs, and
+the chunks' sums are added from left to right.
+"""
 
 
 class Lift(IntEnum):
@@ -66,7 +70,7 @@ class Recipe(NamedTuple):
 
     @property
     def ordered(self) -> bool:
-        """Whether the result's bits depend on the order of combining, so that it must be the fixed one."""
+        """Whether the bits depend on the order of combining, so that a kernel must use the fixed order."""
         return self.arithmetic and self.element.is_floating_point
 
     @property
@@ -76,7 +80,7 @@ class Recipe(NamedTuple):
 
     @property
     def accumulator(self) -> torch.dtype:
-        """The dtype of a partial result on a GPU. For an indexed recipe, it is that of the value."""
+        """The dtype of a partial result on a GPU. For an indexed recipe, it is the dtype of the value."""
         source = self.element if self.indexed else self.result
         if source.is_floating_point:
             return torch.float64 if source == torch.float64 else torch.float32

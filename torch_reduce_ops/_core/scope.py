@@ -32,7 +32,8 @@ class Scope:
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
         @functools.wraps(function)
         def call_in_scope(*args: P.args, **kwargs: P.kwargs) -> R:
-            with Scope(self._enter):  # A new one, since threads may call at once.
+            # Each call gets a Scope of its own, since several threads may call at once.
+            with Scope(self._enter):
                 return function(*args, **kwargs)
 
         return call_in_scope

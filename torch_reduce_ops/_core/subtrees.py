@@ -1,8 +1,9 @@
 """Cuts a slice of a row into whole subtrees of the fixed order, and joins their totals again.
 
-The fixed order (docs/order.md) sums each chunk of a row as a balanced binary tree. So a run of elements is a
-subtree if its length is a power of two, at most a chunk, and it starts at a multiple of that length. Whoever
-holds a subtree can sum it alone, without changing a bit of the row's sum.
+A *row* is the elements of one sum. The *fixed order* (docs/order.md) cuts it into *chunks* of 8192, sums each
+chunk as a balanced binary tree, and adds the chunks from left to right. So a run of elements is a *subtree*
+if its length is a power of two, at most a chunk, and it starts at a multiple of that length. Whoever holds a
+subtree can sum it alone, without changing a bit of the row's sum.
 """
 
 from __future__ import annotations
@@ -27,6 +28,9 @@ def split(start: int, stop: int, length: int) -> Iterator[Subtrees]:
     """Yields the largest subtrees that cover [start, stop), in a row of `length` elements.
 
     The row's last subtree may extend past the row's end, where it has no elements.
+
+    For example, [3, 13) of a longer row gives [3, 4), [4, 8), [8, 12) and [12, 13). If the row ends at 13, it
+    gives [3, 4), [4, 8) and [8, 16).
     """
     while start < stop:
         # The lowest set bit of `start` is the largest size to which it is aligned.
@@ -43,9 +47,10 @@ def join(
 ) -> Iterator[Total]:
     """Yields the totals of a row's chunks, given all of the row's subtrees in order, each with its total.
 
-    The total of several whole chunks is passed on as it is.
+    The total of a part that is several whole chunks is yielded unchanged, as one item.
     """
-    open_subtrees: list[tuple[int, Total]] = []  # The size and total of each that lacks its right sibling.
+    # This stack has the size and total of each subtree that still waits for its right sibling.
+    open_subtrees: list[tuple[int, Total]] = []
     for part, total in parts:
         size = part.size
         while open_subtrees and open_subtrees[-1][0] == size:

@@ -38,7 +38,10 @@ class Swap:
 
 
 def wrapped_attribute(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Swap:
-    """Returns a swap that wraps a module's function, or a class's method, which may be inherited."""
+    """Returns a swap that replaces `owner.<name>` by `wrap(original)` while it is active.
+
+    The attribute is a module's function, or a class's method, which may be inherited.
+    """
 
     def write(value: Any) -> None:
         if value is not _INHERITED:

@@ -1,8 +1,8 @@
 """Connects our operators to the rest of torch.
 
 `switch/` sends torch's own operators to ours, and `ranks/` accumulates gradients across processes. This
-module attaches the parts for DTensor, the FLOP counter and Inductor. Each of those three takes seconds to
-import, so our part is attached only once the program has imported torch's.
+module attaches our support for DTensor, the FLOP counter and Inductor. Each of those three takes seconds to
+import, so its support is attached only once the user's program has imported it.
 """
 
 from __future__ import annotations

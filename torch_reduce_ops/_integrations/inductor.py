@@ -1,9 +1,13 @@
 """Lets Inductor fuse our float sums and products with the operators around them, on a GPU.
 
-A call is fused if its rows are no longer than one chunk of the fixed order. Its lowering makes a reduction of
-a type of our own in Inductor's graph. We make Inductor's Triton kernel hold such a row whole in registers (a
-persistent reduction), and write out the row's tree level by level. Any other call stays an opaque operator,
-which has the same bits.
+A *row* is the elements that are reduced to one result. Our fixed order (docs/order.md) adds a row of up to
+8192 elements, one *chunk*, as a binary tree of neighbouring pairs. A call is fused only if its rows are that
+short. Its lowering adds a reduction of a type of our own to Inductor's graph. We make Inductor's Triton
+kernel hold each row whole in registers (a persistent reduction), and write out the tree level by level. Any
+other call stays an opaque operator, which gives the same bits.
+
+A *recipe* is a reduction's arithmetic: *lift* each element (square it, say), *combine* pairs, and *finish*
+the total. It is *ordered* if its bits depend on the order of combining.
 
 All this rests on Inductor's internals, so the module is imported only under the versions of torch on which
 its tests have passed.
@@ -42,7 +46,10 @@ from torch_reduce_ops._runtime.rules import OPERATORS
 DEVICE = "cuda"  # The tests set this to "cpu", and interpret the kernels.
 
 _REDUCTION_TYPE = "redux_tree"
-"""The first word of our reductions' type in Inductor's graph. The recipe's steps and the length follow."""
+"""The first word of our reductions' type in Inductor's graph.
+
+The recipe and the row's length follow, as in "redux_tree SQUARE ADD SQUARE_ROOT 768".
+"""
 
 # Lifts are written as Triton source, since Inductor would fold its own operations on a constant in float64.
 _LIFT_SOURCE = {
@@ -52,7 +59,10 @@ _LIFT_SOURCE = {
 }
 
 _LONGEST_STRIDED_ROW = 64
-"""A block that held longer strided rows would have room for too few of them to read whole cache lines."""
+"""The most elements in a fused row that is not contiguous.
+
+A block would have room for too few longer rows to read whole cache lines across them.
+"""
 
 
 def _recipe_if_fusable(name: str, input: Any, options: Options, dims: Sequence[int]) -> Recipe | None:
@@ -86,7 +96,8 @@ def _lower(name: str, lower_as_opaque: Callable[..., Any], input: Any, *args: An
     length = math.prod(sizes[dim] for dim in dims)
 
     def load_element(kept_index: Sequence[Any], reduction_index: Sequence[Any]) -> Any:
-        # The row is one flat loop, since Inductor would reorder several loops by their strides.
+        # The row is one flat loop, since Inductor would reorder several loops by their strides. So the
+        # position is split up here: over reduced sizes (3, 4), position 7 is index (1, 3).
         (position,) = reduction_index
         index, divisor = dict(zip(kept_dims, kept_index, strict=True)), 1
         for dim in reversed(dims):
@@ -125,6 +136,8 @@ def _ptx_instruction(name: str, dtype: torch.dtype, *operands: Any) -> str:
     """Returns Triton source for one PTX instruction, such as `add.rn.f32`, on each element.
 
     With its rounding written out, it is neither approximated nor contracted with a neighbour into an FMA.
+
+    The source ends in `True, 1`, which are `is_pure` and `pack`.
     """
     register_count = len(operands) + 1  # The first is the result.
     registers = ", ".join(f"${number}" for number in range(register_count))

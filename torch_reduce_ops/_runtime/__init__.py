@@ -1,1 +1,1 @@
-"""Turns a kind's rules into operators: registers them, plans their calls and selects their backends."""
+"""Turns each `Operator` (rules.py) into an operator of torch, plans its calls and selects their backends."""

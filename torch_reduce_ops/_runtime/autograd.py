@@ -2,6 +2,9 @@
 
 `torch.library.register_autograd` has no forward mode and does not work under torch.func. So these kernels
 apply an autograd Function that sees one level of torch.func at a time, as torch's own generated kernels do.
+
+A *call* is an operator's arguments as a named tuple. In the call that a node keeps, each tensor is replaced
+by a TensorInfo (its shape, dtype and device), and the saved tensors are put back for the backward.
 """
 
 from __future__ import annotations
@@ -32,7 +35,8 @@ from .._core.torch_private.lookup import KeySet
 from .rules import Operator, TensorInfo, as_returned, as_tuple
 from .run import run
 
-_OTHER_ARGUMENTS = 4  # Of `_Derivatives.forward`, before the inputs.
+# `_Derivatives.forward` takes this many arguments between `ctx` and the input tensors.
+_LEADING_ARGUMENTS = 4
 
 
 def _restore(ctx: Any, saved: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
@@ -63,7 +67,7 @@ def gradients(
 
 
 def _inputs_requiring_grad(ctx: Any) -> list[str]:
-    return list(compress(ctx.op.input_positions, ctx.needs_input_grad[_OTHER_ARGUMENTS:]))
+    return list(compress(ctx.op.input_positions, ctx.needs_input_grad[_LEADING_ARGUMENTS:]))
 
 
 def _inputs_needed_now(ctx: Any) -> list[str]:
@@ -76,13 +80,17 @@ def _inputs_needed_now(ctx: Any) -> list[str]:
 
 
 class _Derivatives(SingleLevelFunction):
-    """The autograd node of a call through Python. It saves tensors, and calls the operator's rules."""
+    """The autograd node of a call through Python. It saves tensors, and calls `op.backward` or `op.jvp`."""
 
     @staticmethod
     def forward(
         ctx: Any, op: Operator[Any], call: Any, compute: Any, saves_all: bool, *inputs: Tensor
     ) -> Any:
-        """`saves_all` saves all that forward mode may need. A checkpoint needs each run to agree on it."""
+        """Returns `compute()`, and saves the tensors that the derivatives need.
+
+        With `saves_all`, it saves every input that forward mode may need, and not only those for the wanted
+        gradients. Under activation checkpointing, the original run and the recomputation must agree on it.
+        """
         returned = compute()
         results = as_tuple(returned)
         ctx.set_materialize_grads(False)
@@ -102,11 +110,11 @@ class _Derivatives(SingleLevelFunction):
         needed = _inputs_needed_now(ctx)
         call, results = _restore(ctx, ctx.saved_tensors if ctx.has_saved else ())
         by_name = gradients(ctx.op, call, results, grads, needed)
-        return *[None] * _OTHER_ARGUMENTS, *map(by_name.get, ctx.op.input_positions)
+        return *[None] * _LEADING_ARGUMENTS, *map(by_name.get, ctx.op.input_positions)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
-        named = zip(ctx.op.input_positions, tangents[_OTHER_ARGUMENTS:], strict=True)
+        named = zip(ctx.op.input_positions, tangents[_LEADING_ARGUMENTS:], strict=True)
         present = {name: tangent for name, tangent in named if tangent is not None}
         with forward_mode(True):
             saved = [primal_of(tensor) for tensor in (ctx.saved_tensors if ctx.has_saved else ())]
@@ -179,7 +187,10 @@ def with_derivatives_of(value: Tensor, composed: Tensor) -> Tensor:
 
 
 def refuse_derivatives(name: str, tensors: Sequence[Tensor], are_plain: bool = True) -> None:
-    """Raises torch's error if a call with `out=` wants a derivative. Traced tensors are not `plain`."""
+    """Raises torch's error if a call with `out=` wants a derivative.
+
+    `are_plain` is False if a dispatch mode or subclass will get the call, as it does during tracing.
+    """
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         raise RuntimeError(
             f"redux::{name}(): functions with out=... arguments don't support automatic differentiation, "

@@ -7,6 +7,8 @@ The text is a list of the operator's name and its arguments. A dtype is written 
 - An autograd node of the C++ runtime keeps the text for its backward, with the results after the arguments.
   Each tensor is written as its dtype, rank and device. The sizes are kept apart from the text, so that
   compiled autograd needs no new graph for each shape.
+
+An `Operand` is a tensor's layout without its data, and a `TensorInfo` is its shape, dtype and device.
 """
 
 from __future__ import annotations
@@ -38,6 +40,7 @@ def _encode(argument: Any) -> Any:
 
 
 def write(op: Operator[Any], call: Any, results: Sequence[Operand] = ()) -> str:
+    """Returns the text of a call, whose tensors are either all Tensors or all Operands."""
     values = [*op.arguments(call), *results]
     return json.dumps([op.name, *map(_encode, values)], default=int)  # The default is for symbolic sizes.
 

@@ -1,4 +1,8 @@
-"""Helpers for covers, which compute torch's operators from ours. `covers.py` has the registry of those."""
+"""Helpers for writing covers. `covers.py` has their registry.
+
+A *cover* stands in for one of torch's operators under `invariant`, and makes its bits reproducible, usually
+by computing it from our operators.
+"""
 
 from __future__ import annotations
 

@@ -1,11 +1,11 @@
 """The registry of covers.
 
-A *cover* fixes the bits of one of torch's operators, usually by computing it from ours. Each kind of operator
-registers its covers when its `covers` module is imported. That changes nothing in torch. The switch
-(`_integrations/switch/`) puts them in torch's dispatcher: all of them under `invariant`, and those that are
-marked `in_override` under `override_torch`.
+A *cover* stands in for one of torch's operators and makes its bits reproducible, usually by computing it from
+ours. Each folder of `_operators/` registers its covers when its `covers` module is imported. That changes
+nothing in torch. `_integrations/switch/` puts them in torch's dispatcher: all of them under `invariant`, and
+those that are marked `in_override` under `override_torch`.
 
-To cover an operator, write a function with its parameters. Its in-place and `out=` forms follow:
+To cover an operator, write a function with its parameters. That also covers its in-place and `out=` forms:
 
     @covers("vdot")
     def _vdot(left, right):
@@ -61,10 +61,10 @@ def _skips_autograd(args: Args, kwargs: Kwargs) -> bool:
 
 
 ABOVE_AUTOGRAD = Level((BACKEND_SELECT, *AUTOGRAD_KEYS, PYTHON_KEY), (BACKEND_SELECT,), _skips_autograd)
-"""Our operator's derivatives replace torch's too."""
+"""The cover runs before autograd, so our operator's derivatives replace torch's too."""
 
 BELOW_AUTOGRAD = Level((BACKEND_SELECT, PYTHON_KEY), (BACKEND_SELECT,))
-"""torch's derivatives stay. They call operators that are covered in turn."""
+"""The cover runs after autograd, so torch's derivatives stay. The operators that they call have covers."""
 
 EAGER_ONLY = Level((BACKEND_SELECT,), (BACKEND_SELECT,))
 """As `BELOW_AUTOGRAD`, but a compiler keeps torch's operator, so that it can fuse it."""
@@ -110,7 +110,7 @@ class Cover(NamedTuple):
     prepare: Callable[[Cover, OpOverload], Cover] | None = None
 
     def accepts(self, args: Args, kwargs: Kwargs) -> bool:
-        """Whether `compute` is to be asked. Usually it is, for floats in tensors that our operators take."""
+        """Whether `compute` gets this call. By default, it gets calls on floats in supported tensors."""
         if self.condition:
             return self.condition(args, kwargs)
         tensors = tensors_in(args, kwargs)
@@ -151,7 +151,7 @@ wraps_kernel = partial(_decorator, "wrapper")
 
 
 def redirect(overload: str, our_name: str, level: Level = BELOW_AUTOGRAD) -> None:
-    """Covers an overload with our operator that takes the same arguments. That may be defined later."""
+    """Covers an overload with our operator that takes the same arguments, which need not be defined yet."""
 
     @covers(overload, level, fast_path=FastPath("redirect", f"redux::{our_name}"))
     def call_ours(*args: Any) -> Any:

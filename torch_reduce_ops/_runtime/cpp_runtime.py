@@ -3,6 +3,10 @@
 Entering a Python kernel from torch's dispatcher takes as long as a whole small `torch.sum`. The C++ runtime
 is the only library that uses torch's C++ ABI, so it is named after the torch that it was built with. Under
 any other torch every call goes through Python, and takes a few microseconds more.
+
+A *plan* holds the steps (kernel launches and copies) and result layouts of one call, and serves every later
+call with the same options and layouts. Its tensors are `Operand`s, which are layouts without data. The nested
+tuples that are built here are read by csrc/bindings/runtime_module.cpp.
 """
 
 from __future__ import annotations
@@ -116,7 +120,11 @@ def _encode_layout(operand: Operand) -> tuple[Any, ...]:
 
 
 def _encode_step(step: Step, buffers: Sequence[str]) -> tuple[Any, ...] | None:
-    """Returns the fields of a Step in csrc/runtime/plans.h, or None if only Python can run the step."""
+    """Returns the fields of a Step in csrc/runtime/plans.h, or None if only Python can run the step.
+
+    They are (launcher's address, packed parameters, arguments) for a kernel, and (name, overload, arguments)
+    for one of torch's operators. A tensor argument is (its buffer's index in `buffers`, byte offset, layout).
+    """
 
     def encode(argument: Argument) -> Any:
         if isinstance(argument, Operand):
@@ -128,7 +136,11 @@ def _encode_step(step: Step, buffers: Sequence[str]) -> tuple[Any, ...] | None:
 
 
 def _encode_inputs(op: Operator[Any], plan: Plan) -> tuple[tuple[int, int, int], ...]:
-    """Returns the fields of an Input in csrc/runtime/plans.h, for each tensor that the caller passes."""
+    """Returns the fields of an Input in csrc/runtime/plans.h, for each tensor that the caller passes.
+
+    They are its position in the schema, the bytes of storage that it spans, and a mask with a bit for the
+    position of each input that must be saved for its gradient.
+    """
     inputs = []
     for name in op.tensors(plan.call):
         saved = op.saved_for(plan.call, [name]) if op.differentiable else ()
@@ -160,6 +172,7 @@ def hand_over(op: Operator[Any], plan: Plan) -> list[object]:
         op.broadcast_gradient(plan.call, plan.results),
     )
     common = _device_index(plan.selector.device), _encode_inputs(op, plan), results, derivatives
+    # The key's last argument is `any_shape`.
     handles = [library.remember(_key(op, plan, False), steps, plan.program.scratch_bytes, *common)]
 
     # If the call needed no copy, a general kernel may be able to take it in other shapes too.
@@ -169,6 +182,8 @@ def hand_over(op: Operator[Any], plan: Plan) -> list[object]:
         general = op.any_shape(plan.call, backend, problem)
         if general is not None:
             (measure, launcher, params), keepdim = general
+            # The launcher gets every buffer at offset 0, with a dummy layout, since it needs only addresses.
+            # The size of the scratch memory is 0 here, because C++ measures it for each shape.
             whole_buffers = tuple((index, 0, ((), (), 0)) for index in range(len(buffers)))
             steps = ((launcher, params, whole_buffers),)
             handles.append(library.remember(_key(op, plan, True), steps, 0, *common, (measure, keepdim)))

@@ -1,4 +1,7 @@
-"""What the public functions, such as `torch_reduce_ops.sum`, share. Each one calls its `torch.ops.redux`."""
+"""What the public functions, such as `torch_reduce_ops.sum`, share.
+
+Each of them calls the operator of the same name in `torch.ops.redux`.
+"""
 
 from __future__ import annotations
 
@@ -56,6 +59,7 @@ def call_operator(name: str, out: Tensor | None, input: Tensor, *args: Any, **kw
     if out is None:
         return getattr(_redux, name).default(input, *args, **kwargs)  # type: ignore[no-any-return]
     as_tensor(name, "out", out)
+    # Dynamo refuses a strided `out=`, so there `out` is passed by position to a helper operator.
     if is_dynamo_compiling():
         getattr(_redux, f"_{name}_into")(out, input, *args, **kwargs)
     else:

@@ -1,4 +1,9 @@
-"""What an operator's `plan` writes its program with."""
+"""`Planner`, with which an operator's `plan` method writes down the work of one call.
+
+That work is a *program*: a list of steps, such as kernel launches and copies, over named buffers. A *problem*
+describes the part that needs a kernel, such as "reduce these rows", and holds no tensor. A backend (`cuda`,
+`triton` and so on) turns a problem into steps. Tensors are `Operand`s, which are layouts without data.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +29,10 @@ class Planner(ProgramBuilder):
         self._copied_buffers: list[str] = []
 
     def solve(self, problem: Any, /, **buffers: Operand | None) -> None:
-        """Chooses a backend for the problem, and adds that backend's program for it, run on these tensors."""
+        """Chooses a backend for the problem, and adds that backend's steps for it.
+
+        `buffers` says which tensor stands for each name in those steps, as in `input=..., out=...`.
+        """
         program = self.selector.program_for(problem)
         self._kernel_names.append(program.name)
         self.include(program, **buffers)

@@ -1,7 +1,7 @@
 """The user's preference of backends, from the variable `REDUX_BACKEND` or from `use_backend`.
 
 A preference is a string of backends' names, in order and separated by commas. An empty one, or "auto", leaves
-the choice to the selector.
+the choice to the selector (selector.py), which takes the fastest backend that can run the call.
 """
 
 from __future__ import annotations
@@ -78,7 +78,7 @@ def use_backend(backend: str) -> Scope:
     def enter() -> Callable[[], None]:
         outer, was_multithreaded = _entered.preference, torch.autograd.is_multithreading_enabled()
         _set_entered(",".join(parse_preference(backend)))
-        # A backward would otherwise run on a thread of the GPU's own, which has entered nothing.
+        # A backward would otherwise run on autograd's worker thread for the GPU, which has no preference.
         torch.autograd.set_multithreading_enabled(False)
 
         def leave() -> None:

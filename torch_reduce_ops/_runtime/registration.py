@@ -1,4 +1,8 @@
-"""Defines an operator in `torch.ops.redux`, and registers every kernel that follows from its rules."""
+"""Defines an operator in `torch.ops.redux`, and registers all of its dispatcher kernels.
+
+Each kernel is derived from an `Operator` (rules.py), the object that holds the operator's schema, checks,
+derivatives and `vmap` rule. `op.bind` turns torch's arguments into a *call*, which is a named tuple.
+"""
 
 from __future__ import annotations
 
@@ -60,7 +64,10 @@ def _refuse_layout(op: Operator[Any], *args: Any, **kwargs: Any) -> None:
 
 
 def _resolve_negation(op: Operator[Any], *args: Any, out: Tensor, **kwargs: Any) -> None:
-    """The `.out` kernel for lazily negated tensors. torch's own fails on an operator that returns nothing."""
+    """The `.out` kernel for lazily negated tensors (`is_neg`), which makes the call on resolved copies.
+
+    torch's own fallback for such tensors fails on an operator that returns nothing.
+    """
     written = op(op.map_tensors(op.bind(*args, **kwargs), Tensor.resolve_neg), out.resolve_neg())
     if written is not out:
         out.copy_(written)
@@ -82,6 +89,7 @@ def _batch(
 
 
 def _autocast(op: Operator[Any], key: str, *args: Any, **kwargs: Any) -> Any:
+    """The autocast kernel. It makes the call that `op.autocast` returns, with this autocast key excluded."""
     with without_key(getattr(torch.DispatchKey, key), "autocast"):
         return op(op.autocast(op.bind(*args, **kwargs)))
 
@@ -161,8 +169,9 @@ def _backward(
 ) -> list[Tensor | None]:
     """The kernel of `redux::_backward`, through which csrc/runtime/backward.cpp calls `Operator.backward`.
 
-    `needed` has a flag for each input that is present. `saved` is empty, or has a slot for each of those
-    inputs and then any results. Returns a gradient or None for each of them.
+    `text` and `sizes` describe the forward call (call_text.py). `needed` has a flag per input tensor that the
+    call had. `saved` is empty, or has a tensor or None per input, followed by any saved results. Returns a
+    gradient or None per input.
     """
     name, *values = call_text.read(text, sizes=sizes)
     op = OPERATORS[name]

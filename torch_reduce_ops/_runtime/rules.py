@@ -1,4 +1,15 @@
-"""`Operator`, the base class in which an operator states its rules. The runtime derives all else."""
+"""`Operator`, the base class in which an operator states its rules.
+
+Its *rules* are all that is particular to it: its schema, its checks and result layouts, how a call is
+planned, its derivatives, and its behaviour under `vmap` and autocast. registration.py derives every
+dispatcher kernel from them. These terms are used below:
+
+    call      The operator's arguments, as a named tuple.
+    Operand   A tensor's layout without its data.
+    backend   One way to run kernels: `cuda`, `triton`, `cute`, `cpu` or `reference`.
+    problem   The work that is handed to a backend, such as "reduce these rows". It holds no tensor.
+    program   The steps, such as kernel launches and copies, that compute a problem or a whole call.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +50,11 @@ class TensorInfo(NamedTuple):
 
 
 class AnyShape(NamedTuple):
-    """A general kernel with which C++ can run a reduction in a shape that Python has not planned yet."""
+    """A reduction kernel that takes any sizes and strides, as `Operator.any_shape` returns it.
+
+    With it, C++ can run a call in a new shape at once, without waiting for Python to plan that shape. It
+    needs `keepdim` to work out the result's shape.
+    """
 
     launchers: ViewLaunchers
     keepdim: bool
@@ -81,7 +96,11 @@ class Operator(Generic[CallT]):
         raise NotImplementedError
 
     def any_shape(self, call: CallT, backend: str, problem: Any) -> AnyShape | None:
-        """Returns a kernel for the same call in other shapes, given that this one needed no copy."""
+        """Returns a kernel with which C++ can run the same call in other shapes, or None if there is none.
+
+        `problem` is the first problem in this call's plan, and `backend` was chosen for it. This is asked
+        only if the call has no `out`, and its plan has no copy or fill.
+        """
         return None
 
     def ranking(self, problem: Any) -> Sequence[str]:
@@ -111,14 +130,16 @@ class Operator(Generic[CallT]):
     def broadcast_gradient(self, call: CallT, results: Sequence[Operand]) -> tuple[bool, ...] | None:
         """Describes a backward that only broadcasts the result's gradient, so that C++ can do that itself.
 
-        Returns whether each dim of the input is reduced, and then whether to divide by the reduced length.
+        Returns a flag per dim of the input, which is set if that dim is reduced, and then one more flag,
+        which says whether to divide by the reduced length. A mean over dim 1 of a matrix gives (False, True,
+        True). Returns None for any other backward.
         """
         return None
 
     def jvp(
         self, call: CallT, results: Sequence[Any], tangents: Mapping[str, Tensor]
     ) -> Sequence[Tensor | None]:
-        """Returns a tangent for each result. `tangents` has those of the inputs that have one, by name."""
+        """Returns a tangent for each result. `tangents` maps each input that has a tangent to it, by name."""
         raise NotImplementedError
 
     def vmap(self, call: CallT, batched: Collection[str], size: int) -> Any:

@@ -1,4 +1,9 @@
-"""Chooses the backend for each problem of a call."""
+"""Chooses the backend (`cuda`, `triton`, `cute`, `cpu` or `reference`) for each problem of a call.
+
+A *problem* describes work that needs a kernel, such as "reduce these rows", and holds no tensor. A call may
+have several. The chosen backend turns each into a *program*, which is a list of launches. `reference` is
+written in plain torch operators, and is the slow last resort.
+"""
 
 from __future__ import annotations
 
@@ -76,7 +81,10 @@ class Selector:
         return f"CUDA tensors run on the slow `reference` backend, since:{self._reasons(faster, problem)}"
 
     def replaceable_choices(self) -> list[Choice]:
-        """Returns the choices that the next backend may take over: those that the user did not ask for."""
+        """Returns the choices that another backend may take over if the call fails to run.
+
+        There are none if the user has named backends, and nothing comes after `reference`.
+        """
         if self.preferred:
             return []
         return [
@@ -84,7 +92,7 @@ class Selector:
         ]
 
     def set_failure(self, reason: str | None) -> None:
-        """Rules out the replaceable choices from now on, for this reason. None allows them again."""
+        """Records why the replaceable choices failed, so that later calls avoid them. None clears that."""
         for choice in self.replaceable_choices():
             _failures[self._failure_key(*choice)] = reason
 

@@ -1,12 +1,15 @@
 """Runs our operators on DTensors. It is imported only once the program imports `torch.distributed.tensor`.
 
-A sharding rule runs one call of an operator on DTensors. A kind registers its rules in its `sharding.py`, by
-operator name. An operator with no rule has all its inputs replicated, which is always right.
+A sharding rule runs one call of an operator on DTensors. Each folder of `_operators/` registers its rules in
+its `sharding.py`. An operator with no rule has all its inputs replicated, which is always right.
 
 Most rules only give labels to the dims of each tensor, as in an einsum. Dims with the same label are sharded
 alike, and each rank then runs the operator on its own shards. A dim whose label is None is summed over, or is
 needed whole for another reason, so it is gathered first. No result is `Partial`, since torch would finish
 that sum in an order of its own.
+
+For example, a sum over dim 1 of a 3-d input labels the input (0, None, 2) and the result (0, 2). If the input
+is `Shard(2)`, it stays as it is, and the result is `Shard(1)`. If it is `Shard(1)`, it is gathered.
 """
 
 from __future__ import annotations
@@ -77,7 +80,7 @@ def global_results(op: Operator[Any], call: Any) -> Sequence[Operand]:
 
 
 def without_unit_dims(labels: Labels, shape: Sequence[int]) -> Labels:
-    """Returns the labels with None for each dim of size 1, which every rank needs if it is broadcast."""
+    """Returns the labels with None for each dim of size 1, since all ranks need a dim that is broadcast."""
     return [None if known(size == 1) else label for label, size in zip(labels, shape, strict=True)]
 
 
@@ -125,7 +128,11 @@ class Sharding(NamedTuple):
 def choose_sharding(
     op: Operator[Any], call: Any, results: Sequence[Operand], label_dims: LabelDims
 ) -> Sharding:
-    """On each mesh dim, follows the first input that is sharded along a dim which every result keeps."""
+    """Chooses which label, if any, each dim of the mesh shards.
+
+    It takes the label of the first input that this mesh dim already shards along a dim which every result
+    keeps.
+    """
     mesh, labels_of = mesh_of(op, call), partial(label_dims, op, call)
     # A result of shape (0,) stands for one that was not asked for.
     result_labels = [labels_of("out", result.shape) for result in results if not known(result.shape == (0,))]

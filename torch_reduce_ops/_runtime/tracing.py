@@ -1,4 +1,8 @@
-"""How a call enters the functional graph that torch.compile and AOTInductor trace."""
+"""Rewrites two sorts of call as they enter the functional graph that torch.compile and AOTInductor trace.
+
+A call with `out=` becomes the plain call and a copy. A call with an argument that AOTInductor cannot store
+becomes a call of `redux::_from_text`, which carries its arguments as JSON (call_text.py).
+"""
 
 from __future__ import annotations
 
@@ -29,7 +33,7 @@ def write_a_copy(op: Operator[Any], mode: Any, _: Any, types: Sequence[type], ar
 
 
 def _is_storable(argument: Any) -> bool:
-    """Whether AOTInductor can store it. It has no infinity, and misreads a dtype or an empty list."""
+    """Whether AOTInductor can store an argument. It has no infinity, and misreads dtypes and empty lists."""
     if isinstance(argument, list):
         return bool(argument)
     return math.isfinite(argument) if isinstance(argument, float) else not isinstance(argument, torch.dtype)

@@ -29,7 +29,8 @@ def forward_mode_may_be_on() -> bool:
     return forward_mode_is_open() or transforms_are_active()
 
 
-_unpack_dual = optional("torch:_unpack_dual", forward_ad.unpack_dual)  # The private one is only quicker.
+# The private function is only quicker than the public one.
+_unpack_dual = optional("torch:_unpack_dual", forward_ad.unpack_dual)
 
 
 def has_tangent(tensor: torch.Tensor) -> bool:
@@ -46,7 +47,10 @@ _only_a_device_left: dict[int, bool] = {}  # The answers so far, by the bits of 
 
 
 def only_a_device_is_left(keyset: KeySet) -> bool:
-    """Returns whether no mode, subclass or lazy flag stands between autograd and the device's kernel."""
+    """Returns whether the next kernel below autograd is that of the CPU or CUDA.
+
+    It is not if a dispatch mode, a tensor subclass or a lazy negation would get the call first.
+    """
     bits = keyset.raw_repr()  # type: ignore[attr-defined]
     if bits not in _only_a_device_left:
         below = keyset.remove(DispatchKey.AutogradFunctionality).remove(DispatchKey.ADInplaceOrView)
@@ -116,7 +120,10 @@ def function_may_return_a_view(tensor: torch.Tensor) -> bool:
 
 
 def before_each_backward(notify: Callable[[Iterator[Tensor]], None]) -> Swap:
-    """Returns a swap that, while it is held, tells `notify` the leaves that each backward will add to."""
+    """Returns a patch of torch that tells `notify` which leaves each backward is about to add gradients to.
+
+    The patch is in effect between `set_active(True)` and `set_active(False)`.
+    """
 
     # Its parameters are those of torch's `_engine_run_backward`.
     @torch._disable_dynamo  # type: ignore[attr-defined]

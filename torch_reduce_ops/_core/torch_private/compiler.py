@@ -2,6 +2,8 @@
 
 Most of this serves the switch (`invariant` and `override_torch`), which must also hold in compiled code. The
 functions that only ask a question do not import the compiler, which takes seconds.
+
+A *swap* (`Swap`) is a change to one of torch's settings, which `set_active` makes and undoes.
 """
 
 from __future__ import annotations
@@ -54,7 +56,10 @@ def compile_lock() -> AbstractContextManager[Any]:
 
 
 def is_compiling_here() -> bool:
-    """Returns whether torch.compile is at work on this thread. `torch.compiler.is_compiling` is global."""
+    """Returns whether torch.compile is at work on this thread.
+
+    `torch.compiler.is_compiling` would not do, since it is true on all threads.
+    """
     return "torch._dynamo" in sys.modules and bool(required_attribute(_SWITCH, compile_lock(), "_is_owned")())
 
 
@@ -65,7 +70,10 @@ def free_compile_lock_after_fork() -> None:
 
 
 def compiler_records_this_call() -> bool:
-    """Returns whether torch.compile is about to record the program's own call, and not a decomposition's."""
+    """Returns whether torch.compile is about to record the current operator call in its graph.
+
+    It is false for the calls that one of the compiler's own decompositions makes.
+    """
     if not is_compiling_here() or torch.compiler.is_exporting():
         return False
     mode = required(_SWITCH, "torch.utils._python_dispatch:_get_current_dispatch_mode")()
@@ -107,8 +115,8 @@ def is_aot_compiling() -> bool:
 def guard_compiled_code(state: Callable[[], object], reason: str) -> None:
     """Makes Dynamo run compiled code only while `state()` is what it was when that code was compiled.
 
-    Code that was compiled before this call is guarded on the present state. `reason` shows in Dynamo's logs.
-    Dropping compiled code instead would free it under a thread that is about to run it.
+    Code that was compiled before this call is guarded on the present state. It is not discarded instead,
+    since that could free it while another thread is about to run it. `reason` shows in Dynamo's logs.
     """
     guard_builder = required(_SWITCH, "torch._dynamo.guards:CheckFunctionManager")
     compiled_codes = required(_SWITCH, "torch._dynamo.convert_frame:input_codes")

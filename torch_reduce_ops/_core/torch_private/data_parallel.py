@@ -50,7 +50,7 @@ def ddp_wrappers(model: nn.Module) -> list[DistributedDataParallel]:
 
 
 def before_each_ddp_forward(check: Callable[[DistributedDataParallel], None]) -> Swap:
-    """Returns a swap that, while it is held, passes each DDP wrapper to `check` before its forward."""
+    """Returns a patch of DDP that, while it is active, passes each wrapper to `check` before its forward."""
 
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         @torch._disable_dynamo  # type: ignore[attr-defined]
@@ -81,7 +81,8 @@ def reset_fsdp_groups(model: nn.Module) -> list[Any]:
         if isinstance(module, fsdp_module):
             state = module._get_fsdp_state()
             if state._is_root and hasattr(state, "_reset_iter_state"):
-                state._reset_iter_state()  # After a step that failed, each rank is at another point of it.
+                # After a failed step, the ranks may have stopped at different points of it.
+                state._reset_iter_state()
             groups += getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
     groups = list(dict.fromkeys(filter(None, groups)))
     for group in groups:
@@ -90,7 +91,10 @@ def reset_fsdp_groups(model: nn.Module) -> list[Any]:
 
 
 def fsdp_process_group(group: Any) -> Any:
-    """Returns the ranks that share a group. `replicate_with_fsdp` uses FSDP2's code, but shards nothing."""
+    """Returns the process group over which an FSDP2 parameter group is sharded or replicated.
+
+    It is replicated under `replicate_with_fsdp`, which uses FSDP2's code but shards nothing.
+    """
     mesh = group.mesh_info
     return mesh.replicate_process_group if mesh.shard_mesh_dim is None else mesh.shard_process_group
 
@@ -102,7 +106,7 @@ def fsdp_unsharded_parameters(groups: Sequence[Any]) -> list[nn.Parameter]:
 
 
 def fsdp_sharded_parameters(groups: Sequence[Any]) -> Iterator[Any]:
-    """Yields the sharded parameters."""
+    """Yields the sharded parameters of these FSDP2 groups: the DTensors that the optimizer holds."""
     for group in groups:
         for entry in group.fsdp_params:
             if group.is_sharded:
@@ -145,7 +149,8 @@ def fsdp_intercepted(
     for group in groups:
         take_fsdp_gradients(group)  # This drops those of a backward that failed, or was not synchronized.
         for entry in group.fsdp_params:
-            if entry.unsharded_accumulated_grad is not None:  # In torch 2.16 it only mirrors those.
+            # In torch 2.16 this attribute only mirrors the gradients that were just dropped.
+            if entry.unsharded_accumulated_grad is not None:
                 entry.unsharded_accumulated_grad = None
         group.unshard, group.post_backward = partial(unshard, group), partial(post_backward, group)
     try:

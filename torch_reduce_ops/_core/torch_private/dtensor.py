@@ -18,7 +18,7 @@ _DTENSOR = "DTensor support"
 
 
 def is_dtensor(tensor: torch.Tensor) -> bool:
-    """Returns whether the tensor is a DTensor. None can be until the program has imported that class."""
+    """Returns whether the tensor is a DTensor. No tensor is one until the program has imported that class."""
     module = sys.modules.get("torch.distributed.tensor")
     return isinstance(tensor, getattr(module, "DTensor", ()))
 

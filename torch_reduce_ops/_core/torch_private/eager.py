@@ -29,7 +29,10 @@ def schema_of(operator: OpOverload) -> Any:
 
 
 def without_key(key: DispatchKey, feature: str) -> Any:
-    """Returns a context in which this thread's calls skip a dispatch key. An error would name `feature`."""
+    """Returns a context in which this thread's calls skip a dispatch key.
+
+    If this torch cannot do that, the error says that `feature` needs it.
+    """
     return required(feature, "torch._C:_ExcludeDispatchKeyGuard")(KeySet(key))
 
 
@@ -51,6 +54,7 @@ def choose_sdp_backend(
     choose = required("invariant", "torch:_fused_sdp_choice")
     backend_type = required("invariant", "torch._C:_SDPBackend")
     try:
+        # The 0.0 is `dropout_p`.
         return backend_type(choose(query, key, value, mask, 0.0, is_causal, enable_gqa=enable_gqa))
     except (RuntimeError, IndexError):
         return None

@@ -1,4 +1,4 @@
-"""The private parts of torch's dispatcher that the switch uses, to find, inspect and copy operators."""
+"""The private parts of torch's dispatcher with which `invariant` and `audit` find and inspect operators."""
 
 from __future__ import annotations
 
@@ -88,7 +88,10 @@ def _inputs_of(operator: OpOverload) -> list[tuple[str, str]]:
 
 @cache
 def writing_forms(operator: OpOverload) -> list[OpOverload]:
-    """Returns the in-place and `out=` overloads of an aten operator that have its inputs, and own kernels."""
+    """Returns an aten operator's in-place and `out=` overloads, such as `add_.Tensor` and `add.out`.
+
+    Only the overloads that take the same inputs, and have kernels of their own, are included.
+    """
     name = base_name(operator).removeprefix("aten::")
     packets = filter(None, (getattr(torch.ops.aten, name, None), getattr(torch.ops.aten, f"{name}_", None)))
     forms = [getattr(packet, overload) for packet in packets for overload in packet.overloads()]
@@ -125,9 +128,10 @@ def below_backend_select(operator: OpOverload) -> Callable[..., Any]:
 
 
 def on_new_operators(listener: Callable[[list[OpOverload]], None]) -> Swap:
-    """Returns a setting under which `listener` gets other packages' operators before Python first calls them.
+    """Returns a patch of torch that shows `listener` other packages' operators before Python calls them.
 
-    Python must look an operator up in `torch.ops` before it can call it, and torch does so only once.
+    The patch hooks the lookup in `torch.ops`, which comes before an operator's first call, and which torch
+    then caches.
     """
 
     def wrap(look_up: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:

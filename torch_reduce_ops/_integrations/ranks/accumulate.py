@@ -1,4 +1,8 @@
-"""The loop of `distributed.accumulate`, and the guard that stops an optimizer after an unfinished loop."""
+"""The loop of `distributed.accumulate`, and the guard that stops an optimizer after an unfinished loop.
+
+The loop is a generator of this rank's microbatch indices. The user's forward and backward run between its
+yields. It holds a `Ranks` open meanwhile, which is the context that makes an error on one rank raise on all.
+"""
 
 from __future__ import annotations
 
@@ -80,7 +84,11 @@ def _default_group(model: nn.Module, fsdp_groups: list[Any]) -> Any:
 
 
 def _collective_call(model: nn.Module, group: Any, gate: str | None = None) -> AbstractContextManager[Any]:
-    """Returns a context that gives a `Ranks`, or None in a program that has no process group."""
+    """Returns a context that gives a `Ranks`, or None in a program that has no process group.
+
+    `gate` names a key in the group's store, through which a failed rank can report its error without waiting
+    for the others (_core/exchange.py).
+    """
     if group is None and not (dist.is_available() and dist.is_initialized()):
         return nullcontext()
     return Ranks(group, next(model.parameters(), None), gate)
@@ -92,12 +100,14 @@ def _loop(
     strays: StrayDetector,
     collective_call: AbstractContextManager[Any],
 ) -> Loop:
-    """Yields -1 and then this rank's microbatches. At the end it puts each sum in its parameter's `.grad`."""
+    """Yields a dummy -1, and then this rank's microbatch indices. At the end it puts each sum in `.grad`."""
     model.zero_grad()
     try:
         with collective_call as ranks:
             try:
-                yield -1  # `start` takes this. A generator that has not begun could not report being dropped.
+                # `start` consumes this dummy, so that the generator is inside the `try` before the user has
+                # it. If it had not begun, dropping it would run no code, and tell no other rank.
+                yield -1
                 with strays.watching(), closing(gradient_sum.microbatches(ranks)) as indices:
                     for index in indices:
                         yield index
@@ -144,6 +154,7 @@ def start(model: nn.Module, microbatches: int, group: dist.ProcessGroup | None) 
     fsdp = data_parallel.reset_fsdp_groups(module)  # FSDP2's groups of parameters, if the model has any.
     group = _default_group(module, fsdp) if group is None else group
     gate = None
+    # This first collective call checks the arguments, and agrees on the gate for the loop's own call.
     with _collective_call(module, group) as ranks:
         _check_arguments(model, microbatches)
         count = int(microbatches)

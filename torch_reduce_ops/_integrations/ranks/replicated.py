@@ -1,4 +1,10 @@
-"""Sums the microbatches' gradients of a model that every rank holds whole: a plain one, or one under DDP."""
+"""Sums the microbatches' gradients of a model that every rank holds whole: a plain one, or one under DDP.
+
+The *fixed order* (docs/order.md) adds terms as a binary tree of neighbouring pairs. A *subtree* is a run of
+microbatches whose length is a power of two, and which starts at a multiple of that length. One rank can sum a
+subtree alone, without changing a bit. With 12 microbatches on 2 ranks, rank 0 sums [0, 4) and [4, 6), and
+rank 1 sums [6, 8) and [8, 12). An `OpenTree` holds those totals for one parameter.
+"""
 
 from __future__ import annotations
 
@@ -123,6 +129,7 @@ class ReplicatedSum:
             for row, (_, total) in zip(columns, self._trees.pop(parameter).subtrees, strict=True):
                 if total is not None:
                     row.view(total.shape).copy_(total)
+        # `sent` is laid out as (destination rank, subtree, element of that rank's slice).
         sent = rows.view(own_count, ranks.count, slice_length).transpose(0, 1).flatten()
         receive_counts = [count * slice_length for count in subtree_counts]
         received = ranks.all_to_all(sent, [own_count * slice_length] * ranks.count, receive_counts)

@@ -1,4 +1,8 @@
-"""Sums the microbatches' gradients of a model under FSDP2, in place of FSDP2's own reduce-scatter."""
+"""Sums the microbatches' gradients of a model under FSDP2, in place of FSDP2's own reduce-scatter.
+
+FSDP2's reduce-scatter adds in an order that depends on the number of ranks. Here each parameter has an
+`OpenTree`, a running sum that always adds the microbatches as the same binary tree (docs/order.md).
+"""
 
 from __future__ import annotations
 
@@ -76,6 +80,7 @@ class ShardedSum:
 
     def _before_all_gather(self, ranks: Ranks, group_index: int) -> None:
         """Raises if any rank has left the loop or is elsewhere in it, since that rank would never join."""
+        # The number encodes both the round and the FSDP2 group, so it must be equal on all ranks.
         if len(set(ranks.gather_numbers(self._round_end * len(self._fsdp_groups) + group_index))) > 1:
             raise RuntimeError("distributed.accumulate: under FSDP2, all ranks must run the same layers")
 

@@ -24,7 +24,7 @@ class SparseRows:
         self._had_dense_gradient: set[nn.Parameter] = set()
 
     def to_dense(self, parameter: nn.Parameter, grad: Tensor) -> Tensor:
-        """Returns a microbatch's gradient as a dense tensor. Repeated rows are summed in the fixed order."""
+        """Returns a microbatch's gradient as a dense tensor. Repeated rows are summed reproducibly."""
         if not grad.is_sparse:
             self._had_dense_gradient.add(parameter)
             return grad.to_dense()
@@ -36,7 +36,7 @@ class SparseRows:
         return group_reduce("sum", grad._values(), flat_rows, row_mask.numel()).view(grad.shape)
 
     def restore_sparsity(self, sums: dict[Any, Tensor], ranks: Ranks | None) -> dict[Any, Tensor]:
-        """Returns the sums by parameter. As in torch, one is sparse if all its terms on all ranks were."""
+        """Returns the sums by parameter. As in torch, a sum is sparse if all its terms on all ranks were."""
         is_dense = [parameter in self._had_dense_gradient for parameter in sums]
         if ranks:
             is_dense = ranks.any_of(is_dense)

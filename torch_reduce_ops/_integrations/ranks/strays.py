@@ -24,7 +24,7 @@ _lock = threading.RLock()  # The garbage collector may end a loop while this thr
 
 
 def _current_detector() -> StrayDetector | None:
-    """Returns that of this thread's innermost loop. An outer loop does not own what an inner one trains."""
+    """Returns the detector of this thread's innermost loop. Outer loops ignore what an inner one trains."""
     thread = threading.get_ident()
     return next((detector for detector in _active_detectors[::-1] if detector.thread == thread), None)
 
@@ -53,8 +53,9 @@ class StrayDetector:
     def __init__(self, model: nn.Module, fsdp_groups: list[Any]) -> None:
         self.thread = threading.get_ident()
         self.parameters: set[Tensor] = set(model.parameters())
-        self.leaves: set[Tensor] = set()  # Those that the current microbatch's backwards have reached.
+        self.leaves: set[Tensor] = set()  # The leaves that this microbatch's backwards have reached.
         self._fsdp_groups = fsdp_groups
+        # The tensors outside the model that got a gradient from an earlier microbatch.
         self._earlier_leaves = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
 
     @contextmanager

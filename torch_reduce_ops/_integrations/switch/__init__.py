@@ -4,9 +4,10 @@ They work through two sorts of kernel. A *cover* fixes an operator's bits, usual
 (`_runtime/covers.py`). A *watcher* reports the calls whose bits nothing has fixed. `override_torch` uses a
 few of the covers, `audit` uses the watchers, and `invariant` uses everything.
 
-    state.py               which of the three are entered, and what is in effect for that
+    state.py               which of the three are entered, and what that puts in effect
     dispatcher.py          how kernels get into torch's dispatcher, and out again
-    cover_kernels.py       the kernels for the covers. Those of no kind of operator are in covers/.
+    cover_kernels.py       makes dispatcher kernels of the covers
+    covers/                the covers that belong to no folder of `_operators/`
     watch.py, table.py     the watchers, and which operators need one
     outside_dispatcher.py  reports of the code that no watcher can see
 """

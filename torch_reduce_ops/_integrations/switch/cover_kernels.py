@@ -1,4 +1,10 @@
-"""Makes kernels for torch's dispatcher out of the registered covers (`_runtime/covers.py`)."""
+"""Makes kernels for torch's dispatcher out of the registered covers.
+
+A *cover* stands in for one of torch's operators under `invariant`, to make its bits reproducible
+(`_runtime/covers.py`). Its `compute` replaces torch's kernel, and its `wrapper` is called around that kernel.
+A *writing form* is the operator's in-place or `out=` overload. Each kernel here gets `next_kernel`, to which
+it may pass the call on.
+"""
 
 from __future__ import annotations
 
@@ -27,8 +33,8 @@ def _run(
 ) -> Any:
     """The kernel of a cover. It computes a call, or passes it on through the cover's wrapper.
 
-    `outs` names the outputs of an `out=` form. It is empty for an in-place form, and None for the operator
-    that the cover names, whose result `compute` returns as it is.
+    `outs` tells which overload this is. It is None for the operator that the cover names, an empty
+    list for the in-place form, and the names of the outputs for the `out=` form.
     """
     if not (cover.compute and cover.accepts(args, kwargs)):
         return _pass_on(cover, next_kernel, *args, **kwargs)
@@ -62,7 +68,9 @@ def _kernels_of_form(cover: Cover, form: OpOverload, is_writing_form: bool) -> I
         if key == PYTHON_KEY:
             yield Kernel(form, key, partial(_run_if, cover.level.python_condition, function))
         else:
+            # The fourth field is `only_floats`.
             yield Kernel(form, key, function, not cover.with_integers, fast_path)
+    # vmap would otherwise decompose a composite operator before its cover saw the call.
     if cover.level is ABOVE_AUTOGRAD and not is_writing_form:
         yield from (Kernel(form, key, function) for key in vmap_decomposition_keys(form))
 

@@ -7,6 +7,9 @@ With the C++ runtime, it is registered on a *shadow operator*, which has the sam
 ours: `redux_aten::sum` for `aten::sum`. A stateless C++ function on torch's operator calls the shadow while
 it is wanted (csrc/switch/routes.h). Without the C++ runtime, the Python kernel stays on torch's operator, and
 passes calls on to the original kernel while it is not wanted.
+
+The kernels are *covers*, which make an operator's bits reproducible, and *watchers*, which report the calls
+that no cover takes. The *C++ runtime* is the package's optional extension on torch's C++ ABI.
 """
 
 from __future__ import annotations
@@ -40,6 +43,8 @@ class Kernel(NamedTuple):
 
     `function(next_kernel, *args, **kwargs)` takes a call, or passes it on. `next_kernel` is a
     `functools.partial`, either of the next active layer's function or of torch's original kernel.
+
+    `fast_path` names a C++ function that takes the usual calls, so that they need not enter Python.
     """
 
     operator: OpOverload
@@ -55,7 +60,8 @@ class _Entry:
     def __init__(self, operator: OpOverload, key: str, table: KernelTable) -> None:
         self.operator, self.key, self._table = operator, key, table
         self.kernels: dict[Layer, Kernel] = {}
-        self._functions: list[tuple[int, Function]] = []  # With their layers. The last to run comes first.
+        # Each item is (layer, function). The list is in reverse order of running.
+        self._functions: list[tuple[int, Function]] = []
         if key == BACKEND_SELECT:
             self._original_kernel = below_backend_select(operator)
         else:
@@ -68,7 +74,11 @@ class _Entry:
             self._table.native.set_route(*self._route_options())
 
     def _route_options(self) -> tuple[Any, ...]:
-        """Returns the fields of a RouteOptions in csrc/switch/routes.h."""
+        """Returns the fields of a RouteOptions in csrc/switch/routes.h.
+
+        They are the operator's name, the dispatch key, a bit for each layer with a kernel here,
+        `only_floats`, the lowest layer that has a fast path (or 0), and that fast path's name and target.
+        """
         only_floats = all(kernel.only_floats for kernel in self.kernels.values())
         fast_paths = [(layer, kernel.fast_path) for layer, kernel in self.kernels.items() if kernel.fast_path]
         fast_path_layer, fast_path = min(fast_paths, default=(0, FastPath("")))
@@ -100,17 +110,19 @@ class _ReplacedOperator:
 
 
 class KernelTable:
-    """All the kernels that the switch has added to the dispatcher, and which layers of them are active.
+    """All the kernels that we have added to the dispatcher, and which layers of them are active.
 
     Every method may be interrupted, as by Ctrl-C, and called again.
     """
 
     def __init__(self) -> None:
         library = cpp_runtime.load()
+        # This is the module of the C++ runtime, or None if that could not be loaded.
         self.native = None if isinstance(library, str) else library
         self.active_layers = 0  # A bit for each layer.
         self._operators: dict[str, _ReplacedOperator] = {}  # By name.
-        # What tracing remembers about the operators whose C++ kernels come and go, by name.
+        # By operator name, the caches in which torch's tracing keeps the kernels that it has looked up. They
+        # are cleared whenever the active layers change, since C++ then swaps kernels in or out.
         self._tracing_caches: dict[str, dict[Any, Any]] = {}
 
     def count_definitions(self) -> int | None:

@@ -1,7 +1,9 @@
-"""Notices code that runs without passing torch's dispatcher, where no cover and no watcher can reach it.
+"""Notices code that bypasses torch's dispatcher, so that `invariant` can neither fix its bits nor see it.
 
-That is a kernel that the compiler generates for a higher-order operator, and a *recording* that was made
-without the covers: a CUDA graph, a function from `aot_compile`, or an AOTInductor package.
+There are two sorts. One is a kernel that the compiler generates for a higher-order operator. The other is a
+*recording* that was made outside `invariant`: a CUDA graph, a function from `aot_compile`, or an AOTInductor
+package. Both are reported to the `Watch`, which warns, raises or tells an audit. Its `covering` is true under
+`invariant`, and its `is_on` under either `invariant` or `audit`.
 """
 
 from __future__ import annotations
@@ -20,7 +22,8 @@ from .watch import Watch
 
 _FEATURE = "invariant and audit"
 
-# The compiler writes these operators' kernels itself. Uncompiled, they are made of covered operators.
+# The compiler writes these operators' kernels itself. In eager code they only call operators whose bits
+# `invariant` fixes. The keys are the modules that define them.
 _HIGHER_ORDER_OPERATORS = {
     "torch._higher_order_ops.flex_attention": "flex_attention",
     "torch._higher_order_ops.associative_scan": "associative_scan_op",
@@ -44,7 +47,11 @@ def _watch_higher_order_operator(watch: Watch, module: str, name: str) -> None:
 def _mark_when_made(
     watch: Watch, cls: type, method: str, is_new: Callable[[Any], bool] = lambda recording: True
 ) -> None:
-    """Patches the method that makes a recording, to set its `_MADE_UNDER`. `is_new` excludes a loaded one."""
+    """Patches the method that makes a recording, so that it sets the recording's `_MADE_UNDER`.
+
+    `is_new` returns False for a recording that was loaded from elsewhere, which then counts as made under
+    neither.
+    """
     original = getattr(cls, method)
 
     @functools.wraps(original)
@@ -87,7 +94,7 @@ def _watch_aotinductor(watch: Watch) -> None:
 
 
 def watch_code_outside_the_dispatcher(watch: Watch) -> None:
-    """Installs each hook once its part of torch is imported. They stay, but are silent while unwanted."""
+    """Installs each hook once its part of torch is imported. The hooks do nothing while `watch` is off."""
     for module, name in _HIGHER_ORDER_OPERATORS.items():
         after_import(module, functools.partial(_watch_higher_order_operator, watch, module, name))
     after_import("torch._dynamo.aot_compile", functools.partial(_watch_aot_compile, watch))

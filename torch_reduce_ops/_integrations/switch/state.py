@@ -3,6 +3,10 @@
 Each entry is a `Request` for some layers of kernels (dispatcher.py). After every entry and exit, `_apply`
 works out the whole state anew from the open requests. So they may end in any order and on any thread, and
 an interruption cannot leave the switch halfway.
+
+Those three together are *the switch*. A *layer* is a set of dispatcher kernels that is turned on and off as a
+whole. It holds either *covers*, which make torch's operators reproducible, or *watchers*, which report the
+calls that no cover takes.
 """
 
 from __future__ import annotations
@@ -41,8 +45,10 @@ class Request(NamedTuple):
 _lock = threading.RLock()
 _requests: dict[object, Request] = {}  # In the order in which they were entered.
 _watch = Watch()
-_settings: list[tuple[Swap, Callable[[], bool]]] = []  # Each is held while its condition is true.
-_classified_operators: set[OpOverload] = set()  # Those outside `aten` that have a watcher, or need none.
+# Each item is a change to one of torch's settings, and the condition under which it is active.
+_settings: list[tuple[Swap, Callable[[], bool]]] = []
+# The operators outside `aten` that already have a watcher, or need none.
+_classified_operators: set[OpOverload] = set()
 _definitions_seen: int | None = None  # The number of operators that were defined at the last search.
 
 
@@ -52,6 +58,7 @@ def _kernel_table() -> KernelTable:
 
 
 def is_covering() -> bool:
+    """Returns whether `invariant` is in effect."""
     return _watch.covering
 
 
@@ -72,7 +79,8 @@ def _add_compiler_settings() -> None:
 
     added = [(setting, is_covering) for setting in compiler.inductor_rounding_as_eager()]
     added.append((compiler.compiler_cache_tag(cache_tag), lambda: bool(_kernel_table().active_layers)))
-    # A warning comes while a graph is traced. Under `strict`, a graph that would warn never reaches the disk.
+    # Warnings are given while a graph is traced, so no graph may come from the disk cache untraced. Under
+    # `strict` that is not needed, since a graph that would warn raises, and is never cached.
     added.append((compiler.tracing_every_graph(), lambda: _watch.covering and not _watch.strict))
     with _lock:
         _settings.extend(added)
@@ -165,7 +173,7 @@ def enter(request: Request) -> Callable[[], None]:
 
 @atexit.register
 def _switch_off() -> None:
-    """Restores torch's kernels, for any `__del__` after torch's exit handler has removed our operators."""
+    """Restores torch's kernels at exit, since a `__del__` may run after torch has removed our operators."""
     if _requests:
         _requests.clear()
         _watch.covering = _watch.strict = False

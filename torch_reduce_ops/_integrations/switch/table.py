@@ -3,6 +3,9 @@
 The lists below name operators that are known to be safe. A name stands for all its overloads, and for its
 in-place and `_foreach` forms. An operator that is in no list and has no cover is unsupported, and watch.py
 reports its calls, except those without floats.
+
+A *cover* stands in for one of torch's operators under `invariant`, to make its bits reproducible
+(`_runtime/covers.py`). It *accepts* the calls that it can do that for.
 """
 
 from __future__ import annotations
@@ -22,13 +25,14 @@ from .covers import implied_writing_forms, registered_covers
 class Status(Enum):
     INVARIANT = auto()  # Every call is safe.
     COVERED = auto()  # The calls that its cover accepts are safe.
-    COVERED_WHEN_TRACED = auto()  # The same. In eager code it only calls an operator that is covered.
+    COVERED_WHEN_TRACED = auto()  # It has a cover for compilers. Eager calls reach a covered operator.
     BYPASSED = auto()  # A direct call is unsafe, but torch reaches it only from a covered operator.
     UNSUPPORTED = auto()
 
 
-# These sum nothing. Nor do views, and what torch tags as pointwise. Some of them keep their bits only with
-# the help of a cover: see covers/ here, and `_operators/groups/covers/overwriting.py`.
+# These operators sum nothing, so no order can matter. Views and the operators that torch tags as pointwise
+# count too, without being listed. Some of them still need a cover to keep their bits: see covers/ here, and
+# `_operators/groups/covers/overwriting.py`.
 _ORDER_FREE = """
     _add_relu _aminmax _amp_foreach_non_finite_check_and_unscale _amp_update_scale _assert_async
     _assert_tensor_metadata _chunk_cat _coalesced _copy_from _copy_from_and_resize _cummax_helper
@@ -91,7 +95,8 @@ _MOVING_NAMESPACES = "_dtensor export fsdp inductor_prims prims profiler rngprim
 _MOVING_OPERATORS = "inductor::_reinterpret_tensor inductor::accumulate_grad_ inductor::resize_storage_bytes_"
 # So do the collectives, except those with "reduce" in their names.
 COLLECTIVE_NAMESPACES = "c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional"
-_DSL_NAMESPACE = "_native"  # torch chooses these kernels for some calls of aten's operators, by their shapes.
+# torch sends some calls of aten's operators to the kernels in this namespace, depending on their shapes.
+_DSL_NAMESPACE = "_native"
 
 _INVARIANT_NAMES = frozenset((_ORDER_FREE + _RANDOM + _SUMMING_THROUGH_OTHERS).split())
 _ORDER_FREE_TAGS = {torch.Tag.pointwise, torch.Tag.view_copy, torch.Tag.inplace_view}
@@ -130,6 +135,7 @@ def _status_outside_aten(operator: OpOverload) -> Status:
 
 
 def status_of(operator: OpOverload) -> Status:
+    """Returns how far the calls of this overload are safe under `invariant`."""
     if operator.namespace != "aten":
         return _status_outside_aten(operator)
     if cover := computing_covers().get(operator):

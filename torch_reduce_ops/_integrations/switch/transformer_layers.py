@@ -1,7 +1,7 @@
-"""Keeps torch's transformer layers off their fused "fast path", which calls none of the covered operators.
+"""Keeps torch's transformer layers off their fused "fast path" while `invariant` is on.
 
-Only that path takes nested tensors. So meanwhile, a layer that is given some is called on one sequence after
-another.
+That path calls none of the operators whose bits `invariant` fixes. But it is the only path that takes nested
+tensors. So while it is off, a layer that is given nested tensors is called on one sequence after another.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ def _accept_nested_tensors(original_call: Callable[..., Any]) -> Callable[..., A
         nested = list(filter(_is_nested, (*args, *kwargs.values())))
         if not nested:
             return original_call(module, *args, **kwargs)
-        # Attention tells self-attention by its arguments being one tensor, so each is unbound only once.
+        # Attention recognizes self-attention by `query is key`, so each distinct tensor is unbound only once.
         sequences = {id(tensor): [sequence[None] for sequence in tensor.unbind()] for tensor in nested}
 
         def call_on_sequence(index: int) -> Any:
@@ -54,7 +54,7 @@ def _accept_nested_tensors(original_call: Callable[..., Any]) -> Callable[..., A
 
 
 def transformer_fast_path_off() -> list[Swap]:
-    """Returns the settings that keep the layers off their fast path while they are held."""
+    """Returns the changes to torch that keep the layers off their fast path while they are active."""
     mha = torch.backends.mha
     turn_off = Swap(mha.get_fastpath_enabled, mha.set_fastpath_enabled, lambda was_enabled: False)
     return [turn_off, *(wrapped_attribute(layer, "__call__", _accept_nested_tensors) for layer in _LAYERS)]

@@ -1,6 +1,10 @@
 """Notices the calls whose bits `invariant` has not fixed: warns, raises, or reports them to an audit.
 
 Each operator that may make such a call gets a kernel, its `Watcher`. table.py says which operators those are.
+
+A *cover* stands in for one of torch's operators under `invariant`, to make its bits reproducible
+(`_runtime/covers.py`). A call that its cover accepts needs no report. A *bypassed* operator is one that torch
+calls only from inside an operator that has a cover.
 """
 
 from __future__ import annotations
@@ -30,14 +34,15 @@ _RANKS_RISK = (
 
 
 class Watch:
-    """What is to happen when such a call is noticed. There is one for the process, which state.py updates."""
+    """Says what happens when an unsafe call is noticed. There is one per process, which state.py updates."""
 
     def __init__(self) -> None:
         self.covering = False  # Whether `invariant` is in effect.
         self.strict = False
         self.reports: list[Report] = []  # One for each open audit.
         self.warned: set[str] = set()  # The names that have had their warning since `invariant` was entered.
-        self.thread = threading.local()  # Its `is_in_noticed_call` is true while such a call runs.
+        # `thread.is_in_noticed_call` is true while this thread runs a call that has been noticed.
+        self.thread = threading.local()
 
     @property
     def is_on(self) -> bool:
@@ -105,7 +110,8 @@ def watcher_kernels(watch: Watch, operators: Iterable[OpOverload]) -> Iterator[K
         status = status_of(operator)
         if status is Status.INVARIANT:
             continue
-        # A compiler may generate an operator's code, which then never passes the dispatcher again.
+        # Eager calls are watched at BACKEND_SELECT. Calls that are being compiled are watched at PYTHON_KEY,
+        # since the compiler may generate code for them that never passes the dispatcher again.
         keys = [PYTHON_KEY] if status is Status.COVERED_WHEN_TRACED else [PYTHON_KEY, BACKEND_SELECT]
         for key in keys:
             watcher = Watcher(watch, operator, status, only_when_compiling=key == PYTHON_KEY)

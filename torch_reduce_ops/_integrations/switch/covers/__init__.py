@@ -1,6 +1,8 @@
-"""Collects every cover (`_runtime/covers.py`), and finds the operators of torch that each applies to.
+"""Collects every cover, and finds the operators of torch that each applies to.
 
-Each kind of operator keeps its covers in its own folder. This folder has those that belong to no kind.
+A *cover* stands in for one of torch's operators under `invariant`, to make its bits reproducible
+(`_runtime/covers.py`). Each *kind* of operator, which is a folder of `_operators/`, keeps its own covers.
+This folder has the covers that belong to no kind.
 """
 
 from __future__ import annotations
@@ -39,5 +41,6 @@ def implied_writing_forms(cover: Cover, operator: OpOverload) -> list[OpOverload
 
 @cache
 def _named_operators(in_override: bool, is_above_autograd: bool) -> set[OpOverload]:
+    """Returns the overloads that some cover names itself, among the covers with these two properties."""
     pairs = registered_covers(in_override)
     return {operator for cover, operator in pairs if cover.level.is_above_autograd == is_above_autograd}

@@ -4,6 +4,9 @@ torch's CPU kernels take whole SIMD vectors by one formula. A scalar *remainder 
 elements of each thread's share, and any that are not contiguous, by another. These covers flatten and pad the
 operands, so that the same kernel never reaches its remainder loop. csrc/switch/padded_elementwise.cpp does so
 for the usual calls, in less time and with fewer copies.
+
+A *cover* stands in for one of torch's operators under `invariant`, to make its bits reproducible
+(`_runtime/covers.py`). Its *fast path* is the C++ function that takes its usual calls.
 """
 
 from __future__ import annotations
@@ -40,7 +43,7 @@ _DIFFER_IN_ORDINARY_RESULTS = """
     pow.Tensor_Tensor rsqrt sigmoid silu silu_backward sinh softplus softplus_backward softshrink
     special_i0e
 """
-# Where a zero's sign, a NaN or a huge quotient is involved, or an `alpha` other than 1.
+# These differ only where a zero's sign, a NaN or a huge quotient is involved, or an `alpha` other than 1.
 _DIFFER_IN_SPECIAL_CASES = """
     add.Tensor clamp.Tensor clamp_max.Tensor clamp_min.Tensor fmod.Tensor hardshrink_backward
     hardswish_backward hardtanh_backward lerp.Tensor logit_backward maximum minimum remainder.Tensor
@@ -62,7 +65,7 @@ def _alpha_is_one(args: Args, kwargs: Kwargs) -> bool:
 
 
 def _has_no_16_bit_floats(args: Args, kwargs: Kwargs) -> bool:
-    """A division takes another formula only where a 16-bit divisor is a single number."""
+    """Whether a division needs no padding. It takes another formula only for a 16-bit scalar divisor."""
     return not any(tensor.dtype in HALVES for tensor in tensors_in(args, {}))
 
 
@@ -71,7 +74,7 @@ def _is_square(args: Args, kwargs: Kwargs) -> bool:
 
 
 # Some calls are a single rounded operation, which every loop computes alike, and so they need no padding.
-# This has the test for such a call, and the name of the C++ fast path that makes the same test.
+# Each value is (the test for such a call, the name of the C++ fast path that makes the same test).
 _EXEMPTIONS: dict[str, tuple[Condition, str]] = {
     "add.Tensor": (_alpha_is_one, "padded_unless_alpha_is_1"),
     "sub.Tensor": (_alpha_is_one, "padded_unless_alpha_is_1"),
@@ -105,9 +108,11 @@ def _call_with_tensors(positions: list[int], kernel: Function, /, *args: Any, **
 
 
 def _padded_count(count: int) -> int:
-    """Rounds a number of elements up, until each thread's share is whole steps of the vector loop.
+    """Rounds a positive number of elements up, until each thread's share is whole steps of the vector loop.
 
-    That must hold whether a kernel uses all threads, or one for each grain.
+    That must hold whether a kernel uses all threads, or one per *grain* of `_GRAIN_SIZE` elements. For
+    example, 70000 elements are 3 grains. With 8 threads they are padded to 70656, a multiple of 64 * lcm(8,
+    3).
     """
     threads = torch.get_num_threads()
     while True:
@@ -141,13 +146,14 @@ def _run_padded(kernel: Function, /, *args: Any, **kwargs: Any) -> Any:
     if all(tensor.is_contiguous() for tensor in tensors):
         return result
     # Every elementwise operator lays its result out alike, so a cheap one shows torch's strides.
-    model = reduce(torch.logical_and, tensors) if len(tensors) > 1 else torch.logical_not(*tensors)
-    return result.new_empty_strided(shape, model.stride()).copy_(result)
+    layout_example = reduce(torch.logical_and, tensors) if len(tensors) > 1 else torch.logical_not(*tensors)
+    return result.new_empty_strided(shape, layout_example.stride()).copy_(result)
 
 
 def _needs_padding(is_exempt: Condition, args: Args, kwargs: Kwargs) -> bool:
     tensors = tensors_in(args, kwargs)
-    # Beside a 0-d tensor, `_number_as_tensor` would have to round a number. Padding gives that tensor a dim.
+    # If all tensors are 0-d, `_number_as_tensor` may have to round a number to keep the result's dtype.
+    # Padding gives the tensors a dim, which avoids that, so such a call is padded even if it is exempt.
     may_round_a_number = all(tensor.dim() == 0 for tensor in tensors)
     return all(map(is_supported, tensors)) and (not is_exempt(args, kwargs) or may_round_a_number)
 
@@ -161,7 +167,8 @@ def _prepare(cover: Cover, form: OpOverload) -> Cover:
     # For every form, the fast path runs the CPU kernel of the `out=` form.
     out_form = cpu_out_form(operator)
     fast_path = FastPath(fast_path_name, out_form.name()) if out_form else None
-    if form is not operator:  # It calls the operator, which pads, and the result is then copied.
+    # An in-place or `out=` form calls the functional operator, which pads, and copies its result.
+    if form is not operator:
         compute = partial(call_with_tensors, operator)
         return cover._replace(
             compute=compute, condition=needs_padding, wrapper=call_with_tensors, writing_fast_path=fast_path
@@ -183,7 +190,7 @@ def _is_approximated_on_the_cpu(overload: str, args: Args, kwargs: Kwargs) -> bo
     return not is_exempt(args, kwargs) and has_floats and all(tensor.is_cpu for tensor in tensors)
 
 
-# Those of the first list may give floats for integers.
+# The operators of the first list may return floats for integer inputs, so integer calls are covered too.
 add_covers(_DIFFER_IN_ORDINARY_RESULTS, CPU_KERNEL, with_integers=True, prepare=_prepare)
 add_covers(_DIFFER_IN_SPECIAL_CASES, CPU_KERNEL, prepare=_prepare)
 for _overload in _DIFFER_WHEN_COMPILED.split():

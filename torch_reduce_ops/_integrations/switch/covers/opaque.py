@@ -2,6 +2,9 @@
 
 The compiler is handed an *opaque copy* of such an operator, such as `redux_opaque::dist` for `aten::dist`.
 It knows nothing of the copy, so it can neither decompose nor fuse it. The copy calls torch's operator.
+
+A *cover* stands in for one of torch's operators under `invariant`, to make its bits reproducible
+(`_runtime/covers.py`). The covers here act only while a compiler traces.
 """
 
 from __future__ import annotations
@@ -21,6 +24,7 @@ _LIBRARY = torch.library.Library("redux_opaque", "FRAGMENT")
 
 @cache
 def _opaque_copy(operator: OpOverload) -> OpOverload | None:
+    """Defines and returns the operator's opaque copy."""
     name = define_like(_LIBRARY, operator)
     _LIBRARY.impl(name, operator, "CompositeExplicitAutograd")
     torch.library.register_fake(f"redux_opaque::{name}", operator, lib=_LIBRARY)

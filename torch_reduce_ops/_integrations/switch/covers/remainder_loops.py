@@ -2,6 +2,9 @@
 
 As in elementwise.py, torch's kernels take the last few elements of a loop by another formula than whole SIMD
 vectors. These operators are not plainly elementwise, so each needs a cover of its own.
+
+A *cover* stands in for one of torch's operators under `invariant`, to make its bits reproducible
+(`_runtime/covers.py`). If it returns NotImplemented, torch's own kernel takes the call.
 """
 
 from __future__ import annotations
@@ -27,7 +30,7 @@ _FUSED_OPTIMIZERS = """
 
 @covers("glu")
 def _glu(input: Tensor, dim: int = -1) -> Any:
-    """Composes it from `sigmoid`, which is covered, in at least float32."""
+    """Composes `glu` from `sigmoid`, which has a cover of its own, in at least float32."""
     if input.dim() == 0 or input.size(dim) % 2 or not input.numel():
         return NotImplemented
     value, gate = input.to(torch.promote_types(input.dtype, torch.float32)).chunk(2, dim)
@@ -47,14 +50,15 @@ def _glu_backward(grad: Tensor, input: Tensor, dim: int) -> Any:
 def _arange(original_kernel: Function, start: Any, end: Any, step: Any = 1, *, out: Tensor) -> Any:
     """Makes element i `start + i * step` in float64, rounded once.
 
-    torch's kernel counts each vector from a first element that it has rounded. It still runs, to check the
-    arguments and to give `out` its size.
+    torch's kernel computes each SIMD vector from that vector's first element, which it has already rounded.
+    It is still called, to check the arguments and to give `out` its size.
     """
     original_kernel(start, end, step, out=out)
     if out.dtype not in FLOATS:
         return out
     are_integers = float(start).is_integer() and float(step).is_integer()
-    if are_integers and max(abs(start), abs(end)) * torch.finfo(out.dtype).eps <= 2:  # Nothing was rounded.
+    # Integers up to 2 / eps are exact in this dtype, so torch's kernel has rounded nothing.
+    if are_integers and max(abs(start), abs(end)) * torch.finfo(out.dtype).eps <= 2:
         return out
     flat = out if out.dim() == 1 else out.new_empty(out.numel())
     for first in range(0, len(flat), _ARANGE_PIECE_ELEMENTS):

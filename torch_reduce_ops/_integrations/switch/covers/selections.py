@@ -1,6 +1,9 @@
 """Makes `median`, `kthvalue` and `topk` pick the same one of several equal elements, on every run.
 
 torch's CPU kernels do so already. On a GPU, its choice may depend on a race or on the size of the batch.
+
+Under `invariant`, each function that is marked `wraps_kernel` is called in place of torch's kernel for the
+named overloads, and gets that kernel as `original_kernel`.
 """
 
 from __future__ import annotations
@@ -52,10 +55,10 @@ def _topk(
     sorted: bool = True,
     **outs: Tensor,
 ) -> Any:
-    """Keeps a call away from torch's CuTe kernels, which break ties otherwise than its CUDA kernels.
+    """Keeps a call away from torch's CuTe kernels, which break ties differently from its CUDA kernels.
 
-    torch chooses them only in a large batch, and only for float32 along the last dim. So this adds a dim
-    behind that one.
+    torch chooses them only in a large batch, and only for float32 along the last dim. So this appends a dim
+    of size 1, after which `dim` is no longer the last.
     """
     is_along_last_dim = input.dim() > 0 and dim in (-1, input.dim() - 1)
     if not (input.is_cuda and input.dtype == torch.float32 and is_along_last_dim):
