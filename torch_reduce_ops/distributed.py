@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ._core.dtypes import check_layout, converted
-from ._core.exchange import Ranks
+from ._core.exchange import CollectiveCall
 from ._core.geometry import ceil_div
 from ._core.overlap import overlaps_itself
 from ._core.torch_private.dtensor import is_dtensor
@@ -105,7 +105,7 @@ def reduce(
             shard = whole.tensor_split(world_size, dim=1)[rank]
             assert torch.equal(redux.distributed.reduce("sum", shard, 1), redux.sum(whole, 1))
     """
-    with Ranks(group, shard) as ranks:
+    with CollectiveCall(group, shard) as ranks:
         reduction, function = _reduction_named(op), "distributed.reduce"
         _check_plain_tensor(function, "shard", shard)
         takes_option = {"dtype": reduction.takes_dtype, "ord": reduction.takes_ord}
@@ -154,7 +154,7 @@ def all_reduce(op: str, tensor: Tensor, *, group: dist.ProcessGroup | None = Non
             redux.distributed.all_reduce("sum", tensor)
             assert tensor.tolist() == [3.0, 30.0]
     """
-    with Ranks(group, tensor) as ranks:
+    with CollectiveCall(group, tensor) as ranks:
         reduction, function = _reduction_named(op), "distributed.all_reduce"
         _check_plain_tensor(function, "tensor", tensor)
         if reduction.result is Result.INDEX:

@@ -33,12 +33,11 @@ _NOTICE_BYTES = 768
 _LONGEST_ERROR_MESSAGE = 200
 
 
-class Ranks:
+class CollectiveCall:
     """A context manager that guards one collective call, and has the methods that move its data.
 
-    Every rank enters it with `with Ranks(group, tensor) as ranks`. An exception inside it on one rank is
-    raised on the others too. It is not a collection: `rank` is this process's rank, and `count` is the
-    group's size.
+    Every rank enters it with `with CollectiveCall(group, tensor) as ranks`. An exception inside it on one rank
+    is raised on the others too. `rank` is this process's rank, and `count` is the group's size.
 
     `tensor` is the user's argument, whose device decides how the data travels. It may be any object, since
     checking it is part of the call. `gate` is a name from `new_gate`, for a call that runs the user's code.
@@ -59,7 +58,7 @@ class Ranks:
         self._must_report_failure = True
         self._gate = gate if self.count > 1 else None
 
-    def __enter__(self) -> Ranks:
+    def __enter__(self) -> CollectiveCall:
         return self
 
     def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:

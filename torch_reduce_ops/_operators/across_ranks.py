@@ -30,7 +30,7 @@ from torch import Tensor
 from torch_reduce_ops._backends import cpu
 from torch_reduce_ops._core.dims import kept_shape, wrap_dims
 from torch_reduce_ops._core.dtypes import FLOATS, check_layout, dtype_name
-from torch_reduce_ops._core.exchange import Ranks
+from torch_reduce_ops._core.exchange import CollectiveCall
 from torch_reduce_ops._core.recipe import CHUNK, Combine, Finish
 from torch_reduce_ops._core.subtrees import Subtrees, join, split
 
@@ -49,7 +49,7 @@ def is_ordered(reduction: Reduction, source: torch.dtype, options: Options) -> b
 
 
 def describe(reduction: Reduction, shard: Tensor, options: Options) -> dict[str, Any]:
-    """Returns what all ranks must agree on, for `Ranks.describe`. Raises where one process would."""
+    """Returns what all ranks must agree on, for `CollectiveCall.describe`. Raises where one process would."""
     check_layout(reduction.name, shard)
     reduction.steps(options.ord)  # It checks `ord`.
     dims = wrap_dims(reduction.name, shard.dim(), [options.dim])
@@ -65,7 +65,7 @@ def describe(reduction: Reduction, shard: Tensor, options: Options) -> dict[str,
 
 
 def reduce_slices(
-    reduction: Reduction, shard: Tensor, options: Options, lengths: Sequence[int], ranks: Ranks
+    reduction: Reduction, shard: Tensor, options: Options, lengths: Sequence[int], ranks: CollectiveCall
 ) -> Tensor:
     """Reduces and drops `options.dim`, a non-negative int. Rank r holds `lengths[r]` elements along it."""
     shard, dim = shard.detach().resolve_neg(), options.dim
@@ -80,7 +80,7 @@ def reduce_slices(
 
 
 def _reduce_in_any_order(
-    reduction: Reduction, shard: Tensor, options: Options, lengths: Sequence[int], ranks: Ranks
+    reduction: Reduction, shard: Tensor, options: Options, lengths: Sequence[int], ranks: CollectiveCall
 ) -> Tensor:
     dim = options.dim
     result_counts = [min(length, 1) for length in lengths]  # A rank whose slice is empty sends nothing.
@@ -101,7 +101,7 @@ def _reduce_in_any_order(
 
 
 def _reduce_in_order(
-    reduction: Reduction, shard: Tensor, options: Options, lengths: Sequence[int], ranks: Ranks
+    reduction: Reduction, shard: Tensor, options: Options, lengths: Sequence[int], ranks: CollectiveCall
 ) -> Tensor:
     bounds, length = [0, *accumulate(lengths)], sum(lengths)
     parts_by_rank = [list(split(start, stop, length)) for start, stop in pairwise(bounds)]

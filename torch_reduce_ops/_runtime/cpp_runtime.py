@@ -179,7 +179,7 @@ def hand_over(op: Operator[Any], plan: Plan) -> list[object]:
     needs_no_copy = not any(isinstance(step.action, TorchOp) for step in plan.program.steps)
     backend, problem = plan.selector.choices[0]
     if problem is not None and needs_no_copy and not plan.takes_out:
-        general = op.any_shape(plan.call, backend, problem)
+        general = op.any_shape(plan.call, backend)
         if general is not None:
             (measure, launcher, params), keepdim = general
             # The launcher gets every buffer at offset 0, with a dummy layout, since it needs only addresses.

@@ -95,11 +95,11 @@ class Operator(Generic[CallT]):
         """Adds a checked call's steps to `planner`: the problems for a backend, and any copies or fills."""
         raise NotImplementedError
 
-    def any_shape(self, call: CallT, backend: str, problem: Any) -> AnyShape | None:
+    def any_shape(self, call: CallT, backend: str) -> AnyShape | None:
         """Returns a kernel with which C++ can run the same call in other shapes, or None if there is none.
 
-        `problem` is the first problem in this call's plan, and `backend` was chosen for it. This is asked
-        only if the call has no `out`, and its plan has no copy or fill.
+        `backend` was chosen for the plan's first problem. This is asked only if the call has no `out`, and
+        its plan has no copy or fill.
         """
         return None
 

@@ -15,7 +15,7 @@ from samples import OPS_AND_DTYPES, sample
 from support import assert_same_bits
 
 import torch_reduce_ops as redux
-from torch_reduce_ops._core.exchange import Ranks
+from torch_reduce_ops._core.exchange import CollectiveCall
 from torch_reduce_ops._operators import across_ranks
 from torch_reduce_ops.distributed import all_reduce, reduce
 
@@ -116,7 +116,7 @@ if count > 1:  # The last rank makes each mistake, and all ranks must raise.
     lacking = "cpu" if device == "cuda" else "cuda"
     failures = [
         lambda: redux.use_backend(lacking if is_last else "auto"),
-        *(lambda name=name: failing_once(Ranks, name, 0) for name in ("all_to_all", "gather_into")),
+        *(lambda name=name: failing_once(CollectiveCall, name, 0) for name in ("all_to_all", "gather_into")),
     ]
     for failure in failures:
         with failure(), pytest.raises((RuntimeError, MemoryError), match=r"takes only|planted"):

@@ -1,7 +1,7 @@
 """The loop of `distributed.accumulate`, and the guard that stops an optimizer after an unfinished loop.
 
 The loop is a generator of this rank's microbatch indices. The user's forward and backward run between its
-yields. It holds a `Ranks` open meanwhile, which is the context that makes an error on one rank raise on all.
+yields. It holds a `CollectiveCall` open meanwhile, which makes an error on one rank raise on all.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from torch_reduce_ops._core.exchange import Ranks
+from torch_reduce_ops._core.exchange import CollectiveCall
 from torch_reduce_ops._core.torch_private import data_parallel
 
 from .replicated import ReplicatedSum, grad_dtype
@@ -84,14 +84,14 @@ def _default_group(model: nn.Module, fsdp_groups: list[Any]) -> Any:
 
 
 def _collective_call(model: nn.Module, group: Any, gate: str | None = None) -> AbstractContextManager[Any]:
-    """Returns a context that gives a `Ranks`, or None in a program that has no process group.
+    """Returns a context that gives a `CollectiveCall`, or None in a program that has no process group.
 
     `gate` names a key in the group's store, through which a failed rank can report its error without waiting
     for the others (_core/exchange.py).
     """
     if group is None and not (dist.is_available() and dist.is_initialized()):
         return nullcontext()
-    return Ranks(group, next(model.parameters(), None), gate)
+    return CollectiveCall(group, next(model.parameters(), None), gate)
 
 
 def _loop(

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_reduce_ops._core.dtypes import FLOATS, check_dtype, widened
-from torch_reduce_ops._core.exchange import Ranks
+from torch_reduce_ops._core.exchange import CollectiveCall
 from torch_reduce_ops._core.geometry import ceil_div
 from torch_reduce_ops._core.torch_private.data_parallel import ddp_without_sync, ddp_wrappers
 from torch_reduce_ops._core.torch_private.dtensor import is_dtensor
@@ -66,7 +66,7 @@ class ReplicatedSum:
     The ranks exchange the totals of their subtrees once, after the last microbatch.
     """
 
-    def __init__(self, model: nn.Module, microbatches: int, ranks: Ranks | None) -> None:
+    def __init__(self, model: nn.Module, microbatches: int, ranks: CollectiveCall | None) -> None:
         own_rank, rank_count = (ranks.rank, ranks.count) if ranks else (0, 1)
         bounds = [ceil_div(microbatches * rank, rank_count) for rank in range(rank_count + 1)]
         shares = [range(start, stop) for start, stop in pairwise(bounds)]
@@ -80,7 +80,7 @@ class ReplicatedSum:
             if parameter.requires_grad:
                 _check_trainable(parameter)
 
-    def microbatches(self, ranks: Ranks | None) -> Generator[int, None, None]:
+    def microbatches(self, ranks: CollectiveCall | None) -> Generator[int, None, None]:
         """Yields this rank's microbatches. After each one, it moves the gradients into the trees."""
         with ExitStack() as stack:
             for wrapper in self._ddp_wrappers:
@@ -97,7 +97,7 @@ class ReplicatedSum:
         _check_trainable(parameter)
         return self._sparse_rows.to_dense(parameter, grad.detach())
 
-    def finish(self, ranks: Ranks | None) -> dict[nn.Parameter, Tensor]:
+    def finish(self, ranks: CollectiveCall | None) -> dict[nn.Parameter, Tensor]:
         """Returns the sum over all ranks' microbatches, for each parameter that got a gradient anywhere."""
         has_gradient = [any(total is not None for _, total in tree.subtrees) for tree in self._trees.values()]
         sums: dict[nn.Parameter, Any] = {}
@@ -112,7 +112,7 @@ class ReplicatedSum:
                 sums[parameter].copy_(total.view(parameter.shape))
         return self._sparse_rows.restore_sparsity(sums, ranks)
 
-    def _sum_bucket(self, bucket: Sequence[nn.Parameter], ranks: Ranks) -> Sequence[Tensor]:
+    def _sum_bucket(self, bucket: Sequence[nn.Parameter], ranks: CollectiveCall) -> Sequence[Tensor]:
         """Returns the flat sum of each parameter in the bucket, by a reduce-scatter and an all-gather.
 
         The bucket's elements are cut into one slice for each rank. A rank receives its slice of every rank's

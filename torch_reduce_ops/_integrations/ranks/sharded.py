@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from torch_reduce_ops._core.exchange import Ranks
+from torch_reduce_ops._core.exchange import CollectiveCall
 from torch_reduce_ops._core.torch_private import data_parallel
 
 from .open_tree import OpenTree
@@ -42,7 +42,9 @@ class ShardedSum:
     `fsdp_groups` are the sets of parameters that FSDP2 gathers and reduces together.
     """
 
-    def __init__(self, model: nn.Module, microbatches: int, ranks: Ranks, fsdp_groups: list[Any]) -> None:
+    def __init__(
+        self, model: nn.Module, microbatches: int, ranks: CollectiveCall, fsdp_groups: list[Any]
+    ) -> None:
         self._fsdp_groups, self._microbatches = fsdp_groups, microbatches
         self._round_end = 0  # The first microbatch after the current round.
         # A frozen parameter has a tree too, since the loop may unfreeze it.
@@ -69,7 +71,7 @@ class ShardedSum:
                 "the group's ranks and no others"
             )
 
-    def microbatches(self, ranks: Ranks) -> Generator[int, None, None]:
+    def microbatches(self, ranks: CollectiveCall) -> Generator[int, None, None]:
         """Yields this rank's microbatch of each round, with FSDP2's collectives intercepted."""
         hooks = partial(self._before_all_gather, ranks), partial(self._exchange_gradients, ranks)
         with data_parallel.fsdp_intercepted(self._fsdp_groups, *hooks):
@@ -78,14 +80,14 @@ class ShardedSum:
                 yield round_start + ranks.rank
                 self._end_round()
 
-    def _before_all_gather(self, ranks: Ranks, group_index: int) -> None:
+    def _before_all_gather(self, ranks: CollectiveCall, group_index: int) -> None:
         """Raises if any rank has left the loop or is elsewhere in it, since that rank would never join."""
         # The number encodes both the round and the FSDP2 group, so it must be equal on all ranks.
         if len(set(ranks.gather_numbers(self._round_end * len(self._fsdp_groups) + group_index))) > 1:
             raise RuntimeError("distributed.accumulate: under FSDP2, all ranks must run the same layers")
 
     def _exchange_gradients(
-        self, ranks: Ranks, group_index: int, grads: dict[Any, Tensor | None], dtypes: dict[Any, Any]
+        self, ranks: CollectiveCall, group_index: int, grads: dict[Any, Tensor | None], dtypes: dict[Any, Any]
     ) -> None:
         """Sends each rank its slice of one FSDP2 group's gradients, and adds what arrives to the trees."""
         ranks.describe({"FSDP2 group whose backward has ended": group_index})
@@ -129,7 +131,7 @@ class ShardedSum:
             while tree.end < self._round_end:
                 tree.push(None)
 
-    def finish(self, ranks: Ranks) -> dict[nn.Parameter, Tensor]:
+    def finish(self, ranks: CollectiveCall) -> dict[nn.Parameter, Tensor]:
         """Returns the sum for each parameter that got a gradient, as a DTensor that is placed like it."""
         sums: dict[nn.Parameter, Any] = {}
         for parameter, tree in self._trees.items():

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_reduce_ops._core.exchange import Ranks
+from torch_reduce_ops._core.exchange import CollectiveCall
 from torch_reduce_ops._operators.groups.functions import group_reduce
 
 
@@ -35,7 +35,7 @@ class SparseRows:
         row_mask.view(-1).index_fill_(0, flat_rows, True)
         return group_reduce("sum", grad._values(), flat_rows, row_mask.numel()).view(grad.shape)
 
-    def restore_sparsity(self, sums: dict[Any, Tensor], ranks: Ranks | None) -> dict[Any, Tensor]:
+    def restore_sparsity(self, sums: dict[Any, Tensor], ranks: CollectiveCall | None) -> dict[Any, Tensor]:
         """Returns the sums by parameter. As in torch, a sum is sparse if all its terms on all ranks were."""
         is_dense = [parameter in self._had_dense_gradient for parameter in sums]
         if ranks:

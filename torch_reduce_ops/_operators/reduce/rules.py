@@ -74,13 +74,11 @@ class Reduce(Operator[ReduceCall[Any]]):
     def plan(self, call: ReduceCall[Operand], results: Sequence[Operand], planner: Planner) -> None:
         plan_reduction(planner, self.reduction, call.input, Options.of(call), results[0])
 
-    def any_shape(self, call: ReduceCall[Operand], backend: str, problem: Any) -> AnyShape | None:
+    def any_shape(self, call: ReduceCall[Operand], backend: str) -> AnyShape | None:
         """Returns a general kernel with which C++ can run this call in other shapes, if there is one.
 
         The AnyShape holds the launchers of a kernel that takes any sizes and strides, so that a new shape
-        need not wait for Python to plan it. `problem` is what `backend` was given for this call. It is not
-        used, since it may be only the first of several stages, whose recipe is not that of the whole
-        reduction.
+        need not wait for Python to plan it.
         """
         input, dims = call.input, self._dims(call)
         view, length = view_of(input.shape, input.strides, dims), math.prod(input.shape[dim] for dim in dims)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_reduce_ops._core.exchange import Ranks
+from torch_reduce_ops._core.exchange import CollectiveCall
 from torch_reduce_ops._core.torch_private.dtensor import group_named, local_tensor
 from torch_reduce_ops._runtime import sharding
 
@@ -32,8 +32,8 @@ def _across_ranks(
 
     It is one opaque operator so that a compiler keeps the exchange whole.
     """
-    # `Ranks` guards the collective calls, so that an error on one rank raises on all of them.
-    with Ranks(group_named(group), shard) as ranks:
+    # `CollectiveCall` guards the collective calls, so that an error on one rank raises on all of them.
+    with CollectiveCall(group_named(group), shard) as ranks:
         rows, options = shard.flatten(dim, dim + count - 1), Options(dim, dtype=dtype, ord=ord)
         ranks.describe(describe(REDUCTIONS[op], rows, options))
         result = reduce_slices(REDUCTIONS[op], rows, options, ranks.gather_numbers(rows.shape[dim]), ranks)

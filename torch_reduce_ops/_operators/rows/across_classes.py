@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_reduce_ops._core.dtypes import converted, widened
-from torch_reduce_ops._core.exchange import Ranks
+from torch_reduce_ops._core.exchange import CollectiveCall
 from torch_reduce_ops._core.torch_private.dtensor import group_named
 
 from ..across_ranks import reduce_slices
@@ -37,7 +37,7 @@ def _exp(x: Tensor) -> Tensor:
     return softmax_gradient(Formula.LOG_SOFTMAX, grad.expand_as(x), x, -1, x.dtype)[..., :-1]
 
 
-def _primitives(ranks: Ranks, lengths: list[int]) -> Primitives:
+def _primitives(ranks: CollectiveCall, lengths: list[int]) -> Primitives:
     """Returns the formulas' operations on a last dim of which rank r holds `lengths[r]` classes."""
 
     def reduce(name: str, values: Tensor) -> Tensor:
@@ -68,8 +68,8 @@ def across_classes(
     same number of dims, so a tensor with one number for each row has size 1 along `dim`. This is one opaque
     operator, so that a compiler cannot fuse its steps and change their rounding.
     """
-    # `Ranks` guards one collective call, and `describe` states what all the ranks must agree on.
-    with Ranks(group_named(group), shard) as ranks, torch.autocast(shard.device.type, enabled=False):
+    # `CollectiveCall` guards one collective call, and `describe` states what all the ranks must agree on.
+    with CollectiveCall(group_named(group), shard) as ranks, torch.autocast(shard.device.type, enabled=False):
         ranks.describe({"operator": formula, "kept shape": [*shard.shape[:dim], *shard.shape[dim + 1 :]]})
         x = shard.to(widened(shard.dtype)).movedim(dim, -1)
         grad = None if grad is None else grad.to(x.dtype).movedim(dim, -1)
