@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 
 @pytest.mark.parametrize("part", range(8))
+@pytest.mark.slow
 def test_drawn_by_hypothesis(target, part):
     @seed(part)
     @settings(
@@ -24,7 +25,6 @@ def test_drawn_by_hypothesis(target, part):
 
 
 @pytest.mark.parametrize("part", range(8))
-@pytest.mark.slow
 def test_a_slice_of_the_fuzzer(target, part):
     for case in range(part, 2000 if target.fast else 64, 8):
         failure = fuzz.failure_of(case, [target])

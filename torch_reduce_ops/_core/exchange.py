@@ -36,8 +36,8 @@ _LONGEST_ERROR_MESSAGE = 200
 class CollectiveCall:
     """A context manager that guards one collective call, and has the methods that move its data.
 
-    Every rank enters it with `with CollectiveCall(group, tensor) as ranks`. An exception inside it on one rank
-    is raised on the others too. `rank` is this process's rank, and `count` is the group's size.
+    Every rank enters it with `with CollectiveCall(group, tensor) as ranks`. An exception inside it on one
+    rank is raised on the others too. `rank` is this process's rank, and `count` is the group's size.
 
     `tensor` is the user's argument, whose device decides how the data travels. It may be any object, since
     checking it is part of the call. `gate` is a name from `new_gate`, for a call that runs the user's code.
