@@ -181,6 +181,16 @@ def test_a_gradient_is_spread_in_cpp_as_in_python(device, op, dtype):
         assert found.stride() == expected.stride()
 
 
+def test_an_empty_call_does_the_same_in_python_and_in_cpp(device):
+    x, seen = torch.empty(3, 0, 4, device=device, requires_grad=True), []
+    with replanning():
+        for _ in range(2):
+            mean, out = redux.mean(x, 0), torch.empty(3, 4, device=device)
+            redux.sum(x.detach(), 1, out=out)
+            seen.append((torch.autograd.grad(mean, x, torch.ones_like(mean))[0].stride(), out._version))
+    assert seen == [((0, 4, 1), 1)] * 2
+
+
 def test_a_repeated_call_saves_what_the_first_does():
     def saved_by(call):
         shapes = []

@@ -59,7 +59,8 @@ class TorchOp:
     overload: OpOverload
 
     def __call__(self, *arguments: Any) -> None:
-        values = [value.detach() if isinstance(value, torch.Tensor) else value for value in arguments]
+        # `.data` records no gradient and bumps no version, which the call as a whole has done for `out`.
+        values = [value.data if isinstance(value, torch.Tensor) else value for value in arguments]
         self.overload(**dict(zip(_parameter_names(self.overload), values, strict=True)))
 
     def packed(self) -> tuple[str, str]:

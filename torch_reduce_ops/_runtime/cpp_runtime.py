@@ -2,7 +2,7 @@
 
 Entering a Python kernel from torch's dispatcher takes as long as a whole small `torch.sum`. The C++ runtime
 is the only library that uses torch's C++ ABI, so it is named after the torch that it was built with. Under
-any other torch every call goes through Python, and takes a few microseconds more.
+any other torch every call goes through Python, and takes tens of microseconds more.
 
 A *plan* holds the steps (kernel launches and copies) and result layouts of one call, and serves every later
 call with the same options and layouts. Its tensors are `Operand`s, which are layouts without data. The nested

@@ -121,7 +121,7 @@ class Reduce(Operator[ReduceCall[Any]]):
         The tuple has one flag per input dim, which says whether that dim is reduced, and a last flag, which
         says whether to divide by the reduced length. A mean of a matrix over dim 1 gives (False, True, True).
         """
-        if self.name not in ("sum", "mean") or results[0].dtype != call.input.dtype:
+        if self.name not in ("sum", "mean") or results[0].dtype != call.input.dtype or 0 in call.input.shape:
             return None
         dims = self._dims(call)
         return *(dim in dims for dim in range(len(call.input.shape))), self.name == "mean"
