@@ -5,6 +5,11 @@
 // Where the index names an element more than once, an accumulating write adds the values in their
 // order, and otherwise the last value wins. torch_reduce_ops/_operators/groups/covers/ has the
 // covers.
+//
+// *The switch* is what reroutes torch's operators under `invariant` or `override_torch`. Its
+// namespace is `the_switch`, since `switch` is a keyword. A fast path ends a call by returning
+// `call.finish(result)`, or `call.finish_with_original_kernel()`, which runs torch's own kernel on
+// the arguments as they then are. Both return true.
 #include "switch/fast_path.h"
 
 namespace redux::the_switch {
@@ -37,7 +42,8 @@ bool can_add(const Tensor& target, const Tensor& index, const Tensor& values) {
 }
 
 // Adds the scaled values into the target, and returns it. `like` names the operator of torch whose
-// rules the index follows: "index_add", "scatter" or "index_put".
+// rules the index follows. For "index_add" it is 1-D, and for "scatter" it has an entry per value.
+// "index_put" is as "index_add", but negative entries count from the end and the values broadcast.
 Tensor add_into(Tensor target, const Tensor& index, const Tensor& values, int64_t dim,
                 const char* like, double scale = 1) {
   static const OperatorHandle scatter = our_operator("redux::_scatter_");
@@ -131,6 +137,9 @@ bool index_put(const Call& call) {
   return call.finish_with_original_kernel();
 }
 
+// These are the names by which covers ask for a fast path, and not names of torch's operators. The
+// covers use "index_copy" and "scatter" for the in-place forms too. "index_put" serves only
+// `_index_put_impl_`, which is in place, and which torch's other forms of `index_put` call.
 const RegisterFastPath kIndexedWrites[] = {
     {"index_add", add_along_dim</*kIsIndexAdd=*/true, /*kInPlace=*/false>},
     {"index_add_", add_along_dim</*kIsIndexAdd=*/true, /*kInPlace=*/true>},

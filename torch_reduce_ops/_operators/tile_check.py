@@ -5,7 +5,8 @@ attention choose its shape from a call's sizes, the batch size included. The tes
 bit on sm_90. On any other GPU the check runs before the first 16-bit call, and its answer is kept on disk.
 Where tile shapes disagree, every call takes one fixed shape.
 
-A *program* here is one way to run a call: a list of launches, with their tile shapes chosen.
+A *program* here is one way to run a call: a list of launches, with their tile shapes chosen. It never means a
+thread block, as it does in Triton's documentation.
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ _answers: dict[str, bool] = {}  # Whether the tiles agree, by the key that the a
 
 
 def _disagreeing(kind: str, op_name: str, arguments: Sequence[Any], **inputs: Tensor | None) -> list[str]:
-    """Runs a call with every program that Triton has for it, and names those that differ from the first.
+    """Runs a call with every program that the `triton` backend has, and names those unlike the first.
 
     `arguments` are in the schema's order. `inputs` has the same tensors, under the names that the programs
     use.
@@ -45,6 +46,7 @@ def _disagreeing(kind: str, op_name: str, arguments: Sequence[Any], **inputs: Te
     plan = find_plan(op, op.complete_arguments(arguments, {}))
     backend = importlib.import_module(f"torch_reduce_ops._operators.{kind}.triton")
     names, expected = [], None
+    # The call hands the backend a single *problem*, its sizes and layouts, which the plan has recorded.
     for program in backend.every_program(plan.selector.choices[0].problem):
         # Starting from NaN shows up an element that is not written.
         results = {result.buffer: allocate(result).fill_(torch.nan) for result in plan.results}
@@ -58,7 +60,7 @@ def _disagreeing(kind: str, op_name: str, arguments: Sequence[Any], **inputs: Te
 
 
 def _disagreeing_products(randn: Callable[..., Tensor], size: int) -> list[str]:
-    # The shared dim's two halves cancel, so a result is only the accumulator's rounding errors.
+    # Along the shared dim, the later terms negate the earlier ones, so a result is only rounding errors.
     left, right = randn(size, size).repeat(1, 2), randn(size, size)
     right = torch.cat([right, -right], 1)
     matrices = _disagreeing("products", "matmul", (left, right.T), left=left, right=right)
@@ -67,12 +69,13 @@ def _disagreeing_products(randn: Callable[..., Tensor], size: int) -> list[str]:
 
 
 def _disagreeing_attention(randn: Callable[..., Tensor], size: int) -> list[str]:
+    # Each of the four is (batch, heads, length, head size). A small `size` gets one head, and 272 gets five.
     query, key, value, grad = randn(4, 1, 1 + size // 64, size, 64)
     inputs, is_causal = {"query": query, "key": key, "value": value, "mask": None}, True
     forward_call = query, key, value, None, is_causal
     forward = _disagreeing("attention", "scaled_dot_product_attention", forward_call, **inputs)
     out = torch.ops.redux.scaled_dot_product_attention(query, key, value, is_causal=is_causal)
-    backward_call = query, key, value, None, out, grad, is_causal, None
+    backward_call = query, key, value, None, out, grad, is_causal, None  # The Nones are mask and scale.
     return forward + _disagreeing(
         "attention", "_attention_backward", backward_call, **inputs, out=out, grad=grad
     )
@@ -80,7 +83,10 @@ def _disagreeing_attention(randn: Callable[..., Tensor], size: int) -> list[str]
 
 @use_backend("triton")
 def disagreeing_tiles(kind: str, device: torch.device, dtype: torch.dtype, size: int = 272) -> list[str]:
-    """Returns the programs of one of KINDS whose bits differ from its first one's, on inputs of this size."""
+    """Returns the programs of one of KINDS whose bits differ from its first one's, on inputs of this size.
+
+    The default size is 256 + 16, so that large tiles are tried both whole and cut short by the edge.
+    """
     generator = torch.Generator().manual_seed(0)
 
     def randn(*shape: int) -> Tensor:
@@ -114,6 +120,7 @@ def _read_or_check(kind: str, device: torch.device, dtype: torch.dtype, key: str
 
 def tiles_agree(kind: str, device: torch.device, dtype: torch.dtype) -> bool:
     """Returns whether a planner may choose among the tiles. Taking one fixed tile is right in either case."""
+    # HALVES are float16 and bfloat16.
     if dtype not in HALVES or target_of(device).architecture in TESTED_ARCHITECTURES:
         return True
     versions = [importlib.import_module(package).__version__ for package in ("triton", "torch_reduce_ops")]

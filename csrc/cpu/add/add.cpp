@@ -85,7 +85,7 @@ const char* add_all(const AddGeometry& geometry, const T* left, const T* right, 
 }
 
 // The buffers are the two inputs and the result.
-const char* run_add(const AddParams& params, void* const* buffers, void*) {
+const char* run_add(const AddParams& params, void* const* buffers, void* /*stream*/) {
   return visit_scalar(params.element, [&](auto tag) {
     using T = typename decltype(tag)::type;
     return add_all(params.geometry, static_cast<const T*>(buffers[0]),

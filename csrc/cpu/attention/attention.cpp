@@ -310,7 +310,7 @@ class Passes {
   Allocation<Statistics<T>> statistics_;
 };
 
-const char* run_attention(const AttentionParams& params, void* const* buffers, void*) {
+const char* run_attention(const AttentionParams& params, void* const* buffers, void* /*stream*/) {
   const Attention& call = params.attention;
   return call.element == Scalar::kF64 ? Passes<double>(call, buffers).run()
                                       : Passes<float>(call, buffers).run();

@@ -231,7 +231,7 @@ class Segments {
 
 // Refuses bad offsets before anything is written. That also catches an index that is out of bounds,
 // since the sort that made the offsets then sets the last one to -1.
-const char* run_segments(const GroupParams& params, void* const* buffers, void*) {
+const char* run_segments(const GroupParams& params, void* const* buffers, void* /*stream*/) {
   const auto* const offsets = static_cast<const int64_t*>(buffers[1]);
   const bool in_range = offsets[0] >= 0 && offsets[params.groups] <= params.lines.length;
   if (!in_range || !std::is_sorted(offsets, offsets + params.groups + 1)) return "bad offsets";

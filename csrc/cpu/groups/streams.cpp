@@ -64,7 +64,7 @@ const char* stream_lines(const GroupParams& params, const char* input, const int
 
 // The buffers are the input, a contiguous int64 index, and the result. A bad index is refused
 // before anything is written.
-const char* run_streams(const GroupParams& params, void* const* buffers, void*) {
+const char* run_streams(const GroupParams& params, void* const* buffers, void* /*stream*/) {
   const auto* const index = static_cast<const int64_t*>(buffers[1]);
   const uint64_t last_group = params.groups - 1;
   uint64_t signs = 0;  // An index that is negative, or beyond the last group, sets the top bit.

@@ -147,7 +147,7 @@ const char* run_dots(const Product& product) {
 }
 
 template <bool kDots>
-const char* run_few_results(const ProductParams& params, void* const* buffers, void*) {
+const char* run_few_results(const ProductParams& params, void* const* buffers, void* /*stream*/) {
   return visit_scalar(params.element, [&](auto element) -> const char* {
     using Element = typename decltype(element)::type;
     if constexpr (kIsFloat<Element>)

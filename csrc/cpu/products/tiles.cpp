@@ -46,7 +46,7 @@ class TiledProduct {
     width_ = std::min(round_up(ceil_div(columns, tiles_across_), 64), columns);
     tiles_down_ = ceil_div(rows, height_), tiles_across_ = ceil_div(columns, width_);
     pitch_ = pitch_of(width_);
-    // The shared dim is cut into blocks of about equal depth.
+    // The shared dim is cut into blocks of about equal depth. `+ 1` gives a depth of 0 a block.
     const int64_t deepest = kRightBlockBytes / (round_up(width_, 16) * sizeof(T));
     const int64_t blocks = ceil_div(product.depth + 1, deepest);
     block_depth_ =
@@ -57,15 +57,18 @@ class TiledProduct {
   const char* run() const {
     const int64_t tiles_of_sums = product_.depth > kRunLength || product_.bias_data ? 2 : 1;
     const int64_t scratch_size = (block_depth_ + tiles_of_sums * height_) * pitch_ + strip_size();
-    return for_each_task<T>(tile_count(), height_ * pitch_ * (product_.depth / 16 + 1),
-                            scratch_size,
-                            [&](int64_t tile, T* scratch) { run_tile(tile, scratch); });
+    // A tile's cost decides how many threads are worth using. It counts 16 multiply-adds as one
+    // element, since they are vectorized.
+    return for_each_task<T>(
+        tile_count(), /*elements_per_task=*/height_ * pitch_ * (product_.depth / 16 + 1),
+        scratch_size, [&](int64_t tile, T* scratch) { run_tile(tile, scratch); });
   }
 
  private:
   int64_t tile_count() const {
     return product_.outer * product_.inner * tiles_down_ * tiles_across_;
   }
+  // This has room for the taller strips of a column-major operand (see `multiply_block`).
   int64_t strip_size() const { return 2 * kStripRows * pitch_of(block_depth_); }
 
   // Computes `multiply` (matrices.h) for a left operand of any dtype and layout. Its elements are
@@ -75,6 +78,7 @@ class TiledProduct {
                       int64_t depth, bool accumulate, T* strip) const {
     const bool is_transposed = left.column_stride > left.row_stride && rows > 1;
     const bool in_place = !is_transposed && left.dtype == kDtype<T>;
+    // A column-major strip is twice as tall, so that it is copied in longer contiguous pieces.
     const int64_t strip_rows = is_transposed ? 2 * kStripRows : kStripRows;
     const View staged =
         is_transposed ? view_of(strip, strip_rows).transposed() : view_of(strip, pitch_of(depth));
@@ -147,24 +151,24 @@ class TiledProduct {
 };
 
 // Computes a product either as it is or transposed, whichever is faster. Vectors run along the rows
-// of the right operand, so those should be contiguous. The orientation with more columns than rows
-// is used if they are. Otherwise the other orientation is used, whose right operand is the smaller
-// of the two, and so is the cheaper to transpose.
+// of the right operand, so those rows should be contiguous. It first turns the product to have at
+// least as many columns as rows. If the right operand's rows are then not contiguous, it turns the
+// product the other way, which makes the smaller operand the right one, and so the one to copy.
 const char* multiply_in_tiles(Product product) {
   if (product.columns < product.rows) product.transpose();
-  if (product.right.column != 1) product.transpose();
+  if (product.right.column != 1) product.transpose();  // `column` is the stride between columns.
   return product.element == Scalar::kF64 ? TiledProduct<double>(product).run()
                                          : TiledProduct<float>(product).run();
 }
 
-const char* run_tiled(const ProductParams& params, void* const* buffers, void*) {
+const char* run_tiled(const ProductParams& params, void* const* buffers, void* /*stream*/) {
   return multiply_in_tiles({params, buffers});
 }
 
 // Checks all the offsets, and then computes one product for each group. Group g is matrix g of the
 // inner batch dim, and covers [offsets[g - 1], offsets[g]) of the ragged dim, which is the rows or
 // the depth. Group 0 starts at 0. Rows past the last group are not written.
-const char* run_grouped(const ProductParams& params, void* const* buffers, void*) {
+const char* run_grouped(const ProductParams& params, void* const* buffers, void* /*stream*/) {
   const Product groups(params, buffers);
   const auto* const offsets = static_cast<const int32_t*>(buffers[4]);
   const bool cuts_rows = params.ragged == Ragged::kRows;

@@ -10,7 +10,7 @@ namespace redux::cpu {
 namespace {
 
 // The buffers are the chunks' totals and the result. Each row must have at least one chunk.
-const char* run_fold(const FoldParams& params, void* const* buffers, void*) {
+const char* run_fold(const FoldParams& params, void* const* buffers, void* /*stream*/) {
   const Loops loops = find_loops(params.recipe);
   // Python asks only for float sums and products, so anything else means a mismatched library.
   if (!loops.ordered) return kOutOfDate;

@@ -283,7 +283,7 @@ class Reduction {
 };
 
 // The buffers are the input and the result.
-const char* run_reduce(const ReduceParams& params, void* const* buffers, void*) {
+const char* run_reduce(const ReduceParams& params, void* const* buffers, void* /*stream*/) {
   const Loops loops = find_loops(params.recipe);
   if (loops.lift == nullptr) return kOutOfDate;
   return Reduction(params, loops, buffers[0], buffers[1]).run();
@@ -303,13 +303,13 @@ std::optional<Geometry> geometry_of(const View& view) {
 // Tells the C++ runtime whether `run_view` can take this view, by writing to buffers[0] either
 // kCannotTakeView or the bytes of temporary memory that the caller must provide. The CPU needs
 // none.
-const char* measure_view(const ViewParams& params, void* const* buffers, void*) {
+const char* measure_view(const ViewParams& params, void* const* buffers, void* /*stream*/) {
   *static_cast<int64_t*>(buffers[0]) = geometry_of(params.view) ? 0 : kCannotTakeView;
   return nullptr;
 }
 
 // Reduces a view that `measure_view` has accepted. The buffers are the input and the result.
-const char* run_view(const ViewParams& params, void* const* buffers, void*) {
+const char* run_view(const ViewParams& params, void* const* buffers, void* /*stream*/) {
   return run_reduce({params.recipe, *geometry_of(params.view)}, buffers, /*stream=*/nullptr);
 }
 

@@ -180,7 +180,7 @@ const char* run_by_length(const rows::Rows& rows, const rows::Buffers<float>& bu
   });
 }
 
-const char* launch_short_rows(const rows::Rows& rows, void* const* addresses, void*) {
+const char* launch_short_rows(const rows::Rows& rows, void* const* addresses, void* /*stream*/) {
   return with_losses_summed(rows, rows::Buffers<float>(addresses), run_by_length);
 }
 

@@ -136,7 +136,7 @@ const char* run_rows(const rows::Rows& rows, const rows::Buffers<Real>& buffers)
 
 // `Real` is the type of the arithmetic. Returns null, or an error.
 template <class Real>
-const char* launch_rows(const rows::Rows& problem, void* const* addresses, void*) {
+const char* launch_rows(const rows::Rows& problem, void* const* addresses, void* /*stream*/) {
   const auto run = [](const rows::Rows& rows, const rows::Buffers<Real>& buffers) {
     return rows::visit_passes<Real>(rows, [&](auto passes) {
       using Passes = decltype(passes);

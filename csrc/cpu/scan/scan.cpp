@@ -165,7 +165,8 @@ const char* scan_all(const ScanParams& params, const Loops& loops, void* const* 
   const Lines in = is_short ? transposed(params.lines) : params.lines;
   const Lines out = is_short ? transposed(contiguous) : contiguous;
   const bool by_rows = params.wide || is_short;
-  const Bands bands(in, by_rows ? kMaxBandLines : 1);
+  // This cuts the lines into `bands.count` bands: `bands.per_row` for each index along `in.outer`.
+  const Bands bands(in, /*max_width=*/by_rows ? kMaxBandLines : 1);
   const int64_t stack_size = (kLevels + 1) * (by_rows ? padded(bands.width) : 1);
   // `widest` picks the copy of a function that is compiled for this processor's best SIMD
   // instructions. It has nothing to do with `params.wide`.
@@ -173,7 +174,8 @@ const char* scan_all(const ScanParams& params, const Loops& loops, void* const* 
   const auto work = [&](int64_t begin, int64_t end, Acc* values) {
     const char* const input = static_cast<const char*>(buffers[0]);
     Acc* const stack = values + kLiftedAtOnce;
-    char* const accs = reinterpret_cast<char*>(values);
+    // `loops` serve every type of accumulator, so they take `values` as bytes.
+    char* const value_bytes = reinterpret_cast<char*>(values);
     for (int64_t task = begin; task < end; ++task) {
       // Consecutive tasks should be neighbours in the result. Once lines are transposed, the
       // result's fastest dim is `in.outer`, so the tasks count through that dim first.
@@ -183,22 +185,25 @@ const char* scan_all(const ScanParams& params, const Loops& loops, void* const* 
         const int64_t count = by_rows ? band.width : std::min(kLiftedAtOnce, in.length - position);
         const char* const first =
             input + (band.input_offset(in) + position * in.stride) * loops.element_size;
-        loops.lift({first, count, by_rows ? in.inner_stride : in.stride}, accs);
+        loops.lift({first, count, by_rows ? in.inner_stride : in.stride}, value_bytes);
         std::fill(values + count, values + padded(count), Acc(0));
         scan(values, position, count, stack);
         // `input_offset` applies whichever strides it is given, so here it is an offset in the
-        // result. The recipe gives `store` the result's dtype. A sum does not use `length`.
-        loops.store(accs, count, buffers[1], band.input_offset(out) + position * out.stride,
+        // result. `store` takes the result's dtype from the recipe, which describes a reduction's
+        // dtypes and arithmetic. Its `length` is the divisor of a mean, which a sum ignores.
+        loops.store(value_bytes, count, buffers[1], band.input_offset(out) + position * out.stride,
                     by_rows ? out.inner_stride : out.stride, &params.recipe, /*length=*/0);
       }
     }
   };
-  return with_scratch<Acc>(bands.count, length * bands.width, kLiftedAtOnce + stack_size, work);
+  // The elements in a band are its cost, which decides how many threads are worth using.
+  return with_scratch<Acc>(bands.count, /*elements_per_item=*/length * bands.width,
+                           /*scratch_size=*/kLiftedAtOnce + stack_size, work);
 }
 
 // The launcher, whose buffers are the input and the result. `loops` are the compiled functions that
 // load elements and store results in the dtypes that `params.recipe` names.
-const char* run_scan(const ScanParams& params, void* const* buffers, void*) {
+const char* run_scan(const ScanParams& params, void* const* buffers, void* /*stream*/) {
   const Loops loops = find_loops(params.recipe);
   // Python has asked for loops that this library lacks, so the error says that it is out of date.
   if (loops.lift == nullptr) return kOutOfDate;

@@ -13,7 +13,8 @@ namespace redux::cpu {
 namespace {
 
 // The buffers are the index, and a contiguous int64 result of its shape.
-const char* run_last_writes(const LastWritesParams& params, void* const* buffers, void*) {
+const char* run_last_writes(const LastWritesParams& params, void* const* buffers,
+                            void* /*stream*/) {
   const Lines& lines = params.lines;
   const Bands bands(lines, /*max_width=*/1);  // Each band is one line.
   const Slots empty_slots(params.destinations, lines.length);

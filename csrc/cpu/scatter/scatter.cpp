@@ -356,7 +356,7 @@ class Scatterer {
   void* const* buffers_;
 };
 
-const char* run_scatter(const ScatterParams& params, void* const* buffers, void*) {
+const char* run_scatter(const ScatterParams& params, void* const* buffers, void* /*stream*/) {
   return visit_scalar(params.scatter.element, [&](auto element) -> const char* {
     using Element = typename decltype(element)::type;
     if constexpr (kIsFloat<Element>) {

@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kMaxThreads) add_shifted(const __grid_constant
   const int64_t index = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
   const char* inputs[2] = {static_cast<const char*>(args.left),
                            static_cast<const char*>(args.right)};
-  begin_launch(args);
+  begin_launch(args);  // Waits for the previous kernel, and lets the next one start.
   if (index < args.units) {
     Vector vectors[2][1];
     const auto load = [&](int i) {

@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kMaxClusterThreads, 1)
   const int row = __clusterIdx().x, rank = __clusterRelativeBlockIdx().x;
   const int tile = (rank * blockDim.x + thread) / kWarp, tiles = ceil_div(length, kTile);
   const char* address = args.row_address<Element>(row);
-  const Reader reader = args.reader();
+  const Reader reader = args.reader();  // Loads the input with a policy for the L2 cache.
   Acc* tree_totals = shared_memory<Acc>();
   const int tree_count = ceil_div(tiles, kPerTree);
   Acc* tile_totals = tree_totals + tree_count;
@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kMaxClusterThreads, 1)
   const Inbox<Acc> inbox(&barrier);
   inbox.open(tiles);
   sync_cluster();
-  begin_launch(args);
+  begin_launch(args);  // Waits for the previous kernel, and lets the next one start.
 
   const int offset = tile * kTile + lane * kPerVector<Element>;
   Acc total =

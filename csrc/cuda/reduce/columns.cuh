@@ -70,7 +70,7 @@ REDUX_DEVICE void load_rows(Vector (&vectors)[kRows], const ColumnsArgs& args, c
 #pragma unroll
   for (int row = 0; row < kRows; ++row, address += stride) {
     requests[row] = {address, row * step < remaining ? bytes : 0};
-    vectors[row] = repeated(R::padding());
+    vectors[row] = repeated(R::padding());  // These elements change no result.
   }
   if constexpr (!kAligned) {
     reader.anywhere<Element>(vectors, requests);
@@ -99,7 +99,7 @@ REDUX_DEVICE void reduce_packed_columns(typename R::Acc (&totals)[kWidth], const
                                         const ColumnWalk<R, kRows, kShort>& walk,
                                         const char* column, int bytes) {
   using Element = typename R::Element;
-  const Reader reader = args.reader();
+  const Reader reader = args.reader();  // Loads the input with a policy for the L2 cache.
   const auto load = [&](Vector(&vectors)[kRows], int batch) {
     const int done = batch * kRows * walk.step;
     const int64_t first = walk.first + done;
@@ -199,6 +199,7 @@ __global__ void __launch_bounds__(kMaxThreads, column_min_blocks<R, kShort>())
   const char* column = args.input + (outer * geometry.outer_stride + inner) * sizeof(Element);
   const bool inside = outer < geometry.outer && walk.y < int(args.family.threads.down);
   if (!inside) walk.remaining = 0;
+  // Waits for the previous kernel if need be. An extra block, with no work, returns here.
   if (!begin_launch(args)) return;
 
   Acc totals[kWidth];

@@ -46,7 +46,8 @@ __global__ void __launch_bounds__(kMaxFewRowsThreads)
   Acc accs[kFewRowsVectors];
 #pragma unroll
   for (int i = 0; i < kFewRowsVectors; ++i) {
-    accs[i] = butterfly<R>(reduce_words<R>(vectors[i], first + i * kWarp * kPerVector<Element>));
+    accs[i] = butterfly<R>(
+        reduce_words<R>(vectors[i], /*first_index=*/first + i * kWarp * kPerVector<Element>));
   }
   const Acc total = block_tree<R, kWarp>(combine_tree<R>(accs), warp_totals);
   if (threadIdx.x == 0) R::store(args.out, blockIdx.x, total, recipe, length);

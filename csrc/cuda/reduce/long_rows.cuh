@@ -64,7 +64,7 @@ REDUX_DEVICE typename R::Acc reduce_tile(const Reader& reader, const char* addre
 #pragma unroll
   for (int i = 0; i < kVectors; ++i) {
     const uint32_t element = offset + i * step;
-    vectors[i] = repeated(R::padding());
+    vectors[i] = repeated(R::padding());  // These elements change no result.
     if (int(element) < length)
       vectors[i] = reader.aligned(address + element * uint32_t(sizeof(Element)));
   }
@@ -74,7 +74,7 @@ REDUX_DEVICE typename R::Acc reduce_tile(const Reader& reader, const char* addre
     typename R::Acc accs[kVectors];
 #pragma unroll
     for (int i = 0; i < kVectors; ++i)
-      accs[i] = reduce_words<R>(vectors[i], start + offset + i * step);
+      accs[i] = reduce_words<R>(vectors[i], /*first_index=*/start + offset + i * step);
     if constexpr (R::kOrdered) warp_reduce<R>(accs, lanes);
     return combine_tree<R>(accs);
   }
@@ -104,7 +104,8 @@ __global__ void __launch_bounds__(kMaxThreads, kMinBlocksFor64Registers)
   const int totals_per_split =
       R::kOrdered ? int((args.splits.length - 1) >> tile_shift) + 1 : groups;
   Acc* shared = shared_memory<Acc>() + threadIdx.z * totals_per_split;
-  const Reader reader = args.reader();
+  const Reader reader = args.reader();  // Loads the input with a policy for the L2 cache.
+  // Waits for the previous kernel if need be. An extra block, with no work, returns here.
   if (!begin_launch(args)) return;
 
   Acc total = R::identity();

@@ -56,6 +56,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   // Shared memory holds the subtrees' totals, if a column has several, and then the staged input.
   const int subtree_vectors = down > 1 ? ceil_div<int>(slots * sizeof(Acc), kVectorBytes) : 0;
   char* staged = shared_memory<char>() + subtree_vectors * kVectorBytes;
+  // Waits for the previous kernel if need be. An extra block, with no work, returns here.
   if (!begin_launch(args)) return;
   stage(args.bounds(), source, bytes, staged);
   await_staging();

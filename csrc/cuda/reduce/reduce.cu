@@ -86,7 +86,7 @@ const char* reduce(std::string_view bytes, void* const* buffers, void* stream) {
 }
 
 // Writes two int64_t: the bytes of scratch memory, and whether the fold is concurrent.
-const char* measure_fold(const LauncherParams& launcher, void* const* buffers, void*) {
+const char* measure_fold(const LauncherParams& launcher, void* const* buffers, void* /*stream*/) {
   const FoldPlan fold = fold_of(launcher);
   const int64_t answer[] = {fold.scratch_bytes, fold.is_concurrent};
   std::memcpy(buffers[0], answer, sizeof(answer));
@@ -100,7 +100,7 @@ const char* reduce_view(const StridedParams& params, void* const* buffers, void*
 }
 
 // Writes one int64_t: the bytes of scratch memory, or kCannotTakeView.
-const char* measure_view(const StridedParams& params, void* const* buffers, void*) {
+const char* measure_view(const StridedParams& params, void* const* buffers, void* /*stream*/) {
   const auto plan = plan_strided(params, traits_of(params.recipe));
   *static_cast<int64_t*>(buffers[0]) = plan ? plan->fold.scratch_bytes : kCannotTakeView;
   return nullptr;

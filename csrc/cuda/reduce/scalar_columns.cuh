@@ -58,6 +58,7 @@ __global__ void __launch_bounds__(kMaxThreads, kScalarMinBlocks<R>)
   for (int i = 1; i < kWidth; ++i) offsets[i] = column(i) - address;
   address += walk.first * geometry.reduce_stride;
   const int64_t stride = walk.step * geometry.reduce_stride;
+  // Waits for the previous kernel if need be. An extra block, with no work, returns here.
   if (!begin_launch(args)) return;
 
   Acc totals[kWidth];

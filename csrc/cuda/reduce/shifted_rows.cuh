@@ -85,7 +85,8 @@ __global__ void __launch_bounds__(kMaxThreads, kMinBlocksFor64Registers)
   const int slots = (rows - 1) * per_row + (subtree_count << lane_bits);
   const auto row_address = args.rows_from<Element>(first_row);
   Acc* subtrees = shared_memory<Acc>();
-  const Reader reader = args.reader();
+  const Reader reader = args.reader();  // Loads the input with a policy for the L2 cache.
+  // Waits for the previous kernel if need be. An extra block, with no work, returns here.
   if (!begin_launch(args)) return;
 
 #pragma unroll 1
@@ -127,7 +128,7 @@ __global__ void __launch_bounds__(kMaxThreads, kMinBlocksFor64Registers)
         read_next_runs<Element>(slices[i], bytes_left[i], requests[i], geometry, reader);
       }
       if (bytes_left[i] < kSliceBytes) pad_tail<R>(slices[i], args.family.tail_mask);
-      accs[i] = reduce_words<R>(slices[i], indices[i]);
+      accs[i] = reduce_words<R>(slices[i], /*first_index=*/indices[i]);
       if (bytes_left[i] <= 0) accs[i] = R::identity();
     }
     warp_reduce<R>(accs, lanes);

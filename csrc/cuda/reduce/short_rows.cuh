@@ -33,17 +33,18 @@ __global__ void __launch_bounds__(kMaxThreads, kMinBlocksFor64Registers)
   const int64_t first_row = warp * (groups * kRowsPerGroup) + threadIdx.y;
   const int rows_left = smaller<int64_t>(args.rows - first_row, groups * kRowsPerGroup);
   const bool in_row = lane * kPerVector<Element> < int(args.geometry.length);
-  const Reader reader = args.reader();
+  const Reader reader = args.reader();  // Loads the input with a policy for the L2 cache.
 
   const char* addresses[kRowsPerGroup];
 #pragma unroll
   for (int i = 0; i < kRowsPerGroup; ++i) {
     addresses[i] = args.row_address<Element>(first_row + i * groups) + lane * kVectorBytes;
   }
-  begin_launch(args);
+  begin_launch(args);  // Waits for the previous kernel, and lets the next one start.
   Vector vectors[kRowsPerGroup];
 #pragma unroll
   for (int i = 0; i < kRowsPerGroup; ++i) {
+    // A lane with nothing to load keeps a vector full of an element that changes no result.
     vectors[i] = repeated(R::padding());
     if (in_row && i * groups < rows_left) vectors[i] = reader.aligned(addresses[i]);
   }
@@ -51,7 +52,8 @@ __global__ void __launch_bounds__(kMaxThreads, kMinBlocksFor64Registers)
   typename R::Acc totals[kRowsPerGroup];
 #pragma unroll
   for (int i = 0; i < kRowsPerGroup; ++i) {
-    totals[i] = reduce_words<R>(vectors[i], lane * kPerVector<Element>);
+    // This reduces one vector's elements. Only argmax and argmin use their index in the row.
+    totals[i] = reduce_words<R>(vectors[i], /*first_index=*/lane * kPerVector<Element>);
   }
   warp_reduce<R>(totals, lanes);
 

@@ -222,6 +222,7 @@ __global__ void __launch_bounds__(kMaxThreads, kMinBlocksFor64Registers)
     }
   };
 
+  // Waits for the previous kernel if need be. An extra block, with no work, returns here.
   if (!begin_launch(args)) return;
   if constexpr (R::kOrdered) {
     stage_tile(/*done=*/0, shared);

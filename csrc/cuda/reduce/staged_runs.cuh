@@ -49,6 +49,7 @@ __global__ void __launch_bounds__(kMaxThreads, kMinBlocksFor64Registers)
       (first_row * geometry.inner_stride + first_run * geometry.run_stride) * kItemSize;
   char* shared = shared_memory_in_register();
   Acc* subtrees = reinterpret_cast<Acc*>(shared + int(family.staging.bytes));
+  // Waits for the previous kernel if need be. An extra block, with no work, returns here.
   if (!begin_launch(args)) return;
   stage(args.bounds(), source,
         {runs, (rows - 1) * row_bytes + run_bytes, geometry.run_stride * kItemSize, pitch},

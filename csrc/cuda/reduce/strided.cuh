@@ -174,6 +174,7 @@ __global__ void __launch_bounds__(kMaxThreads, kStridedMinBlocks<R>)
     strided(const __grid_constant__ FamilyArgs<StridedTile> args) {
   using Acc = typename R::Acc;
   const StridedTile& tile = args.family;
+  // Waits for the previous kernel if need be. An extra block, with no work, returns here.
   if (!begin_launch(args)) return;
   const auto [slow, fast] = divide(blockIdx.x, tile.fast_count);
   const uint32_t first_band = (tile.bands_first ? fast : slow) * tile.bands_per_block;

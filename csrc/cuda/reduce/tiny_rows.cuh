@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   const int stride_bytes = args.geometry.inner_stride * kItemSize;
   const int row_bytes = args.geometry.length * kItemSize;
   const char* source = args.input + first_row * stride_bytes;
-  begin_launch(args);
+  begin_launch(args);  // Waits for the previous kernel, and lets the next one start.
   stage(args.bounds(), source, (rows - 1) * stride_bytes + row_bytes, shared_memory<char>());
   await_staging();
   constexpr int kFewestWords = kItemSize < 4 ? 1 : kItemSize / 2;

@@ -40,7 +40,7 @@ class Column : public RowBase<Passes, float> {
     elements_left_ = int(rows_.length) - run_start_;
     const auto [outer, inner] = divide(row_index_, args.inner);
     run_offset_ = (outer * rows_.length + run_start_) * rows_.inner + inner;
-    begin_launch(args);
+    begin_launch(args);  // Waits for the previous kernel, and lets the next one start.
     load(x_, buffers_.input, Base::kPadding);
     if constexpr (Passes::kReadsGrad) load(grad_, buffers_.grad, /*padding=*/0.0f);
   }

@@ -45,7 +45,7 @@ class LongRow : public RowBase<Passes, In> {
     row_index_ = cluster_.index(), in_range_ = true;
     is_leader_ = cluster_.rank + threadIdx.x == 0;
     is_streamed_ = piece_ * cluster_.blocks < rows_.length;
-    begin_launch(args);
+    begin_launch(args);  // Waits for the previous kernel, and lets the next one start.
     // The target is loaded first. Otherwise that load would wait behind those of the whole row.
     if (this->needs_target()) target_ = buffers_.target[row_index_];
     if (!is_streamed_) begin_staging(cluster_.rank * piece_);

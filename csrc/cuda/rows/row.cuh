@@ -61,7 +61,7 @@ class Row : public RowBase<Passes, In> {
     first_column_ = tile_start + lane * kWidth;
     tile_end_ = smaller(int(rows_.length), tile_start + lanes_ * int(args.stripes) * kWidth);
     is_leader_ = threadIdx.x == 0;
-    begin_launch(args);
+    begin_launch(args);  // Waits for the previous kernel, and lets the next one start.
     begin_row();
     // A norm's backward pass takes several rows in turn, so it keeps the weight in registers.
 #pragma unroll

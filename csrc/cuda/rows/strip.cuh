@@ -91,7 +91,7 @@ class Strip : public RowBase<Passes, In> {
     first_outer_ = outer * args.outers, first_column_ = strip * args.across.value;
     outers_ = smaller(args.outers, args.all_outers - first_outer_);
     columns_ = smaller(args.across.value, rows_.inner - first_column_);
-    begin_launch(args);
+    begin_launch(args);  // Waits for the previous kernel, and lets the next one start.
     if (!is_streamed()) begin_staging(cluster_.rank * args.piece);
     if constexpr (Passes::kNorm) stage_parameters();
     choose_column();

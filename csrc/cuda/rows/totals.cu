@@ -20,7 +20,7 @@ struct FoldRowsArgs : FoldRowsParams {
 // rows. Each thread adds one column of those totals from top to bottom.
 __global__ void fold_rows_kernel(const __grid_constant__ FoldRowsArgs args) {
   const int64_t column = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
-  begin_launch(args);
+  begin_launch(args);  // Waits for the previous kernel, and lets the next one start.
   if (column >= args.width) return;
   float total = 0;
 #pragma unroll 16

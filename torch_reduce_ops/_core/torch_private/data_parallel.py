@@ -1,5 +1,8 @@
 """The internals of DDP, FSDP2 and torch's other wrappers for data parallelism, for `distributed.accumulate`.
 
+`accumulate` sums gradients over microbatches, with the same bits on any number of ranks. So it must stop the
+wrappers from reducing gradients themselves, and take the gradients from them.
+
 FSDP2 keeps parameters in groups, each of which it gathers and reduces together. Each parameter exists twice.
 The sharded one is a DTensor, which the optimizer holds. The unsharded one is gathered for the forward, and
 gets the gradient.
@@ -19,7 +22,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..swap import Swap, wrapped_attribute
 
-# With one of these options, DDP sends gradients even under `no_sync`. The values name DDP's attributes.
+# With one of these options, DDP sends gradients even under `no_sync()`, the context that should stop it. Each
+# key is an argument of DDP's constructor, and its value names the attribute in which DDP keeps it.
 _DDP_OPTIONS_THAT_SEND = {
     "static_graph": "static_graph",
     "delay_all_reduce_named_params": "_delay_all_reduce_params",
@@ -36,6 +40,7 @@ def unsupported_wrappers(model: nn.Module) -> Iterator[str]:
             yield from (f"DDP with {option}" for option, attribute in options if getattr(module, attribute))
         elif isinstance(module, composable_ddp):
             yield "the composable `replicate`"
+        # A class with a `no_sync` method, such as FSDP1, is taken for a wrapper that reduces gradients.
         elif isinstance(module, nn.DataParallel) or hasattr(type(module), "no_sync"):
             yield type(module).__name__
     for parameter in model.parameters():
@@ -50,7 +55,10 @@ def ddp_wrappers(model: nn.Module) -> list[DistributedDataParallel]:
 
 
 def before_each_ddp_forward(check: Callable[[DistributedDataParallel], None]) -> Swap:
-    """Returns a patch of DDP that, while it is active, passes each wrapper to `check` before its forward."""
+    """Returns a patch of DDP that, while it is active, passes each wrapper to `check` before its forward.
+
+    The patch is a Swap, which `set_active` applies and undoes.
+    """
 
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         @torch._disable_dynamo  # type: ignore[attr-defined]
@@ -132,7 +140,8 @@ def fsdp_intercepted(
     Both get the group's index. The second also gets the unsharded gradients and the parameters' compute
     dtypes, each by sharded parameter. FSDP2 is then left with no gradient to reduce.
 
-    `set_custom_reduce_scatter` would not do: it is not told whose gradients it has, nor called on one rank.
+    `set_custom_reduce_scatter` would not do. Its function is not told which parameters the gradients belong
+    to, and FSDP2 does not call it when the process group has only one rank.
     """
 
     def unshard(group: Any, *args: Any, **kwargs: Any) -> Any:
@@ -149,7 +158,8 @@ def fsdp_intercepted(
     for group in groups:
         take_fsdp_gradients(group)  # This drops those of a backward that failed, or was not synchronized.
         for entry in group.fsdp_params:
-            # In torch 2.16 this attribute only mirrors the gradients that were just dropped.
+            # Before torch 2.16, FSDP2 may keep such a gradient in this attribute instead. In 2.16 the
+            # attribute only reflects the gradient dropped above, so it is None already and is not assigned.
             if entry.unsharded_accumulated_grad is not None:
                 entry.unsharded_accumulated_grad = None
         group.unshard, group.post_backward = partial(unshard, group), partial(post_backward, group)

@@ -27,8 +27,8 @@ class Ragged(IntEnum):
     """
 
     NONE = 0
-    ROWS = 1
-    DEPTH = 2
+    ROWS = 1  # Each group of `left`'s rows has its own `right`, as each expert's tokens have its weights.
+    DEPTH = 2  # Each group of the shared dim gives its own `out`, as in the gradients of those weights.
 
 
 class Strides(NamedTuple):
@@ -43,7 +43,9 @@ class Strides(NamedTuple):
 class Matrices(NamedTuple):
     """The buffer and the layout of one of a product's operands, or of its result."""
 
-    tensor: str | Operand | None  # A buffer's name, a temporary, or None for an absent bias.
+    # A buffer's name, or None for an absent bias. A temporary is given as an Operand (`_core/operand.py`),
+    # which describes a tensor's layout and its place in a buffer, and holds no data.
+    tensor: str | Operand | None
     strides: Strides = Strides()
     misalignment: int = 0  # The address modulo VECTOR_BYTES.
 
@@ -59,7 +61,7 @@ class Product(NamedTuple):
     """
 
     device: torch.device
-    element: torch.dtype  # The dtype of all four tensors.
+    element: torch.dtype  # The dtype of `left`, `right`, `bias` and `out`.
     outer: int  # `outer` and `inner` are the sizes of the two batch dims.
     inner: int
     rows: int
@@ -96,7 +98,11 @@ class Product(NamedTuple):
         return self.rows if self.ragged is Ragged.ROWS else self.depth
 
     def transposed(self) -> Product:
-        """Returns `out.T = right.T @ left.T`, which computes the same sums into the same memory."""
+        """Returns `out.T = right.T @ left.T`, which computes the same sums into the same memory.
+
+        `ragged` is kept as it is. So with Ragged.ROWS the result is another product, whose offsets cut what
+        were the columns. grouped.py uses that to cut columns.
+        """
         return self._replace(
             rows=self.columns,
             columns=self.rows,

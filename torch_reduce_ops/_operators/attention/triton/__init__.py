@@ -79,9 +79,9 @@ def _add_span_kernel(builder: TritonBuilder, attention: Attention, arguments: di
 
 
 def _value_parts(attention: Attention, programs: int, gpu: DeviceInfo) -> int:
-    """Returns how many programs share each tile of queries, by taking a part of the values' columns each.
+    """Returns how many blocks share each tile of queries, by taking a part of the values' columns each.
 
-    That puts idle multiprocessors to work where few programs walk the keys, as in decoding.
+    That puts idle multiprocessors to work where few blocks walk the keys, as in decoding.
     """
     parts, leftover = divmod(attention.value_size, tuning.VALUE_PART_COLUMNS)
     return 1 if leftover or attention.backward or programs * parts > gpu.multiprocessors else parts
@@ -152,7 +152,7 @@ def plan(problem: AttentionProblem) -> Program:
 
 
 def every_program(problem: AttentionProblem) -> list[Program]:
-    """Returns a program for each tile, with the values' columns whole and in parts, for `tile_check.py`."""
+    """Returns a Program for each tile, with the values' columns whole and in parts, for `tile_check.py`."""
     gpu = target_of(problem.device)
     gpus = [gpu._replace(multiprocessors=1)]
     if not problem.attention.backward:  # With multiprocessors to spare, the values are taken in parts.

@@ -95,7 +95,7 @@ def add_launches(
         step = tuning.WIDE_STEP_ROWS if is_wide else tuning.NARROW_STEP_ELEMENTS
         if has_short_groups and stage == GROUPS.value:
             step = tuning.SHORT_GROUP_STEP_ROWS
-        # A program takes `height` tasks, each of which is one item in one band.
+        # A Triton program takes `height` tasks, each of which is one item in one band.
         height = tuning.NARROW_TILE_ELEMENTS // step
         if is_wide:  # A thread takes one vector of a row, but no more columns than a vector of float32 has.
             height = max(warps * WARP * min(vector, VECTOR_BYTES // 4) // width, 1)

@@ -69,7 +69,7 @@ def plan(product: Product) -> Program:
 
 
 def every_program(product: Product) -> list[Program]:
-    """Returns a program for each family and tile, of the product and its transpose, for `tile_check.py`."""
+    """Returns a Program for each family and tile, of the product and its transpose, for `tile_check.py`."""
     gpu = target_of(product.device)
     return [
         program_of(family, either_way, tile, gpu)

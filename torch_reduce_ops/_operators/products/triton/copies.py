@@ -31,7 +31,7 @@ def copy_kernel(
     TRANSPOSES: tl.constexpr,  # Whether the source's row stride is 1.
     PDL: tl.constexpr,  # Programmatic dependent launch: whether it may start before the previous kernel ends.
 ):
-    """Each program copies one tile. It writes zeros between the end of a row and the start of the next."""
+    """Each block copies one tile. It writes zeros between the end of a row and the start of the next."""
     tiles_across, tile = tl.cdiv(pitch, WIDTH), tl.program_id(0).to(tl.int64)
     row = tile // tiles_across * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     column = tile % tiles_across * WIDTH + tl.arange(0, WIDTH)[None, :]

@@ -3,7 +3,7 @@
 A *row* is the elements that are reduced to one result. If the reduced dim is not the fastest in memory, rows
 are called *columns*. A long row is cut into *splits*, which different blocks reduce to *partials*, and a
 second kernel, the *fold*, combines those. A *chunk* is the 8192 elements that are summed as one tree
-(docs/order.md).
+(docs/order.md). A problem's *recipe* gives its dtypes and its arithmetic, and its *geometry* is its layout.
 
 A *family* is a kernel for one sort of layout, and its header says how its threads share the work. Here the
 first family that suits a problem gives its `Schedule`, from which the launch's parameters follow. If the
@@ -45,8 +45,15 @@ def schedule(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule:
     geometry = problem.geometry
     if problem.folds_only:
         # The input already holds one partial per chunk, so only the fold runs. The launcher chooses the
-        # fold's block and shared memory, so `(WARP,)` and 0 are placeholders.
-        return Schedule(ReduceKernel.FOLD, (WARP,), 0, CHUNK, geometry.rows, rows_first=False)
+        # fold's block and shared memory, so those given here are placeholders.
+        return Schedule(
+            ReduceKernel.FOLD,
+            block=(WARP,),
+            shared_bytes=0,
+            split_length=CHUNK,
+            groups=geometry.rows,
+            rows_first=False,
+        )
     if geometry.reduce_stride != 1:
         families = _FOR_COLUMNS
     elif geometry.runs == 1 and problem.aligned(

@@ -2,9 +2,12 @@
 
 A *row* is the elements that are reduced to one result, and a *vector* is 16 bytes of it. A *tile* is the part
 of a row that a warp, or a smaller group of lanes, loads at once. A *split* is a part of a long row whose
-total a second launch combines with the others. An *ordered* reduction, which is a float sum or product, is
-added as one tree per CHUNK elements, so its splits may not cross chunks. An *indexed* one is argmax or
-argmin.
+total a second launch combines with the others.
+
+A problem's *recipe* gives its dtypes and its arithmetic. An *ordered* recipe, which is a float sum or
+product, is added as one tree per CHUNK elements, so its splits may not cross chunks. An *indexed* one is
+argmax or argmin. A problem's *geometry* is its layout: `outer * inner` rows of `length` elements, in which
+`inner_stride` is the distance in elements between the starts of neighbouring rows.
 
 Each function returns a Schedule (schedule.py) for the kernel in the header of its name in csrc/cuda/reduce/,
 or None to leave the problem to another kernel.
@@ -22,7 +25,7 @@ from .params import FewRowsParams, ReduceKernel
 from .schedule import Schedule, enough_blocks, even_share, split_to_fill
 
 # These must match the kernels as they are compiled, and CUDA's limits.
-_SHORT_ROWS_PER_GROUP = 4
+_SHORT_ROWS_PER_LANE_GROUP = 4
 _FEW_ROWS_BYTES_PER_WARP = 2 * WARP * VECTOR_BYTES
 _LONG_ROWS_VECTORS_PER_LANE = 4
 _CLUSTER_TILE_BYTES = 4096
@@ -39,8 +42,10 @@ def short_rows(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule | None:
         return None
     lanes = next_power_of_two(row_bytes // VECTOR_BYTES)
     block = lanes, WARP // lanes, MAX_THREADS // WARP
-    groups = ceil_div(geometry.rows, MAX_THREADS // lanes * _SHORT_ROWS_PER_GROUP)
-    return Schedule(ReduceKernel.SHORT_ROWS, block, 0, geometry.length, groups)
+    blocks = ceil_div(geometry.rows, MAX_THREADS // lanes * _SHORT_ROWS_PER_LANE_GROUP)
+    return Schedule(
+        ReduceKernel.SHORT_ROWS, block, shared_bytes=0, split_length=geometry.length, groups=blocks
+    )
 
 
 def few_rows(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule | None:
@@ -49,10 +54,18 @@ def few_rows(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule | None:
     warps = ceil_div(geometry.length * problem.element_size, _FEW_ROWS_BYTES_PER_WARP)
     all_threads = geometry.rows * max(warps * WARP, tuning.SMALL_BLOCK_THREADS)
     in_one_wave = all_threads <= tuning.ONE_WAVE_THREADS * gpu.multiprocessors
+    # Block r reads at `r * inner_stride`, so `outer` must be 1. It writes out[r], so results must be dense.
     if not (in_one_wave and geometry.outer == 1 and geometry.has_dense_results and warps <= _MOST_WARPS):
         return None
     params = FewRowsParams(geometry.length, geometry.inner_stride * problem.element_size, problem.recipe)
-    return Schedule(ReduceKernel.FEW_ROWS, (warps * WARP,), 0, geometry.length, geometry.rows, params)
+    return Schedule(
+        ReduceKernel.FEW_ROWS,
+        block=(warps * WARP,),
+        shared_bytes=0,
+        split_length=geometry.length,
+        groups=geometry.rows,
+        params=params,
+    )
 
 
 def cluster_rows(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule | None:
@@ -60,6 +73,7 @@ def cluster_rows(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule | None:
     rows, length = problem.geometry.rows, problem.geometry.length
     row_bytes = length * problem.element_size
     one_block_will_do = rows >= enough_blocks(gpu) and row_bytes <= tuning.WHOLE_ROW_BYTES
+    # `gpu.cluster_blocks` is the most blocks that a cluster can have. It is 1 on a GPU without clusters.
     if gpu.cluster_blocks < 2 or row_bytes <= tuning.CLUSTER_ROW_BYTES or one_block_will_do:
         return None
     tiles = ceil_div(row_bytes, _CLUSTER_TILE_BYTES)
@@ -69,13 +83,22 @@ def cluster_rows(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule | None:
     to_cover_row = next_power_of_two(ceil_div(tiles, tuning.CLUSTER_WARPS))
     blocks = min(_MOST_CLUSTER_BLOCKS, gpu.cluster_blocks, max(2, to_fill_gpu, to_cover_row))
     if tiles > blocks * _MOST_WARPS // 2:
-        # So large a block needs a multiprocessor to itself, and not all of those can join a cluster.
+        # A block of over 16 warps needs a multiprocessor to itself. Only CLUSTERED_SHARE of the
+        # multiprocessors can join clusters, so the blocks of all rows must fit on that many.
         blocks = min(blocks, int(gpu.multiprocessors * tuning.CLUSTERED_SHARE) // rows)
     if tiles > blocks * _MOST_WARPS:
         return None
     block = (ceil_div(tiles, blocks) * WARP,)
+    # The first block holds a total per tile, and at most as many again for the trees that combine them.
     shared_bytes = 2 * tiles * accumulator_bytes(problem.recipe)
-    return Schedule(ReduceKernel.CLUSTER_ROWS, block, shared_bytes, length, rows, cluster_blocks=blocks)
+    return Schedule(
+        ReduceKernel.CLUSTER_ROWS,
+        block,
+        shared_bytes,
+        split_length=length,
+        groups=rows,
+        cluster_blocks=blocks,
+    )
 
 
 def long_rows(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule:
@@ -102,7 +125,7 @@ def long_rows(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule:
         block,
         shared_bytes,
         split_length,
-        rows,
+        groups=rows,
         tasks_per_block=tasks,
-        rows_first=False,
+        rows_first=False,  # Consecutive tasks are consecutive splits of one row.
     )

@@ -9,6 +9,8 @@ So a block takes `down * depth` elements of a column, which is a *split*. If a c
 second launch, the *fold*, combines their totals. An *ordered* reduction, which is a float sum or product, is
 added as one binary tree per *chunk* of 8192 elements. A *wave* is as many blocks as the GPU runs at once.
 
+A problem's *recipe* gives its dtypes and its arithmetic, and its *geometry* is its layout (../problem.py).
+
 The kernels are columns.cuh and scalar_columns.cuh in csrc/cuda/reduce/.
 """
 

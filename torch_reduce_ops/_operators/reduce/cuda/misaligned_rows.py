@@ -5,8 +5,9 @@ contiguous part of a row. A *split* is the part of a long row that one block tak
 counted from the row's start, that one thread reduces. A *subtree* is an aligned group of slices whose count
 is a power of two. To *stage* data is to copy it to shared memory.
 
-An *ordered* reduction, which is a float sum or product, is added as one binary tree per CHUNK elements, so
-its splits may not cross chunks. An *indexed* one is argmax or argmin.
+A problem's *recipe* gives its dtypes and its arithmetic, and its *geometry* is its layout (../problem.py). An
+*ordered* recipe, which is a float sum or product, is added as one binary tree per CHUNK elements, so its
+splits may not cross chunks. An *indexed* one is argmax or argmin.
 
 Each public function returns a Schedule (schedule.py) for the kernel in the header of its name in
 csrc/cuda/reduce/, or None to leave the problem to another kernel.
@@ -62,7 +63,14 @@ def tiny_rows(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule | None:
     # A thread reads whole words from its row's start, perhaps far past its end.
     shared_bytes = rows * stride_bytes + _LONGEST_TINY_ROW_BYTES + 2 * VECTOR_BYTES
     groups, params = ceil_div(geometry.rows, rows), TinyRowsParams(rows)
-    return Schedule(ReduceKernel.TINY_ROWS, (MAX_THREADS,), shared_bytes, geometry.length, groups, params)
+    return Schedule(
+        ReduceKernel.TINY_ROWS,
+        block=(MAX_THREADS,),
+        shared_bytes=shared_bytes,
+        split_length=geometry.length,
+        groups=groups,
+        params=params,
+    )
 
 
 def _count_slices(split_bytes: int) -> tuple[int, int]:

@@ -5,6 +5,8 @@ column is reduced to one result. A *split* is the range of rows that one block t
 split of several outers, by copying it to shared memory as one contiguous range. Each thread then reduces
 *subtrees*, which are `depth` consecutive elements of a column, added as a binary tree.
 
+A problem's *recipe* gives its dtypes and its arithmetic, and its *geometry* is its layout (../problem.py).
+
 csrc/cuda/reduce/narrow_columns.cuh is the kernel.
 """
 

@@ -2,6 +2,8 @@
 
 A *row* is the elements that are reduced to one result, and a *run* is a contiguous part of a row. A *split*
 is the part of a long row that one block takes. A *family* is a kernel for one sort of layout.
+
+A problem's *recipe* gives its dtypes and its arithmetic, and its *geometry* is its layout (../problem.py).
 """
 
 from __future__ import annotations
@@ -25,7 +27,7 @@ class Schedule(NamedTuple):
     block: tuple[int, ...]  # The threads along x, y and z.
     shared_bytes: int
     split_length: int  # At least the row's length, if rows are not split.
-    groups: int  # The number of groups of neighbouring rows.
+    groups: int  # How many groups the rows are divided into. A group may be a single row.
     params: Any = ()  # The family's own struct from params.py, if it has one.
     tasks_per_block: int = 1
     cluster_blocks: int = 1  # The blocks that share each task.

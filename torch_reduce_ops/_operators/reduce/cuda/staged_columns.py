@@ -8,6 +8,8 @@ time. A thread then reduces a *subtree*: `depth` consecutive rows of one 32-bit 
 A *split* is the range of rows that one block takes. An *ordered* reduction is a float sum or product, which
 must be added as a binary tree, so its `depth` is a power of two. An *indexed* one is argmax or argmin.
 
+A problem's *recipe* gives its dtypes and its arithmetic, and its *geometry* is its layout (../problem.py).
+
 csrc/cuda/reduce/staged_columns.cuh is the kernel.
 """
 

@@ -60,7 +60,7 @@ def _choose_tile(rows: Rows, length: int) -> _Tile:
 def _choose_group(rows: Rows, tile: _Tile) -> int:
     """Returns how many rows make each partial sum of a norm's parameter gradients, which is a power of two.
 
-    The GPU runs the groups in waves, each of as many programs as fit on it at once. The best size has the
+    The GPU runs the groups in waves, each of as many blocks as fit on it at once. The best size has the
     least product of the number of waves and the bytes that one group moves.
     """
     if rows.length > tile.width:
@@ -130,7 +130,7 @@ def _add_row_kernel(
 def _add_fold(
     builder: TritonBuilder, kernel: Any, programs: int, partials: Operand, sums: Operand | str, **options: Any
 ) -> None:
-    """Adds a launch that sums the (chunks, width) `partials` from top to bottom. Each program is a warp."""
+    """Adds a launch that sums the (chunks, width) `partials` from top to bottom. Each block is a warp."""
     (chunks, width), pdl = partials.shape, has_pdl(builder.gpu.architecture)
     pointers: Any = {"partials": pointer(partials, partials.dtype), "sums": pointer(sums, partials.dtype)}
     builder.launch(
@@ -167,7 +167,7 @@ def _add_long_variances(builder: TritonBuilder, problem: RowsProblem) -> None:
     partials = builder.temporary([chunks, width], wide)
     sums, squares = builder.temporary([width], wide), builder.temporary([width], wide)
     arguments = _arguments(builder, problem, tile, partials=partials, sums=sums, sums_of_squares=squares)
-    # Nothing is streamed, since a program reads only one tile.
+    # Nothing is streamed, since a Triton program reads only one tile.
     arguments.update(FLAGS=_flags(problem, streamed=False), divisor_bits=double_bits(rows.eps_or_divisor))
 
     def add_sum(stage: int, totals: Operand) -> None:

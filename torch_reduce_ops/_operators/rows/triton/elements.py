@@ -1,9 +1,12 @@
 """The elementwise functions of the Triton row operators, which passes.py sums or writes over each row.
 
 Each function takes an Element, and then the values that earlier passes have computed for the row. A row is
-centred in two steps. First its `pivot` is subtracted, which is zero or an element of the row, so that a large
-mean costs no precision (../formulas.py). Then `shifted_mean` is subtracted, which is the mean of what is
-left. `multiply` is a product that is rounded by itself, and never fused with an addition.
+centred in two steps, so that a large mean costs no precision (../formulas.py). First its `pivot` is
+subtracted: whichever of its first, middle and last elements is nearest to zero, or zero if their signs
+differ. Then `shifted_mean` is subtracted, which is the mean of what is left. An RMS norm does not centre, so
+it passes zero for both.
+
+`multiply` is a product that is rounded by itself, and never fused with an addition.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -17,7 +20,10 @@ from torch_reduce_ops._backends.triton.reducers import multiply
 
 
 class Element(NamedTuple):
-    """All that a pass may read at one column of a row. Each field is a whole tile of those."""
+    """All that a pass may read at one column of a row.
+
+    Triton works on many columns of many rows at once, so each field is a tensor that broadcasts to that tile.
+    """
 
     x: Any
     grad: Any
@@ -101,10 +107,12 @@ def centred_square(element, pivot, shifted_mean):
 
 @triton.jit
 def centred_times(element, pivot, shifted_mean, factor):
+    """`factor` is one number per row: `inverse_std` in a norm, or the slope in a variance's backward pass."""
     return multiply((element.x - pivot) - shifted_mean, factor)
 
 
-# The same for a variance whose row is multiplied by `scale`, a power of two. `pivot` is already scaled.
+# The same for a variance whose row is multiplied by `scale`. That is a power of two, which keeps a float32
+# row's squares from overflowing or underflowing (variances.py). `pivot` is already scaled.
 
 
 @triton.jit
@@ -123,11 +131,13 @@ def scaled_centred_times(element, scale, pivot, shifted_mean, factor):
     return multiply(scaled_shifted(element, scale, pivot) - shifted_mean, factor)
 
 
-# Norms. `x_hat` is the normalized input, before the weight and the bias.
+# Normalization layers ("norms"), such as layer norm and RMS norm. `x_hat` is the normalized input, before the
+# weight and the bias.
 
 
 @triton.jit
 def norm(element, pivot, shifted_mean, inverse_std):
+    """Returns the layer's output, `x_hat * weight + bias`."""
     return multiply(centred_times(element, pivot, shifted_mean, inverse_std), element.weight) + element.bias
 
 

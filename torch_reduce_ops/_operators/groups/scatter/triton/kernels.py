@@ -2,7 +2,11 @@
 
 A scatter combines values into a *target* along one dim. An *entry* is one element of the index, and its
 *destination* is the position that it names along that dim. Along the other dims, *lines* each have their own
-entries, and *slices* share the same ones. `../__init__.py` has examples.
+entries, and *slices* share the same ones:
+
+    call                                  index    values   lines   entries per line   slices
+    target.scatter_add(1, index, values)  (3, 5)   (3, 5)   3       5                  1
+    target.index_add(0, index, values)    (5,)     (5, 8)   1       5                  8
 
 `order_kernel` gives each entry a *key*, which is `line * destinations + destination`, and a *source*, which
 is the offset of its value in memory. Once they are sorted, the entries with the same key are a *group*. The
@@ -54,11 +58,13 @@ def order_kernel(
 ):
     """Checks each of `count` entries, and writes its key and its source. A program takes BLOCK entries.
 
-    With SORTS it writes them in ascending order of the keys, and sets `offsets[i]` to where the group of
-    sorted entry `i` starts. The destinations [9, 4, 4] go to the places [2, 0, 1], with the offsets
-    [0, 0, 2, 3]. It finds an entry's place by comparing it with all the others of its line, STEP at a time.
-    For a few thousand entries, that is quicker than the launches of a radix sort. SORTS needs
-    `destinations < 2**31`.
+    With SORTS it writes them in ascending order of the keys. It also writes one offset per entry, not per
+    group, and a final one: `offsets[i]` is where the group of sorted entry `i` starts. The destinations
+    [9, 4, 4] go to the places [2, 0, 1], with the offsets [0, 0, 2, 3]. Read as ranges, those are [0, 0),
+    [0, 2) and [2, 3): a group's last entry spans the whole group, and its other entries span nothing.
+
+    It finds an entry's place by comparing it with all the others of its line, STEP at a time. For a few
+    thousand entries, that is quicker than the launches of a radix sort. SORTS needs `destinations < 2**31`.
     """
     # Slots past the end repeat the last entry, and store nothing.
     slot = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
@@ -93,19 +99,25 @@ def order_kernel(
 
 @triton.jit
 def combine_into_target(out, result, out_layout, VECTOR: tl.constexpr, OPTIONS: tl.constexpr):
-    """Combines each group's total into the target `out`. The kernel for groups calls it as its STORE."""
+    """Combines each group's total into the target `out`.
+
+    The kernel for groups takes the function that writes its results as a parameter, STORE, and a scatter
+    passes this one. `total` is a tile of (groups, neighbouring inner slices).
+    """
     total, group_length, group, outer_slice, inner_slice, mask = result
     keys, destinations, inner_lines, strides = out_layout
     outer_line_stride, inner_line_stride, stride, outer_slice_stride, inner_slice_stride = strides
     key = group if GROUP_IS_KEY & OPTIONS else tl.load(keys + group, group_length > 0, 0).to(tl.int64)
     line = key // destinations
     line_offset = line // inner_lines * outer_line_stride + line % inner_lines * inner_line_stride
+    # `aligned` changes no value. It tells the compiler that the offset is a multiple of VECTOR elements.
     row_offset = aligned(line_offset + key % destinations * stride + outer_slice * outer_slice_stride, VECTOR)
+    # A tile is wider than one slice only where the inner slices are contiguous, so it then needs no stride.
     out += row_offset + (inner_slice * inner_slice_stride if inner_slice.shape[1] == 1 else inner_slice)
     mask &= group_length > 0
     if INCLUDES_SELF & OPTIONS:
         old = widen(tl.load(out, mask, 0.0), total.dtype)
-        # Unlike adding the total, subtracting its negative keeps a -0.0 where the total is zero.
+        # `old - (0 - total)` equals `old + total`, except that it keeps an old -0.0 where the total is +0.0.
         total = multiply(old, total) if MULTIPLIES & OPTIONS else old - (tl.zeros_like(total) - total)
         group_length += 1
     if AVERAGES & OPTIONS:

@@ -78,7 +78,7 @@ def last_writes_kernel(
     CLAIMS: tl.constexpr,
     READS: tl.constexpr,
 ):
-    """Runs the stages whose flags are set, with BLOCK entries for each program.
+    """Runs the stages whose flags are set, with BLOCK entries for each Triton program.
 
     If claiming and reading are separate launches, `out` keeps each entry's slot between the two. A launch
     may run several stages only if it has one program, since the barriers do not reach other programs.
@@ -118,7 +118,7 @@ def plan_last_writes(problem: LastWritesProblem) -> Program:
     programs = ceil_div(lines.outer * lines.length * lines.inner, block)
     integers = *lines, problem.destinations, slots
 
-    # Each stage must end before the next begins. A single program ensures that with barriers, in one launch.
+    # Each stage must end before the next begins. A single block ensures that with barriers, in one launch.
     for stages in [_STAGES] if programs == 1 else [[stage] for stage in _STAGES]:
         constants = ("BLOCK", block), ("HASHED", is_hashed), *((name, name in stages) for name in _STAGES)
         variant = Variant(last_writes_kernel, pointers, constants, warps=8, stages=1)

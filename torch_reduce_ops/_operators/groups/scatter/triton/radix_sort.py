@@ -27,7 +27,7 @@ _DIGITS = tl.constexpr(1 << _DIGIT_BITS)
 
 @triton.jit
 def _load_digits(keys, count, shift, BLOCK: tl.constexpr):
-    """Returns the digits of this program's block. Padding gets the highest digit, so that it sorts last."""
+    """Returns the digits of this Triton program's block. Padding gets the highest digit, to sort last."""
     entry = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     digits = ((tl.load(keys + entry, entry < count, 0).to(tl.int64) >> shift) & (_DIGITS - 1)).to(tl.int32)
     return tl.where(entry < count, digits, _DIGITS - 1)
@@ -35,7 +35,7 @@ def _load_digits(keys, count, shift, BLOCK: tl.constexpr):
 
 @triton.jit
 def count_kernel(keys, counts, count, blocks, shift, BLOCK: tl.constexpr):
-    """A program counts the digits of one block, into `counts`, which has the shape (digits, blocks)."""
+    """A Triton program counts the digits of one block, into `counts`, of shape (digits, blocks)."""
     histogram = tl.histogram(_load_digits(keys, count, shift, BLOCK), _DIGITS)
     tl.store(counts + tl.arange(0, _DIGITS).to(tl.int64) * blocks + tl.program_id(0), histogram)
 
@@ -62,7 +62,7 @@ def move_kernel(
 ):
     """Moves each entry behind all entries with a lower digit, and all earlier entries with the same digit.
 
-    A program first sorts its own block. Suppose that 100 entries in all have a digit below 7, of which 3 are
+    A Triton program first sorts its block. Say that 100 entries in all have a digit below 7, of which 3 are
     in this block, and that earlier blocks have 20 sevens. This block's sevens then have the ranks 3, 4, ...
     and go to the positions 120, 121, ..., so `shifts[7]` is 100 + 20 - 3.
     """
