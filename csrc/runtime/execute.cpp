@@ -23,12 +23,15 @@ at::Tensor view_of(const at::Tensor& buffer, const StepArgument& argument) {
 
 void run_torch_op(const Step& step, const Buffers& buffers) {
   const at::AutoDispatchBelowADInplaceOrView without_autograd;
-  c10::Stack stack;
-  stack.reserve(step.arguments.size());
+  c10::Stack arguments;
+  arguments.reserve(step.arguments.size());
   for (const StepArgument& argument : step.arguments) {
-    stack.push_back(argument.buffer < 0 ? argument.constant
-                                        : view_of(buffers[argument.buffer], argument));
+    arguments.push_back(argument.buffer < 0 ? argument.constant
+                                            : view_of(buffers[argument.buffer], argument));
   }
+  // The call gets a copy, so that the views outlive it. For an operator with several `out`
+  // tensors, torch drops the stack's references to them before it pushes them as the results.
+  c10::Stack stack = arguments;
   step.torch_op->callBoxed(stack);
 }
 
