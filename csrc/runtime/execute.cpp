@@ -30,7 +30,7 @@ void run_torch_op(const Step& step, const Buffers& buffers) {
                                             : view_of(buffers[argument.buffer], argument));
   }
   // The call gets a copy, so that the views outlive it. For an operator with several `out`
-  // tensors, torch drops the stack's references to them before it pushes them as the results.
+  // tensors, torch 2.11 drops the stack's references to them before it pushes them as the results.
   c10::Stack stack = arguments;
   step.torch_op->callBoxed(stack);
 }

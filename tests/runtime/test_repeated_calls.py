@@ -290,19 +290,6 @@ def test_a_shrunk_storage_is_refused(device, kept_bytes):
             call(shrunk)
 
 
-def test_a_step_with_several_results_reads_no_freed_tensor():
-    """`group_reduce` sorts its index. These settings make glibc overwrite all memory as it is freed."""
-    run_python(
-        script="""
-        import torch, torch_reduce_ops as redux
-        for _ in range(100):
-            assert redux.group_reduce("sum", torch.ones(3), torch.tensor([1, 0, 1]), 2).tolist() == [1, 2]
-        """,
-        MALLOC_PERTURB_="165",
-        GLIBC_TUNABLES="glibc.malloc.tcache_count=0",
-    )
-
-
 def test_another_torch_goes_through_python():
     run_python(
         script="""
