@@ -1,7 +1,8 @@
 """Compares two reports of `python -m benchmarks --json`, to show whether a change made anything slower.
 
-Take both on the same machine, one straight after the other. For each suite this prints the geometric mean of
-our new time over our old time, and the case with the worst such ratio.
+Take both on the same machine, one straight after the other. This prints the geometric mean of our new time
+over our old time, and the case with the worst such ratio. A study such as `host` gets one row. Cases such as
+`sum f32 Mx[128]` get one row for each operator, since a report does not say which suite they came from.
 """
 
 from __future__ import annotations
@@ -23,9 +24,9 @@ def our_times(report_path: Path) -> dict[str, dict[str, float]]:
     report = json.loads(report_path.read_text())
     suites = {name: table for name, table in report.items() if isinstance(table, dict)}
     for measurement in report["cases"]:
-        suites.setdefault(measurement["case"].split()[0], {})[measurement["case"]] = measurement[
-            "microseconds"
-        ]
+        case = measurement["case"]
+        operator = case.split()[0]
+        suites.setdefault(operator, {})[case] = measurement["microseconds"]
     return {
         suite: {
             f"{case} ({name})": row[name]

@@ -18,10 +18,9 @@ import torch
 import torch_reduce_ops as redux
 from torch_reduce_ops._backends import cuda
 from torch_reduce_ops._backends.gpu import DeviceInfo
-from torch_reduce_ops._core.operand import Operand
 from torch_reduce_ops._core.program import Step
 from torch_reduce_ops._runtime import run as python_kernel
-from torch_reduce_ops._runtime.plans import find_plan, make_plan
+from torch_reduce_ops._runtime.plans import _layout, find_plan, make_plan
 from torch_reduce_ops._runtime.rules import OPERATORS
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -145,14 +144,10 @@ def peak_bytes(call, device):
 
 def plan_of(op, *args, backend="reference", **kwargs):
     """The call's plan on one backend. The tensors may be Operands."""
-
-    def key(argument):
-        if torch.is_tensor(argument):
-            return *Operand.of(argument)[:4], argument.data_ptr() % 16
-        return argument
-
     rules = OPERATORS[op]
-    return make_plan(rules, backend, None, *map(key, rules.complete_arguments(args, kwargs)))
+    arguments = rules.complete_arguments(args, kwargs)
+    key = [_layout(argument) if torch.is_tensor(argument) else argument for argument in arguments]
+    return make_plan(rules, backend, None, *key)
 
 
 def problem_of(op, *args, **kwargs):

@@ -59,7 +59,8 @@ class TorchOp:
     overload: OpOverload
 
     def __call__(self, *arguments: Any) -> None:
-        # `.data` records no gradient and bumps no version, which the call as a whole has done for `out`.
+        # Writing through `.data` records no gradient and leaves the tensor's version counter alone. The
+        # counter of `out` is raised once for the whole call, before its steps run.
         values = [value.data if isinstance(value, torch.Tensor) else value for value in arguments]
         self.overload(**dict(zip(_parameter_names(self.overload), values, strict=True)))
 
@@ -126,8 +127,8 @@ class Program(NamedTuple):
 def _copyable(operand: Operand) -> Operand:
     """Returns the operand with a dtype in which torch can copy and fill its bytes unchanged.
 
-    Any dtype but a float becomes the plain integer of its size, since uint32 and bool, for example, will not
-    do.
+    Floats keep their dtype. Every other dtype becomes the ordinary integer of its size, because torch lacks
+    some kernels for unsigned types such as uint32, and may rewrite a bool's nonzero byte as 1.
     """
     if operand.dtype in FLOATS:
         return operand

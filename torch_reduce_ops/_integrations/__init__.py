@@ -21,10 +21,11 @@ from .._runtime.registration import before_each_trace
 KNOWN_INDUCTORS = tuple(f"2.{minor}." for minor in range(11, 17))
 
 
-def _import_from_every_kind(module: str) -> None:
-    """Imports `_operators/<kind>/<module>.py` for each kind of operator that has that file."""
-    for path in sorted(Path(__file__).parents[1].glob(f"_operators/*/{module}.py")):
-        importlib.import_module(f".._operators.{path.parent.name}.{module}", __name__)
+def import_from_every_kind(module: str) -> None:
+    """Imports the module or package of this name from each folder of `_operators/` that has one."""
+    for kind in sorted(Path(__file__).parents[1].glob("_operators/*/")):
+        if (kind / f"{module}.py").exists() or (kind / module).is_dir():
+            importlib.import_module(f".._operators.{kind.name}.{module}", __name__)
 
 
 def _fuse_under_inductor() -> None:
@@ -40,6 +41,6 @@ def prepare_inductor() -> None:
 
 def follow_torchs_imports() -> None:
     """Arranges for each integration to be set up when the program first uses that part of torch."""
-    after_import("torch.distributed.tensor", lambda: _import_from_every_kind("sharding"))
-    after_import("torch.utils.flop_counter", lambda: _import_from_every_kind("flops"))
+    after_import("torch.distributed.tensor", lambda: import_from_every_kind("sharding"))
+    after_import("torch.utils.flop_counter", lambda: import_from_every_kind("flops"))
     before_each_trace(prepare_inductor)

@@ -172,8 +172,7 @@ def hand_over(op: Operator[Any], plan: Plan) -> list[object]:
         op.broadcast_gradient(plan.call, plan.results),
     )
     common = _device_index(plan.selector.device), _encode_inputs(op, plan), results, derivatives
-    # The key's last argument is `any_shape`.
-    handles = [library.remember(_key(op, plan, False), steps, plan.program.scratch_bytes, *common)]
+    handles = [library.remember(_key(op, plan, any_shape=False), steps, plan.program.scratch_bytes, *common)]
 
     # If the call needed no copy, a general kernel may be able to take it in other shapes too.
     needs_no_copy = not any(isinstance(step.action, TorchOp) for step in plan.program.steps)
@@ -186,5 +185,7 @@ def hand_over(op: Operator[Any], plan: Plan) -> list[object]:
             # The size of the scratch memory is 0 here, because C++ measures it for each shape.
             whole_buffers = tuple((index, 0, ((), (), 0)) for index in range(len(buffers)))
             steps = ((launcher, params, whole_buffers),)
-            handles.append(library.remember(_key(op, plan, True), steps, 0, *common, (measure, keepdim)))
+            handles.append(
+                library.remember(_key(op, plan, any_shape=True), steps, 0, *common, (measure, keepdim))
+            )
     return handles

@@ -35,7 +35,9 @@ class Plan:
     results: Sequence[Operand]
     takes_out: bool  # Whether the one result is the caller's `out`, and need not be allocated.
     program: Program
-    python_program: Program  # The same with whole tensors by name, so that Python makes no views of them.
+    # The copy of `program` that Python runs. Where a step takes one of the call's tensors unchanged, this
+    # copy gives that tensor's name instead of a view of it, which saves making the view on every call.
+    python_program: Program
     selector: Selector
     span_bytes: dict[str, int]  # For each of the caller's tensors, how much of its storage the program uses.
     # Empty until the plan has run. The C++ runtime repeats the call for as long as these objects live.

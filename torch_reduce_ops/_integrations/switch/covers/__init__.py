@@ -7,17 +7,16 @@ This folder has the covers that belong to no kind.
 
 from __future__ import annotations
 
-import importlib
 from functools import cache
 
 from torch_reduce_ops._core.torch_private.lookup import OpOverload
 from torch_reduce_ops._core.torch_private.operators import aten_operator, writing_forms
+from torch_reduce_ops._integrations import import_from_every_kind
 from torch_reduce_ops._runtime.covers import COVERS, Cover
 
 from . import elementwise, opaque, remainder_loops, selections  # noqa: F401  (they register their covers)
 
-for _kind in ("attention", "groups", "products", "reduce", "rows", "scan"):
-    importlib.import_module(f"torch_reduce_ops._operators.{_kind}.covers")
+import_from_every_kind("covers")
 
 
 @cache
