@@ -16,7 +16,6 @@
 #include "cuda/reduce/shifted_rows.cuh"
 #include "cuda/reduce/short_rows.cuh"
 #include "cuda/reduce/staged_columns.cuh"
-#include "cuda/reduce/staged_runs.cuh"
 #include "cuda/reduce/strided.cuh"
 #include "cuda/reduce/tiny_rows.cuh"
 
@@ -46,9 +45,6 @@ CompiledKernel kernel_for(ReduceKernel kernel) {
       return compiled(shifted_rows<R, /*kInRuns=*/false>);
     case ReduceKernel::kRowsInRuns:
       return compiled(shifted_rows<R, /*kInRuns=*/true>);
-    case ReduceKernel::kStagedRuns:
-      if constexpr (R::kOrdered) return compiled(staged_runs<R>);
-      break;
     case ReduceKernel::kColumns:
       return compiled(columns<R, /*kAligned=*/true, /*kShort=*/false>);
     case ReduceKernel::kShortColumns:

@@ -35,7 +35,6 @@ enum class ReduceKernel : int64_t {
   kClusterRows,
   kShiftedRows,
   kRowsInRuns,
-  kStagedRuns,
   kColumns,
   kShortColumns,
   kColumnsShifted,
@@ -120,13 +119,6 @@ struct Staging {
   int64_t bytes;  // The shared memory that it takes.
   int64_t pitch;  // Bytes between ranges in shared memory, or 0 if there is only one range.
   SmallDivisor threads_per_range;
-};
-
-struct StagedRunsParams {
-  Slices slices;
-  Divisor run_length;
-  SmallDivisor small_run_length;
-  Staging staging;
 };
 
 // How many of a block's threads lie across the columns, and how many down them. The block may have

@@ -28,7 +28,7 @@ from ..problem import ReduceProblem, ViewProblem
 from . import strided, tuning
 from .aligned_rows import cluster_rows, few_rows, long_rows, short_rows
 from .columns import columns
-from .misaligned_rows import shifted_rows, staged_runs, tiny_rows
+from .misaligned_rows import many_slices_cross, shifted_rows, tiny_rows
 from .narrow_columns import narrow_columns
 from .params import LauncherParams, ReduceKernel, ReduceParams, Splits
 from .schedule import Family, Schedule, writes_densely
@@ -36,7 +36,7 @@ from .staged_columns import staged_columns
 
 # The families for each sort of layout, in order of preference. The last of each is general: it never refuses.
 _FOR_ALIGNED_ROWS: tuple[Family, ...] = short_rows, few_rows, cluster_rows, long_rows
-_FOR_MISALIGNED_ROWS: tuple[Family, ...] = tiny_rows, staged_runs, shifted_rows
+_FOR_MISALIGNED_ROWS: tuple[Family, ...] = tiny_rows, shifted_rows
 _FOR_COLUMNS: tuple[Family, ...] = staged_columns, narrow_columns, columns
 
 
@@ -103,6 +103,8 @@ def plan(problem: ReduceProblem | ViewProblem) -> Program:
     if isinstance(problem, ViewProblem):
         return strided.plan(problem)
     gpu = compiled_for(problem.device)
+    if not problem.folds_only and many_slices_cross(problem, gpu) and (view := strided.as_view(problem)):
+        return strided.plan(view)
     chosen = schedule(problem, gpu)
     name, params, scratch_bytes = chosen.kernel.name.lower(), launcher_params(problem, gpu, chosen), 0
     partials = "input" if problem.folds_only else None

@@ -9,35 +9,22 @@ A problem's *recipe* gives its dtypes and its arithmetic, and its *geometry* is 
 *ordered* recipe, which is a float sum or product, is added as one binary tree per CHUNK elements, so its
 splits may not cross chunks. An *indexed* one is argmax or argmin.
 
-Each public function returns a Schedule (schedule.py) for the kernel in the header of its name in
+`tiny_rows` and `shifted_rows` return a Schedule (schedule.py) for the kernel in the header of that name in
 csrc/cuda/reduce/, or None to leave the problem to another kernel.
 """
 
 from __future__ import annotations
 
 from torch_reduce_ops._backends.cuda.launch import small_divisor
-from torch_reduce_ops._backends.gpu import (
-    MAX_SHARED_BYTES,
-    MAX_THREADS,
-    WARP,
-    DeviceInfo,
-    accumulator_bytes,
-    divisor,
-)
-from torch_reduce_ops._core.geometry import (
-    VECTOR_BYTES,
-    ceil_div,
-    next_power_of_two,
-    previous_power_of_two,
-    round_up,
-)
+from torch_reduce_ops._backends.gpu import MAX_THREADS, WARP, DeviceInfo, accumulator_bytes, divisor
+from torch_reduce_ops._core.geometry import VECTOR_BYTES, ceil_div, next_power_of_two, round_up
 from torch_reduce_ops._core.recipe import CHUNK
 
 from ..problem import ReduceProblem
 from ..splits import shortest_split
 from . import tuning
-from .params import ReduceKernel, ShiftedRowsParams, Slices, StagedRunsParams, TinyRowsParams
-from .schedule import Schedule, enough_blocks, even_share, max_merged_stride, split_to_fill, staged_ranges
+from .params import ReduceKernel, ShiftedRowsParams, Slices, TinyRowsParams
+from .schedule import Schedule, enough_blocks, even_share, max_merged_stride, split_to_fill
 
 # These must match the kernels as they are compiled.
 _LONGEST_TINY_ROW_BYTES = 64
@@ -84,43 +71,18 @@ def _count_slices(split_bytes: int) -> tuple[int, int]:
     return per_subtree, round_up(slices, per_subtree)
 
 
-def staged_runs(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule | None:
-    """Stages ordered rows in shared memory, if many slices cross between runs and a block's part fits."""
-    geometry, element_bytes = problem.geometry, problem.element_size
-    run_length, run_bytes = geometry.run_length, geometry.run_length * element_bytes
-    slices_cross = run_bytes % _SLICE_BYTES != 0 and run_bytes <= tuning.STAGED_RUN_BYTES
-    if not (geometry.runs > 1 and slices_cross and problem.recipe.ordered and geometry.outer == 1):
-        return None
-    is_small = problem.input_bytes < enough_blocks(gpu) * tuning.RUN_SMALL_INPUT_BYTES
-    tile_bytes = tuning.RUN_TILE_BYTES // 2 if is_small else tuning.RUN_TILE_BYTES
-
-    # A block takes several rows only if their corresponding runs lie close enough to be copied as one range.
-    rows_are_close = geometry.inner_stride <= max_merged_stride(run_length)
-    rows = max(1, geometry.rows // tuning.RUN_FEWEST_BLOCKS) if rows_are_close else 1
-    if geometry.length <= CHUNK:
-        rows = max(1, min(rows, tile_bytes // ((geometry.runs + 1) * run_bytes)))
-        split_length = geometry.length
-    else:
-        most_rows = min(tuning.RUN_ROWS_PER_SPLIT, tuning.STAGED_RUN_BYTES // run_bytes)
-        rows = previous_power_of_two(min(rows, most_rows))
-        split_length = max(shortest_split(problem), tile_bytes // rows // element_bytes)
-
-    per_subtree, per_row = _count_slices(split_length * element_bytes)
-    most_threads = tuning.SMALL_BLOCK_THREADS if element_bytes == 2 else MAX_THREADS
-    threads = min(most_threads, round_up(rows * per_row, WARP))
-    # Count the runs that a split can touch. It may start at a run's last element, and the slices that pad it
-    # to whole subtrees are read too.
-    runs = ceil_div(per_row * _SLICE_BYTES // element_bytes - 1, run_length) + 1
-    range_bytes = (rows - 1) * geometry.inner_stride * element_bytes + run_bytes
-    staging = staged_ranges(runs, range_bytes, geometry.run_stride * element_bytes, threads)
-    shared_bytes = staging.bytes + rows * per_row // per_subtree * accumulator_bytes(problem.recipe)
-    worth_a_block = rows * split_length * element_bytes >= tile_bytes * tuning.RUN_LEAST_FILL
-    if not worth_a_block or shared_bytes > MAX_SHARED_BYTES * tuning.RUN_SHARED_SHARE:
-        return None
-    slices = Slices(rows, small_divisor(per_row), per_subtree)
-    params = StagedRunsParams(slices, divisor(run_length), small_divisor(run_length), staging)
-    groups = ceil_div(geometry.rows, rows)
-    return Schedule(ReduceKernel.STAGED_RUNS, (threads,), shared_bytes, split_length, groups, params)
+def many_slices_cross(problem: ReduceProblem, gpu: DeviceInfo) -> bool:
+    """Returns whether `shifted_rows` would be slow, because many ordered slices cross between short runs."""
+    geometry = problem.geometry
+    run_bytes = geometry.run_length * problem.element_size
+    slices_cross = geometry.runs > 1 and run_bytes % _SLICE_BYTES != 0 and run_bytes <= tuning.SHORT_RUN_BYTES
+    if not (slices_cross and problem.recipe.ordered and geometry.outer == 1):
+        return False
+    rows_are_close = geometry.inner_stride <= max_merged_stride(geometry.run_length)
+    rows = max(1, geometry.rows // tuning.GROUPS_OF_CLOSE_ROWS) if rows_are_close else 1
+    is_small = problem.input_bytes < enough_blocks(gpu) * tuning.SMALL_INPUT_BYTES_PER_BLOCK
+    least_bytes = tuning.MANY_RUNS_BYTES // 2 if is_small else tuning.MANY_RUNS_BYTES
+    return rows * geometry.runs * run_bytes >= least_bytes
 
 
 def shifted_rows(problem: ReduceProblem, gpu: DeviceInfo) -> Schedule:

@@ -32,7 +32,6 @@ class ReduceKernel(IntEnum):
     CLUSTER_ROWS = auto()
     SHIFTED_ROWS = auto()
     ROWS_IN_RUNS = auto()
-    STAGED_RUNS = auto()
     COLUMNS = auto()
     SHORT_COLUMNS = auto()
     COLUMNS_SHIFTED = auto()
@@ -117,14 +116,6 @@ class Staging(NamedTuple):
     bytes: int
     pitch: int = 0
     threads_per_range: SmallDivisor = small_divisor(1)
-
-
-@_mirrored
-class StagedRunsParams(NamedTuple):
-    slices: Slices
-    run_length: Divisor
-    small_run_length: SmallDivisor
-    staging: Staging
 
 
 class ColumnThreads(NamedTuple):

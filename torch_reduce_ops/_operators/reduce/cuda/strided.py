@@ -47,15 +47,20 @@ def can_run(problem: ViewProblem) -> bool:
     return 0 <= scratch_bytes(problem) <= SCRATCH_BYTES
 
 
+def as_view(problem: ReduceProblem) -> ViewProblem | None:
+    """Returns the same problem as a view, or None if this kernel cannot take it."""
+    geometry = problem.geometry
+    sizes = geometry.outer, geometry.inner, geometry.runs, geometry.run_length
+    strides = geometry.outer_stride, geometry.inner_stride, geometry.run_stride, geometry.reduce_stride
+    view = view_of(sizes, strides, dims=[2, 3])
+    same = view and ViewProblem(problem.device, problem.recipe, view)
+    return same if same and geometry.has_dense_results and can_run(same) else None
+
+
 def in_place_of(family: ReduceKernel, problem: ReduceProblem, gpu: DeviceInfo) -> ViewProblem | None:
     """Returns the same problem as a view, if this kernel is faster on it than that family and a fold."""
-    geometry, most_bytes = problem.geometry, _FASTER_UP_TO_BYTES.get(family, 0) * gpu.multiprocessors
-    if problem.input_bytes > most_bytes or not (problem.suits_single_loads and geometry.has_dense_results):
-        return None
-    strides = geometry.outer_stride, geometry.inner_stride, geometry.reduce_stride
-    view = view_of((geometry.outer, geometry.inner, geometry.length), strides, dims=[2])
-    as_view = view and ViewProblem(problem.device, problem.recipe, view)
-    return as_view if as_view and can_run(as_view) else None
+    most_bytes = _FASTER_UP_TO_BYTES.get(family, 0) * gpu.multiprocessors
+    return as_view(problem) if problem.input_bytes <= most_bytes and problem.suits_single_loads else None
 
 
 def plan(problem: ViewProblem) -> Program:

@@ -82,22 +82,16 @@ SHIFTED_SPLIT_BYTES = 16384
 # SHIFTED_ROUNDS iterations (4%).
 SHIFTED_ROUNDS, BUSY_SHARE = 2, 0.85
 
-# staged_runs
+# many_slices_cross
 
-# Slices seldom cross between longer runs, so staging those does not pay.
-STAGED_RUN_BYTES = 2048
-# A block stages this much.
-RUN_TILE_BYTES = 16384
-# A block stages half as much if the input is smaller than this per block of a launch that fills the GPU (9%).
-RUN_SMALL_INPUT_BYTES = 8192
-# More rows in a block would make the splits too short.
-RUN_ROWS_PER_SPLIT = 8
-# The rows go to at least this many blocks, so that a last block with fewer rows costs little.
-RUN_FEWEST_BLOCKS = 8
-# A block that fills less than this share of a tile does not repay the cost of starting it.
-RUN_LEAST_FILL = 1 / 4
-# A block that takes more than this share of the limit on shared memory leaves room for too few others.
-RUN_SHARED_SHARE = 3 / 4
+# Slices seldom cross between runs that are longer than this.
+SHORT_RUN_BYTES = 2048
+# A row has many runs if it is at least this long, or half as long in a small input.
+MANY_RUNS_BYTES = 4096
+# An input is small if it has fewer bytes than this for each block of a launch that fills the GPU.
+SMALL_INPUT_BYTES_PER_BLOCK = 8192
+# Rows whose runs lie side by side are measured together, in this many groups.
+GROUPS_OF_CLOSE_ROWS = 8
 
 # columns and scalar_columns
 
