@@ -23,7 +23,7 @@ from oracle.products import on_tensor_cores
 from support import TARGETS, Fenced, assert_same_bits, on_a_small_gpu
 
 import torch_reduce_ops as redux
-from torch_reduce_ops._runtime.rules import OPERATORS
+from torch_reduce_ops._runtime.rules import operator_behind
 
 KINDS = {
     each.name: importlib.import_module(f"draws.{each.name}") for each in pkgutil.iter_modules(draws.__path__)
@@ -43,7 +43,9 @@ def draw_call(rng, most_elements=300_000, kinds=KINDS):
         rng, most_elements
     )
     out_layout = rng.randint(1, 2), rng.randint(0, 3), rng.getrandbits(16)
-    return Call(op, inputs, options, rng.choice([None, out_layout]) if OPERATORS[op].takes_out else None)
+    return Call(
+        op, inputs, options, rng.choice([None, out_layout]) if operator_behind(op).takes_out else None
+    )
 
 
 def moved(input, device):
@@ -77,7 +79,7 @@ def check_on(target, call, expected):
             assert_same_bits(actual, expected, f"{op} {options} on {target.name}; inputs: {layouts}")
     if fenced:
         fenced.assert_intact()
-    elif OPERATORS[op].elementwise and len({each.dtype for each in inputs}) == 1:
+    elif operator_behind(op).elementwise and len({each.dtype for each in inputs}) == 1:
         assert actual.stride() == getattr(torch, op)(*inputs).stride(), layouts
 
 

@@ -21,7 +21,7 @@ from torch_reduce_ops._backends.gpu import DeviceInfo
 from torch_reduce_ops._core.program import Step
 from torch_reduce_ops._runtime import run as python_kernel
 from torch_reduce_ops._runtime.plans import _layout, find_plan, make_plan
-from torch_reduce_ops._runtime.rules import OPERATORS
+from torch_reduce_ops._runtime.rules import operator_behind
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
@@ -107,8 +107,8 @@ def watching(op):
 
         return plan_watched
 
-    kernels = {backend: watched(backend, plan) for backend, plan in OPERATORS[op].kernels.items()}
-    with replanning(), mock.patch.object(OPERATORS[op], "kernels", kernels):
+    kernels = {backend: watched(backend, plan) for backend, plan in operator_behind(op).kernels.items()}
+    with replanning(), mock.patch.object(operator_behind(op), "kernels", kernels):
         yield ran
 
 
@@ -144,7 +144,7 @@ def peak_bytes(call, device):
 
 def plan_of(op, *args, backend="reference", **kwargs):
     """The call's plan on one backend. The tensors may be Operands."""
-    rules = OPERATORS[op]
+    rules = operator_behind(op)
     arguments = rules.complete_arguments(args, kwargs)
     key = [_layout(argument) if torch.is_tensor(argument) else argument for argument in arguments]
     return make_plan(rules, backend, None, *key)
@@ -186,7 +186,9 @@ class Target:
         if (self.on_gpu or self.interpreted) and op == ATTENTION and dtype == torch.float64:
             return False
         on_tensor_cores = self.on_gpu and op in ("matmul", "linear", ATTENTION) and dtype.itemsize == 2
-        return self.backend in OPERATORS[op].kernels and not (on_tensor_cores and self.backend != "triton")
+        return self.backend in operator_behind(op).kernels and not (
+            on_tensor_cores and self.backend != "triton"
+        )
 
     def has_oracle(self, op, dtype):
         """There is a model of Hopper's tensor cores, and none of a GPU's own `exp`."""
@@ -207,7 +209,7 @@ class Target:
 
         The repeat must stay in C++. A backend whose programs only Python can run is called once.
         """
-        if self.backend not in OPERATORS[op].kernels:
+        if self.backend not in operator_behind(op).kernels:
             pytest.skip(f"{self.backend} has no kernel for {op}")
         function, plans = getattr(redux, op), []
 
@@ -245,7 +247,9 @@ class Target:
         expected = oracle.expected(op, *inputs, **options)
         options = options if out is None else {**options, "out": out}
         kernel = (
-            redux.explain(op, *inputs, **options).kernel if self.backend in OPERATORS[op].kernels else None
+            redux.explain(op, *inputs, **options).kernel
+            if self.backend in operator_behind(op).kernels
+            else None
         )
         for call, actual in enumerate(self.run_each_way(op, *inputs, **options), 1):
             layouts = [

@@ -8,7 +8,7 @@ from ._backends import available_backends
 from ._integrations import follow_torchs_imports as _follow_torchs_imports
 from ._integrations.switch import audit, invariant, is_invariant, override_torch, set_invariant
 from ._operators.add.functions import add
-from ._operators.attention.functions import scaled_dot_product_attention
+from ._operators.attention.functions import scaled_dot_product_attention, varlen_attn
 from ._operators.groups.functions import group_reduce, segment_reduce
 from ._operators.products.functions import linear, matmul
 from ._operators.reduce.functions import (
@@ -83,5 +83,6 @@ __all__ = [
     "sum",
     "use_backend",
     "var",
+    "varlen_attn",
     "vector_norm",
 ]

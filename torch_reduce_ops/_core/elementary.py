@@ -1,4 +1,4 @@
-"""Our own `exp` and `log`, in elementwise torch operators that every device rounds alike.
+"""Our own `exp`, `log` and `tanh`, in elementwise torch operators that every device rounds alike.
 
 A library's results differ between processors. Here each step is one IEEE operation. docs/rows.md lists the
 steps, and csrc/common/elementary.h and _backends/triton/elementary.py make the same ones.
@@ -10,6 +10,7 @@ into 2^n * (1 + f), and adds n * ln(2) to a series for log(1 + f).
 from __future__ import annotations
 
 import math
+from fractions import Fraction
 
 import torch
 from torch import Tensor
@@ -52,6 +53,19 @@ EXP_SHIFT = 1.5 * 2**23 + 127 + EXP_HEADROOM
 
 The sum's low bits then hold n + 127 + EXP_HEADROOM. Shifted left by 23, they are the float 2^(n + 24).
 """
+
+
+def _tanh_series(terms: int) -> list[float]:
+    """Returns the coefficients of x^3, x^5 and so on in tanh's Taylor series, which obeys t' = 1 - t^2."""
+    odd = [Fraction(1)]
+    for n in range(1, terms + 1):
+        odd.append(-sum((odd[k] * odd[n - 1 - k] for k in range(n)), Fraction(0)) / (2 * n + 1))
+    return [float(coefficient) for coefficient in odd[1:]]
+
+
+TANH_COEFFICIENTS = {torch.float32: _tanh_series(7), torch.float64: _tanh_series(16)}
+TANH_SERIES_LIMIT = 0.5
+"""Below this magnitude `tanh` sums its series, since 1 - exp(-2x) would lose digits."""
 
 
 def _exp_of_doubles(x: Tensor) -> Tensor:
@@ -98,3 +112,14 @@ def log(x: Tensor) -> Tensor:
         series = z_squared * (series + 2 / (2 * term + 1))
     n = n.to(x.dtype)
     return torch.where(x.isnan(), x, ((f - z * (f - series)) + n * ln2_low) + n * ln2_high)
+
+
+def tanh(x: Tensor) -> Tensor:
+    """Returns tanh(x) in float32 or float64. docs/attention.md lists its steps."""
+    magnitude, (*others, last) = x.abs(), TANH_COEFFICIENTS[x.dtype]
+    squared, series = magnitude * magnitude, torch.full_like(x, last)
+    for coefficient in reversed(others):
+        series = series * squared + coefficient
+    decay = exp(-2 * magnitude)
+    near_zero, elsewhere = magnitude + magnitude * (squared * series), (1 - decay) / (1 + decay)
+    return torch.where(magnitude < TANH_SERIES_LIMIT, near_zero, elsewhere).copysign(x)

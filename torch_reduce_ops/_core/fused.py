@@ -75,9 +75,13 @@ def fma64(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
     return result
 
 
+def fma(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    """Returns `a * b + c`, rounded once to the dtype of `c`, which is float32 or float64."""
+    return fma64(a, b, c) if c.dtype == torch.float64 else fma32(a, b, c)
+
+
 def add_products(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """Returns `total + left @ right`, by a fused multiply-add for each index of the shared dim, in order."""
-    fma = fma64 if total.dtype == torch.float64 else fma32
     for column, row in zip(left.double().unbind(-1), right.double().unbind(-2), strict=True):
         total = fma(column.unsqueeze(-1), row.unsqueeze(-2), total)
     return total

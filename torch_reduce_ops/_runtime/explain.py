@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from .autograd import refuse_derivatives
 from .functions import FUNCTIONS
 from .memory import check_memory
 from .plans import find_plan
-from .rules import OPERATORS
+from .rules import OPERATORS, operator_behind
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,14 +33,20 @@ class Explanation:
         return "\n".join(f"{name:<10} {verdict:<9} {detail}" for name, verdict, detail in rows)
 
 
+class _Recorded(Exception):
+    """Ends a public function once its call has been recorded."""
+
+
 class _Recorder(TorchFunctionMode):
-    """Records the arguments with which a public function calls its operator, and skips that call."""
+    """Records the arguments with which a public function calls its operator, and ends it there."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.randint_like:  # Dropout's seeds are not drawn, so torch's generator stays as it is.
+            return args[0]
         if not str(func).startswith("redux."):
             return func(*args, **(kwargs or {}))
         self.args, self.kwargs = args, kwargs or {}
-        return None
+        raise _Recorded
 
 
 def explain(
@@ -65,13 +72,13 @@ def explain(
         >>> redux.explain("sum", torch.ones(4, 8), dim=1).backend
         'cpu'
     """
-    known = [name for name in OPERATORS if not name.startswith("_")]
+    known = {*FUNCTIONS, *(name for name in OPERATORS if not name.startswith("_"))}
     if op not in known:
-        raise ValueError(f"explain: unknown op {op!r}: the operators are {', '.join(known)}")
-    rules = OPERATORS[op]
+        raise ValueError(f"explain: unknown op {op!r}: the operators are {', '.join(sorted(known))}")
+    rules = operator_behind(op)
     if out is not None:
         kwargs["out"] = out
-    with _Recorder() as recorded:
+    with suppress(_Recorded), _Recorder() as recorded:
         FUNCTIONS.get(op, rules.overloads)(input, *args, **kwargs)
     call = rules.bind(*recorded.args, **recorded.kwargs)
     inputs = rules.tensors(call)

@@ -160,6 +160,13 @@ def register(op: Operator[Any]) -> None:
         listener(op)
 
 
+def register_composite(overload: str, schema: str, kernel: Callable[..., Any]) -> None:
+    """Defines an operator whose kernel only calls others, from which it gets its derivatives and the rest."""
+    _LIBRARY.define(overload + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
+        _LIBRARY.impl(overload, kernel, key)
+
+
 def _backward(
     text: str,
     sizes: Sequence[int],

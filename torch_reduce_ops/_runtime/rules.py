@@ -230,6 +230,11 @@ class Operator(Generic[CallT]):
         return out
 
 
+def operator_behind(name: str) -> Operator[Any]:
+    """Returns the operator that has a public name's kernels. That of a composite has a leading underscore."""
+    return OPERATORS.get(name) or OPERATORS[f"_{name}"]
+
+
 def as_tuple(returned: Any) -> tuple[Any, ...]:
     """Returns an operator's results as a tuple, even if there is only one."""
     return tuple(returned) if isinstance(returned, (tuple, list)) else (returned,)

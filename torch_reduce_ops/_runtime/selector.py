@@ -108,7 +108,7 @@ class Selector:
 
     def _why_not(self, name: str, problem: Any) -> str | None:
         if name not in self.op.kernels:
-            return f"has no kernel for {self.op.name}"
+            return f"has no kernel for {self.op.name.lstrip('_')}"
         reason = backend(name).why_not(self.device)
         if not reason and problem is not None:
             reason = self.op.why_not(name, problem)

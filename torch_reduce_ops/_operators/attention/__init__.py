@@ -1,6 +1,7 @@
-"""`scaled_dot_product_attention`, and the private operator that computes its gradients.
+"""Attention over padded, packed and paged sequences, with its gradients.
 
-`rules.py` defines the two operators, and `shapes.py` checks their calls. `plan.py` turns a call into an
-`AttentionProblem` (`problem.py`), which describes its sizes and strides. One of the backends `cpu.py`,
-`triton/` and `reference.py` then computes it. docs/products.md gives the steps that all of them follow.
+`functions.py` has the two public functions. Each calls a private operator of `rules.py`, which also returns
+the statistics that the backward pass needs. `shapes.py` checks a call, and `plan.py` turns it into an
+`AttentionProblem` (`problem.py`). One of the backends `cpu.py`, `triton/` and `reference.py` then computes
+it. docs/attention.md gives the steps that all of them follow.
 """

@@ -23,6 +23,7 @@ from torch_reduce_ops._core.torch_private.eager import choose_sdp_backend
 from torch_reduce_ops._runtime.cover_utils import unexpanded, will_be_saved
 from torch_reduce_ops._runtime.covers import ABOVE_AUTOGRAD, covers
 
+from .composites import padded_attention
 from .problem import LARGEST_HEAD_ON_A_GPU
 
 
@@ -69,9 +70,7 @@ def _fused_attention(
         query, key, value = query.clone(), key.clone(), value.clone()
     if is_saved and mask is not None and (is_math or mask.dtype == torch.bool):
         mask = mask.clone() if mask.requires_grad else unexpanded(mask).clone().expand(mask.shape)
-    result: Tensor = torch.ops.redux.scaled_dot_product_attention.default(
-        query, key, value, mask, is_causal=is_causal, **options
-    )
+    result: Tensor = padded_attention(query, key, value, mask, is_causal=is_causal, **options)
     if is_math:
         return result.clone(memory_format=torch.contiguous_format) if is_saved else result.contiguous()
     if backend == SDPBackend.EFFICIENT_ATTENTION:  # Its result lies in memory as (batch, query, head, dim).

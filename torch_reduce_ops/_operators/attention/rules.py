@@ -1,4 +1,4 @@
-"""Defines attention's operator, and the private operator that computes its gradients.
+"""Defines attention's private operators: a forward and a backward one, for padded and for packed sequences.
 
 Each is a subclass of `Operator` (`_runtime/rules.py`), which holds its schema, checks, derivatives and `vmap`
 rule. Checking and planning see each tensor as an `Operand`, which is its layout without its data.
@@ -14,19 +14,27 @@ from torch import Tensor
 
 from torch_reduce_ops._backends.gpu import device_info
 from torch_reduce_ops._core.dtypes import HALVES, autocast_to_narrow
-from torch_reduce_ops._core.operand import Operand, check_same_device, same_shape
+from torch_reduce_ops._core.geometry import next_power_of_two
+from torch_reduce_ops._core.operand import Operand
 from torch_reduce_ops._runtime.planner import Planner
 from torch_reduce_ops._runtime.registration import register
 from torch_reduce_ops._runtime.rules import Operator, kernels_in
 
-from .derivatives import gradients, tangent
+from .call import AttentionCall
+from .derivatives import gradients, tangents_of_results
 from .plan import plan_attention
-from .problem import AttentionProblem
-from .shapes import NAME, AttentionCall, checked_result, laid_out_as
+from .problem import GRADIENT_BUFFERS, KEYS_PER_BLOCK, AttentionProblem
+from .shapes import backward_results, forward_results
+
+_INPUTS = "Tensor query, Tensor key, Tensor value, Tensor? sinks"
+_OPTIONS = "float? scale, bool enable_gqa, SymInt left, SymInt right, float? softcap"
+_PADDED = f"{_INPUTS}, Tensor? attn_mask, Tensor? seeds, bool is_causal, float dropout_p, {_OPTIONS}"
+_PACKED = f"{_INPUTS}, Tensor cu_seq_q, Tensor? cu_seq_k, SymInt max_q, SymInt max_k, {_OPTIONS}"
+_RESULTS_AND_GRADS = "Tensor out, Tensor statistics, Tensor grad, Tensor? statistics_grad"
 
 
 class _AttentionOperator(Operator[AttentionCall[Any]]):
-    """What the forward and the backward operator share."""
+    """What all four operators share."""
 
     call_type = AttentionCall
     kernels = kernels_in(__package__, ("triton", "cpu", "reference"))
@@ -41,26 +49,24 @@ class _AttentionOperator(Operator[AttentionCall[Any]]):
             return "cannot repeat the tensor cores' arithmetic, which 16-bit attention on a GPU uses"
         if backend == "triton" and attention.element == torch.float64:
             return "has no float64 attention"
-        if backend == "triton" and on_gpu and attention.backward and attention.element == torch.float32:
-            has_large_heads = max(attention.head_size, attention.value_size) > 128
-            if has_large_heads and device_info(problem.device).shared_bytes < 161 << 10:
-                return "needs 161 KiB of shared memory for the backward of float32 heads over 128"
+        if backend == "triton" and on_gpu and attention.element == torch.float32:
+            row_bytes = 4 * next_power_of_two(max(attention.head_size, attention.value_size, 1))
+            needed_kib = ((KEYS_PER_BLOCK + 16) * row_bytes >> 10) + 8  # A block of keys, and 16 queries.
+            if device_info(problem.device).shared_bytes < needed_kib << 10:
+                return f"needs {needed_kib} KiB of shared memory for float32 heads of this size"
         return None
 
 
-class Forward(_AttentionOperator):
-    name = NAME
-    parameters = (
-        "Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, *, bool is_causal=False, "
-        "float? scale=None, bool enable_gqa=False"
-    )
+class _Forward(_AttentionOperator):
+    """Returns attention's result, and each query's statistics (problem.py)."""
+
+    result_names = ("out", "statistics")
     differentiable = True
-    saved_inputs = ("query", "key", "value", "attn_mask")
     saves_results = True
     autocast_devices = ("cpu", "cuda")
 
     def results(self, call: AttentionCall[Operand]) -> Sequence[Operand]:
-        return [checked_result(call)]
+        return forward_results(call)
 
     def backward(
         self,
@@ -69,14 +75,26 @@ class Forward(_AttentionOperator):
         grads: Sequence[Any],
         needed: Collection[str],
     ) -> Mapping[str, Tensor]:
+        (out, statistics), (grad, statistics_grad) = results, grads
+        grad = torch.zeros_like(out) if grad is None else grad
+        call = call._replace(out=out, statistics=statistics, grad=grad, statistics_grad=statistics_grad)
         with torch.autocast(call.query.device.type, enabled=False):
-            return gradients(call, results[0], grads[0], needed)
+            return gradients(call, needed)
 
     def jvp(
         self, call: AttentionCall[Tensor], results: Sequence[Any], tangents: Mapping[str, Tensor]
     ) -> Sequence[Tensor]:
         with torch.autocast(call.query.device.type, enabled=False):
-            return [tangent(call, results[0], tangents)]
+            return tangents_of_results(call, results[0], tangents)
+
+    def autocast(self, call: AttentionCall[Tensor]) -> AttentionCall[Tensor]:
+        return self.map_tensors(call._replace(sinks=None), autocast_to_narrow)._replace(sinks=call.sinks)
+
+
+class PaddedForward(_Forward):
+    name = "_scaled_dot_product_attention"
+    parameters = _PADDED
+    saved_inputs = ("query", "key", "value", "sinks", "attn_mask", "seeds")
 
     def vmap(self, call: AttentionCall[Tensor], batched: Collection[str], size: int) -> Any:
         """Computes all samples in one call, in which vmap's dim comes before every other leading dim.
@@ -84,49 +102,42 @@ class Forward(_AttentionOperator):
         `batched` names the tensors that have vmap's dim, which is their first.
         """
         tensors = self.tensors(call)
-        sample_ranks = {name: tensor.dim() - (name in batched) for name, tensor in tensors.items()}
-        mask_rank = sample_ranks.pop("attn_mask", 0)
-        rank = max(sample_ranks.values())
-        if min(sample_ranks.values()) < (3 if call.enable_gqa else 2) or mask_rank > rank:
-            return super().vmap(call, batched, size)  # Looping over the samples raises the usual error.
+        # The sinks and the seeds lack the last two dims, so those are counted in.
+        missing_dims = {name: 2 if name in ("sinks", "seeds") else 0 for name in tensors}
+        ranks = {
+            name: tensor.dim() + missing_dims[name] - (name in batched) for name, tensor in tensors.items()
+        }
+        main_ranks = [ranks[name] for name in ("query", "key", "value")]
+        if min(main_ranks) < (3 if call.enable_gqa else 2) or max(ranks.values()) > max(main_ranks):
+            return super().vmap(call, batched, size)  # Looping over the samples raises any usual error.
         if "query" not in batched:  # A batched mask alone would not give the result vmap's dim.
             tensors["query"] = call.query.expand(size, *call.query.shape)
         for name in {"query", *batched}:
-            while tensors[name].dim() <= rank:
+            for _ in range(max(main_ranks) - ranks[name]):
                 tensors[name] = tensors[name].unsqueeze(1)
         return self(call._replace(**tensors))
 
-    def autocast(self, call: AttentionCall[Tensor]) -> AttentionCall[Tensor]:
-        return self.map_tensors(call, autocast_to_narrow)
+
+class PackedForward(_Forward):
+    name = "_varlen_attn"
+    parameters = f"{_PACKED}, Tensor? seqused_k, Tensor? block_table"
+    saved_inputs = ("query", "key", "value", "sinks", "cu_seq_q", "cu_seq_k")
 
 
-class Backward(_AttentionOperator):
-    """Computes the gradients of the query, key and value, from the forward `result` and its gradient `grad`.
+class _Backward(_AttentionOperator):
+    """Returns the gradients of the query, key and value, and what each query adds to its sink's gradient."""
 
-    Every tensor must have four dims, and only the mask may be broadcast.
-    """
-
-    name = "_attention_backward"
-    parameters = (
-        "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor result, Tensor grad, "
-        "bool is_causal, float? scale, bool enable_gqa=True"
-    )
-    result_names = ("query_grad", "key_grad", "value_grad")
+    result_names = GRADIENT_BUFFERS
 
     def results(self, call: AttentionCall[Operand]) -> Sequence[Operand]:
-        expected, inputs = checked_result(call), self.tensors(call)
-        check_same_device(self.name, *inputs.values())
-        # The kernels do not check these sizes, and would read out of bounds if they were wrong.
-        if (
-            any(len(tensor.shape) != 4 for tensor in inputs.values())
-            or not same_shape(call.query.shape[:3], expected.shape[:3])
-            or not same_shape(call.key.shape[:3], (expected.shape[0], *call.value.shape[1:3]))
-            or not same_shape(call.value.shape[:1], expected.shape[:1])
-            or any(inputs[name].dtype != expected.dtype for name in ("result", "grad"))
-            or not all(same_shape(inputs[name].shape, expected.shape) for name in ("result", "grad"))
-        ):
-            raise RuntimeError(f"redux::{self.name}: the arguments do not suit each other")
-        return [laid_out_as(tensor, tensor.shape) for tensor in (call.query, call.key, call.value)]
+        return backward_results(call)
+
+
+class PaddedBackward(_Backward):
+    """Its tensors all have one batch dim, and then the heads."""
+
+    name = "_attention_gradients"
+    parameters = f"{_PADDED}, {_RESULTS_AND_GRADS}"
 
     def vmap(self, call: AttentionCall[Tensor], batched: Collection[str], size: int) -> Any:
         """Makes one call, in which vmap's dim is merged with the batch."""
@@ -134,10 +145,16 @@ class Backward(_AttentionOperator):
             name: (tensor if name in batched else tensor.expand(size, *tensor.shape)).flatten(0, 1)
             for name, tensor in self.tensors(call).items()
         }
-        return tuple(
-            grad.unflatten(0, (size, call.query.shape[-4])) for grad in self(call._replace(**merged))
-        )
+        *grads, sink_terms = self(call._replace(**merged))
+        samples = size, call.query.shape[-4]
+        sink_terms = sink_terms.expand(size, 0) if call.sinks is None else sink_terms.unflatten(0, samples)
+        return *(grad.unflatten(0, samples) for grad in grads), sink_terms
 
 
-register(Forward())
-register(Backward())
+class PackedBackward(_Backward):
+    name = "_varlen_attn_gradients"
+    parameters = f"{_PACKED}, {_RESULTS_AND_GRADS}"
+
+
+for _operator in (PaddedForward(), PackedForward(), PaddedBackward(), PackedBackward()):
+    register(_operator)
