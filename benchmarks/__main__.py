@@ -18,7 +18,8 @@ import torch
 
 import torch_reduce_ops
 
-from .attention import attention_times
+from .attention import ATTENTION_SUITES, attention_suites_for
+from .attention_timing import time_cases
 from .cases import FILLED_MIB, GPU_SUITES, SUITES, SWEEPS, SYNTAX, Case
 from .cliffs import cliff_times
 from .compare import Times
@@ -27,6 +28,7 @@ from .everyday import everyday_times, layout_times
 from .fused import fused_times
 from .groups import group_times
 from .host import host_times, kind_host_times, row_host_times
+from .llama_decoding import llama_decoding_times
 from .measure import Measurement, measure
 from .model import accumulation_times, model_times, override_times
 from .plot import is_plotted, plot
@@ -41,14 +43,13 @@ _ON_ANY_DEVICE: dict[str, Callable[..., Times]] = {
     "override": override_times,
     "rows-host": row_host_times,
     "products": product_times,
-    "attention": attention_times,
     "groups": group_times,
     "model": model_times,
     "accumulate": accumulation_times,
     "kinds-host": kind_host_times,
 }
 _ON_A_GPU = STUDIES | {"fused": fused_times}
-EXTRAS = (*_ON_ANY_DEVICE, "cliffs", *_ON_A_GPU)
+EXTRAS = (*_ON_ANY_DEVICE, "attention", *ATTENTION_SUITES, "llama-decoding", "cliffs", *_ON_A_GPU)
 # These have tables of their own. Most peers compile for each shape, which is too slow for the long suites.
 _PEERS_OF_ROW_SUITES = {
     "rows": PEERS,
@@ -110,7 +111,9 @@ def _arguments() -> argparse.Namespace:
         if not path.parent.is_dir():
             parser.error(f"there is no folder {path.parent}")
     wanted = args.cases or ([*GPU_SUITES, "host"] if args.device == "cuda" else ["cpu"])
-    args.extras = [each for each in wanted if each in EXTRAS]
+    args.extras = []
+    for name in filter(EXTRAS.__contains__, wanted):
+        args.extras += attention_suites_for(args.device) if name == "attention" else [name]
     if args.device == "cpu" and set(args.extras) & set(_ON_A_GPU):
         parser.error("that study needs a GPU")
     try:
@@ -127,6 +130,10 @@ def _arguments() -> argparse.Namespace:
 def _study(name: str, args: argparse.Namespace, device: torch.device) -> Times:
     if name == "cliffs":
         return cliff_times(args.filter, device)
+    if name in ATTENTION_SUITES:
+        return time_cases(ATTENTION_SUITES[name](device), args.backends, args.filter)
+    if name == "llama-decoding":
+        return llama_decoding_times(args.backends, device, args.filter)
     if name in _ON_A_GPU:
         return _ON_A_GPU[name](device)
     return _ON_ANY_DEVICE[name](args.backends, device, *[args.seed] * (name == "layouts"))

@@ -201,6 +201,11 @@ _PRODUCTS = [
         lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True),
         lambda t: [t.narrow(-16, 12, 512, 64) for _ in range(3)],
     ),
+    Call(
+        "attention with dropout",
+        lambda q, k, v: F.scaled_dot_product_attention(q, k, v, dropout_p=0.1),
+        lambda t: [t.narrow(-16, 12, 512, 64) for _ in range(3)],
+    ),
 ]
 
 _ROWS = [

@@ -111,7 +111,8 @@ def _changed(model: Any) -> dict[str, int]:
 
 
 @contextmanager
-def _running_as(name: str) -> Iterator[None]:
+def running_as(name: str) -> Iterator[None]:
+    """Runs the body as plain torch if the name is "torch", or else under `invariant` on that backend."""
     if name == "torch":
         yield
     else:
@@ -124,12 +125,12 @@ def model_times(backends: Sequence[str], device: torch.device) -> Times:
     changes: Times = {}
     model = _model(device)
     for name in (*backends, "torch"):
-        with _running_as(name):
+        with running_as(name):
             for case, count in _changed(model).items():
                 changes.setdefault(case, {})[name] = count
     for case, step in _steps(model):
         for name in (*backends, "torch"):
-            with _running_as(name):
+            with running_as(name):
                 times.setdefault(f"{case}, wall clock", {})[name] = _wall(step, device)
                 if device.type == "cuda":
                     times.setdefault(f"{case}, kernels", {})[name] = _kernels(step)

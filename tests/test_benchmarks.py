@@ -134,7 +134,7 @@ def test_runs_the_studies_against_torch(tmp_path):
     script = """
         import transformers
         from functools import partial
-        from benchmarks import __main__, attention, compare, everyday, groups, host, model, products
+        from benchmarks import __main__, compare, everyday, groups, host, model, products
 
         sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
         config = transformers.LlamaConfig(vocab_size=1000, **sizes)
@@ -142,13 +142,12 @@ def test_runs_the_studies_against_torch(tmp_path):
         host.host_microseconds = partial(host.host_microseconds, count=1)
         compare.copies_to_rotate = lambda size: 1
         products._ON_THE_CPU = ((8, 8),), (1, 4)
-        attention._ON_THE_CPU = {"backward": [(1, 4, 4)]}
         groups._SMALLER_ON_THE_CPU = 400
         everyday._CALLS = [each._replace(shape=(2, 3, 4, 5)) for each in everyday._CALLS]
         everyday.random_calls = partial(everyday.random_calls, count=2)
         __main__.main()
     """
-    studies = ["products", "attention", "kinds-host", "groups", "model", "accumulate"]
+    studies = ["products", "kinds-host", "groups", "model", "accumulate"]
     studies += ["host", "everyday", "layouts", "override"]
     run_python(
         *studies, "--device", "cpu", "--json", str(tmp_path / "times.json"), script=script, PYTHONPATH=ROOT
@@ -158,6 +157,34 @@ def test_runs_the_studies_against_torch(tmp_path):
         all(saved[each] for each in studies)
         and saved["model"]["of the last 8, by decoding them"]["auto"] == 0
     )
+
+
+def test_runs_the_suites_of_attention(tmp_path):
+    script = """
+        from benchmarks import __main__, attention, attention_timing, llama_decoding as llama
+
+        attention_timing.copies_to_rotate = lambda size: 1
+        attention._LLAMA = heads = attention.Heads(2, 1, 8)
+        for name in ("DECODING", "DECODING_NOT_TUNED_ON", "PREFILL", "DROPOUT"):
+            setattr(attention, f"_{name}", [(heads, 2, 9)])
+        attention._PREFILL_ON_THE_CPU = attention._DECODING_ON_THE_CPU = [(heads, 1, 5)]
+        attention._PAGE_SIZES, attention._SKEWED, attention._PACKED = (2, 3), [(1100, 1)], [(heads, 2, 9)]
+        attention._WINDOWS, attention._QUERIES_PAST_THE_WINDOW = [(heads, 3)], 4
+        llama._LAYERS, llama._HEAD_SIZE, llama._FEED_FORWARD, llama._VOCABULARY = 1, 2, 8, 8
+        llama._CASES = [(2, 5)]
+        __main__.main()
+    """
+    parts = ["decoding", "decoding-odd", "prefill", "packed", "windows", "dropout"]
+    suites, report = [*(f"attention-{part}" for part in parts), "llama-decoding"], tmp_path / "times.json"
+    options = ["-k", "^(?!.*by mask)", "--device", "cpu", "--json", str(report)]
+    done = run_python(*suites, "attention", *options, script=script, PYTHONPATH=ROOT)
+    saved = json.loads(report.read_text())
+    assert all(next(iter(saved[suite].values()))["auto"] > 0 for suite in (*suites, "attention-cpu"))
+    paged = saved["attention-decoding"]["decode 2x9, 2/1 heads of 8, pages of 2"]
+    assert paged["auto / target"] == paged["auto"] / max(1.35 * paged["flash"], paged["flash"] + 8)
+    assert "worst, causal, backward alone" in saved["attention-prefill"]
+    assert all(row.endswith("by window_size") for row in saved["attention-windows"])
+    assert "varlen_attn on 2 sequences in 9 tokens, 2/1 heads of 8 is left out" in done.stderr
 
 
 def test_runs_the_cliffs(tmp_path):
