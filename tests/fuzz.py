@@ -1,6 +1,7 @@
 """A seeded differential fuzzer: random calls on every backend, against the oracle.
 
-Run it as `python tests/fuzz.py --cases 100000 --jobs 8`. A case depends only on its seed and the options.
+Run it as `python tests/fuzz.py --cases 100000 --jobs 8`. A case depends only on its seed and the options,
+except that a machine with a GPU draws attention from fewer kernel variants (draws/attention.py).
 """
 
 import argparse
@@ -14,13 +15,15 @@ from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
+import attention_checks
 import draws
 import interpreter
 import oracle
 import pytest
 import torch
+from attention_cases import Case
 from oracle.products import on_tensor_cores
-from support import TARGETS, Fenced, assert_same_bits, on_a_small_gpu
+from support import ATTENTION_OPS, TARGETS, Fenced, assert_same_bits, moved, on_a_small_gpu
 
 import torch_reduce_ops as redux
 from torch_reduce_ops._runtime.rules import operator_behind
@@ -45,16 +48,6 @@ def draw_call(rng, most_elements=300_000, kinds=KINDS):
     out_layout = rng.randint(1, 2), rng.randint(0, 3), rng.getrandbits(16)
     return Call(
         op, inputs, options, rng.choice([None, out_layout]) if operator_behind(op).takes_out else None
-    )
-
-
-def moved(input, device):
-    """With the same strides and offset."""
-    if not torch.is_tensor(input):
-        return input
-    storage = input.untyped_storage().to(device=device)
-    return input.new_empty(0, device=device).set_(
-        storage, input.storage_offset(), input.shape, input.stride()
     )
 
 
@@ -92,16 +85,14 @@ def check_gradients_on(target, call, grad, expected):
     op, inputs, options, _ = call
     wanting = []
 
-    def leaf(each, name=None):
+    def leaf(each):
         placed = moved(each, target.device)
-        if torch.is_tensor(each) and each.is_floating_point() and name != "attn_mask":
+        if torch.is_tensor(each) and each.is_floating_point():
             wanting.append(placed.requires_grad_())
         return placed
 
     with redux.use_backend(target.backend):
-        result = target.run(
-            op, *map(leaf, inputs), **{name: leaf(each, name) for name, each in options.items()}
-        )
+        result = target.run(op, *map(leaf, inputs), **{name: leaf(each) for name, each in options.items()})
         actual = torch.autograd.grad(result, wanting, grad.to(target.device))
     for got, wanted in zip(actual, expected, strict=True):
         assert_same_bits(got, wanted, f"gradient of {op} {inputs[0].shape} {options} on {target.name}")
@@ -109,6 +100,10 @@ def check_gradients_on(target, call, grad, expected):
 
 def check_call(call, targets):
     op, inputs, options, _ = call
+    if op in ATTENTION_OPS:
+        case = Case(op, inputs, options)
+        attention_checks.check_on_targets(case, draws.attention.draw_grads(case), targets)
+        return
     expected = oracle.expected(op, *inputs, **options)
     if op in oracle.GRADIENTS:
         grad = draw_grad(expected)

@@ -27,7 +27,9 @@ FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 NUMBERS = FLOATS + INTEGERS
 INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-ATTENTION = "scaled_dot_product_attention"
+ATTENTION, VARLEN = "scaled_dot_product_attention", "varlen_attn"
+ATTENTION_OPS = ATTENTION, VARLEN
+TENSOR_CORE_OPS = "matmul", "linear", *ATTENTION_OPS
 H100 = DeviceInfo(multiprocessors=132, architecture=90, cache_bytes=50 << 20, cluster_blocks=8)
 SMALL_GPU = H100._replace(multiprocessors=2, cache_bytes=1 << 16)
 
@@ -53,6 +55,16 @@ def threads(count):
         torch.set_num_threads(before)
 
 
+def moved(input, device):
+    """Returns a tensor on the device, with the same strides and offset. Anything else stays as it is."""
+    if not torch.is_tensor(input):
+        return input
+    storage = input.untyped_storage().to(device=device)
+    return input.new_empty(0, device=device).set_(
+        storage, input.storage_offset(), input.shape, input.stride()
+    )
+
+
 def bits(tensor):
     """As integers on the CPU, with every NaN alike."""
     tensor = tensor.detach().cpu()
@@ -70,6 +82,12 @@ def assert_same_bits(actual, expected, context=""):
             f"{int(wrong.sum())} of {wrong.numel()} differ, first at {at}: "
             f"got {actual[at].item()}, expected {expected[at].item()}. {context}"
         )
+
+
+def assert_all_same_bits(actual, expected, context=""):
+    """Compares two sequences of tensors."""
+    for position, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
+        assert_same_bits(got, wanted, f"Tensor {position} of: {context}")
 
 
 class Fenced:
@@ -183,17 +201,17 @@ class Target:
 
     def takes(self, op, dtype):
         """On a GPU, only Triton has the tensor cores' bits, and attention has no float64."""
-        if (self.on_gpu or self.interpreted) and op == ATTENTION and dtype == torch.float64:
+        if (self.on_gpu or self.interpreted) and op in ATTENTION_OPS and dtype == torch.float64:
             return False
-        on_tensor_cores = self.on_gpu and op in ("matmul", "linear", ATTENTION) and dtype.itemsize == 2
+        on_tensor_cores = self.on_gpu and op in TENSOR_CORE_OPS and dtype.itemsize == 2
         return self.backend in operator_behind(op).kernels and not (
             on_tensor_cores and self.backend != "triton"
         )
 
     def has_oracle(self, op, dtype):
         """There is a model of Hopper's tensor cores, and none of a GPU's own `exp`."""
-        if self.on_gpu and op in ("matmul", "linear", ATTENTION) and dtype.itemsize == 2:
-            return op != ATTENTION and torch.cuda.get_device_capability() == (9, 0)
+        if self.on_gpu and op in TENSOR_CORE_OPS and dtype.itemsize == 2:
+            return op not in ATTENTION_OPS and torch.cuda.get_device_capability() == (9, 0)
         return True
 
     def require(self, op, dtype=torch.float32, oracle=False):
