@@ -209,14 +209,6 @@ def test_a_sample_alone_and_in_a_batch(device, name):
         assert_same_bits(layer(x[-1:]), layer(x)[-1:])
 
 
-def test_attention_with_dropout_is_composed(device):
-    x = torch.randn(1, 2, 70, 16, device=device, requires_grad=True)
-    with redux.invariant(strict=True):
-        dropped = F.scaled_dot_product_attention(x, x, torch.ones_like(x), x[..., :1].mT > -1, dropout_p=0.5)
-        dropped.sum().backward()
-    assert 0.8 < dropped.mean() < 1.2 and dropped.std() > 0.05 and x.grad.isfinite().all()
-
-
 def test_autocast_and_vmap(device):
     x, w = torch.randn(2, 200, 300, device=device)
     with redux.invariant(strict=True):

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from support import name_of, peak_bytes
 from torch import nn
+from torch.nn.attention.bias import causal_lower_right
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_reduce_ops as redux
@@ -130,6 +131,10 @@ VALID_CALLS = {
         transposed_heads(), transposed_heads(), transposed_heads(4)
     ),
     "attention on transposed heads": lambda: attend(*(transposed_heads() for _ in "qkv")),
+    "attention with dropout": lambda: attend(*(transposed_heads() for _ in "qkv"), dropout_p=1e-9),
+    "attention with a causal bias": lambda: attend(
+        transposed_heads()[:, :, 2:], transposed_heads(), transposed_heads(), causal_lower_right(3, 5)
+    ),
     "group_norm, detached in place": lambda: F.group_norm(image(), 2).detach_(),
     "group_norm, channels last": lambda: F.group_norm(
         image().contiguous(memory_format=torch.channels_last), 2
@@ -177,6 +182,7 @@ SAVING_CALLS = {
     "matmul, broadcast": lambda x, w: x[:, None] @ w.expand(2, 8, 8),
     "attention": lambda x, w: attend(x[None], x[None], x[None]),
     "attention of three dims": lambda x, w: attend(x, x, x),
+    "attention with dropout": lambda x, w: attend(x[None], x[None], x[None], dropout_p=1e-12),
     "cumsum": lambda x, w: x.cumsum(-1),
     "index_add": lambda x, w: x.index_add(0, classes(x), x),
 }

@@ -15,6 +15,7 @@ DECODERS = {**SIZES, "num_key_value_heads": 2, "intermediate_size": 200, "head_d
 CONFIGS = {
     "llama": DECODERS,
     "qwen3": DECODERS,
+    "mistral": {**DECODERS, "sliding_window": 23},  # Every way of running goes past the window.
     "gpt2": {**SIZES, "bos_token_id": 1, "eos_token_id": 2},
     "qwen3_moe": {**DECODERS, "num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 40},
 }
@@ -81,6 +82,19 @@ def test_random_weights(device, name, dtype):
             with threads(count):
                 actual.append(check_every_way(model))
     assert_same_bits(actual[0], actual[-1])
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+@torch.no_grad()
+def test_packed_rows_equal_unpacked_ones(device, name):
+    model, lengths = small(name, device, torch.bfloat16), [37, 1, 70, 20]
+    tokens = torch.randint(3, 500, (1, sum(lengths)), device=device)
+    # From positions that restart, `transformers` builds a mask that keeps the sequences apart.
+    positions = torch.cat([torch.arange(length, device=device) for length in lengths])[None]
+    with redux.invariant(strict=True):
+        packed = model(tokens, position_ids=positions, use_cache=False).logits
+        alone = [model(sequence).logits for sequence in tokens.split(lengths, 1)]
+    assert_same_bits(packed, torch.cat(alone, 1))
 
 
 @pytest.mark.slow

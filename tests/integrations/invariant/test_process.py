@@ -103,3 +103,22 @@ def test_the_process_may_end_while_a_daemon_thread_computes():
     done = run_python(script=HEAD + script, check=False)
     assert "finished" in done.stdout and "Could not find schema" not in done.stderr
     assert done.returncode != -signal.SIGSEGV
+
+
+def test_numbers_are_still_operands_after_leaving_without_the_cpp_runtime():
+    script = """
+        import torch
+        torch.__version__ += ".other"
+        import torch_reduce_ops as redux
+
+        x = torch.randn(5)
+
+        def compute():
+            return torch.stack([x + 1e-5, 2 - x, x // 0.3, x % 2, x.clone().sub_(1)])
+
+        expected = compute()
+        with redux.invariant():
+            pass
+        assert torch.equal(compute(), expected)
+    """
+    run_python(script=script)

@@ -19,10 +19,32 @@ mesh = init_device_mesh(device, (dist.get_world_size(),))
 X, W, TARGET = torch.randn(5, 7, 301), torch.randn(11, 301), torch.randint(301, (5, 7))
 TARGET[1, 2] = -100
 INDEX, OFFSETS = torch.randint(3, (7,)), torch.tensor([1, 1, 4, 7])
+# These are (batch, heads, length, head size). Three ranks can share the heads evenly.
+QUERY, KEY, VALUE = torch.randn(4, 6, 7, 3), torch.randn(4, 3, 7, 3), torch.randn(4, 3, 7, 3)
+SINKS, SEEDS = torch.randn(6), torch.randint(2**62, (4, 3))
+PACKED = [tensor[0].transpose(0, 1) for tensor in (QUERY, KEY, VALUE)]
 
 
 def loss(reduction):
     return lambda x, target: redux.cross_entropy(x.transpose(1, 2), target, reduction=reduction)
+
+
+def attention_and_lse(query, key, value, sinks):
+    options = {"window_size": (3, 0), "enable_gqa": True, "sinks": sinks, "return_lse": True}
+    result, lse = redux.scaled_dot_product_attention(query, key, value, **options)
+    return torch.cat([result, lse[..., None]], -1)
+
+
+def attention_with_seeds(query, key, value, seeds):
+    """Gives the seeds to the private operator, since each rank would draw its own from its generator."""
+    arguments = query, key, value, None, None, seeds, False, 0.3, None, False, -1, -1, None
+    return torch.ops.redux._scaled_dot_product_attention(*arguments)[0]
+
+
+def packed_attention_and_lse(query, key, value, sinks, offsets):
+    options = {"enable_gqa": True, "sinks": sinks, "return_lse": True}
+    result, lse = redux.varlen_attn(query, key, value, offsets, offsets, 3, 3, **options)
+    return torch.cat([result, lse.T[..., None]], -1)
 
 
 # The function, its inputs, and the dims of the first that it keeps.
@@ -43,6 +65,15 @@ CALLS = {
         redux.scaled_dot_product_attention,
         [X[..., :8], X[..., 8:16], X[..., 16:20], X[0, :, :7]],
         (0,),
+    ),
+    "attention with sinks": (attention_and_lse, [QUERY, KEY, VALUE, SINKS], (0, 1)),
+    "attention with two key heads": (attention_and_lse, [QUERY, KEY[:, :2], VALUE[:, :2], SINKS], (0,)),
+    "attention with dropout": (attention_with_seeds, [QUERY[:, :3], KEY, VALUE, SEEDS], (0, 1)),
+    "varlen_attn": (packed_attention_and_lse, [*PACKED, SINKS, OFFSETS], (1,)),
+    "varlen_attn with one key head": (
+        packed_attention_and_lse,
+        [PACKED[0], PACKED[1][:, :1], PACKED[2][:, :1], SINKS, OFFSETS],
+        (),
     ),
     "cumsum": (lambda x: redux.cumsum(x, 1), [X], (0, 2)),
     "segment_reduce": (lambda x, offsets: redux.segment_reduce("mean", x, offsets, 1), [X, OFFSETS], (0, 2)),
@@ -94,6 +125,13 @@ for function, inputs in [
 for name in ("softmax", "log_softmax", "logsumexp"):
     function, empty = CALLS[name][0], X[..., :0].to(device)
     assert_same_bits(function(distribute(empty, Shard(2))).full_tensor(), function(empty), f"empty {name}")
+
+# Dropout draws its seeds as a DTensor. With values of 1, a result is the sum of its query's weights.
+query, ones = distribute(QUERY, Shard(1)), distribute(torch.ones_like(QUERY), Shard(1))
+with redux.invariant(strict=True):
+    dropped = torch.nn.functional.scaled_dot_product_attention(query / 9, query, ones, dropout_p=0.5)
+assert dropped.placements == (Shard(1),)
+assert 0.8 < dropped.full_tensor().mean() < 1.2 and dropped.full_tensor().std() > 0.1
 
 # Sharded classes are never gathered, and what is sent for them is far smaller than the input.
 for name in ("log_softmax", "logsumexp", "mean cross_entropy"):

@@ -43,6 +43,12 @@ def has_own_dispatch(tensor: torch.Tensor) -> bool:
     return not isinstance(tensor, (fake, functional))
 
 
+def has_values(tensor: torch.Tensor) -> bool:
+    """Returns whether a tensor's elements can be read. Those of a meta tensor or a compiler's cannot."""
+    is_fake = required("FlopCounterMode", "torch._subclasses.fake_tensor:is_fake")
+    return not (tensor.is_meta or is_fake(tensor))
+
+
 def resolved_kernels(operator: OpOverload) -> dict[Any, Any]:
     """Returns the cache in which the Python dispatcher, which tracing uses, keeps an operator's kernels."""
     return required_attribute(_SWITCH, operator, "_dispatch_cache")  # type: ignore[no-any-return]

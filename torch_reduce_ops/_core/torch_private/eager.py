@@ -8,7 +8,10 @@ from typing import Any
 import torch
 from torch import DispatchKey, Tensor
 
+from ..swap import Swap, wrapped_attribute
 from .lookup import KeySet, OpOverload, optional, required
+
+CAUSAL_BIAS_MODULE = "torch.nn.attention.bias"
 
 # These three are only quicker than the public functions, which stand in for them if they are missing.
 current_cuda_device: Callable[[], int] = optional("torch._C:_cuda_getDevice", torch.cuda.current_device)
@@ -48,13 +51,25 @@ def autocasts_on_cuda(op: str) -> bool:
 
 
 def choose_sdp_backend(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, enable_gqa: bool
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    enable_gqa: bool,
 ) -> Any:
     """Returns the SDPBackend that torch's attention would choose, or None if it would refuse the call."""
     choose = required("invariant", "torch:_fused_sdp_choice")
     backend_type = required("invariant", "torch._C:_SDPBackend")
     try:
-        # The 0.0 is `dropout_p`.
-        return backend_type(choose(query, key, value, mask, 0.0, is_causal, enable_gqa=enable_gqa))
+        return backend_type(choose(query, key, value, mask, dropout_p, is_causal, enable_gqa=enable_gqa))
     except (RuntimeError, IndexError):
         return None
+
+
+def wrapped_causal_bias_dispatch(wrap: Callable[[Any], Any]) -> Swap:
+    """Returns a swap that wraps the function in which a `CausalBias` computes attention."""
+    bias_type = required("invariant", f"{CAUSAL_BIAS_MODULE}:CausalBias")
+    required("invariant", f"{CAUSAL_BIAS_MODULE}:CausalBias._dispatch")
+    return wrapped_attribute(bias_type, "_dispatch", lambda original: staticmethod(wrap(original.__func__)))

@@ -15,11 +15,11 @@ from typing import Any
 
 from torch_reduce_ops._core.torch_private.eager import without_autocast
 from torch_reduce_ops._core.torch_private.lookup import OpOverload
-from torch_reduce_ops._core.torch_private.operators import out_names, vmap_decomposition_keys
+from torch_reduce_ops._core.torch_private.operators import find_operator, out_names, vmap_decomposition_keys
 from torch_reduce_ops._runtime.cover_utils import write_results
 from torch_reduce_ops._runtime.covers import ABOVE_AUTOGRAD, PYTHON_KEY, Condition, Cover, Function
 
-from .covers import implied_writing_forms, registered_covers
+from .covers import COVERS_OUTSIDE_ATEN, implied_writing_forms, registered_covers
 from .dispatcher import Kernel
 from .watch import skip_watcher
 
@@ -76,9 +76,16 @@ def _kernels_of_form(cover: Cover, form: OpOverload, is_writing_form: bool) -> I
 
 
 def cover_kernels(in_override: bool) -> Iterator[Kernel]:
-    """Yields the kernels of the covers that `override_torch` uses, or else those of all the others."""
+    """Yields the kernels of the covers that `override_torch` uses, or else those of all others in `aten`."""
     for cover, operator in registered_covers(in_override):
         yield from _kernels_of_form(cover, operator, is_writing_form=False)
         if cover.level.writing_keys:
             for form in implied_writing_forms(cover, operator):
                 yield from _kernels_of_form(cover, form, is_writing_form=True)
+
+
+def cover_kernels_in_namespace(namespace: str) -> Iterator[Kernel]:
+    """Yields the kernels of the covers in a namespace other than `aten`, for the operators that torch has."""
+    for name, cover in COVERS_OUTSIDE_ATEN.items():
+        if name.startswith(f"{namespace}::") and (operator := find_operator(name)) is not None:
+            yield from _kernels_of_form(cover, operator, is_writing_form=False)

@@ -18,16 +18,23 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from enum import IntFlag
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 
 from torch_reduce_ops._core.torch_private.compiler import resolved_kernels
 from torch_reduce_ops._core.torch_private.lookup import KeySet, OpOverload
-from torch_reduce_ops._core.torch_private.operators import below_backend_select, define_like, destroy_library
+from torch_reduce_ops._core.torch_private.operators import (
+    below_backend_select,
+    define_like,
+    destroy_library,
+    tensor_parameters,
+)
 from torch_reduce_ops._runtime import cpp_runtime
 from torch_reduce_ops._runtime.covers import BACKEND_SELECT, PYTHON_KEY, FastPath, Function
+
+from .wrapped_numbers import call_with_tensors
 
 
 class Layer(IntFlag):
@@ -67,6 +74,10 @@ class _Entry:
         else:
             self._original_kernel = torch.library.get_kernel(operator, key).call_boxed
 
+    @cached_property
+    def _tensor_positions(self) -> list[int]:
+        return tensor_parameters(self.operator)
+
     def set_kernels(self, kernels: dict[Layer, Kernel]) -> None:
         self._functions = [(layer.value, kernels[layer].function) for layer in sorted(kernels, reverse=True)]
         self.kernels = kernels
@@ -88,6 +99,8 @@ class _Entry:
         """The kernel that is registered. It chains the active layers' functions before torch's kernel."""
         active_layers = self._table.active_layers
         kernel = partial(self._original_kernel, keyset)
+        if not any(layer & active_layers for layer, _ in self._functions):
+            return call_with_tensors(self._tensor_positions, kernel, *args, **kwargs)
         for layer, function in self._functions:
             if layer & active_layers:
                 kernel = partial(function, kernel)

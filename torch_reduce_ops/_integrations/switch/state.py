@@ -22,11 +22,14 @@ from typing import NamedTuple
 from torch_reduce_ops._core.after_import import after_import
 from torch_reduce_ops._core.swap import Swap
 from torch_reduce_ops._core.torch_private import compiler
+from torch_reduce_ops._core.torch_private.eager import CAUSAL_BIAS_MODULE
 from torch_reduce_ops._core.torch_private.lookup import OpOverload
 from torch_reduce_ops._core.torch_private.operators import all_operators, has_own_kernels, on_new_operators
 
 from .. import prepare_inductor
-from .cover_kernels import cover_kernels
+from .causal_bias import fused_causal_bias
+from .cover_kernels import cover_kernels, cover_kernels_in_namespace
+from .covers import DEFINING_MODULES
 from .dispatcher import KernelTable, Layer
 from .outside_dispatcher import watch_code_outside_the_dispatcher
 from .report import Report
@@ -96,6 +99,17 @@ def _hook_into_the_compiler() -> None:
     prepare_inductor()
 
 
+def _add_causal_bias_setting() -> None:
+    with _lock:
+        _settings.append((fused_causal_bias(), is_covering))
+        _update_settings()
+
+
+def _add_covers_in_namespace(namespace: str) -> None:
+    with _lock:
+        _kernel_table().add(Layer.INVARIANT_COVERS, cover_kernels_in_namespace(namespace))
+
+
 @cache
 def _register(layer: Layer) -> None:
     """Adds a layer's kernels and settings, the first time that it is wanted."""
@@ -108,6 +122,10 @@ def _register(layer: Layer) -> None:
         _kernel_table().add(layer, cover_kernels(in_override=layer is Layer.OVERRIDE_COVERS))
     if layer is Layer.INVARIANT_COVERS:
         _settings.extend((setting, is_covering) for setting in transformer_fast_path_off())
+        # These modules import the compiler, which is slow, so each is covered once the program imports it.
+        after_import(CAUSAL_BIAS_MODULE, _add_causal_bias_setting)
+        for namespace, module in DEFINING_MODULES.items():
+            after_import(module, partial(_add_covers_in_namespace, namespace))
 
 
 def _watch_foreign_operators(operators: list[OpOverload]) -> None:

@@ -19,7 +19,7 @@ from torch_reduce_ops._core.torch_private.lookup import OpOverload
 from torch_reduce_ops._core.torch_private.operators import base_name
 from torch_reduce_ops._runtime.covers import EAGER_ONLY, TRACED_ONLY, Cover
 
-from .covers import implied_writing_forms, registered_covers
+from .covers import COVERS_OUTSIDE_ATEN, implied_writing_forms, registered_covers
 
 
 class Status(Enum):
@@ -79,16 +79,19 @@ _SUMMING_THROUGH_OTHERS = """
     smooth_l1_loss soft_margin_loss
 """
 
-# The covers of attention and of the norms, and transformer_layers.py, keep torch from calling these.
+# The covers of attention and the norms, causal_bias.py and transformer_layers.py keep torch from these.
 _BYPASSED = """
-    _fused_rms_norm _fused_rms_norm_backward _native_multi_head_attention _nested_tensor_from_mask
-    _nested_tensor_from_mask_left_aligned _scaled_dot_product_cudnn_attention
-    _scaled_dot_product_cudnn_attention_backward _scaled_dot_product_efficient_attention
-    _scaled_dot_product_efficient_attention_backward _scaled_dot_product_flash_attention
-    _scaled_dot_product_flash_attention_backward _scaled_dot_product_flash_attention_for_cpu
-    _scaled_dot_product_flash_attention_for_cpu_backward _transformer_encoder_layer_fwd native_group_norm
-    native_group_norm_backward native_layer_norm_backward
+    _cudnn_attention_backward _cudnn_attention_forward _efficient_attention_backward
+    _efficient_attention_forward _flash_attention_backward _flash_attention_forward
+    _flash_attention_forward_no_dropout_inplace _fused_rms_norm _fused_rms_norm_backward
+    _native_multi_head_attention _nested_tensor_from_mask _nested_tensor_from_mask_left_aligned
+    _scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward
+    _scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward
+    _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward
+    _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward
+    _transformer_encoder_layer_fwd native_group_norm native_group_norm_backward native_layer_norm_backward
 """
+_BYPASSED_OUTSIDE_ATEN = ("torch_attn::_varlen_attn_backward",)
 
 # Outside `aten`, these namespaces and these single operators only move data.
 _MOVING_NAMESPACES = "_dtensor export fsdp inductor_prims prims profiler rngprims streams"
@@ -103,14 +106,18 @@ _ORDER_FREE_TAGS = {torch.Tag.pointwise, torch.Tag.view_copy, torch.Tag.inplace_
 
 
 @cache
-def computing_covers() -> dict[OpOverload, Cover]:
-    """Returns, by operator, the covers whose `accepts` tells whether a call is safe."""
+def _computing_covers_in_aten() -> dict[OpOverload, Cover]:
     return {
         form: cover
         for cover, operator in registered_covers(in_override=False)
         if cover.compute and cover.level is not EAGER_ONLY
         for form in (operator, *implied_writing_forms(cover, operator))
     }
+
+
+def computing_cover(operator: OpOverload) -> Cover | None:
+    """Returns the operator's cover, if it has one whose `accepts` tells whether a call is safe."""
+    return _computing_covers_in_aten().get(operator) or COVERS_OUTSIDE_ATEN.get(operator.name())
 
 
 def _is_tagged_order_free(operator: OpOverload, name: str) -> bool:
@@ -122,7 +129,7 @@ def _is_tagged_order_free(operator: OpOverload, name: str) -> bool:
 
 def _status_outside_aten(operator: OpOverload) -> Status:
     namespace, name = operator.namespace, base_name(operator)
-    if namespace == _DSL_NAMESPACE:
+    if namespace == _DSL_NAMESPACE or name in _BYPASSED_OUTSIDE_ATEN:
         return Status.BYPASSED
     is_ours = namespace.partition("_")[0] == "redux"
     only_moves_data = (
@@ -136,10 +143,10 @@ def _status_outside_aten(operator: OpOverload) -> Status:
 
 def status_of(operator: OpOverload) -> Status:
     """Returns how far the calls of this overload are safe under `invariant`."""
+    if cover := computing_cover(operator):
+        return Status.COVERED_WHEN_TRACED if cover.level is TRACED_ONLY else Status.COVERED
     if operator.namespace != "aten":
         return _status_outside_aten(operator)
-    if cover := computing_covers().get(operator):
-        return Status.COVERED_WHEN_TRACED if cover.level is TRACED_ONLY else Status.COVERED
     name = base_name(operator).removeprefix("aten::").removeprefix("_foreach_")
     name = name if name.endswith("__") else name.removesuffix("_")  # `add_` is `add`, but `__and__` stays.
     if name in _INVARIANT_NAMES or operator.is_view or _is_tagged_order_free(operator, name):

@@ -24,7 +24,7 @@ from torch_reduce_ops._runtime.covers import BACKEND_SELECT, PYTHON_KEY, Args, F
 
 from .dispatcher import Kernel
 from .report import Report, callers_line
-from .table import COLLECTIVE_NAMESPACES, Status, computing_covers, status_of
+from .table import COLLECTIVE_NAMESPACES, Status, computing_cover, status_of
 
 _BATCH_RISK = "its bits may depend on the batch"
 _RANKS_RISK = (
@@ -73,7 +73,7 @@ class Watcher:
         """Whether a call needs no report."""
         if self.only_when_compiling and not compiler_records_this_call():
             return True
-        tensors, cover = tensors_in(args, kwargs), computing_covers().get(self.operator)
+        tensors, cover = tensors_in(args, kwargs), computing_cover(self.operator)
         return (
             getattr(self.watch.thread, "is_in_noticed_call", False)  # Only the outermost call is reported.
             or not has_floats(tensors, kwargs)

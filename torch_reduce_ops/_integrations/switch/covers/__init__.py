@@ -18,14 +18,21 @@ from . import elementwise, opaque, remainder_loops, selections  # noqa: F401  (t
 
 import_from_every_kind("covers")
 
+DEFINING_MODULES = {"torch_attn": "torch.nn.attention.varlen"}
+"""For each namespace with covers besides `aten`, the module whose import defines its operators."""
+
+COVERS_OUTSIDE_ATEN = {cover.overload: cover for cover in COVERS if "::" in cover.overload}
+"""By the full name of their operator, which may not be defined yet. They have no in-place or `out=` forms."""
+
 
 @cache
 def registered_covers(in_override: bool) -> list[tuple[Cover, OpOverload]]:
-    """Returns the covers that `override_torch` uses, or else all the others, each with its operator.
+    """Returns the covers that `override_torch` uses, or else all others in `aten`, each with its operator.
 
     A cover is left out if this version of torch lacks its operator.
     """
-    pairs = [(cover, aten_operator(cover.overload)) for cover in COVERS if cover.in_override == in_override]
+    in_aten = [cover for cover in COVERS if cover.overload not in COVERS_OUTSIDE_ATEN]
+    pairs = [(cover, aten_operator(cover.overload)) for cover in in_aten if cover.in_override == in_override]
     return [(cover, operator) for cover, operator in pairs if operator is not None]
 
 

@@ -34,6 +34,7 @@ from torch_reduce_ops._runtime.covers import (
     add_covers,
 )
 
+from ..wrapped_numbers import call_with_tensors
 from .opaque import keep_eager_kernels
 
 # A test finds the operators of the next two lists, by trying every elementwise one.
@@ -85,28 +86,6 @@ _EXEMPTIONS: dict[str, tuple[Condition, str]] = {
 _NO_EXEMPTION: tuple[Condition, str] = (lambda args, kwargs: False, "padded")
 
 
-def _number_as_tensor(number: Any, other: Any) -> Tensor:
-    """Returns a 0-d tensor that gives the same result as a number, and the same dtype, beside `other`."""
-    exact_dtype = {float: torch.float64, complex: torch.complex128}.get(type(number))
-    if exact_dtype is None and number >= 2**63:
-        exact_dtype = torch.uint64
-    exact, dtype = torch.tensor(number, dtype=exact_dtype, device="cpu"), torch.result_type(number, other)
-    return exact if torch.result_type(exact, other) == dtype else exact.to(dtype)
-
-
-def _call_with_tensors(positions: list[int], kernel: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """Calls `kernel` with a tensor at each of these positions among its arguments.
-
-    In `x / 2`, torch wraps the number in a tensor. A Python kernel gets it as a number again, which torch's
-    own kernel would not take. Only the two operands of a binary operator can be such numbers.
-    """
-    operands = list(args)
-    for position in positions:
-        if not isinstance(args[position], Tensor):
-            operands[position] = _number_as_tensor(args[position], other=args[1 - position])
-    return kernel(*operands, **kwargs)
-
-
 def _padded_count(count: int) -> int:
     """Rounds a positive number of elements up, until each thread's share is whole steps of the vector loop.
 
@@ -152,7 +131,7 @@ def _run_padded(kernel: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 def _needs_padding(is_exempt: Condition, args: Args, kwargs: Kwargs) -> bool:
     tensors = tensors_in(args, kwargs)
-    # If all tensors are 0-d, `_number_as_tensor` may have to round a number to keep the result's dtype.
+    # If all tensors are 0-d, `call_with_tensors` may have to round a number to keep the result's dtype.
     # Padding gives the tensors a dim, which avoids that, so such a call is padded even if it is exempt.
     may_round_a_number = all(tensor.dim() == 0 for tensor in tensors)
     return all(map(is_supported, tensors)) and (not is_exempt(args, kwargs) or may_round_a_number)
@@ -163,19 +142,19 @@ def _prepare(cover: Cover, form: OpOverload) -> Cover:
     operator: Any = aten_operator(cover.overload)
     is_exempt, fast_path_name = _EXEMPTIONS.get(cover.overload, _NO_EXEMPTION)
     needs_padding = partial(_needs_padding, is_exempt)
-    call_with_tensors = partial(_call_with_tensors, tensor_parameters(operator))
+    with_tensors = partial(call_with_tensors, tensor_parameters(operator))
     # For every form, the fast path runs the CPU kernel of the `out=` form.
     out_form = cpu_out_form(operator)
     fast_path = FastPath(fast_path_name, out_form.name()) if out_form else None
     # An in-place or `out=` form calls the functional operator, which pads, and copies its result.
     if form is not operator:
-        compute = partial(call_with_tensors, operator)
+        compute = partial(with_tensors, operator)
         return cover._replace(
-            compute=compute, condition=needs_padding, wrapper=call_with_tensors, writing_fast_path=fast_path
+            compute=compute, condition=needs_padding, wrapper=with_tensors, writing_fast_path=fast_path
         )
 
     def pad_if_needed(original_kernel: Function, /, *args: Any, **kwargs: Any) -> Any:
-        kernel = partial(call_with_tensors, original_kernel)
+        kernel = partial(with_tensors, original_kernel)
         if needs_padding(args, kwargs):
             return _run_padded(kernel, *args, **kwargs)
         return kernel(*args, **kwargs)
