@@ -1,4 +1,4 @@
-// Our own exp and log, for the CPU and for CUDA. A library's results differ between processors.
+// Our own exp, log and tanh, for the CPU and CUDA. A library's results differ between processors.
 // Here each step is one IEEE operation, so all give the same bits. docs/rows.md lists the steps,
 // and _core/elementary.py and _backends/triton/elementary.py perform the same steps.
 //
@@ -109,6 +109,29 @@ REDUX_INLINE double log_of(double x) {
   for (int term = 11; term > 0; --term) series = w * (series + 2.0 / (2 * term + 1));
   const double small = (f - z * (f - series)) + double(n) * 0x1.a39ef35793c76p-33;
   return x != x ? x : small + double(n) * 0x1.62e42feep-1;
+}
+
+// Returns tanh(x) for a float or a double. docs/attention.md lists its steps. Near zero it sums the
+// Taylor series, since 1 - exp(-2x) would lose digits there.
+template <class T>
+REDUX_INLINE T tanh_of(T x) {
+  // The coefficients of x^3, x^5 and so on: -1/3, 2/15, -17/315, ...
+  constexpr double kCoefficients[] = {
+      -0x1.5555555555555p-2,  0x1.1111111111111p-3,  -0x1.ba1ba1ba1ba1cp-5,  0x1.664f4882c10fap-6,
+      -0x1.226e355e6c23dp-7,  0x1.d6d3d0e157de0p-9,  -0x1.7da36452b75e3p-10, 0x1.3558248036744p-11,
+      -0x1.f57d7734d1664p-13, 0x1.967e18afcafadp-14, -0x1.497d8eea25259p-15, 0x1.0b132d39a6050p-16,
+      -0x1.b0f72d3ee24e9p-18, 0x1.5ef2da474e5b7p-19, -0x1.1c77df95c1c0dp-20, 0x1.cd299de4ae6bbp-22};
+  constexpr int kTerms = sizeof(T) == 8 ? 16 : 7;
+  const T magnitude = std::fabs(x), squared = magnitude * magnitude;
+  T series = T(kCoefficients[kTerms - 1]);
+#ifndef __CUDACC__
+#pragma GCC unroll 16
+#endif
+  for (int term = kTerms - 2; term >= 0; --term) series = series * squared + T(kCoefficients[term]);
+  const T decay = exp_of(-2 * magnitude);
+  const T near_zero = magnitude + magnitude * (squared * series);
+  const T elsewhere = (1 - decay) / (1 + decay);
+  return std::copysign(magnitude < T(0.5) ? near_zero : elsewhere, x);
 }
 
 }  // namespace redux

@@ -78,8 +78,15 @@ REDUX_INLINE int64_t multiply_columns(const Block<T>& block, int64_t column) {
     int64_t row = 0;
     for (; row + kRows <= block.rows; row += kRows)
       multiply_tile<kBytes, kVectors, kRows>(block, row, column);
-    for (; row + 2 <= block.rows; row += 2) multiply_tile<kBytes, kVectors, 2>(block, row, column);
-    if (row < block.rows) multiply_tile<kBytes, kVectors, 1>(block, row, column);
+    if constexpr (kRows > 4) {
+      for (; row + 4 <= block.rows; row += 4)
+        multiply_tile<kBytes, kVectors, 4>(block, row, column);
+    }
+    if constexpr (kRows > 2) {
+      for (; row + 2 <= block.rows; row += 2)
+        multiply_tile<kBytes, kVectors, 2>(block, row, column);
+    }
+    if (kRows > 1 && row < block.rows) multiply_tile<kBytes, kVectors, 1>(block, row, column);
   }
   return column;
 }
@@ -88,7 +95,7 @@ REDUX_INLINE int64_t multiply_columns(const Block<T>& block, int64_t column) {
 // and takes the remaining columns in narrower ones. The template arguments below are the bytes per
 // vector, the vectors per row, and the rows. The widest tile's sums fill three quarters of the
 // registers. A narrower tile has at least eight vectors of sums, to hide the latency of a
-// multiply-add.
+// multiply-add. For the same reason, a product with very few rows starts with wider tiles.
 template <int kBytes, class T>
 REDUX_INLINE void multiply_block(Block<T> block) {
   if constexpr (kBytes == 64) {
@@ -97,7 +104,11 @@ REDUX_INLINE void multiply_block(Block<T> block) {
     column = multiply_columns<64, 1, 8>(block, column);
     multiply_columns<32, 1, 8>(block, column);
   } else if constexpr (kBytes == 32) {
-    multiply_columns<32, 1, 8>(block, multiply_columns<32, 2, 6>(block, /*column=*/0));
+    int64_t column = 0;
+    if (block.rows == 1) column = multiply_columns<32, 8, 1>(block, column);
+    if (block.rows <= 3) column = multiply_columns<32, 4, 2>(block, column);
+    column = multiply_columns<32, 2, 6>(block, column);
+    multiply_columns<32, 1, 8>(block, column);
   } else {
     multiply_columns<16, 2, 6>(block, /*column=*/0);
   }

@@ -1,0 +1,350 @@
+// Attention's forward pass on the CPU.
+//
+// A thread takes a tile of queries (tiles.h) through one split at a time, in three steps:
+//
+//   1. It multiplies the queries by the keys, for the whole split.
+//   2. It turns each query's row of products into weights (softmax.h).
+//   3. It multiplies the weights by the values.
+//
+// Step 2 counts blocks from each query's own first key. Steps 1 and 3 take the keys in "panels" of
+// kKeysPerBlock, which all rows share. Under a sliding window, for example:
+//
+//   panels    |       |       |       |
+//   query 0   [ block ][ block ][ ]
+//   query 1    [ block ][ block ][ ]
+//   query 2     [ block ][ block ][ ]
+//
+// In step 3, a row's weights are zero outside its own keys, and it pauses to be rescaled where one
+// of its blocks starts.
+#include "cpu/attention/softmax.h"
+#include "cpu/attention/tiles.h"
+
+namespace redux::cpu {
+namespace {
+
+// Rows share their panels only if their first keys are at most this far apart.
+constexpr int64_t kWidestStagger = 512;
+constexpr int64_t kMostPanels = (kWidestStagger + kKeysPerSplit) / kKeysPerBlock;
+
+// For each row of a tile, the softmax and the weighted sum of the values, over some of its keys.
+template <class T>
+struct States {
+  States(int64_t rows, int64_t value_size) : softmaxes(rows), totals(rows, value_size) {}
+
+  void clear(Range rows) {
+    std::fill_n(softmaxes.begin() + rows.first, rows.size(), Softmax<T>{});
+    totals.clear(rows);
+  }
+
+  std::vector<Softmax<T>> softmaxes;
+  Matrix<T> totals;
+};
+
+// The keys that some rows use in one split, cut into panels.
+struct Panels {
+  Range keys{};
+  Range rows[kMostPanels] = {};  // For each panel, a range that has all the rows which need it.
+
+  int64_t count() const { return ceil_div(keys.size(), kKeysPerBlock); }
+  int64_t panel_of(int64_t key) const { return (key - keys.first) / kKeysPerBlock; }
+  Range keys_of(int64_t panel) const {
+    return keys.part(keys.first + panel * kKeysPerBlock, kKeysPerBlock);
+  }
+};
+
+// Returns the number of splits of the longest span among some rows.
+template <class T>
+int64_t count_splits(const TileQueries<T>& queries, Range rows) {
+  int64_t longest = 0;
+  for (int64_t row = rows.first; row < rows.end; ++row) {
+    longest = std::max(longest, queries[row].span.size());
+  }
+  return ceil_div(longest, kKeysPerSplit);
+}
+
+template <class T>
+bool are_all_finite(const T* values, int64_t count) {
+  int finite = 1;
+  for (int64_t i = 0; i < count; ++i)
+    finite &= std::abs(values[i]) <= std::numeric_limits<T>::max();
+  return finite;
+}
+
+// Computes tiles on one thread, and holds that thread's temporary memory.
+template <class T>
+class ForwardWorker {
+ public:
+  // No tile may have more than `rows` rows.
+  ForwardWorker(const Call& call, const VisibleKeys<T>& visible, int64_t rows)
+      : call_(call),
+        visible_(visible),
+        scoring_(call.weighting),
+        queries_(call, visible),
+        staged_queries_(rows, call.head_size),
+        staged_keys_(call.head_size, kKeysPerBlock),
+        staged_values_(kKeysPerBlock, call.value_size),
+        // A row's last block may reach past the last panel.
+        weights_(rows,
+                 std::min(call.sequences.most_keys, kMostPanels * kKeysPerBlock) + kKeysPerBlock),
+        split_states_(rows, call.value_size),
+        merged_(rows, call.value_size) {}
+
+  // Computes a whole tile, and writes its results.
+  void run_tile(const Tile& tile) {
+    const Range rows = start(tile);
+    compute_and_merge(rows);
+    finish(rows);
+  }
+
+  // Computes one split of a tile, for `merge_tile`.
+  void run_split(const Tile& tile, int64_t split, States<T>& states) {
+    compute_split(start(tile), split, states);
+  }
+
+  // Merges the states that `run_split` has left for each split of a tile, and writes its results.
+  void merge_tile(const Tile& tile, const States<T>* states, int64_t splits) {
+    const Range rows = start(tile);
+    merged_.clear(rows);
+    for (int64_t split = 0; split < splits; ++split) merge(rows, states[split]);
+    finish(rows);
+  }
+
+ private:
+  // Makes this the current tile, and returns all its rows.
+  Range start(const Tile& tile) {
+    key_head_ = tile.key_head;
+    queries_.select(tile);
+    queries_.stage(call_.buffers.query, call_.query, staged_queries_);
+    return {0, queries_.count()};
+  }
+
+  // Leaves in `merged_` the states of some rows over all their keys.
+  void compute_and_merge(Range rows) {
+    merged_.clear(rows);
+    for (int64_t split = 0, splits = count_splits(queries_, rows); split < splits; ++split) {
+      compute_split(rows, split, split_states_);
+      merge(rows, split_states_);
+    }
+  }
+
+  void merge(Range rows, const States<T>& later) {
+    for (int64_t row = rows.first; row < rows.end; ++row) {
+      merge_states_(&merged_.softmaxes[row], merged_.totals[row], later.softmaxes[row],
+                    later.totals[row], call_.value_size);
+    }
+  }
+
+  // Computes the states of some rows over their splits of this number.
+  void compute_split(Range rows, int64_t split, States<T>& states) {
+    states.clear(rows);
+    for (Range sharing{rows.first, rows.first}; sharing.end < rows.end;) {
+      sharing.first = sharing.end;
+      const int64_t last_start = queries_[sharing.first].span.first + kWidestStagger;
+      while (sharing.end < rows.end && queries_[sharing.end].span.first <= last_start)
+        ++sharing.end;
+      const Panels panels = find_panels(sharing, split);
+      if (panels.keys.is_empty()) continue;
+      multiply_by_keys(panels);
+      for (int64_t row = sharing.first; row < sharing.end; ++row) {
+        weigh(row, panels, states.softmaxes[row]);
+      }
+      multiply_by_values(panels, states.totals);
+    }
+  }
+
+  // Finds each row's keys in its split of this number, and the blocks in which it sees any. Returns
+  // the panels that those blocks need.
+  Panels find_panels(Range rows, int64_t split) {
+    Panels panels;
+    for (int64_t row = rows.first; row < rows.end; ++row) {
+      const Span& span = queries_[row].span;
+      splits_[row].keys = span.part(span.first + split * kKeysPerSplit, kKeysPerSplit);
+      panels.keys.include(splits_[row].keys);
+    }
+    for (int64_t row = rows.first; row < rows.end; ++row) {
+      Split<T>& own = splits_[row];
+      own.seen_blocks.reset();
+      for (int64_t block = 0; block * kKeysPerBlock < own.keys.size(); ++block) {
+        const Range keys = own.keys.part(own.keys.first + block * kKeysPerBlock, kKeysPerBlock);
+        if (!visible_.sees_any(queries_.sequence(), queries_[row], keys)) continue;
+        own.seen_blocks[block] = true;
+        panels.rows[panels.panel_of(keys.first)].include({row, row + 1});
+        panels.rows[panels.panel_of(keys.end - 1)].include({row, row + 1});
+      }
+    }
+    return panels;
+  }
+
+  // Step 1: puts the products of the queries and the keys in `weights_`.
+  void multiply_by_keys(const Panels& panels) {
+    const Rows source =
+        call_.key_rows(call_.buffers.key, call_.key, queries_.sequence(), key_head_);
+    for (int64_t panel = 0; panel < panels.count(); ++panel) {
+      const Range rows = panels.rows[panel], keys = panels.keys_of(panel);
+      if (rows.is_empty()) continue;
+      stage_block_transposed(source, keys, panels.keys.end, call_.head_size, staged_keys_);
+      multiply<T>(staged_queries_.from(rows.first), staged_keys_.from(0),
+                  weights_.from(rows.first, panel * kKeysPerBlock), rows.size(),
+                  round_up(keys.size(), kLanes), call_.head_size, /*accumulate=*/false);
+    }
+  }
+
+  // Step 2: turns one row of `weights_` from products into weights.
+  void weigh(int64_t row, const Panels& panels, Softmax<T>& softmax) {
+    const Query& query = queries_[row];
+    Split<T>& own = splits_[row];
+    T* const all_weights = weights_[row];
+    if (own.keys.is_empty()) {
+      std::fill_n(all_weights, panels.keys.size(), T(0));
+      return;
+    }
+    T* const own_weights = all_weights + (own.keys.first - panels.keys.first);
+    if (query.span.has_terms) visible_.read_terms(queries_.sequence(), query, own.keys, terms_);
+    weigh_split_(scoring_, Dropout(call_, queries_.sequence(), query),
+                 query.span.has_terms ? terms_ : nullptr, own_weights, &own, &softmax);
+    std::fill(all_weights, own_weights, T(0));
+    std::fill(own_weights + own.keys.size(), all_weights + panels.keys.size(), T(0));
+  }
+
+  // Step 3: adds the weighted values to `totals`.
+  void multiply_by_values(const Panels& panels, Matrix<T>& totals) {
+    const Rows source =
+        call_.key_rows(call_.buffers.value, call_.value, queries_.sequence(), key_head_);
+    for (int64_t panel = 0; panel < panels.count(); ++panel) {
+      const Range rows = panels.rows[panel], keys = panels.keys_of(panel);
+      if (rows.is_empty()) continue;
+      // At most one of a row's blocks starts in this panel. Most blocks do not raise the maximum,
+      // so their rescale is 1 and needs no pause.
+      int64_t pauses[kTileRows];
+      T rescales[kTileRows];
+      for (int64_t row = rows.first; row < rows.end; ++row) {
+        const Split<T>& own = splits_[row];
+        const int64_t block = panel - panels.panel_of(own.keys.first);
+        const int64_t start = own.keys.first + block * kKeysPerBlock;
+        rescales[row] = block >= 0 && start < own.keys.end ? own.rescales[block] : 1;
+        pauses[row] = rescales[row] == 1 ? kNoPause : start - keys.first;
+      }
+      stage_block(source, keys, panels.keys.end, staged_values_);
+      accumulate_with_pauses(weights_.from(0, panel * kKeysPerBlock), staged_values_, keys.size(),
+                             totals, rows, pauses,
+                             [&](int64_t row) { scale(totals[row], rescales[row]); });
+    }
+  }
+
+  void scale(T* total, T factor) const {
+    for (int64_t i = 0; i < call_.value_size; ++i) total[i] *= factor;
+  }
+
+  // Writes the results and the statistics of some rows, from their states in `merged_`.
+  void finish(Range rows) {
+    const Sequence& sequence = queries_.sequence();
+    for (int64_t row = rows.first; row < rows.end; ++row) {
+      const Query& query = queries_[row];
+      Softmax<T>& softmax = merged_.softmaxes[row];
+      T* const total = merged_.totals[row];
+      // A weight of 0 times a value that is not finite is NaN. That value may lie outside this
+      // row's span, and have been read for another row. Alone, a row reads only its own span.
+      if (rows.size() > 1 && !are_all_finite(total, call_.value_size)) {
+        compute_and_merge({row, row + 1});
+      }
+      if (call_.buffers.sinks) {
+        const Softmax<T> sink{T(call_.sink(sequence, query.head)), 1};
+        merge_states_(&softmax, total, sink, nullptr, call_.value_size);
+      }
+      const bool is_empty = softmax.row_sum == 0;
+      const T inverse_sum = is_empty ? 0 : 1 / softmax.row_sum;
+      scale(total, inverse_sum);
+      queries_.store(row, total, call_.value_size, T(call_.weighting.dropout_factor),
+                     call_.buffers.out, call_.out);
+
+      const auto statistic = [&](Statistic which) -> T& {
+        return Call::statistic<T>(call_.buffers.statistics, call_.statistics, sequence, query.head,
+                                  query.index, which);
+      };
+      statistic(kLogSumExp) = is_empty ? kHidden<T> : softmax.row_max + log_of(softmax.row_sum) + 0;
+      statistic(kShift) = shift_for(softmax.row_max) + 0;
+      statistic(kInverseSum) = inverse_sum;
+    }
+  }
+
+  const Call& call_;
+  const VisibleKeys<T>& visible_;
+  const Scoring<T> scoring_;
+  decltype(&weigh_split<T>) const weigh_split_ = widest<weigh_split<T>>();
+  decltype(&merge_states<T>) const merge_states_ = widest<merge_states<T>>();
+
+  TileQueries<T> queries_;
+  int64_t key_head_ = 0;
+  Matrix<T> staged_queries_;
+  Matrix<T> staged_keys_, staged_values_;  // One panel of each. The keys are transposed.
+  Matrix<T> weights_;                      // It has a column for each key of the panels.
+  Split<T> splits_[kTileRows];             // Each row's current split.
+  T terms_[kKeysPerSplit];                 // One row's mask terms.
+  States<T> split_states_, merged_;
+};
+
+// A tile whose splits are tasks of their own. `tasks` has their numbers.
+struct SplitTile {
+  Tile tile;
+  Range tasks;
+};
+
+// Runs the forward pass with arithmetic in T, which is float or double.
+template <class T>
+const char* run_forward(const Call& call) {
+  VisibleKeys<T> visible(call);
+  if (const char* error = visible.find_spans()) return error;
+  const std::vector<Tile> tiles = tiles_of(call);
+  const int64_t rows = most_rows(tiles), threads = thread_count();
+  const double cost = total_cost(tiles);
+
+  // A tile that has much of the work would leave other threads idle, as in decoding a long sequence
+  // with few heads. Each of its splits is then a task. There can be only a few such tiles for each
+  // thread, so the memory for their states is linear in the length.
+  constexpr int64_t kTasksPerThread = 4;
+  std::vector<Tile> whole_tiles;
+  std::vector<SplitTile> split_tiles;
+  std::vector<int64_t> tile_of_task;
+  std::vector<States<T>> states_of_task;
+  TileQueries<T> queries(call, visible);
+  for (const Tile& tile : tiles) {
+    int64_t splits = 1;
+    if (threads > 1 && tile.cost() > cost / (kTasksPerThread * threads)) {
+      queries.select(tile);
+      splits = count_splits(queries, {0, queries.count()});
+    }
+    if (splits <= 1) {
+      whole_tiles.push_back(tile);
+      continue;
+    }
+    const int64_t first_task = tile_of_task.size();
+    for (int64_t split = 0; split < splits; ++split) {
+      tile_of_task.push_back(split_tiles.size());
+      states_of_task.emplace_back(tile.rows.size(), call.value_size);
+    }
+    split_tiles.push_back({tile, {first_task, first_task + splits}});
+  }
+
+  const auto make_worker = [&] { return ForwardWorker<T>(call, visible, rows); };
+  const int64_t split_tasks = tile_of_task.size();
+  const auto compute = [&](ForwardWorker<T>& worker, int64_t task) {
+    if (task >= split_tasks) return worker.run_tile(whole_tiles[task - split_tasks]);
+    const auto& [tile, tasks] = split_tiles[tile_of_task[task]];
+    worker.run_split(tile, task - tasks.first, states_of_task[task]);
+  };
+  const auto merge = [&](ForwardWorker<T>& worker, int64_t number) {
+    const auto& [tile, tasks] = split_tiles[number];
+    worker.merge_tile(tile, &states_of_task[tasks.first], tasks.size());
+  };
+  const char* error = share_tasks(split_tasks + whole_tiles.size(), cost, make_worker, compute);
+  // Merging a row's state costs about as much as one of its keys.
+  return error ? error : share_tasks(split_tiles.size(), split_tasks * rows, make_worker, merge);
+}
+
+}  // namespace
+
+const char* attention_forward(const Call& call) {
+  return call.element == Scalar::kF64 ? run_forward<double>(call) : run_forward<float>(call);
+}
+
+}  // namespace redux::cpu
