@@ -125,7 +125,7 @@ def _paged_decoder(device: torch.device, batch: int, length: int, page_size: int
 
     def as_pool(dense: Tensor) -> Tensor:
         tokens = dense.view(batch * length, dense.shape[1], dense.shape[3])
-        return tokens[: page_count * page_size].unflatten(0, (page_count, page_size))
+        return tokens[: page_count * page_size].view(page_count, page_size, *tokens.shape[1:])
 
     def decode(query: Tensor, key: Tensor, value: Tensor) -> Any:
         return _packed(query.squeeze(2), as_pool(key), as_pool(value), cu_seq_q, None, 1, length, **paging)

@@ -65,8 +65,8 @@ class _Layer(nn.Module):
         attended = F.scaled_dot_product_attention(_rotate(query, cos, sin), keys, values, enable_gqa=True)
         hidden = hidden + self.output(attended.transpose(1, 2).flatten(2))
         normed = self.feed_forward_norm(hidden)
-        feed_forward: Tensor = self.down(F.silu(self.gate(normed)) * self.up(normed))
-        return hidden + feed_forward
+        result: Tensor = hidden + self.down(F.silu(self.gate(normed)) * self.up(normed))
+        return result
 
 
 class _Llama(nn.Module):

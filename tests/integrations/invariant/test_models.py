@@ -97,6 +97,33 @@ def test_packed_rows_equal_unpacked_ones(device, name):
     assert_same_bits(packed, torch.cat(alone, 1))
 
 
+@pytest.mark.skipif(not hasattr(transformers, "ContinuousBatchingConfig"), reason="transformers is too old")
+@torch.no_grad()
+def test_a_paged_cache_gives_the_logits_of_one_forward_pass():
+    model, batches_of_logits = small("mistral", "cpu", torch.float32), []
+    prompts = [torch.randint(3, 500, (length,)).tolist() for length in (37, 70, 5)]
+    hook = model.lm_head.register_forward_hook(lambda _, __, logits: batches_of_logits.append(logits.clone()))
+    with redux.invariant(strict=True):
+        outputs = model.generate_batch(
+            prompts,
+            generation_config=transformers.GenerationConfig(
+                max_new_tokens=NEW, do_sample=False, eos_token_id=-1
+            ),
+            continuous_batching_config=transformers.ContinuousBatchingConfig(
+                num_blocks=32, max_batch_tokens=64
+            ),
+            progress_bar=False,
+        )
+        hook.remove()
+        model.set_attn_implementation("sdpa")
+        paged = torch.cat([logits.flatten(0, -2) for logits in batches_of_logits])
+        assert [len(output.generated_tokens) for output in outputs.values()] == [NEW] * len(prompts)
+        for output in outputs.values():
+            tokens = torch.tensor([[*output.prompt_ids, *output.generated_tokens]])
+            for expected in model(tokens).logits[0, -NEW - 1 : -1]:
+                assert (paged == expected).all(-1).any()
+
+
 @pytest.mark.slow
 def test_smollm2():
     model = pretrained(
