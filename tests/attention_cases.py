@@ -9,12 +9,22 @@ import math
 from typing import NamedTuple
 
 import oracle
+import pytest
 import torch
-from support import ATTENTION, VARLEN, moved, randn
+from support import ATTENTION, VARLEN, moved, name_of, randn
 
 import torch_reduce_ops as redux
 
 HEADS, KEY_HEADS = 4, 2
+DTYPES = [torch.float32, torch.bfloat16]
+CAUSAL = {"window_size": (-1, 0)}
+WINDOW = {"window_size": (70, 0)}
+EVERYTHING = {"window_size": (1030, 0), "softcap": 3.0, "sinks": True, "return_lse": True}
+
+each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
+each_option_set = pytest.mark.parametrize(
+    "options", [CAUSAL, WINDOW, EVERYTHING], ids=["causal", "window", "everything"]
+)
 
 
 def head_size_for(dtype):
@@ -44,6 +54,10 @@ class Case(NamedTuple):
     def inputs(self):
         """The tensors whose gradients the kernels compute."""
         return [*self.args[:3], *([self.options["sinks"]] if "sinks" in self.options else [])]
+
+    @property
+    def result_count(self):
+        return 2 if self.options.get("return_lse") else 1
 
     def with_inputs(self, inputs):
         query, key, value, *sinks = inputs
@@ -205,6 +219,25 @@ def visible_keys(case):
     (query, key, _), option = case.args, case.options.get
     limits = option("attn_mask"), option("is_causal"), option("window_size", (-1, -1))
     return torch.from_numpy(oracle.attention.visible_keys((*query.shape[:-1], key.shape[-2]), *limits))
+
+
+def with_limits_as_a_mask(case):
+    """Returns a padded case in which a boolean mask hides all that the mask, window and `is_causal` hid."""
+    mask = visible_keys(case).to(case.args[0].device)
+    return case.without("is_causal", "window_size").with_options(attn_mask=mask)
+
+
+def sequence_of(case, number):
+    """Returns one sequence of a packed case as a padded case, and the slices of its queries and its keys."""
+    query, key, value, *offsets = case.args[:5]
+    queries, keys = (slice(*tensor[number : number + 2].tolist()) for tensor in offsets)
+    inputs = [heads_first(tensor) for tensor in (query[queries], key[keys], value[keys])]
+    return Case(ATTENTION, inputs, case.options), queries, keys
+
+
+def rows_of(tensors, rows, batch=slice(None)):
+    """Cuts some rows out of each result or gradient of a padded case."""
+    return [tensor[batch, :, rows] for tensor in tensors]
 
 
 def as_float_mask(visible, dtype, hiding=-math.inf):

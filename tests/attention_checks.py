@@ -49,7 +49,7 @@ def in_float64(case, grads, rounded_out=None):
     """
     leaves = [tensor.detach().double().requires_grad_() for tensor in case.inputs]
     out, lse = textbook_results(case.with_inputs(leaves))
-    results = [out.detach(), lse.detach()][: 1 + bool(case.options.get("return_lse"))]
+    results = [out.detach(), lse.detach()][: case.result_count]
     if grads is None:
         return results
     grad, lse_grad = grads[0].double(), grads[1].double() if len(grads) == 2 else torch.zeros_like(lse)
@@ -63,10 +63,9 @@ def assert_close_to_float64(case, grads, actual):
     """Allows a few roundings to bfloat16. The tests of accuracy are tighter, but need well-behaved inputs."""
     query, option = case.args[0], case.options.get
     scale_factor = max(abs(option("scale") or 0) * math.sqrt(query.shape[-1]), 1)
-    result_count = 1 + bool(option("return_lse"))
     for position, (got, exact) in enumerate(zip(actual, in_float64(case, grads, actual[0]), strict=True)):
         largest = exact.nan_to_num(0, 0, 0).abs().max() if exact.numel() else 0
-        floor = 0.02 * (1 if position < result_count else scale_factor)
+        floor = 0.02 * (1 if position < case.result_count else scale_factor)
         torch.testing.assert_close(
             got.double(),
             exact,
@@ -121,7 +120,7 @@ def check(target, case, grads=None, expected=None):
         if is_comparable_to_float64(case):
             assert_close_to_float64(case, grads, actual)
         if not case.options.get("dropout_p"):
-            assert_same_when_decoded(case, actual[: 1 + bool(case.options.get("return_lse"))])
+            assert_same_when_decoded(case, actual[: case.result_count])
     return actual
 
 
@@ -136,3 +135,7 @@ def check_on_targets(case, grads, targets):
             expected = case.expected(grads)
         placed_grads = None if grads is None else [grad.to(target.device) for grad in grads]
         check(target, case.to(target.device), placed_grads, expected)
+
+
+def check_with_gradients(target, case):
+    return check(target, case, case.random_grads())

@@ -3,9 +3,10 @@
 import inspect
 from pathlib import Path
 
+import oracle
 import torch
 import torch.distributed.tensor  # Defines a private operator.
-from support import assert_same_bits
+from support import ATTENTION, assert_all_same_bits, assert_same_bits
 
 import torch_reduce_ops as redux
 
@@ -52,3 +53,27 @@ def test_a_decomposed_program_with_out_from_the_first_release_runs():
     assert "auto_functionalized" in str(program.graph)
     x = torch.randn(3, 50)
     assert_same_bits(program.module()(x), redux.sum(x, 1))
+
+
+def attention_inputs():
+    """The programs were saved by torch 2.11, with other numbers of queries and keys than these."""
+    return torch.randn(2, 4, 7, 16), *torch.randn(2, 2, 2, 70, 16), torch.rand(2, 1, 7, 70) < 0.7
+
+
+def test_a_program_that_was_exported_with_fewer_options_of_attention_runs():
+    program = torch.export.load(DATA / "exported_attention.pt2")
+    assert f"redux.{ATTENTION}.default" in str(program.graph)
+    query, key, value, mask = attention_inputs()
+    expected = (
+        oracle.expected(ATTENTION, query, key, value, mask, scale=0.5, enable_gqa=True),
+        oracle.expected(ATTENTION, key, key, value, is_causal=True),
+    )
+    assert_all_same_bits(program.module()(query, key, value, mask), expected)
+
+
+def test_a_program_that_holds_the_backward_of_attention_without_statistics_runs():
+    program = torch.export.load(DATA / "exported_attention_backward.pt2")
+    assert "redux._attention_backward.default" in str(program.graph)
+    inputs, grad = attention_inputs(), torch.randn(2, 4, 7, 16)
+    _, backward = oracle.attention.padded(*inputs, is_causal=True, enable_gqa=True)
+    assert_all_same_bits(program.module()(*inputs, grad), backward(grad))

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import ATTENTION, assert_same_bits, replanning
+from support import ATTENTION, VARLEN, assert_same_bits, replanning
 
 import torch_reduce_ops as redux
 
@@ -17,6 +17,17 @@ CALLS = {
             torch.randn(2, n, 4, 16).transpose(1, 2),
             *torch.randn(2, 2, 2, n + 60, 16),
             torch.rand(n, n + 60) < 0.8,
+        ],
+        {"enable_gqa": True},
+    ),
+    VARLEN: lambda n: (
+        [
+            torch.randn(4, n + 3, 16).transpose(0, 1),
+            *torch.randn(2, n + 130, 2, 16),
+            torch.tensor([0, 3, n + 3], dtype=torch.int32),
+            torch.tensor([0, 60, n + 130], dtype=torch.int32),
+            n,
+            n + 70,
         ],
         {"enable_gqa": True},
     ),

@@ -68,6 +68,7 @@ def merge(state, other):
     return new_max, new_sum, weighted_sum(b, other_out[..., None, :], old_out * a)
 
 
+@np.errstate(all="ignore")
 def visible_keys(shape, attn_mask, is_causal, window_size):
     """Returns whether each query sees each key, in the shape (..., queries, keys)."""
     queries, keys = shape[-2:]

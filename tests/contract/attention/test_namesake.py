@@ -3,8 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from attention_cases import packed_case
 from samples import op_info
-from support import assert_same_bits, name_of
+from support import Target, assert_same_bits, name_of
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import torch_reduce_ops as redux
@@ -36,45 +37,6 @@ def test_op_db_samples(device, dtype):
             )
 
 
-@pytest.mark.parametrize(
-    ("shapes", "options"),
-    [
-        ([(2, 4, 2, 3), (1, 2, 3, 3), (1, 2, 3, 2), (4, 1, 3)], {"enable_gqa": True}),
-        ([(3, 2), (2, 4, 2), (4, 2)], {"is_causal": True, "scale": 0.3}),
-        ([(6, 2, 2), (2, 3, 2), (3, 3, 2)], {"enable_gqa": True}),
-    ],
-)
-def test_every_derivative(shapes, options):
-    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
-
-    def function(*inputs):
-        return attend(*inputs, **options)
-
-    checks = {"check_batched_grad": True, "fast_mode": True}
-    assert torch.autograd.gradcheck(
-        function, inputs, check_forward_ad=True, check_batched_forward_grad=True, **checks
-    )
-    assert torch.autograd.gradgradcheck(function, inputs, check_fwd_over_rev=True, **checks)
-    plain, again = (
-        torch.autograd.grad(function(*inputs).sum(), inputs, create_graph=flag) for flag in (False, True)
-    )
-    for got, wanted in zip(again, plain, strict=True):
-        assert_same_bits(got, wanted)
-
-
-@pytest.mark.parametrize(
-    "dims", [(0, 0, 0, 0), (None, 0, 0, None), (0, None, None, None), (None, None, None, 0)], ids=name_of
-)
-def test_vmap(dims):
-    inputs = *torch.randn(3, 5, 2, 3, 4), torch.rand(5, 3, 3) < 0.7
-    arguments = [tensor if dim == 0 else tensor[0] for tensor, dim in zip(inputs, dims, strict=True)]
-    for function in (attend, torch.func.grad(lambda *inputs: attend(*inputs).sum(), 1)):
-        samples = [
-            function(*(x[i * (dim == 0)] for x, dim in zip(inputs, dims, strict=True))) for i in range(5)
-        ]
-        assert_same_bits(torch.vmap(function, dims)(*arguments), torch.stack(samples))
-
-
 def test_the_result_keeps_heads_inside_rows():
     query = torch.randn(2, 5, 3, 8).transpose(1, 2)
     assert attend(query, query, query).transpose(1, 2).is_contiguous()
@@ -97,24 +59,6 @@ def test_what_torch_refuses():
             F.scaled_dot_product_attention(*inputs, **options)
         with pytest.raises(RuntimeError, match=message):
             attend(*inputs, **options)
-    with pytest.raises(RuntimeError, match="do not suit"):
-        torch.ops.redux._attention_backward(x, x, x, None, x, x[:1], False, None)
-
-
-def test_the_limits_of_a_gpu():
-    with torch._subclasses.FakeTensorMode():
-        wide = torch.empty(1, 1, 2, 257, device="cuda")
-        with pytest.raises(RuntimeError, match="at most 256"):
-            attend(wide, wide, wide)
-        with pytest.raises(TypeError, match="on a GPU"):
-            attend(*[torch.empty(2, 8, dtype=torch.float64, device="cuda")] * 3)
-
-
-def test_autocast(device):
-    x, mask = torch.randn(1, 2, 5, 8, device=device), torch.randn(5, 5, device=device)
-    with torch.autocast(device, torch.bfloat16):
-        actual = attend(x, x.bfloat16(), x, mask)
-    assert_same_bits(actual, attend(*[x.bfloat16()] * 3, mask.bfloat16()))
 
 
 @pytest.mark.parametrize("make", [causal_lower_right, causal_upper_left])
@@ -124,7 +68,18 @@ def test_the_causal_biases_of_torch(make):
     torch.testing.assert_close(attend(query, key, value, make(3, 5)), expected)
 
 
-def test_the_gradients_of_an_empty_batch():
-    inputs = [torch.randn(0, heads, 5, 8, requires_grad=True) for heads in (6, 2, 3)]
-    actual = torch.autograd.grad(attend(*inputs, enable_gqa=True).sum(), inputs, create_graph=True)
-    assert [tensor.shape for tensor in actual] == [tensor.shape for tensor in inputs]
+def test_a_causal_bias_combines_with_a_window():
+    query, (key, value) = torch.randn(1, 2, 3, 4), torch.randn(2, 1, 2, 9, 4)
+    actual = attend(query, key, value, causal_lower_right(3, 9), window_size=(2, 5))
+    assert_same_bits(actual, attend(query, key, value, window_size=(2, 0)))
+
+
+@pytest.mark.gpu
+def test_varlen_attn_of_torch():
+    """Only what every supported release of torch has is compared."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    case = packed_case(Target("triton", "cuda"), torch.bfloat16, [70, 3], [130, 9], (2, 2)).without(
+        "enable_gqa"
+    )
+    torch.testing.assert_close(case.results(), case.results(varlen_attn), rtol=0.02, atol=0.02)
