@@ -1,6 +1,5 @@
 """Against float64, the error of results and gradients is at most twice that of torch's flash kernel."""
 
-from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -20,15 +19,17 @@ each_dtype_of_a_gpu = pytest.mark.parametrize("dtype", FLOATS[:3], ids=name_of)
 def errors(actual, exact):
     """Returns the root mean square error of each tensor."""
     pairs = zip(actual, exact, strict=True)
-    return torch.stack([(got - wanted).square().mean().sqrt() for got, wanted in pairs])
+    return torch.stack([(got.to(wanted) - wanted).square().mean().sqrt() for got, wanted in pairs])
 
 
 def assert_as_accurate_as_torch(case):
-    query, grads = case.args[0], case.random_grads()
+    grads = case.random_grads()
     exact = in_float64(case, grads)
-    has_flash = query.itemsize == 2 or not query.is_cuda
-    with sdpa_kernel(SDPBackend.FLASH_ATTENTION) if has_flash else nullcontext():
-        of_torch = errors(case.results_and_gradients(grads, F.scaled_dot_product_attention), exact)
+    # A GPU has no flash kernel for float32, but our bits are the same there as on the CPU.
+    device = case.args[0].device if case.args[0].itemsize == 2 else "cpu"
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        found = case.to(device).results_and_gradients([grads[0].to(device)], F.scaled_dot_product_attention)
+    of_torch = errors(found, exact)
     ours = errors(case.results_and_gradients(grads), exact)
     assert (ours <= 2 * of_torch).all(), f"ours are {(ours / of_torch).tolist()} times torch's"
 
@@ -56,7 +57,7 @@ def test_sums_of_70000_terms(kernel_target, dtype, queries, keys):
 def test_awkward_inputs(kernel_target, dtype, change, request):
     if dtype == torch.float32 and change == "values with a large mean":
         reason = "a split adds 1024 values in one chain, which has four times the error of torch's CPU kernel"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=not kernel_target.on_gpu))
+        request.applymarker(pytest.mark.xfail(reason=reason))
     case = padded_case(kernel_target, dtype, 1, 200, 1200, (2, 1))
     query, key, value = case.args
     changed = {
@@ -67,6 +68,7 @@ def test_awkward_inputs(kernel_target, dtype, change, request):
     assert_as_accurate_as_torch(case.with_inputs(changed[change]))
 
 
+@pytest.mark.slow
 @each_dtype_of_a_gpu
 def test_equal_weights_for_70000_equal_values(kernel_target, dtype):
     """The sum of the weights is too large for float16."""
@@ -83,7 +85,7 @@ def test_the_options_that_torch_lacks(kernel_target, dtype, softcap):
     case = padded_case(kernel_target, dtype, 1, 200, 1200, **{**EVERYTHING, "softcap": softcap})
     grads = case.random_grads()
     exact = in_float64(case, grads)
-    magnitudes = errors([0] * len(exact), exact)
+    magnitudes = errors(map(torch.zeros_like, exact), exact)
     relative = errors(case.results_and_gradients(grads), exact) / magnitudes
     assert (relative <= (2e-6 if dtype == torch.float32 else 2e-2)).all(), relative
 

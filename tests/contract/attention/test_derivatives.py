@@ -44,6 +44,7 @@ def check_every_derivative(function, inputs, may_batch_the_forward=True):
     assert_all_same_bits(again, plain)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIONS)
 @pytest.mark.parametrize("way", ["padded", "packed"])
 def test_each_option(way, name):

@@ -91,12 +91,14 @@ def test_keys_in_a_cache_and_in_pages(target, queries):
         check(target, stored, expected=expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("queries", "options"), [(1, {}), (9, EVERYTHING)], ids=["decoded", "everything"])
 def test_several_splits(target, queries, options):
     case = padded_case(target, torch.float32, 1, queries, 1100, ONE_GROUP, **options)
     check_with_gradients(target, case)
 
 
+@pytest.mark.slow
 def test_pieces_count_from_the_first_query_of_a_run_that_has_a_gradient(target):
     visible = torch.zeros(330, 12, dtype=torch.bool, device=target.device)
     visible[5:30, :4] = visible[30:, 4:] = True

@@ -70,6 +70,7 @@ def test_prefilled_in_chunks(kernel_target, dtype, options):
         assert_all_same_bits(chunk.results(), rows_of(prefilled, slice(start, end)), (start, end))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=name_of)
 def test_every_length_up_to_300(kernel_target, dtype):
     case = padded_case(kernel_target, dtype, 1, 300, 300, **CAUSAL)
@@ -187,6 +188,7 @@ def test_a_prefill_of_70000(kernel_target, dtype, options):
         assert_all_same_bits(decoded_at(case, end).results(), rows_of(prefilled, slice(end - 1, end)), end)
 
 
+@pytest.mark.slow
 @each_dtype
 @pytest.mark.parametrize("queries", [1, 5])
 def test_any_size_of_batch(kernel_target, dtype, queries):

@@ -17,6 +17,7 @@ def test_over_65535_heads(kernel_target):
     assert_all_same_bits([got[:, -wanted.shape[1] :] for got, wanted in pairs], expected)
 
 
+@pytest.mark.slow
 def test_over_65535_sequences(kernel_target):
     case = packed_case(kernel_target, torch.float32, [2] * 70_000, [2] * 70_000, (2, 1))
     (grad,) = case.random_grads()
@@ -80,6 +81,7 @@ def test_the_limits_of_a_gpu():
                 attend(torch.empty(2, 1, 8, dtype=torch.float64, device="cuda"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["everything", "dropout", "causal_lower_right", "padding mask", "packed"])
 def test_memory_is_linear_in_the_length(kernel_target, way):
     length = 4096

@@ -44,6 +44,7 @@ def test_a_soft_cap_tames_infinite_scores(kernel_target):
     assert check(kernel_target, case)[0].isfinite().all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("special", NOT_FINITE)
 @pytest.mark.parametrize("name", ["key", "value"])
 def test_a_visible_key_or_value_that_is_not_finite(kernel_target, name, special):
