@@ -40,18 +40,21 @@ REDUX_INLINE Exponential exp_in_units(float units) {
 
 // Returns exp(x), for x <= 0 or NaN. From -104.5 down, that rounds to 0.
 REDUX_INLINE float exp_of(float x) {
+#ifdef __CUDA_ARCH__
 #if __CUDA_ARCH__ >= 800
   asm("max.NaN.f32 %0, %0, 0fC2D10000;" : "+f"(x));  // -104.5
 #else
   x = x < -104.5f ? -104.5f : x;
 #endif
   const auto [fraction, power] = exp_in_units<1>(x);
-#ifndef __CUDA_ARCH__
-  // The product would round to 0 too, but some processors are slow to compute a result that
-  // underflows.
-  return fraction * (x == -104.5f ? 0.0f : power);
-#else
   return fraction * power;
+#else
+  // Some processors are slow to compute a result that underflows. So for such an x, this computes
+  // exp(0) and clears its bits. A conditional would compile to several comparisons and blends.
+  const uint32_t kept_bits = -uint32_t(!(x <= -104.5f));
+  const auto [fraction, power] =
+      exp_in_units<1>(same_bits<float>(same_bits<uint32_t>(x) & kept_bits));
+  return same_bits<float>(same_bits<uint32_t>(fraction * power) & kept_bits);
 #endif
 }
 

@@ -63,11 +63,15 @@ int64_t count_splits(const TileQueries<T>& queries, Range rows) {
 }
 
 template <class T>
+REDUX_INLINE void scale_row(T* values, int64_t count, T factor) {
+  for (int64_t i = 0; i < count; ++i) values[i] *= factor;
+}
+
+template <class T>
 bool are_all_finite(const T* values, int64_t count) {
-  int finite = 1;
-  for (int64_t i = 0; i < count; ++i)
-    finite &= std::abs(values[i]) <= std::numeric_limits<T>::max();
-  return finite;
+  int others = 0;
+  for (int64_t i = 0; i < count; ++i) others += values[i] - values[i] != 0;
+  return others == 0;
 }
 
 // Computes tiles on one thread, and holds that thread's temporary memory.
@@ -102,10 +106,10 @@ class ForwardWorker {
   }
 
   // Merges the states that `run_split` has left for each split of a tile, and writes its results.
-  void merge_tile(const Tile& tile, const States<T>* states, int64_t splits) {
+  void merge_tile(const Tile& tile, const std::vector<States<T>>& states) {
     const Range rows = start(tile);
     merged_.clear(rows);
-    for (int64_t split = 0; split < splits; ++split) merge(rows, states[split]);
+    for (const States<T>& of_split : states) merge(rows, of_split);
     finish(rows);
   }
 
@@ -120,8 +124,8 @@ class ForwardWorker {
 
   // Leaves in `merged_` the states of some rows over all their keys.
   void compute_and_merge(Range rows) {
-    merged_.clear(rows);
-    for (int64_t split = 0, splits = count_splits(queries_, rows); split < splits; ++split) {
+    compute_split(rows, 0, merged_);  // Merging it into an empty state would change no bit.
+    for (int64_t split = 1, splits = count_splits(queries_, rows); split < splits; ++split) {
       compute_split(rows, split, split_states_);
       merge(rows, split_states_);
     }
@@ -225,14 +229,10 @@ class ForwardWorker {
         pauses[row] = rescales[row] == 1 ? kNoPause : start - keys.first;
       }
       stage_block(source, keys, panels.keys.end, staged_values_);
-      accumulate_with_pauses(weights_.from(0, panel * kKeysPerBlock), staged_values_, keys.size(),
-                             totals, rows, pauses,
-                             [&](int64_t row) { scale(totals[row], rescales[row]); });
+      accumulate_with_pauses(
+          weights_.from(0, panel * kKeysPerBlock), staged_values_, keys.size(), totals, rows,
+          pauses, [&](int64_t row) { scale_row_(totals[row], call_.value_size, rescales[row]); });
     }
-  }
-
-  void scale(T* total, T factor) const {
-    for (int64_t i = 0; i < call_.value_size; ++i) total[i] *= factor;
   }
 
   // Writes the results and the statistics of some rows, from their states in `merged_`.
@@ -253,7 +253,7 @@ class ForwardWorker {
       }
       const bool is_empty = softmax.row_sum == 0;
       const T inverse_sum = is_empty ? 0 : 1 / softmax.row_sum;
-      scale(total, inverse_sum);
+      scale_row_(total, call_.value_size, inverse_sum);
       queries_.store(row, total, call_.value_size, T(call_.weighting.dropout_factor),
                      call_.buffers.out, call_.out);
 
@@ -272,6 +272,7 @@ class ForwardWorker {
   const Scoring<T> scoring_;
   decltype(&weigh_split<T>) const weigh_split_ = widest<weigh_split<T>>();
   decltype(&merge_states<T>) const merge_states_ = widest<merge_states<T>>();
+  decltype(&scale_row<T>) const scale_row_ = widest<scale_row<T>>();
 
   TileQueries<T> queries_;
   int64_t key_head_ = 0;
@@ -283,10 +284,64 @@ class ForwardWorker {
   States<T> split_states_, merged_;
 };
 
-// A tile whose splits are tasks of their own. `tasks` has their numbers.
-struct SplitTile {
-  Tile tile;
-  Range tasks;
+// Divides a call's tiles into tasks. Most tiles are one task. A "spread" tile has a task for each
+// of its splits, whose states are merged afterwards.
+template <class T>
+struct Schedule {
+  struct SpreadTile {
+    Tile tile;
+    std::vector<States<T>> states;  // One for each split.
+  };
+  struct SplitTask {
+    int64_t spread_tile, split;
+  };
+
+  // Spreads the tiles of two kinds. Each needs memory that is only linear in the length.
+  //
+  // - A tile that has much of the call's work would leave other threads idle. There can be only a
+  //   few of these for each thread.
+  // - In decoding, a sequence has one tile for each key head. If the heads of a key are neighbours
+  //   in memory, it is faster to take all of them through one split before starting the next.
+  Schedule(const Call& call, const VisibleKeys<T>& visible, const std::vector<Tile>& tiles) {
+    constexpr int64_t kTasksPerThread = 4;
+    const int64_t threads = thread_count();
+    const double largest_cost = total_cost(tiles) / (kTasksPerThread * threads);
+    const bool heads_are_neighbours = call.key_heads() > 1 && call.key.head < call.key.row;
+    TileQueries<T> queries(call, visible);
+    for (const Tile& tile : tiles) {
+      const bool is_large = threads > 1 && tile.cost() > largest_cost;
+      const bool is_decoding = tile.sequence->queries == 1;
+      int64_t splits = 1;
+      if (tile.sequence->keys > kKeysPerSplit &&
+          (is_large || (is_decoding && heads_are_neighbours))) {
+        queries.select(tile);
+        splits = count_splits(queries, {0, queries.count()});
+      }
+      if (splits > 1) {
+        spread(tile, splits, call.value_size);
+      } else {
+        whole_tiles.push_back(tile);
+      }
+    }
+    const auto order_of = [&](const SplitTask& task) {
+      return std::tuple(spread_tiles[task.spread_tile].tile.sequence, task.split, task.spread_tile);
+    };
+    std::sort(split_tasks.begin(), split_tasks.end(),
+              [&](const SplitTask& a, const SplitTask& b) { return order_of(a) < order_of(b); });
+  }
+
+  void spread(const Tile& tile, int64_t splits, int64_t value_size) {
+    const int64_t number = spread_tiles.size();
+    spread_tiles.push_back({tile, {}});
+    for (int64_t split = 0; split < splits; ++split) {
+      spread_tiles.back().states.emplace_back(tile.rows.size(), value_size);
+      split_tasks.push_back({number, split});
+    }
+  }
+
+  std::vector<Tile> whole_tiles;
+  std::vector<SpreadTile> spread_tiles;
+  std::vector<SplitTask> split_tasks;
 };
 
 // Runs the forward pass with arithmetic in T, which is float or double.
@@ -295,50 +350,27 @@ const char* run_forward(const Call& call) {
   VisibleKeys<T> visible(call);
   if (const char* error = visible.find_spans()) return error;
   const std::vector<Tile> tiles = tiles_of(call);
-  const int64_t rows = most_rows(tiles), threads = thread_count();
-  const double cost = total_cost(tiles);
-
-  // A tile that has much of the work would leave other threads idle, as in decoding a long sequence
-  // with few heads. Each of its splits is then a task. There can be only a few such tiles for each
-  // thread, so the memory for their states is linear in the length.
-  constexpr int64_t kTasksPerThread = 4;
-  std::vector<Tile> whole_tiles;
-  std::vector<SplitTile> split_tiles;
-  std::vector<int64_t> tile_of_task;
-  std::vector<States<T>> states_of_task;
-  TileQueries<T> queries(call, visible);
-  for (const Tile& tile : tiles) {
-    int64_t splits = 1;
-    if (threads > 1 && tile.cost() > cost / (kTasksPerThread * threads)) {
-      queries.select(tile);
-      splits = count_splits(queries, {0, queries.count()});
-    }
-    if (splits <= 1) {
-      whole_tiles.push_back(tile);
-      continue;
-    }
-    const int64_t first_task = tile_of_task.size();
-    for (int64_t split = 0; split < splits; ++split) {
-      tile_of_task.push_back(split_tiles.size());
-      states_of_task.emplace_back(tile.rows.size(), call.value_size);
-    }
-    split_tiles.push_back({tile, {first_task, first_task + splits}});
-  }
+  Schedule<T> schedule(call, visible, tiles);
+  const int64_t rows = most_rows(tiles);
+  const int64_t whole_tasks = schedule.whole_tiles.size(),
+                split_tasks = schedule.split_tasks.size();
 
   const auto make_worker = [&] { return ForwardWorker<T>(call, visible, rows); };
-  const int64_t split_tasks = tile_of_task.size();
   const auto compute = [&](ForwardWorker<T>& worker, int64_t task) {
-    if (task >= split_tasks) return worker.run_tile(whole_tiles[task - split_tasks]);
-    const auto& [tile, tasks] = split_tiles[tile_of_task[task]];
-    worker.run_split(tile, task - tasks.first, states_of_task[task]);
+    if (task < whole_tasks) return worker.run_tile(schedule.whole_tiles[task]);
+    const auto [spread_tile, split] = schedule.split_tasks[task - whole_tasks];
+    auto& [tile, states] = schedule.spread_tiles[spread_tile];
+    worker.run_split(tile, split, states[split]);
   };
-  const auto merge = [&](ForwardWorker<T>& worker, int64_t number) {
-    const auto& [tile, tasks] = split_tiles[number];
-    worker.merge_tile(tile, &states_of_task[tasks.first], tasks.size());
+  const auto merge = [&](ForwardWorker<T>& worker, int64_t spread_tile) {
+    const auto& [tile, states] = schedule.spread_tiles[spread_tile];
+    worker.merge_tile(tile, states);
   };
-  const char* error = share_tasks(split_tasks + whole_tiles.size(), cost, make_worker, compute);
+  const char* error =
+      share_tasks(whole_tasks + split_tasks, total_cost(tiles), make_worker, compute);
+  if (error) return error;
   // Merging a row's state costs about as much as one of its keys.
-  return error ? error : share_tasks(split_tiles.size(), split_tasks * rows, make_worker, merge);
+  return share_tasks(schedule.spread_tiles.size(), split_tasks * rows, make_worker, merge);
 }
 
 }  // namespace

@@ -63,12 +63,16 @@ REDUX_INLINE void weigh_split(Scoring<T> scoring, Dropout dropout, const T* term
     maxima[block + 1] = maxima[block];
     if (!split->seen_blocks[block]) continue;
     T tanhs[kKeysPerBlock];
-    scoring.score_block(row + start, terms ? terms + start : nullptr, tanhs);
-    if (keys < start + kKeysPerBlock)
-      std::fill(row + keys, row + start + kKeysPerBlock, kHidden<T>);
-    maxima[block + 1] = larger(maxima[block], largest_in_block(row + start));
+    T* const scores = row + start;
+    scoring.score_block(scores, terms ? terms + start : nullptr, tanhs);
+    if (const int used = keys - start; used < kKeysPerBlock) {
+      for_each_key([&](int key) { scores[key] = key < used ? scores[key] : kHidden<T>; });
+    }
+    maxima[block + 1] = larger(maxima[block], largest_in_block(scores));
   }
 
+  // A last block with at most this many keys computes no more exponentials than that.
+  constexpr int kShortBlock = 16;
   T row_sum = 0;
   for (int64_t block = 0; block < blocks; ++block) {
     T* const weights = row + block * kKeysPerBlock;
@@ -80,7 +84,13 @@ REDUX_INLINE void weigh_split(Scoring<T> scoring, Dropout dropout, const T* term
     const T earlier_max = maxima[block], shift = shift_for(maxima[block + 1]);
     // In the first block, the sums are still zero and need no rescaling.
     if (block > 0) split->rescales[block] = exp_of(earlier_max - shift);
-    for_each_key([&](int key) { weights[key] = exp_of(weights[key] - shift); });
+    const auto weigh = [&](int key) { weights[key] = exp_of(weights[key] - shift); };
+    if (keys - block * kKeysPerBlock > kShortBlock) {
+      for_each_key(weigh);
+    } else {
+      for_each_in_block<kShortBlock>(weigh);
+      for_each_in_block<kKeysPerBlock - kShortBlock>([&](int i) { weights[kShortBlock + i] = 0; });
+    }
     row_sum = row_sum * split->rescales[block] + sum_of_block(weights);
     dropout.drop_in_block(weights, split->keys.first + block * kKeysPerBlock);
   }
