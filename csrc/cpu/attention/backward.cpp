@@ -47,23 +47,24 @@ template <class T>
 REDUX_INLINE void differentiate_row(Scoring<T> scoring, Dropout dropout, T dropout_factor,
                                     QuerySummary<T> summary, int64_t first_key, const T* terms,
                                     T* weights, T* score_grads) {
-  T tanhs[kKeysPerBlock];
-  scoring.score_block(weights, terms, tanhs);
-  for_each_key([&](int key) { score_grads[key] *= dropout_factor; });
-  dropout.drop_in_block(score_grads, first_key);
-  for_each_key([&](int key) {
+  constexpr int kKeys = kKeysPerBlock;
+  T tanhs[kKeys];
+  scoring.template score_block<kKeys>(weights, terms, tanhs);
+  for_each_in_block<kKeys>([&](int key) { score_grads[key] *= dropout_factor; });
+  dropout.drop_in_block<kKeys>(score_grads, first_key);
+  for_each_in_block<kKeys>([&](int key) {
     weights[key] = exp_of(weights[key] - summary.shift) * summary.inverse_sum;
     score_grads[key] = weights[key] * (score_grads[key] - summary.delta);
   });
   if (scoring.has_softcap) {
-    for_each_key([&](int key) { score_grads[key] *= 1 - tanhs[key] * tanhs[key]; });
+    for_each_in_block<kKeys>([&](int key) { score_grads[key] *= 1 - tanhs[key] * tanhs[key]; });
   }
-  for_each_key([&](int key) {
+  for_each_in_block<kKeys>([&](int key) {
     const bool is_hidden = terms[key] == kHidden<T>;
     weights[key] = is_hidden ? 0 : weights[key];
     score_grads[key] = is_hidden ? 0 : score_grads[key];
   });
-  dropout.drop_in_block(weights, first_key);
+  dropout.drop_in_block<kKeys>(weights, first_key);
 }
 
 // The step that both passes share: the weights of some queries for one block of keys, and the

@@ -62,14 +62,17 @@ int64_t count_splits(const TileQueries<T>& queries, Range rows) {
   return ceil_div(longest, kKeysPerSplit);
 }
 
+// Multiplies a row by a factor.
 template <class T>
 REDUX_INLINE void scale_row(T* values, int64_t count, T factor) {
   for (int64_t i = 0; i < count; ++i) values[i] *= factor;
 }
 
+// Returns whether a row has no NaN or infinity, which are the values for which x - x is not 0.
 template <class T>
 bool are_all_finite(const T* values, int64_t count) {
   int others = 0;
+  REDUX_UNROLL
   for (int64_t i = 0; i < count; ++i) others += values[i] - values[i] != 0;
   return others == 0;
 }
@@ -95,9 +98,8 @@ class ForwardWorker {
 
   // Computes a whole tile, and writes its results.
   void run_tile(const Tile& tile) {
-    const Range rows = start(tile);
-    compute_and_merge(rows);
-    finish(rows);
+    compute_and_merge(start(tile));
+    finish();
   }
 
   // Computes one split of a tile, for `merge_tile`.
@@ -110,7 +112,7 @@ class ForwardWorker {
     const Range rows = start(tile);
     merged_.clear(rows);
     for (const States<T>& of_split : states) merge(rows, of_split);
-    finish(rows);
+    finish();
   }
 
  private:
@@ -204,8 +206,9 @@ class ForwardWorker {
     }
     T* const own_weights = all_weights + (own.keys.first - panels.keys.first);
     if (query.span.has_terms) visible_.read_terms(queries_.sequence(), query, own.keys, terms_);
-    weigh_split_(scoring_, Dropout(call_, queries_.sequence(), query),
-                 query.span.has_terms ? terms_ : nullptr, own_weights, &own, &softmax);
+    weigh_split_for<T>(own.keys.size())(scoring_, Dropout(call_, queries_.sequence(), query),
+                                        query.span.has_terms ? terms_ : nullptr, own_weights, &own,
+                                        &softmax);
     std::fill(all_weights, own_weights, T(0));
     std::fill(own_weights + own.keys.size(), all_weights + panels.keys.size(), T(0));
   }
@@ -235,42 +238,41 @@ class ForwardWorker {
     }
   }
 
-  // Writes the results and the statistics of some rows, from their states in `merged_`.
-  void finish(Range rows) {
-    const Sequence& sequence = queries_.sequence();
-    for (int64_t row = rows.first; row < rows.end; ++row) {
-      const Query& query = queries_[row];
-      Softmax<T>& softmax = merged_.softmaxes[row];
-      T* const total = merged_.totals[row];
+  // Completes the states in `merged_`, and writes the tile's results and statistics.
+  void finish() {
+    const int64_t rows = queries_.count();
+    for (int64_t row = 0; row < rows; ++row) {
       // A weight of 0 times a value that is not finite is NaN. That value may lie outside this
       // row's span, and have been read for another row. Alone, a row reads only its own span.
-      if (rows.size() > 1 && !are_all_finite(total, call_.value_size)) {
+      if (rows > 1 && !are_all_finite(merged_.totals[row], call_.value_size)) {
         compute_and_merge({row, row + 1});
       }
       if (call_.buffers.sinks) {
-        const Softmax<T> sink{T(call_.sink(sequence, query.head)), 1};
-        merge_states_(&softmax, total, sink, nullptr, call_.value_size);
+        const Softmax<T> sink{T(call_.sink(queries_.sequence(), queries_[row].head)), 1};
+        merge_states_(&merged_.softmaxes[row], merged_.totals[row], sink, nullptr,
+                      call_.value_size);
       }
-      const bool is_empty = softmax.row_sum == 0;
-      const T inverse_sum = is_empty ? 0 : 1 / softmax.row_sum;
-      scale_row_(total, call_.value_size, inverse_sum);
-      queries_.store(row, total, call_.value_size, T(call_.weighting.dropout_factor),
+    }
+    T inverse_sums[kTileRows], log_sum_exps[kTileRows];
+    finish_softmaxes_(merged_.softmaxes.data(), rows, inverse_sums, log_sum_exps);
+    for (int64_t row = 0; row < rows; ++row) {
+      scale_row_(merged_.totals[row], call_.value_size, inverse_sums[row]);
+      queries_.store(row, merged_.totals[row], call_.value_size, T(call_.weighting.dropout_factor),
                      call_.buffers.out, call_.out);
-
       const auto statistic = [&](Statistic which) -> T& {
-        return Call::statistic<T>(call_.buffers.statistics, call_.statistics, sequence, query.head,
-                                  query.index, which);
+        return Call::statistic<T>(call_.buffers.statistics, call_.statistics, queries_.sequence(),
+                                  queries_[row].head, queries_[row].index, which);
       };
-      statistic(kLogSumExp) = is_empty ? kHidden<T> : softmax.row_max + log_of(softmax.row_sum) + 0;
-      statistic(kShift) = shift_for(softmax.row_max) + 0;
-      statistic(kInverseSum) = inverse_sum;
+      statistic(kLogSumExp) = log_sum_exps[row];
+      statistic(kShift) = shift_for(merged_.softmaxes[row].row_max) + 0;
+      statistic(kInverseSum) = inverse_sums[row];
     }
   }
 
   const Call& call_;
   const VisibleKeys<T>& visible_;
   const Scoring<T> scoring_;
-  decltype(&weigh_split<T>) const weigh_split_ = widest<weigh_split<T>>();
+  decltype(&finish_softmaxes<T>) const finish_softmaxes_ = widest<finish_softmaxes<T>>();
   decltype(&merge_states<T>) const merge_states_ = widest<merge_states<T>>();
   decltype(&scale_row<T>) const scale_row_ = widest<scale_row<T>>();
 

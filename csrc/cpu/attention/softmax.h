@@ -40,61 +40,76 @@ struct Split {
 //
 // Every backend uses this order, so that devices agree bitwise. It suits a GPU, where a thread
 // holds pairs of neighbouring keys 8 apart in a tensor core's result.
-template <class T>
+template <int kKeys, class T>
 REDUX_INLINE T sum_of_block(const T* weights) {
-  T pairs[kKeysPerBlock / 2];
-  for_each_in_block<kKeysPerBlock / 2>(
-      [&](int i) { pairs[i] = weights[2 * i] + weights[2 * i + 1]; });
-  return fold_halves<kKeysPerBlock / 2>(pairs, [](T a, T b) { return a + b; });
+  using Eight = typename VectorOf<T, 8 * sizeof(T)>::type;
+  // Both lanes of a pair hold the pair's sum, which is quicker than packing the sums together.
+  Eight sums[kKeys / 8];
+  for (int i = 0; i < kKeys / 8; ++i) {
+    Eight w;
+    std::memcpy(&w, weights + 8 * i, sizeof(w));
+    sums[i] = w + Eight{w[1], w[0], w[3], w[2], w[5], w[4], w[7], w[6]};
+  }
+#pragma GCC unroll 4
+  for (int half = kKeys / 16; half > 0; half /= 2) {
+    for (int i = 0; i < half; ++i) sums[i] += sums[i + half];
+  }
+  return (sums[0][0] + sums[0][4]) + (sums[0][2] + sums[0][6]);
 }
 
 // Runs the softmax over one split, and sets its `rescales`. On entry, `row` has the products of the
 // query and the split's keys, in the blocks that it sees. On return it has the weights, with zeros
-// for hidden and dropped keys and up to the end of the last block. `terms` may be null if all mask
-// terms are 0.
-template <class T>
+// for hidden and dropped keys. Up to kKeys elements after them are overwritten. `terms` may be null
+// if all mask terms are 0.
+//
+// kKeys is kKeysPerBlock, or less if the whole split has at most kKeys keys. That changes no bit,
+// since it only leaves out weights of zero.
+template <int kKeys, class T>
 REDUX_INLINE void weigh_split(Scoring<T> scoring, Dropout dropout, const T* terms, T* row,
                               Split<T>* split, Softmax<T>* softmax) {
-  const int64_t keys = split->keys.size(), blocks = ceil_div(keys, kKeysPerBlock);
+  const int64_t keys = split->keys.size();
+  const int64_t blocks = kKeys < kKeysPerBlock ? 1 : ceil_div(keys, kKeysPerBlock);
   // The maxima are found first, so that no block's exponentials wait for them. Entry b is the
   // largest score before block b.
   T maxima[kBlocksPerSplit + 1] = {kHidden<T>};
-  for (int64_t block = 0, start = 0; block < blocks; ++block, start += kKeysPerBlock) {
+  for (int64_t block = 0, start = 0; block < blocks; ++block, start += kKeys) {
     maxima[block + 1] = maxima[block];
     if (!split->seen_blocks[block]) continue;
-    T tanhs[kKeysPerBlock];
     T* const scores = row + start;
-    scoring.score_block(scores, terms ? terms + start : nullptr, tanhs);
-    if (const int used = keys - start; used < kKeysPerBlock) {
-      for_each_key([&](int key) { scores[key] = key < used ? scores[key] : kHidden<T>; });
+    T tanhs[kKeys];
+    scoring.template score_block<kKeys>(scores, terms ? terms + start : nullptr, tanhs);
+    if (const int used = keys - start; used < kKeys) {
+      for_each_in_block<kKeys>(
+          [&](int key) { scores[key] = key < used ? scores[key] : kHidden<T>; });
     }
-    maxima[block + 1] = larger(maxima[block], largest_in_block(scores));
+    maxima[block + 1] = larger(maxima[block], largest_in_block<kKeys>(scores));
   }
 
-  // A last block with at most this many keys computes no more exponentials than that.
-  constexpr int kShortBlock = 16;
   T row_sum = 0;
   for (int64_t block = 0; block < blocks; ++block) {
-    T* const weights = row + block * kKeysPerBlock;
+    T* const weights = row + block * kKeys;
     split->rescales[block] = 1;
     if (!split->seen_blocks[block]) {
-      for_each_key([&](int key) { weights[key] = 0; });
+      std::fill_n(weights, kKeys, T(0));
       continue;
     }
     const T earlier_max = maxima[block], shift = shift_for(maxima[block + 1]);
     // In the first block, the sums are still zero and need no rescaling.
     if (block > 0) split->rescales[block] = exp_of(earlier_max - shift);
-    const auto weigh = [&](int key) { weights[key] = exp_of(weights[key] - shift); };
-    if (keys - block * kKeysPerBlock > kShortBlock) {
-      for_each_key(weigh);
-    } else {
-      for_each_in_block<kShortBlock>(weigh);
-      for_each_in_block<kKeysPerBlock - kShortBlock>([&](int i) { weights[kShortBlock + i] = 0; });
-    }
-    row_sum = row_sum * split->rescales[block] + sum_of_block(weights);
-    dropout.drop_in_block(weights, split->keys.first + block * kKeysPerBlock);
+    for_each_in_block<kKeys>([&](int key) { weights[key] = exp_of(weights[key] - shift); });
+    row_sum = row_sum * split->rescales[block] + sum_of_block<kKeys>(weights);
+    dropout.drop_in_block<kKeys>(weights, split->keys.first + block * kKeys);
   }
   *softmax = {maxima[blocks], row_sum};
+}
+
+// Returns the fastest `weigh_split` for a split of this many keys.
+template <class T>
+auto weigh_split_for(int64_t keys) {
+  static const auto of_16 = vectorized<weigh_split<16, T>>(),
+                    of_32 = vectorized<weigh_split<32, T>>();
+  static const auto of_any = widest<weigh_split<kKeysPerBlock, T>>();
+  return keys <= 16 ? of_16 : keys <= 32 ? of_32 : of_any;
 }
 
 // Merges a later state into a query's state. A state is a Softmax and a total, which is the
@@ -107,6 +122,18 @@ REDUX_INLINE void merge_states(Softmax<T>* softmax, T* __restrict total, Softmax
   *softmax = {row_max, std::fma(later.row_sum, later_factor, softmax->row_sum * factor)};
   for (int64_t i = 0; i < size; ++i) {
     total[i] = std::fma(later_total ? later_total[i] : 0, later_factor, total[i] * factor);
+  }
+}
+
+// Computes the inverse sum and the log-sum-exp of `count` queries, after all their keys.
+template <class T>
+REDUX_INLINE void finish_softmaxes(const Softmax<T>* softmaxes, int64_t count,
+                                   T* __restrict inverse_sums, T* __restrict log_sum_exps) {
+  for (int64_t i = 0; i < count; ++i) {
+    const T row_sum = softmaxes[i].row_sum;
+    const T inverse = 1 / row_sum, log_sum_exp = softmaxes[i].row_max + log_of(row_sum) + 0;
+    inverse_sums[i] = row_sum == 0 ? 0 : inverse;
+    log_sum_exps[i] = row_sum == 0 ? kHidden<T> : log_sum_exp;
   }
 }
 

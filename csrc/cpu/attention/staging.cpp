@@ -7,7 +7,7 @@ namespace {
 
 // While a row is copied, the one this many places later is fetched into the cache. The hardware
 // would not predict it if the rows are far apart, or lie in pages.
-constexpr int64_t kRowsAhead = 16;
+constexpr int64_t kRowsAhead = 8;
 
 // The rows to copy. `upcoming[i]` is the row to fetch while row i is copied.
 struct RowList {
@@ -64,7 +64,7 @@ REDUX_F16C int64_t copy_vectors(RowList rows, float* target, int64_t pitch) {
   for (int64_t row = 0; row < rows.count; ++row, target += pitch) {
     const Element* const source = static_cast<const Element*>(rows.addresses[row]);
     prefetch(rows.upcoming[row], rows.size * sizeof(Element));
-#pragma GCC unroll 4
+    REDUX_UNROLL
     for (int64_t i = 0; i < size; i += 8) _mm256_storeu_ps(target + i, load_eight(source + i));
   }
   return size;

@@ -60,6 +60,7 @@ void stage_block_transposed(const Rows& source, Range rows, int64_t end, int64_t
 template <class T>
 void store_scaled(T* values, int64_t size, T factor, const Rows& target, int64_t row) {
   if (size == 0) return;
+  REDUX_UNROLL
   for (int64_t i = 0; i < size; ++i) values[i] = values[i] * factor + 0;
   store_floats(values, target.element, size, target.address_of(row));
 }

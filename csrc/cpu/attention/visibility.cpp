@@ -127,7 +127,7 @@ double VisibleKeys<T>::highest_hiding_entry(const Sequence& sequence, Query quer
     const Range keys = window.part(key, kKeysPerBlock);
     read_terms(sequence, query, keys, entries);
     std::fill(entries + keys.size(), entries + kKeysPerBlock, kHidden<T>);
-    largest = std::max<double>(largest, largest_in_block(entries));
+    largest = std::max<double>(largest, largest_in_block<kKeysPerBlock>(entries));
   }
   return std::clamp(2 * largest, lowest_entry_, kHighestHidingEntry);
 }

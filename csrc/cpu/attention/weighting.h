@@ -1,5 +1,6 @@
 // The elementwise steps that the forward and the backward pass share: from the product of a query
 // and a key to its score, and dropout. They work on one query's row, with a key in each lane.
+// Each takes one block of kKeys keys, which is kKeysPerBlock unless the whole row is shorter.
 #pragma once
 
 #include "common/elementary.h"
@@ -8,45 +9,26 @@
 
 namespace redux::cpu {
 
-// Calls `visit(key)` for each key of a block, in a loop that becomes vector instructions.
-template <class Visit>
-REDUX_INLINE void for_each_key(Visit visit) {
-  for_each_in_block<kKeysPerBlock>(visit);
-}
-
 // Returns the larger of two values. It ignores a NaN in `next`.
 template <class T>
 REDUX_INLINE T larger(T so_far, T next) {
   return next > so_far ? next : so_far;
 }
 
-// Combines the upper half of kCount values into the lower half, again and again, and returns the
-// one value that is left.
-template <int kCount, class T, class Combine>
-REDUX_INLINE T fold_halves(const T* values, Combine combine) {
-  if constexpr (kCount == 2) {
-    return combine(values[0], values[1]);
-  } else {
-    T lower[kCount / 2];
-    for_each_in_block<kCount / 2>(
-        [&](int i) { lower[i] = combine(values[i], values[i + kCount / 2]); });
-    return fold_halves<kCount / 2>(lower, combine);
-  }
-}
-
-// Returns the largest of kKeysPerBlock values that is not NaN, or -inf if there is none.
-template <class T>
+// Returns the largest of kKeys values that is not NaN, or -inf if there is none. It keeps the
+// larger of each value and its counterpart in the upper half, until one is left.
+template <int kKeys, bool kMayHaveNan = true, class T>
 REDUX_INLINE T largest_in_block(const T* values) {
-  constexpr int kQuarter = kKeysPerBlock / 4;
-  T largest[kQuarter];
-  for_each_in_block<kQuarter>([&](int i) {
-    T so_far = kHidden<T>;
-    for (int quarter = 0; quarter < 4; ++quarter) {
-      so_far = larger(so_far, values[quarter * kQuarter + i]);
-    }
-    largest[i] = so_far;
-  });
-  return fold_halves<kQuarter>(largest, [](T a, T b) { return larger(a, b); });
+  if constexpr (kKeys == 2) {
+    return larger(values[0], values[1]);
+  } else {
+    T lower[kKeys / 2];
+    for_each_in_block<kKeys / 2>([&](int i) {
+      const T own = kMayHaveNan ? larger(kHidden<T>, values[i]) : values[i];
+      lower[i] = larger(own, values[i + kKeys / 2]);
+    });
+    return largest_in_block<kKeys / 2, /*kMayHaveNan=*/false>(lower);
+  }
 }
 
 // Turns products into scores, with the call's scale and soft cap.
@@ -60,17 +42,18 @@ struct Scoring {
 
   // Overwrites a block of products with their scores. `terms` may be null if all are 0. A hidden
   // key's score is -inf, even if its product is NaN. With a soft cap, `tanhs` gets each tanh.
+  template <int kKeys>
   REDUX_INLINE void score_block(T* scores, const T* terms, T* tanhs) const {
     if (has_softcap) {
-      for_each_key([&](int key) {
+      for_each_in_block<kKeys>([&](int key) {
         tanhs[key] = tanh_of(scores[key] * scale * inverse_softcap);
         scores[key] = tanhs[key] * softcap;
       });
     } else {
-      for_each_key([&](int key) { scores[key] *= scale; });
+      for_each_in_block<kKeys>([&](int key) { scores[key] *= scale; });
     }
     if (!terms) return;
-    for_each_key([&](int key) {
+    for_each_in_block<kKeys>([&](int key) {
       const T sum = scores[key] + terms[key];
       scores[key] = terms[key] == kHidden<T> ? kHidden<T> : sum;
     });
@@ -93,10 +76,10 @@ class Dropout {
   }
 
   // Puts 0 in place of the dropped values of a block whose keys start at `first_key`.
-  template <class T>
+  template <int kKeys, class T>
   REDUX_INLINE void drop_in_block(T* values, int64_t first_key) const {
     if (!is_on_) return;
-    for_each_key([&](int key) {
+    for_each_in_block<kKeys>([&](int key) {
       uint32_t hash = first_addend_ + (uint32_t(first_key) + key) * 0x85EBCA77u;
       hash = (hash ^ (hash >> 16)) * 0x7FEB352Du + second_addend_;
       hash = (hash ^ (hash >> 15)) * 0x846CA68Bu;
