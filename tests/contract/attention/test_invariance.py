@@ -137,6 +137,36 @@ def test_paged(kernel_target, dtype, options, page_size):
 
 
 @each_dtype
+def test_prefills_and_decoding_in_one_paged_call(kernel_target, dtype):
+    case = packed_case(
+        kernel_target, dtype, [1, 700, 1, 0, 2, 1], [3000, 1200, 5, 1100, 2100, 1025], **CAUSAL
+    )
+    paged = as_a_batch_of_one(in_pages(case, 16).results())
+    for number in range(6):
+        alone, queries, _ = sequence_of(case, number)
+        assert_all_same_bits(rows_of(paged, queries), alone.results(), number)
+
+
+@each_dtype
+def test_sequences_that_share_their_pages(kernel_target, dtype):
+    """Together they have far more keys than the pool holds."""
+    lengths = [3100, 1024, 2049, 3100, 1, 3000, 1025]
+    one = packed_case(kernel_target, dtype, [len(lengths)], [3100], **CAUSAL)
+    paged, (whole, _, _) = in_pages(one, 16), sequence_of(one, 0)
+    cu_seq_q = offsets_of([1] * len(lengths), kernel_target.device)
+    shared = paged._replace(args=[*paged.inputs, cu_seq_q, None, 1, 3100]).with_options(
+        seqused_k=cu_seq_q.new_tensor(lengths),
+        block_table=paged.options["block_table"].repeat(len(lengths), 1),
+    )
+    actual = as_a_batch_of_one(shared.results())
+    for number, length in enumerate(lengths):
+        query = slice(number, number + 1)
+        assert_all_same_bits(
+            rows_of(actual, query), part_of(whole, ALL, query, slice(length)).results(), number
+        )
+
+
+@each_dtype
 def test_loose_bounds_and_int64_offsets(kernel_target, dtype):
     case = packed_case(kernel_target, dtype, [1, 1, 1], [1100, 3, 70], **CAUSAL)
     *inputs, cu_seq_q, cu_seq_k, _, _ = case.args

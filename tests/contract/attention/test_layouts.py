@@ -88,14 +88,6 @@ def test_pools_tables_and_sinks(kernel_target):
         assert_all_same_bits(changed.with_options(**options).results(), expected, layout)
 
 
-def test_sequences_may_share_pages(kernel_target):
-    case = in_pages(packed_case(kernel_target, torch.bfloat16, [1, 1], [130, 130], **CAUSAL), 16)
-    query, table = case.args[0], case.options["block_table"]
-    query[1], table[1] = query[0], table[0]
-    (out,) = case.results()
-    assert_all_same_bits([out[1]], [out[0]])
-
-
 @pytest.mark.parametrize("sizes", [(128, 32), (32, 128)], ids=name_of)
 def test_misaligned_heads_of_two_sizes(kernel_target, sizes):
     case = padded_case(kernel_target, torch.float16, 1, 70, 130, sizes=sizes)

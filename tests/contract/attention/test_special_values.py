@@ -69,6 +69,16 @@ def test_what_lies_outside_its_keys_never_reaches_a_query(kernel_target, dtype, 
         assert out[sees_it].isnan().all()
 
 
+@each_dtype
+def test_a_packed_sequence_of_nan_does_not_reach_its_neighbours(kernel_target, dtype):
+    case = packed_case(kernel_target, dtype, [150, 30, 150], [150, 30, 150], **CAUSAL)
+    grads, others = case.random_grads(), [*range(150), *range(180, 330)]
+    clean = [tensor[others] for tensor in case.results_and_gradients(grads)]
+    for tensor in (*case.inputs, *grads):
+        tensor[150:180] = math.nan
+    assert_all_same_bits([tensor[others] for tensor in case.results_and_gradients(grads)], clean)
+
+
 def test_an_infinite_value_outside_a_window(target):
     case = padded_case(target, torch.float32, 1, 6, 6, (2, 1), window_size=(1, 0))
     case.args[2][0, 0, 2, 0] = math.inf
