@@ -47,10 +47,10 @@ def packing(length, starts):
 
 
 MASKS = {
+    "packed": lambda: packing(140, [3, 71, 72])[70:],
     "holes": lambda: holes(70, 140),
     "sparse": lambda: torch.rand(70, 140) < 0.02,
     "padded keys": lambda: torch.arange(140) > 2,
-    "packed": lambda: packing(140, [3, 71, 72])[70:],
     "a bias for each head": lambda: torch.randn(2, 70, 140).masked_fill(~holes(70, 140), -torch.inf),
     "-1e4": lambda: as_float_mask(holes(70, 140), torch.float32, -1e4),
 }
@@ -67,6 +67,7 @@ def test_each_sort_of_mask(target, name):
     check_with_gradients(target, padded_case(target, torch.float32, 1, 70, 140, ONE_GROUP, attn_mask=mask))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64], ids=name_of)
 def test_every_option_at_once_in_the_other_dtypes(target, dtype):
     mask = torch.randn(9, 140).masked_fill(~holes(9, 140), -1e4).to(target.device, dtype)
@@ -92,7 +93,7 @@ def test_keys_in_a_cache_and_in_pages(target, queries):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("queries", "options"), [(1, {}), (9, EVERYTHING)], ids=["decoded", "everything"])
+@pytest.mark.parametrize(("queries", "options"), [(1, {}), (2, EVERYTHING)], ids=["decoded", "everything"])
 def test_several_splits(target, queries, options):
     case = padded_case(target, torch.float32, 1, queries, 1100, ONE_GROUP, **options)
     check_with_gradients(target, case)

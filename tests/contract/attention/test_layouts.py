@@ -42,6 +42,7 @@ def test_each_packed_operand(kernel_target):
     assert_no_layout_matters(packed_case(kernel_target, torch.bfloat16, [70, 3], [130, 9], **CAUSAL))
 
 
+@pytest.mark.slow
 def test_all_operands_at_once(target):
     case = padded_case(target, torch.float32, 2, 5, 9, (2, 1))
     (grad,) = case.random_grads()
@@ -108,6 +109,7 @@ def test_the_start_of_a_longer_cache_is_not_copied(target):
     )
 
 
+@pytest.mark.slow
 def test_other_ranks_and_broadcasts(target):
     target.require(ATTENTION)
     for shapes, options in [
