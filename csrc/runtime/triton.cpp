@@ -49,7 +49,7 @@ constexpr int kMaxTiledTensors = 3, kMaxRank = 4;
 constexpr size_t kSpareArguments = 4;
 
 // The packed parameters are 64-bit words: this header, a Tiling for each tiled tensor, and then the
-// kernel's integer arguments. `programs` is the number of blocks, and `pdl` is 0 or 1. `pointers`
+// kernel's integer arguments, of which a 32-bit one is its word's first four bytes. `programs` is the number of blocks, and `pdl` is 0 or 1. `pointers`
 // counts all the buffers, including the tiled ones.
 struct Header {
   void* function;
@@ -96,6 +96,7 @@ bool encode(TensorMap& map, const Tiling& tiling, void* address) {
 const char* launch_triton(std::string_view params, void* const* buffers, void* stream) {
   Header header;
   std::memcpy(&header, params.data(), sizeof(header));
+  if (header.programs == 0) return nullptr;
   params.remove_prefix(sizeof(header));
   c10::SmallVector<int64_t, 96> words(params.size() / sizeof(int64_t) + kSpareArguments, 0);
   std::memcpy(words.data(), params.data(), params.size());

@@ -114,12 +114,17 @@ def log(x: Tensor) -> Tensor:
     return torch.where(x.isnan(), x, ((f - z * (f - series)) + n * ln2_low) + n * ln2_high)
 
 
-def tanh(x: Tensor) -> Tensor:
-    """Returns tanh(x) in float32 or float64. docs/attention.md lists its steps."""
-    magnitude, (*others, last) = x.abs(), TANH_COEFFICIENTS[x.dtype]
-    squared, series = magnitude * magnitude, torch.full_like(x, last)
+def tanh_near_zero(x: Tensor) -> Tensor:
+    """Returns tanh(x) from its Taylor series, for magnitudes below TANH_SERIES_LIMIT."""
+    *others, last = TANH_COEFFICIENTS[x.dtype]
+    squared, series = x * x, torch.full_like(x, last)
     for coefficient in reversed(others):
         series = series * squared + coefficient
-    decay = exp(-2 * magnitude)
-    near_zero, elsewhere = magnitude + magnitude * (squared * series), (1 - decay) / (1 + decay)
-    return torch.where(magnitude < TANH_SERIES_LIMIT, near_zero, elsewhere).copysign(x)
+    return x + x * (squared * series)
+
+
+def tanh(x: Tensor) -> Tensor:
+    """Returns tanh(x) in float32 or float64. docs/attention.md lists its steps."""
+    magnitude = x.abs()
+    decay, is_small = exp(-2 * magnitude), magnitude < TANH_SERIES_LIMIT
+    return torch.where(is_small, tanh_near_zero(magnitude), (1 - decay) / (1 + decay)).copysign(x)

@@ -71,14 +71,17 @@ def _disagreeing_products(randn: Callable[..., Tensor], size: int) -> list[str]:
 def _disagreeing_attention(randn: Callable[..., Tensor], size: int) -> list[str]:
     # Each of the four is (batch, heads, length, head size). A small `size` gets one head, and 272 gets five.
     query, key, value, grad = randn(4, 1, 1 + size // 64, size, 64)
-    inputs, is_causal = {"query": query, "key": key, "value": value, "mask": None}, True
-    forward_call = query, key, value, None, is_causal
-    forward = _disagreeing("attention", "scaled_dot_product_attention", forward_call, **inputs)
-    out = torch.ops.redux.scaled_dot_product_attention(query, key, value, is_causal=is_causal)
-    backward_call = query, key, value, None, out, grad, is_causal, None  # The Nones are mask and scale.
-    return forward + _disagreeing(
-        "attention", "_attention_backward", backward_call, **inputs, out=out, grad=grad
-    )
+    forward, backward = OPERATORS["_scaled_dot_product_attention"], OPERATORS["_attention_gradients"]
+    options = {"sinks": None, "scale": None, "enable_gqa": False, "left": -1, "right": -1, "softcap": None}
+    causal = forward.call_type(query, key, value, is_causal=True, **options)
+    # A single query has tiles of its own, which must agree with those of a prefill.
+    decoded = causal._replace(query=query[:, :, -1:], is_causal=False)
+    out, statistics = forward(causal)
+    names = [] if torch.equal(forward(decoded)[0], out[:, :, -1:]) else [f"{forward.name}, one query"]
+    with_grad = causal._replace(out=out, statistics=statistics, grad=grad)
+    for op, call in ((forward, causal), (forward, decoded), (backward, with_grad)):
+        names += _disagreeing("attention", op.name, op.arguments(call), **op.tensors(call))
+    return names
 
 
 @use_backend("triton")

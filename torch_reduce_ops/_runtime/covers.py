@@ -94,7 +94,7 @@ class Cover(NamedTuple):
     front. It may change the kernel's arguments or its results.
     """
 
-    overload: str  # Within the namespace `aten`, such as "sum.dim_IntList".
+    overload: str  # Such as "sum.dim_IntList" in `aten`, or in full, such as "torch_attn::_varlen_attn".
     level: Level
     compute: Function | None = None
     wrapper: Function | None = None

@@ -21,6 +21,10 @@ class TensorArgument(NamedTuple):
     layout: Layout | None = None  # The shape and strides of a Tiled tensor.
 
 
+class Int32(int):
+    """An integer that a kernel takes in 32 bits. It takes any other in 64."""
+
+
 def pointer(tensor: Argument, dtype: torch.dtype, alignment_bytes: int | None = None) -> TensorArgument:
     """Returns a tensor as a plain pointer. By default the compiler assumes only an element's alignment."""
     return TensorArgument(tensor, Pointer(dtype, alignment_bytes or dtype.itemsize))
@@ -54,21 +58,33 @@ class TritonBuilder(ProgramBuilder):
 
         `arguments` are matched to the kernel's parameters by name, and any that match none are ignored. A
         name in capitals is a compile-time constant. A named tuple of strides supplies one parameter per
-        field: `key_strides.row` is passed as `key_row_stride`.
+        field: `key_strides.row` is passed as `key_row_stride`. A parameter may also take a whole named tuple,
+        of tensors or of integers, whose fields the kernel reads by name.
         """
-        tensors, integers, constants = [], [], []
+        tensors, integers, constants, parameters = [], [], [], []
+
+        def add(argument: Any) -> Any:
+            """Collects an argument's tensors and integers, and returns its type."""
+            if isinstance(argument, TensorArgument):
+                tensors.append(argument)
+                return "pointer"
+            if isinstance(argument, tuple):
+                return argument._make(map(add, argument))  # type: ignore[attr-defined]
+            integers.append(int(argument))
+            return "i32" if isinstance(argument, Int32) else "i64"
+
         for name in kernel.arg_names:
             if name not in arguments:
                 strides, dim = _stride_source(name)
-                integers.append(getattr(arguments[strides], dim))
+                parameters.append(add(getattr(arguments[strides], dim)))
             elif name.isupper():
                 constants.append((name, arguments[name]))
-            elif isinstance(arguments[name], TensorArgument):
-                tensors.append(arguments[name])
             else:
-                integers.append(arguments[name])
+                parameters.append(add(arguments[name]))
         forms = tuple(argument.form for argument in tensors)
         layouts = [argument.layout for argument in tensors if argument.layout]
-        variant = Variant(kernel, forms, tuple(constants), warps, asserts, most_registers, stages)
+        variant = Variant(
+            kernel, forms, tuple(constants), warps, asserts, most_registers, stages, tuple(parameters)
+        )
         launch = Launch(variant, programs, integers, self.gpu.architecture, layouts)
         self.add_step(launch, *[argument.tensor for argument in tensors])

@@ -1,6 +1,6 @@
-"""Our own `exp` and `log`, and correctly rounded quotients and roots, in Triton.
+"""Our own `exp`, `log` and `tanh`, and correctly rounded quotients and roots, in Triton.
 
-Triton's own are approximate, so their bits would differ from a CPU's. `exp` and `log` make the same steps as
+Triton's own are approximate, so their bits would differ from a CPU's. The three make the same steps as
 those in _core/elementary.py, which derives the constants. A constant that ends in _HIGH or _LOW is one of two
 floats whose sum is ln(2) to extra precision.
 """
@@ -25,6 +25,8 @@ _C6, _C5, _C4, _C3, _C2, _C1, _C0 = (
 _LOWEST, _SHIFT = map(tl.constexpr, (elementary.LOWEST_EXP_ARGUMENT, elementary.EXP_SHIFT))
 _SHORT_LN2_HIGH, _SHORT_LN2_LOW = map(tl.constexpr, elementary.SHORT_LN2[torch.float32])
 _DOUBLE_LN2_HIGH, _DOUBLE_LN2_LOW = map(tl.constexpr, elementary.SHORT_LN2[torch.float64])
+_TANH_SERIES_LIMIT = tl.constexpr(elementary.TANH_SERIES_LIMIT)
+_TANH_TERMS = tl.constexpr(len(elementary.TANH_COEFFICIENTS[torch.float32]))
 _DOUBLE_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -47,7 +49,7 @@ def square_root(x):
 
 
 @triton.jit
-def _fma(a, b, c):
+def fma(a, b, c):
     """Returns the float32 `a * b + c`, rounded once."""
     if INTERPRETED:
         # The interpreter's `tl.fma` rounds twice. Here the product is exact in float64, and `error` is the
@@ -94,11 +96,11 @@ def exp(x):
         return _exp_of_doubles(x)
     else:
         x = tl.maximum(x, _LOWEST, propagate_nan=tl.PropagateNan.ALL)
-        shifted = _fma(x, _LOG2_E, _SHIFT)
+        shifted = fma(x, _LOG2_E, _SHIFT)
         n = shifted - _SHIFT
-        r = _fma(n, -_LN2_LOW, _fma(n, -_LN2_HIGH, x))
-        p = _fma(_fma(_fma(_fma(r, _C6, _C5), r, _C4), r, _C3), r, _C2)
-        p = _fma(_fma(p, r, _C1), r, _C0)
+        r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
+        p = fma(fma(fma(fma(r, _C6, _C5), r, _C4), r, _C3), r, _C2)
+        p = fma(fma(p, r, _C1), r, _C0)
         return multiply(p, (shifted.to(tl.int32, bitcast=True) << 23).to(tl.float32, bitcast=True))
 
 
@@ -124,3 +126,21 @@ def log(x):
     exponent = n.to(x.dtype)  # Its product with the high part is exact.
     small = (f - multiply(z, f - series)) + multiply(exponent, tl.full(x.shape, LOW, x.dtype))
     return tl.where(x != x, x, small + exponent * HIGH)
+
+
+@triton.constexpr_function
+def _tanh_coefficient(index):
+    return elementary.TANH_COEFFICIENTS[torch.float32][index]
+
+
+@triton.jit
+def tanh(x):
+    """Returns tanh(x) in float32, from its Taylor series near zero, and elsewhere from `exp`."""
+    magnitude = tl.abs(x)
+    squared = multiply(magnitude, magnitude)
+    series = tl.full(x.shape, _tanh_coefficient(_TANH_TERMS - 1), tl.float32)
+    for index in tl.static_range(_TANH_TERMS - 2, -1, -1):
+        series = multiply(series, squared) + _tanh_coefficient(index)
+    near_zero, decay = magnitude + multiply(magnitude, multiply(squared, series)), exp(-2.0 * magnitude)
+    result = tl.where(magnitude < _TANH_SERIES_LIMIT, near_zero, divide(1.0 - decay, 1.0 + decay))
+    return tl.where(x < 0, -result, result)

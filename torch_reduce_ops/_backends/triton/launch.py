@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -78,7 +78,7 @@ def tma_layout(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype)
 
 
 class Variant(NamedTuple):
-    """What is compiled into a kernel, whose parameters are pointers, 64-bit integers and then constants."""
+    """What is compiled into a kernel, whose parameters are pointers, integers and then constants."""
 
     kernel: Any
     pointers: tuple[Pointer | Tiled, ...]
@@ -87,6 +87,28 @@ class Variant(NamedTuple):
     asserts: bool = False  # Whether `tl.device_assert` is compiled in.
     most_registers: int | None = None
     stages: int = 3  # How many of a loop's loads are in flight through shared memory.
+    # The type of each parameter before the constants: "pointer", "i64", "i32", or a named tuple of types.
+    # By default no parameter is a tuple, and every integer has 64 bits.
+    parameters: tuple[Any, ...] = ()
+
+
+def _leaves(types: Iterable[Any], path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], str]]:
+    """Yields each type inside nested tuples, after the indices that lead to it."""
+    for position, member in enumerate(types):
+        if isinstance(member, tuple):
+            yield from _leaves(member, (*path, position))
+        else:
+            yield (*path, position), member
+
+
+def _grouped(variant: Variant, values: Iterable[Any]) -> list[Any]:
+    """Groups a flat list of values as the kernel's parameters are grouped. Any further ones stay single."""
+    remaining = iter(values)
+
+    def take(member: Any) -> Any:
+        return member._make(map(take, member)) if isinstance(member, tuple) else next(remaining)  # type: ignore[attr-defined]
+
+    return [*map(take, variant.parameters), *remaining]
 
 
 def float_bits(value: float) -> int:
@@ -102,14 +124,15 @@ def double_bits(value: float) -> int:
 def build(variant: Variant, architecture: int) -> Any:
     """Compiles a variant. Triton caches it on disk, by the source, its own version and the architecture."""
     names, constants = variant.kernel.arg_names, dict(variant.constants)
-    signature = {name: "constexpr" if name in constants else "i64" for name in names}
-    hints = {}
+    leaves = list(_leaves(variant.parameters or ["i64"] * (len(names) - len(constants))))
+    types, hints = [type_name for _, type_name in leaves], {}
     for position, pointer in enumerate(variant.pointers):
         if isinstance(pointer, Tiled):
-            signature[names[position]] = f"tensordesc<{_TYPES[pointer.dtype]}{list(pointer.block)}>"
+            types[position] = f"tensordesc<{_TYPES[pointer.dtype]}{list(pointer.block)}>"
         else:
-            signature[names[position]] = f"*{_TYPES[pointer.dtype]}"
-            hints[position,] = [["tt.divisibility", pointer.alignment]]
+            types[position] = f"*{_TYPES[pointer.dtype]}"
+            hints[leaves[position][0]] = [["tt.divisibility", pointer.alignment]]
+    signature = dict(zip(names, [*_grouped(variant, types), *["constexpr"] * len(constants)], strict=True))
     # Fusion is off, since a fused multiply-add would change the bits of a norm.
     options = {"num_warps": variant.warps, "enable_fp_fusion": False, "num_stages": variant.stages}
     options["launch_pdl"] = constants.get("PDL", False)
@@ -154,7 +177,8 @@ class Launch:
     """A KernelLaunch (`_core/program.py`) of a Triton kernel, on a grid of `programs`.
 
     It is called with a tensor for each of the variant's pointers. The Tiled ones come first, and `layouts`
-    has one entry for each of those. The kernel is compiled at the first call.
+    has one entry for each of those. The kernel is compiled at the first call. That happens even if there are
+    no programs, so a plan can prepare a kernel that only later calls will need.
     """
 
     def __init__(
@@ -219,7 +243,10 @@ class Launch:
         if self.layouts:
             torch.cuda.set_device(index)  # Descriptors need a context, which a new thread lacks.
             pointers[: len(self.layouts)] = self._descriptors(tensors)
-        self._run(*pointers, *self._arguments, stream=current_cuda_stream(index))
+        if self.programs:
+            self._run(
+                *_grouped(self.variant, (*pointers, *self._arguments)), stream=current_cuda_stream(index)
+            )
 
     def _interpret(self, tensors: Sequence[torch.Tensor | None]) -> None:
         import numpy  # The interpreter runs on it.
@@ -232,4 +259,6 @@ class Launch:
         # The interpreter has no programmatic dependent launch, so the constant PDL is turned off.
         constants = {name: name != "PDL" and value for name, value in self.variant.constants}
         with numpy.errstate(all="ignore"):
-            self.variant.kernel[(self.programs,)](*views, *self.integers, **constants)
+            self.variant.kernel[(self.programs,)](
+                *_grouped(self.variant, (*views, *self.integers)), **constants
+            )

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 from torch_reduce_ops._core.dtypes import widened
-from torch_reduce_ops._core.elementary import tanh
+from torch_reduce_ops._core.elementary import TANH_SERIES_LIMIT, tanh_near_zero
 from torch_reduce_ops._core.torch_private.compiler import known
-from torch_reduce_ops._runtime.autograd import with_derivatives_of
 
 from ..broadcasting import broadcast, sum_over
 from . import dropout
@@ -30,7 +29,7 @@ def is_grouped(shape: Sequence[int], heads: int) -> bool:
 
 
 def heads_first(call: AttentionCall[Tensor], tensor: Tensor) -> Tensor:
-    """Turns a packed (rows, heads, size) into (heads, rows, size), or back. Padded tensors stay as they are."""
+    """Swaps the rows and the heads of a packed tensor. A padded one has its heads first already."""
     return tensor.transpose(0, 1) if call.is_packed else tensor
 
 
@@ -51,6 +50,13 @@ def _visible_when_packed(call: AttentionCall[Tensor]) -> Tensor:
     return is_own & within_window(key_place - query_place[:, None], call.left, call.right)
 
 
+def _differentiable_tanh(x: Tensor) -> Tensor:
+    """Returns tanh(x) with the same bits on every device, which torch's does not have."""
+    is_small = x.abs() < TANH_SERIES_LIMIT
+    up, down = _redux.softmax(torch.stack([x, -x], -1), -1).unbind(-1)
+    return torch.where(is_small, tanh_near_zero(x.masked_fill(~is_small, 0)), up - down)
+
+
 class Composed:
     """Holds attention's `weights`, which are the softmax of all the scores, before any dropout.
 
@@ -66,15 +72,12 @@ class Composed:
         queries, keys, mask = self.query.shape[-2], self.key.shape[-2], call.attn_mask
         scores = _redux.matmul(self.query, self.key.mT) * self.scale
         if call.softcap:
-            uncapped = scores * (1 / call.softcap)
-            with torch.no_grad():
-                capped = tanh(uncapped.detach())
-            self.capped = with_derivatives_of(capped, uncapped.tanh())
+            self.capped = _differentiable_tanh(scores * (1 / call.softcap))
             scores = self.capped * call.softcap
         if call.is_packed:
             visible = _visible_when_packed(call)
         else:
-            visible = visible_keys(queries, keys, call.is_causal, call.left, call.right, mask, out.device)
+            visible = visible_keys(queries, keys, call.is_causal, call.left, call.right, mask, out)
         if mask is not None and mask.dtype != torch.bool:
             scores = scores + broadcast(mask.to(self.dtype), scores.shape)
         scores = self.with_sinks(scores.masked_fill(~visible, -torch.inf), call.sinks, -torch.inf)
@@ -111,7 +114,10 @@ class Composed:
 
     def through_softcap(self, vector: Tensor) -> Tensor:
         """Multiplies by the slope of the soft cap, and by the scale."""
-        return (vector * (1 - self.capped * self.capped) if self.call.softcap else vector) * self.scale
+        if self.call.softcap:
+            vector = vector * (1 - self.capped * self.capped)
+        scaled: Tensor = vector * self.scale
+        return scaled
 
     def gradients(self, grad: Tensor, lse_grad: Tensor | None) -> dict[str, Tensor]:
         """Returns every input's gradient, with the heads first, and not yet summed over broadcast dims."""

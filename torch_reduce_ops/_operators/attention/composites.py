@@ -6,7 +6,7 @@ private operators that return both (rules.py), and the public operators are comp
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -119,7 +119,7 @@ def _gradients_without_statistics(
     return tuple(gradients(call, ("query", "key", "value")).values())
 
 
-_PARAMETERS = {
+_PARAMETERS: dict[str, tuple[Callable[..., Any], str]] = {
     "scaled_dot_product_attention": (
         padded_attention,
         "Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, *, bool is_causal=False, "
@@ -128,9 +128,9 @@ _PARAMETERS = {
     ),
     "varlen_attn": (
         packed_attention,
-        "Tensor query, Tensor key, Tensor value, Tensor cu_seq_q, Tensor? cu_seq_k, SymInt max_q, SymInt max_k, "
-        "*, float? scale=None, SymInt[] window_size=[-1, -1], bool enable_gqa=False, Tensor? seqused_k=None, "
-        "Tensor? block_table=None, float? softcap=None, Tensor? sinks=None",
+        "Tensor query, Tensor key, Tensor value, Tensor cu_seq_q, Tensor? cu_seq_k, SymInt max_q, "
+        "SymInt max_k, *, float? scale=None, SymInt[] window_size=[-1, -1], bool enable_gqa=False, "
+        "Tensor? seqused_k=None, Tensor? block_table=None, float? softcap=None, Tensor? sinks=None",
     ),
 }
 for _name, (_kernel, _parameters) in _PARAMETERS.items():

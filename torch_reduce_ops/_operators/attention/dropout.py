@@ -6,8 +6,9 @@ backward pass computes the same hash again.
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
+
+from .visibility import arange_like
 
 QUERY_STEP, KEY_STEP, SECOND_QUERY_STEP = 0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D
 FIRST_MULTIPLIER, SECOND_MULTIPLIER = 0x7FEB352D, 0x846CA68B
@@ -27,8 +28,8 @@ def factor(probability: float) -> float:
 def kept(seeds: Tensor, queries: int, keys: int, lowest_kept: int) -> Tensor:
     """Returns whether each weight is kept, in the shape (*seeds.shape, queries, keys)."""
     seeds = seeds[..., None, None]
-    query = torch.arange(queries, device=seeds.device)[:, None]
-    key = torch.arange(keys, device=seeds.device)
+    query = arange_like(seeds, queries)[:, None]
+    key = arange_like(seeds, keys)
     # The products wrap around in 64 bits, which leaves their low 32 bits right.
     mixed = (seeds + query * QUERY_STEP + key * KEY_STEP) & _LOW_32_BITS
     mixed = (mixed ^ (mixed >> 16)) * FIRST_MULTIPLIER + (seeds >> 32) + query * SECOND_QUERY_STEP

@@ -31,7 +31,7 @@ def _shared_options(
         "scale": None if scale is None else as_number(name, "scale", scale),
         "enable_gqa": as_flag(name, "enable_gqa", enable_gqa),
     }
-    if window_size is not _NO_WINDOW and window_size is not None:
+    if window_size is not None and window_size != _NO_WINDOW:
         options["window_size"] = as_ints(name, "window_size", window_size, "a pair of ints")
     if softcap is not None:
         options["softcap"] = as_number(name, "softcap", softcap)
@@ -83,8 +83,8 @@ def scaled_dot_product_attention(
     """Returns `softmax(query @ key.mT * scale + attn_mask) @ value`, without holding all the scores.
 
     A query's result depends only on the keys, values and mask entries from its first visible key to its last.
-    So it has the same bits in any batch, padded, packed by a mask, and prefilled or decoded. A query that sees
-    no key gives zeros.
+    So it has the same bits in any batch, padded, packed by a mask, and prefilled or decoded. A query that
+    sees no key gives zeros.
 
     Args:
         query: A float tensor of shape `(..., heads, queries, head_size)`. The dims before the last two are
@@ -179,7 +179,8 @@ def varlen_attn(
         tensor of shape `(heads, all_queries)`.
 
     Raises:
-        RuntimeError: If the shapes or dtypes do not suit each other, offsets decrease, or a sequence is longer
+        RuntimeError: If the shapes or dtypes do not suit each other, offsets decrease, or a sequence is
+        longer
             than its bound. On a GPU, bad offsets, lengths and pages trip a device-side assertion instead.
         IndexError: If an offset, a length or a page is out of range.
         ValueError: If the numbers of heads do not suit each other, or an option is out of range.

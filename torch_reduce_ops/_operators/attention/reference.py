@@ -71,7 +71,7 @@ class _Scores:
             tensors[name].to(widened(attention.element)).repeat_interleave(copies, 1)
             for name, copies in (("query", 1), ("key", attention.group_size), ("value", attention.group_size))
         )
-        weighting, mask, device = attention.weighting, tensors.get("mask"), self.query.device
+        weighting, mask = attention.weighting, tensors.get("mask")
         queries, self.keys = self.query.shape[-2], self.key.shape[-2]
         scores = _product(self.query, self.key.mT) * weighting.scale
         if weighting.softcap:
@@ -82,7 +82,7 @@ class _Scores:
         elif mask is not None:
             mask = mask.view(torch.uint8) != 0
         is_causal, left, right = attention.visibility[:3]
-        self.visible = visible_keys(queries, self.keys, is_causal, left, right, mask, device).expand_as(
+        self.visible = visible_keys(queries, self.keys, is_causal, left, right, mask, scores).expand_as(
             scores
         )
         self.scores = scores.masked_fill(~self.visible, -torch.inf)
@@ -146,7 +146,7 @@ def _forward(attention: Attention, tensors: Tensors) -> None:
     lse = (merged.row_max + log(merged.row_sum)).masked_fill(is_empty, -torch.inf)
     # Adding 0.0 turns -0.0 into +0.0. The sign could otherwise depend on how many hidden keys were skipped.
     tensors["out"].copy_(merged.total * inverse_sum * attention.weighting.dropout_factor + 0.0)
-    tensors["statistics"].copy_(torch.cat([lse + 0.0, _shift(merged.row_max), inverse_sum], -1).mT)
+    tensors["statistics"].copy_(torch.cat([lse + 0.0, _shift(merged.row_max) + 0.0, inverse_sum], -1).mT)
 
 
 def _pieces_of_queries(first: Tensor, end: Tensor, has_gradient: Tensor) -> Iterator[slice]:
@@ -169,7 +169,9 @@ def _backward(attention: Attention, tensors: Tensors) -> None:
         tensors["grad"].to(scores.query.dtype),
         tensors["statistics"].mT.split(1, -1),
     )
-    delta, has_gradient = in_fixed_order(grad * tensors["out"]).unsqueeze(-1) + 0.0, (grad != 0).any(-1)
+    delta, has_gradient = torch.zeros_like(shift), (grad != 0).any(-1)
+    if attention.value_size:
+        delta = delta + in_fixed_order(grad * tensors["out"]).unsqueeze(-1)
     if "statistics_grad" in tensors:
         lse_grad = tensors["statistics_grad"][..., 0, :]
         delta, has_gradient = delta - lse_grad.unsqueeze(-1), has_gradient | (lse_grad != 0)

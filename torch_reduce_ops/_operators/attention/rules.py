@@ -33,6 +33,10 @@ _PACKED = f"{_INPUTS}, Tensor cu_seq_q, Tensor? cu_seq_k, SymInt max_q, SymInt m
 _RESULTS_AND_GRADS = "Tensor out, Tensor statistics, Tensor grad, Tensor? statistics_grad"
 
 
+def _without_autocast(query: Tensor) -> torch.autocast:
+    return torch.autocast("cuda" if query.is_cuda else "cpu", enabled=False)
+
+
 class _AttentionOperator(Operator[AttentionCall[Any]]):
     """What all four operators share."""
 
@@ -49,6 +53,9 @@ class _AttentionOperator(Operator[AttentionCall[Any]]):
             return "cannot repeat the tensor cores' arithmetic, which 16-bit attention on a GPU uses"
         if backend == "triton" and attention.element == torch.float64:
             return "has no float64 attention"
+        page_strides = attention.key.batch, attention.key.row, attention.value.batch, attention.value.row
+        if backend == "triton" and attention.sequences.page_size and max(page_strides) >= 2**32:
+            return "takes only pages, and keys within them, that lie under 2^32 elements apart"
         if backend == "triton" and on_gpu and attention.element == torch.float32:
             row_bytes = 4 * next_power_of_two(max(attention.head_size, attention.value_size, 1))
             needed_kib = ((KEYS_PER_BLOCK + 16) * row_bytes >> 10) + 8  # A block of keys, and 16 queries.
@@ -78,13 +85,13 @@ class _Forward(_AttentionOperator):
         (out, statistics), (grad, statistics_grad) = results, grads
         grad = torch.zeros_like(out) if grad is None else grad
         call = call._replace(out=out, statistics=statistics, grad=grad, statistics_grad=statistics_grad)
-        with torch.autocast(call.query.device.type, enabled=False):
+        with _without_autocast(call.query):
             return gradients(call, needed)
 
     def jvp(
         self, call: AttentionCall[Tensor], results: Sequence[Any], tangents: Mapping[str, Tensor]
     ) -> Sequence[Tensor]:
-        with torch.autocast(call.query.device.type, enabled=False):
+        with _without_autocast(call.query):
             return tangents_of_results(call, results[0], tangents)
 
     def autocast(self, call: AttentionCall[Tensor]) -> AttentionCall[Tensor]:

@@ -38,9 +38,7 @@ def _label_padded(op: Any, call: Any, name: str, shape: Sequence[int]) -> Labels
     if name in ("sinks", "seeds"):
         dims_after_heads = 0
     elif name == "out" and call.grad is not None and len(shape) == 3:
-        dims_after_heads = (
-            1  # These are the sink terms. The gradients have four dims.
-        )
+        dims_after_heads = 1  # These are the sink terms. The gradients have four dims.
     else:
         dims_after_heads = 2
     last_sharded = _HEADS if _can_shard_heads(op, call) else _HEADS - 1

@@ -1,95 +1,46 @@
-"""Which keys each query sees, for attention's Triton kernels.
+"""The small kernels that read a mask before attention's large kernels run.
 
-A query's *span* is three numbers: `first`, `end` and `is_plain`. The query sees no key outside [first, end).
-The span is *plain* if the query sees every key inside it with nothing added to its score, so that the mask
-need not be read again. For example:
+    span_kernel         finds each query's span, which is its first and last visible key (spans.py)
+    order_kernel        orders the queries so that those which can share blocks of keys are neighbours
+    run_kernel          for the backward pass, finds where the sequences that the mask packs begin
+    query_range_kernel  for the backward pass, finds which queries see each tile of keys
 
-    mask row 0 1 1 1 0    first = 1, end = 4, plain
-    mask row 0 1 0 1 0    first = 1, end = 4, not plain
-    mask row 0 0 0 0 0    first = keys, end = 0, plain
-
-With a mask, `span_kernel` finds the spans before the other kernels run. Without one, they follow from
-`causal_offset`: query i may see key j only if j < i + causal_offset.
+A *matrix* is one of the mask's distinct (queries, keys) parts. A mask that is broadcast over the batch or the
+heads has fewer, and so is read only once.
 """
 
 # mypy: disable-error-code="no-untyped-def"
-import math
-
 import triton
 import triton.language as tl
 
-from torch_reduce_ops._backends.triton.reducers import INTERPRETED, widen
+from torch_reduce_ops._backends.triton.pdl import begin_launch
+from torch_reduce_ops._backends.triton.reducers import INTERPRETED
 
-from .arithmetic import in_score_units
+from ..problem import HIGHEST_HIDING_ENTRY
+from .arithmetic import HIDDEN
+from .spans import decode, keys_in_window, load_spans
 
-HIDDEN = tl.constexpr(-math.inf)  # The score of a key that is not seen.
-SCAN_WIDTH = tl.constexpr(1024)  # How many spans, or entries of a mask, a loop reads at a time.
-# The PTX of `$0 = $2 ? *$1 : 0`, for entries of each width.
-_LOAD_8, _LOAD_16, _LOAD_32 = (
-    tl.constexpr(
-        f"{{ .reg .pred p; setp.ne.b32 p, $2, 0; @p ld.global.u{bits} $0, [$1]; @!p mov.b32 $0, 0; }}"
-    )
-    for bits in (8, 16, 32)
-)
+_HIGHEST_HIDING_ENTRY = tl.constexpr(HIGHEST_HIDING_ENTRY)
+_WIDTH = tl.constexpr(1024)  # How many spans a loop reads at a time.
 
 
 @triton.jit
-def _load_entries(pointers, wanted):
-    """Loads a mask's entries with inline PTX, and gives 0 for those that are not wanted.
-
-    A `tl.load` would make Triton convert the scores, and so the softmax, to the load's layout of threads.
-    """
-    DTYPE: tl.constexpr = pointers.dtype.element_ty
-    if INTERPRETED:
-        return tl.load(pointers, wanted, 0)
-    else:
-        BITS: tl.constexpr = DTYPE.primitive_bitwidth
-        LOAD: tl.constexpr = _LOAD_8 if BITS == 8 else _LOAD_16 if BITS == 16 else _LOAD_32
-        UNSIGNED: tl.constexpr = tl.uint8 if BITS == 8 else tl.uint16 if BITS == 16 else tl.uint32
-        arguments = [pointers.to(tl.int64), wanted.to(tl.int32)]
-        word = tl.inline_asm_elementwise(LOAD, "=r,l,r", arguments, tl.uint32, True, 1)
-        return word.to(UNSIGNED).to(DTYPE, bitcast=True)
-
-
-@triton.jit
-def _decode(entries):
-    """Returns, for each entry of a mask, whether its key is seen and what is added to its score."""
-    if entries.dtype == tl.uint8:
-        return entries != 0, tl.zeros(entries.shape, tl.float32)
-    else:
-        # LOWEST is the dtype's lowest finite value, which hides a key just as -inf does.
-        LARGEST_POWER: tl.constexpr = 2.0**15 if entries.dtype == tl.float16 else 2.0**127
-        LOWEST: tl.constexpr = (2.0**-entries.dtype.fp_mantissa_width - 2) * LARGEST_POWER
-        added = widen(entries, tl.float32)
-        return (added > LOWEST) | (added != added), added  # A NaN hides nothing.
-
-
-@triton.jit
-def read_spans(spans, query_index, present, keys, causal_offset, MASKED: tl.constexpr):
-    """Returns `first`, `end` and `is_plain` for some queries of one head.
-
-    `present` is false for the rows that only pad a tile, and those get an empty span.
-    """
-    if MASKED:
-        span = spans + 3 * query_index.to(tl.int64)
-        return tl.load(span, present, keys), tl.load(span + 1, present, 0), tl.load(span + 2, present, 1) != 0
-    else:
-        end = tl.where(present, tl.minimum(query_index + causal_offset, keys), 0)
-        return tl.zeros_like(end), end, end >= 0  # Every span is plain.
-
-
-@triton.jit
-def apply_mask(scores, key_index, span, mask_pointers, MASKED: tl.constexpr, FAST: tl.constexpr):
-    """Returns the scores plus what the mask adds, and HIDDEN where a key is not seen."""
-    first, end, is_plain = span
-    visible = key_index < end
-    if MASKED:
-        visible = visible & (key_index >= first)
-        seen, added = _decode(_load_entries(mask_pointers, visible & (is_plain == 0)))
-        visible = visible & (seen | is_plain)
-        if mask_pointers.dtype.element_ty != tl.uint8:
-            scores += in_score_units(added, FAST)
-    return tl.where(visible, scores, HIDDEN)
+def _scan_rows(rows, column_stride, first, end, highest_hiding, WIDTH: tl.constexpr):
+    """Reads the mask's rows in [first, end). Returns three fields of their spans, and their maxima."""
+    zeros = tl.zeros((rows.shape[0], WIDTH), tl.int32)
+    firsts, ends, plain_counts, maxima = zeros + end[:, None], zeros, zeros, zeros + HIDDEN
+    for begin in range(tl.min(first), tl.max(end), WIDTH):
+        key = begin + tl.arange(0, WIDTH)[None, :]
+        is_inside = (key >= first[:, None]) & (key < end[:, None])
+        entries = tl.load(rows[:, None] + key.to(tl.int64) * column_stride, is_inside, 0)
+        seen, added = decode(entries, highest_hiding[:, None])
+        seen &= is_inside
+        firsts, ends = tl.where(seen, tl.minimum(firsts, key), firsts), tl.where(seen, key + 1, ends)
+        plain_counts += (seen & (added == 0)).to(tl.int32)
+        maxima = tl.where(is_inside & (added > maxima), added, maxima)
+    first, end = tl.maximum(tl.min(firsts, 1), 0), tl.max(ends, 1)
+    # A span is plain if all of its keys were counted as seen with nothing added.
+    return first, end, tl.sum(plain_counts, 1) >= end - first, tl.max(maxima, 1)
 
 
 @triton.jit
@@ -99,37 +50,142 @@ def span_kernel(
     mask_heads,  # 1 if all heads share the mask.
     queries,
     keys,
-    causal_offset,
-    mask_batch_stride,
-    mask_head_stride,
-    mask_row_stride,
+    window,
+    mask_strides,
     mask_column_stride,
-    HEIGHT: tl.constexpr,  # The rows of the mask per program.
+    HEIGHT: tl.constexpr,  # A program's threads share the columns of this many rows,
+    WIDTH: tl.constexpr,  # and read this many columns at a time.
+    LOWEST: tl.constexpr,  # The lowest finite value of a float mask's dtype.
+    PDL: tl.constexpr,
 ):
-    """Writes the span of every row of the mask. A program's threads share the columns of HEIGHT rows."""
-    queries, keys = tl.cast(queries, tl.int32), tl.cast(keys, tl.int32)
-    causal_offset = tl.cast(causal_offset, tl.int32)
+    """Writes the four fields of a Span for every row of the mask."""
     tiles = tl.cdiv(queries, HEIGHT)
-    matrix, first_row = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * HEIGHT
-    rows = first_row + tl.arange(0, HEIGHT)
-    mask = mask + matrix // mask_heads * mask_batch_stride + matrix % mask_heads * mask_head_stride
-    mask += rows.to(tl.int64) * mask_row_stride
-    causal_end = tl.where(rows < queries, tl.minimum(rows + causal_offset, keys), 0)[:, None]
-    zeros = tl.zeros((HEIGHT, SCAN_WIDTH), tl.int32)
-    firsts, ends, plain_counts = zeros + keys, zeros, zeros
-    for begin in range(0, tl.minimum(first_row + HEIGHT - 1 + causal_offset, keys), SCAN_WIDTH):
-        key_index = begin + tl.arange(0, SCAN_WIDTH)[None, :]
-        entries = tl.load(
-            mask[:, None] + key_index.to(tl.int64) * mask_column_stride, key_index < causal_end, 0
+    matrix, query = (
+        (tl.program_id(0) // tiles).to(tl.int64),
+        tl.program_id(0) % tiles * HEIGHT + tl.arange(0, HEIGHT),
+    )
+    rows = mask + matrix // mask_heads * mask_strides.batch + matrix % mask_heads * mask_strides.head
+    rows += query.to(tl.int64) * mask_strides.row
+    window_first, window_end = keys_in_window(query, queries, keys, window)
+    window_end = tl.where(query < queries, window_end, 0)
+    begin_launch(0, PDL)
+
+    highest_hiding = tl.full((HEIGHT,), _HIGHEST_HIDING_ENTRY, tl.float32)
+    first, end, is_plain, largest = _scan_rows(
+        rows, mask_column_stride, window_first, window_end, highest_hiding, WIDTH
+    )
+    if mask.dtype.element_ty != tl.uint8:
+        # An entry hides its key only if it is also at most twice the row's largest. That rarely matters.
+        highest_hiding = tl.maximum(tl.minimum(highest_hiding, 2 * largest), LOWEST)
+        if tl.max(((highest_hiding < _HIGHEST_HIDING_ENTRY) & (largest > LOWEST)).to(tl.int32)) > 0:
+            first, end, is_plain, largest = _scan_rows(
+                rows, mask_column_stride, window_first, window_end, highest_hiding, WIDTH
+            )
+    fields = first, end, is_plain.to(tl.int32), highest_hiding.to(tl.int32, bitcast=True)
+    for field in tl.static_range(4):
+        tl.store(spans + 4 * (matrix * queries + query) + field, fields[field], query < queries)
+
+
+@triton.jit
+def _phases(spans, query, queries, phases):
+    """Returns each query's first key modulo `phases`, or `phases` past the last query."""
+    return tl.where(query < queries, load_spans(spans, query, query < queries).first % phases, phases)
+
+
+@triton.jit
+def order_kernel(spans, query_order, queries, phases, PDL: tl.constexpr):
+    """Sorts a matrix's queries stably by their *phase*, which is their first key modulo `phases`.
+
+    Each program writes the queries of one phase, after it has counted those of the lower phases.
+    """
+    matrix, phase = (tl.program_id(0) // phases).to(tl.int64), tl.program_id(0) % phases
+    spans, query_order = spans + matrix * 4 * queries, query_order + matrix * queries
+    begin_launch(0, PDL)
+    earlier = tl.zeros((_WIDTH,), tl.int32)
+    for begin in range(0, queries, _WIDTH):
+        earlier += (_phases(spans, begin + tl.arange(0, _WIDTH), queries, phases) < phase).to(tl.int32)
+    position = tl.sum(earlier)
+    for begin in range(0, queries, _WIDTH):
+        query = begin + tl.arange(0, _WIDTH)
+        is_own = (_phases(spans, query, queries, phases) == phase).to(tl.int32)
+        tl.store(query_order + position + tl.cumsum(is_own, 0) - 1, query, is_own != 0)
+        position += tl.sum(is_own)
+
+
+@triton.jit
+def _larger(a, b):
+    return tl.maximum(a, b)
+
+
+@triton.jit
+def _running_max(values):
+    if INTERPRETED:  # Its general scan takes one element at a time.
+        positions = tl.arange(0, values.shape[0])
+        return tl.max(tl.where(positions[None, :] <= positions[:, None], values[None, :], 0), 1)
+    else:
+        return tl.associative_scan(values, 0, _larger)
+
+
+@triton.jit
+def run_kernel(spans, runs, queries, PDL: tl.constexpr):
+    """Cuts a matrix's queries into *runs*. A query starts one if its keys follow those of all before it.
+
+    A matrix has `2 * queries + 1` numbers in `runs`: each query's run, and then each run's first query, which
+    are followed by `queries`.
+    """
+    matrix = tl.program_id(0).to(tl.int64)
+    spans, runs = spans + matrix * 4 * queries, runs + matrix * (2 * queries + 1)
+    begin_launch(0, PDL)
+    run_count, keys_seen = queries * 0, queries * 0
+    for begin in range(0, queries, _WIDTH):
+        query = begin + tl.arange(0, _WIDTH)
+        span = load_spans(spans, query, query < queries)
+        previous_end = load_spans(spans, query - 1, (query > 0) & (query < queries)).end
+        starts_a_run = (span.first < span.end) & (
+            span.first >= tl.maximum(_running_max(previous_end), keys_seen)
         )
-        seen, added = _decode(entries)
-        seen = seen & (key_index < causal_end)
-        firsts = tl.minimum(firsts, tl.where(seen, key_index, keys))
-        ends = tl.where(seen, key_index + 1, ends)
-        plain_counts += (seen & (added == 0)).to(tl.int32)
-    first, end = tl.min(firsts, 1), tl.max(ends, 1)
-    span = spans + 3 * (matrix * queries + rows)
-    tl.store(span, first, rows < queries)
-    tl.store(span + 1, end, rows < queries)
-    # A span is plain if all of its keys were counted as seen with nothing added.
-    tl.store(span + 2, (tl.sum(plain_counts, 1) >= end - first).to(tl.int32), rows < queries)
+        run = run_count + tl.cumsum(starts_a_run.to(tl.int32), 0) - 1
+        tl.store(runs + query, run, query < queries)
+        tl.store(runs + queries + run, query, starts_a_run)
+        run_count, keys_seen = tl.max(run) + 1, tl.maximum(keys_seen, tl.max(span.end))
+    tl.store(runs + queries + run_count, queries)
+
+
+@triton.jit
+def query_range_kernel(spans, query_ranges, queries, keys, tile_height, PDL: tl.constexpr):
+    """Writes the five fields of a QueryRange (spans.py), for one tile of keys of one matrix."""
+    tiles = tl.cdiv(keys, tile_height)
+    spans += (tl.program_id(0) // tiles).to(tl.int64) * 4 * queries
+    key_begin = tl.program_id(0) % tiles * tile_height
+    key_end = tl.minimum(key_begin + tile_height, keys)
+    begin_launch(0, PDL)
+    zeros = tl.zeros((_WIDTH,), tl.int32)
+    begins, ends, plain_begins, plain_ends, plain_counts = (
+        zeros + queries,
+        zeros,
+        zeros + queries,
+        zeros,
+        zeros,
+    )
+    reads_mask = zeros
+    for start in range(0, queries, _WIDTH):
+        query = start + tl.arange(0, _WIDTH)
+        span = load_spans(spans, query, query < queries)
+        sees_some = (span.first < key_end) & (key_begin < span.end)
+        reads_mask |= (sees_some & ~span.is_plain).to(tl.int32)
+        sees_all = span.is_plain & (span.first <= key_begin) & (key_end <= span.end)
+        begins, ends = (
+            tl.where(sees_some, tl.minimum(begins, query), begins),
+            tl.where(sees_some, query + 1, ends),
+        )
+        plain_begins = tl.where(sees_all, tl.minimum(plain_begins, query), plain_begins)
+        plain_ends, plain_counts = (
+            tl.where(sees_all, query + 1, plain_ends),
+            plain_counts + sees_all.to(tl.int32),
+        )
+    plain_begin, plain_end = tl.min(plain_begins), tl.max(plain_ends)
+    # Masking can be skipped only if there is no gap between the queries that see all the keys.
+    plain_end = tl.where(tl.sum(plain_counts) == plain_end - plain_begin, plain_end, 0)
+    fields = tl.min(begins), tl.max(ends), plain_begin, plain_end, tl.max(reads_mask)
+    for field in tl.static_range(5):
+        tl.store(query_ranges + 5 * tl.program_id(0).to(tl.int64) + field, fields[field])
