@@ -1,14 +1,18 @@
 """Checks what the Triton planners and the compiler make of products and attention. It needs no GPU."""
 
+import itertools
 import re
 
 import pytest
 import torch
-from support import ATTENTION, H100, problem_of, run_python
+from support import H100, problem_of, run_python
+from torch.utils._pytree import tree_leaves
 
 from torch_reduce_ops._backends.triton.launch import build_to_fit
 from torch_reduce_ops._operators.attention import triton as attention
+from torch_reduce_ops._operators.attention.call import AttentionCall
 from torch_reduce_ops._operators.products import triton as products
+from torch_reduce_ops._runtime.rules import OPERATORS
 
 GPUS = {90: H100._replace(shared_bytes=227 << 10), 86: H100._replace(architecture=86)}
 
@@ -26,12 +30,32 @@ def linear_launch(gpu, rows, dtype=torch.bfloat16):
     return product_launches(problem, gpu)[-1]
 
 
-def attention_launches(gpu, batch, queries, keys, masked=False, backward=False, size=128):
+def attention_launches(gpu, query, key, backward=False, **options):
+    """Returns a call's launches by their kernels' names. `options` are fields of an AttentionCall."""
+    call = AttentionCall(query, key, key, None, None, True, -1, 0, None)._replace(**options)
+    op = OPERATORS["_varlen_attn" if call.is_packed else "_scaled_dot_product_attention"]
+    if backward:
+        statistics = operand(*query[0][:2], 3, query[0][2], dtype=torch.float32)
+        op, call = (
+            OPERATORS["_attention_gradients"],
+            call._replace(out=query, grad=query, statistics=statistics),
+        )
+    steps = attention.program_of(problem_of(op.name, *op.arguments(call)), gpu).steps
+    return {step.action.variant.kernel.__name__: step.action for step in steps}
+
+
+def masked_launches(gpu, batch, queries, keys, backward=False, size=128):
     query, key = operand(batch, 32, queries, size), operand(batch, 8, keys, size)
-    mask = operand(batch, 1, queries, keys, dtype=torch.bool) if masked else None
-    rest = (query, query, False, None) if backward else (False, None, True)
-    problem = problem_of("_attention_backward" if backward else ATTENTION, query, key, key, mask, *rest)
-    return [step.action for step in attention.program_of(problem, gpu).steps]
+    mask = operand(batch, 1, queries, keys, dtype=torch.bool)
+    return attention_launches(gpu, query, key, backward, attn_mask=mask)
+
+
+def paged_launches(gpu, sequences, most_keys):
+    """Returns the launches that decode from a pool of 131072 keys."""
+    offsets, lengths = (operand(size, dtype=torch.int32) for size in (sequences + 1, sequences))
+    table = operand(sequences, -(-most_keys // 16), dtype=torch.int32)
+    paging = {"cu_seq_q": offsets, "seqused_k": lengths, "block_table": table, "max_q": 1, "max_k": most_keys}
+    return attention_launches(gpu, operand(sequences, 32, 128), operand(8192, 16, 8, 128), **paging)
 
 
 def assert_the_cpp_runtime_knows_its_arguments(launch, kernel):
@@ -39,7 +63,10 @@ def assert_the_cpp_runtime_knows_its_arguments(launch, kernel):
     passed = []
     for shape, _ in launch.layouts:
         passed += ["b8", *["u32"] * len(shape), *["u64"] * len(shape)]
-    passed += ["u64"] * (len(launch.variant.pointers) - len(launch.layouts) + len(launch.integers))
+    types = tree_leaves(launch.variant.parameters) or ["i64"] * (
+        len(launch.variant.pointers) + len(launch.integers)
+    )
+    passed += ["u32" if name == "i32" else "u64" for name in types[len(launch.layouts) :]]
     entry = re.search(r"\.entry \w+\(([^)]*)\)", kernel.asm["ptx"])[1]
     taken = re.findall(r"\.param (?:\.align \d+ )?\.(\w+)", entry)
     assert taken[: len(passed)] == passed and len(taken) <= len(passed) + 4
@@ -87,10 +114,21 @@ def check_machine_code(architecture):
             assert not unset_uniform_registers(listing(kernel)), launch.variant
         return kernel
 
+    backward = masked_launches(gpu, 8, 999, 999, backward=True)
+    prefill = attention_launches(gpu, operand(2, 32, 999, 128), operand(2, 8, 999, 128))["forward_kernel"]
+    paged = paged_launches(gpu, 3, 5000)
+    assert "__assertfail" in built(paged["schedule_kernel"]).asm["ptx"]
+    if architecture == 90:  # Two programs must fit a multiprocessor, which reserves 1 KiB for each.
+        assert all(
+            built(launch).metadata.shared <= 113 << 10 for launch in (prefill, paged["forward_kernel"])
+        )
     for launch in (
         linear_launch(gpu, 1),
         linear_launch(gpu, 8192),
-        *attention_launches(gpu, 8, 999, 999, True, True)[1:],
+        prefill,
+        paged["forward_kernel"],
+        backward["query_gradient_kernel"],
+        backward["key_gradient_kernel"],
     ):
         kernel = built(launch)
         loads = r"cp\.async\.bulk\.tensor" if launch.layouts else r"cp\.async\.cg.*0x10"
@@ -102,10 +140,10 @@ def check_machine_code(architecture):
         problem = problem_of("_grouped_matmul", operand(999, 512), right, operand(8, dtype=torch.int32))
         check, _ = map(built, product_launches(problem, gpu))
         assert "__assertfail" in check.asm["ptx"]
-    for launch in attention_launches(gpu, 1, 1, 999, masked=True, size=256):
+    for launch in masked_launches(gpu, 1, 1, 999, size=256).values():
         built(launch)
     query, misaligned = operand(1, 2, 1, 128), (*operand(1, 2, 130, 128)[:4], 2)
-    built(attention.program_of(problem_of(ATTENTION, query, misaligned, misaligned), gpu).steps[0].action)
+    built(attention_launches(gpu, query, misaligned)["forward_kernel"])
     for dtype, name in ((torch.float32, "f32"), (torch.float64, "f64")):
         ptx = built(linear_launch(gpu, 64, dtype)).asm["ptx"]
         wanted = "mma" if (dtype, architecture) == (torch.float64, 90) else "fma"
@@ -133,10 +171,21 @@ def test_machine_code(architecture, tmp_path):
 def test_many_sizes_need_few_kernels():
     gpu, sizes = GPUS[90], [*range(1, 300), *range(300, 9000, 37)]
     assert len({linear_launch(gpu, rows).variant for rows in sizes}) <= 20
-    calls = [(batch, queries, n) for n in sizes[::3] for batch in (1, 8) for queries in (1, n)]
-    assert (
-        len({launch.variant for call in calls for launch in attention_launches(gpu, *call, masked=True)}) <= 6
-    )
+
+
+def test_attention_plans_the_same_kernels_for_every_length():
+    def variants(launches):
+        return tuple(launch.variant for launch in launches.values())
+
+    for gpu, queries in itertools.product(GPUS.values(), ([1], [2, 17, 3000])):
+        sizes = list(itertools.product((1, 7, 300), queries, (1, 63, 1025, 70_000)))
+        for backward in (False, True):
+            assert len({variants(masked_launches(gpu, *size, backward)) for size in sizes}) == 1
+        assert len({variants(paged_launches(gpu, batch, keys)) for batch, _, keys in sizes}) == 1
+
+
+def test_one_long_sequence_among_short_ones_does_not_size_the_launch():
+    assert paged_launches(GPUS[90], 64, 131_072)["forward_kernel"].programs <= 8 * H100.multiprocessors
 
 
 def test_a_float32_value_head_takes_kernels_that_read_whole_vectors():
