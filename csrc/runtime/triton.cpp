@@ -49,8 +49,9 @@ constexpr int kMaxTiledTensors = 3, kMaxRank = 4;
 constexpr size_t kSpareArguments = 4;
 
 // The packed parameters are 64-bit words: this header, a Tiling for each tiled tensor, and then the
-// kernel's integer arguments, of which a 32-bit one is its word's first four bytes. `programs` is the number of blocks, and `pdl` is 0 or 1. `pointers`
-// counts all the buffers, including the tiled ones.
+// kernel's integer arguments, of which a 32-bit one is its word's first four bytes. `programs` is
+// the number of blocks, and `pdl` is 0 or 1. `pointers` counts all the buffers, including the tiled
+// ones.
 struct Header {
   void* function;
   int64_t programs, threads, shared_bytes, pdl, pointers, tiled_tensors;

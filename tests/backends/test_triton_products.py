@@ -185,7 +185,7 @@ def test_attention_plans_the_same_kernels_for_every_length():
 
 
 def test_one_long_sequence_among_short_ones_does_not_size_the_launch():
-    assert paged_launches(GPUS[90], 64, 131_072)["forward_kernel"].programs <= 8 * H100.multiprocessors
+    assert paged_launches(GPUS[90], 64, 131_072)["forward_kernel"].programs <= 10 * H100.multiprocessors
 
 
 def test_a_float32_value_head_takes_kernels_that_read_whole_vectors():

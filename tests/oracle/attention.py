@@ -17,7 +17,7 @@ from .products import chain, wide
 from .rows import exp, log
 
 BLOCK, SPLIT, PIECE = 64, 1024, 256
-HIDING_ENTRY = -9984
+HIDING_ENTRY = -8192
 
 
 @cache

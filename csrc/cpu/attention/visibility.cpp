@@ -7,8 +7,8 @@
 namespace redux::cpu {
 namespace {
 
-// No higher entry of a float mask hides a key. This is -1e4, rounded to bfloat16.
-constexpr double kHighestHidingEntry = -9984;
+// No higher entry of a float mask hides a key. It leaves room for a bias added to -1e4.
+constexpr double kHighestHidingEntry = -8192;
 
 // A whole row of the mask is read in parts of this many keys.
 constexpr int64_t kKeysPerRead = 8 * kKeysPerBlock;

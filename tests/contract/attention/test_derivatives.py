@@ -4,7 +4,7 @@ import pytest
 import torch
 from attention_cases import offsets_of, packed_case, padded_case
 from attention_checks import textbook_results
-from support import Target, assert_all_same_bits
+from support import Target, assert_all_same_bits, peak_bytes
 from torch.autograd import forward_ad
 
 import torch_reduce_ops as redux
@@ -115,3 +115,9 @@ def test_the_gradients_of_an_empty_batch():
     out = redux.scaled_dot_product_attention(*inputs, enable_gqa=True)
     actual = torch.autograd.grad(out.sum(), inputs, create_graph=True)
     assert [tensor.shape for tensor in actual] == [tensor.shape for tensor in inputs]
+
+
+def test_a_gradient_that_could_be_differentiated_takes_linear_memory():
+    inputs = torch.randn(3, 1, 1, 2000, 8)
+    gradient = torch.func.grad(lambda x: redux.scaled_dot_product_attention(*x, is_causal=True).sum())
+    assert peak_bytes(lambda: gradient(inputs), "cpu") < 20 * inputs.nbytes  # The scores would be 83 times.

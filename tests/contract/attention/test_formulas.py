@@ -135,3 +135,8 @@ def test_70000_keys(kernel_target, queries):
 @pytest.mark.parametrize("sizes", [(1, 1), (80, 40), (256, 256), (512, 512)], ids=name_of)
 def test_head_sizes(kernel_target, dtype, sizes):
     check_with_gradients(kernel_target, padded_case(kernel_target, dtype, 1, 9, 66, ONE_GROUP, sizes))
+
+
+def test_spread_splits_that_hold_none_of_a_querys_keys(target):
+    """Few queries have their splits spread over programs, but `is_causal` leaves them only the first keys."""
+    check(target, padded_case(target, torch.float32, 1, 3, 1100, (2, 1), is_causal=True))

@@ -120,8 +120,9 @@ def test_sinks_far_above_and_below_the_scores(kernel_target):
 def test_which_entries_of_a_float_mask_hide_a_key(target):
     """The first key's value is NaN, so a query's result shows whether it saw that key."""
     rows = {
-        (-9984, 0): False,
-        (-9983, 0): True,
+        (-8192, 0): False,
+        (-1e4 + 30, 30): False,
+        (-8191, 0): True,
         (-1e4, -5000): False,
         (-1e4, -5001): True,
         (-1e4, -1e4): True,

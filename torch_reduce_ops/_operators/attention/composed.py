@@ -28,6 +28,15 @@ def is_grouped(shape: Sequence[int], heads: int) -> bool:
     return not (known(heads_of(shape) == 1) or known(heads_of(shape) == heads))
 
 
+def with_leading_dims(tensor: Tensor, leading: Sequence[int]) -> Tensor:
+    """Returns a tensor broadcast to these batch dims and heads, with each head repeated if that is needed."""
+    shape = *leading, *tensor.shape[-2:]
+    if not is_grouped(tensor.shape, heads_of(shape)):
+        return broadcast(tensor, shape)
+    grouped = *shape[:-3], tensor.shape[-3], shape[-3] // tensor.shape[-3], *shape[-2:]
+    return broadcast(tensor.unsqueeze(-3), grouped).reshape(shape)
+
+
 def heads_first(call: AttentionCall[Tensor], tensor: Tensor) -> Tensor:
     """Swaps the rows and the heads of a packed tensor. A padded one has its heads first already."""
     return tensor.transpose(0, 1) if call.is_packed else tensor
@@ -67,7 +76,7 @@ class Composed:
 
     def __init__(self, call: AttentionCall[Tensor], out: Tensor) -> None:
         self.call, self.scale, self.dtype = call, scale_of(call), widened(call.query.dtype)
-        self.leading = heads_first(call, out).shape[:-2]
+        self.leading = out.shape[1:2] if call.is_packed else out.shape[:-2]
         self.query, self.key, self.value = map(self.expanded, (call.query, call.key, call.value))
         queries, keys, mask = self.query.shape[-2], self.key.shape[-2], call.attn_mask
         scores = _redux.matmul(self.query, self.key.mT) * self.scale
@@ -77,7 +86,7 @@ class Composed:
         if call.is_packed:
             visible = _visible_when_packed(call)
         else:
-            visible = visible_keys(queries, keys, call.is_causal, call.left, call.right, mask, out)
+            visible = visible_keys(queries, keys, call.is_causal, call.left, call.right, mask, call.query)
         if mask is not None and mask.dtype != torch.bool:
             scores = scores + broadcast(mask.to(self.dtype), scores.shape)
         scores = self.with_sinks(scores.masked_fill(~visible, -torch.inf), call.sinks, -torch.inf)
@@ -88,12 +97,7 @@ class Composed:
 
     def expanded(self, tensor: Tensor) -> Tensor:
         """Returns an input or its tangent, widened, and repeated to the result's leading dims."""
-        tensor = heads_first(self.call, tensor).to(self.dtype)
-        shape = *self.leading, *tensor.shape[-2:]
-        if not is_grouped(tensor.shape, heads_of(shape)):
-            return broadcast(tensor, shape)
-        grouped = *shape[:-3], tensor.shape[-3], shape[-3] // tensor.shape[-3], *shape[-2:]
-        return broadcast(tensor.unsqueeze(-3), grouped).reshape(shape)
+        return with_leading_dims(heads_first(self.call, tensor).to(self.dtype), self.leading)
 
     def with_sinks(self, matrix: Tensor, sinks: Tensor | None, otherwise: float = 0.0) -> Tensor:
         """Returns the matrix with one more column, which holds the sinks if there are any."""
@@ -119,13 +123,14 @@ class Composed:
         scaled: Tensor = vector * self.scale
         return scaled
 
-    def gradients(self, grad: Tensor, lse_grad: Tensor | None) -> dict[str, Tensor]:
-        """Returns every input's gradient, with the heads first, and not yet summed over broadcast dims."""
-        grad = heads_first(self.call, grad).to(self.dtype)
+    def gradients(self) -> dict[str, Tensor]:
+        """Returns a backward call's gradients, with the heads first, not yet summed over broadcast dims."""
+        assert self.call.grad is not None
+        grad = heads_first(self.call, self.call.grad).to(self.dtype)
         weights_grad = self.with_sinks(self.dropped(_redux.matmul(grad, self.value.mT)), None)
         delta = sum_over(self.weights * weights_grad, [-1])
-        if lse_grad is not None:
-            delta = delta - lse_grad.unsqueeze(-1)
+        if self.call.statistics_grad is not None:
+            delta = delta - self.call.statistics_grad.select(-2, 0).unsqueeze(-1)
         scores_grad = self.weights * (weights_grad - broadcast(delta, weights_grad.shape))
         products_grad = self.through_softcap(scores_grad[..., :-1])
         return {
@@ -133,7 +138,7 @@ class Composed:
             "key": _redux.matmul(products_grad.mT, self.query),
             "value": _redux.matmul(self.dropped(self.weights[..., :-1]).mT, grad),
             "attn_mask": scores_grad[..., :-1],
-            "sinks": sum_over(scores_grad[..., -1], [-1]).squeeze(-1),
+            "sink_terms": scores_grad[..., -1],
         }
 
     def tangents(self, tangents: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:

@@ -1,12 +1,14 @@
 """Attention's derivatives. The gradients of the query, key, value and sinks come from a fused operator.
 
-A mask's gradient, forward mode and second derivatives come from `composed.py`.
+A mask's gradient, forward mode, and the fused operator's own derivatives come from `composed.py`. They are
+computed only once they are asked for, since they hold all the scores.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,14 +16,15 @@ from torch import Tensor
 
 from torch_reduce_ops._core.dtypes import converted
 from torch_reduce_ops._core.operand import same_shape
-from torch_reduce_ops._runtime.autograd import may_be_differentiated, with_derivatives_of
 from torch_reduce_ops._runtime.rules import OPERATORS
 
-from ..broadcasting import sum_over, sum_to_shape
+from ..broadcasting import broadcast, sum_over, sum_to_shape
 from .call import AttentionCall, heads_of, key_heads_of
-from .composed import Composed, heads_first, is_grouped
+from .composed import Composed, heads_first, is_grouped, with_leading_dims
 
 _FUSED = "query", "key", "value", "sinks"
+# The composed gradients are computed from these inputs alone, and not from the forward pass's results.
+_INPUTS_OF_GRADIENTS = *_FUSED, "attn_mask", "grad", "statistics_grad"
 
 
 def _refuse_a_cache(call: AttentionCall[Tensor]) -> None:
@@ -39,11 +42,6 @@ def _sum_to_input(grad: Tensor, shape: Sequence[int]) -> Tensor:
     return sum_to_shape(grad, shape)
 
 
-def _sum_to_sinks(grad: Tensor, sinks: Tensor) -> Tensor:
-    """Returns the sinks' gradient, given one for each head of each sequence."""
-    return sum_to_shape(torch.atleast_1d(grad), sinks.shape)
-
-
 def _padded_gradients(call: Any) -> list[Tensor]:
     """Calls the backward operator on a padded batch, for which it needs every tensor in four dims."""
     leading = call.out.shape[:-2]
@@ -52,22 +50,19 @@ def _padded_gradients(call: Any) -> list[Tensor]:
     def in_four_dims(tensor: Tensor, heads: int) -> Tensor:
         if len(batch) == 1 and same_shape(tensor.shape[:-2], (*batch, heads)):
             return tensor
-        if is_grouped(tensor.shape, heads):
-            tensor = tensor.repeat_interleave(heads // tensor.shape[-3], -3)
-        last_dims = heads, *tensor.shape[-2:]
-        return tensor.expand(*batch, *last_dims).reshape(math.prod(batch), *last_dims)
+        return with_leading_dims(tensor, (*batch, heads)).reshape(math.prod(batch), heads, *tensor.shape[-2:])
 
     tensors = {}
     for name, tensor in call._asdict().items():
+        if not isinstance(tensor, Tensor):
+            continue
         if name in ("key", "value"):
             tensors[name] = in_four_dims(tensor, key_heads_of(call, query_heads))
-        elif name in ("sinks", "seeds") and tensor is not None:
-            tensors[name] = tensor.expand(*batch, query_heads).reshape(math.prod(batch), query_heads)
-        elif (
-            name == "attn_mask" and tensor is not None
-        ):  # It stays broadcast over its heads, queries and keys.
+        elif name in ("sinks", "seeds"):
+            tensors[name] = broadcast(tensor, (*batch, query_heads)).reshape(math.prod(batch), query_heads)
+        elif name == "attn_mask":  # It stays broadcast over its heads, queries and keys.
             tensors[name] = in_four_dims(torch.atleast_2d(tensor), heads_of(tensor.shape))
-        elif isinstance(tensor, Tensor):
+        else:
             tensors[name] = in_four_dims(tensor, query_heads)
     *grads, sink_terms = OPERATORS["_attention_gradients"](call._replace(**tensors, enable_gqa=True))
     if len(batch) != 1:
@@ -83,27 +78,64 @@ def gradients(call: Any, needed: Collection[str]) -> dict[str, Tensor]:
     fused = OPERATORS["_varlen_attn_gradients"](call) if call.is_packed else _padded_gradients(call)
     grads = {name: grad for name, grad in zip(_FUSED, fused, strict=True) if name in needed}
     if "sinks" in needed:
-        grads["sinks"] = _sum_to_sinks(sum_over(grads["sinks"], [-1]).squeeze(-1), call.sinks)
-
-    inputs = call.query, call.key, call.value, call.attn_mask, call.sinks, call.grad, call.statistics_grad
-    needs_derivatives = may_be_differentiated(inputs)
-    if not (needs_derivatives or "attn_mask" in needed):
-        return grads
-    lse_grad = None if call.statistics_grad is None else call.statistics_grad[..., 0, :]
-    composed = Composed(call, call.out).gradients(call.grad, lse_grad)
-    # For second derivatives, a gradient keeps the fused kernel's values, and is differentiated as if it were
-    # the composed one.
-    for name in list(grads) if needs_derivatives else ():
-        if name == "sinks":
-            again = _sum_to_sinks(composed[name], call.sinks)
-        else:
-            again = heads_first(
-                call, _sum_to_input(composed[name], heads_first(call, getattr(call, name)).shape)
-            )
-        grads[name] = with_derivatives_of(grads[name], again)
+        for_each_head = torch.atleast_1d(sum_over(grads["sinks"], [-1]).squeeze(-1))
+        grads["sinks"] = sum_to_shape(for_each_head, call.sinks.shape)
     if "attn_mask" in needed:
-        grads["attn_mask"] = sum_to_shape(composed["attn_mask"], call.attn_mask.shape)
+        grads["attn_mask"] = sum_to_shape(
+            Composed(call, call.out).gradients()["attn_mask"], call.attn_mask.shape
+        )
     return grads
+
+
+def _composed_gradients(call: Any, names: Sequence[str], *tensors: Tensor) -> tuple[Tensor, ...]:
+    """Returns what a backward operator does, from differentiable operators, with these inputs replaced."""
+    call = call._replace(**dict(zip(names, tensors, strict=True)))
+    composed, results = Composed(call, call.out).gradients(), []
+    for name in ("query", "key", "value"):
+        tensor = getattr(call, name)
+        summed = _sum_to_input(composed[name], heads_first(call, tensor).shape)
+        results.append(converted(heads_first(call, summed), tensor.dtype))
+    return (*results, composed["sink_terms"]) if call.sinks is not None else tuple(results)
+
+
+def gradients_of_gradients(
+    call: Any, grads: Sequence[Tensor | None], needed: Collection[str]
+) -> dict[str, Tensor]:
+    """Returns the gradients of a backward operator's `needed` inputs, given those of its results."""
+    names, is_recorded = [name for name in _INPUTS_OF_GRADIENTS if name in needed], torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Each view is a node of its own, even if two inputs are one tensor or one is made from another.
+        inputs = [getattr(call, name).view_as(getattr(call, name)) for name in names]
+        results = _composed_gradients(call, names, *inputs)
+    used = [
+        (result, grad)
+        for result, grad in zip(results, grads, strict=False)
+        if grad is not None and result.requires_grad
+    ]
+    if not used:
+        return {}
+    used_results, used_grads = zip(*used, strict=True)
+    input_grads = torch.autograd.grad(
+        used_results, inputs, used_grads, create_graph=is_recorded, allow_unused=True
+    )
+    return dict(zip(names, input_grads, strict=True))
+
+
+def tangents_of_gradients(call: Any, tangents: Mapping[str, Tensor]) -> list[Tensor]:
+    """Returns the tangents of a backward operator's results, given those of some inputs.
+
+    Forward mode cannot be nested. But a vector-Jacobian product is linear in the vector, so its own
+    vector-Jacobian product is the Jacobian times the tangents.
+    """
+    names = [name for name in _INPUTS_OF_GRADIENTS if name in tangents]
+    inputs = [getattr(call, name) for name in names]
+    results, pull_back = torch.func.vjp(partial(_composed_gradients, call, names), *inputs)[:2]
+    push_forward = torch.func.vjp(pull_back, tuple(map(torch.zeros_like, results)))[1]
+    (result_tangents,) = push_forward(tuple(tangents[name] for name in names))
+    return [
+        *result_tangents,
+        *([results[0].new_zeros(0, dtype=call.statistics.dtype)] if call.sinks is None else []),
+    ]
 
 
 def tangents_of_results(

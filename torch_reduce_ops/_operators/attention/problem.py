@@ -26,8 +26,8 @@ KEYS_PER_SPLIT = 1024
 TERMS_PER_PIECE = 256
 """A gradient's sum starts afresh after this many terms, which keeps a long sum accurate."""
 
-HIGHEST_HIDING_ENTRY = -9984.0
-"""No higher entry of a float mask hides a key. This is -1e4, rounded to bfloat16."""
+HIGHEST_HIDING_ENTRY = -8192.0
+"""No higher entry of a float mask hides a key. It leaves room for a bias that is added to -1e4."""
 
 LARGEST_HEAD_ON_A_GPU = 512
 

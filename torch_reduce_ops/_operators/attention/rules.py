@@ -21,7 +21,7 @@ from torch_reduce_ops._runtime.registration import register
 from torch_reduce_ops._runtime.rules import Operator, kernels_in
 
 from .call import AttentionCall
-from .derivatives import gradients, tangents_of_results
+from .derivatives import gradients, gradients_of_gradients, tangents_of_gradients, tangents_of_results
 from .plan import plan_attention
 from .problem import GRADIENT_BUFFERS, KEYS_PER_BLOCK, AttentionProblem
 from .shapes import backward_results, forward_results
@@ -42,6 +42,7 @@ class _AttentionOperator(Operator[AttentionCall[Any]]):
 
     call_type = AttentionCall
     kernels = kernels_in(__package__, ("triton", "cpu", "reference"))
+    differentiable = True
 
     def plan(self, call: AttentionCall[Operand], results: Sequence[Operand], planner: Planner) -> None:
         plan_attention(planner, call, results)
@@ -68,7 +69,6 @@ class _Forward(_AttentionOperator):
     """Returns attention's result, and each query's statistics (problem.py)."""
 
     result_names = ("out", "statistics")
-    differentiable = True
     saves_results = True
     autocast_devices = ("cpu", "cuda")
 
@@ -139,12 +139,29 @@ class _Backward(_AttentionOperator):
     def results(self, call: AttentionCall[Operand]) -> Sequence[Operand]:
         return backward_results(call)
 
+    def backward(
+        self,
+        call: AttentionCall[Tensor],
+        results: Sequence[Any],
+        grads: Sequence[Any],
+        needed: Collection[str],
+    ) -> Mapping[str, Tensor]:
+        with _without_autocast(call.query):
+            return gradients_of_gradients(call, grads, needed)
+
+    def jvp(
+        self, call: AttentionCall[Tensor], results: Sequence[Any], tangents: Mapping[str, Tensor]
+    ) -> Sequence[Tensor]:
+        with _without_autocast(call.query):
+            return tangents_of_gradients(call, tangents)
+
 
 class PaddedBackward(_Backward):
     """Its tensors all have one batch dim, and then the heads."""
 
     name = "_attention_gradients"
     parameters = f"{_PADDED}, {_RESULTS_AND_GRADS}"
+    saved_inputs = (*PaddedForward.saved_inputs, "grad", "statistics_grad")
 
     def vmap(self, call: AttentionCall[Tensor], batched: Collection[str], size: int) -> Any:
         """Makes one call, in which vmap's dim is merged with the batch."""
@@ -161,6 +178,7 @@ class PaddedBackward(_Backward):
 class PackedBackward(_Backward):
     name = "_varlen_attn_gradients"
     parameters = f"{_PACKED}, {_RESULTS_AND_GRADS}"
+    saved_inputs = (*PackedForward.saved_inputs, "grad", "statistics_grad")
 
 
 for _operator in (PaddedForward(), PackedForward(), PaddedBackward(), PackedBackward()):

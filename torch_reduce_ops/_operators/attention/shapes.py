@@ -82,8 +82,10 @@ def _check_either_function(call: AttentionCall[Operand]) -> None:
         )
     if known(call.left < -1) or known(call.right < -1):
         raise ValueError(f"{op}: window_size must be -1 or more, but got {call.left, call.right}")
-    if call.softcap is not None and not 0 < call.softcap < math.inf:
-        raise ValueError(f"{op}: softcap must be a positive number or None, but got {call.softcap}")
+    if call.softcap is not None and not 1e-30 <= call.softcap <= 1e30:
+        raise ValueError(
+            f"{op}: softcap must be a positive number (from 1e-30 to 1e30) or None, but got {call.softcap}"
+        )
     if not 0 <= call.dropout_p <= 1:
         raise RuntimeError(f"{op}: dropout probability has to be between 0 and 1, but got {call.dropout_p}")
     if call.sinks:

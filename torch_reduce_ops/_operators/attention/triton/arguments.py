@@ -111,6 +111,7 @@ class Options:
     value_width: int
     vector: int  # Every row starts at a multiple of this many elements.
     packed_heads: int  # How many heads of queries, which all read the same keys, share a tile.
+    backward: bool
     fast: bool  # Whether to use the GPU's exp2 and 16-bit weights (arithmetic.py).
     tma: bool  # Whether the copy engine of sm_90 fetches the rows that the loop takes.
     one_query: bool  # Whether no sequence has more than one query.

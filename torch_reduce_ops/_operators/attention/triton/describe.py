@@ -111,6 +111,7 @@ def options_of(problem: AttentionProblem, gpu: DeviceInfo, tile: Tile) -> Option
         value_width=padded_width(attention.value_size),
         vector=VECTOR_BYTES // attention.element.itemsize if problem.aligned else 1,
         packed_heads=packed_heads(attention),
+        backward=attention.backward,
         fast=fast,
         tma=False,
         one_query=attention.sequences.most_queries <= 1 and not attention.backward,

@@ -16,11 +16,12 @@ import triton.language as tl
 from torch_reduce_ops._backends.triton.pdl import begin_launch
 
 from ..problem import KEYS_PER_BLOCK, KEYS_PER_SPLIT
-from .arithmetic import add_weighted, is_kept, row_products
+from .arithmetic import HIDDEN, add_weighted, is_kept, row_products
 from .query_tiles import (
     QueryTile,
     is_restart,
     key_range,
+    key_range_of_tile,
     load_queries,
     load_seeds,
     masked_scores,
@@ -49,13 +50,12 @@ class _Work(NamedTuple):
 
 
 @triton.jit
-def _walk(work, active, tensors, sizes, strides, TMA: tl.constexpr, OPTIONS: tl.constexpr):
+def _walk(work, active, keys, tensors, sizes, strides, TMA: tl.constexpr, OPTIONS: tl.constexpr):
     """Returns the State of the active rows over all their keys."""
     tile = work.tile
     # If the passes shared one load of the queries, Triton would lay out shared memory with a gap, and two
     # programs would no longer fit a multiprocessor.
     q = load_queries(tensors, strides, tile, active, OPTIONS)
-    keys = key_range(tile.span, active, OPTIONS)
     restarts, seeds = (
         restart_steps(tile.span, active, keys, _SPLIT, OPTIONS),
         load_seeds(tensors, strides, tile, OPTIONS),
@@ -65,8 +65,11 @@ def _walk(work, active, tensors, sizes, strides, TMA: tl.constexpr, OPTIONS: tl.
     for block in range(step_count(keys, _BLOCK)):
         begin = keys.begin + block * _BLOCK
         k = load_step(work.key_rows, begin, keys.end, OPTIONS.head_size, OPTIONS.head_width, TMA, OPTIONS)
-        products = row_products(q, k)
-        # This comes after the first product, so that the previous block's second product can overlap that.
+        scores, _ = masked_scores(row_products(q, k), begin, keys, tile, tensors, sizes, strides, OPTIONS)
+        sees_block = (tile.span.first <= begin) & (begin < tile.span.end) if OPTIONS.firsts_differ else True
+        block_max = tl.where(sees_block, tl.max(scores, 1), HIDDEN)
+        # The branch uses the scores, so that Triton leaves it after their product. The previous block's
+        # second product can then overlap that one.
         if (block >= _SPLIT // _BLOCK) & is_restart(restarts, block, _SPLIT // _BLOCK):
             if OPTIONS.firsts_differ:
                 is_ending = (begin - tile.span.first) % _SPLIT == 0
@@ -74,8 +77,10 @@ def _walk(work, active, tensors, sizes, strides, TMA: tl.constexpr, OPTIONS: tl.
             else:
                 merged = merge(merged, split, OPTIONS.fast)
                 split = empty_state(OPTIONS.height, OPTIONS.value_width)
-        scores, _ = masked_scores(products, begin, keys, tile, tensors, sizes, strides, OPTIONS)
-        split, weights = advance(split, scores, OPTIONS.fast)
+            row_max = tl.maximum(split.row_max, block_max)
+        else:
+            row_max = tl.maximum(split.row_max, block_max)
+        split, weights = advance(split, scores, row_max, sees_block, OPTIONS.fast)
         if OPTIONS.dropout:
             key = begin + tl.arange(0, _BLOCK)[None, :]
             kept = is_kept(seeds, tile.query[:, None], key, sizes.dropout_threshold)
@@ -88,14 +93,16 @@ def _walk(work, active, tensors, sizes, strides, TMA: tl.constexpr, OPTIONS: tl.
 
 
 @triton.jit
-def _make_pass(work, active, tensors, sizes, strides, TMA: tl.constexpr, OPTIONS: tl.constexpr):
+def _make_pass(work, active, keys, tensors, sizes, strides, TMA: tl.constexpr, OPTIONS: tl.constexpr):
     """Computes and stores the active rows. Returns those whose totals are not finite."""
-    tile, state = work.tile, _walk(work, active, tensors, sizes, strides, TMA, OPTIONS)
+    tile, state = work.tile, _walk(work, active, keys, tensors, sizes, strides, TMA, OPTIONS)
+    # Addresses that depend on the pass are computed here. Any others would be computed first, and spilled.
+    head, query = tl.where(active, tile.head, 0), tl.where(active, tile.query, 0)
     if tile.sequence.splits > 0:
-        store_split(state, tile, work.split, active, tensors, sizes)
+        store_split(state, tile.sequence, work.split, head, query, active, tensors, sizes)
     else:
-        finish(state, tensors, sizes, strides, tile.sequence, tile.head, tile.query, active, OPTIONS)
-    return active & ~(tl.abs(tl.sum(state.total, 1)) < _INFINITY)
+        finish(state, tensors, sizes, strides, tile.sequence, head, query, active, OPTIONS)
+    return active & ~(tl.abs(tl.sum(state.total, 1) + state.row_sum) < _INFINITY)
 
 
 @triton.jit
@@ -110,7 +117,8 @@ def _make_passes(
             active = next_pass(work.tile.span, active, OPTIONS)
         else:
             active &= work.tile.query == tl.max(tl.where(active, work.tile.query, 0))
-        is_spoiled = _make_pass(work, active, tensors, sizes, strides, TMA, OPTIONS)
+        keys = key_range(work.tile.span, active, OPTIONS)
+        is_spoiled = _make_pass(work, active, keys, tensors, sizes, strides, TMA, OPTIONS)
         stages = tl.where(active, tl.where(is_spoiled, stage - 1, _DONE), stages)
         stage = tl.max(stages)
     return stages
@@ -132,7 +140,11 @@ def _compute_item(index, key_descriptor, value_descriptor, tensors, sizes, strid
     work = _Work(tile, item.split, key_rows, value_rows)
     stages = tl.where(tile.present, _TO_DO, _DONE)
     if OPTIONS.one_query or (OPTIONS.tma and not OPTIONS.firsts_differ):  # One pass takes all the rows.
-        is_spoiled = _make_pass(work, tile.present, tensors, sizes, strides, OPTIONS.tma, OPTIONS)
+        if OPTIONS.masked:
+            keys = key_range(tile.span, tile.present, OPTIONS)
+        else:
+            keys = key_range_of_tile(item, sizes, OPTIONS)
+        is_spoiled = _make_pass(work, tile.present, keys, tensors, sizes, strides, OPTIONS.tma, OPTIONS)
         stages = tl.where(is_spoiled, _TO_DO_ALONE, _DONE)
     elif OPTIONS.tma:
         stages = _make_passes(work, stages, _TO_DO, tensors, sizes, strides, True, OPTIONS)

@@ -26,6 +26,7 @@ from torch_reduce_ops._backends.triton.reducers import multiply
 
 from ..problem import TERMS_PER_PIECE
 from .arithmetic import (
+    HIDDEN,
     add_weighted,
     float_from_bits,
     is_kept,
@@ -46,7 +47,7 @@ from .sequences import (
     row_pointers,
     store_rows,
 )
-from .spans import apply_mask, mask_matrix, queries_that_see, spans_of
+from .spans import apply_entries, is_inside, mask_matrix, mask_rows, queries_that_see, spans_of
 
 _PIECE = tl.constexpr(TERMS_PER_PIECE)
 _TENSOR_CORE_DEPTH = tl.constexpr(16)
@@ -128,21 +129,15 @@ def _add_run(
         shift, inverse_sum, delta = _load_records(records, begin, present)
 
         scores, capped = scores_of(row_products(tile.k, q), sizes.factors, OPTIONS)
-        if (begin < seen_by.plain_begin) | (begin + STEP > plain_end):
+        is_cut = (begin < seen_by.plain_begin) | (begin + STEP > plain_end)
+        # Nesting these two branches would make Triton compute the weights twice, in two layouts.
+        if is_cut:
             span = spans_of(query, present, tensors, sizes, strides, sequence, head, OPTIONS)
-            scores = apply_mask(
-                scores,
-                query,
-                tile.key,
-                span,
-                seen_by.reads_mask,
-                tensors,
-                strides,
-                sequence,
-                head,
-                0,
-                OPTIONS,
-            )
+            scores = tl.where(is_inside(span, tile.key, 0, OPTIONS.firsts_differ), scores, HIDDEN)
+        if OPTIONS.masked and is_cut & (seen_by.reads_mask != 0):
+            span = spans_of(query, present, tensors, sizes, strides, sequence, head, OPTIONS)
+            rows = mask_rows(tensors, strides, sequence, head, query)
+            scores = apply_entries(scores, rows, tile.key, span, strides, 0, OPTIONS.fast)
         weights = score_exp(scores - shift[None, :], OPTIONS.fast) * inverse_sum[None, :]
         kept = is_kept(seed, query[None, :], tile.key[:, None], sizes.dropout_threshold)
         kept_weights = tl.where(kept, weights, 0.0) if OPTIONS.dropout else weights

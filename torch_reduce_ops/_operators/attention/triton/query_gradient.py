@@ -149,9 +149,8 @@ def query_gradient_kernel(
         total = _walk(
             q, grad, statistics, key_rows, value_rows, tile, active, tensors, sizes, strides, OPTIONS
         )
-        total = tl.where(
-            (tile.span.first < tile.span.end)[:, None], total, 0.0
-        )  # An unused query may be NaN.
+        sees_keys = tile.span.end > 0  # A query that lies outside every sequence may be NaN.
+        total = tl.where(sees_keys[:, None], total, 0.0)
         pointers = tile_pointers(tensors.query_grad, strides.query_grad, tile, OPTIONS.vector)
         store_rows(pointers, active, multiply(total, float_from_bits(sizes.factors.scale)), OPTIONS.head_size)
         pending &= ~active

@@ -15,9 +15,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .arithmetic import scores_of
-from .sequences import Sequence, head_offset, load_rows, row_pointers
-from .spans import Span, apply_mask, mask_matrix, spans_of
+from torch_reduce_ops._backends.triton.reducers import INTERPRETED
+
+from .arithmetic import HIDDEN, scores_of
+from .sequences import Sequence, cut_to_split, head_offset, load_rows, row_pointers
+from .spans import Span, apply_entries, is_inside, keys_in_window, mask_matrix, mask_rows, spans_of
 
 _PAST_ALL_KEYS = tl.constexpr(2**31 - 1)
 _SHORTEST_SKIPPED_GAP = tl.constexpr(128)  # In keys. A new pass costs about as much as walking through these.
@@ -42,6 +44,16 @@ class KeyRange(NamedTuple):
     plain_begin: Any
     plain_end: Any
     reads_mask: Any  # Whether any active row's span is not plain.
+    has_partial_step: Any  # Whether any active row's span is empty, or is not a whole number of steps.
+
+
+@triton.jit
+def _computed_once(integers):
+    """Returns its argument. Without this, Triton would compute it again for each layout that uses it."""
+    if INTERPRETED:
+        return integers
+    else:
+        return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [integers], tl.int32, False, 1)
 
 
 @triton.jit
@@ -80,7 +92,7 @@ def tile_of(item, tensors, sizes, strides, OPTIONS: tl.constexpr):
             order = tensors.query_order + mask_matrix(sizes, strides, sequence, first_head) * sizes.queries
             query = tl.load(order + query, present & (sizes.has_query_order != 0), query)
         elif OPTIONS.windowed:
-            query = _in_window_order(query, sequence, sizes, OPTIONS.phases)
+            query = _computed_once(_in_window_order(query, sequence, sizes, OPTIONS.phases))
     span = spans_of(query, present, tensors, sizes, strides, sequence, first_head, OPTIONS)
     return QueryTile(sequence, first_head, head, query, present, span)
 
@@ -137,7 +149,28 @@ def key_range(span, active, OPTIONS: tl.constexpr):
     plain_end = tl.min(tl.where(active, tl.where(sees_keys & span.is_plain, span.end, 0), _PAST_ALL_KEYS))
     plain_begin = tl.max(tl.where(sees_keys, span.first, 0)) if OPTIONS.firsts_differ else begin
     reads_mask = tl.max((sees_keys & ~span.is_plain).to(tl.int32)) if OPTIONS.masked else begin * 0
-    return KeyRange(begin, end, plain_begin, plain_end, reads_mask)
+    has_partial_step = begin * 0 + 1
+    if OPTIONS.firsts_differ:
+        is_whole = sees_keys & ((span.end - span.first) % OPTIONS.step == 0)
+        has_partial_step = tl.max((active & ~is_whole).to(tl.int32))
+    return KeyRange(begin, end, plain_begin, plain_end, reads_mask, has_partial_step)
+
+
+@triton.jit
+def key_range_of_tile(item, sizes, OPTIONS: tl.constexpr):
+    """Returns the KeyRange of a whole tile whose queries have one first key, and no mask.
+
+    It follows from the first and the last query, which is quicker than comparing all the rows.
+    """
+    sequence, first_row = item.sequence, item.tile * OPTIONS.height
+    last_query = tl.minimum((first_row + OPTIONS.height - 1) // OPTIONS.packed_heads, sequence.queries - 1)
+    begin, plain_end = keys_in_window(
+        first_row // OPTIONS.packed_heads, sequence.queries, sequence.keys, sizes.window
+    )
+    end = tl.maximum(keys_in_window(last_query, sequence.queries, sequence.keys, sizes.window)[1], 0)
+    begin, end = cut_to_split(begin, end, sequence, item.split)
+    zero = begin * 0
+    return KeyRange(tl.minimum(begin, end), end, zero, tl.minimum(plain_end, end), zero, zero + 1)
 
 
 @triton.jit
@@ -173,21 +206,25 @@ def is_restart(restarts, step, STEPS_PER_PERIOD: tl.constexpr):
 
 @triton.jit
 def masked_scores(products, begin, keys, tile, tensors, sizes, strides, OPTIONS: tl.constexpr):
-    """Returns `scores_of` the step of keys that starts at `begin`, with the mask applied."""
+    """Returns `scores_of` the step of keys that starts at `begin`, with the mask applied.
+
+    If every span starts where a step does, as in the forward pass, the rows whose span does not reach into
+    this step may be left unmasked. That saves masking under a window of whole steps.
+    """
     scores, capped = scores_of(products, sizes.factors, OPTIONS)
-    if (begin < keys.plain_begin) | (begin + OPTIONS.step > keys.plain_end):
+    is_ending = begin + OPTIONS.step > keys.plain_end
+    if OPTIONS.backward:
+        is_cut = is_ending | (begin < keys.plain_begin)
+    else:
+        is_cut = is_ending & (keys.has_partial_step != 0)
+    # Nesting these two branches would make Triton compute the softmax twice, in two layouts.
+    if is_cut:
         key = begin + tl.arange(0, OPTIONS.step)
-        scores = apply_mask(
-            scores,
-            tile.query,
-            key,
-            tile.span,
-            keys.reads_mask,
-            tensors,
-            strides,
-            tile.sequence,
-            tile.first_head,
-            1,
-            OPTIONS,
+        scores = tl.where(
+            is_inside(tile.span, key, 1, OPTIONS.backward and OPTIONS.firsts_differ), scores, HIDDEN
         )
+    if OPTIONS.masked and keys.reads_mask != 0:
+        key = begin + tl.arange(0, OPTIONS.step)
+        rows = mask_rows(tensors, strides, tile.sequence, tile.first_head, tile.query)
+        scores = apply_entries(scores, rows, key, tile.span, strides, 1, OPTIONS.fast)
     return scores, capped

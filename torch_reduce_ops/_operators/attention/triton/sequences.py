@@ -16,7 +16,10 @@ import triton.language as tl
 from torch_reduce_ops._backends.triton.addresses import aligned
 from torch_reduce_ops._backends.triton.reducers import narrow
 
+from ..problem import KEYS_PER_SPLIT
 from .schedule import find_entry, read_entry, tile_count
+
+_SPLIT = tl.constexpr(KEYS_PER_SPLIT)
 
 
 class Sequence(NamedTuple):
@@ -103,6 +106,14 @@ def item_at(index, tensors, sizes, OVER_KEYS: tl.constexpr, OPTIONS: tl.constexp
     else:
         splits = tl.maximum(sequence.splits, 1)
         return Item(sequence, matrix, tile // splits, splits - 1 - tile % splits)
+
+
+@triton.jit
+def cut_to_split(first, end, sequence, split):
+    """Returns the part of a range of keys that one program takes. An empty part gets the end 0."""
+    first += split * _SPLIT
+    end = tl.where(sequence.splits > 0, tl.minimum(end, first + _SPLIT), end)
+    return first, tl.where(first < end, end, 0)
 
 
 @triton.jit

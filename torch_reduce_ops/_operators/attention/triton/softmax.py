@@ -53,11 +53,14 @@ def _block_sum(weights):
 
 
 @triton.jit
-def advance(state, scores, FAST: tl.constexpr):
-    """Returns the state after a block of scores, and their weights. The caller adds the weighted values."""
-    row_max = tl.maximum(state.row_max, tl.max(scores, 1))
+def advance(state, scores, row_max, sees_block, FAST: tl.constexpr):
+    """Returns the state after a block of scores, and their weights. The caller adds the weighted values.
+
+    `row_max` includes the block. Where `sees_block` is false, finite scores get the weight 0.
+    """
     shift = shift_of(row_max)
-    rescale, weights = score_exp(state.row_max - shift, FAST), score_exp(scores - shift[:, None], FAST)
+    rescale = score_exp(state.row_max - shift, FAST)
+    weights = score_exp(scores - tl.where(sees_block, shift, -HIDDEN)[:, None], FAST)
     row_sum = multiply(state.row_sum, rescale) + _block_sum(weights)
     return State(row_max, row_sum, state.total * rescale[:, None]), weights
 

@@ -5,7 +5,7 @@ query sees every key inside it with nothing added to its score, so that the mask
 
     mask row 0 1 1 1 0    first = 1, end = 4, plain
     mask row 0 1 0 1 0    first = 1, end = 4, not plain
-    mask row 0 0 0 0 0    first >= end, plain
+    mask row 0 0 0 0 0    end = 0, plain
 
 Without a mask, the spans follow from the window. With one, masks.py finds them before the other kernels run.
 """
@@ -114,7 +114,9 @@ def spans_of(query, present, tensors, sizes, strides, sequence, head, OPTIONS: t
         first, end = keys_in_window(query, sequence.queries, sequence.keys, sizes.window)
         if not OPTIONS.windowed:
             first = tl.zeros_like(first)
-        return Span(first, tl.where(present, end, 0), first >= 0, tl.zeros(first.shape, tl.float32))
+        return Span(
+            first, tl.where(present & (first < end), end, 0), first >= 0, tl.zeros(first.shape, tl.float32)
+        )
 
 
 @triton.jit
@@ -144,37 +146,27 @@ def queries_that_see(tile, tensors, sizes, strides, sequence, head, OPTIONS: tl.
 
 
 @triton.jit
-def apply_mask(
-    scores,
-    query,
-    key,
-    span,
-    reads_mask,
-    tensors,
-    strides,
-    sequence,
-    head,
-    KEY_AXIS: tl.constexpr,
-    OPTIONS: tl.constexpr,
-):
-    """Returns the scores plus what the mask adds, and HIDDEN where a key is not seen.
-
-    `key` runs along KEY_AXIS of the scores, and `query` and its `span` along the other axis. `reads_mask` is
-    0 if all the spans that matter are plain.
-    """
+def is_inside(span, key, KEY_AXIS: tl.constexpr, CHECKS_FIRST: tl.constexpr):
+    """Returns which keys lie in each span. `key` runs along KEY_AXIS, and the spans along the other axis."""
     key = tl.expand_dims(key, 1 - KEY_AXIS)
-    is_inside = key < tl.expand_dims(span.end, KEY_AXIS)
-    if OPTIONS.masked or OPTIONS.windowed:
-        is_inside &= key >= tl.expand_dims(span.first, KEY_AXIS)
-    scores = tl.where(is_inside, scores, HIDDEN)
-    if OPTIONS.masked and reads_mask != 0:
-        rows = (
-            tensors.mask + head_offset(strides.mask, sequence, head) + query.to(tl.int64) * strides.mask.row
-        )
-        pointers = tl.expand_dims(rows, KEY_AXIS) + key.to(tl.int64) * strides.mask_column
-        entries = _load_entries(pointers, is_inside)
-        seen, added = decode(entries, tl.expand_dims(span.highest_hiding, KEY_AXIS))
-        if entries.dtype != tl.uint8:
-            scores += in_score_units(added, OPTIONS.fast)
-        scores = tl.where(seen, scores, HIDDEN)
-    return scores
+    if CHECKS_FIRST:  # As an unsigned number, the distance to a key before the first is very large.
+        distance, length = key - tl.expand_dims(span.first, KEY_AXIS), tl.maximum(span.end - span.first, 0)
+        return distance.to(tl.uint32) < tl.expand_dims(length, KEY_AXIS).to(tl.uint32)
+    else:
+        return key < tl.expand_dims(span.end, KEY_AXIS)
+
+
+@triton.jit
+def mask_rows(tensors, strides, sequence, head, query):
+    return tensors.mask + head_offset(strides.mask, sequence, head) + query.to(tl.int64) * strides.mask.row
+
+
+@triton.jit
+def apply_entries(scores, rows, key, span, strides, KEY_AXIS: tl.constexpr, FAST: tl.constexpr):
+    """Returns the scores plus what the mask's `rows` add in the spans, and HIDDEN where they hide a key."""
+    columns = tl.expand_dims(key, 1 - KEY_AXIS).to(tl.int64) * strides.mask_column
+    entries = _load_entries(tl.expand_dims(rows, KEY_AXIS) + columns, is_inside(span, key, KEY_AXIS, True))
+    seen, added = decode(entries, tl.expand_dims(span.highest_hiding, KEY_AXIS))
+    if entries.dtype != tl.uint8:
+        scores += in_score_units(added, FAST)
+    return tl.where(seen, scores, HIDDEN)

@@ -11,23 +11,20 @@ import triton.language as tl
 
 from torch_reduce_ops._backends.triton.pdl import begin_fold
 
-from ..problem import KEYS_PER_SPLIT
 from .arithmetic import HIDDEN
 from .query_tiles import QueryTile
-from .sequences import load_rows, sequence_at
+from .sequences import cut_to_split, load_rows, sequence_at
 from .softmax import State, empty_state, finish, merge
 from .spans import Span
 
-_SPLIT = tl.constexpr(KEYS_PER_SPLIT)
 _SPLITS_IN_FLIGHT = tl.constexpr(16)  # How many states `merge_kernel` loads at a time.
 
 
 @triton.jit
 def only_split(tile, split):
     """Returns the tile with each row's span cut down to one of its splits, if the splits are spread."""
-    span, first = tile.span, tile.span.first + split * _SPLIT
-    end = tl.where(tile.sequence.splits > 0, tl.minimum(span.end, first + _SPLIT), span.end)
-    span = Span(first, end, span.is_plain, span.highest_hiding)
+    first, end = cut_to_split(tile.span.first, tile.span.end, tile.sequence, split)
+    span = Span(first, end, tile.span.is_plain, tile.span.highest_hiding)
     return QueryTile(tile.sequence, tile.first_head, tile.head, tile.query, tile.present, span)
 
 
@@ -38,9 +35,9 @@ def _state_index(sizes, sequence, split, head, query):
 
 
 @triton.jit
-def store_split(state, tile, split, active, tensors, sizes):
+def store_split(state, sequence, split, head, query, active, tensors, sizes):
     WIDTH: tl.constexpr = state.total.shape[1]
-    index = _state_index(sizes, tile.sequence, split, tile.head, tile.query)
+    index = _state_index(sizes, sequence, split, head, query)
     tl.store(tensors.split_scalars + 2 * index, state.row_max, active)
     tl.store(tensors.split_scalars + 2 * index + 1, state.row_sum, active)
     tl.store(

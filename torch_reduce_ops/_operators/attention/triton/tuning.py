@@ -19,7 +19,7 @@ FORWARD_TILES = {
     4: (Tile(64, 64, 8, 2, 64), Tile(16, 64, 8, 2, 512)),
 }
 ONE_QUERY_TILES = {
-    2: (Tile(64, 64, 4, 3, 128), Tile(16, 64, 4, 3, 256), Tile(16, 64, 8, 2, 512)),
+    2: (Tile(16, 64, 4, 3, 256), Tile(16, 64, 8, 2, 512)),
     4: (Tile(16, 64, 8, 2, 512),),
 }
 QUERY_GRADIENT_TILES = {
@@ -27,7 +27,7 @@ QUERY_GRADIENT_TILES = {
     4: (Tile(64, 32, 8, 2, 64), Tile(16, 32, 8, 2, 256), Tile(16, 16, 8, 2, 512)),
 }
 KEY_GRADIENT_TILES = {
-    2: (Tile(64, 32, 4, 3, 128), Tile(32, 32, 8, 2, 256), Tile(16, 32, 8, 2, 512)),
+    2: (Tile(64, 32, 4, 3, 128), Tile(64, 32, 8, 2, 256), Tile(32, 32, 8, 2, 256), Tile(16, 32, 8, 2, 512)),
     4: (Tile(32, 16, 8, 2, 128), Tile(16, 16, 8, 2, 512)),
 }
 # One wgmma, the tensor core instruction of sm_90, takes this many rows.
@@ -40,10 +40,10 @@ BAND_SHARE_OF_CACHE = 0.4
 ALWAYS_SPREAD_ROWS = 64
 # Up to this many rows they are spread too, but only if the tiles alone would leave the GPU idle.
 MOST_SPREAD_ROWS = 256
-RESIDENT_PROGRAMS = 2  # On each multiprocessor.
+RESIDENT_PROGRAMS = 3  # How many decoding programs fit a multiprocessor.
 # The host knows only a bound on the splits of packed sequences, and a program with nothing to do still takes
 # about a microsecond. So it launches only this many times the programs that fit the GPU, and they take turns.
-TURN_TAKING_WAVES = 4
+TURN_TAKING_WAVES = 3
 
 # The rows and columns of a mask that a program reads at a time to find the keys that each query sees.
 SPAN_TILE, ONE_QUERY_SPAN_TILE = (2, 1024), (1, 8192)
