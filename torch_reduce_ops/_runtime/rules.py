@@ -231,7 +231,11 @@ class Operator(Generic[CallT]):
 
 
 def operator_behind(name: str) -> Operator[Any]:
-    """Returns the operator that has a public name's kernels. That of a composite has a leading underscore."""
+    """Returns the operator whose kernels run when the public function `name` is called.
+
+    That is usually the operator of the same name. But `varlen_attn`, for example, has no kernels of its own,
+    and calls the private operator `_varlen_attn`.
+    """
     return OPERATORS.get(name) or OPERATORS[f"_{name}"]
 
 

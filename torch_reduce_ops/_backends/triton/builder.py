@@ -22,7 +22,7 @@ class TensorArgument(NamedTuple):
 
 
 class Int32(int):
-    """An integer that a kernel takes in 32 bits. It takes any other in 64."""
+    """Marks a kernel's argument as a 32-bit integer. A plain `int` is passed in 64 bits."""
 
 
 def pointer(tensor: Argument, dtype: torch.dtype, alignment_bytes: int | None = None) -> TensorArgument:

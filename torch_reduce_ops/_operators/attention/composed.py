@@ -60,7 +60,7 @@ def _visible_when_packed(call: AttentionCall[Tensor]) -> Tensor:
 
 
 def _differentiable_tanh(x: Tensor) -> Tensor:
-    """Returns tanh(x) with the same bits on every device, which torch's does not have."""
+    """Returns a differentiable tanh(x). Unlike `torch.tanh`, it gives the same bits on every device."""
     is_small = x.abs() < TANH_SERIES_LIMIT
     up, down = _redux.softmax(torch.stack([x, -x], -1), -1).unbind(-1)
     return torch.where(is_small, tanh_near_zero(x.masked_fill(~is_small, 0)), up - down)

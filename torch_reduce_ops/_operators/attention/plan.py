@@ -131,7 +131,11 @@ def _is_aligned(attention: Attention, tensors: Mapping[str, Operand]) -> bool:
 def _named_tensors(
     planner: Planner, call: AttentionCall[Operand], results: Sequence[Operand]
 ) -> dict[str, Operand]:
-    """Returns the tensors that have heads, under their buffers' names. Each has at least two later dims."""
+    """Returns the call's tensors under the names of their buffers (problem.py).
+
+    It leaves out the sink terms, and the tensors that say where packed sequences lie. The sinks and the seeds
+    get two more dims of size 1, so that their heads line up with those of the other tensors.
+    """
     tensors = {name: getattr(call, name, None) for name in (*_ROWS, *_STATISTICS)}
     tensors |= {result.buffer: result for result in results if result.buffer != "sink_terms"}
     sinks = call.sinks

@@ -34,6 +34,10 @@ _RESULTS_AND_GRADS = "Tensor out, Tensor statistics, Tensor grad, Tensor? statis
 
 
 def _without_autocast(query: Tensor) -> torch.autocast:
+    """Turns autocast off for the query's device, using only torch's public interface.
+
+    `torch_private.eager.without_autocast` would make every gradient depend on a private name of torch's.
+    """
     return torch.autocast("cuda" if query.is_cuda else "cpu", enabled=False)
 
 
@@ -157,7 +161,7 @@ class _Backward(_AttentionOperator):
 
 
 class PaddedBackward(_Backward):
-    """Its tensors all have one batch dim, and then the heads."""
+    """The backward of a padded batch. Every tensor must start with one batch dim, and then the heads."""
 
     name = "_attention_gradients"
     parameters = f"{_PADDED}, {_RESULTS_AND_GRADS}"
