@@ -2,7 +2,8 @@
 
     schedule.py        for packed sequences, checks the offsets and lists the tiles
     masks.py           for a mask, finds the keys that each query sees
-    forward.py         computes the result
+    transposed_keys.py for a float32 prefill, copies the keys into columns
+    forward.py         computes the result, or decode.py does if each sequence has one query
     spread.py          if there are few queries, merges the splits that were spread over the GPU
     query_gradient.py  in the backward pass, computes the gradient of the queries
     key_gradient.py    and then those of the keys and the values

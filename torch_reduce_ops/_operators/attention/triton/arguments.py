@@ -114,6 +114,7 @@ class Options:
     backward: bool
     fast: bool  # Whether to use the GPU's exp2 and 16-bit weights (arithmetic.py).
     tma: bool  # Whether the copy engine of sm_90 fetches the rows that the loop takes.
+    transposed_keys: bool  # Whether `tensors.key` is the copy that transposed_keys.py makes.
     one_query: bool  # Whether no sequence has more than one query.
     packed: bool
     page_size: int  # 0 without pages.

@@ -10,6 +10,7 @@ import torch
 
 from torch_reduce_ops._backends.gpu import DeviceInfo, uses_tma
 from torch_reduce_ops._backends.triton.builder import Int32, TensorArgument, pointer
+from torch_reduce_ops._backends.triton.dot import TENSOR_CORE_DEPTH
 from torch_reduce_ops._backends.triton.launch import Tiled, float_bits, tma_layout
 from torch_reduce_ops._core.dtypes import HALVES
 from torch_reduce_ops._core.geometry import VECTOR_BYTES
@@ -19,8 +20,6 @@ from . import tuning
 from .arguments import AllStrides, Factors, Options, Sizes, Tensors, Window
 from .tiles import padded_width
 from .tuning import Tile
-
-_TENSOR_CORE_DEPTH = 16
 
 
 def is_fast(attention: Attention, gpu: DeviceInfo) -> bool:
@@ -100,7 +99,7 @@ def sizes_of(attention: Attention, gpu: DeviceInfo, streamed_rows: int) -> Sizes
 
 
 def options_of(problem: AttentionProblem, gpu: DeviceInfo, tile: Tile) -> Options:
-    """Returns the options of a kernel with this tile, without TMA."""
+    """Returns the options of a kernel with this tile, which reads the tensors as they are, without TMA."""
     attention, fast = problem.attention, is_fast(problem.attention, gpu)
     return Options(
         height=tile.height,
@@ -114,13 +113,14 @@ def options_of(problem: AttentionProblem, gpu: DeviceInfo, tile: Tile) -> Option
         backward=attention.backward,
         fast=fast,
         tma=False,
+        transposed_keys=False,
         one_query=attention.sequences.most_queries <= 1 and not attention.backward,
         packed=attention.sequences.is_packed,
         page_size=attention.sequences.page_size,
         masked="mask" in problem.present,
         windowed=problem.has_left_limit and "mask" not in problem.present,
         # The backward pass has no blocks. Only the tensor cores' groups of keys must line up there.
-        phases=_TENSOR_CORE_DEPTH if fast and attention.backward else tile.step,
+        phases=TENSOR_CORE_DEPTH if fast and attention.backward else tile.step,
         softcap=attention.weighting.softcap > 0,
         sinks="sinks" in problem.present,
         dropout="seeds" in problem.present,
@@ -133,12 +133,12 @@ def tma_descriptors(
 ) -> list[TensorArgument]:
     """Returns descriptors of the two tensors that a loop streams, for TMA, or [] to do without.
 
-    TMA is the copy engine of sm_90. It speeds a prefill up by 4%, or by 23% with a head size of 256, but it
-    would slow decoding down. It loads whole steps, so a NaN in the next packed sequence would reach this one.
-    Only the forward pass can mend that.
+    TMA is the copy engine of sm_90. It speeds a prefill up by 4%, or by 23% with a head size of 256. It loads
+    whole steps, so a NaN in the next packed sequence would reach this one. Only the forward pass can mend
+    that.
     """
     attention = problem.attention
-    suits_tma = not (options.one_query or options.page_size or (options.packed and attention.backward))
+    suits_tma = not (options.page_size or (options.packed and attention.backward))
     takes_wgmma = options.fast and options.height >= tuning.WGMMA_ROWS
     if not (uses_tma(gpu.architecture) and problem.aligned and suits_tma and takes_wgmma):
         return []

@@ -3,11 +3,10 @@
 A program holds a tile of queries (query_tiles.py), and walks the blocks of keys that they see with an online
 softmax (softmax.py). The softmax starts afresh for each split of 1024 keys. Where there are many queries, one
 program walks all the splits, and merges their states as it goes. Where there are few, each split gets a
-program of its own (spread.py).
+program of its own (spread.py). Sequences of a single query have a simpler kernel, in decode.py.
 """
 
 # mypy: disable-error-code="no-untyped-def"
-import math
 from typing import Any, NamedTuple
 
 import triton
@@ -16,7 +15,7 @@ import triton.language as tl
 from torch_reduce_ops._backends.triton.pdl import begin_launch
 
 from ..problem import KEYS_PER_BLOCK, KEYS_PER_SPLIT
-from .arithmetic import HIDDEN, add_weighted, is_kept, row_products
+from .arithmetic import HIDDEN, row_products
 from .query_tiles import (
     QueryTile,
     is_restart,
@@ -31,11 +30,11 @@ from .query_tiles import (
     tile_of,
 )
 from .sequences import Rows, item_at, item_count, keys_and_values, load_step
-from .softmax import State, advance, empty_state, end_splits, finish, merge
-from .spread import only_split, store_split
+from .softmax import add_values, advance, empty_state, end_splits, merge
+from .spread import only_split, store_state
+from .transposed_keys import load_query_parts, products_with_columns
 
 _BLOCK, _SPLIT = tl.constexpr(KEYS_PER_BLOCK), tl.constexpr(KEYS_PER_SPLIT)
-_INFINITY = tl.constexpr(math.inf)
 # A row's *stage* says what remains to be done for it.
 _DONE, _TO_DO_ALONE, _TO_DO = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
@@ -55,7 +54,10 @@ def _walk(work, active, keys, tensors, sizes, strides, TMA: tl.constexpr, OPTION
     tile = work.tile
     # If the passes shared one load of the queries, Triton would lay out shared memory with a gap, and two
     # programs would no longer fit a multiprocessor.
-    q = load_queries(tensors, strides, tile, active, OPTIONS)
+    if OPTIONS.transposed_keys:
+        q = load_query_parts(tensors, strides, tile, active, OPTIONS)
+    else:
+        q = load_queries(tensors, strides, tile, active, OPTIONS)
     restarts, seeds = (
         restart_steps(tile.span, active, keys, _SPLIT, OPTIONS),
         load_seeds(tensors, strides, tile, OPTIONS),
@@ -64,8 +66,12 @@ def _walk(work, active, keys, tensors, sizes, strides, TMA: tl.constexpr, OPTION
     split = empty_state(OPTIONS.height, OPTIONS.value_width)
     for block in range(step_count(keys, _BLOCK)):
         begin = keys.begin + block * _BLOCK
-        k = load_step(work.key_rows, begin, keys.end, OPTIONS.head_size, OPTIONS.head_width, TMA, OPTIONS)
-        scores, _ = masked_scores(row_products(q, k), begin, keys, tile, tensors, sizes, strides, OPTIONS)
+        if OPTIONS.transposed_keys:
+            products = products_with_columns(q, work.key_rows, begin, keys.end, OPTIONS)
+        else:
+            k = load_step(work.key_rows, begin, keys.end, OPTIONS.head_size, OPTIONS.head_width, TMA, OPTIONS)
+            products = row_products(q, k)
+        scores, _ = masked_scores(products, begin, keys, tile, tensors, sizes, strides, OPTIONS)
         sees_block = (tile.span.first <= begin) & (begin < tile.span.end) if OPTIONS.firsts_differ else True
         block_max = tl.where(sees_block, tl.max(scores, 1), HIDDEN)
         # The branch uses the scores, so that Triton leaves it after their product. The previous block's
@@ -81,12 +87,8 @@ def _walk(work, active, keys, tensors, sizes, strides, TMA: tl.constexpr, OPTION
         else:
             row_max = tl.maximum(split.row_max, block_max)
         split, weights = advance(split, scores, row_max, sees_block, OPTIONS.fast)
-        if OPTIONS.dropout:
-            key = begin + tl.arange(0, _BLOCK)[None, :]
-            kept = is_kept(seeds, tile.query[:, None], key, sizes.dropout_threshold)
-            weights = tl.where(kept, weights, 0.0)
         v = load_step(work.value_rows, begin, keys.end, OPTIONS.value_size, OPTIONS.value_width, TMA, OPTIONS)
-        split = State(split.row_max, split.row_sum, add_weighted(split.total, weights, v, OPTIONS.fast))
+        split = add_values(split, weights, v, begin, tile.query, seeds, sizes, OPTIONS)
     if keys.end - keys.begin > _SPLIT:
         split = merge(merged, split, OPTIONS.fast)
     return split
@@ -95,14 +97,9 @@ def _walk(work, active, keys, tensors, sizes, strides, TMA: tl.constexpr, OPTION
 @triton.jit
 def _make_pass(work, active, keys, tensors, sizes, strides, TMA: tl.constexpr, OPTIONS: tl.constexpr):
     """Computes and stores the active rows. Returns those whose totals are not finite."""
-    tile, state = work.tile, _walk(work, active, keys, tensors, sizes, strides, TMA, OPTIONS)
-    # Addresses that depend on the pass are computed here. Any others would be computed first, and spilled.
-    head, query = tl.where(active, tile.head, 0), tl.where(active, tile.query, 0)
-    if tile.sequence.splits > 0:
-        store_split(state, tile.sequence, work.split, head, query, active, tensors, sizes)
-    else:
-        finish(state, tensors, sizes, strides, tile.sequence, head, query, active, OPTIONS)
-    return active & ~(tl.abs(tl.sum(state.total, 1) + state.row_sum) < _INFINITY)
+    state = _walk(work, active, keys, tensors, sizes, strides, TMA, OPTIONS)
+    store_state(state, work.tile, work.split, active, tensors, sizes, strides, OPTIONS)
+    return active & ~(tl.abs(tl.sum(state.total, 1) + state.row_sum) < -HIDDEN)
 
 
 @triton.jit
@@ -139,17 +136,13 @@ def _compute_item(index, key_descriptor, value_descriptor, tensors, sizes, strid
     )
     work = _Work(tile, item.split, key_rows, value_rows)
     stages = tl.where(tile.present, _TO_DO, _DONE)
-    if OPTIONS.one_query or (OPTIONS.tma and not OPTIONS.firsts_differ):  # One pass takes all the rows.
-        if OPTIONS.masked:
-            keys = key_range(tile.span, tile.present, OPTIONS)
-        else:
-            keys = key_range_of_tile(item, sizes, OPTIONS)
-        is_spoiled = _make_pass(work, tile.present, keys, tensors, sizes, strides, OPTIONS.tma, OPTIONS)
+    if OPTIONS.tma and not OPTIONS.firsts_differ:  # One pass takes all the rows.
+        keys = key_range_of_tile(item, sizes, OPTIONS)
+        is_spoiled = _make_pass(work, tile.present, keys, tensors, sizes, strides, True, OPTIONS)
         stages = tl.where(is_spoiled, _TO_DO_ALONE, _DONE)
     elif OPTIONS.tma:
         stages = _make_passes(work, stages, _TO_DO, tensors, sizes, strides, True, OPTIONS)
-    if not OPTIONS.one_query:
-        _make_passes(work, stages, _TO_DO_ALONE, tensors, sizes, strides, False, OPTIONS)
+    _make_passes(work, stages, _TO_DO_ALONE, tensors, sizes, strides, False, OPTIONS)
 
 
 @triton.jit

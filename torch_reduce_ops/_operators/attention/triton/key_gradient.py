@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from torch_reduce_ops._backends.triton.dot import TENSOR_CORE_DEPTH
 from torch_reduce_ops._backends.triton.pdl import begin_launch
 from torch_reduce_ops._backends.triton.reducers import multiply
 
@@ -50,7 +51,7 @@ from .sequences import (
 from .spans import apply_entries, is_inside, mask_matrix, mask_rows, queries_that_see, spans_of
 
 _PIECE = tl.constexpr(TERMS_PER_PIECE)
-_TENSOR_CORE_DEPTH = tl.constexpr(16)
+_TENSOR_CORE_DEPTH = tl.constexpr(TENSOR_CORE_DEPTH)
 _SEARCH_WIDTH = tl.constexpr(256)
 
 

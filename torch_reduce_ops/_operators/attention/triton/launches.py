@@ -14,13 +14,16 @@ from torch_reduce_ops._backends.gpu import WARP, DeviceInfo, has_pdl
 from torch_reduce_ops._backends.triton.builder import Int32, TritonBuilder, pointer
 from torch_reduce_ops._core.geometry import ceil_div, round_up
 
-from ..problem import INDEX_BUFFERS, KEYS_PER_SPLIT, AttentionProblem
+from ..problem import INDEX_BUFFERS, KEYS_PER_SPLIT, AttentionProblem, Strides
 from . import describe, masks, schedule, tuning
 from .arguments import Options
+from .decode import decode_kernel
 from .forward import forward_kernel
 from .key_gradient import key_gradient_kernel
 from .query_gradient import query_gradient_kernel
 from .spread import merge_kernel
+from .tiles import fitting_tiles
+from .transposed_keys import KEYS_PER_PROGRAM, transpose_kernel
 from .tuning import Tile
 
 
@@ -54,6 +57,13 @@ class Launches(TritonBuilder):
         }
         self.launch(kernel, programs, warps, stages, **(shared | arguments))
 
+    def add_tiled(self, kernel: Any, programs: int, tile: Tile, options: Options, **arguments: Any) -> None:
+        # A load through a page table takes two trips to memory, and Triton shares the stages between them.
+        stages = 2 * tile.stages - 1 if options.page_size else tile.stages
+        self.add(
+            kernel, programs, tile.warps, stages, most_registers=tile.registers, OPTIONS=options, **arguments
+        )
+
     def add_large(
         self, kernel: Any, programs: int, tile: Tile, options: Options, streamed: tuple[str, str]
     ) -> None:
@@ -64,9 +74,7 @@ class Launches(TritonBuilder):
         named: Any = {
             f"{name}_descriptor": argument for name, argument in zip(streamed, descriptors, strict=True)
         }
-        # A load through a page table takes two trips to memory, and Triton shares the stages between them.
-        stages = 2 * tile.stages - 1 if options.page_size else tile.stages
-        self.add(kernel, programs, tile.warps, stages, OPTIONS=options, **named)
+        self.add_tiled(kernel, programs, tile, options, **named)
 
     def most_tiles(self, rows: int, height: int) -> int:
         """Returns the tiles of one matrix over all sequences, or for packed ones a bound on that."""
@@ -147,6 +155,29 @@ class Launches(TritonBuilder):
         most_programs = round_up(max(unspread_items, resident * tuning.TURN_TAKING_WAVES), resident)
         return int(min(max(unspread_items, slots * items_per_slot), most_programs))
 
+    def add_transposed_keys(self, options: Options) -> None:
+        """Adds the launch that copies the keys into columns, and lets the later launches read that copy."""
+        attention, strides, keys = self.attention, self.attention.key, self.sequences.keys
+        # A dim along which the keys are broadcast stays that way.
+        batch, heads = attention.batch if strides.batch else 1, attention.key_heads if strides.head else 1
+        temporary = self.temporary((batch, heads, options.head_size, keys), attention.element)
+        copy, (batch_stride, head_stride, *_) = pointer(temporary, attention.element), temporary.strides
+        programs = batch * heads * ceil_div(keys, KEYS_PER_PROGRAM)
+        sizes: Any = {"copied_heads": Int32(heads), "SIZE": options.head_size, "WIDTH": options.head_width}
+        self.add(transpose_kernel, programs, copy=copy, key_strides=strides, **sizes)
+        self.tensors = self.tensors._replace(key=copy)
+        copy_strides = Strides(strides.batch and batch_stride, strides.head and head_stride, keys)
+        self.strides = self.strides._replace(key=copy_strides)
+
+    def add_prefill(self, programs: int, tile: Tile, options: Options) -> None:
+        if (self.attention.visibility.is_causal or options.masked) and not options.dropout:
+            self.add_unused_decoding()
+        # A server's cache is not copied, since most of it may be unused.
+        if self.attention.element == torch.float32 and "key_lengths" not in self.problem.present:
+            self.add_transposed_keys(options)
+            options = replace(options, transposed_keys=True)
+        self.add_large(forward_kernel, programs, tile, options, streamed=("key", "value"))
+
     def add_forward(self, tile: Tile) -> None:
         sequences, heads = self.sequences, self.attention.heads
         options, spread_queries = describe.options_of(self.problem, self.gpu, tile), self.spread_queries(tile)
@@ -168,12 +199,17 @@ class Launches(TritonBuilder):
             self.add_spans(options)
         self.allocate("split_totals", slots, heads, spread_queries, options.value_width)
         self.allocate("split_scalars", slots, heads, spread_queries, 2)
-        self.add_large(forward_kernel, programs, tile, options, streamed=("key", "value"))
+        if options.one_query:
+            self.add_tiled(decode_kernel, programs, tile, options)
+        else:
+            self.add_prefill(programs, tile, options)
         # Clearing the options that merging ignores lets more calls share its kernel.
         ignored: Any = dict.fromkeys(
             ("height", "step", "head_size", "head_width", "packed_heads", "phases"), 0
         )
-        ignored |= dict.fromkeys(("page_size", "one_query", "masked", "windowed", "softcap"), 0)
+        ignored |= dict.fromkeys(
+            ("page_size", "one_query", "masked", "windowed", "softcap", "transposed_keys"), 0
+        )
         warps = ceil_div(options.value_width, 4 * WARP)
         self.add(
             merge_kernel,
@@ -181,6 +217,16 @@ class Launches(TritonBuilder):
             warps,
             OPTIONS=replace(options, **ignored),
         )
+
+    def add_unused_decoding(self) -> None:
+        """Adds a launch with no programs of the kernel that would decode after this prefill.
+
+        It is then compiled beside the prefill's kernel, and the next call need not wait for it.
+        """
+        attention = self.attention._replace(sequences=self.sequences._replace(most_queries=1))
+        problem = self.problem._replace(attention=attention)
+        tile = fitting_tiles(tuning.ONE_QUERY_TILES, problem, self.gpu)[0]
+        self.add_tiled(decode_kernel, 0, tile, describe.options_of(problem, self.gpu, tile))
 
     def add_backward(self, query_tile: Tile, key_tile: Tile) -> None:
         attention, sequences = self.attention, self.sequences

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch_reduce_ops._backends.triton.elementary import fma, log
 from torch_reduce_ops._backends.triton.reducers import multiply, widen
 
-from .arithmetic import HIDDEN, float_from_bits, in_score_units, score_exp
+from .arithmetic import HIDDEN, add_weighted, float_from_bits, in_score_units, is_kept, score_exp
 from .sequences import head_offset, row_pointers, statistic_pointers, store_rows
 
 _LN_2 = tl.constexpr(math.log(2))
@@ -54,7 +54,7 @@ def _block_sum(weights):
 
 @triton.jit
 def advance(state, scores, row_max, sees_block, FAST: tl.constexpr):
-    """Returns the state after a block of scores, and their weights. The caller adds the weighted values.
+    """Returns the state after a block of scores, and their weights. `add_values` comes next.
 
     `row_max` includes the block. Where `sees_block` is false, finite scores get the weight 0.
     """
@@ -63,6 +63,15 @@ def advance(state, scores, row_max, sees_block, FAST: tl.constexpr):
     weights = score_exp(scores - tl.where(sees_block, shift, -HIDDEN)[:, None], FAST)
     row_sum = multiply(state.row_sum, rescale) + _block_sum(weights)
     return State(row_max, row_sum, state.total * rescale[:, None]), weights
+
+
+@triton.jit
+def add_values(state, weights, values, begin, query, seeds, sizes, OPTIONS: tl.constexpr):
+    """Returns the state with the weighted values of the block that starts at `begin`, after any dropout."""
+    if OPTIONS.dropout:
+        key = begin + tl.arange(0, weights.shape[1])[None, :]
+        weights = tl.where(is_kept(seeds, query[:, None], key, sizes.dropout_threshold), weights, 0.0)
+    return State(state.row_max, state.row_sum, add_weighted(state.total, weights, values, OPTIONS.fast))
 
 
 @triton.jit

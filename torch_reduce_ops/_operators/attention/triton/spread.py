@@ -1,8 +1,8 @@
 """Spreads the splits of a few queries over the GPU, as decoding needs.
 
-Each split gets a program of `forward_kernel`, which stores its state in a *slot* of scratch memory.
-`merge_kernel` then merges those states from left to right, as one program would have. So the bits are the
-same.
+Each split gets a program of `decode_kernel` or `forward_kernel`, which stores its state in a *slot* of
+scratch memory. `merge_kernel` then merges those states from left to right, as one program would have. So the
+bits are the same.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -35,7 +35,7 @@ def _state_index(sizes, sequence, split, head, query):
 
 
 @triton.jit
-def store_split(state, sequence, split, head, query, active, tensors, sizes):
+def _store_split(state, sequence, split, head, query, active, tensors, sizes):
     WIDTH: tl.constexpr = state.total.shape[1]
     index = _state_index(sizes, sequence, split, head, query)
     tl.store(tensors.split_scalars + 2 * index, state.row_max, active)
@@ -43,6 +43,17 @@ def store_split(state, sequence, split, head, query, active, tensors, sizes):
     tl.store(
         tensors.split_totals + index[:, None] * WIDTH + tl.arange(0, WIDTH), state.total, active[:, None]
     )
+
+
+@triton.jit
+def store_state(state, tile, split, active, tensors, sizes, strides, OPTIONS: tl.constexpr):
+    """Stores the results of a tile's active rows, or their state for one split if the splits are spread."""
+    # Addresses that depend on `active` are computed only now. Others would be computed first, and spilled.
+    head, query = tl.where(active, tile.head, 0), tl.where(active, tile.query, 0)
+    if tile.sequence.splits > 0:
+        _store_split(state, tile.sequence, split, head, query, active, tensors, sizes)
+    else:
+        finish(state, tensors, sizes, strides, tile.sequence, head, query, active, OPTIONS)
 
 
 @triton.jit

@@ -43,6 +43,7 @@ def fitting_tiles(
     fitted = []
     for tile in tiles:
         fits = width <= tile.widest_head and shared_bytes(tile, 2) <= gpu.shared_bytes
+        fits &= tile.height >= min(attention.group_size, tuning.FEWEST_ROWS_FOR_A_LARGE_GROUP)
         if fits and (is_wgmma_safe or tile.height < tuning.WGMMA_ROWS):
             # Drop to two stages if that lets a second thread block fit the multiprocessor, which gains more.
             drops_a_stage = shared_bytes(tile, 2) <= gpu.shared_bytes // 2 < shared_bytes(tile, tile.stages)
