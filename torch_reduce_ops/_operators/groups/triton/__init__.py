@@ -20,6 +20,7 @@ from torch_reduce_ops._backends.gpu import WARP, has_pdl
 from torch_reduce_ops._backends.triton import architecture_of
 from torch_reduce_ops._backends.triton.launch import Launch, Pointer, Variant
 from torch_reduce_ops._backends.triton.reducers import COMBINES, FINISHES, LIFTS
+from torch_reduce_ops._core.dtypes import HALVES
 from torch_reduce_ops._core.geometry import VECTOR_BYTES, ceil_div, next_power_of_two
 from torch_reduce_ops._core.operand import Operand
 from torch_reduce_ops._core.program import Argument, Program, ProgramBuilder
@@ -63,9 +64,12 @@ def add_launches(
     is_wide = lines.wide and epilogue.allows_wide_rows
     width, vector, warps = 1, 1, 1
     if is_wide:
-        width = min(next_power_of_two(lines.inner), tuning.MOST_TILE_COLUMNS)
+        most_columns = (
+            tuning.MOST_TILE_COLUMNS_OF_HALVES if recipe.element in HALVES else tuning.MOST_TILE_COLUMNS
+        )
+        width = min(next_power_of_two(lines.inner), most_columns)
         vector = lines.elements_per_load(recipe.element.itemsize, problem.aligned)
-        warps = 1 if width == tuning.MOST_TILE_COLUMNS else tuning.WARPS_FOR_SHORT_ROWS
+        warps = 1 if width >= tuning.MOST_TILE_COLUMNS else tuning.WARPS_FOR_SHORT_ROWS
     # A band is `width` neighbouring lines. There is at least one band, so that the kernel checks the offsets
     # even if there is nothing to reduce.
     bands = max(lines.outer * ceil_div(lines.inner, width), 1)

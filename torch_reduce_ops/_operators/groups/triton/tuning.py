@@ -10,7 +10,8 @@ NARROW_STEP_ELEMENTS = 32  # A warp reads one column of a group, with one value 
 SHORT_GROUP_STEP_ROWS = 4  # This replaces either step in a scatter whose groups average at most this many.
 
 NARROW_TILE_ELEMENTS = 256  # With narrow rows, the values that a thread block loads per step.
-MOST_TILE_COLUMNS = 128  # With wide rows, the most columns that a thread block takes.
+# With wide rows, the most columns that a thread block takes, and the same for elements of 16 bits.
+MOST_TILE_COLUMNS, MOST_TILE_COLUMNS_OF_HALVES = 128, 256
 
 # The warps per block for wide rows whose tile has fewer than MOST_TILE_COLUMNS columns. Every other block is
 # a single warp, which needs no barrier and is up to 5 times as fast.
