@@ -27,6 +27,14 @@ def allocate(result: Operand) -> Tensor:
     return torch.empty_strided(result.shape, result.strides, dtype=result.dtype, device=result.device)
 
 
+def _compile(plan: Plan) -> None:
+    """Compiles a plan's Triton kernels side by side. Each launch would otherwise compile its own in turn."""
+    if any(choice.backend == "triton" for choice in plan.selector.choices):
+        from .._backends.triton.launch import compile_side_by_side  # This imports Triton.
+
+        compile_side_by_side([step.action for step in plan.program.steps], plan.selector.device)
+
+
 def _retry(plan: Plan, error: Exception, arguments: Sequence[Any], out: Tensor | None) -> Any:
     """Runs a call again without the backend that has failed, which then gets no more such calls."""
     op, failed = plan.selector.op, plan.selector.replaceable_choices()[0].backend
@@ -55,6 +63,8 @@ def run(op: Operator[Any], *args: Any, out: Tensor | None = None, **kwargs: Any)
     results = [allocate(result) for result in plan.results] if out is None else [out]
     buffers.update(zip(op.result_names, results, strict=True))
     try:
+        if not plan.cpp_handles:
+            _compile(plan)
         execute(plan.python_program, plan.selector.device, buffers)
     except (torch.OutOfMemoryError, MemoryError):
         raise

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import disk_cache
+from ..waiting import announcing_a_long_wait
 from .launch import Launch
 
 _OLDEST_DSL = (4, 7)
@@ -105,7 +106,8 @@ def _load(launch: Launch, architecture: int, key: str) -> Any:
         if (code := disk_cache.read("cute", key)) is not None:
             path.write_bytes(code)
         else:
-            entry.compile_launch(launch, architecture).export_to_c(str(path), symbol)
+            with announcing_a_long_wait():
+                entry.compile_launch(launch, architecture).export_to_c(str(path), symbol)
             disk_cache.write("cute", key, path.read_bytes())
         return entry.load(str(path), symbol)
 

@@ -11,6 +11,7 @@ from __future__ import annotations
 import ctypes
 import struct
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ from torch_reduce_ops._core.geometry import VECTOR_BYTES
 from torch_reduce_ops._core.torch_private.eager import current_cuda_stream
 
 from ..gpu import WARP, device_info
+from ..waiting import announcing_a_long_wait
 from .disk_cache import despite_the_cache
 from .reducers import INTERPRETED
 
@@ -152,6 +154,12 @@ def build_to_fit(variant: Variant, architecture: int, shared_bytes: int) -> Any:
     return build_to_fit(variant._replace(stages=variant.stages - 1), architecture, shared_bytes)
 
 
+def _compile_into_the_cache(variant: Variant, architecture: int, shared_bytes: int) -> None:
+    """Does the slow part of `_load`, which needs no device. If it fails, `_load` meets the same error."""
+    kernel = build_to_fit(variant, architecture, shared_bytes)
+    triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
+
+
 def _on_current_device(kernel: Any) -> Any:
     # Indexing runs nothing. It loads the kernel and builds its launcher, which is cached too.
     kernel[1, 1, 1]
@@ -166,11 +174,26 @@ def _load(variant: Variant, architecture: int, device_index: int) -> Any:
     key = variant, device_index
     if key not in _loaded_kernels:
         shared_bytes = device_info(torch.device("cuda", device_index)).shared_bytes
-        kernel = despite_the_cache(
-            partial(build_to_fit, variant, architecture, shared_bytes), _on_current_device
-        )
+        with announcing_a_long_wait():
+            kernel = despite_the_cache(
+                partial(build_to_fit, variant, architecture, shared_bytes), _on_current_device
+            )
         _loaded_kernels.setdefault(key, kernel)  # Threads may race to load it, and the first one counts.
     return _loaded_kernels[key]
+
+
+def compile_side_by_side(actions: Iterable[object], device: torch.device) -> None:
+    """Compiles the kernels that some steps will need, each on a thread of its own."""
+    launches = {action.variant: action for action in actions if isinstance(action, Launch)}
+    missing = [
+        launch for variant, launch in launches.items() if (variant, device.index) not in _loaded_kernels
+    ]
+    if missing and device.type == "cuda":
+        shared_bytes = device_info(device).shared_bytes
+        with announcing_a_long_wait(), ThreadPoolExecutor() as pool:
+            pool.submit(lambda: triton.runtime.driver.active)  # Its first use compiles Triton's own helpers.
+            for launch in missing:
+                pool.submit(_compile_into_the_cache, launch.variant, launch.architecture, shared_bytes)
 
 
 class Launch:
