@@ -1,4 +1,4 @@
-"""Builds the `cpu` and `cuda` backends, and records why one was left out."""
+"""Builds the `cpu`, `cuda` and `cublaslt` backends, and records why one was left out."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from torch.utils import cpp_extension
 
 ROOT = Path(__file__).resolve().parent
 PACKAGE = "torch_reduce_ops._backends"
+BACKENDS = "cpu", "cuda", "cublaslt"
 ARCHITECTURES_WITHOUT_A_GPU = "8.0;9.0+PTX"
 FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 # A fused multiply-add would change the bits of a norm.
@@ -52,11 +53,11 @@ def find_cuda_home() -> str | None:
 def reasons_to_leave_out() -> dict[str, str]:
     compiler = (os.environ.get("CXX") or "c++").split()[0]
     if sys.platform != "linux":
-        return dict.fromkeys(["cpu", "cuda"], "it is built only on Linux")
+        return dict.fromkeys(BACKENDS, "it is built only on Linux")
     if FREE_THREADED:
-        return dict.fromkeys(["cpu", "cuda"], "free-threaded Python lacks the limited API")
+        return dict.fromkeys(BACKENDS, "free-threaded Python lacks the limited API")
     if shutil.which(compiler) is None:
-        return dict.fromkeys(["cpu", "cuda"], f"no C++ compiler ({compiler}) was found at install")
+        return dict.fromkeys(BACKENDS, f"no C++ compiler ({compiler}) was found at install")
     if os.environ.get("REDUX_BUILD_CUDA", "").strip() == "0":
         return {"cuda": "REDUX_BUILD_CUDA=0 was set at install"}
     if torch.version.cuda is None:
@@ -79,6 +80,20 @@ def cpu_extension() -> Extension:
         extra_compile_args={"cxx": CXX_FLAGS.copy()},
         py_limited_api=True,
     )
+    return extension
+
+
+def cublaslt_extension() -> Extension:
+    """It finds cuBLASLt when it runs, so its build needs neither nvcc nor a torch with CUDA."""
+    extension: Extension = cpp_extension.CppExtension(
+        f"{PACKAGE}._cublaslt_kernels",
+        files("csrc/cublaslt/*.cpp", "csrc/bindings/cublaslt_module.cpp"),
+        depends=files("csrc/common/launcher.h", "csrc/cublaslt/*.h", "csrc/bindings/*.h"),
+        include_dirs=[str(ROOT / "csrc")],
+        extra_compile_args={"cxx": CXX_FLAGS.copy()},
+        py_limited_api=True,
+    )
+    extension.libraries = ["dl"]
     return extension
 
 
@@ -159,7 +174,12 @@ class BuildKernels(cpp_extension.BuildExtension):
 
 CUDA_HOME = find_cuda_home()
 LEFT_OUT = reasons_to_leave_out()
-EXTENSIONS = [("cuda", cuda_extension), ("cpu", cpu_extension), ("cpu", runtime_extension)]
+EXTENSIONS = [
+    ("cuda", cuda_extension),
+    ("cublaslt", cublaslt_extension),
+    ("cpu", cpu_extension),
+    ("cpu", runtime_extension),
+]
 
 setup(
     license="MIT",

@@ -1,6 +1,8 @@
 // The fast paths that hand a call of torch's operator on plain floats to one of ours. A fast path
 // (fast_path.h) takes an operator's usual calls in C++, and returns false to leave a call to the
 // *cover*, the Python function that defines the results.
+#include <ATen/Context.h>
+
 #include <cmath>
 
 #include "switch/fast_path.h"
@@ -57,6 +59,20 @@ bool rms_norm_might_save_a_copy(const Call& call) {
   return !input.is_contiguous() || (input.element_size() == 2 && is_composed);
 }
 
+// Returns the twin of a product that uses TF32, or nothing for any other operator. This and the
+// next function repeat `operator_for` in torch_reduce_ops/_operators/products/tf32.py.
+std::optional<OperatorHandle> tf32_twin(const OperatorHandle& ours) {
+  const std::string& name = ours.schema().name();
+  const std::string stem = name.substr(name.find_first_not_of('_', name.find("::") + 2));
+  return c10::Dispatcher::singleton().findSchema({"redux::_tf32_" + stem, ""});
+}
+
+bool allows_tf32(const Tensor& factor) {
+  return factor.scalar_type() == at::kFloat && factor.is_cuda() &&
+         at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+             at::Float32Precision::TF32;
+}
+
 // Returns a fast path that calls `ours` in place of torch's `op`. Parameters are matched by name,
 // except that our first one falls back on torch's first. A parameter that torch's operator lacks
 // must have a default.
@@ -68,7 +84,7 @@ FastPath make_redirect(const OperatorHandle& op, const OperatorHandle& ours) {
     positions.push_back(op.schema().argumentIndexWithName(parameter.name()));
   positions[0] = positions[0].value_or(0);
 
-  return [ours, positions](const Call& call) {
+  return [ours, twin = tf32_twin(ours), positions](const Call& call) {
     for (const c10::IValue& argument : call.arguments) {
       if (is_tensor(argument) && !is_float(argument.toTensor().scalar_type())) return false;
     }
@@ -79,9 +95,10 @@ FastPath make_redirect(const OperatorHandle& op, const OperatorHandle& ours) {
       converted.push_back(position ? call.arguments[*position] : *parameter.default_value());
       if (!convert_argument(parameter, converted.back())) return false;
     }
+    const OperatorHandle& target = twin && allows_tf32(converted[0].toTensor()) ? *twin : ours;
     torch::jit::drop(call.stack, call.arguments.size());
     for (c10::IValue& argument : converted) call.stack.push_back(std::move(argument));
-    ours.callBoxed(call.stack);
+    target.callBoxed(call.stack);
     return true;
   };
 }

@@ -119,14 +119,12 @@ def check_machine_code(architecture):
     paged = paged_launches(gpu, 3, 5000)
     assert "__assertfail" in built(paged["schedule_kernel"]).asm["ptx"]
     if architecture == 90:  # Two programs must fit a multiprocessor, which reserves 1 KiB for each.
-        assert all(
-            built(launch).metadata.shared <= 113 << 10 for launch in (prefill, paged["forward_kernel"])
-        )
+        assert all(built(launch).metadata.shared <= 113 << 10 for launch in (prefill, paged["decode_kernel"]))
     for launch in (
         linear_launch(gpu, 1),
         linear_launch(gpu, 8192),
         prefill,
-        paged["forward_kernel"],
+        paged["decode_kernel"],
         backward["query_gradient_kernel"],
         backward["key_gradient_kernel"],
     ):
@@ -142,8 +140,15 @@ def check_machine_code(architecture):
         assert "__assertfail" in check.asm["ptx"]
     for launch in masked_launches(gpu, 1, 1, 999, size=256).values():
         built(launch)
-    query, misaligned = operand(1, 2, 1, 128), (*operand(1, 2, 130, 128)[:4], 2)
+    query, misaligned = operand(1, 2, 2, 128), (*operand(1, 2, 130, 128)[:4], 2)
     built(attention_launches(gpu, query, misaligned)["forward_kernel"])
+    wide = operand(1, 2, 130, 24, dtype=torch.float32)
+    for name in ("transpose_kernel", "forward_kernel"):
+        built(attention_launches(gpu, wide, wide)[name])
+    for rows in (1, 8192):
+        problem = problem_of("linear", *(operand(size, 4096, dtype=torch.float32) for size in (rows, 4096)))
+        (launch,) = product_launches(problem._replace(tf32=True), gpu)
+        assert "tf32" in build_to_fit(launch.variant, architecture, gpu.shared_bytes).asm["ptx"]
     for dtype, name in ((torch.float32, "f32"), (torch.float64, "f64")):
         ptx = built(linear_launch(gpu, 64, dtype)).asm["ptx"]
         wanted = "mma" if (dtype, architecture) == (torch.float64, 90) else "fma"
@@ -185,7 +190,7 @@ def test_attention_plans_the_same_kernels_for_every_length():
 
 
 def test_one_long_sequence_among_short_ones_does_not_size_the_launch():
-    assert paged_launches(GPUS[90], 64, 131_072)["forward_kernel"].programs <= 10 * H100.multiprocessors
+    assert paged_launches(GPUS[90], 64, 131_072)["decode_kernel"].programs <= 10 * H100.multiprocessors
 
 
 def test_a_float32_value_head_takes_kernels_that_read_whole_vectors():

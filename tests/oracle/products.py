@@ -50,23 +50,36 @@ def chain(left, right, total=None):
 def hopper(left, right, dtype):
     """An H100's tensor cores, after the description in Microsoft's MMA-Sim. For finite values.
 
-    Sixteen exact products and the accumulator are cut toward zero at 25 bits below the largest
-    exponent, and added. The sum is cut toward zero to float32.
+    Sixteen exact products (or eight of TF32) and the accumulator are cut toward zero at 25 bits below the
+    largest exponent, and added. The sum is cut toward zero to float32.
     """
 
     def exponent(x, tiny):
         return np.where(x == 0, -1000, np.frexp(np.maximum(np.abs(x), tiny))[1] - 1)
 
     total, tiny = zeros_for(left, right).astype(np.float64), torch.finfo(dtype).tiny
-    for k in range(0, left.shape[-1], 16):
-        a = left[..., :, k : k + 16, None].astype(np.float64)
-        b = right[..., None, k : k + 16, :].astype(np.float64)
+    group = 32 // dtype.itemsize
+    for k in range(0, left.shape[-1], group):
+        a = left[..., :, k : k + group, None].astype(np.float64)
+        b = right[..., None, k : k + group, :].astype(np.float64)
         largest = np.maximum((exponent(a, tiny) + exponent(b, tiny)).max(-2), exponent(total, 2.0**-126))
         unit = 2.0 ** (np.maximum(largest, -300) - 25)
         total = (np.trunc(a * b / unit[..., None, :]).sum(-2) + np.trunc(total / unit)) * unit
         unit = 2.0 ** (np.maximum(exponent(total, 2.0**-126), -126) - 23)
         total = np.trunc(total / unit) * unit
     return total.astype(np.float32) + np.float32(0)
+
+
+def to_tf32(values):
+    """Rounds normal numbers to 11 significant bits, with ties to even."""
+    fraction, exponent = np.frexp(values)
+    return np.ldexp(np.rint(fraction * 2**11), exponent - 11).astype(np.float32)
+
+
+def tf32_matmul(input, other):
+    """A product of two matrices with TF32. Triton's interpreter has no tensor cores, and only rounds."""
+    left, right = to_tf32(wide(input)), to_tf32(wide(other))
+    return torch.from_numpy(hopper(left, right, input.dtype) if input.is_cuda else chain(left, right))
 
 
 def on_tensor_cores(tensor):

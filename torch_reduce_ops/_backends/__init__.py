@@ -1,4 +1,4 @@
-"""The backends: the five ways in which a kernel can be written and run.
+"""The backends: the six ways in which a kernel can be written and run.
 
 Each has a module here that says whether it can be used, and that compiles and launches its kernels. The
 kernels themselves lie with their operators. A backend's module is imported on first use.
@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-NAMES = ("cuda", "triton", "cute", "cpu", "reference")
+NAMES = ("cuda", "cublaslt", "triton", "cute", "cpu", "reference")
 
 
 class Backend(Protocol):
@@ -45,7 +45,8 @@ def available_backends() -> list[str]:
     """Lists the backends that work in this process.
 
     Returns:
-        Those of `"cuda"`, `"triton"`, `"cute"`, `"cpu"` and `"reference"` that can run a call here.
+        Those of `"cuda"`, `"cublaslt"`, `"triton"`, `"cute"`, `"cpu"` and `"reference"` that can run a call
+        here.
 
     Example:
         >>> "reference" in redux.available_backends()

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
 
@@ -55,6 +58,18 @@ def why_too_old(device: torch.device) -> str | None:
         return reason
     architecture = device_info(device).architecture
     return f"needs sm_80 or later, and this GPU is sm_{architecture}" if architecture < 80 else None
+
+
+@contextmanager
+def despite_captures_on_other_threads() -> Iterator[None]:
+    """Lets this thread wait for the GPU, which would otherwise break another thread's capture of a graph."""
+    exchange = ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
+    mode = ctypes.c_int(2)  # CU_STREAM_CAPTURE_MODE_RELAXED
+    exchange(ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        exchange(ctypes.byref(mode))
 
 
 def has_pdl(architecture: int) -> bool:

@@ -1,4 +1,4 @@
-"""What the two compiled backends, `cpu` and `cuda`, share: loading a library, and calling its launchers.
+"""What the backends `cpu`, `cuda` and `cublaslt` share: loading a library, and calling its launchers.
 
 A launcher is a C++ function that takes a struct of parameters and the addresses of some tensors
 (csrc/common/launcher.h). Python packs the struct into bytes, in which every field takes 8 bytes.
@@ -100,7 +100,7 @@ def view_launchers(backend: str, params: tuple[Any, ...]) -> ViewLaunchers:
 
 @dataclass(frozen=True)
 class NativeLaunch:
-    """A callable step of a program, which launches a kernel of the `cpu` or the `cuda` library.
+    """A callable step of a program, which launches a kernel of one of those libraries.
 
     It implements KernelLaunch (`_core/program.py`).
     """
@@ -119,8 +119,12 @@ class NativeLaunch:
         """Returns the launcher's address and its parameters, with which C++ can repeat the launch."""
         return _launchers(self.library)[self.launcher], self.params
 
-    def measure(self) -> list[int]:
-        """Calls a query launcher, such as "measure_view", and returns the one or two numbers it writes."""
-        answer = (ctypes.c_int64 * 2)()
+    def write_to(self, answer: ctypes.Array[ctypes.c_int64]) -> None:
+        """Calls a query launcher, which runs no kernel, and writes some numbers to its only buffer."""
         self.library.launch(self.params, _launchers(self.library)[self.launcher], 0, ctypes.addressof(answer))
+
+    def measure(self) -> list[int]:
+        """Returns the one or two numbers that a query launcher such as "measure_view" writes."""
+        answer = (ctypes.c_int64 * 2)()
+        self.write_to(answer)
         return list(answer)

@@ -250,3 +250,30 @@ def test_the_grouped_product_is_one_product_for_each_group(target, dtype, cut):
         for bad in (offsets.flip(0), offsets + 4):
             with pytest.raises(RuntimeError, match="offsets must"):
                 torch.ops.redux._grouped_matmul(*operands, bad)
+
+
+@pytest.mark.parametrize(("groups", "rows"), [(300, 700), (3, 700), (0, 5)])
+def test_the_grouped_product_with_many_groups_and_large_ones(target, groups, rows):
+    """A GPU has other tiles for small and for large groups, and looks 256 offsets up at a time."""
+    target.require("matmul", torch.bfloat16)
+    width = 8 if target.interpreted else 264
+    if target.interpreted and groups > 256:
+        pytest.skip("too large for Triton's interpreter")
+    ends = torch.randint(rows - 2, (groups,)).sort().values.tolist()
+    offsets, parts = (
+        torch.tensor(ends, dtype=torch.int32, device=target.device),
+        [*map(slice, [0, *ends], ends)],
+    )
+    x, experts = (
+        randn(target, torch.bfloat16, rows, width),
+        randn(target, torch.bfloat16, groups, width, width),
+    )
+    expected = torch.zeros_like(x)
+    for part, expert in zip(parts, experts, strict=True):
+        expected[part] = redux.matmul(x[part], expert)
+    for _ in range(2):  # The second result takes the first one's memory.
+        assert_same_bits(found := torch.ops.redux._grouped_matmul(x, experts, offsets), expected)
+        found.fill_(math.nan)
+        del found
+    for part, gradient in zip(parts, torch.ops.redux._grouped_matmul(x.T, x, offsets), strict=True):
+        assert_same_bits(gradient, redux.matmul(x[part].T, x[part]))

@@ -17,17 +17,24 @@ from torch import Tensor
 from torch_reduce_ops._core.geometry import collapse
 from torch_reduce_ops._core.operand import Operand
 from torch_reduce_ops._runtime.cover_utils import will_be_saved
-from torch_reduce_ops._runtime.covers import ABOVE_AUTOGRAD, FastPath, add_covers, covers, redirect
+from torch_reduce_ops._runtime.covers import ABOVE_AUTOGRAD, FastPath, add_covers, covers
 
-redux = torch.ops.redux
+from .tf32 import operator_for
+
+
+def _product(name: str, left: Tensor, right: Tensor) -> Any:
+    return operator_for(name, left)(left, right)
+
 
 for _name in ("mm", "bmm", "mv", "dot"):
-    redirect(_name, f"_{_name}")
+    add_covers(
+        _name, compute=partial(_product, f"_{_name}"), fast_path=FastPath("redirect", f"redux::_{_name}")
+    )
 
 
 @covers("vdot")
 def _vdot(left: Tensor, right: Tensor) -> Any:
-    return redux._dot.default(left, right)
+    return _product("_dot", left, right)
 
 
 def _flattening_needs_copy(tensor: Tensor, shape: Sequence[int], kept_dims: int) -> bool:
@@ -61,12 +68,12 @@ def _copy_where_torch_does(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]
 
 @covers("matmul", ABOVE_AUTOGRAD, fast_path=FastPath("redirect_product", "redux::matmul"))
 def _matmul(left: Tensor, right: Tensor) -> Any:
-    return redux.matmul.default(*_copy_where_torch_does(left, right))
+    return _product("matmul", *_copy_where_torch_does(left, right))
 
 
 @covers("linear", ABOVE_AUTOGRAD, fast_path=FastPath("redirect_product", "redux::linear"))
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    return redux.linear.default(*_copy_where_torch_does(input, weight), bias)
+    return operator_for("linear", input)(*_copy_where_torch_does(input, weight), bias)
 
 
 def _scaled_product(
@@ -75,7 +82,7 @@ def _scaled_product(
     """Returns `beta * bias + alpha * (left @ right)`, rounded once. `name` is torch's, such as "addmm"."""
     if isinstance(alpha, complex) or isinstance(beta, complex):
         return NotImplemented
-    return getattr(redux, f"_{name}").default(left, right, bias, beta=float(beta), alpha=float(alpha))
+    return operator_for(f"_{name}", left)(left, right, bias, beta=float(beta), alpha=float(alpha))
 
 
 for _name in ("addmm", "addmv", "baddbmm"):
@@ -99,5 +106,5 @@ def _grouped_mm(
     if bias is not None or out_dtype not in (None, left.dtype) or not {left.dim(), right.dim()} <= {2, 3}:
         return NotImplemented
     if offsets is None:
-        return redux._bmm.default(left, right) if left.dim() == right.dim() == 3 else NotImplemented
-    return redux._grouped_matmul.default(left, right, offsets)
+        return _product("_bmm", left, right) if left.dim() == right.dim() == 3 else NotImplemented
+    return operator_for("_grouped_matmul", left)(left, right, offsets)

@@ -29,6 +29,7 @@ from torch_reduce_ops._runtime.rules import TensorT
 
 from .problem import Matrices, Product, Ragged, Strides
 from .rules import ProductOperator
+from .tf32 import gains_from_tf32
 
 
 class GroupedCall(NamedTuple, Generic[TensorT]):
@@ -80,12 +81,15 @@ class GroupedMatmul(ProductOperator[GroupedCall[Any]]):
         sizes = 1, offsets.shape[0], left.shape[-2], right.shape[-1], left.shape[-1]
         matrices = _matrices("left", left), _matrices("right", right), _matrices("out", out)
         ragged = Ragged.DEPTH if len(out.shape) == 3 else Ragged.ROWS
-        product = Product(out.device, out.dtype, *sizes, *matrices, ragged=ragged)
+        tf32 = self.tf32 and gains_from_tf32(out.dtype, left.shape[-1])
+        product = Product(out.device, out.dtype, *sizes, *matrices, ragged=ragged, tf32=tf32)
         if len(left.shape) == 3:  # Kernels cannot cut columns, so cut the rows of the transposed product.
             product = product.transposed()
         if out.device.type == "cpu":  # On a GPU, a kernel checks the offsets with a device-side assertion.
             planner.add_check(_check_offsets, offsets, product.ragged_length)
-        if ragged is Ragged.ROWS:
+        # Triton's kernel writes the zeros past the last offset itself, which saves a pass over the result.
+        writes_zeros = product.inner > 0 and planner.selector.backend_for(product) == "triton"
+        if ragged is Ragged.ROWS and not writes_zeros:
             planner.fill(out, 0)
         if not offsets.dense_in([0]):
             offsets = planner.copy_of(offsets)
@@ -93,4 +97,5 @@ class GroupedMatmul(ProductOperator[GroupedCall[Any]]):
         planner.solve(product, left=left, right=right, out=out, offsets=offsets)
 
 
-register(GroupedMatmul())
+for _tf32 in (False, True):
+    register(GroupedMatmul(_tf32))

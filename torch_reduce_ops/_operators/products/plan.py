@@ -14,6 +14,7 @@ from torch_reduce_ops._core.operand import Operand
 from torch_reduce_ops._runtime.planner import Planner
 
 from .problem import Matrices, Product, Strides
+from .tf32 import gains_from_tf32
 
 
 class _Dim(NamedTuple):
@@ -74,6 +75,7 @@ def plan_product(
     out: Operand,
     alpha: float = 1,
     beta: float = 1,
+    tf32: bool = False,
 ) -> None:
     """Adds the steps of `out = (left @ right) * alpha + bias * beta`, with the shapes that `matmul` takes."""
     if math.prod(out.shape) == 0:
@@ -88,10 +90,11 @@ def plan_product(
 
     product = _as_product(left, right, bias, out)
     if product:
+        product = product._replace(tf32=tf32 and gains_from_tf32(product.element, product.depth))
         planner.solve(_scaled(product, alpha, beta), left=left, right=right, bias=bias, out=out)
         return
     # The batch dims of contiguous copies always merge.
     left, right, bias = planner.copy_of(left), planner.copy_of(right), bias and planner.copy_of(bias)
     contiguous_out = planner.temporary(out.shape, out.dtype)
-    plan_product(planner, left, right, bias, contiguous_out, alpha, beta)
+    plan_product(planner, left, right, bias, contiguous_out, alpha, beta, tf32)
     planner.copy(out, contiguous_out)

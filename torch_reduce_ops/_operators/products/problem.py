@@ -7,7 +7,7 @@ sizes, and has the buffer "offsets" too, which says where each group ends.
 
 from __future__ import annotations
 
-from enum import IntEnum
+from enum import Enum, IntEnum
 from typing import NamedTuple
 
 import torch
@@ -29,6 +29,18 @@ class Ragged(IntEnum):
     NONE = 0
     ROWS = 1  # Each group of `left`'s rows has its own `right`, as each expert's tokens have its weights.
     DEPTH = 2  # Each group of the shared dim gives its own `out`, as in the gradients of those weights.
+
+
+class Arithmetic(Enum):
+    """How products are added. The first two use the tensor cores' own rounding, which is not documented."""
+
+    HALF = "16-bit"
+    TF32 = "TF32"
+    FLOAT32 = "float32"
+    FLOAT64 = "float64"
+
+
+_ARITHMETIC_OF_SIZE = {2: Arithmetic.HALF, 4: Arithmetic.FLOAT32, 8: Arithmetic.FLOAT64}
 
 
 class Strides(NamedTuple):
@@ -74,6 +86,11 @@ class Product(NamedTuple):
     alpha: float = 1.0
     beta: float = 1.0
     ragged: Ragged = Ragged.NONE
+    tf32: bool = False  # Whether float32 operands are rounded to TF32, for the tensor cores (tf32.py).
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return Arithmetic.TF32 if self.tf32 else _ARITHMETIC_OF_SIZE[self.element.itemsize]
 
     @property
     def is_scaled(self) -> bool:

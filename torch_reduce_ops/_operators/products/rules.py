@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from typing_extensions import NamedTuple
 
-from torch_reduce_ops._core.dtypes import FLOATS, HALVES, autocast_to_narrow, check_dtype
+from torch_reduce_ops._core.dtypes import FLOATS, autocast_to_narrow, check_dtype
 from torch_reduce_ops._core.operand import (
     Operand,
     broadcast_shapes,
@@ -28,8 +28,10 @@ from torch_reduce_ops._runtime.registration import register
 from torch_reduce_ops._runtime.rules import CallT, Operator, TensorT, kernels_in
 
 from ..broadcasting import sum_to_shape
+from . import cublaslt
 from .plan import plan_product
-from .problem import Product
+from .problem import Arithmetic, Product
+from .tf32 import operator_for, twin_name
 
 
 class MatmulCall(NamedTuple, Generic[TensorT]):
@@ -43,30 +45,24 @@ class LinearCall(NamedTuple, Generic[TensorT]):
     bias: TensorT | None
 
 
-def _matmul(left: Tensor, right: Tensor) -> Tensor:
-    product: Tensor = torch.ops.redux.matmul.default(left, right)
-    return product
-
-
 def _as_rows(tensor: Tensor) -> Tensor:
     """Flattens all dims but the last into the rows of one matrix. A DTensor first gathers those dims."""
     gathered = gathered_along(tensor, range(tensor.dim() - 1))
     return gathered.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
-def _summed_product(left: Tensor, right: Tensor, shape: Sequence[int]) -> Tensor:
-    """Returns `left.mT @ right`, summed over the batch dims that `shape` lacks."""
-    if len(shape) == 2:  # One product over all the batch's rows, which is rounded once.
-        return _matmul(_as_rows(left).mT, _as_rows(right))
-    return sum_to_shape(_matmul(left.mT, right), shape)
-
-
 class ProductOperator(Operator[CallT]):
     """What all products share. By default a call has `matmul`'s two factors, and perhaps a bias."""
 
-    kernels = kernels_in(__package__, ("triton", "cpu", "reference"))
+    kernels = kernels_in(__package__, ("cublaslt", "triton", "cpu", "reference"))
     factor_names: tuple[str, str]  # The parameters that are the left and the right factor.
     bias_name: str | None = None
+
+    def __init__(self, tf32: bool) -> None:
+        """With `tf32`, this is the twin of the operator that the class describes (tf32.py)."""
+        self.tf32 = tf32
+        if tf32:
+            self.name, self.takes_out = twin_name(self.name), False
 
     def factors(self, call: CallT) -> tuple[Operand, Operand]:
         """Returns the factors as `matmul` would take them. A subclass may check or transpose them."""
@@ -105,12 +101,18 @@ class ProductOperator(Operator[CallT]):
         return [Operand.contiguous(shape, left.dtype, left.device)]
 
     def plan(self, call: CallT, results: Sequence[Operand], planner: Planner) -> None:
-        plan_product(planner, *self.factors(call), self.bias(call), results[0])
+        plan_product(planner, *self.factors(call), self.bias(call), results[0], tf32=self.tf32)
+
+    def ranking(self, problem: Product) -> Sequence[str]:
+        return ("cublaslt", "triton") if cublaslt.is_likely_faster(problem) else ("triton", "cublaslt")
 
     def why_not(self, backend: str, problem: Product) -> str | None:
         """Returns the reason why a backend cannot compute this product, or None if it can."""
-        if backend == "reference" and problem.device.type == "cuda" and problem.element in HALVES:
-            return "cannot repeat the tensor cores' arithmetic, which 16-bit products on a GPU use"
+        if backend == "cublaslt":
+            return cublaslt.why_not(problem)
+        is_half_on_a_gpu = problem.arithmetic is Arithmetic.HALF and problem.device.type == "cuda"
+        if backend != "triton" and (problem.tf32 or is_half_on_a_gpu):
+            return "cannot repeat the tensor cores' arithmetic, which 16-bit and TF32 products on a GPU use"
         return None
 
 
@@ -119,6 +121,18 @@ class _PublicProduct(ProductOperator[CallT]):
 
     differentiable = True
     autocast_devices = ("cpu", "cuda")
+
+    def _matmul(self, left: Tensor, right: Tensor) -> Tensor:
+        """Returns a product for a gradient. As in torch, TF32 must still be allowed when that is computed."""
+        matmul = operator_for("matmul", left) if self.tf32 else torch.ops.redux.matmul.default
+        product: Tensor = matmul(left, right)
+        return product
+
+    def _summed_product(self, left: Tensor, right: Tensor, shape: Sequence[int]) -> Tensor:
+        """Returns `left.mT @ right`, summed over the batch dims that `shape` lacks."""
+        if len(shape) == 2:  # One product over all the batch's rows, which is rounded once.
+            return self._matmul(_as_rows(left).mT, _as_rows(right))
+        return sum_to_shape(self._matmul(left.mT, right), shape)
 
     def saved_for(self, call: CallT, needed: Collection[str]) -> Sequence[str]:
         """Returns the names of the inputs to save, if the `needed` inputs require gradients.
@@ -164,12 +178,14 @@ class Matmul(_PublicProduct[MatmulCall[Any]]):
         gradients = {}
         if "input" in needed:
             if len(left_shape) == 2 and grad.dim() > 2:  # The whole batch shares one left matrix.
-                left_grad = _summed_product(grad.mT, right.view(right_shape).mT, left_shape)
+                left_grad = self._summed_product(grad.mT, right.view(right_shape).mT, left_shape)
             else:
-                left_grad = sum_to_shape(_matmul(grad, right.view(right_shape).mT), left_shape)
+                left_grad = sum_to_shape(self._matmul(grad, right.view(right_shape).mT), left_shape)
             gradients["input"] = left_grad.view(left.shape)
         if "other" in needed:
-            gradients["other"] = _summed_product(left.view(left_shape), grad, right_shape).view(right.shape)
+            gradients["other"] = self._summed_product(left.view(left_shape), grad, right_shape).view(
+                right.shape
+            )
         return gradients
 
     def vmap(self, call: MatmulCall[Tensor], batched: Collection[str], size: int) -> Any:
@@ -189,7 +205,7 @@ class Matmul(_PublicProduct[MatmulCall[Any]]):
             while name in batched and factor.dim() <= max(sample_ranks.values()):
                 factor = factor.unsqueeze(1)
             factors.append(factor)
-        return _matmul(*factors).squeeze(unit_dims)
+        return self(MatmulCall(*factors)).squeeze(unit_dims)
 
 
 class Linear(_PublicProduct[LinearCall[Any]]):
@@ -213,9 +229,9 @@ class Linear(_PublicProduct[LinearCall[Any]]):
         matrix_grad = grad if len(weight.shape) == 2 else grad.unsqueeze(-1)
         gradients = {}
         if "input" in needed:
-            gradients["input"] = _matmul(matrix_grad, torch.atleast_2d(weight))
+            gradients["input"] = self._matmul(matrix_grad, torch.atleast_2d(weight))
         if "weight" in needed:
-            gradients["weight"] = _matmul(_as_rows(matrix_grad).mT, _as_rows(input)).view(weight.shape)
+            gradients["weight"] = self._matmul(_as_rows(matrix_grad).mT, _as_rows(input)).view(weight.shape)
         if bias is not None and "bias" in needed:
             gradients["bias"] = sum_to_shape(grad, bias.shape)
         return gradients
@@ -226,5 +242,6 @@ class Linear(_PublicProduct[LinearCall[Any]]):
         return self(call) if is_one_call else super().vmap(call, batched, size)
 
 
-register(Matmul())
-register(Linear())
+for _tf32 in (False, True):
+    register(Matmul(_tf32))
+    register(Linear(_tf32))

@@ -15,7 +15,7 @@ from torch_reduce_ops._runtime.sharding import Labels, register_labels, without_
 
 def _label_dims(op: Any, call: Any, name: str, shape: Sequence[int]) -> Labels:
     """Labels the dims of the tensor `name`, so that all but the dim that is summed over may stay sharded."""
-    right_factor = call.weight if op.name == "linear" else call.other
+    right_factor = getattr(call, op.factor_names[1])
     # A factor that is a vector gives the result no rows, or no columns.
     rows = ["rows"] if call.input.dim() > 1 else []
     columns = ["columns"] if right_factor.dim() > 1 else []
@@ -31,4 +31,4 @@ def _label_dims(op: Any, call: Any, name: str, shape: Sequence[int]) -> Labels:
     return without_unit_dims(labels[len(labels) - len(shape) :], shape)
 
 
-register_labels(_label_dims, "matmul", "linear")
+register_labels(_label_dims, "matmul", "linear", "_tf32_matmul", "_tf32_linear")

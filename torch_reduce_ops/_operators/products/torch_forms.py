@@ -46,8 +46,9 @@ class TorchForm(ProductOperator[TorchFormCall[Any]]):
 
     call_type = TorchFormCall
 
-    def __init__(self, name: str, ranks: tuple[int, int], left: str, right: str) -> None:
-        self.name, self.ranks = f"_{name}", ranks
+    def __init__(self, name: str, ranks: tuple[int, int], left: str, right: str, tf32: bool) -> None:
+        self.torch_name, self.name, self.ranks = name, f"_{name}", ranks
+        super().__init__(tf32)
         self.parameters = f"Tensor {left}, Tensor {right}"
         if left == "self":
             self.factor_names = "input", right
@@ -60,19 +61,22 @@ class TorchForm(ProductOperator[TorchFormCall[Any]]):
         ranks = len(left.shape), len(right.shape)
         if ranks != self.ranks or not same_shape(left.shape[:-2], right.shape[:-2]):
             raise RuntimeError(
-                f"{self.name[1:]}: expected operands of {self.ranks[0]} and {self.ranks[1]} dims with the "
+                f"{self.torch_name}: expected operands of {self.ranks[0]} and {self.ranks[1]} dims with the "
                 f"same batch size, but got shapes {list(left.shape)} and {list(right.shape)}"
             )
         return left, right
 
     def plan(self, call: TorchFormCall[Operand], results: Sequence[Operand], planner: Planner) -> None:
-        plan_product(planner, *self.factors(call), self.bias(call), results[0], call.alpha, call.beta)
+        plan_product(
+            planner, *self.factors(call), self.bias(call), results[0], call.alpha, call.beta, self.tf32
+        )
 
 
-register(TorchForm("mm", (2, 2), "self", "mat2"))
-register(TorchForm("bmm", (3, 3), "self", "mat2"))
-register(TorchForm("mv", (2, 1), "self", "vec"))
-register(TorchForm("dot", (1, 1), "self", "tensor"))
-register(TorchForm("addmm", (2, 2), "mat1", "mat2"))
-register(TorchForm("baddbmm", (3, 3), "batch1", "batch2"))
-register(TorchForm("addmv", (2, 1), "mat", "vec"))
+for _tf32 in (False, True):
+    register(TorchForm("mm", (2, 2), "self", "mat2", _tf32))
+    register(TorchForm("bmm", (3, 3), "self", "mat2", _tf32))
+    register(TorchForm("mv", (2, 1), "self", "vec", _tf32))
+    register(TorchForm("dot", (1, 1), "self", "tensor", _tf32))
+    register(TorchForm("addmm", (2, 2), "mat1", "mat2", _tf32))
+    register(TorchForm("baddbmm", (3, 3), "batch1", "batch2", _tf32))
+    register(TorchForm("addmv", (2, 1), "mat", "vec", _tf32))

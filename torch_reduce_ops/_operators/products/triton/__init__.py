@@ -22,8 +22,8 @@ from torch_reduce_ops._backends.triton import target_of
 from torch_reduce_ops._backends.triton.builder import TritonBuilder
 from torch_reduce_ops._core.program import Program
 
-from ...tile_check import tiles_agree
-from ..problem import Product
+from ...tile_check import TESTED_ARCHITECTURES, tiles_agree
+from ..problem import Arithmetic, Product
 from . import copies, dots, general, runs, tma, tuning
 from .tiles import estimated_ns, fastest, oriented
 from .tuning import Tile
@@ -63,9 +63,20 @@ def plan(product: Product) -> Program:
     if product.result_count == 0:  # Only a grouped product reaches a backend when it is empty.
         return Program("none (empty)", [])
     gpu = target_of(product.device)
-    if not tiles_agree("products", product.device, product.element):
-        return program_of(general, product, tuning.FIXED_TILE, gpu)
+    # TF32's tiles are not compared on the user's GPU, so it may choose among them only on the tested ones.
+    is_untested = product.tf32 and gpu.architecture not in TESTED_ARCHITECTURES
+    if is_untested or not tiles_agree("products", product.device, product.element):
+        return standard_program(product)
     return program_of(*choose(product, gpu), gpu)
+
+
+def standard_program(product: Product) -> Program:
+    """Returns the launches whose bits another backend must match. They need few kernels for all sizes."""
+    gpu = target_of(product.device)
+    is_float64 = product.arithmetic is Arithmetic.FLOAT64
+    return program_of(
+        general, product, general.tiles_for(product, gpu)[0] if is_float64 else tuning.FIXED_TILE, gpu
+    )
 
 
 def every_program(product: Product) -> list[Program]:

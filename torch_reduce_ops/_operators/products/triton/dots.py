@@ -25,7 +25,7 @@ def tiles_for(product: Product, gpu: DeviceInfo) -> list[Tile]:
     is_dot_products = product.rows == product.columns == 1 and not product.ragged
     if not is_dot_products or product.result_count * product.runs == 1:
         return []
-    tile = tuning.DOT_PRODUCT_TILES[product.element.itemsize]
+    tile = tuning.DOT_PRODUCT_TILES[product.arithmetic]
     if product.element == torch.float64 and not has_exact_float64_tensor_cores(gpu.architecture):
         # A depth of 1 keeps float64 off tensor cores that may round differently from fused multiply-adds.
         tile = tile._replace(depth=1, stages=1)
@@ -46,7 +46,7 @@ def add_steps(builder: TritonBuilder, product: Product, tile: Tile) -> None:
     builder.launch(
         dots_kernel,
         programs=ceil_div(chains, tile.height),
-        **common_arguments(product, tile),
+        **common_arguments(product, tile, builder.gpu),
         left=pointer(left.tensor, product.element, vector * product.element.itemsize),
         right=pointer(right.tensor, product.element, vector * product.element.itemsize),
         totals=totals,

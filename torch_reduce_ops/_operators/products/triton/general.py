@@ -10,16 +10,18 @@ elements of the shared dim, and the kernel accumulates each run from zero.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from torch_reduce_ops._backends.gpu import WARP, DeviceInfo, has_exact_float64_tensor_cores
 from torch_reduce_ops._backends.triton.builder import TensorArgument, TritonBuilder, pointer
+from torch_reduce_ops._backends.triton.dot import tf32_rounding
 from torch_reduce_ops._backends.triton.launch import double_bits
 from torch_reduce_ops._core.geometry import VECTOR_BYTES, ceil_div
 
-from ..problem import Matrices, Product, Ragged, Strides
+from ..problem import Arithmetic, Matrices, Product, Ragged, Strides
 from . import copies, kernel, tuning
 from .tiles import fitting, tile_count
 from .tuning import Tile
@@ -72,7 +74,7 @@ def _bias_dims(bias: Matrices) -> int:
     return dims or ALONG_COLUMNS
 
 
-def common_arguments(product: Product, tile: Tile) -> dict[str, Any]:
+def common_arguments(product: Product, tile: Tile, gpu: DeviceInfo) -> dict[str, Any]:
     """Returns the arguments of `TritonBuilder.launch` that mean the same to every kernel of products."""
     return {
         "warps": tile.warps,
@@ -87,6 +89,7 @@ def common_arguments(product: Product, tile: Tile) -> dict[str, Any]:
         "DEPTH": tile.depth,
         "BAND": tuning.BAND_TILES,
         "BIAS_DIMS": _bias_dims(product.bias),
+        "TF32": tf32_rounding(gpu.architecture) if product.tf32 else 0,
     }
 
 
@@ -98,9 +101,18 @@ def _should_copy_right(product: Product) -> bool:
     2 to 4 times as long.
     """
     strides = product.right.strides
-    has_conflicts = product.element == torch.float32 and strides.column != 1 and strides.row == 1
+    has_conflicts = product.arithmetic is Arithmetic.FLOAT32 and strides.column != 1 and strides.row == 1
     is_cheap = not product.ragged and copies.is_worth_copying(product, product.depth * product.columns)
     return has_conflicts and product.columns > 1 and is_cheap
+
+
+def _grouped_tiles(product: Product) -> list[Tile]:
+    """Returns the tile for a large 16-bit grouped product, whose time no estimate on the host can predict."""
+    if not product.ragged or product.arithmetic is not Arithmetic.HALF:
+        return []
+    average = product.ragged_length / max(product.inner, 1)
+    tile = next(tile for largest, tile in tuning.GROUPED_TILES[product.ragged] if average <= largest)
+    return [tile] if product.rows >= tile.height and product.columns >= tile.width else []
 
 
 def tiles_for(product: Product, gpu: DeviceInfo) -> list[Tile]:
@@ -115,8 +127,11 @@ def tiles_for(product: Product, gpu: DeviceInfo) -> list[Tile]:
         right_loads = tile.width * tile.depth if right_layout & _VECTOR_BITS == 1 else 0
         return (left_loads + right_loads) // min(tile.warps, 4)
 
-    tiles = fitting(tuning.GENERAL_TILES[product.element.itemsize], product, gpu)
-    return [tile for tile in tiles if single_loads_of_a_warp(tile) <= tuning.MOST_LOADS_OF_A_WARP]
+    def suitable(tiles: Sequence[Tile]) -> list[Tile]:
+        tiles = fitting(tiles, product, gpu)
+        return [tile for tile in tiles if single_loads_of_a_warp(tile) <= tuning.MOST_LOADS_OF_A_WARP]
+
+    return suitable(_grouped_tiles(product)) or suitable(tuning.GENERAL_TILES[product.arithmetic])
 
 
 def add_steps(
@@ -146,7 +161,7 @@ def add_steps(
     builder.launch(
         kernel.product_kernel,
         programs=tile_count(product, tile) * (product.runs if totals else 1),
-        **common_arguments(product, tile),
+        **common_arguments(product, tile, builder.gpu),
         left=aligned_pointer(product.left, left_layout),
         right=aligned_pointer(product.right, right_layout),
         out=totals or aligned_pointer(product.out, out_layout),

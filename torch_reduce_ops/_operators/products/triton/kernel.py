@@ -24,6 +24,7 @@ from ..problem import RUN_LENGTH, Ragged
 RUN = tl.constexpr(RUN_LENGTH)
 _RAGGED_ROWS, _RAGGED_DEPTH = tl.constexpr(int(Ragged.ROWS)), tl.constexpr(int(Ragged.DEPTH))
 ALONG_ROWS, ALONG_COLUMNS, VECTOR_BITS = tl.constexpr(16), tl.constexpr(32), tl.constexpr(15)
+_OFFSETS_AT_A_TIME = tl.constexpr(256)
 
 
 @triton.jit
@@ -61,7 +62,14 @@ def _in_run(indices, length, PADS_FRONT: tl.constexpr, LAYOUT: tl.constexpr, DIM
 
 @triton.jit
 def _run_total(
-    left_tile, right_tile, length, zeros, DEPTH: tl.constexpr, LEFT: tl.constexpr, RIGHT: tl.constexpr
+    left_tile,
+    right_tile,
+    length,
+    zeros,
+    DEPTH: tl.constexpr,
+    LEFT: tl.constexpr,
+    RIGHT: tl.constexpr,
+    TF32: tl.constexpr,
 ):
     """Returns a tile's totals over one run of `length` elements. LEFT and RIGHT are layout codes.
 
@@ -72,9 +80,9 @@ def _run_total(
     right, in_columns, right_stride = right_tile
     # The run is padded with zeros to whole steps. float32 and float64 are padded in front, since adding zeros
     # afterwards would turn a total of -0.0 into +0.0. With a length of 5 and a DEPTH of 4, their steps take
-    # the indices -3..0 and 1..4. 16-bit floats are padded at the end, since tensor cores add sixteen products
-    # at a time, counted from the start.
-    PADS_FRONT: tl.constexpr = left.dtype.element_ty.primitive_bitwidth > 16
+    # the indices -3..0 and 1..4. 16-bit floats and TF32 are padded at the end, since tensor cores add a
+    # group of products at a time, counted from the start.
+    PADS_FRONT: tl.constexpr = left.dtype.element_ty.primitive_bitwidth > 16 and not TF32
     # There is always a step. If the loop might not run, ptxas would serialize its tensor core instructions.
     steps = tl.maximum(tl.cdiv(length, DEPTH), 1)
     first = length - steps * DEPTH if PADS_FRONT else 0
@@ -86,7 +94,7 @@ def _run_total(
     for step in range(steps):
         left_mask = in_rows & _in_run(left_k + step * DEPTH, length, PADS_FRONT, LEFT, ALONG_COLUMNS)
         right_mask = in_columns & _in_run(right_k + step * DEPTH, length, PADS_FRONT, RIGHT, ALONG_ROWS)
-        total = dot(tl.load(left, left_mask, 0.0), tl.load(right, right_mask, 0.0), total)
+        total = dot(tl.load(left, left_mask, 0.0), tl.load(right, right_mask, 0.0), total, TF32)
         left, right = left + DEPTH * left_stride, right + DEPTH * right_stride
     # The padding at the end depends on the tile. Adding 0.0 keeps it from showing in the sign of a zero.
     return total if PADS_FRONT else total + 0.0
@@ -143,28 +151,31 @@ def offsets_kernel(offsets, groups, length, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _group_range(offsets, group, length):
-    """Returns a group's start and size, which stay within `length` whatever the offsets hold."""
+def _group_range(offsets, group, groups, length):
+    """Returns a group's start and size, which stay within `length` whatever the offsets hold.
+
+    What lies past the last offset counts as one more group, which has the number `groups`.
+    """
     start = tl.load(offsets + group - 1, group > 0, 0).to(tl.int64)
-    end = tl.load(offsets + group).to(tl.int64)
+    end = tl.where(group < groups, tl.load(offsets + group, group < groups, 0), length)
     start = tl.minimum(tl.maximum(start, 0), length)
     return start, tl.maximum(tl.minimum(end, length) - start, 0)
 
 
 @triton.jit
 def _group_of_slot(offsets, groups, slot, HEIGHT: tl.constexpr):
-    """Returns the group that a slot belongs to, by binary search. A slot is a row of the grid of tiles.
+    """Returns the group that a slot belongs to. A slot is a row of the grid of tiles.
 
     Group g's tiles take the slots from `start // HEIGHT + g` on. So no two groups share a slot, and the host
     can size the grid without reading the offsets. With a HEIGHT of 4 and offsets of [6, 16], group 0 has the
     slots 0 and 1, and group 1 has the slots from 6 // 4 + 1 = 2 on, of which it needs three for its ten rows.
     """
-    low, high = tl.zeros_like(slot), tl.zeros_like(slot) + groups
-    while high - low > 1:
-        middle = (low + high) // 2
-        starts_before = tl.load(offsets + middle - 1) // HEIGHT + middle <= slot
-        low, high = tl.where(starts_before, middle, low), tl.where(starts_before, high, middle)
-    return low
+    earlier_groups = tl.zeros_like(slot)
+    for first in range(0, groups, _OFFSETS_AT_A_TIME):
+        group = first + tl.arange(0, _OFFSETS_AT_A_TIME)
+        next_first_slot = tl.load(offsets + group, group < groups, 0) // HEIGHT + group + 1
+        earlier_groups += tl.sum(((group < groups) & (next_first_slot <= slot)).to(tl.int32))
+    return earlier_groups
 
 
 @triton.jit
@@ -207,6 +218,7 @@ def product_kernel(
     BIAS_DIMS: tl.constexpr,  # The dims along which the bias varies, or 0 if there is no bias.
     MANY_RUNS: tl.constexpr,  # Whether a program may have to take more than one run.
     RAGGED: tl.constexpr,  # A value of `Ragged`: the dim that the offsets cut, or 0 if there are no groups.
+    TF32: tl.constexpr,  # 0, or how `dot` rounds the operands to TF32.
     SCALED: tl.constexpr,  # Whether alpha or beta differs from 1.
     WRITES_TOTALS: tl.constexpr,  # If so, a program takes one run, and `out` is (matrix, run, row, column).
 ):
@@ -234,13 +246,14 @@ def product_kernel(
     inner_index = matrix - outer_index * inner
     if RAGGED == _RAGGED_ROWS:
         inner_index = _group_of_slot(offsets, inner, row // HEIGHT, HEIGHT)
-        first_row, group_rows = _group_range(offsets, inner_index, rows)
+        first_row, group_rows = _group_range(offsets, inner_index, inner, rows)
         # Turn the slot into the tile's first row, and make the matrix end where the group does.
         row, rows = first_row + row - (first_row // HEIGHT + inner_index) * HEIGHT, first_row + group_rows
         if (row < first_row) | (row >= rows):  # The group does not need this slot.
             return
+        depth = tl.where(inner_index < inner, depth, 0)  # The rows past the last offset get zeros.
     elif RAGGED == _RAGGED_DEPTH:
-        first_k, depth = _group_range(offsets, inner_index, depth)
+        first_k, depth = _group_range(offsets, inner_index, inner, depth)
     height = tl.minimum(rows - row, HEIGHT).to(tl.int32)
     width = tl.minimum(columns - column, WIDTH).to(tl.int32)
     i, j = tl.arange(0, HEIGHT)[:, None], tl.arange(0, WIDTH)[None, :]
@@ -260,20 +273,13 @@ def product_kernel(
     zeros = tl.zeros((HEIGHT, WIDTH), tl.float64 if out.dtype.element_ty == tl.float64 else tl.float32)
     length = tl.cast(tl.minimum(depth, RUN), tl.int32)
     left_tile, right_tile = (left, in_rows, left_stride), (right, in_columns, right_stride)
-    total = _run_total(left_tile, right_tile, length, zeros, DEPTH, LEFT, RIGHT)
+    total = _run_total(left_tile, right_tile, length, zeros, DEPTH, LEFT, RIGHT, TF32)
     if MANY_RUNS:
         for start in range(RUN, depth, RUN):
             left, right = left + RUN * left_stride, right + RUN * right_stride
             length = tl.cast(tl.minimum(depth - start, RUN), tl.int32)
-            total += _run_total(
-                (left, in_rows, left_stride),
-                (right, in_columns, right_stride),
-                length,
-                zeros,
-                DEPTH,
-                LEFT,
-                RIGHT,
-            )
+            left_tile, right_tile = (left, in_rows, left_stride), (right, in_columns, right_stride)
+            total += _run_total(left_tile, right_tile, length, zeros, DEPTH, LEFT, RIGHT, TF32)
 
     # Scale, add the bias, round and store. Positions outside the matrix read the bias at its edge.
     bias += outer_index * bias_outer_stride + inner_index * bias_inner_stride

@@ -37,6 +37,7 @@ def dots_kernel(
     DEPTH: tl.constexpr,  # The elements of each chain that one step takes.
     VECTOR: tl.constexpr,  # The elements per load. It must divide `depth`, DEPTH and the batch strides.
     CONTIGUOUS: tl.constexpr,  # Whether both operands have stride 1 along the shared dim.
+    TF32: tl.constexpr,  # 0, or how `dot` rounds the operands to TF32.
 ):
     """Writes the totals of HEIGHT chains in each program. A chain is one run of one dot product.
 
@@ -50,9 +51,9 @@ def dots_kernel(
     length = tl.minimum(depth - start, RUN).to(tl.int32) // VECTOR * VECTOR
     steps = tl.maximum(tl.cdiv(tl.cast(tl.minimum(depth, RUN), tl.int32), DEPTH), 1)
     # A chain is padded with zeros to whole steps. float32 and float64 are padded in front, since adding zeros
-    # afterwards would turn a total of -0.0 into +0.0. 16-bit floats are padded at the end, since tensor cores
-    # add sixteen products at a time, counted from the start.
-    PADS_FRONT: tl.constexpr = left.dtype.element_ty.primitive_bitwidth > 16
+    # afterwards would turn a total of -0.0 into +0.0. 16-bit floats and TF32 are padded at the end, since
+    # tensor cores add a group of products at a time, counted from the start.
+    PADS_FRONT: tl.constexpr = left.dtype.element_ty.primitive_bitwidth > 16 and not TF32
     first = length - steps * DEPTH if PADS_FRONT else tl.zeros_like(length)
     left_stride = 1 if CONTIGUOUS else left_column_stride
     right_stride = 1 if CONTIGUOUS else right_row_stride
@@ -72,7 +73,7 @@ def dots_kernel(
         else:
             left_mask = left_k + step * DEPTH < length[:, None]
             right_mask = right_k + step * DEPTH < length[None, :]
-        total = dot(tl.load(left, left_mask, 0.0), tl.load(right, right_mask, 0.0), total)
+        total = dot(tl.load(left, left_mask, 0.0), tl.load(right, right_mask, 0.0), total, TF32)
         left, right = left + DEPTH * left_stride, right + DEPTH * right_stride
     on_diagonal = (slot[:, None] == slot[None, :]) & (slot[:, None] < chains)
     totals += tl.broadcast_to(slot[:, None], (HEIGHT, HEIGHT))

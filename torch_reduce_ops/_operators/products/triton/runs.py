@@ -46,7 +46,7 @@ def add_fold(builder: TritonBuilder, product: Product, totals: TensorArgument) -
     builder.launch(
         fold_kernel,
         programs=ceil_div(product.result_count, _FOLD_TILE.width),
-        **general.common_arguments(product, _FOLD_TILE),
+        **general.common_arguments(product, _FOLD_TILE, builder.gpu),
         totals=totals,
         out=pointer(product.out.tensor, product.element),
         results=product.result_count,

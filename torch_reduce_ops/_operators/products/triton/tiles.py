@@ -8,12 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch
-
 from torch_reduce_ops._backends.gpu import DeviceInfo
 from torch_reduce_ops._core.geometry import ceil_div, round_up
 
-from ..problem import Product, Ragged
+from ..problem import Arithmetic, Product, Ragged
 from . import tuning
 from .tuning import Tile
 
@@ -43,8 +41,15 @@ def tile_count(product: Product, tile: Tile) -> int:
 
 def estimated_ns(tile: Tile, product: Product, gpu: DeviceInfo) -> float:
     """Estimates the product's time. The tiles run in waves, with one tile per multiprocessor in each wave."""
-    waves = ceil_div(tile_count(product, tile), gpu.multiprocessors)
-    return waves * (round_up(product.depth, tile.depth) * tile.pace_ns + tile.overhead_ns)
+    tiles = tile_count(product, tile)
+    waves = ceil_div(tiles, gpu.multiprocessors)
+    fewest_waves = tuning.FEWEST_FLOAT32_WAVES if product.arithmetic is Arithmetic.FLOAT32 else 1
+    loop_ns = max(waves, fewest_waves) * round_up(product.depth, tile.depth) * tile.pace_ns
+    if min(product.rows, product.columns) <= tuning.LONGEST_STREAMING_SIDE:
+        rows_of_a_tile = min(tile.height, product.rows) + min(tile.width, product.columns)
+        fetched_bytes = tiles * rows_of_a_tile * product.depth * product.element.itemsize
+        loop_ns = max(loop_ns, fetched_bytes / tuning.STREAMED_BYTES_PER_NS)
+    return loop_ns + waves * tile.overhead_ns
 
 
 def fastest(tiles: Sequence[Tile], product: Product, gpu: DeviceInfo) -> Tile:
@@ -64,7 +69,7 @@ def _float32_merit(product: Product) -> tuple[bool, bool, int]:
 
 def oriented(product: Product) -> Product:
     """Returns the product or its transpose, whichever the kernels take faster."""
-    if product.element == torch.float32:
+    if product.arithmetic is Arithmetic.FLOAT32:
         return max(product, product.transposed(), key=_float32_merit)
     # A tensor core instruction needs many rows but only a few columns, so a short side becomes the columns.
     has_few_rows = product.rows < min(product.columns, tuning.FEWEST_TENSOR_CORE_ROWS)

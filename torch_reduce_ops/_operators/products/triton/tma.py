@@ -73,15 +73,18 @@ def tiles_for(product: Product, gpu: DeviceInfo) -> list[Tile]:
     is_plain = product.matrix_count == 1 and not product.ragged and not product.is_scaled
     if not (uses_tma(gpu.architecture) and is_plain and depth) or max(rows, columns, depth) >= _LONGEST_DIM:
         return []
-    tiles = fitting(tuning.TMA_TILES.get(product.element.itemsize, ()), product, gpu)
+    tiles = fitting(tuning.TMA_TILES.get(product.arithmetic, ()), product, gpu)
     left = _direct_view(product, product.left, rows, depth)
     right = _direct_view(product, product.right, depth, columns)
 
+    if product.tf32:  # Its tile is small, and pays only while all the tiles run at once.
+        most_tiles = tuning.MOST_WAVES_OF_SMALL_TILES * gpu.multiprocessors
+        return [tile for tile in tiles if left and right and tile_count(product, tile) <= most_tiles]
     if product.element not in HALVES:  # Both operands must be contiguous along the shared dim.
         if not (left and right) or left.contiguous_dim != ALONG_COLUMNS or right.contiguous_dim != ALONG_ROWS:
             return []
         if columns >= tuning.FEWEST_COLUMNS_FOR_A_WIDE_TILE:
-            most_tiles = tuning.MOST_WAVES_OF_SINGLE_COLUMNS * gpu.multiprocessors
+            most_tiles = tuning.MOST_WAVES_OF_SMALL_TILES * gpu.multiprocessors
             tiles = [tile for tile in tiles if tile_count(product, tile) <= most_tiles]
         # TMA would pad a partial last step with zeros, and adding those turns a total of -0.0 into +0.0.
         return [tile for tile in tiles if depth % tile.depth == 0]
@@ -111,7 +114,7 @@ def add_steps(builder: TritonBuilder, product: Product, tile: Tile) -> None:
     builder.launch(
         tma_kernel,
         programs=min(tiles, builder.gpu.multiprocessors) if is_persistent else tiles,
-        **common_arguments(product, tile),
+        **common_arguments(product, tile, builder.gpu),
         left=tiled(left, tile.height, tile.depth),
         right=tiled(right, tile.depth, tile.width),
         out=tiled(out, tile.height, tile.width, parts) if out else pointer("out", product.element),

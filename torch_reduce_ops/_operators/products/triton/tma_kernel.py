@@ -45,16 +45,25 @@ def _store(descriptor, row, column, values, LAYOUT: tl.constexpr):
 
 
 @triton.jit
-def _run_total(operands, start, depth, total, DEPTH: tl.constexpr, LEFT: tl.constexpr, RIGHT: tl.constexpr):
+def _run_total(
+    operands,
+    start,
+    depth,
+    total,
+    DEPTH: tl.constexpr,
+    LEFT: tl.constexpr,
+    RIGHT: tl.constexpr,
+    TF32: tl.constexpr,
+):
     """Returns a tile's totals over the run that begins at `start`. LEFT and RIGHT are the layouts."""
     left, right, row, column = operands
     # There is always a step. If the loop might not run, ptxas would serialize its tensor core instructions.
     for step in range(tl.maximum(tl.cdiv(tl.minimum(depth - start, RUN), DEPTH), 1)):
         k = start + step * DEPTH
-        total = dot(_load(left, row, k, LEFT), _load(right, k, column, RIGHT), total)
+        total = dot(_load(left, row, k, LEFT), _load(right, k, column, RIGHT), total, TF32)
     # The padding at the end depends on the tile. Adding 0.0 keeps it from showing in the sign of a zero.
-    # float32 reaches this kernel only if DEPTH divides `depth`, so it is never padded.
-    return total if left.dtype == tl.float32 else total + 0.0
+    # Plain float32 reaches this kernel only if DEPTH divides `depth`, so it is never padded.
+    return total if left.dtype == tl.float32 and not TF32 else total + 0.0
 
 
 @triton.jit
@@ -78,6 +87,7 @@ def tma_kernel(
     RIGHT: tl.constexpr,
     OUT: tl.constexpr,  # 0 if `out` is a plain pointer, and not a descriptor.
     BIAS_DIMS: tl.constexpr,  # The dims along which the bias varies, or 0 if there is no bias.
+    TF32: tl.constexpr,  # 0, or how `dot` rounds the operands to TF32.
     MANY_RUNS: tl.constexpr,  # Whether the shared dim has more than one run.
     PERSISTENT: tl.constexpr,  # Whether a program fetches its next tile's operands while it finishes a tile.
     PDL: tl.constexpr,  # Programmatic dependent launch: whether it may start before the previous kernel ends.
@@ -92,10 +102,10 @@ def tma_kernel(
         tile_row, tile_column = tile_position(tile, tiles_down, tiles_across, BAND)
         operands = left, right, tile_row * HEIGHT, tile_column * WIDTH
         zeros = tl.zeros((HEIGHT, WIDTH), tl.float32)
-        total = _run_total(operands, 0, depth, zeros, DEPTH, LEFT, RIGHT)
+        total = _run_total(operands, 0, depth, zeros, DEPTH, LEFT, RIGHT, TF32)
         if MANY_RUNS:
             for start in range(RUN, depth, RUN):
-                total += _run_total(operands, start, depth, zeros, DEPTH, LEFT, RIGHT)
+                total += _run_total(operands, start, depth, zeros, DEPTH, LEFT, RIGHT, TF32)
 
         tile_row, tile_column = tile_position(stored_tile, tiles_down, tiles_across, BAND)
         stored_tile += tl.num_programs(0)

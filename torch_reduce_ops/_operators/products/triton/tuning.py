@@ -1,6 +1,9 @@
 """Numbers that change the speed of the Triton products, and never a bit of a result. Tuned on an H100."""
 
+import math
 from typing import NamedTuple
+
+from ..problem import Arithmetic, Ragged
 
 
 class Tile(NamedTuple):
@@ -18,52 +21,81 @@ class Tile(NamedTuple):
     persistent: bool = False  # Whether each multiprocessor gets one block, which takes many tiles.
 
 
-# The tiles that each kernel chooses among, by the size of an element in bytes.
+# The tiles that each kernel chooses among.
 TMA_TILES = {
-    2: (
+    Arithmetic.HALF: (
         Tile(128, 256, 64, 8, 4, 9.9, 2400, persistent=True),
         Tile(128, 128, 64, 4, 5, 5.4, 900, persistent=True),
         Tile(128, 128, 64, 8, 5, 5.85, 1200),
         Tile(64, 128, 128, 4, 4, 3.15, 1900),
         Tile(64, 64, 128, 4, 6, 2.2, 1450),
         Tile(64, 32, 256, 4, 4, 1.7, 1100),
-        Tile(128, 16, 128, 4, 5, 2.6, 300),
         Tile(64, 16, 256, 4, 5, 1.4, 900),
     ),
-    4: (Tile(32, 1, 128, 1, 4, 4.4, 500),),
+    Arithmetic.TF32: (
+        Tile(32, 32, 128, 4, 4, 3.8, 400),
+        Tile(32, 16, 128, 2, 5, 3.3, 400),
+        Tile(16, 16, 256, 2, 4, 3, 400),
+    ),
+    Arithmetic.FLOAT32: (Tile(32, 1, 128, 1, 4, 4.4, 500),),
 }
 GENERAL_TILES = {
-    2: (
+    Arithmetic.HALF: (
         Tile(128, 256, 64, 8, 3, 10.9, 3300),
         Tile(128, 128, 64, 4, 3, 6.1, 1350),
-        Tile(128, 64, 128, 8, 4, 4.2, 2400),
+        Tile(64, 128, 64, 4, 4, 4.2, 900),
         Tile(64, 64, 64, 4, 4, 3.6, 300),
         Tile(64, 32, 128, 4, 6, 2.4, 400),
         Tile(64, 16, 128, 4, 5, 1.8, 300),
         Tile(16, 16, 256, 2, 6, 1.4, 500),
         Tile(16, 16, 16, 1, 2, 5, 80),
     ),
-    4: (
+    Arithmetic.TF32: (
+        Tile(128, 64, 32, 4, 3, 19, 1100),
+        Tile(32, 32, 64, 4, 4, 6, 400),
+        Tile(16, 16, 128, 2, 4, 3, 400),
+    ),
+    Arithmetic.FLOAT32: (
         Tile(64, 64, 16, 4, 4, 29, 1000),
-        Tile(32, 32, 32, 4, 4, 11, 500),
+        Tile(32, 32, 32, 4, 4, 10, 500),
         Tile(16, 16, 64, 4, 4, 4.8, 500),
         Tile(16, 16, 16, 1, 2, 12, 80),
     ),
-    8: (Tile(64, 64, 16, 4, 4, 24, 1500), Tile(32, 32, 32, 4, 4, 9, 700), Tile(16, 16, 32, 2, 4, 6, 300)),
+    Arithmetic.FLOAT64: (
+        Tile(64, 64, 16, 4, 4, 24, 1500),
+        Tile(32, 32, 32, 4, 4, 9, 700),
+        Tile(16, 16, 32, 2, 4, 6, 300),
+    ),
 }
-DOT_PRODUCT_TILES = {2: Tile(16, 16, 256, 2, 5), 4: Tile(4, 4, 256, 1, 4), 8: Tile(16, 16, 64, 2, 5)}
+DOT_PRODUCT_TILES = {
+    Arithmetic.HALF: Tile(16, 16, 256, 2, 5),
+    Arithmetic.TF32: Tile(16, 16, 128, 2, 4),
+    Arithmetic.FLOAT32: Tile(4, 4, 256, 1, 4),
+    Arithmetic.FLOAT64: Tile(16, 16, 64, 2, 5),
+}
+# The tiles of a 16-bit grouped product, each after the largest average size of a group for which it is taken.
+GROUPED_TILES = {
+    Ragged.ROWS: ((64, Tile(64, 128, 64, 4, 4)), (math.inf, Tile(128, 256, 64, 8, 4))),
+    Ragged.DEPTH: ((32, Tile(64, 128, 16, 4, 2)), (math.inf, Tile(128, 128, 64, 4, 3))),
+}
 # Short dot products take steps of this depth, since a deep tile would be mostly zeros.
 SHALLOW_DOT_DEPTH = 32
-# Every 16-bit product takes this tile on a GPU whose tensor cores give different bits with different tiles.
+# Every 16-bit or TF32 product takes this tile on a GPU whose tensor cores give different bits with different
+# tiles. So it is also the tile that cuBLASLt's algorithms are compared with.
 FIXED_TILE = Tile(64, 64, 32, 4, 3)
 # float64 takes this tile on a GPU whose tensor cores may round differently from fused multiply-adds.
 ONE_DEEP_TILE = Tile(64, 64, 1, 4, 1, 200, 0)
 
+# One float32 tile cannot keep a multiprocessor busy, so a single wave takes as long as this many.
+FEWEST_FLOAT32_WAVES = 1.4
+# A product with a side this short streams its large operand from memory. Its tiles then fetch no more than
+# this many bytes in a nanosecond, all together.
+LONGEST_STREAMING_SIDE, STREAMED_BYTES_PER_NS = 128, 7000
 # Tiles are numbered column by column, within bands of this many rows of tiles. The tiles that run at the same
 # time (a wave) then cover a roughly square part of the result, and share their operands in the cache.
 BAND_TILES = 8
-# Hopper's tensor cores take no fewer rows than this, so a product with fewer is transposed.
-FEWEST_TENSOR_CORE_ROWS = 64
+# Hopper's tensor cores take rows 64 at a time, so a product with fewer than this is transposed.
+FEWEST_TENSOR_CORE_ROWS = 128
 # A warp's accumulators may fill half of its registers.
 MOST_ACCUMULATORS_OF_A_WARP = 4096
 # Where vector loads are impossible, a warp may load this many elements one by one in a step. With more, its
@@ -83,10 +115,10 @@ LARGEST_TMA_STORE_BYTES = 1 << 15
 MOST_SINGLE_STORES = 1 << 17
 # Such stores take up to 5 times as long from a tile that is wider than this.
 WIDEST_TILE_FOR_SINGLE_STORES = 32
-# The TMA kernel's float32 tile is one column wide. It is used if there are at most this many tiles per
-# multiprocessor, so that they all run at once.
-MOST_WAVES_OF_SINGLE_COLUMNS = 4
-# It is also used if the result has fewer columns than this, which would leave most of a wider tile idle.
+# The TMA kernel's float32 tile is one column wide, and its TF32 tiles are small too. Each is used if there
+# are at most this many tiles per multiprocessor.
+MOST_WAVES_OF_SMALL_TILES = 4
+# The float32 tile is also used for fewer columns than this, which would leave most of a wider tile idle.
 FEWEST_COLUMNS_FOR_A_WIDE_TILE = 5
 
 # An operand may be copied to a faster layout if it is no larger than this, or no larger than the result.
