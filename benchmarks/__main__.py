@@ -25,6 +25,7 @@ from .cliffs import cliff_times
 from .compare import Times
 from .contenders import PEERS
 from .everyday import everyday_times, layout_times
+from .first_call import first_call_times
 from .fused import fused_times
 from .groups import group_times
 from .host import host_times, kind_host_times, row_host_times
@@ -32,9 +33,10 @@ from .llama_decoding import llama_decoding_times
 from .measure import Measurement, measure
 from .model import accumulation_times, model_times, override_times
 from .plot import is_plotted, plot
-from .products import product_times
+from .products import PRODUCT_SUITES
 from .studies import STUDIES
 from .tables import case_line, cases_table, summary_table, times_table
+from .whole_models import whole_model_times
 
 _ON_ANY_DEVICE: dict[str, Callable[..., Times]] = {
     "host": host_times,
@@ -42,14 +44,14 @@ _ON_ANY_DEVICE: dict[str, Callable[..., Times]] = {
     "layouts": layout_times,
     "override": override_times,
     "rows-host": row_host_times,
-    "products": product_times,
     "groups": group_times,
     "model": model_times,
     "accumulate": accumulation_times,
     "kinds-host": kind_host_times,
 }
-_ON_A_GPU = STUDIES | {"fused": fused_times}
-EXTRAS = (*_ON_ANY_DEVICE, "attention", *ATTENTION_SUITES, "llama-decoding", "cliffs", *_ON_A_GPU)
+_ON_A_GPU = STUDIES | {"fused": fused_times, "first-call": first_call_times}
+_FILTERED = {"llama-decoding": llama_decoding_times, "models": whole_model_times}
+EXTRAS = (*_ON_ANY_DEVICE, *PRODUCT_SUITES, "attention", *ATTENTION_SUITES, *_FILTERED, "cliffs", *_ON_A_GPU)
 # These have tables of their own. Most peers compile for each shape, which is too slow for the long suites.
 _PEERS_OF_ROW_SUITES = {
     "rows": PEERS,
@@ -114,7 +116,7 @@ def _arguments() -> argparse.Namespace:
     args.extras = []
     for name in filter(EXTRAS.__contains__, wanted):
         args.extras += attention_suites_for(args.device) if name == "attention" else [name]
-    if args.device == "cpu" and set(args.extras) & set(_ON_A_GPU):
+    if args.device == "cpu" and set(args.extras) & {*_ON_A_GPU, "models", "products-float", "experts"}:
         parser.error("that study needs a GPU")
     try:
         args.sections = _sections([each for each in wanted if each not in EXTRAS], args)
@@ -132,8 +134,10 @@ def _study(name: str, args: argparse.Namespace, device: torch.device) -> Times:
         return cliff_times(args.filter, device)
     if name in ATTENTION_SUITES:
         return time_cases(ATTENTION_SUITES[name](device), args.backends, args.filter)
-    if name == "llama-decoding":
-        return llama_decoding_times(args.backends, device, args.filter)
+    if name in _FILTERED:
+        return _FILTERED[name](args.backends, device, args.filter)
+    if name in PRODUCT_SUITES:
+        return PRODUCT_SUITES[name](args.backends, device, args.seed)
     if name in _ON_A_GPU:
         return _ON_A_GPU[name](device)
     return _ON_ANY_DEVICE[name](args.backends, device, *[args.seed] * (name == "layouts"))

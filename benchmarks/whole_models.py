@@ -1,0 +1,173 @@
+"""What `invariant` costs whole models, as they are served and trained. The README's table comes from here.
+
+The models are those of `transformers` with random weights, and have the layers' real sizes but fewer layers.
+"""
+
+from __future__ import annotations
+
+import gc
+import random
+import re
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .compare import Times, with_ratios
+from .llama_decoding import llama_decoding_times
+from .model import running_as
+
+Step = Callable[[], object]
+
+# These are four layers of Llama-3-8B, and two of Qwen3-30B-A3B.
+_LLAMA = {
+    "num_hidden_layers": 4,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 32000,
+    "max_position_embeddings": 32768,
+}
+_EXPERTS = {
+    "num_hidden_layers": 2,
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "vocab_size": 32000,
+}
+_TRAINING_TOKENS = 16384
+_TURNS, _SECONDS_PER_TURN = 3, 0.3
+
+
+def _language_model(name: str, sizes: dict[str, int], device: torch.device) -> Any:
+    import transformers
+
+    loader: Any = transformers.AutoModelForCausalLM
+    with device:
+        return loader.from_config(transformers.AutoConfig.for_model(name, **sizes), dtype=torch.bfloat16)
+
+
+def llama(device: torch.device) -> Any:
+    return _language_model("llama", _LLAMA, device)
+
+
+def _tokens(model: Any, *shape: int) -> Tensor:
+    return torch.randint(model.config.vocab_size, shape, device=model.device)
+
+
+def _train(model: Any, tokens: Tensor, **inputs: Tensor) -> None:
+    model(tokens, labels=tokens, use_cache=False, **inputs).loss.backward()
+    model.zero_grad()
+
+
+@torch.no_grad()
+def _infer(model: Any, tokens: Tensor) -> Any:
+    return model(tokens)
+
+
+def _generate_batch(model: Any, prompts: list[list[int]]) -> None:
+    import transformers
+
+    options = transformers.GenerationConfig(max_new_tokens=32, do_sample=False, eos_token_id=-1)
+    results = model.generate_batch(prompts, generation_config=options, progress_bar=False)
+    assert [len(result.generated_tokens) for result in results.values()] == [32] * len(prompts)
+
+
+def _llama_steps(device: torch.device) -> Iterator[tuple[str, Step]]:
+    model, draws = llama(device), random.Random(0)
+    yield "train on one row", partial(_train, model, _tokens(model, 1, _TRAINING_TOKENS))
+
+    cuts = [0, *sorted(draws.sample(range(1, _TRAINING_TOKENS), 8)), _TRAINING_TOKENS]
+    positions = torch.cat([torch.arange(length) for length in torch.tensor(cuts).diff()]).to(device)
+    tokens = _tokens(model, 1, _TRAINING_TOKENS)
+    yield "train on 9 packed", partial(_train, model, tokens, position_ids=positions[None])
+
+    tokens = _tokens(model, 8, _TRAINING_TOKENS // 8)
+    lengths = torch.linspace(tokens.shape[1] // 2, tokens.shape[1], 8, device=device)
+    mask = (torch.arange(tokens.shape[1], device=device) < lengths[:, None]).long()
+    yield "train on 8 padded", partial(_train, model, tokens, attention_mask=mask)
+
+    prompts = [_tokens(model, draws.randint(50, 1500)).tolist() for _ in range(48)]
+    yield "generate_batch", partial(_generate_batch, model, prompts)
+
+
+def _expert_steps(device: torch.device) -> Iterator[tuple[str, Step]]:
+    model = _language_model("qwen3_moe", _EXPERTS, device)
+    yield "prefill 8x1024", partial(_infer, model, _tokens(model, 8, 1024))
+    yield "32 tokens", partial(_infer, model, _tokens(model, 32, 1))
+    yield "train on 8x1024", partial(_train, model, _tokens(model, 8, 1024))
+
+
+@contextmanager
+def allowing_tf32() -> Iterator[None]:
+    precision = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(precision)
+
+
+def _bert_steps(device: torch.device) -> Iterator[tuple[str, Step]]:
+    import transformers
+
+    with device:
+        model = transformers.BertModel(transformers.BertConfig()).eval()
+    step = partial(_infer, model, _tokens(model, 64, 256))
+    yield "64x256 in float32", step
+    yield "64x256 with TF32 allowed", allowing_tf32()(step)
+    yield "64x256 under autocast", torch.autocast(device.type, torch.bfloat16)(step)
+
+
+STEPS_OF_MODELS = {"Llama": _llama_steps, "experts": _expert_steps, "BERT": _bert_steps}
+
+
+def _microseconds(step: Step) -> float:
+    """Returns the median wall-clock time of the steps in one turn, which has at least one."""
+    times: list[float] = []
+    while sum(times) < _SECONDS_PER_TURN:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        step()
+        torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times) * 1e6
+
+
+def _time_in_turns(step: Step, names: Sequence[str]) -> dict[str, float]:
+    """The contenders take turns, since a GPU slows down as it warms. The first turn is not counted."""
+    turns: dict[str, list[float]] = {name: [] for name in names}
+    for _ in range(1 + _TURNS):
+        for name in names:
+            with running_as(name):
+                turns[name].append(_microseconds(step))
+    return {name: statistics.median(times[1:]) for name, times in turns.items()}
+
+
+def whole_model_times(backends: Sequence[str], device: torch.device, wanted: str) -> Times:
+    """Times the cases whose names the regular expression finds."""
+    decoding = llama_decoding_times(backends, device, wanted)
+    times = {
+        f"Llama: {case}": {name: row[name] for name in (*backends, "torch")}
+        for case, row in decoding.items()
+        if "torch" in row
+    }
+    for model, steps in STEPS_OF_MODELS.items():
+        for title, step in steps(device):
+            if re.search(wanted, case := f"{model}: {title}"):
+                times[case] = _time_in_turns(step, (*backends, "torch"))
+                print(f"  {case}: {times[case]}", file=sys.stderr, flush=True)
+                gc.collect()
+                torch.cuda.empty_cache()
+    return with_ratios(times, backends, "models")
