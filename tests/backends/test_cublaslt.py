@@ -195,6 +195,21 @@ def test_a_check_runs_once_and_leaves_torchs_generator_alone():
 
 
 @pytest.mark.gpu
+def test_a_check_does_not_wait_for_the_programs_own_stream():
+    x, weight = large_operands()
+    with nothing_checked():
+        redux.linear(x, weight)  # Loading a kernel may wait for the whole GPU.
+    with nothing_checked():
+        torch.cuda._sleep(4 * 10**9)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            assert redux.explain("linear", x, weight).backend == "cublaslt"
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert not torch.cuda.current_stream().query()
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("is_warm", [False, True])
 def test_a_captured_graph_takes_only_a_checked_algorithm(is_warm):
     x, weight = large_operands()

@@ -6,7 +6,7 @@ dispatcher kernel from them. These terms are used below:
 
     call      The operator's arguments, as a named tuple.
     Operand   A tensor's layout without its data.
-    backend   One way to run kernels: `cuda`, `triton`, `cute`, `cpu` or `reference`.
+    backend   One way to run kernels: `cuda`, `cublaslt`, `triton`, `cute`, `cpu` or `reference`.
     problem   The work that is handed to a backend, such as "reduce these rows". It holds no tensor.
     program   The steps, such as kernel launches and copies, that compute a problem or a whole call.
 """

@@ -1,4 +1,4 @@
-"""Chooses the backend (`cuda`, `triton`, `cute`, `cpu` or `reference`) for each problem of a call.
+"""Chooses the backend, such as `cuda`, `triton` or `cpu`, for each problem of a call.
 
 A *problem* describes work that needs a kernel, such as "reduce these rows", and holds no tensor. A call may
 have several. The chosen backend turns each into a *program*, which is a list of launches. `reference` is

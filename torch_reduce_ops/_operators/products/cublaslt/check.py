@@ -4,7 +4,7 @@ An algorithm is checked once for each *kind* of product: its dtype, its layouts,
 magnitudes of its sizes, and how far its depth is from a whole number of steps. The check runs both
 kernels on a sample of that kind, with inputs that show any difference in the order or the rounding.
 
-No answer is kept on disk. A check takes about a millisecond, and this way no answer can outlive a change of
+No answer is kept on disk. A check takes a few milliseconds, and this way no answer can outlive a change of
 the card, the driver, the library or its environment variables.
 """
 
@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import torch
@@ -137,16 +138,24 @@ def _matches(product: Product, algorithm: Algorithm) -> bool:
             out.fill_(math.nan)  # This shows an element that is not written, or is read first.
             execute(program, product.device, {"left": left, "right": right, "bias": bias, "out": out})
         differences.append(((theirs.view(bits) != ours.view(bits)) & ~(theirs.isnan() & ours.isnan())).any())
-    return not torch.stack(differences).any()
+    differs = torch.stack(differences).any().to("cpu", non_blocking=True)
+    torch.cuda.current_stream(product.device).record_event().synchronize()
+    return not differs
+
+
+@cache
+def _own_stream(device: torch.device) -> torch.cuda.Stream:
+    """On this stream a check need not wait for the work that the program has queued."""
+    return torch.cuda.Stream(device, priority=-1)
 
 
 def has_our_bits(product: Product, algorithm: Algorithm) -> bool:
-    """Returns whether an algorithm may compute an oriented product. The first call waits for the GPU."""
+    """Returns whether an algorithm may compute an oriented product. The first call waits for a check."""
     key = *_kind(product, algorithm), algorithm.settings
     if key not in _verdicts:
         _postpone_during_capture(product.device)
         try:
-            with despite_captures_on_other_threads():
+            with despite_captures_on_other_threads(), torch.cuda.stream(_own_stream(product.device)):
                 _verdicts[key] = _matches(product, algorithm)
         except torch.OutOfMemoryError as error:
             raise Postponed("without more free memory") from error
