@@ -178,6 +178,17 @@ def test_many_sizes_need_few_kernels():
     assert len({linear_launch(gpu, rows).variant for rows in sizes}) <= 20
 
 
+def test_a_rotary_embedding_needs_one_kernel_for_every_length():
+    def variant(length):
+        frequencies, positions = (
+            operand(1, 64, 1, dtype=torch.float32),
+            operand(1, 1, length, dtype=torch.float32),
+        )
+        return product_launches(problem_of("matmul", frequencies, positions), GPUS[90])[0].variant
+
+    assert len({variant(length) for length in (1, 2, 100, 333, 2048)}) == 1
+
+
 def test_attention_plans_the_same_kernels_for_every_length():
     def variants(launches):
         return tuple(launch.variant for launch in launches.values())

@@ -49,8 +49,18 @@ def _layout(product: Product, matrices: Matrices, rows: int, columns: int, cut_d
     return dim | (vector if is_whole_vectors and not matrices.misalignment and dim != cut_dim else 1)
 
 
+def _is_small_outer_product(product: Product) -> bool:
+    """Returns whether one plain kernel should serve all its sizes, which is quicker to compile than several.
+
+    A language model's rotary embedding makes such a product, in another shape for each length.
+    """
+    return product.depth == 1 and product.result_count <= tuning.MOST_RESULTS_OF_A_SMALL_OUTER_PRODUCT
+
+
 def _layouts(product: Product) -> tuple[int, int, int]:
     """Returns the layout codes of the left operand, the right operand and the result."""
+    if _is_small_outer_product(product):
+        return 1, 1, 1
     left_cut, right_cut, out_cut = {
         Ragged.NONE: (0, 0, 0),
         Ragged.ROWS: (ALONG_ROWS, 0, ALONG_ROWS),
@@ -119,6 +129,8 @@ def tiles_for(product: Product, gpu: DeviceInfo) -> list[Tile]:
     """Returns the tiles that fit the GPU for this product. There is always at least one."""
     if product.element == torch.float64 and not has_exact_float64_tensor_cores(gpu.architecture):
         return [tuning.ONE_DEEP_TILE]
+    if _is_small_outer_product(product):
+        return [tuning.OUTER_PRODUCT_TILE]
     left_layout, right_layout, _ = _layouts(product)
 
     def single_loads_of_a_warp(tile: Tile) -> int:

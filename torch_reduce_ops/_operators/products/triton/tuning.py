@@ -83,6 +83,8 @@ SHALLOW_DOT_DEPTH = 32
 # Every 16-bit or TF32 product takes this tile on a GPU whose tensor cores give different bits with different
 # tiles. So it is also the tile that cuBLASLt's algorithms are compared with.
 FIXED_TILE = Tile(64, 64, 32, 4, 3)
+# A product with a shared dim of 1 takes this tile if it has at most this many results.
+OUTER_PRODUCT_TILE, MOST_RESULTS_OF_A_SMALL_OUTER_PRODUCT = Tile(16, 16, 16, 1, 2, 12, 80), 1 << 17
 # float64 takes this tile on a GPU whose tensor cores may round differently from fused multiply-adds.
 ONE_DEEP_TILE = Tile(64, 64, 1, 4, 1, 200, 0)
 
