@@ -48,6 +48,7 @@ _EXPERTS = {
 }
 _TRAINING_TOKENS = 16384
 _TURNS, _SECONDS_PER_TURN = 3, 0.3
+_LONG_STEP_MICROSECONDS = 2e6  # One counted turn is enough for a step that takes this long.
 
 
 def _language_model(name: str, sizes: dict[str, int], device: torch.device) -> Any:
@@ -152,6 +153,8 @@ def _time_in_turns(step: Step, names: Sequence[str]) -> dict[str, float]:
         for name in names:
             with running_as(name):
                 turns[name].append(_microseconds(step))
+        if min(turns["torch"][1:], default=0) > _LONG_STEP_MICROSECONDS:
+            break
     return {name: statistics.median(times[1:]) for name, times in turns.items()}
 
 

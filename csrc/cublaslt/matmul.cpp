@@ -45,6 +45,23 @@ constexpr uint32_t kAlignment = 16;
     return reinterpret_cast<int (*)(decltype(arguments)...)>(function)(arguments...);      \
   }(__VA_ARGS__)
 
+// While this lives, the thread may make calls that would otherwise break another thread's capture
+// of a CUDA graph. cuBLASLt may make one when a thread first enters it.
+class DespiteCaptures {
+ public:
+  DespiteCaptures() { exchange(); }
+  ~DespiteCaptures() { exchange(); }
+
+ private:
+  void exchange() {
+    static void* const function =
+        dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuThreadExchangeStreamCaptureMode");
+    reinterpret_cast<int (*)(int*)>(function)(&mode_);
+  }
+
+  int mode_ = 2;  // CU_STREAM_CAPTURE_MODE_RELAXED
+};
+
 // What both launchers hand to cuBLASLt. It lives on the stack, so threads share nothing.
 struct Descriptors {
   Description description;
@@ -83,6 +100,7 @@ struct Descriptors {
 // Writes the number of suggestions to the first buffer, and then the algorithm and the bytes of
 // workspace of each, best first.
 const char* suggest(const MatmulParams& matmul, void* const* buffers, void*) {
+  const DespiteCaptures relaxed;
   // A search looks only at the alignment of the bias, and never reads it.
   Descriptors descriptors(matmul, reinterpret_cast<void*>(kAlignment));
   Preference preference;
@@ -114,6 +132,7 @@ const char* suggest(const MatmulParams& matmul, void* const* buffers, void*) {
 
 // The buffers are a, b, the bias, d and the workspace.
 const char* multiply(const MatmulParams& matmul, void* const* buffers, void* stream) {
+  const DespiteCaptures relaxed;
   Descriptors descriptors(matmul, buffers[2]);
   const double wide[] = {1, double(matmul.has_bias_as_c)};
   const float narrow[] = {1, float(matmul.has_bias_as_c)};

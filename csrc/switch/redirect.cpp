@@ -139,12 +139,28 @@ bool cross_entropy(const Call& call) {
       ours, {logits, target, ignore_index, kReductionNames[reduction], /*dtype=*/{}})[0]);
 }
 
+// Takes a grouped product that has offsets. The arguments are left, right, offsets, bias and dtype.
+bool grouped_product(const Call& call) {
+  static const OperatorHandle ours = our_operator("redux::_grouped_matmul");
+  static const OperatorHandle twin = *tf32_twin(ours);
+  const Tensor left = call.tensor(0), right = call.tensor(1);
+  const auto is_matrices = [](const Tensor& factor) {
+    return is_float(factor.scalar_type()) && (factor.dim() == 2 || factor.dim() == 3);
+  };
+  if (!is_matrices(left) || !is_matrices(right) || !is_tensor(call.arguments[2]) ||
+      is_tensor(call.arguments[3]) || !call.arguments[4].isNone())
+    return false;
+  return call.finish(
+      call_operator(allows_tf32(left) ? twin : ours, {left, right, call.tensor(2)})[0]);
+}
+
 const RegisterFastPath kRedirects[] = {
     {"redirect", make_redirect<never>},
     {"redirect_product", make_redirect<product_might_save_a_copy>},
     {"redirect_rms_norm", make_redirect<rms_norm_might_save_a_copy>},
     {"reduce_into", make_reduce_into},
     {"cross_entropy", cross_entropy},
+    {"grouped_product", grouped_product},
 };
 
 }  // namespace

@@ -225,8 +225,9 @@ def test_torchs_namesakes_stay_out_of_python_under_the_switch(device, mode):
         (lambda: x.logsumexp(1, True), redux.logsumexp(x, 1, True)),
         (lambda: torch.rms_norm(x, [9000], None, 0.5), redux.rms_norm(x, [9000], None, 0.5)),
     ]
-    if device == "cpu":  # Triton's kernels are launched from Python.
-        calls.append((lambda: torch.nn.functional.linear(x, x), redux.linear(x, x)))
+    experts, ends = x.detach()[None].mT, torch.tensor([3], dtype=torch.int32, device=device)
+    calls.append((lambda: torch.nn.functional.linear(x, x), redux.linear(x, x)))
+    calls.append((lambda: torch._grouped_mm(x, experts, ends), redux.linear(x, x)))
     with redux.invariant(), mode():
         for call, expected in calls:
             call(), call()

@@ -99,7 +99,7 @@ def _addbmm(bias: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Any:
     return _scaled_product("addmm", bias, left.transpose(0, 1).flatten(1), right.flatten(0, 1), **factors)
 
 
-@covers("_grouped_mm")
+@covers("_grouped_mm", fast_path=FastPath("grouped_product"))
 def _grouped_mm(
     left: Tensor, right: Tensor, offsets: Tensor | None = None, bias: Any = None, out_dtype: Any = None
 ) -> Any:

@@ -10,15 +10,15 @@ SUGGESTIONS_AT_A_DEPTH = 3
 MOST_CANDIDATES = {Arithmetic.HALF: 4, Arithmetic.TF32: 6, Arithmetic.FLOAT32: 1, Arithmetic.FLOAT64: 3}
 
 # Our own kernels are faster while tiles of this height and width are few enough to run all at once. They have
-# smaller tiles, and start before the previous kernel has ended. In float64 they are never faster.
+# smaller tiles, and start before the previous kernel has ended. In float64 that is not enough.
 _TILES_FOR_OUR_KERNELS = {Arithmetic.HALF: (64, 16), Arithmetic.TF32: (64, 16), Arithmetic.FLOAT32: (96, 64)}
 _SHALLOWEST_FLOAT32_DEPTH = 512  # Below this, adding a third operand costs cuBLASLt more than it gains.
 
 
 def is_likely_faster(product: Product) -> bool:
     """Returns whether the selector should try cuBLASLt before our own kernels."""
-    if product.arithmetic is Arithmetic.FLOAT64:
-        return True
+    if product.arithmetic is Arithmetic.FLOAT64:  # Its own kernels for a vector have other bits.
+        return min(product.rows, product.columns) > 1
     if product.arithmetic is Arithmetic.FLOAT32 and product.depth < _SHALLOWEST_FLOAT32_DEPTH:
         return False
     (height, width), (short, long) = (

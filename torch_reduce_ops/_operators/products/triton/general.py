@@ -116,11 +116,15 @@ def _should_copy_right(product: Product) -> bool:
     return has_conflicts and product.columns > 1 and is_cheap
 
 
+def _average_group(product: Product) -> int:
+    return ceil_div(product.ragged_length, max(product.inner, 1))
+
+
 def _grouped_tiles(product: Product) -> list[Tile]:
     """Returns the tile for a large 16-bit grouped product, whose time no estimate on the host can predict."""
     if not product.ragged or product.arithmetic is not Arithmetic.HALF:
         return []
-    average = product.ragged_length / max(product.inner, 1)
+    average = _average_group(product)
     tile = next(tile for largest, tile in tuning.GROUPED_TILES[product.ragged] if average <= largest)
     return [tile] if product.rows >= tile.height and product.columns >= tile.width else []
 
@@ -140,7 +144,11 @@ def tiles_for(product: Product, gpu: DeviceInfo) -> list[Tile]:
         return (left_loads + right_loads) // min(tile.warps, 4)
 
     def suitable(tiles: Sequence[Tile]) -> list[Tile]:
-        tiles = fitting(tiles, product, gpu)
+        # A group of the shared dim is seldom longer than a run, however long all the groups are together.
+        typical = (
+            product._replace(depth=_average_group(product)) if product.ragged is Ragged.DEPTH else product
+        )
+        tiles = fitting(tiles, typical, gpu)
         return [tile for tile in tiles if single_loads_of_a_warp(tile) <= tuning.MOST_LOADS_OF_A_WARP]
 
     return suitable(_grouped_tiles(product)) or suitable(tuning.GENERAL_TILES[product.arithmetic])
