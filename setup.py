@@ -9,6 +9,8 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -71,29 +73,16 @@ def files(*patterns: str) -> list[str]:
     return [str(path.relative_to(ROOT)) for pattern in patterns for path in sorted(ROOT.glob(pattern))]
 
 
-def cpu_extension() -> Extension:
+def cpp_kernels_extension(backend: str) -> Extension:
+    """The library of `cpu` or of `cublaslt`. The latter finds cuBLASLt when it runs, and needs no nvcc."""
     extension: Extension = cpp_extension.CppExtension(
-        f"{PACKAGE}._cpu_kernels",
-        files("csrc/cpu/**/*.cpp", "csrc/bindings/cpu_module.cpp"),
-        depends=files("csrc/common/**/*.h", "csrc/cpu/**/*.h", "csrc/bindings/*.h"),
+        f"{PACKAGE}._{backend}_kernels",
+        files(f"csrc/{backend}/**/*.cpp", f"csrc/bindings/{backend}_module.cpp"),
+        depends=files("csrc/common/**/*.h", f"csrc/{backend}/**/*.h", "csrc/bindings/*.h"),
         include_dirs=[str(ROOT / "csrc")],
         extra_compile_args={"cxx": CXX_FLAGS.copy()},
         py_limited_api=True,
     )
-    return extension
-
-
-def cublaslt_extension() -> Extension:
-    """It finds cuBLASLt when it runs, so its build needs neither nvcc nor a torch with CUDA."""
-    extension: Extension = cpp_extension.CppExtension(
-        f"{PACKAGE}._cublaslt_kernels",
-        files("csrc/cublaslt/*.cpp", "csrc/bindings/cublaslt_module.cpp"),
-        depends=files("csrc/common/launcher.h", "csrc/cublaslt/*.h", "csrc/bindings/*.h"),
-        include_dirs=[str(ROOT / "csrc")],
-        extra_compile_args={"cxx": CXX_FLAGS.copy()},
-        py_limited_api=True,
-    )
-    extension.libraries = ["dl"]
     return extension
 
 
@@ -174,10 +163,10 @@ class BuildKernels(cpp_extension.BuildExtension):
 
 CUDA_HOME = find_cuda_home()
 LEFT_OUT = reasons_to_leave_out()
-EXTENSIONS = [
+EXTENSIONS: list[tuple[str, Callable[[], Extension]]] = [
     ("cuda", cuda_extension),
-    ("cublaslt", cublaslt_extension),
-    ("cpu", cpu_extension),
+    ("cublaslt", partial(cpp_kernels_extension, "cublaslt")),
+    ("cpu", partial(cpp_kernels_extension, "cpu")),
     ("cpu", runtime_extension),
 ]
 

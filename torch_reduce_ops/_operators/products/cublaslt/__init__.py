@@ -55,6 +55,8 @@ def why_not(product: Product) -> str | None:
         return None if _algorithm_for(product) else "has no algorithm that matches our own kernel's bits"
     except check.Postponed as postponed:
         return f"has no checked algorithm for it, and cannot check one {postponed}"
+    except RuntimeError as error:
+        return f"failed to list its algorithms ({error})"
 
 
 def plan(product: Product) -> Program:

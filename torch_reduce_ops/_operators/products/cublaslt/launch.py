@@ -103,11 +103,11 @@ def params_of(product: Product, algorithm: Algorithm) -> MatmulParams:
 def program_of(product: Product, algorithm: Algorithm) -> Program:
     builder = ProgramBuilder(product.device)
     bias, workspace = product.bias.tensor, None
+    if algorithm.workspace_bytes:  # It comes first, since cuBLASLt asks for an alignment of 256 bytes.
+        workspace = builder.temporary([algorithm.workspace_bytes], torch.uint8)
     if bias is None and _keeps_negative_zero(product):
         bias = builder.temporary([product.columns], product.element)
         builder.fill(bias, -0.0)
-    if algorithm.workspace_bytes:
-        workspace = builder.temporary([algorithm.workspace_bytes], torch.uint8)
     launch = cublaslt.cublaslt_launch(params_of(product, algorithm), product.device)
     builder.add_step(launch, product.right.tensor, product.left.tensor, bias, product.out.tensor, workspace)
     return builder.build(f"algorithm {algorithm.settings.family} with tile {algorithm.settings.tile}")

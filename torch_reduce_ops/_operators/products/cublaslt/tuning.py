@@ -17,14 +17,12 @@ _SHALLOWEST_FLOAT32_DEPTH = 512  # Below this, adding a third operand costs cuBL
 
 def is_likely_faster(product: Product) -> bool:
     """Returns whether the selector should try cuBLASLt before our own kernels."""
-    if product.arithmetic is Arithmetic.FLOAT64:  # Its own kernels for a vector have other bits.
+    if product.arithmetic is Arithmetic.FLOAT64:  # cuBLASLt's kernels for a vector have other bits.
         return min(product.rows, product.columns) > 1
     if product.arithmetic is Arithmetic.FLOAT32 and product.depth < _SHALLOWEST_FLOAT32_DEPTH:
         return False
-    (height, width), (short, long) = (
-        _TILES_FOR_OUR_KERNELS[product.arithmetic],
-        sorted((product.rows, product.columns)),
-    )
+    height, width = _TILES_FOR_OUR_KERNELS[product.arithmetic]
+    short, long = sorted((product.rows, product.columns))
     is_batch_of_small_matrices = product.matrix_count > 1 and short < height
     tiles = product.matrix_count * ceil_div(long, height) * ceil_div(short, width)
     return tiles > device_info(product.device).multiprocessors and not is_batch_of_small_matrices
