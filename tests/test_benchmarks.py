@@ -140,8 +140,8 @@ def test_runs_the_studies_against_torch(tmp_path):
         config = transformers.LlamaConfig(vocab_size=1000, **sizes)
         model._model = lambda device: transformers.LlamaForCausalLM(config)
         host.host_microseconds = partial(host.host_microseconds, count=1)
-        compare.copies_to_rotate = lambda size: 1
-        products._ON_THE_CPU = ((8, 8),), (1, 4)
+        compare.copies_to_rotate = products.copies_to_rotate = lambda size: 1
+        products._WEIGHTS_ON_THE_CPU, products._ROWS_ON_THE_CPU = ((8, 8),), (1, 4)
         groups._SMALLER_ON_THE_CPU = 400
         everyday._CALLS = [each._replace(shape=(2, 3, 4, 5)) for each in everyday._CALLS]
         everyday.random_calls = partial(everyday.random_calls, count=2)
