@@ -4,7 +4,7 @@ float32 does not use the tensor cores. Its threads read neighbouring keys from s
 If the keys are rows, those reads all hit the same bank, and the forward pass takes two to four times as long.
 """
 
-# mypy: disable-error-code="no-untyped-def"
+# mypy: disable-error-code="no-untyped-def, assignment"
 import triton
 import triton.language as tl
 
