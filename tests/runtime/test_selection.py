@@ -1,5 +1,7 @@
 import sys
 import threading
+from functools import partial
+from importlib.util import find_spec
 from unittest import mock
 
 import pytest
@@ -240,3 +242,10 @@ def test_the_main_job_fails_on_a_wrong_result():
         check=False,
     )
     assert done.returncode == 1 and "WRONG" in done.stdout
+
+
+def test_an_operator_lists_only_backends_that_have_a_module_for_it():
+    for op in OPERATORS.values():
+        modules = [plan.args[0] for plan in op.kernels.values() if isinstance(plan, partial)]
+        assert all(find_spec(module) for module in modules), op.name
+    assert redux.explain("sum", torch.ones(3)).rejected["cublaslt"] == "has no kernel for sum"

@@ -11,7 +11,6 @@ from typing import Any, Generic
 from torch import Tensor
 from typing_extensions import NamedTuple
 
-from torch_reduce_ops._backends import NAMES
 from torch_reduce_ops._core.dtypes import converted
 from torch_reduce_ops._core.operand import Operand
 from torch_reduce_ops._runtime.planner import Planner
@@ -35,7 +34,7 @@ class Add(Operator[AddCall[Any]]):
     name = "add"
     parameters = "Tensor self, Tensor other"
     call_type = AddCall
-    kernels = kernels_in(__package__, NAMES)
+    kernels = kernels_in(__package__, ("cuda", "triton", "cute", "cpu", "reference"))
     takes_out = elementwise = differentiable = True
 
     def results(self, call: AddCall[Operand]) -> Sequence[Operand]:

@@ -18,7 +18,6 @@ import torch
 from torch import Tensor
 from typing_extensions import NamedTuple
 
-from torch_reduce_ops._backends import NAMES
 from torch_reduce_ops._core.dtypes import HALVES
 from torch_reduce_ops._core.operand import Operand
 from torch_reduce_ops._runtime.planner import Planner
@@ -49,7 +48,7 @@ class Reduce(Operator[ReduceCall[Any]]):
     """The rules of one reduction over dims."""
 
     call_type = ReduceCall
-    kernels = kernels_in(__package__, NAMES)
+    kernels = kernels_in(__package__, ("cuda", "triton", "cute", "cpu", "reference"))
     takes_out = True
 
     def __init__(self, reduction: Reduction) -> None:
