@@ -227,21 +227,29 @@ def test_a_captured_graph_takes_only_a_checked_algorithm(is_warm):
 
 @pytest.mark.gpu
 def test_a_check_does_not_break_another_threads_capture():
-    x, weight = large_operands()
-    expected, graph = on_triton(redux.linear, x, weight), torch.cuda.CUDAGraph()
+    """The thread allocates nothing itself, since that would break the capture in plain torch too."""
+    left, right = randn(GPU, torch.float16, 320, 2048).T, randn(GPU, torch.float16, 320, 2560)
+    expected, graph, stream = (
+        on_triton(redux.matmul, left, right),
+        torch.cuda.CUDAGraph(),
+        torch.cuda.Stream(),
+    )
+    out = torch.empty_like(expected)
 
-    def on_a_stream_of_its_own(stream):
+    def multiply_with(matmul):
         with torch.cuda.stream(stream):
-            return redux.explain("linear", x, weight).backend, redux.linear(x, weight)
+            matmul(left, right, out=out)
 
-    stream = torch.cuda.Stream()
-    with nothing_checked(), ThreadPoolExecutor(1) as pool, torch.cuda.graph(graph):
-        doubled = x * 2
-        backend, result = pool.submit(on_a_stream_of_its_own, stream).result()
+    with nothing_checked(), ThreadPoolExecutor(1) as pool:
+        pool.submit(multiply_with, torch.matmul).result()
+        with torch.cuda.graph(graph):
+            doubled = right * 2
+            pool.submit(multiply_with, redux.matmul).result()
+        assert any(check._verdicts.values())
     graph.replay()
     torch.cuda.synchronize()
-    assert backend == "cublaslt" and torch.equal(doubled, x * 2)
-    assert_same_bits(result, expected)
+    assert torch.equal(doubled, right * 2)
+    assert_same_bits(out, expected)
 
 
 @pytest.mark.gpu

@@ -5,7 +5,7 @@ import math
 import oracle
 import pytest
 import torch
-from support import Target, assert_all_same_bits, assert_same_bits, calls_in_python, randn
+from support import Target, assert_all_same_bits, assert_same_bits, calls_in_python, randn, replanning
 from torch.nn import functional as F
 
 import torch_reduce_ops as redux
@@ -63,6 +63,13 @@ def test_a_product_without_a_sum_stays_exact(tf32_target):
     )
     positions = positions.to(tf32_target.device)
     assert_same_bits(torch.ops.redux._tf32_matmul(frequencies, positions), frequencies * positions)
+
+
+def test_nvidias_variable_turns_it_off(tf32_target, monkeypatch):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    x = randn(tf32_target, torch.float32, 5, 24)
+    with replanning():
+        assert_same_bits(torch.ops.redux._tf32_linear(x, x), oracle.expected("linear", x, x))
 
 
 def test_the_cpu_and_direct_calls_never_use_it(allowed, device):

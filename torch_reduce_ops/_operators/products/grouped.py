@@ -29,7 +29,7 @@ from torch_reduce_ops._runtime.rules import TensorT
 
 from .problem import Matrices, Product, Ragged, Strides
 from .rules import ProductOperator
-from .tf32 import gains_from_tf32
+from .tf32 import rounds_to_tf32
 
 
 class GroupedCall(NamedTuple, Generic[TensorT]):
@@ -81,7 +81,7 @@ class GroupedMatmul(ProductOperator[GroupedCall[Any]]):
         sizes = 1, offsets.shape[0], left.shape[-2], right.shape[-1], left.shape[-1]
         matrices = _matrices("left", left), _matrices("right", right), _matrices("out", out)
         ragged = Ragged.DEPTH if len(out.shape) == 3 else Ragged.ROWS
-        tf32 = self.tf32 and gains_from_tf32(out.dtype, left.shape[-1])
+        tf32 = self.tf32 and rounds_to_tf32(out.dtype, left.shape[-1])
         product = Product(out.device, out.dtype, *sizes, *matrices, ragged=ragged, tf32=tf32)
         if len(left.shape) == 3:  # Kernels cannot cut columns, so cut the rows of the transposed product.
             product = product.transposed()

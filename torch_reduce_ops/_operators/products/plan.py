@@ -14,7 +14,7 @@ from torch_reduce_ops._core.operand import Operand
 from torch_reduce_ops._runtime.planner import Planner
 
 from .problem import Matrices, Product, Strides
-from .tf32 import gains_from_tf32
+from .tf32 import rounds_to_tf32
 
 
 class _Dim(NamedTuple):
@@ -90,7 +90,7 @@ def plan_product(
 
     product = _as_product(left, right, bias, out)
     if product:
-        product = product._replace(tf32=tf32 and gains_from_tf32(product.element, product.depth))
+        product = product._replace(tf32=tf32 and rounds_to_tf32(product.element, product.depth))
         planner.solve(_scaled(product, alpha, beta), left=left, right=right, bias=bias, out=out)
         return
     # The batch dims of contiguous copies always merge.

@@ -7,6 +7,7 @@ csrc/switch/redirect.cpp makes the same choice for the calls that do not enter P
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import torch
@@ -24,10 +25,11 @@ def operator_for(name: str, factor: Tensor) -> Any:
     return getattr(torch.ops.redux, twin_name(name) if is_twin else name).default
 
 
-def gains_from_tf32(dtype: torch.dtype, depth: int) -> bool:
+def rounds_to_tf32(dtype: torch.dtype, depth: int) -> bool:
     """Returns whether a twin really rounds its factors. `depth` is the length of the shared dim.
 
     A product without a sum stays exact, as it does in torch. Rotary embeddings multiply positions by
-    frequencies that way, and TF32 cannot tell neighbouring positions apart beyond 2048.
+    frequencies that way, and TF32 cannot tell neighbouring positions apart beyond 2048. NVIDIA's variable
+    overrules torch's flags in plain torch, and so it does here.
     """
-    return dtype == torch.float32 and depth > 1
+    return dtype == torch.float32 and depth > 1 and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"

@@ -17,8 +17,8 @@ _SHALLOWEST_FLOAT32_DEPTH = 512  # Below this, adding a third operand costs cuBL
 
 def is_likely_faster(product: Product) -> bool:
     """Returns whether the selector should try cuBLASLt before our own kernels."""
-    if product.arithmetic is Arithmetic.FLOAT64:  # cuBLASLt's kernels for a vector have other bits.
-        return min(product.rows, product.columns) > 1
+    if product.arithmetic is Arithmetic.FLOAT64:
+        return True
     if product.arithmetic is Arithmetic.FLOAT32 and product.depth < _SHALLOWEST_FLOAT32_DEPTH:
         return False
     height, width = _TILES_FOR_OUR_KERNELS[product.arithmetic]
