@@ -229,12 +229,8 @@ def test_a_captured_graph_takes_only_a_checked_algorithm(is_warm):
 def test_a_check_does_not_break_another_threads_capture():
     """The thread allocates nothing itself, since that would break the capture in plain torch too."""
     left, right = randn(GPU, torch.float16, 320, 2048).T, randn(GPU, torch.float16, 320, 2560)
-    expected, graph, stream = (
-        on_triton(redux.matmul, left, right),
-        torch.cuda.CUDAGraph(),
-        torch.cuda.Stream(),
-    )
-    out = torch.empty_like(expected)
+    expected = on_triton(redux.matmul, left, right)
+    out, graph, stream = torch.empty_like(expected), torch.cuda.CUDAGraph(), torch.cuda.Stream()
 
     def multiply_with(matmul):
         with torch.cuda.stream(stream):
