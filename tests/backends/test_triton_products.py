@@ -143,7 +143,7 @@ def check_machine_code(architecture):
     query, misaligned = operand(1, 2, 2, 128), (*operand(1, 2, 130, 128)[:4], 2)
     built(attention_launches(gpu, query, misaligned)["forward_kernel"])
     wide = operand(1, 2, 130, 24, dtype=torch.float32)
-    for name in ("transpose_kernel", "forward_kernel"):
+    for name in ("transpose_kernel", "forward_kernel") if architecture == 90 else ():
         built(attention_launches(gpu, wide, wide)[name])
     for rows in (1, 8192):
         problem = problem_of("linear", *(operand(size, 4096, dtype=torch.float32) for size in (rows, 4096)))

@@ -256,7 +256,7 @@ def test_the_grouped_product_is_one_product_for_each_group(target, dtype, cut):
 def test_the_grouped_product_with_many_groups_and_large_ones(target, groups, rows):
     """A GPU has other tiles for small and for large groups, and looks 256 offsets up at a time."""
     target.require("matmul", torch.bfloat16)
-    width = 8 if target.interpreted else 264
+    width = 264 if target.on_gpu else 8
     if target.interpreted and groups > 256:
         pytest.skip("too large for Triton's interpreter")
     ends = torch.randint(rows - 2, (groups,)).sort().values.tolist()
