@@ -27,14 +27,28 @@ _LLAMA = {
 _MICROBATCHES = 8
 
 
-def _model(device: torch.device) -> Any:
+def random_language_model(name: str, sizes: dict[str, int], device: torch.device) -> Any:
+    """Returns a bfloat16 model of the architecture that `transformers` calls `name`, with random weights."""
     import transformers
 
     loader: Any = transformers.AutoModelForCausalLM
-    if device.type == "cpu":
-        return loader.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32)
     with device:
-        return loader.from_config(transformers.AutoConfig.for_model("llama", **_LLAMA), dtype=torch.bfloat16)
+        return loader.from_config(transformers.AutoConfig.for_model(name, **sizes), dtype=torch.bfloat16)
+
+
+def _model(device: torch.device) -> Any:
+    import transformers
+
+    if device.type != "cpu":
+        return random_language_model("llama", _LLAMA, device)
+    loader: Any = transformers.AutoModelForCausalLM
+    return loader.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32)
+
+
+def training_step(model: Any, tokens: torch.Tensor, **inputs: torch.Tensor) -> None:
+    """Runs a forward and a backward pass, and drops the gradients."""
+    model(tokens, labels=tokens, use_cache=False, **inputs).loss.backward()
+    model.zero_grad()
 
 
 def _wall(step: Callable[[], object], device: torch.device) -> float:
@@ -71,10 +85,6 @@ def _steps(model: Any) -> Iterator[tuple[str, Callable[[], object]]]:
         if cache is not None:
             cache.crop(-1)
 
-    def train(ids: torch.Tensor) -> None:
-        model(ids, labels=ids, use_cache=False).loss.backward()
-        model.zero_grad()
-
     batch = 8 if on_gpu else 1
     yield f"prefill {batch}x{length}", partial(infer, tokens((batch, length)))
     for batch in (1, 32 if on_gpu else 8):
@@ -82,7 +92,7 @@ def _steps(model: Any) -> Iterator[tuple[str, Callable[[], object]]]:
             cache = model(tokens((batch, length)), logits_to_keep=1).past_key_values
         yield f"decode {batch}", partial(infer, tokens((batch, 1)), cache)
     batch = 4 if on_gpu else 1
-    yield f"training {batch}x{length}", partial(train, tokens((batch, length)))
+    yield f"training {batch}x{length}", partial(training_step, model, tokens((batch, length)))
 
 
 @torch.no_grad()
@@ -140,10 +150,7 @@ def model_times(backends: Sequence[str], device: torch.device) -> Times:
 def override_times(backends: Sequence[str], device: torch.device) -> Times:
     """A training step so short that the host sets its pace."""
     model, ids = _model(device), torch.randint(1000, (1, 128 if device.type == "cuda" else 8), device=device)
-
-    def step() -> None:
-        model(ids, labels=ids, use_cache=False).loss.backward()
-        model.zero_grad()
+    step = partial(training_step, model, ids)
 
     # In turns, since the host's speed drifts by more than the difference.
     rounds: dict[str, list[float]] = {name: [] for name in ("torch", *backends)}

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from .compare import Times, with_ratios
 from .llama_decoding import llama_decoding_times
-from .model import running_as
+from .model import random_language_model, running_as, training_step
 
 Step = Callable[[], object]
 
@@ -51,25 +51,12 @@ _TURNS, _SECONDS_PER_TURN = 3, 0.3
 _LONG_STEP_MICROSECONDS = 2e6  # One counted turn is enough for a step that takes this long.
 
 
-def _language_model(name: str, sizes: dict[str, int], device: torch.device) -> Any:
-    import transformers
-
-    loader: Any = transformers.AutoModelForCausalLM
-    with device:
-        return loader.from_config(transformers.AutoConfig.for_model(name, **sizes), dtype=torch.bfloat16)
-
-
 def llama(device: torch.device) -> Any:
-    return _language_model("llama", _LLAMA, device)
+    return random_language_model("llama", _LLAMA, device)
 
 
 def _tokens(model: Any, *shape: int) -> Tensor:
     return torch.randint(model.config.vocab_size, shape, device=model.device)
-
-
-def _train(model: Any, tokens: Tensor, **inputs: Tensor) -> None:
-    model(tokens, labels=tokens, use_cache=False, **inputs).loss.backward()
-    model.zero_grad()
 
 
 @torch.no_grad()
@@ -87,27 +74,27 @@ def _generate_batch(model: Any, prompts: list[list[int]]) -> None:
 
 def _llama_steps(device: torch.device) -> Iterator[tuple[str, Step]]:
     model, draws = llama(device), random.Random(0)
-    yield "train on one row", partial(_train, model, _tokens(model, 1, _TRAINING_TOKENS))
+    yield "train on one row", partial(training_step, model, _tokens(model, 1, _TRAINING_TOKENS))
 
     cuts = [0, *sorted(draws.sample(range(1, _TRAINING_TOKENS), 8)), _TRAINING_TOKENS]
     positions = torch.cat([torch.arange(length) for length in torch.tensor(cuts).diff()]).to(device)
     tokens = _tokens(model, 1, _TRAINING_TOKENS)
-    yield "train on 9 packed", partial(_train, model, tokens, position_ids=positions[None])
+    yield "train on 9 packed", partial(training_step, model, tokens, position_ids=positions[None])
 
     tokens = _tokens(model, 8, _TRAINING_TOKENS // 8)
     lengths = torch.linspace(tokens.shape[1] // 2, tokens.shape[1], 8, device=device)
     mask = (torch.arange(tokens.shape[1], device=device) < lengths[:, None]).long()
-    yield "train on 8 padded", partial(_train, model, tokens, attention_mask=mask)
+    yield "train on 8 padded", partial(training_step, model, tokens, attention_mask=mask)
 
     prompts = [_tokens(model, draws.randint(50, 1500)).tolist() for _ in range(48)]
     yield "generate_batch", partial(_generate_batch, model, prompts)
 
 
 def _expert_steps(device: torch.device) -> Iterator[tuple[str, Step]]:
-    model = _language_model("qwen3_moe", _EXPERTS, device)
+    model = random_language_model("qwen3_moe", _EXPERTS, device)
     yield "prefill 8x1024", partial(_infer, model, _tokens(model, 8, 1024))
     yield "32 tokens", partial(_infer, model, _tokens(model, 32, 1))
-    yield "train on 8x1024", partial(_train, model, _tokens(model, 8, 1024))
+    yield "train on 8x1024", partial(training_step, model, _tokens(model, 8, 1024))
 
 
 @contextmanager

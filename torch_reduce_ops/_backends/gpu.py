@@ -16,6 +16,9 @@ WARP = 32
 MAX_THREADS = 256
 """The launch bound of most kernels."""
 
+TENSOR_CORE_DEPTH = 16
+"""How many products of 16-bit floats the tensor cores add at a time."""
+
 MAX_SHARED_BYTES = 48 * 1024
 """The shared memory that a block may have without opting in to more."""
 

@@ -14,9 +14,6 @@ from torch_reduce_ops._core.fused import add_products
 
 from .reducers import INTERPRETED, widen
 
-TENSOR_CORE_DEPTH = 16
-"""How many products of 16-bit floats the tensor cores add at a time."""
-
 _BY_INTEGERS, _BY_INSTRUCTION = tl.constexpr(1), tl.constexpr(2)
 
 

@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-from torch_reduce_ops._backends.gpu import DeviceInfo, uses_tma
+from torch_reduce_ops._backends.gpu import TENSOR_CORE_DEPTH, DeviceInfo, uses_tma
 from torch_reduce_ops._backends.triton.builder import Int32, TensorArgument, pointer
-from torch_reduce_ops._backends.triton.dot import TENSOR_CORE_DEPTH
 from torch_reduce_ops._backends.triton.launch import Tiled, float_bits, tma_layout
 from torch_reduce_ops._core.dtypes import HALVES
 from torch_reduce_ops._core.geometry import VECTOR_BYTES

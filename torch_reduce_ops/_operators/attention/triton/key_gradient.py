@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from torch_reduce_ops._backends.triton.dot import TENSOR_CORE_DEPTH
+from torch_reduce_ops._backends.gpu import TENSOR_CORE_DEPTH
 from torch_reduce_ops._backends.triton.pdl import begin_launch
 from torch_reduce_ops._backends.triton.reducers import multiply
 

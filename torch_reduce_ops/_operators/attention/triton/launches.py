@@ -207,9 +207,7 @@ class Launches(TritonBuilder):
         ignored: Any = dict.fromkeys(
             ("height", "step", "head_size", "head_width", "packed_heads", "phases"), 0
         )
-        ignored |= dict.fromkeys(
-            ("page_size", "one_query", "masked", "windowed", "softcap", "transposed_keys"), 0
-        )
+        ignored |= dict.fromkeys(("page_size", "one_query", "masked", "windowed", "softcap"), 0)
         warps = ceil_div(options.value_width, 4 * WARP)
         self.add(
             merge_kernel,

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from torch_reduce_ops._backends import cublaslt
 from torch_reduce_ops._backends.cublaslt import Algorithm
-from torch_reduce_ops._backends.gpu import despite_captures_on_other_threads
+from torch_reduce_ops._backends.gpu import TENSOR_CORE_DEPTH, despite_captures_on_other_threads
 from torch_reduce_ops._core.dtypes import INTEGER_OF_SIZE
 from torch_reduce_ops._core.geometry import round_up
 from torch_reduce_ops._runtime.execute import execute
@@ -32,7 +32,6 @@ from . import launch
 SHALLOWEST_DEPTH, _FEWEST_RESULTS = 16, 512
 # A sample is cut down to about this size, at which each multiprocessor still gets several of any tile.
 _LONGEST_SIDE, _LARGEST_BATCH = 2304, 2
-_GROUP = 16  # The tensor cores add up to this many products at a time.
 # A kernel pads the shared dim to steps of up to this length. Without tensor cores, that can show in a zero.
 _LONGEST_STEP = 128
 
@@ -70,7 +69,7 @@ def _kind(product: Product, algorithm: Algorithm) -> tuple[Any, ...]:
     params = launch.params_of(product, algorithm)
     magnitudes = [size.bit_length() for size in (product.rows, product.columns, product.depth)]
     options = params.transposes_a, params.transposes_b, product.bias.tensor, product.inner > 1
-    last_step = product.depth % (_LONGEST_STEP if params.has_bias_as_c else _GROUP)
+    last_step = product.depth % (_LONGEST_STEP if params.has_bias_as_c else TENSOR_CORE_DEPTH)
     return product.device, product.element, product.tf32, *options, *magnitudes, last_step
 
 
@@ -108,7 +107,7 @@ def _empty(product: Product, rows: int, columns: int, is_column_major: bool = Fa
     """Returns a batch of matrices whose contiguous dim is padded to whole vectors."""
     if is_column_major:
         return _empty(product, columns, rows).mT
-    shape = min(product.inner, _LARGEST_BATCH), rows, round_up(columns, _GROUP)
+    shape = min(product.inner, _LARGEST_BATCH), rows, round_up(columns, TENSOR_CORE_DEPTH)
     return torch.empty(shape, dtype=product.element, device=product.device)[..., :columns]
 
 
@@ -123,7 +122,9 @@ def _with_tensors(product: Product, left: Tensor, right: Tensor, out: Tensor) ->
 def _matches(product: Product, algorithm: Algorithm) -> bool:
     from ..triton import standard_program  # Importing Triton is slow, and waits until it is needed.
 
-    rows, columns = (min(size, _LONGEST_SIDE + size % _GROUP) for size in (product.rows, product.columns))
+    rows, columns = (
+        min(size, _LONGEST_SIDE + size % TENSOR_CORE_DEPTH) for size in (product.rows, product.columns)
+    )
     params = launch.params_of(product, algorithm)
     left = _empty(product, rows, product.depth, params.transposes_b)
     right = _empty(product, product.depth, columns, params.transposes_a)

@@ -143,11 +143,11 @@ def tiles_for(product: Product, gpu: DeviceInfo) -> list[Tile]:
         right_loads = tile.width * tile.depth if right_layout & _VECTOR_BITS == 1 else 0
         return (left_loads + right_loads) // min(tile.warps, 4)
 
+    # If the offsets cut the shared dim, a tile walks only one group. That is seldom longer than a run, so the
+    # tile needs no room for the totals of several runs.
+    typical = product._replace(depth=_average_group(product)) if product.ragged is Ragged.DEPTH else product
+
     def suitable(tiles: Sequence[Tile]) -> list[Tile]:
-        # A group of the shared dim is seldom longer than a run, however long all the groups are together.
-        typical = (
-            product._replace(depth=_average_group(product)) if product.ragged is Ragged.DEPTH else product
-        )
         tiles = fitting(tiles, typical, gpu)
         return [tile for tile in tiles if single_loads_of_a_warp(tile) <= tuning.MOST_LOADS_OF_A_WARP]
 

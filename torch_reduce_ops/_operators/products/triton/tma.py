@@ -76,16 +76,17 @@ def tiles_for(product: Product, gpu: DeviceInfo) -> list[Tile]:
     tiles = fitting(tuning.TMA_TILES.get(product.arithmetic, ()), product, gpu)
     left = _direct_view(product, product.left, rows, depth)
     right = _direct_view(product, product.right, depth, columns)
+    # The tiles of TF32 and of float32 are small, and are slower than the general kernel's if they are many.
+    most_tiles = tuning.MOST_WAVES_OF_SMALL_TILES * gpu.multiprocessors
+    few_tiles = [tile for tile in tiles if tile_count(product, tile) <= most_tiles]
 
-    if product.tf32:  # Its tile is small, and pays only while all the tiles run at once.
-        most_tiles = tuning.MOST_WAVES_OF_SMALL_TILES * gpu.multiprocessors
-        return [tile for tile in tiles if left and right and tile_count(product, tile) <= most_tiles]
+    if product.tf32:
+        return few_tiles if left and right else []
     if product.element not in HALVES:  # Both operands must be contiguous along the shared dim.
         if not (left and right) or left.contiguous_dim != ALONG_COLUMNS or right.contiguous_dim != ALONG_ROWS:
             return []
         if columns >= tuning.FEWEST_COLUMNS_FOR_A_WIDE_TILE:
-            most_tiles = tuning.MOST_WAVES_OF_SMALL_TILES * gpu.multiprocessors
-            tiles = [tile for tile in tiles if tile_count(product, tile) <= most_tiles]
+            tiles = few_tiles
         # TMA would pad a partial last step with zeros, and adding those turns a total of -0.0 into +0.0.
         return [tile for tile in tiles if depth % tile.depth == 0]
 
