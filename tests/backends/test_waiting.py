@@ -4,6 +4,7 @@ import sys
 from threading import Timer
 
 import pytest
+from support import run_python
 
 from torch_reduce_ops._backends import waiting
 
@@ -21,3 +22,24 @@ def test_what_is_printed(monkeypatch, capsys, is_terminal, seconds, lines):
                 timers[-1].join()
         timers[-1].join()
     assert capsys.readouterr().err.count("compiling GPU kernels") == lines
+
+
+def test_a_first_call_may_come_while_the_process_exits():
+    script = """
+        import atexit
+        import torch
+        from support import H100
+        from torch_reduce_ops._backends.triton import launch
+
+        class Kernel:
+            arg_names = ()
+
+        def first_call():
+            launch.device_info = lambda device: H100
+            step = launch.Launch(launch.Variant(Kernel, (), (), 1), 1, (), 90)
+            launch.compile_side_by_side([step], torch.device("cuda", 0))
+            print("went on")
+
+        atexit.register(first_call)
+    """
+    assert "went on" in run_python(script=script).stdout

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from threading import Timer
 
@@ -22,7 +22,8 @@ def _announce_once() -> None:
 def announcing_a_long_wait() -> Iterator[None]:
     """Prints a line, once in a process, if its body compiles for a long time."""
     timer = Timer(LONG_WAIT_SECONDS, _announce_once)
-    timer.start()
+    with suppress(RuntimeError):  # From Python 3.12 on, no thread can start while the process exits.
+        timer.start()
     try:
         yield
     finally:

@@ -12,6 +12,7 @@ import ctypes
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -190,7 +191,8 @@ def compile_side_by_side(actions: Iterable[object], device: torch.device) -> Non
     ]
     if missing and device.type == "cuda":
         shared_bytes = device_info(device).shared_bytes
-        with announcing_a_long_wait(), ThreadPoolExecutor() as pool:
+        # A pool refuses work once the main thread has ended. Each launch then compiles its own kernel.
+        with suppress(RuntimeError), announcing_a_long_wait(), ThreadPoolExecutor() as pool:
             pool.submit(lambda: triton.runtime.driver.active)  # Its first use compiles Triton's own helpers.
             for launch in missing:
                 pool.submit(_compile_into_the_cache, launch.variant, launch.architecture, shared_bytes)
