@@ -32,14 +32,14 @@ class Model(NamedTuple):
 
     @property
     def weights(self) -> list[tuple[int, int]]:
-        """The outputs and inputs of the projections of the queries and the keys, and of the feed-forward."""
+        """The distinct shapes (outputs, inputs) of a layer's weights, in attention and the feed-forward."""
         width, feed_forward, key_width = self
         return list(
             dict.fromkeys([(width, width), (key_width, width), (feed_forward, width), (width, feed_forward)])
         )
 
 
-# The planners were tuned on other weights than these.
+# Of these models' weights, only BERT's 1024x4096 also guided the tuning.
 MODELS = {
     "Llama-3-70B": Model(8192, 28672, 1024),
     "Llama-3.2-3B": Model(3072, 8192, 1024),

@@ -134,7 +134,7 @@ def _microseconds(step: Step) -> float:
 
 
 def _time_in_turns(step: Step, names: Sequence[str]) -> dict[str, float]:
-    """The contenders take turns, since a GPU slows down as it warms. The first turn is not counted."""
+    """Times each contender. They take turns, since a GPU slows as it warms, and turn one is a warm-up."""
     turns: dict[str, list[float]] = {name: [] for name in names}
     for _ in range(1 + _TURNS):
         for name in names:

@@ -59,9 +59,9 @@ bool rms_norm_might_save_a_copy(const Call& call) {
   return !input.is_contiguous() || (input.element_size() == 2 && is_composed);
 }
 
-// Returns the twin of a product that uses TF32, or nothing for any other operator. This and the
-// next function repeat `operator_for` in torch_reduce_ops/_operators/products/tf32.py.
-std::optional<OperatorHandle> tf32_twin(const OperatorHandle& ours) {
+// Returns the operator that computes the same product with TF32, or nothing if `ours` is not a
+// product. This and the next function repeat `operator_for` in _operators/products/tf32.py.
+std::optional<OperatorHandle> find_tf32_operator(const OperatorHandle& ours) {
   const std::string& name = ours.schema().name();
   const std::string stem = name.substr(name.find_first_not_of('_', name.find("::") + 2));
   return c10::Dispatcher::singleton().findSchema({"redux::_tf32_" + stem, ""});
@@ -84,7 +84,7 @@ FastPath make_redirect(const OperatorHandle& op, const OperatorHandle& ours) {
     positions.push_back(op.schema().argumentIndexWithName(parameter.name()));
   positions[0] = positions[0].value_or(0);
 
-  return [ours, twin = tf32_twin(ours), positions](const Call& call) {
+  return [ours, with_tf32 = find_tf32_operator(ours), positions](const Call& call) {
     for (const c10::IValue& argument : call.arguments) {
       if (is_tensor(argument) && !is_float(argument.toTensor().scalar_type())) return false;
     }
@@ -95,7 +95,8 @@ FastPath make_redirect(const OperatorHandle& op, const OperatorHandle& ours) {
       converted.push_back(position ? call.arguments[*position] : *parameter.default_value());
       if (!convert_argument(parameter, converted.back())) return false;
     }
-    const OperatorHandle& target = twin && allows_tf32(converted[0].toTensor()) ? *twin : ours;
+    const OperatorHandle& target =
+        with_tf32 && allows_tf32(converted[0].toTensor()) ? *with_tf32 : ours;
     torch::jit::drop(call.stack, call.arguments.size());
     for (c10::IValue& argument : converted) call.stack.push_back(std::move(argument));
     target.callBoxed(call.stack);
@@ -142,7 +143,7 @@ bool cross_entropy(const Call& call) {
 // Takes a grouped product that has offsets. The arguments are left, right, offsets, bias and dtype.
 bool grouped_product(const Call& call) {
   static const OperatorHandle ours = our_operator("redux::_grouped_matmul");
-  static const OperatorHandle twin = *tf32_twin(ours);
+  static const OperatorHandle with_tf32 = *find_tf32_operator(ours);
   const Tensor left = call.tensor(0), right = call.tensor(1);
   const auto is_matrices = [](const Tensor& factor) {
     return is_float(factor.scalar_type()) && (factor.dim() == 2 || factor.dim() == 3);
@@ -151,7 +152,7 @@ bool grouped_product(const Call& call) {
       is_tensor(call.arguments[3]) || !call.arguments[4].isNone())
     return false;
   return call.finish(
-      call_operator(allows_tf32(left) ? twin : ours, {left, right, call.tensor(2)})[0]);
+      call_operator(allows_tf32(left) ? with_tf32 : ours, {left, right, call.tensor(2)})[0]);
 }
 
 const RegisterFastPath kRedirects[] = {

@@ -75,7 +75,7 @@ class Algorithm(NamedTuple):
 
 
 ANY_ALGORITHM = Algorithm((0,) * _ALGORITHM_WORDS, 32 << 20, Settings._make([0] * len(_SETTING_BYTES)))
-"""Stands for the algorithm in a search, which may use as much workspace as torch gives cuBLAS."""
+"""A placeholder for asking for suggestions. It allows them as much workspace as torch gives cuBLAS."""
 
 
 @cache

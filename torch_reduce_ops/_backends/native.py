@@ -100,7 +100,7 @@ def view_launchers(backend: str, params: tuple[Any, ...]) -> ViewLaunchers:
 
 @dataclass(frozen=True)
 class NativeLaunch:
-    """A callable step of a program, which launches a kernel of one of those libraries.
+    """A callable step of a program, which launches a kernel of `cpu`, `cuda` or `cublaslt`.
 
     It implements KernelLaunch (`_core/program.py`).
     """

@@ -88,6 +88,7 @@ class GroupedMatmul(ProductOperator[GroupedCall[Any]]):
         if out.device.type == "cpu":  # On a GPU, a kernel checks the offsets with a device-side assertion.
             planner.add_check(_check_offsets, offsets, product.ragged_length)
         # Triton's kernel writes the zeros past the last offset itself, which saves a pass over the result.
+        # With no groups, no kernel runs.
         writes_zeros = product.inner > 0 and planner.selector.backend_for(product) == "triton"
         if ragged is Ragged.ROWS and not writes_zeros:
             planner.fill(out, 0)

@@ -31,7 +31,7 @@ from ..broadcasting import sum_to_shape
 from . import cublaslt
 from .plan import plan_product
 from .problem import Arithmetic, Product
-from .tf32 import operator_for, twin_name
+from .tf32 import operator_for, tf32_name
 
 
 class MatmulCall(NamedTuple, Generic[TensorT]):
@@ -59,10 +59,10 @@ class ProductOperator(Operator[CallT]):
     bias_name: str | None = None
 
     def __init__(self, tf32: bool) -> None:
-        """With `tf32`, this is the twin of the operator that the class describes (tf32.py)."""
+        """With `tf32`, this is the private operator that rounds its factors to TF32 (see tf32.py)."""
         self.tf32 = tf32
         if tf32:
-            self.name, self.takes_out = twin_name(self.name), False
+            self.name, self.takes_out = tf32_name(self.name), False
 
     def factors(self, call: CallT) -> tuple[Operand, Operand]:
         """Returns the factors as `matmul` would take them. A subclass may check or transpose them."""
@@ -123,7 +123,7 @@ class _PublicProduct(ProductOperator[CallT]):
     autocast_devices = ("cpu", "cuda")
 
     def _matmul(self, left: Tensor, right: Tensor) -> Tensor:
-        """Returns a product for a gradient. As in torch, TF32 must still be allowed when that is computed."""
+        """Returns a product for a gradient. A TF32 operator uses TF32 only if it is still allowed."""
         matmul = operator_for("matmul", left) if self.tf32 else torch.ops.redux.matmul.default
         product: Tensor = matmul(left, right)
         return product

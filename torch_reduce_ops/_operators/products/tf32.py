@@ -1,7 +1,7 @@
-"""When a float32 product uses TF32, the tensor cores' format that keeps 10 of float32's 23 fraction bits.
+"""Decides when a float32 product uses TF32, the tensor cores' format that keeps 10 of the 23 fraction bits.
 
-Each product operator has a private twin, such as `_tf32_linear`, that rounds its factors to TF32. Only the
-covers of torch's products call those, and only where torch's flags allow it. `make_redirect` in
+Each product operator is registered a second time as a private *TF32 operator*, such as `_tf32_linear`, which
+rounds its factors to TF32. Under `invariant`, torch's products call that one where torch's flags allow TF32.
 csrc/switch/redirect.cpp makes the same choice for the calls that do not enter Python.
 """
 
@@ -14,22 +14,23 @@ import torch
 from torch import Tensor
 
 
-def twin_name(name: str) -> str:
+def tf32_name(name: str) -> str:
+    """Returns the name of an operator's TF32 operator."""
     return f"_tf32_{name.lstrip('_')}"
 
 
 def operator_for(name: str, factor: Tensor) -> Any:
-    """Returns our operator of this name, or its twin if torch's flags allow TF32 for this factor."""
+    """Returns our operator of this name, or its TF32 operator if torch's flags allow TF32 for this factor."""
     is_allowed = torch.backends.cuda.matmul.fp32_precision == "tf32"
-    is_twin = is_allowed and factor.dtype == torch.float32 and factor.device.type == "cuda"
-    return getattr(torch.ops.redux, twin_name(name) if is_twin else name).default
+    uses_tf32 = is_allowed and factor.dtype == torch.float32 and factor.device.type == "cuda"
+    return getattr(torch.ops.redux, tf32_name(name) if uses_tf32 else name).default
 
 
 def rounds_to_tf32(dtype: torch.dtype, depth: int) -> bool:
-    """Returns whether a twin really rounds its factors. `depth` is the length of the shared dim.
+    """Returns whether a TF32 operator really rounds its factors. `depth` is the length of the shared dim.
 
-    A product without a sum stays exact, as it does in torch. Rotary embeddings multiply positions by
-    frequencies that way, and TF32 cannot tell neighbouring positions apart beyond 2048. NVIDIA's variable
-    overrules torch's flags in plain torch, and so it does here.
+    With a depth of 1 the product stays exact, as it does in torch. Rotary embeddings multiply positions by
+    frequencies that way, and TF32 cannot tell neighbouring positions apart beyond 2048. The environment
+    variable NVIDIA_TF32_OVERRIDE=0 turns TF32 off whatever torch's flags say, as in plain torch.
     """
     return dtype == torch.float32 and depth > 1 and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"

@@ -2,7 +2,7 @@
 
 It takes the same steps as forward.py, and so has the same bits. But a tile's rows are the heads of a single
 query, and all see the same keys. So it needs one pass, and its loop over a split has no branch for merging.
-That matters, since a few short sequences take as long as one program needs for a split's blocks in turn.
+A short loop matters, because with few sequences the whole call waits for one program to walk its split.
 """
 
 # mypy: disable-error-code="no-untyped-def"

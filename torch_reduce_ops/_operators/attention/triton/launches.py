@@ -58,6 +58,7 @@ class Launches(TritonBuilder):
         self.launch(kernel, programs, warps, stages, **(shared | arguments))
 
     def add_tiled(self, kernel: Any, programs: int, tile: Tile, options: Options, **arguments: Any) -> None:
+        """Adds a launch with the warps, stages and registers that the tile names."""
         # A load through a page table takes two trips to memory, and Triton shares the stages between them.
         stages = 2 * tile.stages - 1 if options.page_size else tile.stages
         self.add(
@@ -171,7 +172,7 @@ class Launches(TritonBuilder):
 
     def add_prefill(self, programs: int, tile: Tile, options: Options) -> None:
         if (self.attention.visibility.is_causal or options.masked) and not options.dropout:
-            self.add_unused_decoding()
+            self.add_decoding_to_compile()
         # A server's cache is not copied, since most of it may be unused.
         if self.attention.element == torch.float32 and "key_lengths" not in self.problem.present:
             self.add_transposed_keys(options)
@@ -216,8 +217,8 @@ class Launches(TritonBuilder):
             OPTIONS=replace(options, **ignored),
         )
 
-    def add_unused_decoding(self) -> None:
-        """Adds a launch with no programs of the kernel that would decode after this prefill.
+    def add_decoding_to_compile(self) -> None:
+        """Adds the kernel that would decode after this prefill, as a launch that runs nothing.
 
         It is then compiled beside the prefill's kernel, and the next call need not wait for it.
         """

@@ -51,7 +51,10 @@ def load_query_parts(tensors, strides, tile, wanted, OPTIONS: tl.constexpr):
 
 @triton.jit
 def products_with_columns(query_parts, key_rows, begin, end, OPTIONS: tl.constexpr):
-    """Returns the queries' products with a step of the copy. Its `strides.row` is from element to element."""
+    """Returns the queries' products with the step of keys that starts at `begin`, from the transposed copy.
+
+    In the copy, neighbouring keys lie side by side, and `strides.row` leads to the next element of a key.
+    """
     columns = key_rows.tensor + head_offset(key_rows.strides, key_rows.sequence, key_rows.head)
     key = tl.arange(0, OPTIONS.step)[None, :]
     products = tl.full([OPTIONS.height, OPTIONS.step], 0.0, tl.float32)

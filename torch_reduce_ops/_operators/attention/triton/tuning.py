@@ -11,7 +11,7 @@ class Tile(NamedTuple):
     warps: int
     stages: int  # The steps whose rows are in flight through shared memory.
     widest_head: int  # The largest padded head size whose totals still suit the registers.
-    registers: int | None = None  # How many a thread may have. By default ptxas chooses, at times too few.
+    registers: int | None = None  # The most for each thread. With None ptxas chooses, and may take too few.
 
 
 # The tiles of each kernel by the size of an element in bytes. A call takes the first that fits.
@@ -31,7 +31,8 @@ KEY_GRADIENT_TILES = {
     2: (Tile(64, 32, 4, 3, 128), Tile(64, 32, 8, 2, 256), Tile(32, 32, 8, 2, 256), Tile(16, 32, 8, 2, 512)),
     4: (Tile(32, 16, 8, 2, 128), Tile(16, 16, 8, 2, 512)),
 }
-FEWEST_ROWS_FOR_A_LARGE_GROUP = 16  # A shorter tile is taken only if it holds a whole group of heads.
+# A tile with fewer rows than this is taken only if it holds all the query heads that read the same keys.
+FEWEST_ROWS_FOR_A_LARGE_GROUP = 16
 # One wgmma, the tensor core instruction of sm_90, takes this many rows.
 WGMMA_ROWS = 64
 

@@ -10,7 +10,7 @@ NARROW_STEP_ELEMENTS = 32  # A warp reads one column of a group, with one value 
 SHORT_GROUP_STEP_ROWS = 4  # This replaces either step in a scatter whose groups average at most this many.
 
 NARROW_TILE_ELEMENTS = 256  # With narrow rows, the values that a thread block loads per step.
-# With wide rows, the most columns that a thread block takes, and the same for elements of 16 bits.
+# With wide rows, the most columns that a thread block takes. The second number is for 16-bit floats.
 MOST_TILE_COLUMNS, MOST_TILE_COLUMNS_OF_HALVES = 128, 256
 
 # The warps per block for wide rows whose tile has fewer than MOST_TILE_COLUMNS columns. Every other block is

@@ -1,10 +1,10 @@
 """Checks that one of cuBLASLt's algorithms has the bits of our own kernel, on this GPU and in this process.
 
-An algorithm is checked once for each *kind* of product: its dtype, its layouts, whether it has a bias, the
-magnitudes of its sizes, and how far its depth is from a whole number of steps. The check runs both
-kernels on a sample of that kind, with inputs that show any difference in the order or the rounding.
+An *algorithm* is one of cuBLASLt's kernels. The check runs it and our own kernel on a *sample*, which is the
+product cut down to a moderate size, with inputs that show any difference in the order or the rounding. The
+verdict then also serves similar products, which `_verdict_key` defines.
 
-No answer is kept on disk. A check takes a few milliseconds, and this way no answer can outlive a change of
+No verdict is kept on disk. A check takes a few milliseconds, and this way none can outlive a change of
 the card, the driver, the library or its environment variables.
 """
 
@@ -32,7 +32,8 @@ from . import launch
 SHALLOWEST_DEPTH, _FEWEST_RESULTS = 16, 512
 # A sample is cut down to about this size, at which each multiprocessor still gets several of any tile.
 _LONGEST_SIDE, _LARGEST_BATCH = 2304, 2
-# A kernel pads the shared dim to steps of up to this length. Without tensor cores, that can show in a zero.
+# A kernel walks the shared dim in steps of up to this length. In float32 and float64, the zeros that pad its
+# last step can turn a total of -0.0 into +0.0.
 _LONGEST_STEP = 128
 
 # Threads need no lock for these. Two that meet the same new algorithm both check it, and agree.
@@ -41,7 +42,7 @@ _started_devices: set[torch.device] = set()
 
 
 class Postponed(Exception):
-    """No check can run now, but a later call may have more luck. The message says when it cannot."""
+    """No check can run now, though one may later. The message completes the words "cannot check one"."""
 
 
 def why_not(product: Product) -> str | None:
@@ -57,7 +58,7 @@ def _postpone_during_capture(device: torch.device) -> None:
 
 
 def start(device: torch.device) -> None:
-    """Starts cuBLASLt on a device, which may not happen during a capture either."""
+    """Creates cuBLASLt's handle for a device. Raises Postponed if a graph's capture forbids that."""
     if device not in _started_devices:
         _postpone_during_capture(device)
         with despite_captures_on_other_threads():
@@ -65,7 +66,12 @@ def start(device: torch.device) -> None:
         _started_devices.add(device)
 
 
-def _kind(product: Product, algorithm: Algorithm) -> tuple[Any, ...]:
+def _verdict_key(product: Product, algorithm: Algorithm) -> tuple[Any, ...]:
+    """Returns what two products must have in common for one check of an algorithm to serve both.
+
+    That is their dtype and layouts, the power of two below each size, and the length of the kernel's last
+    step along the shared dim, which it pads with zeros.
+    """
     params = launch.params_of(product, algorithm)
     magnitudes = [size.bit_length() for size in (product.rows, product.columns, product.depth)]
     options = params.transposes_a, params.transposes_b, product.bias.tensor, product.inner > 1
@@ -146,13 +152,13 @@ def _matches(product: Product, algorithm: Algorithm) -> bool:
 
 @cache
 def _own_stream(device: torch.device) -> torch.cuda.Stream:
-    """On this stream a check need not wait for the work that the program has queued."""
+    """Returns the stream for checks, on which they need not wait for the work that the user has queued."""
     return torch.cuda.Stream(device, priority=-1)
 
 
 def has_our_bits(product: Product, algorithm: Algorithm) -> bool:
-    """Returns whether an algorithm may compute an oriented product. The first call waits for a check."""
-    key = *_kind(product, algorithm), algorithm.settings
+    """Returns whether an algorithm has our bits on a product with a row-major result. It may run a check."""
+    key = *_verdict_key(product, algorithm), algorithm.settings
     if key not in _verdicts:
         _postpone_during_capture(product.device)
         try:

@@ -30,7 +30,11 @@ def oriented(product: Product) -> Product:
 
 
 def _as_column_major(matrices: Matrices, rows: int, columns: int) -> tuple[cublaslt.Matrices, bool] | None:
-    """Returns their memory as cuBLASLt sees it and whether ours is column-major too, or None for neither."""
+    """Returns the matrices' memory as cuBLASLt sees it, and whether it must transpose them.
+
+    It sees a row-major matrix as its transpose, which is what it needs, and must transpose a column-major one
+    itself. The answer is None if neither the rows nor the columns are contiguous.
+    """
     strides = matrices.strides
     # A dim of one element may have any stride.
     if strides.column == 1 and (rows == 1 or strides.row >= columns):
@@ -50,7 +54,7 @@ def _layouts(product: Product) -> list[tuple[cublaslt.Matrices, bool] | None]:
 
 
 def why_not(product: Product) -> str | None:
-    """Returns why an oriented product cannot be handed to cuBLASLt, or None if it can."""
+    """Returns why cuBLASLt cannot take a product that `oriented` has returned, or None if it can."""
     if product.ragged or product.is_scaled or product.outer > 1 or product.runs > 1:
         return "takes no groups, no alpha or beta, at most one batch dim, and a shared dim of up to 32768"
     bias, vector = product.bias, VECTOR_BYTES // product.element.itemsize

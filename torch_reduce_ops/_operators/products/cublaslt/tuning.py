@@ -5,14 +5,16 @@ from torch_reduce_ops._core.geometry import ceil_div
 
 from ..problem import Arithmetic, Product
 
-# cuBLASLt's later suggestions, and our later candidates, are likely to be slower than our own kernel.
+# For each depth that cuBLASLt is asked about, only its first few suggestions are considered.
 SUGGESTIONS_AT_A_DEPTH = 3
+# This many algorithms are checked for a product. Any later one is likely to be slower than our own kernel.
 MOST_CANDIDATES = {Arithmetic.HALF: 4, Arithmetic.TF32: 6, Arithmetic.FLOAT32: 1, Arithmetic.FLOAT64: 3}
 
-# Our own kernels are faster while tiles of this height and width are few enough to run all at once. They have
-# smaller tiles, and start before the previous kernel has ended. In float64 that is not enough.
+# Our own kernels are faster while the result has at most one tile of this height and width for each
+# multiprocessor. They have smaller tiles than cuBLASLt, and start before the previous kernel has ended.
 _TILES_FOR_OUR_KERNELS = {Arithmetic.HALF: (64, 16), Arithmetic.TF32: (64, 16), Arithmetic.FLOAT32: (96, 64)}
-_SHALLOWEST_FLOAT32_DEPTH = 512  # Below this, adding a third operand costs cuBLASLt more than it gains.
+# cuBLASLt must add a row of -0.0 to a float32 result (launch.py). Below this depth, ours is then faster.
+_SHALLOWEST_FLOAT32_DEPTH = 512
 
 
 def is_likely_faster(product: Product) -> bool:

@@ -50,9 +50,10 @@ def _layout(product: Product, matrices: Matrices, rows: int, columns: int, cut_d
 
 
 def _is_small_outer_product(product: Product) -> bool:
-    """Returns whether one plain kernel should serve all its sizes, which is quicker to compile than several.
+    """Returns whether it is a small product with a shared dim of 1. All such products share one kernel.
 
-    A language model's rotary embedding makes such a product, in another shape for each length.
+    A language model's rotary embedding makes such a product, in another shape for each length. Compiling a
+    kernel for each layout would cost more than it saves.
     """
     return product.depth == 1 and product.result_count <= tuning.MOST_RESULTS_OF_A_SMALL_OUTER_PRODUCT
 
@@ -121,7 +122,10 @@ def _average_group(product: Product) -> int:
 
 
 def _grouped_tiles(product: Product) -> list[Tile]:
-    """Returns the tile for a large 16-bit grouped product, whose time no estimate on the host can predict."""
+    """Returns the one tile for a large 16-bit grouped product, and no tiles for any other product.
+
+    The host does not know the groups' sizes, so it cannot estimate each tile's time as it otherwise does.
+    """
     if not product.ragged or product.arithmetic is not Arithmetic.HALF:
         return []
     average = _average_group(product)

@@ -72,5 +72,5 @@ def oriented(product: Product) -> Product:
     if product.arithmetic is Arithmetic.FLOAT32:
         return max(product, product.transposed(), key=_float32_merit)
     # A tensor core instruction needs many rows but only a few columns, so a short side becomes the columns.
-    has_few_rows = product.rows < min(product.columns, tuning.FEWEST_TENSOR_CORE_ROWS)
+    has_few_rows = product.rows < min(product.columns, tuning.FEWEST_ROWS_WITHOUT_TRANSPOSING)
     return product.transposed() if has_few_rows else product

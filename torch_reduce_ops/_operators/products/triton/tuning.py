@@ -1,4 +1,4 @@
-"""Numbers that change the speed of the Triton products, and never a bit of a result. Tuned on an H100."""
+"""Numbers that change the speed of the Triton products, and never a bit of a result. Tuned on sm_90."""
 
 import math
 from typing import NamedTuple
@@ -73,7 +73,8 @@ DOT_PRODUCT_TILES = {
     Arithmetic.FLOAT32: Tile(4, 4, 256, 1, 4),
     Arithmetic.FLOAT64: Tile(16, 16, 64, 2, 5),
 }
-# The tiles of a 16-bit grouped product, each after the largest average size of a group for which it is taken.
+# The tiles of a 16-bit grouped product, as pairs (limit, tile). A product takes the first tile whose limit is
+# at least the average size of its groups.
 GROUPED_TILES = {
     Ragged.ROWS: ((64, Tile(64, 128, 64, 4, 4)), (math.inf, Tile(128, 256, 64, 8, 4))),
     Ragged.DEPTH: ((32, Tile(64, 128, 16, 4, 2)), (math.inf, Tile(128, 128, 64, 4, 3))),
@@ -96,8 +97,9 @@ LONGEST_STREAMING_SIDE, STREAMED_BYTES_PER_NS = 128, 7000
 # Tiles are numbered column by column, within bands of this many rows of tiles. The tiles that run at the same
 # time (a wave) then cover a roughly square part of the result, and share their operands in the cache.
 BAND_TILES = 8
-# Hopper's tensor cores take rows 64 at a time, so a product with fewer than this is transposed.
-FEWEST_TENSOR_CORE_ROWS = 128
+# Hopper's tensor cores take rows 64 at a time, but columns only 8 at a time. So a product with fewer rows
+# than this is transposed, which wastes less of its tiles.
+FEWEST_ROWS_WITHOUT_TRANSPOSING = 128
 # A warp's accumulators may fill half of its registers.
 MOST_ACCUMULATORS_OF_A_WARP = 4096
 # Where vector loads are impossible, a warp may load this many elements one by one in a step. With more, its
