@@ -82,12 +82,13 @@ def _factors(way: str, rows: int, weight: tuple[int, int], like: Tensor, *expert
 def _time(function: Function, make: Callable[[], list[Tensor]], backends: Sequence[str]) -> dict[str, float]:
     """Times each backend and torch, after checking that the backends have the bits of our own kernels."""
     first = make()
-    size, on_gpu = sum(tensor.nbytes for tensor in first), first[0].is_cuda
-    count = min(copies_to_rotate(size if on_gpu else 8 * size), 32)
-    inputs = [first, *(make() for _ in range(count - 1))]
-    clock = partial(gpu_microseconds, replays=3) if on_gpu else partial(cpu_microseconds, repeats=3)
+    on_gpu = first[0].is_cuda
     with running_as("triton" if on_gpu else "cpu"):
         expected = function(*first).view(torch.uint8)
+    # The result counts too, since every call's is kept, and a weight's gradient may dwarf its inputs.
+    size = sum(tensor.nbytes for tensor in (*first, expected))
+    inputs = [first, *(make() for _ in range(copies_to_rotate(size if on_gpu else 8 * size) - 1))]
+    clock = partial(gpu_microseconds, replays=3) if on_gpu else partial(cpu_microseconds, repeats=3)
     times = {}
     for name in (*backends, "torch"):
         if name == "torch" and not on_gpu:  # Its 16-bit products are slow on most CPUs.
