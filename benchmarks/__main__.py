@@ -34,6 +34,7 @@ from .measure import Measurement, measure
 from .model import accumulation_times, model_times, override_times
 from .plot import is_plotted, plot
 from .products import PRODUCT_SUITES
+from .sampling import sampling_times
 from .studies import STUDIES
 from .tables import case_line, cases_table, summary_table, times_table
 from .whole_models import whole_model_times
@@ -45,6 +46,7 @@ _ON_ANY_DEVICE: dict[str, Callable[..., Times]] = {
     "override": override_times,
     "rows-host": row_host_times,
     "groups": group_times,
+    "sampling": sampling_times,
     "model": model_times,
     "accumulate": accumulation_times,
     "kinds-host": kind_host_times,

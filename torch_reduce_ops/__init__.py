@@ -3,9 +3,13 @@
 Importing the package registers `torch.ops.redux.*`.
 """
 
+import importlib as _importlib
+import typing as _typing
+
 from . import distributed
 from ._backends import available_backends
 from ._integrations import follow_torchs_imports as _follow_torchs_imports
+from ._integrations.difference import first_difference
 from ._integrations.switch import audit, invariant, is_invariant, override_torch, set_invariant
 from ._operators.add.functions import add
 from ._operators.attention.functions import scaled_dot_product_attention, varlen_attn
@@ -37,11 +41,23 @@ from ._operators.rows.functions import (
     std,
     var,
 )
+from ._operators.sampling.functions import sample
 from ._operators.scan.functions import cumsum
 from ._runtime.explain import explain
 from ._runtime.preference import use_backend
 
 _follow_torchs_imports()
+
+if _typing.TYPE_CHECKING:
+    from . import huggingface as huggingface
+else:
+
+    def __getattr__(name: str) -> object:
+        """Imports `huggingface` on its first use, since it imports `transformers`."""
+        if name != "huggingface":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return _importlib.import_module(".huggingface", __name__)
+
 
 __version__ = "0.2.0"
 
@@ -62,6 +78,7 @@ __all__ = [
     "cumsum",
     "distributed",
     "explain",
+    "first_difference",
     "group_reduce",
     "invariant",
     "is_invariant",
@@ -75,6 +92,7 @@ __all__ = [
     "override_torch",
     "prod",
     "rms_norm",
+    "sample",
     "scaled_dot_product_attention",
     "segment_reduce",
     "set_invariant",

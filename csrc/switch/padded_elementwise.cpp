@@ -180,6 +180,9 @@ bool has_no_16_bit_floats(const Call& call) {
   return !c10::isReducedFloatingType(call.tensor(0).scalar_type()) &&
          !c10::isReducedFloatingType(call.tensor(1).scalar_type());
 }
+bool is_real(const Call& call) {
+  return !call.tensor(0).is_complex() && !call.tensor(1).is_complex();
+}
 
 template <bool (*kIsExempt)(const Call&)>
 FastPath make_padded(const OperatorHandle& op, const OperatorHandle& out_form) {
@@ -193,6 +196,7 @@ const RegisterFastPath kPaddedElementwise[] = {
     {"padded_unless_alpha_is_1", make_padded<alpha_is_one>},
     {"padded_unless_squaring", make_padded<is_square>},
     {"padded_if_16_bit", make_padded<has_no_16_bit_floats>},
+    {"padded_if_complex", make_padded<is_real>},
 };
 
 }  // namespace

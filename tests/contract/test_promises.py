@@ -9,12 +9,13 @@ import torch.distributed.tensor  # Defines a private operator.
 from support import ATTENTION, assert_all_same_bits, assert_same_bits
 
 import torch_reduce_ops as redux
+from torch_reduce_ops import huggingface
 
 DATA = Path(__file__).parents[1] / "data"
 
 
 def interface():
-    for module in (redux, redux.distributed):
+    for module in (redux, redux.distributed, huggingface):
         for name in module.__all__:
             if callable(value := getattr(module, name)):
                 bare = [
@@ -30,7 +31,7 @@ def interface():
 def test_the_public_names_signatures_and_schemas():
     public = sorted(line for line in interface() if "redux::_" not in line)
     assert public == (DATA / "interface.txt").read_text().splitlines()
-    assert {name for name in vars(redux) if not name.startswith("_")} == set(redux.__all__)
+    assert {name for name in vars(redux) if not name.startswith("_")} == {*redux.__all__, "huggingface"}
 
 
 def test_a_program_exported_by_the_first_release_runs():

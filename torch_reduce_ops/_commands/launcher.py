@@ -1,9 +1,10 @@
 """Starts an unchanged script as Python itself would, and enters `invariant` or `audit` when it imports torch.
 
-Usage: python launcher.py {run,strict,audit} {script,module} NAME [ARGS]
+Usage: python launcher.py {run,strict,audit} ALLOWED {script,module} NAME [ARGS]
 
 scripts.py runs this file by its path, since importing it from the package would import torch before the
 script does. `run` turns `invariant` on, `strict` does so with `strict=True`, and `audit` reports at exit.
+ALLOWED holds the names for `allow`, with commas between them.
 """
 
 from __future__ import annotations
@@ -44,7 +45,7 @@ def _free_the_scripts_globals() -> None:
     gc.collect()
 
 
-def _enter(mode: str, exit_stack: ExitStack) -> None:
+def _enter(mode: str, allowed: list[str], exit_stack: ExitStack) -> None:
     """Turns the mode on. `exit_stack` closes when the script's body has run."""
     package = sys.modules[_PACKAGE.name]
     if mode == "audit":
@@ -52,7 +53,7 @@ def _enter(mode: str, exit_stack: ExitStack) -> None:
         exit_stack.callback(print, report, flush=True)
     else:
         # It is never turned off, so that it holds for the script's threads and exit handlers too.
-        package.set_invariant(True, strict=mode == "strict")
+        package.set_invariant(True, strict=mode == "strict", allow=allowed)
         atexit.register(_free_the_scripts_globals)
 
 
@@ -82,13 +83,13 @@ def _run_as_main(name: str, is_module: bool) -> None:
 
 
 def main() -> None:
-    _, mode, script_or_module, *sys.argv = sys.argv
+    _, mode, allowed, script_or_module, *sys.argv = sys.argv
     # Python has put this file's folder on the path, where it could hide a module of the script's.
     sys.path[:] = [entry for entry in sys.path if Path(entry) != Path(__file__).resolve().parent]
     sys.path.append(str(_PACKAGE.parent))  # For a checkout that is not installed.
     after_import = _import_by_path(_PACKAGE / "_core" / "after_import.py").after_import
     with ExitStack() as exit_stack:
-        after_import(_PACKAGE.name, lambda: _enter(mode, exit_stack))
+        after_import(_PACKAGE.name, lambda: _enter(mode, allowed.split(","), exit_stack))
         after_import("torch", lambda: importlib.import_module(_PACKAGE.name))
         _run_as_main(sys.argv[0], is_module=script_or_module == "module")
         if mode == "audit":

@@ -19,7 +19,7 @@ def _interpreter_options() -> list[str]:
     return [*words, other_flags] if other_flags.startswith("-") and other_flags != "-" else words
 
 
-def launch(mode: str, argv: list[str], is_module: bool) -> NoReturn:
+def launch(mode: str, allowed: list[str], argv: list[str], is_module: bool) -> NoReturn:
     """Runs the script or module `argv[0]` in a fresh interpreter. `mode` is "run", "strict" or "audit".
 
     This process has imported torch already, but a script may set variables that torch reads on import, such
@@ -29,5 +29,5 @@ def launch(mode: str, argv: list[str], is_module: bool) -> NoReturn:
         print(f"python -m torch_reduce_ops: there is no script {argv[0]}", file=sys.stderr)
         sys.exit(2)
     launcher = str(Path(__file__).with_name("launcher.py"))
-    arguments = [launcher, mode, "module" if is_module else "script", *argv]
+    arguments = [launcher, mode, ",".join(allowed), "module" if is_module else "script", *argv]
     os.execv(sys.executable, [sys.executable, *_interpreter_options(), *arguments])

@@ -4,10 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 _INACTIVE = object()
 _INHERITED = object()  # Stands for an attribute that a class has only from its base classes.
+
+
+class Switchable(Protocol):
+    """A change that can be made and undone, such as a `Swap`."""
+
+    def set_active(self, is_active: bool) -> None: ...
 
 
 class Swap:

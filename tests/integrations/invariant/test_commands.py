@@ -20,6 +20,7 @@ sys.exit(7)
     [
         ("run {folder}/job.py --strict -m", 7, "__main__ ['--strict', '-m'] True"),
         ("run --strict -m job", 1, "does not vouch for aten::cumprod"),
+        ("run --strict --allow aten::mv --allow aten::cumprod -m job", 7, "__main__ [] True"),
         ("audit -m job 1", 7, "job.py:4"),
         ("audit {folder}/missing.py", 2, "no script"),
     ],

@@ -309,3 +309,17 @@ def test_a_scatter_does_not_touch_the_rest_of_its_target(device, add):
     with redux.invariant(strict=True):
         assert peak_bytes(lambda: add(x, index, values).new_empty(1), device) < x.nbytes / 100
     assert x[x != 0].tolist() == [2, 1]
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.bfloat16, torch.float32], ids=str)
+def test_a_python_number_as_an_operand_under_a_mode_or_a_compiler(dtype, fresh_compiler):
+    def divide(x):
+        return x // 2, x // 2.5, 7 // x, x // len(x), x.div(3, rounding_mode="trunc"), x % 3, x**2
+
+    x = torch.arange(1, 40).to(dtype)
+    compiled = torch.compile(divide, fullgraph=True, dynamic=True, backend="aot_eager")
+    expected = divide(x)
+    with redux.invariant(strict=True):
+        torch.testing.assert_close(compiled(x), expected, rtol=0, atol=0)
+        with FlopCounterMode(display=False):
+            torch.testing.assert_close(divide(x), expected, rtol=0, atol=0)

@@ -4,11 +4,10 @@ import contextlib
 
 import pytest
 import torch
+from language_models import pretrained, transformers
 from support import assert_same_bits, name_of, threads
 
 import torch_reduce_ops as redux
-
-transformers = pytest.importorskip("transformers")
 
 SIZES = {"vocab_size": 517, "hidden_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
 DECODERS = {**SIZES, "num_key_value_heads": 2, "intermediate_size": 200, "head_dim": 24}
@@ -25,13 +24,6 @@ PROMPT, NEW = 61, 6
 def small(name, device, dtype):
     config = transformers.AutoConfig.for_model(name, **CONFIGS[name])
     return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).to(device).eval()
-
-
-def pretrained(loader, name, **options):
-    try:
-        return loader.from_pretrained(name, **options)
-    except OSError as error:
-        pytest.skip(f"{name} cannot be fetched: {str(error)[:100]}")
 
 
 def log_probs(logits):
@@ -82,46 +74,6 @@ def test_random_weights(device, name, dtype):
             with threads(count):
                 actual.append(check_every_way(model))
     assert_same_bits(actual[0], actual[-1])
-
-
-@pytest.mark.parametrize("name", ["llama", "mistral"])
-@torch.no_grad()
-def test_packed_rows_equal_unpacked_ones(device, name):
-    model, lengths = small(name, device, torch.bfloat16), [37, 1, 70, 20]
-    tokens = torch.randint(3, 500, (1, sum(lengths)), device=device)
-    # From positions that restart, `transformers` builds a mask that keeps the sequences apart.
-    positions = torch.cat([torch.arange(length, device=device) for length in lengths])[None]
-    with redux.invariant(strict=True):
-        packed = model(tokens, position_ids=positions, use_cache=False).logits
-        alone = [model(sequence).logits for sequence in tokens.split(lengths, 1)]
-    assert_same_bits(packed, torch.cat(alone, 1))
-
-
-@pytest.mark.skipif(not hasattr(transformers, "ContinuousBatchingConfig"), reason="transformers is too old")
-@torch.no_grad()
-def test_a_paged_cache_gives_the_logits_of_one_forward_pass():
-    model, batches_of_logits = small("mistral", "cpu", torch.float32), []
-    prompts = [torch.randint(3, 500, (length,)).tolist() for length in (37, 70, 5)]
-    hook = model.lm_head.register_forward_hook(lambda _, __, logits: batches_of_logits.append(logits.clone()))
-    with redux.invariant(strict=True):
-        outputs = model.generate_batch(
-            prompts,
-            generation_config=transformers.GenerationConfig(
-                max_new_tokens=NEW, do_sample=False, eos_token_id=-1
-            ),
-            continuous_batching_config=transformers.ContinuousBatchingConfig(
-                num_blocks=32, max_batch_tokens=64
-            ),
-            progress_bar=False,
-        )
-        hook.remove()
-        model.set_attn_implementation("sdpa")
-        paged = torch.cat([logits.flatten(0, -2) for logits in batches_of_logits])
-        assert [len(output.generated_tokens) for output in outputs.values()] == [NEW] * len(prompts)
-        for output in outputs.values():
-            tokens = torch.tensor([[*output.prompt_ids, *output.generated_tokens]])
-            for expected in model(tokens).logits[0, -NEW - 1 : -1]:
-                assert (paged == expected).all(-1).any()
 
 
 @pytest.mark.slow

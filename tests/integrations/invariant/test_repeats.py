@@ -188,3 +188,30 @@ def test_a_small_module_and_its_gradient_are_the_same_in_a_batch(device, kind):
     with redux.invariant(strict=True):
         assert_same_bits(first_row(301), first_row(1))
         torch.testing.assert_close(first_row(1), expected)
+
+
+@pytest.mark.parametrize("largest", [True, False])
+def test_padding_does_not_change_which_ties_a_long_topk_takes(device, largest):
+    scores, hidden = torch.randint(3, (7, 90), device=device).float(), -torch.inf if largest else torch.inf
+    expected = scores.sort(descending=largest, stable=True).indices[:, :40].sort().values
+    with redux.invariant(strict=True):
+        for left, right in (0, 0), (13, 0), (0, 3000):
+            padded = torch.nn.functional.pad(scores, (left, right), value=hidden)
+            assert torch.equal(padded.topk(40, largest=largest).indices.sort().values - left, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=name_of)
+def test_a_complex_rotation_is_the_same_at_every_position(device, dtype):
+    x, angles = (
+        torch.randn(2, 50, 3, 2, device=device, dtype=dtype),
+        torch.randn(50, 3, device=device, dtype=dtype),
+    )
+
+    def rotate(x, angles):
+        return torch.view_as_real(torch.view_as_complex(x) * torch.polar(torch.ones_like(angles), angles))
+
+    with redux.invariant(strict=True):
+        whole = rotate(x, angles)
+        assert torch.equal(whole, torch.stack([rotate(x[:, row], angles[row]) for row in range(50)], 1))
+        assert torch.equal(whole[0], rotate(x[0], angles))
+    torch.testing.assert_close(whole, rotate(x, angles))

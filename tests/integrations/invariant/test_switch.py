@@ -156,3 +156,19 @@ def test_entering_and_leaving_while_other_threads_run_torch(cpp_runtime):
         assert torch.equal(rows.cumsum(1), before)
         """
     )
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_allowed_operator_neither_warns_nor_raises(strict):
+    with redux.invariant(strict, allow=["aten::cumprod"]):
+        with redux.audit() as report:
+            torch.ones(3).cumprod(0)
+        assert report.uncovered == {"aten::cumprod"}
+        with pytest.raises((RuntimeError, RuntimeWarning), match="aten::_fft_r2c"):
+            torch.fft.rfft(torch.ones(4))
+        with redux.invariant(strict=True), pytest.raises(RuntimeError, match=r"allow=\['aten::cumprod'\]"):
+            torch.ones(3).cumprod(0)
+    for allow in "aten::cumprod", [torch.ops.aten.cumprod], None:
+        with pytest.raises(TypeError, match="allow must be a list of names"):
+            redux.invariant(allow=allow)

@@ -1,4 +1,4 @@
-"""The private names of torch that eager calls use: for streams, schemas, autocast and attention."""
+"""The private names of torch that eager calls use: for streams, schemas, autocast, attention and modules."""
 
 from __future__ import annotations
 
@@ -12,6 +12,9 @@ from ..swap import Swap, wrapped_attribute
 from .lookup import KeySet, OpOverload, optional, required
 
 CAUSAL_BIAS_MODULE = "torch.nn.attention.bias"
+# The method through which `nn.Module.__call__` runs a module's hooks and its `forward`. It is looked up at
+# every call, whereas `torch.compile` keeps the `__call__` that a module had when it was compiled.
+MODULE_CALL = "_call_impl"
 
 # These three are only quicker than the public functions, which stand in for them if they are missing.
 current_cuda_device: Callable[[], int] = optional("torch._C:_cuda_getDevice", torch.cuda.current_device)
@@ -25,6 +28,34 @@ share_storage: Callable[[Tensor, Tensor], bool] = optional(
 # Each of these classes is None if torch lacks it.
 JaggedTensor = optional("torch.nested._internal.nested_tensor:NestedTensor")
 FunctionalTensorMode = optional("torch._subclasses.functional_tensor:FunctionalTensorMode")
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Applies a function to everything inside nested tuples, lists and dicts."""
+    return required("invariant", "torch.utils._pytree:tree_map")(function, tree)
+
+
+def leaves(tree: Any) -> list[Any]:
+    """Returns everything inside nested tuples, lists and dicts."""
+    return list(required("first_difference", "torch.utils._pytree:tree_leaves")(tree))
+
+
+def watching_calls(after_call: Callable[[OpOverload, Any, Any], None]) -> Any:
+    """Returns a context in which this thread's calls each end in `after_call(operator, inputs, results)`."""
+    mode = required("first_difference", "torch.utils._python_dispatch:TorchDispatchMode")
+
+    class Watching(mode):  # type: ignore[misc, valid-type]
+        def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            results = operator(*args, **(kwargs or {}))
+            after_call(operator, (args, kwargs), results)
+            return results
+
+    return Watching()
+
+
+def as_plain_subclass(tensor: Tensor, subclass: type[Tensor]) -> Any:
+    """Like `tensor.as_subclass`, but the result is no view, whose base `torch.compile` would look into."""
+    return Tensor._make_subclass(subclass, tensor)
 
 
 def schema_of(operator: OpOverload) -> Any:

@@ -9,20 +9,21 @@ few of the covers, `audit` uses the watchers, and `invariant` uses everything.
     cover_kernels.py       makes dispatcher kernels of the covers
     covers/                the covers that belong to no folder of `_operators/`
     watch.py, table.py     the watchers, and which operators need one
+    data_watchers.py       the watchers that read tensors, for `audit` alone
     outside_dispatcher.py  reports of the code that no watcher can see
 """
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
 from torch_reduce_ops._core.scope import Scope
 
+from ..notices import Report
 from .dispatcher import Layer
-from .report import Report
 from .state import Request, enter, is_covering, set_request
 
 _ALL_LAYERS = Layer.INVARIANT_COVERS | Layer.WATCHERS | Layer.OVERRIDE_COVERS
@@ -34,7 +35,18 @@ def _check_bool(function: str, name: str, value: object) -> None:
         raise TypeError(f"{function}: {name} must be a bool, but got {value!r}.{hint}")
 
 
-def invariant(strict: bool = False) -> Scope:
+def _request(function: str, strict: bool, allow: Iterable[str]) -> Request:
+    """Checks the arguments of `invariant` or `set_invariant`."""
+    _check_bool(function, "strict", strict)
+    names = [None] if isinstance(allow, str) or not isinstance(allow, Iterable) else list(allow)
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(
+            f"{function}: allow must be a list of names, as in ['aten::cumprod'], but got {allow!r}"
+        )
+    return Request(_ALL_LAYERS, strict, frozenset(map(str, names)))
+
+
+def invariant(strict: bool = False, allow: Iterable[str] = ()) -> Scope:
     """Sends torch's operators with a sum inside to ours, so that a model's bits do not depend on its batch.
 
     It holds for the whole process, and nests. Run the backward inside it too.
@@ -42,6 +54,8 @@ def invariant(strict: bool = False) -> Scope:
     Args:
         strict: What happens when an operator runs whose bits may still depend on the batch, such as a
             convolution. If False, it warns once. If True, it raises a RuntimeError. The latest entry decides.
+        allow: The names that neither warn nor raise, as a warning or an audit gives them. An example is
+            "aten::_fft_r2c".
 
     Returns:
         A context manager, which is also a decorator.
@@ -52,16 +66,16 @@ def invariant(strict: bool = False) -> Scope:
         ...     torch.equal(layer(x[:1]), layer(x)[:1])
         True
     """
-    _check_bool("invariant", "strict", strict)
-    return Scope(partial(enter, Request(_ALL_LAYERS, strict)))
+    return Scope(partial(enter, _request("invariant", strict, allow)))
 
 
-def set_invariant(enabled: bool, strict: bool = False) -> None:
+def set_invariant(enabled: bool, strict: bool = False, allow: Iterable[str] = ()) -> None:
     """Turns `invariant` on until it is turned off again.
 
     Args:
         enabled: Whether to turn it on. Turning it off does not end a `with invariant()` that is open.
         strict: As for `invariant`.
+        allow: As for `invariant`.
 
     Example:
         >>> redux.set_invariant(True)
@@ -69,9 +83,9 @@ def set_invariant(enabled: bool, strict: bool = False) -> None:
         True
         >>> redux.set_invariant(False)
     """
-    _check_bool("set_invariant", "strict", strict)
+    request = _request("set_invariant", strict, allow)
     _check_bool("set_invariant", "enabled", enabled)
-    set_request(set_invariant, Request(_ALL_LAYERS, strict) if enabled else None)
+    set_request(set_invariant, request if enabled else None)
 
 
 def is_invariant() -> bool:
@@ -92,6 +106,9 @@ def is_invariant() -> bool:
 def audit() -> Iterator[Report]:
     """Finds the operators that a program runs and that `invariant` would warn of. It changes no result.
 
+    It may wait for the device, so it also reports two risks that depend on the data: a softmax over left
+    padding, and an attention mask with gaps.
+
     Returns:
         A context manager that yields a report. Its `uncovered` is the set of those operators' names. It
         prints as a table, with counts and the line that first called each.
@@ -102,8 +119,15 @@ def audit() -> Iterator[Report]:
         >>> report.uncovered
         {'aten::cumprod'}
     """
+    with reporting(Layer.WATCHERS | Layer.DATA_WATCHERS) as report:
+        yield report
+
+
+@contextmanager
+def reporting(layers: Layer = Layer.WATCHERS) -> Iterator[Report]:
+    """Yields a report of what these layers notice. By default that is exactly what `invariant` warns of."""
     report = Report()
-    with Scope(partial(enter, Request(Layer.WATCHERS, report=report))):
+    with Scope(partial(enter, Request(layers, report=report))):
         yield report
 
 

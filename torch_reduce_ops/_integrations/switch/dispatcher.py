@@ -40,9 +40,10 @@ from .wrapped_numbers import call_with_tensors
 class Layer(IntFlag):
     """Kernels that come and go together. Where several layers have one for a call, the lowest runs first."""
 
-    INVARIANT_COVERS = 1  # The covers that only `invariant` uses.
-    WATCHERS = 2
-    OVERRIDE_COVERS = 4  # The covers that `override_torch` uses too.
+    DATA_WATCHERS = 1  # The watchers that read a call's tensors, which only `audit` uses.
+    INVARIANT_COVERS = 2  # The covers that only `invariant` uses.
+    WATCHERS = 4
+    OVERRIDE_COVERS = 8  # The covers that `override_torch` uses too.
 
 
 class Kernel(NamedTuple):
@@ -99,8 +100,9 @@ class _Entry:
         """The kernel that is registered. It chains the active layers' functions before torch's kernel."""
         active_layers = self._table.active_layers
         kernel = partial(self._original_kernel, keyset)
-        if not any(layer & active_layers for layer, _ in self._functions):
-            return call_with_tensors(self._tensor_positions, kernel, *args, **kwargs)
+        # An active kernel at any other key deals with the numbers of a call such as `x // 2` itself.
+        if self.key == PYTHON_KEY or not any(layer & active_layers for layer, _ in self._functions):
+            kernel = partial(call_with_tensors, self._tensor_positions, kernel)
         for layer, function in self._functions:
             if layer & active_layers:
                 kernel = partial(function, kernel)

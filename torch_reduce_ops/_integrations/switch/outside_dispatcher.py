@@ -18,7 +18,7 @@ from torch_reduce_ops._core.after_import import after_import
 from torch_reduce_ops._core.torch_private import compiler
 from torch_reduce_ops._core.torch_private.lookup import required
 
-from .watch import Watch
+from ..notices import Watch
 
 _FEATURE = "invariant and audit"
 

@@ -20,21 +20,23 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from torch_reduce_ops._core.after_import import after_import
-from torch_reduce_ops._core.swap import Swap
+from torch_reduce_ops._core.swap import Switchable
 from torch_reduce_ops._core.torch_private import compiler
 from torch_reduce_ops._core.torch_private.eager import CAUSAL_BIAS_MODULE
 from torch_reduce_ops._core.torch_private.lookup import OpOverload
 from torch_reduce_ops._core.torch_private.operators import all_operators, has_own_kernels, on_new_operators
 
 from .. import prepare_inductor
+from ..notices import WATCH as _watch
+from ..notices import Report
 from .causal_bias import fused_causal_bias
 from .cover_kernels import cover_kernels, cover_kernels_in_namespace
 from .covers import DEFINING_MODULES
+from .data_watchers import data_watcher_kernels
 from .dispatcher import KernelTable, Layer
 from .outside_dispatcher import watch_code_outside_the_dispatcher
-from .report import Report
 from .transformer_layers import transformer_fast_path_off
-from .watch import Watch, watcher_kernels
+from .watch import watcher_kernels
 
 
 class Request(NamedTuple):
@@ -42,14 +44,14 @@ class Request(NamedTuple):
 
     layers: Layer
     strict: bool = False
+    allowed: frozenset[str] = frozenset()
     report: Report | None = None
 
 
 _lock = threading.RLock()
 _requests: dict[object, Request] = {}  # In the order in which they were entered.
-_watch = Watch()
 # Each item is a change to one of torch's settings, and the condition under which it is active.
-_settings: list[tuple[Swap, Callable[[], bool]]] = []
+_settings: list[tuple[Switchable, Callable[[], bool]]] = []
 # The operators outside `aten` that already have a watcher, or need none.
 _classified_operators: set[OpOverload] = set()
 _definitions_seen: int | None = None  # The number of operators that were defined at the last search.
@@ -67,7 +69,7 @@ def is_covering() -> bool:
 
 def _compiled_code_key() -> tuple[object, ...]:
     """Returns the part of the state that compiled code depends on."""
-    return _kernel_table().active_layers, _watch.strict, bool(_watch.reports)
+    return _kernel_table().active_layers, _watch.strict, sorted(_watch.allowed), bool(_watch.reports)
 
 
 def _update_settings() -> None:
@@ -99,10 +101,19 @@ def _hook_into_the_compiler() -> None:
     prepare_inductor()
 
 
-def _add_causal_bias_setting() -> None:
+def _add_setting(setting: Switchable, is_wanted: Callable[[], bool]) -> None:
     with _lock:
-        _settings.append((fused_causal_bias(), is_covering))
+        _settings.append((setting, is_wanted))
         _update_settings()
+
+
+def _add_transformers_adapter() -> None:
+    # These import the compiler, which is slow, but `transformers` has done so by now.
+    from ..huggingface import Adapter
+    from ..huggingface.triton_kernels import noticing_triton_kernels
+
+    _add_setting(Adapter(), lambda: _watch.is_on)
+    after_import("triton", lambda: _add_setting(noticing_triton_kernels(), lambda: _watch.is_on))
 
 
 def _add_covers_in_namespace(namespace: str) -> None:
@@ -118,12 +129,15 @@ def _register(layer: Layer) -> None:
         _kernel_table().add(layer, watcher_kernels(_watch, aten_operators))
         watch_code_outside_the_dispatcher(_watch)
         _settings.append((on_new_operators(_watch_foreign_operators), lambda: _watch.is_on))
+        after_import("transformers.modeling_utils", _add_transformers_adapter)
+    elif layer is Layer.DATA_WATCHERS:
+        _kernel_table().add(layer, data_watcher_kernels(_watch))
     else:
         _kernel_table().add(layer, cover_kernels(in_override=layer is Layer.OVERRIDE_COVERS))
     if layer is Layer.INVARIANT_COVERS:
         _settings.extend((setting, is_covering) for setting in transformer_fast_path_off())
         # These modules import the compiler, which is slow, so each is covered once the program imports it.
-        after_import(CAUSAL_BIAS_MODULE, _add_causal_bias_setting)
+        after_import(CAUSAL_BIAS_MODULE, lambda: _add_setting(fused_causal_bias(), is_covering))
         for namespace, module in DEFINING_MODULES.items():
             after_import(module, partial(_add_covers_in_namespace, namespace))
 
@@ -159,6 +173,7 @@ def _apply() -> None:
     if not covering:
         _watch.warned.clear()
     _watch.covering, _watch.strict = bool(covering), bool(covering) and covering[-1].strict
+    _watch.allowed = covering[-1].allowed if covering else frozenset()
     _watch.reports = [request.report for request in requests if request.report is not None]
     _kernel_table().activate(sum(layers))
     _update_settings()

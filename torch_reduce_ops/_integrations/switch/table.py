@@ -55,8 +55,8 @@ _ORDER_FREE = """
     masked_scatter masked_scatter_backward masked_select max max_pool2d_with_indices max_pool3d_with_indices
     median min mish_backward mode mse_loss_backward nanmedian new_empty new_empty_strided new_full new_ones
     new_zeros nll_loss2d_backward nll_loss_backward nonzero nonzero_static ones ones_like pixel_shuffle
-    pixel_unshuffle record_stream reflection_pad1d reflection_pad2d reflection_pad3d repeat repeat_interleave
-    replication_pad1d replication_pad2d replication_pad3d resize resize_as roll rot90
+    pixel_unshuffle polar record_stream reflection_pad1d reflection_pad2d reflection_pad3d repeat
+    repeat_interleave replication_pad1d replication_pad2d replication_pad3d resize resize_as roll rot90
     rrelu_with_noise_backward scalar_tensor scatter searchsorted select_backward select_scatter set
     shallow_copy_data slice_backward slice_scatter soft_margin_loss_backward softplus_backward softshrink
     softshrink_backward sort sparse_dim sparse_mask stack take threshold to_padded_tensor topk tril
@@ -78,6 +78,7 @@ _SUMMING_THROUGH_OTHERS = """
     _trilinear binary_cross_entropy binary_cross_entropy_with_logits dist huber_loss mse_loss norm renorm
     smooth_l1_loss soft_margin_loss
 """
+_SUMMING_THROUGH_OTHERS_OUTSIDE_ATEN = ("transformers::grouped_mm_fallback",)
 
 # The covers of attention and the norms, causal_bias.py and transformer_layers.py keep torch from these.
 _BYPASSED = """
@@ -138,7 +139,8 @@ def _status_outside_aten(operator: OpOverload) -> Status:
         or name in _MOVING_OPERATORS.split()
         or (namespace in COLLECTIVE_NAMESPACES and "reduce" not in name)
     )
-    return Status.INVARIANT if is_ours or only_moves_data else Status.UNSUPPORTED
+    is_safe = is_ours or only_moves_data or name in _SUMMING_THROUGH_OTHERS_OUTSIDE_ATEN
+    return Status.INVARIANT if is_safe else Status.UNSUPPORTED
 
 
 def status_of(operator: OpOverload) -> Status:

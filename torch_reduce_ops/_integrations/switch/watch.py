@@ -9,8 +9,6 @@ calls only from inside an operator that has a cover.
 
 from __future__ import annotations
 
-import threading
-import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -22,8 +20,8 @@ from torch_reduce_ops._core.torch_private.operators import base_name, has_own_ke
 from torch_reduce_ops._runtime.cover_utils import has_floats, tensors_in
 from torch_reduce_ops._runtime.covers import BACKEND_SELECT, PYTHON_KEY, Args, Function, Kwargs
 
+from ..notices import Watch
 from .dispatcher import Kernel
-from .report import Report, callers_line
 from .table import COLLECTIVE_NAMESPACES, Status, computing_cover, status_of
 
 _BATCH_RISK = "its bits may depend on the batch"
@@ -31,33 +29,6 @@ _RANKS_RISK = (
     "its bits may depend on the number of ranks. Sum gradients with torch_reduce_ops.distributed.accumulate, "
     "and other tensors with torch_reduce_ops.distributed.all_reduce"
 )
-
-
-class Watch:
-    """Says what happens when an unsafe call is noticed. There is one per process, which state.py updates."""
-
-    def __init__(self) -> None:
-        self.covering = False  # Whether `invariant` is in effect.
-        self.strict = False
-        self.reports: list[Report] = []  # One for each open audit.
-        self.warned: set[str] = set()  # The names that have had their warning since `invariant` was entered.
-        # `thread.is_in_noticed_call` is true while this thread runs a call that has been noticed.
-        self.thread = threading.local()
-
-    @property
-    def is_on(self) -> bool:
-        return self.covering or bool(self.reports)
-
-    def notice(self, name: str, risk: str) -> None:
-        """Reports a call of `name` to every audit. Under `invariant`, also warns of the `risk`, or raises."""
-        for report in self.reports:
-            report._add(name)
-        message = f"torch_reduce_ops.invariant does not vouch for {name}: {risk}"
-        if self.strict:
-            raise RuntimeError(f"{message}. Without strict, this is a warning.")
-        if self.covering and name not in self.warned:
-            self.warned.add(name)
-            warnings.warn_explicit(message, RuntimeWarning, *callers_line())
 
 
 @dataclass(frozen=True)

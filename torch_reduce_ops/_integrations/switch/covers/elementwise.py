@@ -45,10 +45,11 @@ _DIFFER_IN_ORDINARY_RESULTS = """
     special_i0e
 """
 # These differ only where a zero's sign, a NaN or a huge quotient is involved, or an `alpha` other than 1.
+# `mul` differs for complex numbers, with which some models rotate their queries and keys.
 _DIFFER_IN_SPECIAL_CASES = """
     add.Tensor clamp.Tensor clamp_max.Tensor clamp_min.Tensor fmod.Tensor hardshrink_backward
-    hardswish_backward hardtanh_backward lerp.Tensor logit_backward maximum minimum remainder.Tensor
-    softshrink_backward sub.Tensor
+    hardswish_backward hardtanh_backward lerp.Tensor logit_backward maximum minimum mul.Tensor
+    remainder.Tensor softshrink_backward sub.Tensor
 """
 # Inductor's own CPU code approximates these differently in a vector and in its remainder loop.
 _DIFFER_WHEN_COMPILED = f"""
@@ -70,6 +71,10 @@ def _has_no_16_bit_floats(args: Args, kwargs: Kwargs) -> bool:
     return not any(tensor.dtype in HALVES for tensor in tensors_in(args, {}))
 
 
+def _is_real(args: Args, kwargs: Kwargs) -> bool:
+    return not any(isinstance(arg, complex) or (isinstance(arg, Tensor) and arg.is_complex()) for arg in args)
+
+
 def _is_square(args: Args, kwargs: Kwargs) -> bool:
     return bool(args[1] == 2)
 
@@ -81,6 +86,7 @@ _EXEMPTIONS: dict[str, tuple[Condition, str]] = {
     "sub.Tensor": (_alpha_is_one, "padded_unless_alpha_is_1"),
     "div.Tensor_mode": (_has_no_16_bit_floats, "padded_if_16_bit"),
     "floor_divide": (_has_no_16_bit_floats, "padded_if_16_bit"),
+    "mul.Tensor": (_is_real, "padded_if_complex"),
     "pow.Tensor_Scalar": (_is_square, "padded_unless_squaring"),
 }
 _NO_EXEMPTION: tuple[Condition, str] = (lambda args, kwargs: False, "padded")
@@ -134,6 +140,8 @@ def _needs_padding(is_exempt: Condition, args: Args, kwargs: Kwargs) -> bool:
     # If all tensors are 0-d, `call_with_tensors` may have to round a number to keep the result's dtype.
     # Padding gives the tensors a dim, which avoids that, so such a call is padded even if it is exempt.
     may_round_a_number = all(tensor.dim() == 0 for tensor in tensors)
+    if is_exempt is _is_real:  # Only `mul` pads complex tensors.
+        tensors = [tensor.real for tensor in tensors]
     return all(map(is_supported, tensors)) and (not is_exempt(args, kwargs) or may_round_a_number)
 
 

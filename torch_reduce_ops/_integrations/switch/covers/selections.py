@@ -1,6 +1,7 @@
 """Makes `median`, `kthvalue` and `topk` pick the same one of several equal elements, on every run.
 
-torch's CPU kernels do so already. On a GPU, its choice may depend on a race or on the size of the batch.
+On a GPU, torch's choice may depend on a race or on the size of the batch. On the CPU, that of `topk`
+depends on the length of the row, and so on its padding.
 
 Under `invariant`, each function that is marked `wraps_kernel` is called in place of torch's kernel for the
 named overloads, and gets that kernel as `original_kernel`.
@@ -14,6 +15,10 @@ import torch
 from torch import Tensor
 
 from torch_reduce_ops._runtime.covers import EAGER_ONLY, Function, wraps_kernel
+
+# Sparse attention picks hundreds of keys from a padded row. A router picks a few experts from a row of a
+# fixed length, where torch's own choice is already the same every time, so that is kept.
+_FEWEST_PICKS_FROM_A_PADDED_ROW = 32
 
 
 def _point_at_first_ties(input: Tensor, dim: int, values: Tensor, indices: Tensor) -> None:
@@ -45,6 +50,18 @@ def _kthvalue(
     return values, indices
 
 
+def _prefer_first_ties(
+    input: Tensor, k: int, dim: int, largest: bool, values: Tensor, indices: Tensor
+) -> None:
+    """Makes a sorted `topk` take equal elements in their order. Without ties, it has only one result."""
+    last = values.narrow(dim, k - 1, 1)
+    has_ties = (values.narrow(dim, 0, k - 1) == values.narrow(dim, 1, k - 1)).any() or values.isnan().any()
+    if has_ties or ((input == last).sum(dim) > 1).any():
+        ordered = input.sort(dim=dim, descending=largest, stable=True)
+        values.copy_(ordered.values.narrow(dim, 0, k))
+        indices.copy_(ordered.indices.narrow(dim, 0, k))
+
+
 @wraps_kernel("topk", EAGER_ONLY)
 def _topk(
     original_kernel: Function,
@@ -55,11 +72,16 @@ def _topk(
     sorted: bool = True,
     **outs: Tensor,
 ) -> Any:
-    """Keeps a call away from torch's CuTe kernels, which break ties differently from its CUDA kernels.
+    """On the CPU, breaks ties by position. On a GPU, keeps a call on torch's CUDA kernels, which do so too.
 
-    torch chooses them only in a large batch, and only for float32 along the last dim. So this appends a dim
-    of size 1, after which `dim` is no longer the last.
+    Its CuTe kernels do not. torch chooses them only in a large batch, and only for float32 along the last
+    dim. So this appends a dim of size 1, after which `dim` is no longer the last.
     """
+    if input.is_cpu and k >= _FEWEST_PICKS_FROM_A_PADDED_ROW and sorted:
+        values, indices = original_kernel(input, k, dim, largest, sorted, **outs)
+        with torch.no_grad():
+            _prefer_first_ties(input, k, dim, largest, values, indices)
+        return values, indices
     is_along_last_dim = input.dim() > 0 and dim in (-1, input.dim() - 1)
     if not (input.is_cuda and input.dtype == torch.float32 and is_along_last_dim):
         return original_kernel(input, k, dim, largest, sorted, **outs)

@@ -1,0 +1,57 @@
+"""Sets up the manager of continuous batching (`generate_batch`) for the attention in paged.py."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .calls import is_replacing
+
+Function = Callable[..., Any]
+
+
+def answering_no(ask: Function) -> Function:
+    """Wraps a question, so that `generate_batch` neither builds masks nor moves to flash attention."""
+    return lambda *args, **kwargs: not is_replacing() and ask(*args, **kwargs)
+
+
+def without_flash_decoding(resolve: Function) -> Function:
+    """Wraps the choice of the settings, to turn off flash attention's steps, which lack `read_index`."""
+
+    def resolve_without_tables(*args: Any, **kwargs: Any) -> Any:
+        settings = resolve(*args, **kwargs)
+        if is_replacing():
+            settings.max_blocks_per_request = 0
+        return settings
+
+    return resolve_without_tables
+
+
+def staying_inside_invariant(initialize: Function) -> Function:
+    """Wraps the constructor of the object that holds a manager's inputs, which now has no masks.
+
+    Without them, `transformers`' own attention would let requests see each other. So a later step outside
+    `invariant` raises. In a step during which `invariant` ends, an empty mask makes that attention fail.
+    """
+
+    def initialize_and_guard(inputs: Any, *args: Any, **kwargs: Any) -> None:
+        initialize(inputs, *args, **kwargs)
+        get_inputs = type(inputs).get_model_kwargs
+
+        def get_guarded_inputs(*args: Any, **kwargs: Any) -> Any:
+            if not is_replacing():
+                raise RuntimeError(
+                    "This manager of continuous batching was made under torch_reduce_ops.invariant, and runs "
+                    "only there. Make a new one, or use set_invariant(True) for as long as it lives."
+                )
+            return {**get_inputs(reference(), *args, **kwargs), "attention_mask": empty_mask}
+
+        if is_replacing():
+            # A cycle would keep the cache's memory until the next collection of garbage.
+            reference, empty_mask = weakref.ref(inputs), torch.empty(1, 0, 0, 0, device=inputs.device)
+            inputs.get_model_kwargs = get_guarded_inputs
+
+    return initialize_and_guard

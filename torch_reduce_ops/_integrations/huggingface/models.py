@@ -1,0 +1,121 @@
+"""Finds the parts of a model that the adapter cannot vouch for, from its modules and its config.
+
+The rules here name no model. They err towards a warning, since a silent difference is worse.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Iterator
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import nn
+
+Risk = tuple[str, str]
+"""The name and the explanation that a warning gives."""
+
+CHECK_IT = "Use huggingface.verify to see which ways of running it hold"
+SPARSE_LAYER_TYPE = "deepseek_sparse_attention"
+"""A layer that hides all but each query's best keys. It scores those by operators that the switch covers."""
+
+# The layers of these packages call only torch's operators, whose calls the switch sees.
+_PLAIN_PACKAGES = {"torch", "transformers", "peft", "accelerate", "timm", "trl", "torch_reduce_ops"}
+_PLAIN_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention", SPARSE_LAYER_TYPE}
+_PLAIN_EXPERTS = None, "auto", "eager", "grouped_mm", "batched_mm"
+
+
+class Inspection(NamedTuple):
+    """What is known of a model before it runs."""
+
+    risks: tuple[Risk, ...]
+    parameters: tuple[str, ...]  # The names of those of its `forward`.
+    longest_steady_length: int | None  # Past this many tokens, a formula depends on the length of the batch.
+
+
+@cache
+def _uses_the_registry(layer_class: Any) -> bool:
+    """Whether a method of the class looks its attention function up in `transformers`' registry."""
+    methods = (method for base in layer_class.__mro__ for method in vars(base).values())
+    functions = (inspect.unwrap(method) for method in methods if inspect.isfunction(method))
+    return any("ALL_ATTENTION_FUNCTIONS" in function.__code__.co_names for function in functions)
+
+
+def _has_its_own_attention(layer: nn.Module) -> bool:
+    layer_class = type(layer)
+    return (
+        "Attention" in layer_class.__name__
+        and not layer_class.__module__.startswith("torch.")
+        and any(True for _ in layer.children())
+        and not any(map(_uses_the_registry, map(type, layer.modules())))
+    )
+
+
+@cache
+def _foreign_package(module_name: str | None) -> str | None:
+    """Returns the installed package of a Python module, unless that is a plain one or the user's own code."""
+    package = (module_name or "").partition(".")[0]
+    folders = Path(getattr(sys.modules.get(package), "__file__", None) or "").parts
+    is_installed = "site-packages" in folders or "dist-packages" in folders
+    return package if is_installed and package not in _PLAIN_PACKAGES else None
+
+
+def _risks_of_layer(layer: nn.Module) -> Iterator[Risk]:
+    if _has_its_own_attention(layer):
+        yield (
+            f"transformers::{type(layer).__name__}",
+            f"it has attention code of its own, whose bits may depend on padding or the cache. {CHECK_IT}",
+        )
+    forward = layer.forward.func if isinstance(layer.forward, partial) else layer.forward
+    if package := _foreign_package(getattr(forward, "__module__", None)):
+        yield (
+            f"{package}::{type(layer).__name__}",
+            f"it may run kernels of {package}, whose bits may depend on the batch. Load the model without it",
+        )
+
+
+def _risks_of_config(config: Any) -> Iterator[Risk]:
+    for layer_type in sorted(set(map(str, getattr(config, "layer_types", None) or ())) - _PLAIN_LAYER_TYPES):
+        yield (
+            f"transformers::{layer_type}",
+            f"such a layer may give other bits when it is decoded, padded or packed. {CHECK_IT}",
+        )
+    if (experts := getattr(config, "_experts_implementation", None)) not in _PLAIN_EXPERTS:
+        yield (
+            f"transformers::{experts}",
+            "its bits may depend on the batch. Load the model with experts_implementation='grouped_mm'",
+        )
+
+
+def _length_limits(config: Any) -> Iterator[int]:
+    """Yields the lengths past which positions are encoded by the longest row, or counted with the padding."""
+    rope = vars(config).get("rope_parameters") or {}
+    for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        if parameters.get("rope_type") == "longrope":
+            yield parameters["original_max_position_embeddings"]
+        elif "dynamic" in str(parameters.get("rope_type")):
+            yield config.max_position_embeddings
+    if getattr(config, "attn_temperature_tuning", False):
+        yield config.floor_scale - 1
+
+
+def _own_layers(layer: nn.Module) -> Iterator[nn.Module]:
+    """Yields a model's layers, but not the models inside it. Those are inspected if they are ever called."""
+    yield layer
+    for child in layer.children():
+        if not isinstance(child, sys.modules["transformers.modeling_utils"].PreTrainedModel):
+            yield from _own_layers(child)
+
+
+def inspect_model(model: Any) -> Inspection:
+    risks = [risk for layer in _own_layers(model) for risk in _risks_of_layer(layer)]
+    risks += _risks_of_config(model.config)
+    if getattr(model, "use_kernels", False):
+        risk = "kernels from the Hub have bits that may depend on the batch. Load it with use_kernels=False"
+        risks.append(("transformers::use_kernels", risk))
+    parameters = tuple(inspect.signature(type(model).forward).parameters)[1:]
+    return Inspection(
+        tuple(dict.fromkeys(risks)), parameters, min(_length_limits(model.config), default=None)
+    )

@@ -1,0 +1,180 @@
+"""Attention for continuous batching (`generate_batch`), read straight from its paged cache.
+
+Each step packs the new tokens of many requests into one row. It comes with the offsets of the requests, and
+with two lists of slots of the cache: `write_index` for the new keys, and `read_index` for all the keys of one
+request after another. `transformers` would copy the latter out, and build a dense mask. We give `varlen_attn`
+the cache itself, with a table of pages that is picked from `read_index`.
+
+In `transformers` 5.17 the attention function updates the cache. In later versions the model's layer does so,
+and hands the keys on to the attention function.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_reduce_ops._operators.attention.functions import varlen_attn
+
+from .attention_call import AttentionCall, kernel_options
+from .calls import current_call, is_replacing
+from .formulas import Formula
+from .lazy import is_unused, lazy_tensor, values_of
+
+Function = Callable[..., Any]
+
+_WINDOW = "torch_reduce_ops_window"  # The keyword under which a layer passes its cache's window on.
+
+
+class _LayerCache(NamedTuple):
+    """One layer's part of the cache."""
+
+    keys: Tensor  # In the shape (slots, heads, size).
+    values: Tensor
+    page_size: int
+    group: int  # Which of the lists in `read_index` and `write_index` is this layer's.
+    window: int | None  # A sliding layer keeps each request's last keys in a ring of this many slots.
+    new_key: int  # What a sliding layer's `read_index` holds in place of each key of this step.
+
+
+def _layer_cache(cache: Any, layer: int) -> _LayerCache | None:
+    """Returns None for a layer that caches something else than keys and values."""
+    if not hasattr(cache, "layer_to_allocator"):
+        (group, index), window = cache.layer_index_to_group_indices[layer], cache.sliding_windows[layer]
+        pools = cache.key_cache[index], cache.value_cache[index]
+        return _LayerCache(
+            *pools, cache.block_size, group, window if window > 1 else None, cache.sentinel_index
+        )
+    owner = cache.layer_to_allocator[layer]
+    if owner.layer_type not in ("full_attention", "sliding_attention") or not hasattr(
+        owner, "_kv_token_views"
+    ):
+        return None
+    keys, values = owner._kv_token_views[layer]
+    window = owner.sliding_window if owner.layer_type == "sliding_attention" else None
+    return _LayerCache(keys, values, owner.tokens_per_page, owner.index, window, owner.sentinel_index)
+
+
+def _of_layer(given: dict[str, Any], window: int | None, *names: str) -> Any:
+    """Returns the keyword with one of these names. It may be a dict with a value for each type of layer."""
+    value = next(given[name] for name in names if name in given)
+    return value["sliding_attention" if window else "full_attention"] if isinstance(value, dict) else value
+
+
+def _store(
+    cache: _LayerCache, key: Tensor, value: Tensor, given: dict[str, Any]
+) -> tuple[Tensor, Tensor] | None:
+    """Writes the new keys and values, and returns lazy copies of all those that the step reads.
+
+    It does nothing and returns None where the cache must be copied. That is so in a ring that gets several
+    keys of one request, since they would overwrite keys that are still needed.
+    """
+    reads, writes = given["read_index"][cache.group], given["write_index"][cache.group]
+    most_queries = _of_layer(given, None, "max_length_q", "max_seqlen_q")
+    if torch.compiler.is_compiling() or not len(reads) or (cache.window and most_queries > 1):
+        return None
+    for pool, new in (cache.keys, key), (cache.values, value):
+        pool.index_copy_(0, writes, new[0].transpose(0, 1))
+    if cache.window:
+        reads = reads.masked_scatter(reads == cache.new_key, writes)
+
+    def lazy_copy(pool: Tensor) -> Tensor:
+        shape = 1, pool.shape[1], len(reads), pool.shape[2]
+        copy = lazy_tensor(shape, pool.dtype, pool.device, lambda: pool[reads].transpose(0, 1)[None])
+        copy.pages = pool, 1 if cache.window else cache.page_size, reads  # type: ignore[attr-defined]
+        return copy
+
+    return lazy_copy(cache.keys), lazy_copy(cache.values)
+
+
+def _check_first_update(layer: int) -> None:
+    """Refuses a model that attends twice with one layer's cache, and so overwrites its own keys."""
+    if (call := current_call()) is not None and is_replacing():
+        if layer in call.updated_layers:
+            raise RuntimeError(
+                "generate_batch would give wrong results for this model, which attends twice with one "
+                "layer of the cache. Use generate."
+            )
+        call.updated_layers.append(layer)
+
+
+def without_a_copy(update: Function) -> Function:
+    """Wraps the cache's `update`, for the versions in which a model's layer calls it."""
+
+    def store_or_update(cache: Any, *args: Any, **named: Any) -> Any:
+        arguments = {
+            **dict(zip(("key_states", "value_states", "layer_idx", "kwargs"), args, strict=False)),
+            **named,
+        }
+        given = arguments.get("kwargs")
+        if isinstance(given, dict):
+            _check_first_update(arguments["layer_idx"])
+        if is_replacing() and isinstance(given, dict) and given.get("block_table") is None:
+            layer_cache = _layer_cache(cache, arguments["layer_idx"])
+            if layer_cache is not None:
+                given[_WINDOW] = layer_cache.window
+                stored = _store(layer_cache, arguments["key_states"], arguments["value_states"], given)
+                if stored is not None:
+                    return stored
+        return update(cache, *args, **named)
+
+    return store_or_update
+
+
+def _update_cache(
+    layer: int, key: Tensor, value: Tensor, given: dict[str, Any]
+) -> tuple[Any, Any, int | None]:
+    """Updates the cache in the versions that leave that to us. Returns the keys, values and window."""
+    cache, layer_cache = given["cache"], _layer_cache(given["cache"], layer)
+    assert layer_cache is not None
+    _check_first_update(layer)
+    stored = _store(layer_cache, key, value, given)
+    if stored is None:
+        copies = cache.update(key, value, layer, given["read_index"], given["write_index"])
+        return copies[0].transpose(0, 1)[None], copies[1].transpose(0, 1)[None], layer_cache.window
+    return *stored, layer_cache.window
+
+
+def _pages_of(key: Any, value: Any, offsets: Tensor, most_keys: int) -> dict[str, Tensor]:
+    """Returns the keywords by which `varlen_attn` reads two lazy copies from where they lie in the cache."""
+    (keys, page_size, reads), values = key.pages, value.pages[0]
+    # The table's entries past a request's last page are not read.
+    page_starts = offsets[:-1, None] + torch.arange(0, most_keys, page_size, device=reads.device)
+    slots = min(len(keys), len(values)) // page_size * page_size
+    return {
+        "key": keys[:slots].unflatten(0, (-1, page_size)),
+        "value": values[:slots].unflatten(0, (-1, page_size)),
+        "seqused_k": offsets.diff(),
+        "block_table": reads[page_starts.clamp_(max=len(reads) - 1)] // page_size,
+    }
+
+
+def attend(call: AttentionCall, formula: Formula) -> Tensor:
+    """Returns the result of one step's attention, in the shape (1, tokens, heads, size)."""
+    key, value, given = call.key, call.value, call.keywords
+    if given.get("cache") is not None:
+        key, value, window = _update_cache(call.module.layer_idx, key, value, given)
+    else:
+        window = given.get(_WINDOW, given.get("sliding_window"))
+    offsets = _of_layer(given, window, "cu_seq_lens_k")
+    most_keys = _of_layer(given, window, "max_length_k", "max_seqlen_k")
+    if (model_call := current_call()) is not None:
+        model_call.check_length(most_keys)
+    options = kernel_options(call, formula)
+    if is_unused(key) and is_unused(value):
+        options |= _pages_of(key, value, offsets, most_keys)
+    else:
+        options |= {"key": values_of(key)[0].transpose(0, 1), "value": values_of(value)[0].transpose(0, 1)}
+    result: Tensor = varlen_attn(
+        call.query[0].transpose(0, 1),
+        cu_seq_q=given["cu_seq_lens_q"],
+        cu_seq_k=offsets,
+        max_q=_of_layer(given, window, "max_length_q", "max_seqlen_q"),
+        max_k=most_keys,
+        window_size=(window - 1 if window else -1, 0),
+        **options,
+    )
+    return result[None]
