@@ -13,7 +13,10 @@ import multiprocessing
 import sys
 import warnings
 from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +24,7 @@ import transformers
 from torch import Tensor
 
 import torch_reduce_ops
+from torch_reduce_ops._integrations.switch import reporting
 from torch_reduce_ops.huggingface import verify
 from torch_reduce_ops.huggingface._ways import WAYS, Trial
 
@@ -33,7 +37,6 @@ _ROUNDING = 0.03  # A larger relative error is more than bfloat16 would cause.
 
 
 class Outcome(NamedTuple):
-    architecture: str
     verdict: str
     detail: str
 
@@ -70,7 +73,6 @@ def _works_in_plain_torch(model: Any, way: str) -> bool:
 
 
 def examine(architecture: str, device: str, dtype: torch.dtype, implementation: str | None = None) -> Outcome:
-    outcome = partial(Outcome, architecture)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The report has ours.
         try:
@@ -79,26 +81,27 @@ def examine(architecture: str, device: str, dtype: torch.dtype, implementation: 
             exact = _exact_logits(model, tokens)
             plain_error = _error(_logits(model, tokens), exact)
         except Exception as error:
-            return outcome(DOES_NOT_RUN, repr(error)[:200])
+            return Outcome(DOES_NOT_RUN, repr(error)[:200])
         try:
-            with torch_reduce_ops.invariant():
+            with torch_reduce_ops.invariant(), reporting() as noticed:
                 our_error, report = _error(_logits(model, tokens), exact), verify(model, length=_LENGTH)
         except Exception as error:
-            return outcome(BROKEN, repr(error)[:200])
+            # A way that an older model lacks may trip an assertion on a GPU, where the CPU would raise.
+            return Outcome(WARNS if noticed.uncovered else BROKEN, repr(error)[:200])
         unwarned = {way for way, names in report.uncovered.items() if not names}
         failed = {way: reason for way, reason in report.unsupported.items() if "Error: " in reason}
         broken = [way for way in failed.keys() & unwarned if _works_in_plain_torch(model, way)]
     names = sorted(set().union(*report.uncovered.values()))
     changed = [way for way, count in report.mismatches.items() if count]
     if not our_error <= max(3 * plain_error, 1e-5):
-        return outcome(WRONG, f"its error is {our_error:.2g}, and plain torch's is {plain_error:.2g}")
+        return Outcome(WRONG, f"its error is {our_error:.2g}, and plain torch's is {plain_error:.2g}")
     if broken:
-        return outcome(BROKEN, "; ".join(f"{way}: {failed[way]}" for way in broken))
+        return Outcome(BROKEN, "; ".join(f"{way}: {failed[way]}" for way in broken))
     if silent := unwarned.intersection(changed):
-        return outcome(SILENT, ", ".join(silent))
+        return Outcome(SILENT, ", ".join(silent))
     if names:
-        return outcome(WARNS, f"{len(changed)} of {len(report.mismatches)} ways change; {', '.join(names)}")
-    return outcome(
+        return Outcome(WARNS, f"{len(changed)} of {len(report.mismatches)} ways change; {', '.join(names)}")
+    return Outcome(
         HOLDS, "; ".join(f"not {way} ({reason[:60]})" for way, reason in report.unsupported.items())
     )
 
@@ -107,6 +110,23 @@ def _prepare_worker() -> None:
     torch.set_num_threads(1)
     sys.stdout = sys.stderr  # Some models print.
     logging.disable(logging.CRITICAL)
+
+
+def _examine_in_turn(examine_one: Callable[[str], Outcome], pending: Iterator[str]) -> Counter[str]:
+    """Examines architectures in a process of their own, which is replaced if its GPU has failed."""
+    verdicts = Counter[str]()
+    start = partial(multiprocessing.get_context("spawn").Pool, 1, _prepare_worker)
+    worker = start()
+    for architecture in pending:
+        outcome = worker.apply(examine_one, [architecture])
+        verdicts[outcome.verdict] += 1
+        print(f"{architecture:<28} {outcome.verdict:<8} {outcome.detail}".rstrip() + "\n", end="", flush=True)
+        if "CUDA error" in outcome.detail:
+            worker.terminate()
+            worker = start()
+    worker.close()
+    worker.join()
+    return verdicts
 
 
 def main() -> int:
@@ -121,12 +141,12 @@ def main() -> int:
         f"transformers {transformers.__version__}, torch {torch.__version__}, {dtype}, {args.device}",
         flush=True,
     )
-    verdicts = Counter[str]()
     examine_one = partial(examine, device=args.device, dtype=dtype, implementation=args.attn_implementation)
-    with multiprocessing.get_context("spawn").Pool(args.jobs, _prepare_worker) as pool:
-        for outcome in pool.imap_unordered(examine_one, args.architectures):
-            verdicts[outcome.verdict] += 1
-            print(f"{outcome.architecture:<28} {outcome.verdict:<8} {outcome.detail}".rstrip(), flush=True)
+    pending = iter(args.architectures)
+    with ThreadPoolExecutor(args.jobs) as threads:
+        verdicts = sum(
+            threads.map(_examine_in_turn, [examine_one] * args.jobs, repeat(pending)), Counter[str]()
+        )
     print()
     for verdict in HOLDS, WARNS, DOES_NOT_RUN, *FAULTS:
         print(f"{verdicts[verdict]:>4} {verdicts[verdict] / verdicts.total():>6.1%}  {verdict}")

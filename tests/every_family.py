@@ -77,6 +77,11 @@ def groups(target):
         fuzz.check_call(fuzz.draw_call(Random(seed), kinds=["groups"]), [target])
 
 
+def sampling(target):
+    for seed in range(24):
+        fuzz.check_call(fuzz.draw_call(Random(seed), kinds=["sampling"]), [target])
+
+
 def covers(target):
     """The kernels that only `invariant` calls, and those for lopsided shapes. Values are held to torch's."""
     table, few, many = torch.randn(300, 40), torch.randint(300, (9,)), torch.randint(300, (40_000,))
@@ -113,7 +118,7 @@ PARTS = {
     f"{backend}-{part.__name__}": (backend, part)
     for backend, parts in {
         "cuda": (reductions, rows),
-        "triton": (reductions, rows, tiles, products, groups, covers),
+        "triton": (reductions, rows, tiles, products, groups, sampling, covers),
         "cute": (reductions,),
     }.items()
     for part in parts

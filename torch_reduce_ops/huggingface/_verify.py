@@ -133,7 +133,7 @@ def verify(model: Any, *, length: int | None = None, progress: bool | None = Non
                     pairs = list(run(trial))
                 report.mismatches[way] = sum(_count_changed(*pair) for pair in pairs)
                 report.compared[way] = sum(len(expected) for _, expected in pairs)
-            except NotVouchedError:
+            except (NotVouchedError, torch.AcceleratorError):  # After the latter, a GPU runs nothing more.
                 raise
             except Exception as error:
                 report.unsupported[way] = one_line(error)

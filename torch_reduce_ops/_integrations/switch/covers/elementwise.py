@@ -141,7 +141,7 @@ def _needs_padding(is_exempt: Condition, args: Args, kwargs: Kwargs) -> bool:
     # Padding gives the tensors a dim, which avoids that, so such a call is padded even if it is exempt.
     may_round_a_number = all(tensor.dim() == 0 for tensor in tensors)
     if is_exempt is _is_real:  # Only `mul` pads complex tensors.
-        tensors = [tensor.real for tensor in tensors]
+        tensors = [tensor if tensor.dtype == torch.complex32 else tensor.real for tensor in tensors]
     return all(map(is_supported, tensors)) and (not is_exempt(args, kwargs) or may_round_a_number)
 
 
