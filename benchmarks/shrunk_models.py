@@ -72,7 +72,6 @@ _NEEDED = (
     "indexer_n_heads",
     "indexer_kv_heads",
 )  # These are set even where the default is None.
-_GEMMA_4 = {"global_head_dim": 64, "num_kv_shared_layers": 2}
 _COMPASS_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 6, 4]}
 _ZAMBA = {"attention_hidden_size": 256, "attention_head_dim": 64, "num_key_value_heads": 4, "kv_channels": 32}
 # These configs give a name another meaning, or have defaults that do not run.
@@ -86,8 +85,8 @@ _EXCEPTIONS: dict[str, dict[str, Any]] = {
     "dots1": {"n_shared_experts": 1},
     "falcon_h1": {"mamba_d_head": 16},
     "gemma3n_text": {"num_kv_shared_layers": 2},
-    "gemma4_text": _GEMMA_4,
-    "gemma4_unified_text": _GEMMA_4,
+    "gemma4_text": {"global_head_dim": 64},
+    "gemma4_unified_text": {"global_head_dim": 64, "num_kv_shared_layers": 2},
     "kimi_linear": {"num_experts_per_token": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"head_dim": 16},

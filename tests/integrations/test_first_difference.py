@@ -125,6 +125,12 @@ def test_plain_torch_and_transposed_layers():
     assert redux.first_difference(lambda: x[:, :, :9].relu() * 3, lambda: x.relu() * 3) is None
 
 
+def test_a_change_after_the_last_shared_call():
+    x = torch.randn(4, 9)
+    assert redux.first_difference(lambda: x[:1].relu(), lambda: x.relu() * 1.5).operator == "aten::mul"
+    assert redux.first_difference(lambda: x.relu(), lambda: x.relu()[-1]) is None
+
+
 def test_bad_input_leaves_no_hook():
     with pytest.raises(TypeError, match="other must be a function"):
         redux.first_difference(lambda: torch.ones(2), torch.ones(2))

@@ -6,6 +6,7 @@ import argparse
 import sys
 import warnings
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -48,6 +49,8 @@ def run(args: argparse.Namespace) -> int:
     """Prints the two tables, and returns the exit status."""
     if find_spec("transformers") is None:
         return _give_up("it needs transformers. Install the extra [huggingface]")
+    if args.model.startswith((".", "/")) and not Path(args.model).is_dir():
+        return _give_up(f"there is no folder {args.model}")
     from ..huggingface._verify import one_line, verify
 
     try:

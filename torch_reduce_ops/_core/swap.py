@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, Protocol
 
 _INACTIVE = object()
@@ -46,16 +45,26 @@ class Swap:
 def wrapped_attribute(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Swap:
     """Returns a swap that replaces `owner.<name>` by `wrap(original)` while it is active.
 
-    The attribute is a module's function, or a class's method, which may be inherited.
+    The attribute is a module's function, or a class's method, which may be inherited. If other code replaces
+    it meanwhile, that replacement is kept. It may still call the wrapper after the swap has ended.
     """
+    known: list[Any] = []  # The original, and then its wrapper.
+
+    def read() -> Any:
+        known[:] = [vars(owner).get(name, _INHERITED)]
+        return known[0]
 
     def write(value: Any) -> None:
+        if not any(vars(owner).get(name, _INHERITED) is each for each in known):
+            return
         if value is not _INHERITED:
             setattr(owner, name, value)
         elif name in vars(owner):
             delattr(owner, name)
 
     def change(original: Any) -> Any:
-        return wrap(getattr(super(owner, owner), name) if original is _INHERITED else original)
+        if len(known) == 1:
+            known.append(wrap(getattr(super(owner, owner), name) if original is _INHERITED else original))
+        return known[1]
 
-    return Swap(partial(vars(owner).get, name, _INHERITED), write, change)
+    return Swap(read, write, change)

@@ -54,6 +54,8 @@ def log_probs(model: Any, input_ids: Tensor, attention_mask: Tensor | None = Non
         ...     torch.equal(log_probs(model, tokens, mask)[:, 2:], log_probs(model, tokens[:, 2:]))
         True
     """
+    if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+        raise TypeError(f"log_probs takes a causal language model, but got {type(model).__name__}")
     _check_inputs(input_ids, input_ids if attention_mask is None else attention_mask)
     is_token = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask != 0
     # Each row's padding is moved to its end, where it shifts no position, whatever the model is.

@@ -80,6 +80,15 @@ def test_a_layer_from_another_package(monkeypatch):
     assert_noticed("fast_kernels::LlamaRMSNorm", lambda: model(draw_tokens(model, 1, 9)))
 
 
+def test_a_kernel_from_the_hub():
+    model = tiny("llama")
+    model._use_kernels = True
+    with redux.invariant(strict=True):
+        model(draw_tokens(model, 1, 9))
+    model.model.norm.forward = types.MethodType(lambda layer, x: x * layer.weight, model.model.norm)
+    assert_noticed("transformers::use_kernels", lambda: model(draw_tokens(model, 1, 9)))
+
+
 def test_a_triton_kernel_that_a_model_launches(monkeypatch):
     jit = pytest.importorskip("triton.runtime.jit")
     monkeypatch.setattr(jit.JITFunction, "run", lambda *args, **kwargs: None)  # It then needs no GPU.
@@ -112,6 +121,28 @@ def test_a_gap_that_a_static_sliding_cache_cannot_hold():
     assert_noticed(
         "transformers::inner_padding", lambda: model.generate(tokens, attention_mask=mask, **options)
     )
+
+
+def test_packing_that_we_cannot_keep_apart():
+    model = tiny("llama")
+    _, packed = packed_row(model)
+    assert_noticed(
+        "transformers::packing",
+        lambda: model(**packed, past_key_values=transformers.StaticCache(model.config, max_cache_len=200)),
+    )
+    offsets = torch.tensor([0, 37, 128])
+    assert_noticed("transformers::packing", lambda: model(packed["input_ids"], cu_seq_lens_q=offsets))
+
+
+def test_a_logits_processor_that_counts_the_padding():
+    model = tiny("llama")
+    tokens, mask = (each[:2] for each in padded_batch(model))
+    options = {"attention_mask": mask, "max_new_tokens": 1}
+    assert_noticed(
+        "transformers::logits_processor", lambda: model.generate(tokens, no_repeat_ngram_size=2, **options)
+    )
+    with redux.invariant(strict=True):
+        model.generate(tokens, min_new_tokens=1, **options)
 
 
 def test_positions_that_depend_on_the_length():
@@ -200,6 +231,17 @@ def test_leaving_restores_everything():
         "_call_impl" not in vars(transformers.PreTrainedModel)
         and dict(transformers.AttentionInterface()) == registry
     )
+
+
+def test_a_patch_that_is_made_inside_outlasts_invariant(monkeypatch):
+    """`SeededSampler` relies on that, if it is imported inside."""
+    mixin = transformers.GenerationMixin
+    monkeypatch.setattr(mixin, "_get_logits_processor", mixin._get_logits_processor)
+    with redux.invariant():
+        mixin._get_logits_processor = len
+        with redux.invariant():
+            assert mixin._get_logits_processor is len
+    assert mixin._get_logits_processor is len
 
 
 def test_transformers_may_be_imported_afterwards():

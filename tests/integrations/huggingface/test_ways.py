@@ -23,12 +23,13 @@ from benchmarks import census
 from torch_reduce_ops._core.torch_private.eager import watching_calls
 from torch_reduce_ops.huggingface import verify
 
-FLAGSHIPS = ["llama", "qwen3_moe", "gemma2", "gemma3", "gemma4_text", "mistral", "gpt_oss", "deepseek_v3"]
-# `transformers` 5.17 cannot page a cache whose heads differ in size.
-WITHOUT_PAGES = ["gemma4_text", "deepseek_v3"] if transformers.__version__.startswith("5.17.") else []
+FLAGSHIPS = "llama qwen3_moe gemma2 gemma3 gemma4_text gemma4_unified_text mistral gpt_oss deepseek_v3"
+IS_5_17 = transformers.__version__.startswith("5.17.")
+# `transformers` cannot page layers that share their keys, nor in 5.17 heads that differ in size.
+WITHOUT_PAGES = ["gemma4_unified_text", *["gemma4_text", "deepseek_v3"] * IS_5_17]
 
 
-@pytest.mark.parametrize("name", FLAGSHIPS)
+@pytest.mark.parametrize("name", FLAGSHIPS.split())
 def test_every_way_holds(device, name):
     with redux.invariant(strict=True):
         report = verify(tiny(name, device))
@@ -52,6 +53,7 @@ def test_every_way_holds(device, name):
                 "deepseek_v32",
             )
         ),
+        ("deepseek_v32", census.HOLDS if IS_5_17 else census.WARNS),
         *((name, census.WARNS) for name in ("bloom", "doge", "moshi", "mamba", "rwkv")),
     ],
 )
@@ -158,6 +160,8 @@ def test_generate_batch_neither_masks_nor_copies_the_cache():
     attention, forward = model.model.layers[0].self_attn, model.model.layers[0].self_attn.forward
 
     def watched_forward(*args, **kwargs):
+        if "read_index" not in kwargs:  # Later versions first run the model to size its cache.
+            return forward(*args, **kwargs)
         with watching_calls(lambda operator, inputs, results: calls.append((operator.name(), inputs))):
             return forward(*args, **kwargs)
 
@@ -257,6 +261,46 @@ def test_compiled(name, scope, fresh_compiler):
                 each(**inputs, use_cache=False).logits[is_token] for each in (compiled, model)
             )
             assert_same_bits(actual, expected)
+
+
+def test_compiled_decoding_keeps_a_window_of_tokens(fresh_compiler):
+    model = tiny("mistral")
+    model.model.layers = model.model.layers[:1]
+    tokens, mask = (each[3:4, :40] for each in padded_batch(model))
+    options = {
+        "max_new_tokens": 2,
+        "do_sample": False,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
+    with redux.invariant(strict=True):
+        alone = model.generate(tokens[mask == 1][None], **options)
+        model.forward = torch.compile(model.forward, backend="eager", fullgraph=True)
+        assert_all_same_bits(model.generate(tokens, attention_mask=mask, **options).logits, alone.logits)
+
+
+@torch.no_grad()
+def test_a_packed_encoder():
+    config = transformers.BertConfig(
+        hidden_size=48, num_hidden_layers=1, intermediate_size=64, vocab_size=200
+    )
+    model = transformers.BertModel(config).eval()
+    sequences, packed = packed_row(model)
+    with redux.invariant(strict=True):
+        alone = torch.cat([model(sequence).last_hidden_state for sequence in sequences], 1)
+        assert_same_bits(model(**packed).last_hidden_state, alone)
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_repetition_penalty_spares_the_padding_token(beams):
+    model = tiny("llama")
+    tokens, mask = (each[:2] for each in padded_batch(model))
+    options = {"max_new_tokens": 3, "repetition_penalty": 1.3, "num_beams": beams, "do_sample": False}
+    options |= {"output_scores": True, "return_dict_in_generate": True}
+    with redux.invariant(strict=True):
+        batch = model.generate(tokens * mask, attention_mask=mask, **options)
+        alone = model.generate(tokens[1:, 9:], **options)
+    assert_all_same_bits([step[beams:] for step in batch.scores], alone.scores)
 
 
 @pytest.mark.gpu

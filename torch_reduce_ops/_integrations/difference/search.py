@@ -15,6 +15,8 @@ from torch import Tensor
 
 from .recording import Call, Recording, Site
 
+_CHANGED_ON_THE_WAY = "The other run changes a value here that the reference passes on as it is."
+
 
 class _Hashes:
     """The hashes of all the rows that some calls have produced."""
@@ -82,6 +84,20 @@ def _extra_call(call: Call, counterparts: list[Call], other: Recording) -> Call 
     return None
 
 
+def _extra_final_call(reference: Recording, other: Recording) -> Call | None:
+    """Returns the other run's call that changed a result which it had reproduced, before returning it."""
+    returned = _Hashes(other.returned)
+    for result in reference.returned:
+        counterparts = [each for each in other.returned if each.shape[-1:] == result.shape[-1:]]
+        is_whole = any(each.shape == result.shape for each in counterparts)
+        # The other run may return only some of the rows, such as those that it has decoded.
+        is_returned = returned.holds(result.rows[0].hashes)
+        is_changed = not (is_returned.all() if is_whole else is_returned.any())
+        if is_changed and (extra := _extra_call(result, counterparts, other)):
+            return extra
+    return None
+
+
 def find_culprit(reference: Recording, other: Recording) -> tuple[Call, str] | None:
     """Returns the call to blame and an explanation, or None if the runs agree."""
     produced = _Hashes([*other.calls, *other.returned])
@@ -90,13 +106,14 @@ def find_culprit(reference: Recording, other: Recording) -> tuple[Call, str] | N
     for call in other.calls:
         by_site[call.site].append(call)
     if not lasting:
-        return None
+        extra = _extra_final_call(reference, other)
+        return None if extra is None else (extra, _CHANGED_ON_THE_WAY)
     # A table of positions, say, may be cut differently in the two runs, and feed a call that really differs.
     call = next((call for call in lasting if _is_comparable(call, by_site[call.site])), lasting[0])
     if not set(lasting).intersection(call.sources) and (
         extra := _extra_call(call, by_site[call.site], other)
     ):
-        return extra, "The other run changes a value here that the reference passes on as it is."
+        return extra, _CHANGED_ON_THE_WAY
     missing = int((~produced.holds(call.rows[0].hashes)).sum())
     finding = f"Its result has the shape {list(call.shape)}, and the other run lacks {missing} of its rows."
     if by_site[call.site]:

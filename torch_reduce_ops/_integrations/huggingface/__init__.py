@@ -16,6 +16,7 @@ imports `transformers` itself: the switch creates it once the program has.
     paged.py           does so for `generate_batch`, whose cache lies in pages
     manager.py         sets up the manager of `generate_batch` for that
     experts.py         keeps a mixture of experts in one precision
+    processors.py      keeps `generate`'s logits processors from reading the padding
     triton_kernels.py  notices other packages' Triton kernels
     lazy.py            a tensor that is computed only if the model's own code uses it
 """
@@ -32,7 +33,7 @@ from torch_reduce_ops._core.swap import Swap, wrapped_attribute
 from torch_reduce_ops._core.torch_private.eager import MODULE_CALL
 from torch_reduce_ops._core.torch_private.lookup import optional
 
-from . import attention, calls, experts, manager, masks, padding, paged
+from . import attention, calls, experts, manager, masks, padding, paged, processors
 
 Wrap = Callable[[Any], Any]
 
@@ -49,6 +50,7 @@ _WRAPS: dict[str, Wrap] = {
     "masking_utils:chunked_causal_mask_function": padding.counting_tokens,
     "cache_utils:DynamicSlidingWindowLayer.update": padding.keeping_the_window,
     "integrations.moe:ExpertsInterface.get_interface": experts.grouped_under_autocast,
+    "generation.utils:GenerationMixin._get_logits_processor": processors.hiding_the_padding,
 }
 # These are for `generate_batch`, whose code changes often. Without them, other calls still keep the promise.
 _BATCHING_WRAPS: dict[str, Wrap] = {

@@ -44,6 +44,7 @@ class ModelCall:
             arguments.get("position_ids") if "position_ids" in parameters else None
         )
         self.offsets: Tensor | None = arguments.get("cu_seq_lens_q")  # Those of packed sequences.
+        self.attends_across = arguments.get("encoder_hidden_states") is not None
         self.given_mask = arguments.get("attention_mask")
         self.length_limit = length_limit
         self.may_page = True  # Whether paged.py knows this version's continuous batching.

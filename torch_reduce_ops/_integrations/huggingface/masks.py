@@ -110,12 +110,12 @@ def _build_mask(original: Function, **given: Any) -> Any:
 
     is_token = padding.find_tokens(options)
     places = None if is_token is None else padding.close_gaps(call, options, is_token, layout)
-    # Positions may restart inside one bidirectional sequence, as in a pair of translations. Only flash
-    # attention takes those for two.
-    may_be_packed = is_causal or original is masking.flash_attention_mask
+    # An encoder that is given a padding mask may restart its positions inside one sequence, as in a pair of
+    # translations. Only flash attention takes those for two.
+    is_flash = original is masking.flash_attention_mask
+    is_encoders = call is not None and call.takes_tokens and not call.attends_across
+    may_be_packed = is_causal or (is_encoders and (is_flash or options.get("attention_mask") is None))
     starts = packing.sequence_starts(call, options, is_token) if may_be_packed else None
-    if starts is not None and is_readable and not starts[:, 1:].any():
-        starts = None
     is_described = (
         call is not None and is_readable and is_token is None and _describe(options, starts, layout)
     )

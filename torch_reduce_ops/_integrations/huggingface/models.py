@@ -101,6 +101,21 @@ def _length_limits(config: Any) -> Iterator[int]:
         yield config.floor_scale - 1
 
 
+def _has_kernels_from_the_hub(model: Any) -> bool:
+    """Whether one has replaced a layer or a function. Later versions set `use_kernels` even if none fits."""
+    if not getattr(model, "use_kernels", False):
+        return False
+    layers = [
+        part for layer in model.modules() for part in (layer, *vars(layer).get("_kernel_funcs", {}).values())
+    ]
+    # Accelerate's hooks keep a layer's `forward` under another name.
+    methods = ((layer, getattr(layer, "_old_forward", layer.forward)) for layer in layers)
+    is_replaced = any(
+        inspect.ismethod(method) and method.__func__ is not type(layer).forward for layer, method in methods
+    )
+    return is_replaced or getattr(model, "kernel_config", None) is not None
+
+
 def _own_layers(layer: nn.Module) -> Iterator[nn.Module]:
     """Yields a model's layers, but not the models inside it. Those are inspected if they are ever called."""
     yield layer
@@ -112,7 +127,7 @@ def _own_layers(layer: nn.Module) -> Iterator[nn.Module]:
 def inspect_model(model: Any) -> Inspection:
     risks = [risk for layer in _own_layers(model) for risk in _risks_of_layer(layer)]
     risks += _risks_of_config(model.config)
-    if getattr(model, "use_kernels", False):
+    if _has_kernels_from_the_hub(model):
         risk = "kernels from the Hub have bits that may depend on the batch. Load it with use_kernels=False"
         risks.append(("transformers::use_kernels", risk))
     parameters = tuple(inspect.signature(type(model).forward).parameters)[1:]

@@ -12,29 +12,58 @@ import sys
 import torch
 from torch import Tensor
 
-from .calls import ModelCall
+from ..values import may_read
+from .calls import ModelCall, notice
 from .layout import Layout, MaskOptions
 
 
+def _restarts(positions: Tensor, is_token: Tensor | None) -> Tensor:
+    """Returns which tokens have their row's lowest position. That is flash attention's rule too."""
+    if is_token is not None:
+        positions = positions.masked_fill(~is_token, torch.iinfo(torch.int32).max)
+    return positions == positions.amin(-1, keepdim=True)
+
+
+def _check_cached_call(positions: Tensor, options: MaskOptions, is_token: Tensor | None) -> None:
+    """Notices a sequence that starts after another in a row whose keys are cached."""
+    slots = torch.arange(options["q_length"], device=options["device"]) + options["q_offset"]
+    follows_a_token = slots > 0 if is_token is None else (is_token & (is_token.cumsum(-1) > 1))[:, slots]
+    if ((positions.to(slots.device) == 0) & follows_a_token).any():
+        risk = (
+            "its sequences see each other through the cache. Pass use_cache=False, or give each its own row"
+        )
+        notice("transformers::packing", risk)
+
+
 def sequence_starts(call: ModelCall | None, options: MaskOptions, is_token: Tensor | None) -> Tensor | None:
-    """Returns which queries start a sequence, or None if the call cannot be packed.
+    """Returns which queries start a sequence, or None if none does or we cannot keep them apart.
 
     `is_token` is False at padding. A row's first token need not be marked.
     """
-    rows, length = options["batch_size"], options["q_length"]
-    if call is None or options["kv_length"] != length or length == 1:
+    rows, length, device = options["batch_size"], options["q_length"], options["device"]
+    if call is None or length == 1:
         return None
+    positions = (
+        call.positions if call.positions is not None and call.positions.shape[1:] == (length,) else None
+    )
+    if options["kv_length"] != length:
+        if positions is not None and may_read(positions):
+            _check_cached_call(positions, options, is_token)
+        return None
+    is_token = None if is_token is None else is_token[:, :length]
     if call.offsets is not None:
-        slots = torch.arange(rows * length, device=call.offsets.device).view(rows, length)
-        starts = (slots[..., None] == call.offsets).any(-1)
-    elif call.positions is not None and call.positions.shape[1:] == (length,):
-        starts = (call.positions == 0).expand(rows, length)
+        slots = torch.arange(rows * length, device=device).view(rows, length)
+        starts = (slots[..., None] == call.offsets.to(device)).any(-1)
+    elif positions is not None:
+        starts = _restarts(positions.to(device).expand(rows, length), is_token)
     else:
         return None
-    starts = starts.to(options["device"])
-    if is_token is None:
-        return starts
-    return starts & is_token[:, :length] & (is_token[:, :length].cumsum(-1) > 1)
+    starts = starts if is_token is None else starts & is_token & (is_token.cumsum(-1) > 1)
+    if may_read(starts) and not starts[:, 1:].any():
+        return None
+    if call.takes_tokens and call.positions is None:
+        notice("transformers::packing", "its positions do not restart with each sequence. Pass position_ids")
+    return starts
 
 
 def describe_sequences(starts: Tensor, layout: Layout) -> None:

@@ -85,6 +85,8 @@ def close_gaps(
         _read_padding(call, options, is_token, inner_padding, layout)
         if not layout.has_gaps:
             return None
+    elif call is not None:
+        call.inner_padding = is_token.shape[-1]  # This bound keeps a sliding cache from dropping any token.
     keys = is_token[:, options["kv_offset"] : options["kv_offset"] + options["kv_length"]]
     layout.key_order = keys.to(torch.uint8).argsort(dim=-1, stable=True)  # The padding comes first.
     return torch.arange(is_token.shape[-1], device=is_token.device) - inner_padding
