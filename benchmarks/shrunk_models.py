@@ -58,7 +58,10 @@ _NAMES_BY_VALUE: dict[Any, str] = {
         num_key_value_heads num_global_key_value_heads swa_num_key_value_heads num_experts_per_tok moe_topk
         moe_k top_k_experts linear_num_key_heads zero_expert_num o_groups indexer_n_heads
     """,
-    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace indexer_kv_heads index_num_heads",
+    1: """
+        n_group topk_group n_groups mamba_n_groups first_k_dense_replace num_codebooks indexer_kv_heads
+        index_num_heads
+    """,
     WINDOW: "sliding_window attention_chunk_size window_size attention_window_size sliding_window_size",
     2.5: "attn_logit_softcapping",
 }
@@ -76,7 +79,7 @@ _COMPASS_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6,
 _ZAMBA = {"attention_hidden_size": 256, "attention_head_dim": 64, "num_key_value_heads": 4, "kv_channels": 32}
 # These configs give a name another meaning, or have defaults that do not run.
 _EXCEPTIONS: dict[str, dict[str, Any]] = {
-    "bailing_hybrid": {"n_group": 1, "topk_group": 1, "num_experts_per_tok": 2},
+    "bailing_hybrid": {"n_group": 1, "topk_group": 1, "num_experts_per_tok": 2, "num_experts": 4},
     "blt": {"encoder_hash_byte_group_vocab": 300, "patch_in_forward": False},
     "blt_local_decoder": {"hidden_size_global": 128},
     "blt_local_encoder": {"hidden_size_global": 128},
@@ -88,6 +91,7 @@ _EXCEPTIONS: dict[str, dict[str, Any]] = {
     "gemma4_text": {"global_head_dim": 64},
     "gemma4_unified_text": {"global_head_dim": 64, "num_kv_shared_layers": 2},
     "kimi_linear": {"num_experts_per_token": 2},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"head_dim": 16},
     "mamba2": {"num_heads": 8},
@@ -123,14 +127,16 @@ def _sizes_for(config: Any) -> dict[str, Any]:
 
 def shrunk_model(name: str, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
     """Returns a model on the CPU of the architecture that `transformers` calls `name`."""
-    loader: Any = transformers.AutoModelForCausalLM
-    config_class = transformers.CONFIG_MAPPING[name]
+    config_class, build = transformers.CONFIG_MAPPING[name], transformers.AutoModelForCausalLM.from_config
+    if name.startswith("musicgen"):  # Its language model is only the decoder of what the name stands for.
+        model_class = getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[name])
+        config_class, build = model_class.config_class, model_class._from_config
     config = config_class(**_sizes_for(config_class()))
     with torch.device("meta"):
-        if (size := loader.from_config(config).num_parameters()) > _MOST_PARAMETERS:
+        if (size := build(config).num_parameters()) > _MOST_PARAMETERS:
             raise ValueError(f"it still has {size} parameters")
     torch.manual_seed(0)
-    model = loader.from_config(config, dtype=dtype, **options).eval()
+    model = build(config, dtype=dtype, **options).eval()
     with torch.no_grad():  # Some weights start as zeros, which would hide a whole layer.
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.05)

@@ -13,6 +13,8 @@ from support import H100, needs_dsl, problem_of, run_python
 ARCHITECTURES = [80, 86, 89, 90, 100, 120]
 CSRC = Path(__file__).parents[2] / "csrc"
 
+needs_nvcc = pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")
+
 
 def dump(*options):
     import triton
@@ -69,7 +71,33 @@ def test_cute_fuses_no_square_with_an_addition(architecture, tmp_path):
         assert_nothing_is_fused(tmp_path / "kernel")
 
 
-@pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")
+def nvcc(*arguments):
+    flags = re.search(r"NVCC_FLAGS = \[(.*)\]", (CSRC.parent / "setup.py").read_text())[1]
+    headers = [f"-I{CSRC}", f"-I{Path(torch.__file__).parent / 'include'}"]
+    subprocess.run(["nvcc", *re.findall(r'"(.*?)"', flags), *headers, *arguments], check=True)
+
+
+@needs_nvcc
+@pytest.mark.parametrize(
+    "source", ["add/add.cu", "reduce/instances/bfloat16.cu", "rows/instances/bfloat16.cu"]
+)
+@pytest.mark.slow
+def test_the_kernels_compile_without_hoppers_instructions(source, tmp_path):
+    """One dtype instantiates every family of kernels. Building them all for sm_80 would take five minutes."""
+    binary = tmp_path / "kernels.cubin"
+    nvcc(
+        "--expt-relaxed-constexpr",
+        "-arch=sm_80",
+        "-Xptxas=-O0",
+        "-cubin",
+        CSRC / "cuda" / source,
+        "-o",
+        binary,
+    )
+    assert "Function" in dump("--dump-resource-usage", binary)
+
+
+@needs_nvcc
 @pytest.mark.slow
 def test_nvcc_fuses_no_square_with_an_addition(tmp_path):
     source, binary = tmp_path / "squares.cu", tmp_path / "squares.fatbin"
@@ -80,13 +108,8 @@ def test_nvcc_fuses_no_square_with_an_addition(tmp_path):
           *out = cuda::reduce_words<Reducer<float, Lift::kSquare, Add<float>, float>>(*input, 0);
         }
     """)
-    flags = re.search(r"NVCC_FLAGS = \[(.*)\]", (CSRC.parent / "setup.py").read_text())[1]
     targets = [f"-gencode=arch=compute_{each},code=sm_{each}" for each in ARCHITECTURES]
-    headers = [f"-I{CSRC}", f"-I{Path(torch.__file__).parent / 'include'}"]
-    subprocess.run(
-        ["nvcc", *re.findall(r'"(.*?)"', flags), *targets, *headers, "-fatbin", source, "-o", binary],
-        check=True,
-    )
+    nvcc(*targets, "-fatbin", source, "-o", binary)
     assert_nothing_is_fused(binary)
 
 

@@ -50,7 +50,6 @@ def test_every_way_holds(device, name):
                 "opt",
                 "bart",
                 "llama4_text",
-                "deepseek_v32",
             )
         ),
         ("deepseek_v32", census.HOLDS if IS_5_17 else census.WARNS),
