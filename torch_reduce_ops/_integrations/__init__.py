@@ -1,8 +1,10 @@
 """Connects our operators to the rest of torch.
 
-`switch/` sends torch's own operators to ours, and `ranks/` accumulates gradients across processes. This
-module attaches our support for DTensor, the FLOP counter and Inductor. Each of those three takes seconds to
-import, so its support is attached only once the user's program has imported it.
+`switch/` sends torch's own operators to ours, and `huggingface/` does so for the attention of `transformers`.
+`difference/` finds where two runs part, and `ranks/` accumulates gradients across processes.
+
+This module attaches our support for DTensor, the FLOP counter and Inductor. Each of those three takes seconds
+to import, so its support is attached only once the user's program has imported it.
 """
 
 from __future__ import annotations

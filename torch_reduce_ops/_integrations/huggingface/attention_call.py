@@ -96,7 +96,7 @@ def why_not_ours(call: AttentionCall, formula: Formula | None) -> str | None:
     if formula is None:
         return "we do not know its formula. Use attn_implementation='sdpa' if the model allows it"
     for keyword in formula.unknown:
-        if call.keywords.get(keyword) is not None:
+        if call.keywords.get(keyword) is not None and not (keyword == "cache" and is_paged(call)):
             return f"we do not know what it does with `{keyword}`. Try another attn_implementation"
     if query.dim() != 4 or not (mask is None or (isinstance(mask, Tensor) and mask.dim() in (3, 4))):
         return "we do not know this kind of mask or query. Pass a 2-D or 4-D attention_mask"

@@ -5,12 +5,14 @@ with two lists of slots of the cache: `write_index` for the new keys, and `read_
 request after another. `transformers` would copy the latter out, and build a dense mask. We give `varlen_attn`
 the cache itself, with a table of pages that is picked from `read_index`.
 
-In `transformers` 5.17 the attention function updates the cache. In later versions the model's layer does so,
-and hands the keys on to the attention function.
+In earlier versions of `transformers` the attention function updates the cache. In 5.27 the model's layer does
+so, and hands the keys on to the attention function.
 """
 
 from __future__ import annotations
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -26,6 +28,7 @@ from .lazy import is_unused, lazy_tensor, values_of
 
 Function = Callable[..., Any]
 
+_PLAIN_ALLOCATORS = "FullAttentionCacheAllocator", "SlidingAttentionCacheAllocator"
 _WINDOW = "torch_reduce_ops_window"  # The keyword under which a layer passes its cache's window on.
 
 
@@ -49,12 +52,10 @@ def _layer_cache(cache: Any, layer: int) -> _LayerCache | None:
             *pools, cache.block_size, group, window if window > 1 else None, cache.sentinel_index
         )
     owner = cache.layer_to_allocator[layer]
-    if owner.layer_type not in ("full_attention", "sliding_attention") or not hasattr(
-        owner, "_kv_token_views"
-    ):
+    if type(owner).__name__ not in _PLAIN_ALLOCATORS or not hasattr(owner, "_kv_token_views"):
         return None
     keys, values = owner._kv_token_views[layer]
-    window = owner.sliding_window if owner.layer_type == "sliding_attention" else None
+    window = getattr(owner, "sliding_window", None)
     return _LayerCache(keys, values, owner.tokens_per_page, owner.index, window, owner.sentinel_index)
 
 
@@ -102,8 +103,9 @@ def _check_first_update(layer: int) -> None:
 
 
 def without_a_copy(update: Function) -> Function:
-    """Wraps the cache's `update`, for the versions in which a model's layer calls it."""
+    """Wraps the cache's `update`, for the versions in which it takes all of a step's keywords."""
 
+    @functools.wraps(update)
     def store_or_update(cache: Any, *args: Any, **named: Any) -> Any:
         arguments = {
             **dict(zip(("key_states", "value_states", "layer_idx", "kwargs"), args, strict=False)),
@@ -128,7 +130,11 @@ def _update_cache(
     layer: int, key: Tensor, value: Tensor, given: dict[str, Any]
 ) -> tuple[Any, Any, int | None]:
     """Updates the cache in the versions that leave that to us. Returns the keys, values and window."""
-    cache, layer_cache = given["cache"], _layer_cache(given["cache"], layer)
+    cache = given["cache"]
+    if "kwargs" in inspect.signature(cache.update).parameters:  # `without_a_copy` then does the work.
+        key, value = cache.update(key, value, layer, given)
+        return key, value, given.get(_WINDOW)
+    layer_cache = _layer_cache(cache, layer)
     assert layer_cache is not None
     _check_first_update(layer)
     stored = _store(layer_cache, key, value, given)
