@@ -147,9 +147,10 @@ def peak_bytes(call, device):
     """The most that the call has allocated at a time."""
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        # The allocated bytes also count the rest of a cached block, which depends on the earlier tests.
+        before = torch.cuda.memory_stats().get("requested_bytes.all.current", 0)
         call()
-        return torch.cuda.max_memory_allocated() - before
+        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
     with torch.profiler.profile(
         activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
     ) as profile:

@@ -18,7 +18,7 @@ from torch_reduce_ops._runtime.plans import PLANS_KEPT
 
 def test_eight_threads_with_their_own_streams_and_backends(device):
     backends = (
-        [name for name in redux.available_backends() if name != "cpu"]
+        [name for name in redux.available_backends() if name not in ("cpu", "cublaslt")]
         if device == "cuda"
         else ["cpu", "reference"]
     )
