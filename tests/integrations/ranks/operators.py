@@ -126,6 +126,13 @@ for name in ("softmax", "log_softmax", "logsumexp"):
     function, empty = CALLS[name][0], X[..., :0].to(device)
     assert_same_bits(function(distribute(empty, Shard(2))).full_tensor(), function(empty), f"empty {name}")
 
+for dim in range(X.dim()):
+    counters = [distribute(TARGET, Replicate())] * 2
+    with CommDebugMode() as sent:
+        drawn = redux.sample(distribute(X, Shard(dim)), *counters)
+    assert dim == 2 or not sent.get_total_counts()
+    assert_same_bits(drawn.full_tensor(), redux.sample(X, TARGET, TARGET), f"sample, sharded along {dim}")
+
 # Dropout draws its seeds as a DTensor. With values of 1, a result is the sum of its query's weights.
 query, ones = distribute(QUERY, Shard(1)), distribute(torch.ones_like(QUERY), Shard(1))
 with redux.invariant(strict=True):
