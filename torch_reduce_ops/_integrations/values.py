@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 
 from torch_reduce_ops._core.torch_private.autograd import transforms_are_active
-
-_LARGEST_HIDDEN = -8192  # Masks write -inf, a dtype's lowest value, -1e9 or -1e4, and a score may be added.
+from torch_reduce_ops._operators.attention.problem import HIGHEST_HIDING_ENTRY
 
 
 def is_hidden(scores: Tensor) -> Tensor:
     """Returns which entries of a float mask, or of scores that it was added to, are hidden."""
-    return scores <= _LARGEST_HIDDEN
+    return scores <= HIGHEST_HIDING_ENTRY
 
 
 def may_read(tensor: Tensor) -> bool:

@@ -39,9 +39,8 @@ class Call:
 
 class Recording(NamedTuple):
     calls: list[Call]
-    returned: list[
-        Call
-    ]  # One for each float tensor that the callable returned, as though a call had copied it.
+    # One for each float tensor that the callable returned, as though a call had copied it.
+    returned: list[Call]
 
 
 def _floats_in(tree: Any) -> list[Tensor]:
@@ -83,9 +82,7 @@ def record(name: str, function: Callable[[], object]) -> Recording:
 
     def record_call(operator: OpOverload, inputs: Any, results: Any) -> None:
         written, name = _floats_in(results), base_name(operator)
-        is_in_place = any(
-            argument.alias_info and argument.alias_info.is_write for argument in schema_of(operator).arguments
-        )
+        is_in_place = schema_of(operator).is_mutable
         read = {tensor.untyped_storage() for tensor in _floats_in(inputs)}
         if not written or "empty" in name or (written[0].untyped_storage() in read and not is_in_place):
             return  # It computes nothing, as a view does.

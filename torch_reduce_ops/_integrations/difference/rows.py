@@ -11,9 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_reduce_ops._core.dtypes import INTEGER_OF_SIZE
+
 from ..values import is_hidden
 
-_INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ELEMENTS_AT_A_TIME = 1 << 22  # Hashing takes several int64 temporaries of this size.
 # Any odd constants with well-mixed bits would do.
 _PLACE_FACTOR, _FIRST_MIXER, _SECOND_MIXER = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x369DEA0F31A53F85
@@ -28,7 +29,7 @@ class Rows(NamedTuple):
 
 def _hash_matrix(matrix: Tensor) -> Tensor:
     """Returns each row's hash and length, in the shape (2, rows)."""
-    bits = matrix.view(_INTEGER_OF_SIZE[matrix.itemsize]).long()
+    bits = matrix.view(INTEGER_OF_SIZE[matrix.itemsize]).long()
     values = matrix.float() if matrix.itemsize == 1 else matrix
     is_kept = (values != 0) & ~is_hidden(values)
     mixed = (bits.masked_fill(values.isnan(), -1) + is_kept.cumsum(1) * _PLACE_FACTOR) * _FIRST_MIXER
@@ -46,8 +47,9 @@ def _rows_along(tensor: Tensor, dim: int, salt: int) -> Rows:
 
 
 def hash_rows(tensor: Tensor, salt: int) -> list[Rows]:
-    """Returns the rows along each of the last two dims. A transposed layer has its features in the first.
+    """Returns the rows along the last dim, and those along the dim before it.
 
+    The latter are for layers that keep the sequence in the last dim, as a 1-D convolution does.
     `salt` stands for the place in the program that made the tensor.
     """
     tensor = torch.atleast_1d(tensor.detach()).resolve_conj().resolve_neg()

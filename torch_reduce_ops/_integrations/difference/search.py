@@ -49,7 +49,8 @@ def _lasting_differences(reference: Recording, produced: _Hashes) -> list[Call]:
     differing = {call for call in (*reference.calls, *reference.returned) if not produced.has_result_of(call)}
     used = {source for call in reference.calls for source in call.sources}
     final = reference.returned or [call for call in reference.calls if call not in used]
-    # A result differs only by its layout if a call that keeps all its digits made an agreeing result of it.
+    # Suppose that a call neither reduces nor rounds its input, and its result agrees. Then the input differed
+    # only in its layout, as attention's scores do before the mask is added.
     for call in set(reference.calls) - differing:
         for source in call.sources:
             if call.dtype == source.dtype and call.shape.numel() >= source.shape.numel():
@@ -74,9 +75,7 @@ def _extra_call(call: Call, counterparts: list[Call], other: Recording) -> Call 
         if received.has_result_of(source):
             continue
         wanted = _Hashes([source])
-        holders = {
-            each for each in other.calls if any(wanted.holds(rows.hashes).any() for rows in each.rows[:1])
-        }
+        holders = {each for each in other.calls if wanted.holds(each.rows[0].hashes).any()}
         changed = _ancestors(inputs, set(other.calls) - holders)
         for each in other.calls:
             if each in changed and holders.intersection(each.sources):
@@ -108,7 +107,8 @@ def find_culprit(reference: Recording, other: Recording) -> tuple[Call, str] | N
     if not lasting:
         extra = _extra_final_call(reference, other)
         return None if extra is None else (extra, _CHANGED_ON_THE_WAY)
-    # A table of positions, say, may be cut differently in the two runs, and feed a call that really differs.
+    # An earlier result may differ only in the length of its rows, as a bias for each pair of positions does.
+    # So a call whose rows have lengths that the other run has too is the likelier cause.
     call = next((call for call in lasting if _is_comparable(call, by_site[call.site])), lasting[0])
     if not set(lasting).intersection(call.sources) and (
         extra := _extra_call(call, by_site[call.site], other)

@@ -55,11 +55,11 @@ _WRAPS: dict[str, Wrap] = {
 # These are for `generate_batch`, whose code changes often. Without them, other calls still keep the promise.
 _BATCHING_WRAPS: dict[str, Wrap] = {
     f"{_BATCHING}.cache:PagedAttentionCache.update": paged.without_a_copy,
-    f"{_BATCHING}.input_outputs:attn_mask_is_needed": manager.answering_no,
+    f"{_BATCHING}.input_outputs:attn_mask_is_needed": manager.false_under_invariant,
     f"{_BATCHING}.input_outputs:ContinuousBatchingIOs.__init__": manager.staying_inside_invariant,
     f"{_BATCHING}.continuous_api:resolve_continuous_batching_config": manager.without_flash_decoding,
-    f"{_BATCHING}.continuous_api:is_flash_attn_2_available": manager.answering_no,
-    f"{_BATCHING}.continuous_api:is_flash_attn_3_available": manager.answering_no,
+    f"{_BATCHING}.continuous_api:is_flash_attn_2_available": manager.false_under_invariant,
+    f"{_BATCHING}.continuous_api:is_flash_attn_3_available": manager.false_under_invariant,
 }
 
 

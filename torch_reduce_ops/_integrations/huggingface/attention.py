@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_reduce_ops._runtime.covers import Function
+
 from ..notices import WATCH
 from . import paged, unpaged
 from .attention_call import AttentionCall, check_mask, config_of, is_paged, layout_for, why_not_ours
 from .calls import current_call, is_replacing, notice
 from .formulas import MODULE_SINKS, Formula, formula_of
-
-Function = Callable[..., Any]
 
 # This is what `paged|eager` computes, whatever the model's own function does.
 _PAGED_FORMULA = Formula((MODULE_SINKS,), ())
@@ -48,7 +48,11 @@ def _attend(
     *others: Any,
     **keywords: Any,
 ) -> Any:
-    """Stands in for `original`. Its formula is that of `without_pages`, which the model calls otherwise."""
+    """Stands in for the attention function `original`.
+
+    `without_pages` is the function that the model calls outside `generate_batch`, often the same one.
+    The formula is taken from it, so that a model computes the same with a paged cache and without.
+    """
     call, model_call = AttentionCall(module, query, key, value, attention_mask, keywords), current_call()
     run_original = partial(original, module, query, key, value, attention_mask, *others, **keywords)
     fields = None if others else formula_of(without_pages)

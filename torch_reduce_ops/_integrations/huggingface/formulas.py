@@ -8,7 +8,6 @@ function's result matches the plain formula, either with that option or without 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from types import SimpleNamespace
@@ -18,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.compiler import assume_constant_result
 
-Function = Callable[..., Any]
+from torch_reduce_ops._runtime.covers import Function
 
 MODULE_SINKS = "module.sinks"
 """The option of a function that reads the sinks from its module. Every other option is a keyword."""
@@ -61,6 +60,7 @@ def _plain_formula(
 
 
 def _try_function(function: Function) -> Formula | None:
+    """Runs the function with each option in turn. Returns None if even a call with no option is unknown."""
     generator = torch.Generator().manual_seed(0)
 
     def normal(*shape: int) -> Tensor:
@@ -77,7 +77,8 @@ def _try_function(function: Function) -> Formula | None:
     }
 
     def effect_of(option: str) -> str:
-        """Returns "applied", "ignored" or "unknown". A sink of -inf is as good as none."""
+        """Returns "applied", "ignored" or "unknown". The option "" stands for none."""
+        # Some functions always read the module's sinks. Sinks of -inf change nothing.
         setting, no_sinks = settings.get(option), torch.full_like(settings["sinks"], -torch.inf)
         sinks = setting if option == MODULE_SINKS else no_sinks
         module = SimpleNamespace(
@@ -124,6 +125,9 @@ def _find_formula(function: Function) -> Formula | None:
 
 @assume_constant_result
 def formula_of(function: Function) -> tuple[tuple[str, ...], tuple[str, ...]] | None:
-    """Returns the fields of the function's `Formula`, or None if it computes something else."""
+    """Returns the fields of the function's `Formula`, or None if it computes something else.
+
+    They are a plain tuple, since `torch.compile` keeps this result as a constant of the compiled code.
+    """
     formula = _find_formula(function)
     return formula and (formula.applied, formula.unknown)

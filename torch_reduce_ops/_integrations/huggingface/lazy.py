@@ -15,16 +15,16 @@ from torch import Tensor
 
 from torch_reduce_ops._core.torch_private.eager import as_plain_subclass, map_leaves
 
-# These tell nothing about the values, so they do not make a lazy tensor compute them. `torch.compile` asks
+# These tell nothing about the values, so they do not make a lazy tensor compute them. `torch.compile` reads
 # most of them, if a compiled layer is handed such a tensor.
-_QUESTIONS = """
+_METADATA = """
     shape ndim dtype device layout names size dim numel stride storage_offset untyped_storage requires_grad
     grad grad_fn _base _version _is_view _is_zerotensor
 """
-_ANSWERED_AT_ONCE = {
+_METADATA_FUNCTIONS = {
     member if callable(member) else member.__get__
     for name in dir(Tensor)
-    if name in _QUESTIONS.split() or (name.startswith("is_") and name != "is_nonzero")
+    if name in _METADATA.split() or (name.startswith("is_") and name != "is_nonzero")
     for member in [getattr(Tensor, name)]
 }
 
@@ -37,7 +37,7 @@ class LazyTensor(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _ANSWERED_AT_ONCE:
+        if func in _METADATA_FUNCTIONS:
             return super().__torch_function__(func, types, args, kwargs)
         args, kwargs = map_leaves(values_of, (args, kwargs or {}))
         return func(*args, **kwargs)

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from torch_reduce_ops._runtime.covers import Function
+
 from .calls import is_replacing
 
-Function = Callable[..., Any]
 
+def false_under_invariant(predicate: Function) -> Function:
+    """Wraps a predicate of `transformers`, so that it returns False under `invariant`.
 
-def answering_no(ask: Function) -> Function:
-    """Wraps a question, so that `generate_batch` neither builds masks nor moves to flash attention."""
-    return lambda *args, **kwargs: not is_replacing() and ask(*args, **kwargs)
+    By such predicates `generate_batch` decides whether to build masks, and whether to use flash attention.
+    """
+    return lambda *args, **kwargs: not is_replacing() and predicate(*args, **kwargs)
 
 
 def without_flash_decoding(resolve: Function) -> Function:

@@ -1,4 +1,4 @@
-"""Builds a model's attention masks, and attaches to each a `Layout`, which attention.py reads.
+"""Builds a model's attention masks, and attaches to each a `Layout`, which attention reads.
 
 `transformers` describes a mask by a *mask function* of the row, the head, the query and the key, and by the
 2-D mask of padding. We let it build its dense mask from those, with two corrections: packed sequences never
@@ -9,12 +9,13 @@ windowed or packed, it is lazy, and is usually never built.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from torch_reduce_ops._runtime.covers import Function
 
 from ..values import may_read
 from . import packing, padding
@@ -22,11 +23,10 @@ from .calls import current_call, is_replacing
 from .layout import Layout, MaskOptions, with_layout
 from .lazy import lazy_tensor
 
-Function = Callable[..., Any]
-
 _BUILDERS = "sdpa_mask", "eager_mask", "flash_attention_mask", "flex_attention_mask"
 _CAUSAL, _WINDOW, _PACKED = "causal_mask_function", "sliding_window_overlay", "packed_sequence_mask_function"
-_RESTARTING = "remap_positions_for_packed_sequence"  # Later versions count packed sequences' chunks by this.
+# Later versions of `transformers` have this function, which counts a packed sequence's chunks from its start.
+_RESTARTING = "remap_positions_for_packed_sequence"
 # Each of these makes a mask function that only combines others. The value is the variable that holds those.
 _COMBINERS = {"and_masks": "mask_functions", "counting_tokens": "window", _RESTARTING: "mask_function"}
 
@@ -48,6 +48,7 @@ def _parts_of(mask_function: Function) -> dict[str, Any]:
     inner = variables[_COMBINERS[maker]]
     parts = [_parts_of(part) for part in (inner if isinstance(inner, tuple) else [inner])]
     merged = {name: part[name] for part in parts for name in part}
+    # Two parts from one maker, such as two windows, would hide each other here. That counts as unknown.
     return merged if len(merged) == sum(map(len, parts)) else {"repeated": {}}
 
 
@@ -104,37 +105,42 @@ def _build_mask(original: Function, **given: Any) -> Any:
     masking, call, layout = _masking(), current_call(), Layout()
     defaults = {"q_offset": 0, "kv_offset": 0, "mask_function": masking.causal_mask_function, "device": "cpu"}
     options = {**defaults, **given}
-    sample = torch.empty(0, device=options["device"])
-    is_readable, is_causal = may_read(sample), "allow_is_bidirectional_skip" not in options
+    # This empty tensor tells whether the host may wait for the device, and gives the device its index.
+    on_device = torch.empty(0, device=options["device"])
+    is_readable, is_causal = may_read(on_device), "allow_is_bidirectional_skip" not in options
     layout.misses_window = is_causal and _misses_window(options)
 
     is_token = padding.find_tokens(options)
-    places = None if is_token is None else padding.close_gaps(call, options, is_token, layout)
+    slot_numbers = None if is_token is None else padding.close_gaps(call, options, is_token, layout)
     # An encoder that is given a padding mask may restart its positions inside one sequence, as in a pair of
     # translations. Only flash attention takes those for two.
     is_flash = original is masking.flash_attention_mask
-    is_encoders = call is not None and call.takes_tokens and not call.attends_across
-    may_be_packed = is_causal or (is_encoders and (is_flash or options.get("attention_mask") is None))
+    is_text_self_attention = call is not None and call.takes_tokens and not call.attends_across
+    may_be_packed = is_causal or (
+        is_text_self_attention and (is_flash or options.get("attention_mask") is None)
+    )
     starts = packing.sequence_starts(call, options, is_token) if may_be_packed else None
     is_described = (
         call is not None and is_readable and is_token is None and _describe(options, starts, layout)
     )
     if call is not None:
-        call.mask_device, call.layout = sample.device, layout
+        call.mask_device, call.layout = on_device.device, layout
         call.check_length(layout.longest or options["kv_offset"] + options["kv_length"])
     if not is_replacing():
         return with_layout(layout, original(**given))
 
     if starts is not None:
         if _needs_restarted_chunks(options, is_readable):
-            places = packing.restarted_places(starts, places, is_token)
+            slot_numbers = packing.restarted_slot_numbers(starts, slot_numbers, is_token)
         options = packing.keeping_apart(options, starts)
     builder = masking.eager_mask if original is masking.eager_mask else masking.sdpa_mask
-    # For these, `sdpa_mask` builds nothing and returns None.
-    is_plain = options["q_length"] in (1, options["kv_length"]) and layout.window < 0 and not layout.longest
-    if is_described and (builder is masking.eager_mask or not is_plain):
+    # `sdpa_mask` returns None for a plain causal call, so a lazy mask would save nothing there.
+    needs_no_mask = (
+        options["q_length"] in (1, options["kv_length"]) and layout.window < 0 and not layout.longest
+    )
+    if is_described and (builder is masking.eager_mask or not needs_no_mask):
         return with_layout(layout, _lazy_mask(builder, options, layout))
-    return with_layout(layout, padding.build_in_places(places, partial(builder, **options)))
+    return with_layout(layout, padding.build_with_slot_numbers(slot_numbers, partial(builder, **options)))
 
 
 def replacing_masks(look_up: Function) -> Function:

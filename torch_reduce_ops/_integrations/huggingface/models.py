@@ -31,8 +31,8 @@ class Inspection(NamedTuple):
     """What is known of a model before it runs."""
 
     risks: tuple[Risk, ...]
-    parameters: tuple[str, ...]  # The names of those of its `forward`.
-    longest_steady_length: int | None  # Past this many tokens, a formula depends on the length of the batch.
+    parameters: tuple[str, ...]  # The names of the parameters of its `forward`.
+    length_limit: int | None  # Past this many tokens, a formula depends on the length of the batch.
 
 
 @cache
@@ -102,7 +102,10 @@ def _length_limits(config: Any) -> Iterator[int]:
 
 
 def _has_kernels_from_the_hub(model: Any) -> bool:
-    """Whether one has replaced a layer or a function. Later versions set `use_kernels` even if none fits."""
+    """Whether a kernel from the Hugging Face Hub has replaced one of the model's layers or functions.
+
+    The flag `use_kernels` is not enough, since later versions set it even where no kernel fits the device.
+    """
     if not getattr(model, "use_kernels", False):
         return False
     layers = [

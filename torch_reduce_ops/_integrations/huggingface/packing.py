@@ -24,10 +24,15 @@ def _restarts(positions: Tensor, is_token: Tensor | None) -> Tensor:
     return positions == positions.amin(-1, keepdim=True)
 
 
+def _follows_a_token(is_token: Tensor) -> Tensor:
+    """Returns which slots hold a token that is not the first of its row."""
+    return is_token & (is_token.cumsum(-1) > 1)
+
+
 def _check_cached_call(positions: Tensor, options: MaskOptions, is_token: Tensor | None) -> None:
     """Notices a sequence that starts after another in a row whose keys are cached."""
     slots = torch.arange(options["q_length"], device=options["device"]) + options["q_offset"]
-    follows_a_token = slots > 0 if is_token is None else (is_token & (is_token.cumsum(-1) > 1))[:, slots]
+    follows_a_token = slots > 0 if is_token is None else _follows_a_token(is_token)[:, slots]
     if ((positions.to(slots.device) == 0) & follows_a_token).any():
         risk = (
             "its sequences see each other through the cache. Pass use_cache=False, or give each its own row"
@@ -58,7 +63,7 @@ def sequence_starts(call: ModelCall | None, options: MaskOptions, is_token: Tens
         starts = _restarts(positions.to(device).expand(rows, length), is_token)
     else:
         return None
-    starts = starts if is_token is None else starts & is_token & (is_token.cumsum(-1) > 1)
+    starts = starts if is_token is None else starts & _follows_a_token(is_token)
     if may_read(starts) and not starts[:, 1:].any():
         return None
     if call.takes_tokens and call.positions is None:
@@ -82,12 +87,13 @@ def keeping_apart(options: MaskOptions, starts: Tensor) -> MaskOptions:
     return {**options, **skips, "mask_function": masking.and_masks(options["mask_function"], apart)}
 
 
-def restarted_places(starts: Tensor, places: Tensor | None, is_token: Tensor | None) -> Tensor:
-    """Returns places (padding.py) by which each sequence starts where its row's first token is.
+def restarted_slot_numbers(starts: Tensor, slot_numbers: Tensor | None, is_token: Tensor | None) -> Tensor:
+    """Renumbers the slots, so that each packed sequence starts at the number of its row's first token.
 
-    Chunked attention needs those, since it cuts a row into chunks from that token on.
+    Chunked attention cuts a row into chunks from that token on. With these numbers, it cuts each sequence as
+    it would alone. `slot_numbers` holds the numbers that close the row's gaps (padding.py), if it has any.
     """
-    if places is None:
-        places = torch.arange(starts.shape[1], device=starts.device).expand(starts.shape)
+    if slot_numbers is None:
+        slot_numbers = torch.arange(starts.shape[1], device=starts.device).expand(starts.shape)
     first_token = 0 if is_token is None else (is_token.cumsum(-1) == 0).sum(-1, keepdim=True)
-    return places - torch.where(starts, places - first_token, 0).cummax(-1).values
+    return slot_numbers - torch.where(starts, slot_numbers - first_token, 0).cummax(-1).values

@@ -4,7 +4,8 @@ A *slot* is a column of the 2-D attention mask, and holds a token or padding. A 
 tokens of a row, as when a cached prefix is shared by suffixes of different lengths. A gap does two kinds of
 harm. It moves the later keys to other blocks of our kernels, so attention first puts the keys in an order
 that closes it. And `transformers` measures windows in slots, so it pushes tokens out of the window and out of
-the cache. Here windows are measured in *places*, which are the slots with the gaps closed.
+the cache. So the slots are renumbered as though the gaps were not there, and windows are measured in those
+*slot numbers*.
 """
 
 from __future__ import annotations
@@ -75,7 +76,7 @@ def _read_padding(
 def close_gaps(
     call: ModelCall | None, options: MaskOptions, is_token: Tensor, layout: Layout
 ) -> Tensor | None:
-    """Fills in the layout of a padded mask. Returns the place of each slot, or None if there is no gap.
+    """Fills in the layout of a padded mask. Returns the slot numbers, or None if there is no gap.
 
     Code that is compiled or captured cannot learn whether there is one, so it always closes them.
     """
@@ -92,30 +93,30 @@ def close_gaps(
     return torch.arange(is_token.shape[-1], device=is_token.device) - inner_padding
 
 
-def build_in_places(places: Tensor | None, build: Callable[[], Any]) -> Any:
-    """Returns the mask that `build` makes, with its windows measured in these places, or else in slots."""
-    _building.places = places
+def build_with_slot_numbers(slot_numbers: Tensor | None, build: Callable[[], Any]) -> Any:
+    """Returns the mask that `build` makes, with its windows measured in these slot numbers, if any."""
+    _building.slot_numbers = slot_numbers
     try:
         return build()
     finally:
-        _building.places = None
+        _building.slot_numbers = None
 
 
 def counting_tokens(make_window: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a function that returns the mask function of a window, so that it obeys `build_in_places`."""
+    """Wraps a function that returns a window's mask function, so that it obeys `build_with_slot_numbers`."""
 
-    def make_window_in_places(*args: Any, **kwargs: Any) -> Callable[..., Any]:
+    def make_renumbered_window(*args: Any, **kwargs: Any) -> Callable[..., Any]:
         window = make_window(*args, **kwargs)
 
-        def window_in_places(row: Any, head: Any, query: Any, key: Any) -> Any:
-            places = getattr(_building, "places", None)
-            if places is None:
+        def renumbered_window(row: Any, head: Any, query: Any, key: Any) -> Any:
+            slot_numbers = getattr(_building, "slot_numbers", None)
+            if slot_numbers is None:
                 return window(row, head, query, key)
-            return window(row, head, places[row, query], places[row, key])
+            return window(row, head, slot_numbers[row, query], slot_numbers[row, key])
 
-        return window_in_places
+        return renumbered_window
 
-    return make_window_in_places
+    return make_renumbered_window
 
 
 def keeping_the_window(update: Callable[..., Any]) -> Callable[..., Any]:
