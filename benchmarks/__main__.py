@@ -24,6 +24,7 @@ from .cases import FILLED_MIB, GPU_SUITES, SUITES, SWEEPS, SYNTAX, Case
 from .cliffs import cliff_times
 from .compare import Times
 from .contenders import PEERS
+from .convolution import CONVOLUTION_SUITES
 from .everyday import everyday_times, layout_times
 from .first_call import first_call_times
 from .fused import fused_times
@@ -37,6 +38,7 @@ from .products import PRODUCT_SUITES
 from .sampling import sampling_times
 from .studies import STUDIES
 from .tables import case_line, cases_table, summary_table, times_table
+from .vision_models import vision_model_times
 from .whole_models import whole_model_times
 
 _ON_ANY_DEVICE: dict[str, Callable[..., Times]] = {
@@ -52,7 +54,12 @@ _ON_ANY_DEVICE: dict[str, Callable[..., Times]] = {
     "kinds-host": kind_host_times,
 }
 _ON_A_GPU = STUDIES | {"fused": fused_times, "first-call": first_call_times}
-_FILTERED = {"llama-decoding": llama_decoding_times, "models": whole_model_times}
+_FILTERED: dict[str, Callable[..., Times]] = {
+    "llama-decoding": llama_decoding_times,
+    "models": whole_model_times,
+    "vision-models": vision_model_times,
+    **CONVOLUTION_SUITES,
+}
 EXTRAS = (*_ON_ANY_DEVICE, *PRODUCT_SUITES, "attention", *ATTENTION_SUITES, *_FILTERED, "cliffs", *_ON_A_GPU)
 # These have tables of their own. Most peers compile for each shape, which is too slow for the long suites.
 _PEERS_OF_ROW_SUITES = {
@@ -118,7 +125,13 @@ def _arguments() -> argparse.Namespace:
     args.extras = []
     for name in filter(EXTRAS.__contains__, wanted):
         args.extras += attention_suites_for(args.device) if name == "attention" else [name]
-    if args.device == "cpu" and set(args.extras) & {*_ON_A_GPU, "models", "products-float", "experts"}:
+    if args.device == "cpu" and set(args.extras) & {
+        *_ON_A_GPU,
+        *CONVOLUTION_SUITES,
+        "models",
+        "products-float",
+        "experts",
+    }:
         parser.error("that study needs a GPU")
     try:
         args.sections = _sections([each for each in wanted if each not in EXTRAS], args)

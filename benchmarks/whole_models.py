@@ -60,7 +60,7 @@ def _tokens(model: Any, *shape: int) -> Tensor:
 
 
 @torch.no_grad()
-def _infer(model: Any, tokens: Tensor) -> Any:
+def infer(model: Any, tokens: Tensor) -> Any:
     return model(tokens)
 
 
@@ -92,8 +92,8 @@ def _llama_steps(device: torch.device) -> Iterator[tuple[str, Step]]:
 
 def _expert_steps(device: torch.device) -> Iterator[tuple[str, Step]]:
     model = random_language_model("qwen3_moe", _EXPERTS, device)
-    yield "prefill 8x1024", partial(_infer, model, _tokens(model, 8, 1024))
-    yield "32 tokens", partial(_infer, model, _tokens(model, 32, 1))
+    yield "prefill 8x1024", partial(infer, model, _tokens(model, 8, 1024))
+    yield "32 tokens", partial(infer, model, _tokens(model, 32, 1))
     yield "train on 8x1024", partial(training_step, model, _tokens(model, 8, 1024))
 
 
@@ -112,7 +112,7 @@ def _bert_steps(device: torch.device) -> Iterator[tuple[str, Step]]:
 
     with device:
         model = transformers.BertModel(transformers.BertConfig()).eval()
-    step = partial(_infer, model, _tokens(model, 64, 256))
+    step = partial(infer, model, _tokens(model, 64, 256))
     yield "64x256 in float32", step
     yield "64x256 with TF32 allowed", allowing_tf32()(step)
     yield "64x256 under autocast", torch.autocast(device.type, torch.bfloat16)(step)
@@ -121,25 +121,25 @@ def _bert_steps(device: torch.device) -> Iterator[tuple[str, Step]]:
 STEPS_OF_MODELS = {"Llama": _llama_steps, "experts": _expert_steps, "BERT": _bert_steps}
 
 
-def _microseconds(step: Step) -> float:
+def _microseconds(step: Step, device: torch.device) -> float:
     """Returns the median wall-clock time of the steps in one turn, which has at least one."""
     times: list[float] = []
     while sum(times) < _SECONDS_PER_TURN:
-        torch.cuda.synchronize()
+        torch.get_device_module(device).synchronize()
         start = time.perf_counter()
         step()
-        torch.cuda.synchronize()
+        torch.get_device_module(device).synchronize()
         times.append(time.perf_counter() - start)
     return statistics.median(times) * 1e6
 
 
-def _time_in_turns(step: Step, names: Sequence[str]) -> dict[str, float]:
+def time_in_turns(step: Step, names: Sequence[str], device: torch.device) -> dict[str, float]:
     """Times each contender. They take turns, since a GPU slows as it warms, and turn one is a warm-up."""
     turns: dict[str, list[float]] = {name: [] for name in names}
     for _ in range(1 + _TURNS):
         for name in names:
             with running_as(name):
-                turns[name].append(_microseconds(step))
+                turns[name].append(_microseconds(step, device))
         if min(turns["torch"][1:], default=0) > _LONG_STEP_MICROSECONDS:
             break
     return {name: statistics.median(times[1:]) for name, times in turns.items()}
@@ -156,7 +156,7 @@ def whole_model_times(backends: Sequence[str], device: torch.device, wanted: str
     for model, steps in STEPS_OF_MODELS.items():
         for title, step in steps(device):
             if re.search(wanted, case := f"{model}: {title}"):
-                times[case] = _time_in_turns(step, (*backends, "torch"))
+                times[case] = time_in_turns(step, (*backends, "torch"), device)
                 print(f"  {case}: {times[case]}", file=sys.stderr, flush=True)
                 gc.collect()
                 torch.cuda.empty_cache()

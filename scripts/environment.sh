@@ -40,5 +40,6 @@ if [ "$(cat .venv/built 2>/dev/null)" != "$wanted" ] || [ ! -e torch_reduce_ops/
     pip install --quiet --no-build-isolation --editable .
   echo "$wanted" >.venv/built
 fi
-# The package is installed by now, so this adds only what the extras need.
-[ -z "${1:-}" ] || step "Installing the extras $1..." pip install --quiet --no-compile "torch_reduce_ops[$1]"
+# The package is installed by now, so this adds only what the extras need. They may not replace torch.
+[ -z "${1:-}" ] || step "Installing the extras $1..." \
+  pip install --quiet --no-compile "torch_reduce_ops[$1]" "$(pip freeze | grep ^torch==)"

@@ -82,6 +82,11 @@ def sampling(target):
         fuzz.check_call(fuzz.draw_call(Random(seed), kinds=["sampling"]), [target])
 
 
+def convolutions(target):
+    for seed in range(40):
+        fuzz.check_call(fuzz.draw_call(Random(seed), 20_000, ["convolution"]), [target])
+
+
 def covers(target):
     """The kernels that only `invariant` calls, and those for lopsided shapes. Values are held to torch's."""
     table, few, many = torch.randn(300, 40), torch.randint(300, (9,)), torch.randint(300, (40_000,))
@@ -118,7 +123,7 @@ PARTS = {
     f"{backend}-{part.__name__}": (backend, part)
     for backend, parts in {
         "cuda": (reductions, rows),
-        "triton": (reductions, rows, tiles, products, groups, sampling, covers),
+        "triton": (reductions, rows, tiles, products, convolutions, groups, sampling, covers),
         "cute": (reductions,),
     }.items()
     for part in parts

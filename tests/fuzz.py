@@ -23,7 +23,7 @@ import pytest
 import torch
 from attention_cases import Case
 from oracle.products import on_tensor_cores
-from support import ATTENTION_OPS, TARGETS, Fenced, assert_same_bits, moved, on_a_small_gpu
+from support import ATTENTION_OPS, TARGETS, TENSOR_CORE_OPS, Fenced, assert_same_bits, moved, on_a_small_gpu
 
 import torch_reduce_ops as redux
 from torch_reduce_ops._runtime.rules import operator_behind
@@ -65,7 +65,7 @@ def check_on(target, call, expected):
         (tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
         for tensor in filter(torch.is_tensor, placed)
     ]
-    if op in ("matmul", "linear") and on_tensor_cores(placed[0]):
+    if op in TENSOR_CORE_OPS and on_tensor_cores(placed[0]):
         expected = oracle.expected(op, *placed, **given)
     with redux.use_backend(target.backend):
         for actual in target.run_each_way(op, *placed, **given, **({"out": fenced.out} if fenced else {})):
@@ -91,6 +91,9 @@ def check_gradients_on(target, call, grad, expected):
             wanting.append(placed.requires_grad_())
         return placed
 
+    if op in TENSOR_CORE_OPS and on_tensor_cores(grad.to(target.device)):
+        placed = (moved(input, target.device) for input in inputs)
+        expected = oracle.GRADIENTS[op](grad.to(target.device), *placed, **options)
     with redux.use_backend(target.backend):
         result = target.run(op, *map(leaf, inputs), **{name: leaf(each) for name, each in options.items()})
         actual = torch.autograd.grad(result, wanting, grad.to(target.device))

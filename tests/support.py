@@ -29,7 +29,7 @@ NUMBERS = FLOATS + INTEGERS
 INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 ATTENTION, VARLEN = "scaled_dot_product_attention", "varlen_attn"
 ATTENTION_OPS = ATTENTION, VARLEN
-TENSOR_CORE_OPS = "matmul", "linear", *ATTENTION_OPS
+TENSOR_CORE_OPS = "matmul", "linear", "convolution", *ATTENTION_OPS
 H100 = DeviceInfo(multiprocessors=132, architecture=90, cache_bytes=50 << 20, cluster_blocks=8)
 SMALL_GPU = H100._replace(multiprocessors=2, cache_bytes=1 << 16)
 

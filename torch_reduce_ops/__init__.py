@@ -13,6 +13,7 @@ from ._integrations.difference import first_difference
 from ._integrations.switch import audit, invariant, is_invariant, override_torch, set_invariant
 from ._operators.add.functions import add
 from ._operators.attention.functions import scaled_dot_product_attention, varlen_attn
+from ._operators.convolution.functions import convolution
 from ._operators.groups.functions import group_reduce, segment_reduce
 from ._operators.products.functions import linear, matmul
 from ._operators.reduce.functions import (
@@ -74,6 +75,7 @@ __all__ = [
     "bitwise_and_reduce",
     "bitwise_or_reduce",
     "bitwise_xor_reduce",
+    "convolution",
     "cross_entropy",
     "cumsum",
     "distributed",

@@ -181,7 +181,9 @@ bool has_no_16_bit_floats(const Call& call) {
          !c10::isReducedFloatingType(call.tensor(1).scalar_type());
 }
 bool is_real(const Call& call) {
-  return !call.tensor(0).is_complex() && !call.tensor(1).is_complex();
+  return std::none_of(call.arguments.begin(), call.arguments.end(), [](const c10::IValue& value) {
+    return value.isTensor() && value.toTensor().is_complex();
+  });
 }
 
 template <bool (*kIsExempt)(const Call&)>

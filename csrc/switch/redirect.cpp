@@ -59,24 +59,25 @@ bool rms_norm_might_save_a_copy(const Call& call) {
   return !input.is_contiguous() || (input.element_size() == 2 && is_composed);
 }
 
-// Returns the operator that computes the same product with TF32, or nothing if `ours` is not a
-// product. This and the next function repeat `operator_for` in _operators/products/tf32.py.
+// Returns the operator that computes the same product or convolution with TF32, or nothing if
+// `ours` is neither. This and the next function repeat `operator_for` in
+// _operators/products/tf32.py, and `allows_tf32` in _operators/convolution/rules.py.
 std::optional<OperatorHandle> find_tf32_operator(const OperatorHandle& ours) {
   const std::string& name = ours.schema().name();
   const std::string stem = name.substr(name.find_first_not_of('_', name.find("::") + 2));
   return c10::Dispatcher::singleton().findSchema({"redux::_tf32_" + stem, ""});
 }
 
-bool allows_tf32(const Tensor& factor) {
+bool allows_tf32(const Tensor& factor, at::Float32Op flag = at::Float32Op::MATMUL) {
   return factor.scalar_type() == at::kFloat && factor.is_cuda() &&
-         at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+         at::globalContext().float32Precision(at::Float32Backend::CUDA, flag) ==
              at::Float32Precision::TF32;
 }
 
 // Returns a fast path that calls `ours` in place of torch's `op`. Parameters are matched by name,
 // except that our first one falls back on torch's first. A parameter that torch's operator lacks
 // must have a default.
-template <MightSaveACopy kMightSaveACopy>
+template <MightSaveACopy kMightSaveACopy, at::Float32Op kTf32Flag = at::Float32Op::MATMUL>
 FastPath make_redirect(const OperatorHandle& op, const OperatorHandle& ours) {
   // For each of our parameters, its position among torch's.
   std::vector<std::optional<int>> positions;
@@ -96,7 +97,7 @@ FastPath make_redirect(const OperatorHandle& op, const OperatorHandle& ours) {
       if (!convert_argument(parameter, converted.back())) return false;
     }
     const OperatorHandle& target =
-        with_tf32 && allows_tf32(converted[0].toTensor()) ? *with_tf32 : ours;
+        with_tf32 && allows_tf32(converted[0].toTensor(), kTf32Flag) ? *with_tf32 : ours;
     torch::jit::drop(call.stack, call.arguments.size());
     for (c10::IValue& argument : converted) call.stack.push_back(std::move(argument));
     target.callBoxed(call.stack);
@@ -159,6 +160,7 @@ const RegisterFastPath kRedirects[] = {
     {"redirect", make_redirect<never>},
     {"redirect_product", make_redirect<product_might_save_a_copy>},
     {"redirect_rms_norm", make_redirect<rms_norm_might_save_a_copy>},
+    {"redirect_convolution", make_redirect<never, at::Float32Op::CONV>},
     {"reduce_into", make_reduce_into},
     {"cross_entropy", cross_entropy},
     {"grouped_product", grouped_product},

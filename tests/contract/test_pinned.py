@@ -1,4 +1,4 @@
-"""Bits that a later release may not change: products and attention, with their gradients.
+"""Bits that a later release may not change: products, convolutions and attention, with their gradients.
 
 Run as a script, this prints rows for the files in tests/data: `python tests/contract/test_pinned.py DEVICE`
 prints those of that device's file. Naming some parts after the device prints only those.
@@ -26,6 +26,8 @@ CALLS = {
     "long dot": ("matmul", [(300_000,), (300_000,)], {}),
     "prefill": (ATTENTION, [(2, 8, 700, 128), (2, 2, 700, 128), (2, 2, 700, 128)], GROUPED_CAUSAL),
     "decoding": (ATTENTION, [(4, 8, 1, 64), (4, 8, 1000, 64), (4, 8, 1000, 64)], {}),
+    "convolution": ("convolution", [(2, 3, 9, 8), (6, 3, 3, 3), (6,)], {"stride": 2, "padding": 1}),
+    "depthwise": ("convolution", [(2, 4, 150), (4, 1, 4), (4,)], {"groups": 4, "padding": 3}),
     # Its fourth input is the sinks.
     "long window": (ATTENTION, [(1, 2, 300, 16), (1, 1, 2400, 16), (1, 1, 2400, 16), (2,)], LONG_WINDOW),
 }
@@ -42,7 +44,7 @@ def cases_of(names, dtypes):
 
 
 CASES = {
-    "cpu": cases_of(["linear", ATTENTION, "long window"], ["bfloat16", "float32", "float64"]),
+    "cpu": cases_of(["linear", ATTENTION, "long window", "convolution", "depthwise"], ["bfloat16", "float32", "float64"]),
     "cuda": cases_of(CALLS, ["bfloat16", "float16"]),
 }
 

@@ -12,6 +12,10 @@ import torch_reduce_ops as redux
 CALLS = {
     "matmul": lambda n: ([torch.randn(24, 3, n).permute(1, 2, 0), torch.randn(3, 24, 10)], {}),
     "linear": lambda n: ([torch.randn(n, 3, 24).transpose(0, 1), torch.randn(10, 24), torch.randn(10)], {}),
+    "convolution": lambda n: (
+        [torch.randn(2, n, 9, 4).permute(0, 3, 1, 2), torch.randn(6, 4, 3, 3), torch.randn(6)],
+        {"stride": [2, 2], "padding": [1, 1]},
+    ),
     ATTENTION: lambda n: (
         [
             torch.randn(2, n, 4, 16).transpose(1, 2),

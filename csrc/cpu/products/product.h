@@ -3,15 +3,10 @@
 
 #include <utility>
 
-#include "cpu/matrices/matrices.h"
+#include "cpu/matrices/tiled.h"
 #include "cpu/products/params.h"
 
 namespace redux::cpu {
-
-// The dim that the operands share (`depth`) is cut into runs of this length. Each run is one chain
-// of fused multiply-adds, and the runs' totals are added from left to right. This number is part of
-// the definition of the result (docs/products.md), so changing it changes bits.
-constexpr int64_t kRunLength = 32768;
 
 // The parameters, and the addresses of the launcher's first four buffers.
 struct Product : ProductParams {

@@ -10,7 +10,7 @@ PATH = ":".join(sys.path)
 SCRIPT = """
 import sys, torch, torch_reduce_ops
 print(__name__, sys.argv[1:], torch_reduce_ops.is_invariant())
-torch.ones(3).cumprod(0)
+torch.ones(3).logcumsumexp(0)
 sys.exit(7)
 """
 
@@ -19,8 +19,8 @@ sys.exit(7)
     ("command", "status", "expected"),
     [
         ("run {folder}/job.py --strict -m", 7, "__main__ ['--strict', '-m'] True"),
-        ("run --strict -m job", 1, "does not vouch for aten::cumprod"),
-        ("run --strict --allow aten::mv --allow aten::cumprod -m job", 7, "__main__ [] True"),
+        ("run --strict -m job", 1, "does not vouch for aten::logcumsumexp"),
+        ("run --strict --allow aten::mv --allow aten::logcumsumexp -m job", 7, "__main__ [] True"),
         ("audit -m job 1", 7, "job.py:4"),
         ("audit {folder}/missing.py", 2, "no script"),
     ],

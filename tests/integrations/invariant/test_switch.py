@@ -17,14 +17,14 @@ def is_covered():
     return torch.equal(x.cumsum(1), redux.cumsum(x, 1))
 
 
-def convolve():
-    return F.conv1d(torch.ones(1, 2, 5), torch.ones(2, 2, 3))
+def transform():
+    return torch.fft.rfft(torch.full((1,), 6.0))
 
 
 def settings():
     import torch._inductor.config
 
-    dumps = [torch._C._dispatch_dump(f"aten::{name}") for name in ("linear", "mm", "silu", "convolution")]
+    dumps = [torch._C._dispatch_dump(f"aten::{name}") for name in ("linear", "mm", "silu", "_fft_r2c")]
     return dumps, torch._inductor.config.emulate_precision_casts, torch.backends.mha.get_fastpath_enabled()
 
 
@@ -53,7 +53,7 @@ def test_set_invariant_and_the_decorator():
         redux.set_invariant(True)
         redux.set_invariant(True, strict=True)
         with pytest.raises(RuntimeError, match="vouch"):
-            convolve()
+            transform()
     finally:
         redux.set_invariant(False)
     assert not redux.is_invariant() and not is_covered()
@@ -63,24 +63,24 @@ def test_set_invariant_and_the_decorator():
 
 def test_warns_once_and_strict_raises():
     with redux.invariant(strict=True):
-        with pytest.raises(RuntimeError, match="aten::convolution"):
-            convolve()
+        with pytest.raises(RuntimeError, match="aten::_fft_r2c"):
+            transform()
         with redux.invariant(), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            assert convolve().eq(6).all() and convolve().eq(6).all()
-        assert [("aten::convolution" in str(warning.message), warning.filename) for warning in caught] == [
+            assert transform().eq(6).all() and transform().eq(6).all()
+        assert [("aten::_fft_r2c" in str(warning.message), warning.filename) for warning in caught] == [
             (True, __file__)
         ]
         x = torch.ones(4, 4)
         for call in (
             lambda: x.cfloat() @ x.cfloat(),
             lambda: x.norm(3),
-            lambda: x.cumprod(0),
+            lambda: x.logcumsumexp(0),
             lambda: x.to_sparse() @ x,
         ):
             with pytest.raises(RuntimeError, match="vouch"):
                 call()
-        assert x.long().cumprod(0).sum() == 16 and torch.multinomial(x, 1).shape == (4, 1)
+        assert x.long().trace() == 4 and torch.multinomial(x, 1).shape == (4, 1)
 
 
 def test_a_cover_that_passes_a_call_on_is_asked_only_once(monkeypatch):
@@ -98,9 +98,9 @@ def test_a_cover_that_passes_a_call_on_is_asked_only_once(monkeypatch):
 
 
 def test_strict_raises_in_compiled_code(fresh_compiler):
-    compiled, x = torch.compile(lambda x: x.cumprod(0) + 1, backend="aot_eager"), torch.ones(4)
+    compiled, x = torch.compile(lambda x: x.logcumsumexp(0) + 1, backend="aot_eager"), torch.ones(4)
     compiled(x)
-    with redux.invariant(strict=True), pytest.raises(RuntimeError, match="aten::cumprod"):
+    with redux.invariant(strict=True), pytest.raises(RuntimeError, match="aten::logcumsumexp"):
         compiled(x)
 
 
@@ -119,10 +119,10 @@ def test_audit():
         result = model()
         assert torch.equal(result, expected) and not redux.is_invariant()
         result.sum().backward()
-        convolve(), convolve(), doubled(x.detach()), redux.sum(x)
-    assert report.uncovered == {"aten::convolution", "test_audit::doubled"}
-    line = convolve.__code__.co_firstlineno + 1
-    assert str(report).splitlines()[1].split() == ["aten::convolution", "2", f"{__file__}:{line}"]
+        transform(), transform(), doubled(x.detach()), redux.sum(x)
+    assert report.uncovered == {"aten::_fft_r2c", "test_audit::doubled"}
+    line = transform.__code__.co_firstlineno + 1
+    assert str(report).splitlines()[1].split() == ["aten::_fft_r2c", "2", f"{__file__}:{line}"]
 
 
 @pytest.mark.parametrize("cpp_runtime", [True, False], ids=["C++ runtime", "only Python"])
@@ -161,14 +161,17 @@ def test_entering_and_leaving_while_other_threads_run_torch(cpp_runtime):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_allowed_operator_neither_warns_nor_raises(strict):
-    with redux.invariant(strict, allow=["aten::cumprod"]):
+    with redux.invariant(strict, allow=["aten::logcumsumexp"]):
         with redux.audit() as report:
-            torch.ones(3).cumprod(0)
-        assert report.uncovered == {"aten::cumprod"}
+            torch.ones(3).logcumsumexp(0)
+        assert report.uncovered == {"aten::logcumsumexp"}
         with pytest.raises((RuntimeError, RuntimeWarning), match="aten::_fft_r2c"):
             torch.fft.rfft(torch.ones(4))
-        with redux.invariant(strict=True), pytest.raises(RuntimeError, match=r"allow=\['aten::cumprod'\]"):
-            torch.ones(3).cumprod(0)
-    for allow in "aten::cumprod", [torch.ops.aten.cumprod], None:
+        with (
+            redux.invariant(strict=True),
+            pytest.raises(RuntimeError, match=r"allow=\['aten::logcumsumexp'\]"),
+        ):
+            torch.ones(3).logcumsumexp(0)
+    for allow in "aten::logcumsumexp", [torch.ops.aten.logcumsumexp], None:
         with pytest.raises(TypeError, match="allow must be a list of names"):
             redux.invariant(allow=allow)

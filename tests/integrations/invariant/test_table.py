@@ -44,6 +44,9 @@ RECOMPOSED_BY_VMAP = {
     "addbmm",
     "linspace",
     "logspace",
+    "native_batch_norm",
+    "_native_batch_norm_legit",
+    "nn.functional.batch_norm",
     "nn.functional.binary_cross_entropy_with_logits",
 }
 

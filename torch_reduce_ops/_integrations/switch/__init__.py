@@ -41,7 +41,7 @@ def _request(function: str, strict: bool, allow: Iterable[str]) -> Request:
     names = [None] if isinstance(allow, str) or not isinstance(allow, Iterable) else list(allow)
     if not all(isinstance(name, str) for name in names):
         raise TypeError(
-            f"{function}: allow must be a list of names, as in ['aten::cumprod'], but got {allow!r}"
+            f"{function}: allow must be a list of names, as in ['aten::logcumsumexp'], but got {allow!r}"
         )
     return Request(_ALL_LAYERS, strict, frozenset(map(str, names)))
 
@@ -52,8 +52,8 @@ def invariant(strict: bool = False, allow: Iterable[str] = ()) -> Scope:
     It holds for the whole process, and nests. Run the backward inside it too.
 
     Args:
-        strict: What happens when an operator runs whose bits may still depend on the batch, such as a
-            convolution. If False, it warns once. If True, it raises a RuntimeError. The latest entry decides.
+        strict: What happens when an operator runs whose bits may still depend on the batch, such as an
+            FFT. If False, it warns once. If True, it raises a RuntimeError. The latest entry decides.
         allow: The names that neither warn nor raise, as a warning or an audit gives them. An example is
             "aten::_fft_r2c".
 
@@ -115,9 +115,9 @@ def audit() -> Iterator[Report]:
 
     Example:
         >>> with redux.audit() as report:
-        ...     _ = torch.ones(3).cumprod(0).sum()
+        ...     _ = torch.ones(3).logcumsumexp(0).sum()
         >>> report.uncovered
-        {'aten::cumprod'}
+        {'aten::logcumsumexp'}
     """
     with reporting(Layer.WATCHERS | Layer.DATA_WATCHERS) as report:
         yield report

@@ -19,7 +19,7 @@ from torch_reduce_ops._core.torch_private.lookup import OpOverload
 from torch_reduce_ops._core.torch_private.operators import base_name
 from torch_reduce_ops._runtime.covers import EAGER_ONLY, TRACED_ONLY, Cover
 
-from .covers import COVERS_OUTSIDE_ATEN, implied_writing_forms, registered_covers
+from .covers import COVERS_OUTSIDE_ATEN, implied_writing_forms, planes, registered_covers
 
 
 class Status(Enum):
@@ -48,20 +48,21 @@ _ORDER_FREE = """
     bucketize cat channel_shuffle complex constant_pad_nd copy count_nonzero cummax cummin dense_dim detach
     diag_embed diagonal_backward diagonal_scatter elu_backward embedding empty empty_like empty_permuted
     empty_strided eye fake_quantize_per_channel_affine_cachemask fake_quantize_per_tensor_affine_cachemask
-    fill flip floor_divide full full_like gather glu_backward_jvp glu_jvp hardshrink hardshrink_backward
-    hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh hardtanh_backward histc im2col
-    index index_copy index_fill index_select is_coalesced is_pinned is_same_size is_set_to isin kthvalue
-    leaky_relu leaky_relu_backward lift linspace log_sigmoid_backward log_sigmoid_forward logspace masked_fill
-    masked_scatter masked_scatter_backward masked_select max max_pool2d_with_indices max_pool3d_with_indices
-    median min mish_backward mode mse_loss_backward nanmedian new_empty new_empty_strided new_full new_ones
-    new_zeros nll_loss2d_backward nll_loss_backward nonzero nonzero_static ones ones_like pixel_shuffle
-    pixel_unshuffle polar record_stream reflection_pad1d reflection_pad2d reflection_pad3d repeat
-    repeat_interleave replication_pad1d replication_pad2d replication_pad3d resize resize_as roll rot90
-    rrelu_with_noise_backward scalar_tensor scatter searchsorted select_backward select_scatter set
-    shallow_copy_data slice_backward slice_scatter soft_margin_loss_backward softplus_backward softshrink
-    softshrink_backward sort sparse_dim sparse_mask stack take threshold to_padded_tensor topk tril
-    tril_indices triu triu_indices unique_consecutive unique_dim unique_dim_consecutive unsafe_split
-    unsafe_split_with_sizes upsample_nearest1d upsample_nearest2d upsample_nearest3d zero zeros zeros_like
+    fill flip floor_divide fractional_max_pool2d fractional_max_pool3d full full_like gather glu_backward_jvp
+    glu_jvp hardshrink hardshrink_backward hardsigmoid hardsigmoid_backward hardswish hardswish_backward
+    hardtanh hardtanh_backward histc im2col index index_copy index_fill index_select is_coalesced is_pinned
+    is_same_size is_set_to isin kthvalue leaky_relu leaky_relu_backward lift linspace log_sigmoid_backward
+    log_sigmoid_forward logspace masked_fill masked_scatter masked_scatter_backward masked_select max
+    max_pool2d_with_indices max_pool3d_with_indices median min mish_backward mode mse_loss_backward nanmedian
+    new_empty new_empty_strided new_full new_ones new_zeros nll_loss2d_backward nll_loss_backward nonzero
+    nonzero_static ones ones_like pixel_shuffle pixel_unshuffle polar record_stream reflection_pad1d
+    reflection_pad2d reflection_pad3d repeat repeat_interleave replication_pad1d replication_pad2d
+    replication_pad3d resize resize_as roll rot90 rrelu_with_noise_backward scalar_tensor scatter searchsorted
+    select_backward select_scatter set shallow_copy_data slice_backward slice_scatter
+    soft_margin_loss_backward softplus_backward softshrink softshrink_backward sort sparse_dim sparse_mask
+    stack take threshold to_padded_tensor topk tril tril_indices triu triu_indices unique_consecutive
+    unique_dim unique_dim_consecutive unsafe_split unsafe_split_with_sizes upsample_nearest1d
+    upsample_nearest2d upsample_nearest3d zero zeros zeros_like
 """
 
 # Which numbers an element draws depends on its position in the batch, as it should.
@@ -75,10 +76,15 @@ _RANDOM = """
 # Their kernels leave all summing to operators that are covered, or watched.
 _SUMMING_THROUGH_OTHERS = """
     _euclidean_dist _index_put_impl _thnn_fused_gru_cell_backward _thnn_fused_lstm_cell_backward_impl
-    _trilinear binary_cross_entropy binary_cross_entropy_with_logits dist huber_loss mse_loss norm renorm
-    smooth_l1_loss soft_margin_loss
+    _trilinear affine_grid_generator binary_cross_entropy binary_cross_entropy_with_logits dist huber_loss
+    mse_loss norm renorm smooth_l1_loss soft_margin_loss
 """
 _SUMMING_THROUGH_OTHERS_OUTSIDE_ATEN = ("transformers::grouped_mm_fallback",)
+
+# These add or multiply in an order that no other sample affects, as they are or with a cover in covers/.
+_IN_A_FIXED_ORDER = """
+    cumprod grid_sampler_2d grid_sampler_2d_backward grid_sampler_3d grid_sampler_3d_backward
+"""
 
 # The covers of attention and the norms, causal_bias.py and transformer_layers.py keep torch from these.
 _BYPASSED = """
@@ -90,7 +96,8 @@ _BYPASSED = """
     _scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward
     _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward
     _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward
-    _transformer_encoder_layer_fwd native_group_norm native_group_norm_backward native_layer_norm_backward
+    _transformer_encoder_layer_fwd _weight_norm_interface _weight_norm_interface_backward native_group_norm
+    native_group_norm_backward native_layer_norm_backward
 """
 _BYPASSED_OUTSIDE_ATEN = ("torch_attn::_varlen_attn_backward",)
 
@@ -102,7 +109,10 @@ COLLECTIVE_NAMESPACES = "c10d", "_c10d_functional", "_c10d_functional_autograd",
 # torch sends some calls of aten's operators to the kernels in this namespace, depending on their shapes.
 _DSL_NAMESPACE = "_native"
 
-_INVARIANT_NAMES = frozenset((_ORDER_FREE + _RANDOM + _SUMMING_THROUGH_OTHERS).split())
+_INVARIANT_NAMES = {
+    *(_ORDER_FREE + _RANDOM + _SUMMING_THROUGH_OTHERS + _IN_A_FIXED_ORDER).split(),
+    *planes.SAFE_OPERATORS,
+}
 _ORDER_FREE_TAGS = {torch.Tag.pointwise, torch.Tag.view_copy, torch.Tag.inplace_view}
 
 

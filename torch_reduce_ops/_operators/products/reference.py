@@ -19,7 +19,7 @@ from torch_reduce_ops._core.program import Program
 from .problem import RUN_LENGTH, Matrices, Product, Ragged
 
 
-def _multiply(left: Tensor, right: Tensor) -> Tensor:
+def multiply(left: Tensor, right: Tensor) -> Tensor:
     """Returns `left @ right` in float32 or float64, before it is rounded to the operands' dtype."""
     zeros = left.new_zeros((*left.shape[:-1], right.shape[-1]), dtype=widened(left.dtype))
     runs = zip(left.split(RUN_LENGTH, -1), right.split(RUN_LENGTH, -2), strict=True)
@@ -38,16 +38,16 @@ def _run(
     right = view(right, product.right, product.depth, product.columns)
     out = view(out, product.out, product.rows, product.columns)
     if offsets is None:
-        total = _multiply(left, right) * product.alpha
+        total = multiply(left, right) * product.alpha
         if bias is not None:
             total += view(bias, product.bias, product.rows, product.columns).to(total.dtype) * product.beta
         out.copy_(total)
         return
     for group, (start, end) in enumerate(itertools.pairwise([0, *offsets.tolist()])):
         if product.ragged is Ragged.ROWS:
-            out[0, group, start:end] = _multiply(left[0, group, start:end], right[0, group])
+            out[0, group, start:end] = multiply(left[0, group, start:end], right[0, group])
         else:
-            out[0, group] = _multiply(left[0, group, :, start:end], right[0, group, start:end])
+            out[0, group] = multiply(left[0, group, :, start:end], right[0, group, start:end])
 
 
 def plan(product: Product) -> Program:

@@ -14,7 +14,16 @@ from torch_reduce_ops._core.torch_private.operators import aten_operator, writin
 from torch_reduce_ops._integrations import import_from_every_kind
 from torch_reduce_ops._runtime.covers import COVERS, Cover
 
-from . import elementwise, opaque, remainder_loops, selections  # noqa: F401  (they register their covers)
+from . import (  # noqa: F401  (they register their covers)
+    batch_norms,
+    cumprod,
+    elementwise,
+    grid_sample,
+    opaque,
+    planes,
+    remainder_loops,
+    selections,
+)
 
 import_from_every_kind("covers")
 

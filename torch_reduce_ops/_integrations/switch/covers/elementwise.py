@@ -45,11 +45,11 @@ _DIFFER_IN_ORDINARY_RESULTS = """
     special_i0e
 """
 # These differ only where a zero's sign, a NaN or a huge quotient is involved, or an `alpha` other than 1.
-# `mul` differs for complex numbers, with which some models rotate their queries and keys.
+# `mul` and `sgn` differ for complex numbers, which rotate some models' queries, and make `polar`'s gradient.
 _DIFFER_IN_SPECIAL_CASES = """
     add.Tensor clamp.Tensor clamp_max.Tensor clamp_min.Tensor fmod.Tensor hardshrink_backward
     hardswish_backward hardtanh_backward lerp.Tensor logit_backward maximum minimum mul.Tensor
-    remainder.Tensor softshrink_backward sub.Tensor
+    remainder.Tensor sgn softshrink_backward sub.Tensor
 """
 # Inductor's own CPU code approximates these differently in a vector and in its remainder loop.
 _DIFFER_WHEN_COMPILED = f"""
@@ -87,6 +87,7 @@ _EXEMPTIONS: dict[str, tuple[Condition, str]] = {
     "div.Tensor_mode": (_has_no_16_bit_floats, "padded_if_16_bit"),
     "floor_divide": (_has_no_16_bit_floats, "padded_if_16_bit"),
     "mul.Tensor": (_is_real, "padded_if_complex"),
+    "sgn": (_is_real, "padded_if_complex"),
     "pow.Tensor_Scalar": (_is_square, "padded_unless_squaring"),
 }
 _NO_EXEMPTION: tuple[Condition, str] = (lambda args, kwargs: False, "padded")
@@ -140,7 +141,7 @@ def _needs_padding(is_exempt: Condition, args: Args, kwargs: Kwargs) -> bool:
     # If all tensors are 0-d, `call_with_tensors` may have to round a number to keep the result's dtype.
     # Padding gives the tensors a dim, which avoids that, so such a call is padded even if it is exempt.
     may_round_a_number = all(tensor.dim() == 0 for tensor in tensors)
-    if is_exempt is _is_real:  # Only `mul` pads complex tensors.
+    if is_exempt is _is_real:  # Only `mul` and `sgn` pad complex tensors.
         tensors = [tensor if tensor.dtype == torch.complex32 else tensor.real for tensor in tensors]
     return all(map(is_supported, tensors)) and (not is_exempt(args, kwargs) or may_round_a_number)
 

@@ -40,14 +40,14 @@ def keep_eager_kernels(overloads: str, condition: Condition, in_override: bool =
     add_covers(overloads, TRACED_ONLY, condition=condition, in_override=in_override, prepare=_use_opaque_copy)
 
 
-def _has_float_input(args: Args, kwargs: Kwargs) -> bool:
+def has_float_input(args: Args, kwargs: Kwargs) -> bool:
     return args[0].dtype in FLOATS and is_dense(args[0])
 
 
 def _is_reduced_loss(args: Args, kwargs: Kwargs) -> bool:
     # A loss's only int is its `reduction`, and 0 stands for none.
     is_unreduced = any(type(argument) is int and argument == 0 for argument in args)
-    return not is_unreduced and _has_float_input(args, kwargs)
+    return not is_unreduced and has_float_input(args, kwargs)
 
 
 # The eager kernels of these call `sum`, `mean`, `prod` or a norm, and those inner calls are covered. A
@@ -59,5 +59,5 @@ _CALLERS_OF_SUMS = """
 _ELEMENTWISE_LOSSES = """
     binary_cross_entropy binary_cross_entropy_with_logits huber_loss mse_loss smooth_l1_loss soft_margin_loss
 """
-keep_eager_kernels(_CALLERS_OF_SUMS, _has_float_input, in_override=True)
+keep_eager_kernels(_CALLERS_OF_SUMS, has_float_input, in_override=True)
 keep_eager_kernels(_ELEMENTWISE_LOSSES, _is_reduced_loss, in_override=True)
