@@ -18,6 +18,7 @@ import torch
 
 import torch_reduce_ops
 
+from . import linear_attention
 from .attention import ATTENTION_SUITES, attention_suites_for
 from .attention_timing import time_cases
 from .cases import FILLED_MIB, GPU_SUITES, SUITES, SWEEPS, SYNTAX, Case
@@ -59,6 +60,8 @@ _FILTERED: dict[str, Callable[..., Times]] = {
     "models": whole_model_times,
     "vision-models": vision_model_times,
     **CONVOLUTION_SUITES,
+    "linear-attention": linear_attention.operator_times,
+    "linear-attention-model": linear_attention.model_times,
 }
 EXTRAS = (*_ON_ANY_DEVICE, *PRODUCT_SUITES, "attention", *ATTENTION_SUITES, *_FILTERED, "cliffs", *_ON_A_GPU)
 # These have tables of their own. Most peers compile for each shape, which is too slow for the long suites.
@@ -126,6 +129,8 @@ def _arguments() -> argparse.Namespace:
     for name in filter(EXTRAS.__contains__, wanted):
         args.extras += attention_suites_for(args.device) if name == "attention" else [name]
     if args.device == "cpu" and set(args.extras) & {
+        "linear-attention",
+        "linear-attention-model",
         *_ON_A_GPU,
         *CONVOLUTION_SUITES,
         "models",

@@ -80,6 +80,7 @@ _ZAMBA = {"attention_hidden_size": 256, "attention_head_dim": 64, "num_key_value
 # These configs give a name another meaning, or have defaults that do not run.
 _EXCEPTIONS: dict[str, dict[str, Any]] = {
     "bailing_hybrid": {"n_group": 1, "topk_group": 1, "num_experts_per_tok": 2, "num_experts": 4},
+    "bamba": {"attn_layer_indices": [1, 3]},
     "blt": {"encoder_hash_byte_group_vocab": 300, "patch_in_forward": False},
     "blt_local_decoder": {"hidden_size_global": 128},
     "blt_local_encoder": {"hidden_size_global": 128},
@@ -90,6 +91,8 @@ _EXCEPTIONS: dict[str, dict[str, Any]] = {
     "gemma3n_text": {"num_kv_shared_layers": 2},
     "gemma4_text": {"global_head_dim": 64},
     "gemma4_unified_text": {"global_head_dim": 64, "num_kv_shared_layers": 2},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2, "position_embedding_type": "rope"},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kimi_linear": {"num_experts_per_token": 2},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},

@@ -121,7 +121,7 @@ def _bert_steps(device: torch.device) -> Iterator[tuple[str, Step]]:
 STEPS_OF_MODELS = {"Llama": _llama_steps, "experts": _expert_steps, "BERT": _bert_steps}
 
 
-def _microseconds(step: Step, device: torch.device) -> float:
+def turn_microseconds(step: Step, device: torch.device) -> float:
     """Returns the median wall-clock time of the steps in one turn, which has at least one."""
     times: list[float] = []
     while sum(times) < _SECONDS_PER_TURN:
@@ -139,7 +139,7 @@ def time_in_turns(step: Step, names: Sequence[str], device: torch.device) -> dic
     for _ in range(1 + _TURNS):
         for name in names:
             with running_as(name):
-                turns[name].append(_microseconds(step, device))
+                turns[name].append(turn_microseconds(step, device))
         if min(turns["torch"][1:], default=0) > _LONG_STEP_MICROSECONDS:
             break
     return {name: statistics.median(times[1:]) for name, times in turns.items()}

@@ -87,6 +87,16 @@ def convolutions(target):
         fuzz.check_call(fuzz.draw_call(Random(seed), 20_000, ["convolution"]), [target])
 
 
+def recurrences(target):
+    for seed in range(24):
+        call = fuzz.draw_call(Random(seed), 100_000, ["recurrence"])
+        fuzz.check_call(call, [target])
+        leaves = [tensor.cuda().requires_grad_() for tensor in call.inputs]
+        options = tree_map_only(torch.Tensor, torch.Tensor.cuda, call.options)
+        results = redux.gated_delta_rule(*leaves, **options)
+        torch.autograd.grad(results, leaves, results)
+
+
 def covers(target):
     """The kernels that only `invariant` calls, and those for lopsided shapes. Values are held to torch's."""
     table, few, many = torch.randn(300, 40), torch.randint(300, (9,)), torch.randint(300, (40_000,))
@@ -122,8 +132,8 @@ def _widened(tensor):
 PARTS = {
     f"{backend}-{part.__name__}": (backend, part)
     for backend, parts in {
-        "cuda": (reductions, rows),
-        "triton": (reductions, rows, tiles, products, convolutions, groups, sampling, covers),
+        "cuda": (reductions, rows, recurrences),
+        "triton": (reductions, rows, tiles, products, convolutions, recurrences, groups, sampling, covers),
         "cute": (reductions,),
     }.items()
     for part in parts

@@ -23,10 +23,19 @@ import pytest
 import torch
 from attention_cases import Case
 from oracle.products import on_tensor_cores
-from support import ATTENTION_OPS, TARGETS, TENSOR_CORE_OPS, Fenced, assert_same_bits, moved, on_a_small_gpu
+from support import (
+    ATTENTION_OPS,
+    TARGETS,
+    TENSOR_CORE_OPS,
+    Fenced,
+    assert_all_same_bits,
+    assert_same_bits,
+    moved,
+    on_a_small_gpu,
+)
 
 import torch_reduce_ops as redux
-from torch_reduce_ops._runtime.rules import operator_behind
+from torch_reduce_ops._runtime.rules import as_tuple, operator_behind
 
 KINDS = {
     each.name: importlib.import_module(f"draws.{each.name}") for each in pkgutil.iter_modules(draws.__path__)
@@ -69,7 +78,8 @@ def check_on(target, call, expected):
         expected = oracle.expected(op, *placed, **given)
     with redux.use_backend(target.backend):
         for actual in target.run_each_way(op, *placed, **given, **({"out": fenced.out} if fenced else {})):
-            assert_same_bits(actual, expected, f"{op} {options} on {target.name}; inputs: {layouts}")
+            context = f"{op} {options} on {target.name}; inputs: {layouts}"
+            assert_all_same_bits(as_tuple(actual), as_tuple(expected), context)
     if fenced:
         fenced.assert_intact()
     elif operator_behind(op).elementwise and len({each.dtype for each in inputs}) == 1:

@@ -16,6 +16,7 @@ from ._operators.attention.functions import scaled_dot_product_attention, varlen
 from ._operators.convolution.functions import convolution
 from ._operators.groups.functions import group_reduce, segment_reduce
 from ._operators.products.functions import linear, matmul
+from ._operators.recurrence.functions import gated_delta_rule
 from ._operators.reduce.functions import (
     all,
     amax,
@@ -81,6 +82,7 @@ __all__ = [
     "distributed",
     "explain",
     "first_difference",
+    "gated_delta_rule",
     "group_reduce",
     "invariant",
     "is_invariant",

@@ -44,7 +44,9 @@ def cases_of(names, dtypes):
 
 
 CASES = {
-    "cpu": cases_of(["linear", ATTENTION, "long window", "convolution", "depthwise"], ["bfloat16", "float32", "float64"]),
+    "cpu": cases_of(
+        ["linear", ATTENTION, "long window", "convolution", "depthwise"], ["bfloat16", "float32", "float64"]
+    ),
     "cuda": cases_of(CALLS, ["bfloat16", "float16"]),
 }
 

@@ -35,6 +35,15 @@ CALLS = {
         ],
         {"enable_gqa": True},
     ),
+    "gated_delta_rule": lambda n: (
+        [
+            *torch.randn(2, 2, 2, n, 12).transpose(2, 3) / 4,
+            torch.randn(2, n, 4, 5),
+            -torch.rand(2, n, 4),
+            torch.rand(2, n, 4),
+        ],
+        {},
+    ),
     "cumsum": lambda n: ([torch.randn(12, n, 3).permute(2, 1, 0), 1], {}),
     "segment_reduce": lambda n: (["mean", torch.randn(12, n).T, torch.tensor([1, 3, 4, n])], {}),
     "group_reduce": lambda n: (["amax", torch.randn(12, n).T, torch.arange(n) * 5 % 3, 3], {}),
@@ -58,6 +67,7 @@ class BothWays:
     def __call__(self, function=None):
         args = self.leaves()
         result = (function or self.function)(*args, **self.options)
+        result = result[0] if isinstance(result, tuple) else result
         wanting = [each for each in args if getattr(each, "requires_grad", False)]
         return result.detach(), *torch.autograd.grad(result, wanting, result.detach())
 

@@ -91,6 +91,15 @@ class Watch:
         finally:
             self.thread.are_values_unwatched = before
 
+    @contextmanager
+    def unnoticed(self) -> Iterator[None]:
+        """Within it, this thread's operators count as part of a call that has been dealt with."""
+        before, self.thread.is_in_noticed_call = getattr(self.thread, "is_in_noticed_call", False), True
+        try:
+            yield
+        finally:
+            self.thread.is_in_noticed_call = before
+
     def report(self, name: str) -> None:
         """Reports a call of `name` to every audit."""
         for report in self.reports:

@@ -83,7 +83,9 @@ class Trial:
         for piece in tokens.split(lengths, 1):
             end += piece.shape[1]
             output = self._forward(piece, mask[:, :end], use_cache=True, **cache)
-            name = next((name for name in ("cache", "past_key_values") if name in output), None)
+            name = next(
+                (name for name in ("cache", "past_key_values", "cache_params") if name in output), None
+            )
             if name is None:
                 raise UnsupportedError("it returns no cache of keys and values")
             cache = {name: output[name]}

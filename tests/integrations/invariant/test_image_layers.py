@@ -32,6 +32,8 @@ def evaluated_batch_norm(x):
 
 def sampled(x, **options):
     grid = fixed(x, 1, *[9] * (x.dim() - 2), x.dim() - 2) * 2.6 - 1.3
+    if len(x) == 2:  # Deformable attention has a grid whose strides depend on the batch.
+        grid = grid.transpose(1, 2).contiguous().transpose(1, 2)
     return F.grid_sample(x, grid.expand(len(x), *grid.shape[1:]), **options)
 
 
@@ -228,6 +230,8 @@ def test_a_weight_norm_is_the_same_on_any_threads(device):
             runs.append(both_ways(function, direction))
     assert_all_same_bits(*runs)
     torch.testing.assert_close(runs[0], both_ways(function, direction))
+    with redux.invariant(strict=True):
+        assert function(direction.mT.contiguous().mT).is_contiguous()
 
 
 @pytest.mark.parametrize("training", [False, True])

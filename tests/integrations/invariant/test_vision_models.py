@@ -44,6 +44,12 @@ def test_whisper_tiny_with_real_weights(device):
     assert_holds(run, torch.randn(5, 80, 3000, device=device) / 3)
 
 
+def test_the_layer_types_of_a_vision_model_are_no_risk(device):
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1])
+    model = transformers.ResNetModel(config).eval().to(device)
+    assert_holds(lambda images: model(images).pooler_output, torch.randn(16, 3, 32, 32, device=device))
+
+
 def test_two_runs_of_training_end_with_the_same_weights(device):
     name, steps, batch, side = ("resnet50", 20, 32, 128) if device == "cuda" else ("resnet10t", 3, 4, 32)
 

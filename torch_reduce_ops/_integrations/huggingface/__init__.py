@@ -15,6 +15,12 @@ imports `transformers` itself: the switch creates it once the program has.
     unpaged.py         computes such a call on our kernels
     paged.py           does so for `generate_batch`, whose cache lies in pages
     manager.py         sets up the manager of `generate_batch` for that
+    layers.py          recognizes recurrent layers, and attention that is written by hand
+    per_model.py       replaces functions in the files of the models that have those
+    handwritten.py     keeps padding from changing such attention
+    mixers.py          keeps track of the recurrent layer that is running
+    tokens.py          tells it where padding and packed sequences lie
+    recurrences.py     computes its convolution and its recurrence
     experts.py         keeps a mixture of experts in one precision
     processors.py      keeps `generate`'s logits processors from reading the padding
     triton_kernels.py  notices other packages' Triton kernels
@@ -33,7 +39,7 @@ from torch_reduce_ops._core.swap import Swap, wrapped_attribute
 from torch_reduce_ops._core.torch_private.eager import MODULE_CALL
 from torch_reduce_ops._core.torch_private.lookup import optional
 
-from . import attention, calls, experts, manager, masks, padding, paged, processors
+from . import attention, calls, experts, manager, masks, mixers, padding, paged, per_model, processors
 
 Wrap = Callable[[Any], Any]
 
@@ -49,6 +55,7 @@ _WRAPS: dict[str, Wrap] = {
     "masking_utils:sliding_window_bidirectional_mask_function": padding.counting_tokens,
     "masking_utils:chunked_causal_mask_function": padding.counting_tokens,
     "cache_utils:DynamicSlidingWindowLayer.update": padding.keeping_the_window,
+    "cache_utils:LinearAttentionLayer.update_conv_state": mixers.skipping_padding,
     "integrations.moe:ExpertsInterface.get_interface": experts.grouped_under_autocast,
     "generation.utils:GenerationMixin._get_logits_processor": processors.hiding_the_padding,
 }
@@ -102,4 +109,5 @@ class Adapter:
         for swap in self._swaps:
             swap.set_active(is_active)
         if not is_active:
+            per_model.restore_files()
             self._swaps = []

@@ -55,6 +55,7 @@ class ModelCall:
         # Where it has had a mask built, if it has.
         self.mask_device: torch.device | None = None if outer is None else outer.mask_device
         self.layout: Layout | None = None  # That of the latest such mask.
+        self.tokens: Any = None  # What its recurrent layers must know of padding and packing (tokens.py).
         self.has_gaps: bool = outer is not None and outer.has_gaps  # Whether padding lies between two tokens.
         # The most padding that any row has after its first token.
         self.inner_padding: int = 0 if outer is None else outer.inner_padding
@@ -93,6 +94,9 @@ def _check_model(address: int) -> tuple[tuple[str, ...], int | None]:
     """Notices the risks of the model with this `id`. torch 2.11 cannot pass a module here while it traces."""
     model = ctypes.cast(address, ctypes.py_object).value
     if model not in _inspections:
+        from .per_model import change_files_of  # It imports this module.
+
+        change_files_of(model)
         _inspections[model] = inspect_model(model)
     risks, parameters, length_limit = _inspections[model]
     for name, risk in risks:

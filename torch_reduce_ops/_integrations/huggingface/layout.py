@@ -25,6 +25,7 @@ class Layout:
         self.is_shifted = False  # Whether some token is known to come after padding.
         self.has_gaps = False  # Whether padding is known to lie between two tokens.
         self.misses_window = False  # Whether the mask has no window, though the cache slides.
+        self.tokens: Any = None  # For the mask of recurrent layers, its `Tokens` (tokens.py).
 
 
 def layout_of(mask: Any) -> Layout | None:

@@ -1,6 +1,6 @@
 """Finds the parts of a model that the adapter cannot vouch for, from its modules and its config.
 
-The rules here name no model. They err towards a warning, since a silent difference is worse.
+The rules here err towards a warning, since a silent difference is worse.
 """
 
 from __future__ import annotations
@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from .layers import has_listed_attention, is_known_mixer
+
 Risk = tuple[str, str]
 """The name and the explanation that a warning gives."""
 
@@ -24,6 +26,8 @@ SPARSE_LAYER_TYPE = "deepseek_sparse_attention"
 # The layers of these packages call only torch's operators, whose calls the switch sees.
 _PLAIN_PACKAGES = {"torch", "transformers", "peft", "accelerate", "timm", "trl", "torch_reduce_ops"}
 _PLAIN_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention", SPARSE_LAYER_TYPE}
+_PLAIN_LAYER_TYPES |= {"mlp", "moe"}  # These mix no tokens.
+_MIXER_TYPES = {"linear_attention", "conv", "mamba", "hybrid"}
 _PLAIN_EXPERTS = None, "auto", "eager", "grouped_mm", "batched_mm"
 
 
@@ -43,13 +47,18 @@ def _uses_the_registry(layer_class: Any) -> bool:
     return any("ALL_ATTENTION_FUNCTIONS" in function.__code__.co_names for function in functions)
 
 
+def _is_replaced(layer: nn.Module) -> bool:
+    layer_class: type = type(layer)
+    return _uses_the_registry(layer_class) or is_known_mixer(layer) or has_listed_attention(layer)
+
+
 def _has_its_own_attention(layer: nn.Module) -> bool:
     layer_class = type(layer)
     return (
         "Attention" in layer_class.__name__
         and not layer_class.__module__.startswith("torch.")
         and any(True for _ in layer.children())
-        and not any(map(_uses_the_registry, map(type, layer.modules())))
+        and not any(map(_is_replaced, layer.modules()))
     )
 
 
@@ -76,12 +85,25 @@ def _risks_of_layer(layer: nn.Module) -> Iterator[Risk]:
         )
 
 
-def _risks_of_config(config: Any) -> Iterator[Risk]:
-    for layer_type in sorted(set(map(str, getattr(config, "layer_types", None) or ())) - _PLAIN_LAYER_TYPES):
+def _risks_of_mixing(model: Any) -> Iterator[Risk]:
+    """Yields the layers of a language model that mix its tokens in some way that we do not replace."""
+    layers = list(_own_layers(model))
+    for layer in layers:
+        convolutions = [child for child in layer.children() if isinstance(child, nn.Conv1d)]
+        if any(child.kernel_size[0] > 1 for child in convolutions) and not is_known_mixer(layer):
+            yield (
+                f"transformers::{type(layer).__name__}",
+                f"it convolves its tokens by code of its own, which may read padding. {CHECK_IT}",
+            )
+    known = _PLAIN_LAYER_TYPES | (_MIXER_TYPES if any(map(is_known_mixer, model.modules())) else set())
+    for layer_type in sorted(set(map(str, getattr(model.config, "layer_types", None) or ())) - known):
         yield (
             f"transformers::{layer_type}",
             f"such a layer may give other bits when it is decoded, padded or packed. {CHECK_IT}",
         )
+
+
+def _risks_of_config(config: Any) -> Iterator[Risk]:
     if (experts := getattr(config, "_experts_implementation", None)) not in _PLAIN_EXPERTS:
         yield (
             f"transformers::{experts}",
@@ -134,6 +156,8 @@ def inspect_model(model: Any) -> Inspection:
         risk = "kernels from the Hub have bits that may depend on the batch. Load it with use_kernels=False"
         risks.append(("transformers::use_kernels", risk))
     parameters = tuple(inspect.signature(type(model).forward).parameters)[1:]
+    if "input_ids" in parameters:
+        risks += _risks_of_mixing(model)
     return Inspection(
         tuple(dict.fromkeys(risks)), parameters, min(_length_limits(model.config), default=None)
     )

@@ -11,6 +11,7 @@ from torch_reduce_ops._operators.attention.functions import scaled_dot_product_a
 
 from .attention_call import AttentionCall, applied, kernel_options, layout_for
 from .formulas import Formula
+from .layout import Layout
 from .lazy import is_unused, values_of
 
 _FLASH_SEQUENCES = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"
@@ -42,6 +43,14 @@ def _reordered(tensor: Tensor, dim: int, order: Tensor) -> Tensor:
     return tensor.gather(dim, index.to(tensor.device).expand(tensor.shape))
 
 
+def without_gaps(key: Tensor, value: Tensor, mask: Any, layout: Layout | None) -> tuple[Tensor, Tensor, Any]:
+    """Reorders the keys of each row so that no padding lies between two of them."""
+    order = None if layout is None else layout.key_order
+    if mask is None or order is None or order.shape[-1] != key.shape[2]:
+        return key, value, mask
+    return _reordered(key, 2, order), _reordered(value, 2, order), _reordered(mask, 3, order)
+
+
 def _is_causal_without_a_mask(call: AttentionCall, formula: Formula) -> bool:
     is_causal = call.keywords.get("is_causal")
     is_causal = getattr(call.module, "is_causal", True) if is_causal is None else is_causal
@@ -69,9 +78,7 @@ def attend(call: AttentionCall, formula: Formula) -> Tensor:
             return _attend_packed(inputs, [offsets, offsets, layout.longest, layout.longest], options)
 
     mask = _dense_mask(values_of(mask), bias, query.dtype, keys)
-    order = None if layout is None else layout.key_order
-    if mask is not None and order is not None and order.shape[-1] == keys:
-        key, value, mask = _reordered(key, 2, order), _reordered(value, 2, order), _reordered(mask, 3, order)
+    key, value, mask = without_gaps(key, value, mask, layout)
     result: Tensor = scaled_dot_product_attention(
         query, key, value, mask, is_causal=is_causal, dropout_p=dropout, **options
     )

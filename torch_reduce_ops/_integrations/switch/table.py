@@ -54,11 +54,11 @@ _ORDER_FREE = """
     is_same_size is_set_to isin kthvalue leaky_relu leaky_relu_backward lift linspace log_sigmoid_backward
     log_sigmoid_forward logspace masked_fill masked_scatter masked_scatter_backward masked_select max
     max_pool2d_with_indices max_pool3d_with_indices median min mish_backward mode mse_loss_backward nanmedian
-    new_empty new_empty_strided new_full new_ones new_zeros nll_loss2d_backward nll_loss_backward nonzero
-    nonzero_static ones ones_like pixel_shuffle pixel_unshuffle polar record_stream reflection_pad1d
-    reflection_pad2d reflection_pad3d repeat repeat_interleave replication_pad1d replication_pad2d
-    replication_pad3d resize resize_as roll rot90 rrelu_with_noise_backward scalar_tensor scatter searchsorted
-    select_backward select_scatter set shallow_copy_data slice_backward slice_scatter
+    native_channel_shuffle new_empty new_empty_strided new_full new_ones new_zeros nll_loss2d_backward
+    nll_loss_backward nonzero nonzero_static ones ones_like pixel_shuffle pixel_unshuffle polar record_stream
+    reflection_pad1d reflection_pad2d reflection_pad3d repeat repeat_interleave replication_pad1d
+    replication_pad2d replication_pad3d resize resize_as roll rot90 rrelu_with_noise_backward scalar_tensor
+    scatter searchsorted select_backward select_scatter set shallow_copy_data slice_backward slice_scatter
     soft_margin_loss_backward softplus_backward softshrink softshrink_backward sort sparse_dim sparse_mask
     stack take threshold to_padded_tensor topk tril tril_indices triu triu_indices unique_consecutive
     unique_dim unique_dim_consecutive unsafe_split unsafe_split_with_sizes upsample_nearest1d

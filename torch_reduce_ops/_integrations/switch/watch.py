@@ -60,11 +60,8 @@ class Watcher:
         if self.watch.covering or self.status is not Status.BYPASSED:
             is_collective = self.operator.namespace in COLLECTIVE_NAMESPACES
             self.watch.notice(base_name(self.operator), _RANKS_RISK if is_collective else _BATCH_RISK)
-        self.watch.thread.is_in_noticed_call = True
-        try:
+        with self.watch.unnoticed():
             return next_kernel(*args, **kwargs)
-        finally:
-            self.watch.thread.is_in_noticed_call = False
 
 
 def skip_watcher(next_kernel: partial[Any]) -> partial[Any]:

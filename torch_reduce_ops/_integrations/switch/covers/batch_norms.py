@@ -35,10 +35,14 @@ def _keeps_torchs_kernel(input: Tensor, training: bool = True) -> bool:
 def _suits(input: Tensor, *vectors: Tensor | None) -> bool:
     """Whether torch takes these vectors, which have a number for each channel. It raises its error if not."""
     dtypes = input.dtype, widened(input.dtype)
-    return input.dim() >= 2 and all(
-        vector is None
-        or (vector.shape == input.shape[1:2] and vector.dtype in dtypes and vector.device == input.device)
-        for vector in vectors
+    return (
+        input.dim() >= 2
+        and input.is_floating_point()
+        and all(
+            vector is None
+            or (vector.shape == input.shape[1:2] and vector.dtype in dtypes and vector.device == input.device)
+            for vector in vectors
+        )
     )
 
 
@@ -202,14 +206,15 @@ def _instance_norm(
         uses_input_statistics and input.numel() and _suits(input, weight, bias, running_mean, running_var)
     ):
         return NotImplemented
+    if (running_mean is None) != (running_var is None):
+        return NotImplemented
     planes = input.contiguous().view(*input.shape[:2], 1, math.prod(input.shape[2:]))
     with without_autocast():
-        if running_mean is not None or running_var is not None:
+        if running_mean is not None:
             with torch.no_grad():
                 variance, mean = torch.var_mean(planes.to(widened(input.dtype)), (2, 3))
                 for running, statistics in ((running_mean, mean), (running_var, variance)):
-                    if running is not None:
-                        running.copy_(_updated(running, statistics.mean(0), momentum))
+                    running.copy_(_updated(running, statistics.mean(0), momentum))
         # Unlike `view`, this gives a tensor of its own, which the user may detach in place.
         return aten._unsafe_view(torch.ops.redux._group_norm.default(planes, weight, bias, eps), input.shape)
 
@@ -219,5 +224,7 @@ def _weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Any:
     """Composes it from a norm, in at least float32. torch's fused CPU kernel depends on the threads."""
     if direction.dtype != length.dtype or direction.dim() == 0:
         return NotImplemented
-    wide = direction.to(widened(direction.dtype))
-    return (wide * (length / torch.norm_except_dim(wide, 2, dim))).to(direction.dtype)
+    wide = direction.contiguous().to(widened(direction.dtype))
+    norms = torch.norm_except_dim(wide, 2, dim)
+    lengths = length.reshape(norms.shape) if length.numel() == norms.numel() else length
+    return (wide * (lengths / norms)).to(direction.dtype)

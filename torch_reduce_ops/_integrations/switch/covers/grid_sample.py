@@ -89,9 +89,11 @@ def input_gradient(grad: Tensor, input: Tensor, grid: Tensor, mode: int, *option
 def _gradients(grad: Tensor, input: Tensor, grid: Tensor, *others: Any) -> Any:
     """The last of `others` says which of the two gradients are wanted."""
     *options, (wants_input, _) = others
-    if grad.is_cpu or not wants_input or not grad.numel():
+    if not wants_input or not grad.numel():
         return NotImplemented
     torchs = aten.grid_sampler_2d_backward if grid.shape[-1] == 2 else aten.grid_sampler_3d_backward
+    if grad.is_cpu:  # torch adds in a fixed order there, which depends on the grid's strides.
+        return NotImplemented if grid.is_contiguous() else torchs(grad, input, grid.contiguous(), *others)
     return input_gradient(grad, input, grid, *options), torchs(grad, input, grid, *options, [False, True])[1]
 
 

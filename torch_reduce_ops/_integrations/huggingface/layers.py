@@ -1,0 +1,77 @@
+"""Recognizes the two sorts of layer that the adapter reaches without a registry.
+
+A *mixer* mixes its tokens by a causal convolution, and usually by a recurrence after it (mixers.py). The
+other sort computes attention by hand (handwritten.py).
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from functools import cache
+from typing import Any
+
+from torch import nn
+
+_MODELS = "transformers.models."
+
+CONVOLUTIONS = "causal_conv1d_fn", "causal_conv1d_update"
+RECURRENCES = (
+    *("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"),
+    *("chunk_kimi_delta_attention", "recurrent_kimi_delta_attention"),
+    *("mamba2_chunk_scan", "mamba2_selective_state_update", "mamba2_split_conv1d_scan_combined"),
+    *("mamba_selective_scan", "mamba_selective_state_update", "mamba_inner_fn"),
+)
+"""The functions of a model's file that a mixer calls. recurrences.py has ours under the same names."""
+
+HANDWRITTEN_ATTENTION = {
+    "bloom": "BloomAttention",
+    "codegen": "CodeGenAttention",
+    "falcon": "FalconAttention",
+    "gpt_neox_japanese": "GPTNeoXJapaneseAttention",
+    "gptj": "GPTJAttention",
+    "mvp": "MvpAttention",
+    "trocr": "TrOCRAttention",
+    "xglm": "XGLMAttention",
+}
+"""The classes that handwritten.py mends, by their model's folder. A test runs each model in every way."""
+
+
+def _names_in(function: Any, file: Any, seen: set[str]) -> set[str]:
+    """Adds the global names that a function uses, also through its file's helpers named `*_forward`."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    for name in set(code.co_names if code else ()) - seen:
+        seen.add(name)
+        if name.endswith("_forward") and name in vars(file):
+            _names_in(vars(file)[name], file, seen)
+    return seen
+
+
+def file_of(layer_class: Any) -> Any:
+    return sys.modules.get(getattr(inspect.unwrap(layer_class.forward), "__module__", ""))
+
+
+@cache
+def mixing_functions(layer_class: Any) -> frozenset[str]:
+    """Returns those of CONVOLUTIONS and RECURRENCES that a class's `forward` calls."""
+    file = file_of(layer_class)
+    if file is None or not file.__name__.startswith(_MODELS):
+        return frozenset()
+    return frozenset(_names_in(layer_class.forward, file, set()) & {*CONVOLUTIONS, *RECURRENCES})
+
+
+def is_known_mixer(layer: nn.Module) -> bool:
+    """Whether we replace all that mixes a layer's tokens.
+
+    A layer that calls only the convolution, but has parameters beside its sublayers, has its own recurrence.
+    """
+    layer_class: type = type(layer)
+    names = mixing_functions(layer_class)
+    return not names.isdisjoint(RECURRENCES) or (bool(names) and not list(layer.parameters(recurse=False)))
+
+
+def has_listed_attention(layer: nn.Module) -> bool:
+    folder = type(layer).__module__.removeprefix(_MODELS).partition(".")[0]
+    is_listed = HANDWRITTEN_ATTENTION.get(folder) == type(layer).__name__
+    # With this option, Falcon has a bias that counts on through a packed row.
+    return is_listed and not getattr(getattr(layer, "config", None), "alibi", False)

@@ -1,0 +1,38 @@
+"""Makes the changes to a single model's own file, when a model from it is first called, and undoes them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from torch_reduce_ops._core.swap import Swap, wrapped_attribute
+from torch_reduce_ops._core.torch_private.eager import MODULE_CALL
+from torch_reduce_ops._runtime.covers import Function
+
+from . import handwritten, mixers
+from .layers import has_listed_attention, is_known_mixer
+
+_swaps: dict[tuple[Any, str], Swap] = {}  # By the owner and the name of what they replace.
+
+
+def _changes(layer: nn.Module) -> Iterator[tuple[Any, str, Function]]:
+    if is_known_mixer(layer):
+        yield from mixers.changes(type(layer))
+    elif has_listed_attention(layer):
+        yield type(layer), MODULE_CALL, handwritten.summing_in_chains
+
+
+def change_files_of(model: nn.Module) -> None:
+    for layer in {type(layer): layer for layer in model.modules()}.values():
+        for owner, name, wrap in _changes(layer):
+            if (owner, name) not in _swaps:
+                _swaps[owner, name] = wrapped_attribute(owner, name, wrap)
+                _swaps[owner, name].set_active(True)
+
+
+def restore_files() -> None:
+    for swap in _swaps.values():
+        swap.set_active(False)
+    _swaps.clear()
