@@ -39,6 +39,7 @@ from .products import PRODUCT_SUITES
 from .sampling import sampling_times
 from .studies import STUDIES
 from .tables import case_line, cases_table, summary_table, times_table
+from .trainers import trainer_times
 from .vision_models import vision_model_times
 from .whole_models import whole_model_times
 
@@ -58,6 +59,7 @@ _ON_A_GPU = STUDIES | {"fused": fused_times, "first-call": first_call_times}
 _FILTERED: dict[str, Callable[..., Times]] = {
     "llama-decoding": llama_decoding_times,
     "models": whole_model_times,
+    "trainers": trainer_times,
     "vision-models": vision_model_times,
     **CONVOLUTION_SUITES,
     "linear-attention": linear_attention.operator_times,

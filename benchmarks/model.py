@@ -16,7 +16,7 @@ import torch_reduce_ops
 
 from .compare import Times, with_ratios
 
-_LLAMA = {
+LLAMA = {
     "num_hidden_layers": 16,
     "hidden_size": 2048,
     "num_attention_heads": 32,
@@ -40,7 +40,7 @@ def _model(device: torch.device) -> Any:
     import transformers
 
     if device.type != "cpu":
-        return random_language_model("llama", _LLAMA, device)
+        return random_language_model("llama", LLAMA, device)
     loader: Any = transformers.AutoModelForCausalLM
     return loader.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32)
 

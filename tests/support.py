@@ -314,6 +314,9 @@ def on_a_small_gpu():
         yield
 
 
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+
+
 def run_python(*args, script=None, check=True, cwd=None, **environment):
     """In a new process. A variable that is None is unset."""
     if not may_start_processes:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from language_models import pretrained
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -40,7 +41,9 @@ def replace_downloads_with_a_tiny_model(monkeypatch):
     )
 
     def load_model(name, **options):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, **options).eval()
+        return transformers.AutoModelForCausalLM.from_config(
+            config, **{"dtype": torch.bfloat16} | options
+        ).eval()
 
     def load_tokenizer(name, **options):
         return transformers.ByT5Tokenizer(**options)
@@ -60,8 +63,16 @@ def test_example(name, device, capsys):
     assert capsys.readouterr().out
 
 
+def test_the_grpo_example_finds_a_mismatch_only_without_prepare(capsys):
+    pretrained(pytest.importorskip("transformers").AutoTokenizer, "HuggingFaceTB/SmolLM2-135M-Instruct")
+    runpy.run_path(str(ROOT / "examples" / "grpo.py"), run_name="__main__")
+    without, prepared = re.findall(r"(\d+) of (\d+) log-probs differ", capsys.readouterr().out)
+    assert int(without[0]) > 0 and int(prepared[0]) == 0 and int(prepared[1]) > 20
+
+
 @pytest.mark.parametrize("page", PAGES_WITH_CODE, ids=lambda page: page.name)
-def test_the_code_in_the_docs_runs(page, monkeypatch):
+def test_the_code_in_the_docs_runs(page, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     assert "assert" in code
     if "from_pretrained" in code:

@@ -12,13 +12,12 @@ import numpy as np
 import oracle
 import pytest
 import torch
-from support import run_python
+from support import LOOPBACK, run_python
 
 from torch_reduce_ops._core.exchange import transfer_devices
 from torch_reduce_ops._core.subtrees import join, split
 
 gpu = pytest.mark.gpu
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 
 def on_ranks(program, count, backend, device, folder):
@@ -62,6 +61,11 @@ def test_reduce_and_all_reduce(count, backend, device, tmp_path):
 )
 def test_dtensors(count, backend, device, tmp_path):
     on_ranks("dtensor", count, backend, device, tmp_path)
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_tensor_parallelism(count, tmp_path):
+    on_ranks("tensor_parallel", count, "gloo", "cpu", tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,14 @@ def _as_int64(seed: Any) -> int:
     return int(seed - 2**64 if seed >= 2**63 else seed)
 
 
+def only_the_drawn(scores: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+    """Draws a token from each row. Returns its log-probability in its column, and -inf in all others."""
+    is_drawn = (
+        torch.arange(scores.shape[1], device=scores.device) == sample(scores, seeds, positions)[:, None]
+    )
+    return scores.log_softmax(-1).where(is_drawn, -torch.inf)
+
+
 class SeededSampler(LogitsProcessor):  # type: ignore[misc]
     """A logits processor for `generate` that draws each prompt's tokens from a seed of its own.
 
@@ -79,9 +87,7 @@ class SeededSampler(LogitsProcessor):  # type: ignore[misc]
         self._seeds = self._seeds.to(scores.device)
         sequences = torch.arange(rows, device=scores.device) % per_prompt
         positions = sequences * _STEPS_OF_A_SEQUENCE + (input_ids.shape[1] - self._prompt_length)
-        drawn = sample(scores, self._seeds.repeat_interleave(per_prompt), positions)[:, None]
-        is_drawn = torch.arange(scores.shape[1], device=scores.device) == drawn
-        return scores.log_softmax(-1).where(is_drawn, -torch.inf)
+        return only_the_drawn(scores, self._seeds.repeat_interleave(per_prompt), positions)
 
 
 def _running_samplers_last(list_processors: Callable[..., Any]) -> Callable[..., Any]:

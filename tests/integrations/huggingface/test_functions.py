@@ -134,8 +134,8 @@ def test_verify_counts_a_planted_leak_and_leaves_the_model_as_it_was():
 def test_verify_says_what_it_cannot_do():
     with redux.invariant(strict=True):
         assert verify(tiny("bart")).unsupported["packed"] == "it takes no position_ids"
-        with pytest.raises(RuntimeError, match="BloomAttention"):
-            verify(tiny("bloom"))
+        with pytest.raises(RuntimeError, match="MptAttention"):
+            verify(tiny("mpt"))
     with pytest.raises(TypeError, match="causal language model"):
         verify(tiny("llama").model)
 

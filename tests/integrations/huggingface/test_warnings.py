@@ -38,7 +38,7 @@ def assert_noticed(name, run):
 
 
 @pytest.mark.parametrize(
-    ("model", "name"), [("bloom", "BloomAttention"), ("xlstm", "xLSTMModel"), ("doge", "DogeAttention")]
+    ("model", "name"), [("mpt", "MptAttention"), ("xlstm", "xLSTMModel"), ("doge", "DogeAttention")]
 )
 def test_a_model_with_code_of_its_own(model, name):
     model = tiny(model, implementation="eager")
@@ -46,9 +46,9 @@ def test_a_model_with_code_of_its_own(model, name):
 
 
 def test_a_compiled_model_with_code_of_its_own(fresh_compiler):
-    model = tiny("bloom").transformer
+    model = tiny("mpt").transformer
     compiled = torch.compile(model, backend="eager")
-    with redux.invariant(strict=True), pytest.raises(RuntimeError, match="transformers::BloomAttention"):
+    with redux.invariant(strict=True), pytest.raises(RuntimeError, match="transformers::MptAttention"):
         compiled(draw_tokens(model, 1, 9))
 
 

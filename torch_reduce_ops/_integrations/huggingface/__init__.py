@@ -39,6 +39,7 @@ from torch_reduce_ops._core.swap import Swap, wrapped_attribute
 from torch_reduce_ops._core.torch_private.eager import MODULE_CALL
 from torch_reduce_ops._core.torch_private.lookup import optional
 
+from ..notices import WATCH
 from . import attention, calls, experts, manager, masks, mixers, padding, paged, per_model, processors
 
 Wrap = Callable[[Any], Any]
@@ -58,6 +59,8 @@ _WRAPS: dict[str, Wrap] = {
     "cache_utils:LinearAttentionLayer.update_conv_state": mixers.skipping_padding,
     "integrations.moe:ExpertsInterface.get_interface": experts.grouped_under_autocast,
     "generation.utils:GenerationMixin._get_logits_processor": processors.hiding_the_padding,
+    # Under FSDP2 this counts the unfinished ranks by an all-reduce, which is exact in any order.
+    "generation.utils:GenerationMixin._has_unfinished_sequences": WATCH.unnoticed(),
 }
 # These are for `generate_batch`, whose code changes often. Without them, other calls still keep the promise.
 _BATCHING_WRAPS: dict[str, Wrap] = {

@@ -111,6 +111,15 @@ def _risks_of_config(config: Any) -> Iterator[Risk]:
         )
 
 
+def _risks_of_splitting(model: Any) -> Iterator[Risk]:
+    styles = set(model.tp_plan.values()) if (getattr(model, "tp_size", None) or 1) > 1 else set()
+    if any("rowwise" in style for style in styles - {"embedding_rowwise"}):
+        yield (
+            "transformers::tp_plan",
+            "its rowwise layers add the ranks' partial sums. Use the plan from huggingface.tp_plan",
+        )
+
+
 def _length_limits(config: Any) -> Iterator[int]:
     """Yields the lengths past which positions are encoded by the longest row, or counted with the padding."""
     rope = vars(config).get("rope_parameters") or {}
@@ -152,6 +161,7 @@ def _own_layers(layer: nn.Module) -> Iterator[nn.Module]:
 def inspect_model(model: Any) -> Inspection:
     risks = [risk for layer in _own_layers(model) for risk in _risks_of_layer(layer)]
     risks += _risks_of_config(model.config)
+    risks += _risks_of_splitting(model)
     if _has_kernels_from_the_hub(model):
         risk = "kernels from the Hub have bits that may depend on the batch. Load it with use_kernels=False"
         risks.append(("transformers::use_kernels", risk))

@@ -10,7 +10,7 @@ import hashlib
 import numbers
 import warnings
 import weakref
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any
 
@@ -140,7 +140,7 @@ def _check_arguments(model: object, microbatches: Any) -> None:
         raise ValueError(f"distributed.accumulate: microbatches must be positive, but got {microbatches}")
 
 
-def start(model: nn.Module, microbatches: int, group: dist.ProcessGroup | None) -> Iterator[int]:
+def start(model: nn.Module, microbatches: int, group: dist.ProcessGroup | None) -> Loop:
     """Checks the call on every rank, and returns its loop."""
     # A wrong `model` is refused inside the collective call, so that the other ranks raise too.
     module = model if isinstance(model, nn.Module) else nn.Module()

@@ -85,6 +85,14 @@ def input_gradient(grad: Tensor, input: Tensor, grid: Tensor, mode: int, *option
     return gradient.to(input.dtype, memory_format=torch.contiguous_format, copy=True)
 
 
+@covers("grid_sampler_2d", EAGER_ONLY)
+def _sample(input: Tensor, grid: Tensor, *options: Any) -> Any:
+    """On the CPU, torch has a loop for each layout of the grid, and they round differently."""
+    if grid.is_cpu and not grid.is_contiguous():
+        return aten.grid_sampler_2d(input, grid.contiguous(), *options)
+    return NotImplemented
+
+
 @covers("grid_sampler_2d_backward grid_sampler_3d_backward", EAGER_ONLY)
 def _gradients(grad: Tensor, input: Tensor, grid: Tensor, *others: Any) -> Any:
     """The last of `others` says which of the two gradients are wanted."""

@@ -1,0 +1,1 @@
+"""Tests of `prepare`, and the small training runs that they share."""

@@ -1,0 +1,93 @@
+"""Plans for tensor parallelism in inference that keep one device's bits, and send no weight.
+
+The usual plan splits every second linear layer by its inputs (*rowwise*), and adds up the ranks' partial
+sums. These plans split every linear layer by its outputs (*colwise*), so that one rank makes each whole sum.
+They gather the activations instead.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Replicate, Shard, parallel
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES, ColwiseParallel
+
+_GATHER_OUTPUT, _GATHER_BOTH = "colwise_gather_output", "colwise_gather_input_and_output"
+# Our style for each of those in a model's own plan. None leaves a layer whole.
+_STYLES: dict[str, str | None] = {
+    "colwise": "colwise",
+    "rowwise": _GATHER_BOTH,
+    _GATHER_BOTH: _GATHER_BOTH,
+    **dict.fromkeys((_GATHER_OUTPUT, "colwise_rep", "rowwise_rep", "rowwise_split_input"), _GATHER_OUTPUT),
+    **dict.fromkeys(("embedding_rowwise", "replicated_with_grad_allreduce")),
+}
+
+
+class _GatherBoth(ColwiseParallel):  # type: ignore[misc]
+    """`transformers`' own colwise style assumes in inference that every rank has the whole input."""
+
+    def transform_inputs_pre_forward(self, module: Any, args: Any, kwargs: Any, mesh: Any) -> Any:
+        whole = DTensor.from_local(args[0], mesh, [Shard(-1)]).full_tensor()
+        return super().transform_inputs_pre_forward(module, (whole, *args[1:]), kwargs, mesh)
+
+
+ALL_PARALLEL_STYLES.register(_GATHER_BOTH, _GatherBoth(output_layouts=Replicate()))
+
+
+def tp_plan(model: Any) -> dict[str, str]:
+    """Returns a plan for `transformers`' tensor parallelism, under which a model has one device's logits.
+
+    Args:
+        model: A model of `transformers`, or the config of a causal language model.
+
+    Returns:
+        The value for `DistributedConfig(tp_plan=...)`. It maps patterns of layers' names to styles.
+
+    Raises:
+        ValueError: If the model has no plan of its own, or that plan splits experts.
+
+    Example:
+        >>> from transformers import LlamaConfig
+        >>> tp_plan(LlamaConfig())["model.layers.*.mlp.down_proj"]
+        'colwise_gather_input_and_output'
+    """
+    if isinstance(model, PreTrainedConfig):
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(model)
+    if not isinstance(model, PreTrainedModel):
+        raise TypeError(f"expected a model of transformers or its config, but got {type(model).__name__}")
+    if not model.tp_plan:
+        raise ValueError(f"{type(model).__name__} has no tp_plan of its own, from which ours is made")
+    if unknown := sorted(set(model.tp_plan.values()) - _STYLES.keys()):
+        raise ValueError(
+            f"cannot split {type(model).__name__} by outputs: its tp_plan has {', '.join(unknown)}"
+        )
+    plan = {layers: ours for layers, style in model.tp_plan.items() if (ours := _STYLES[style])}
+    if getattr(model.config, "tie_word_embeddings", False):
+        plan.pop("lm_head", None)  # Its weight is the embedding's, which stays whole.
+    return plan
+
+
+def parallelize_plan(model: Any) -> dict[str, parallel.ParallelStyle]:
+    """Returns the plan of `tp_plan` in the form that torch's `parallelize_module` takes.
+
+    Args:
+        model: A model of `transformers`, or the config of a causal language model.
+
+    Returns:
+        A dict that maps patterns of layers' names to torch's parallel styles.
+
+    Example:
+        On each of the ranks that `torchrun` starts::
+
+            mesh = init_device_mesh("cuda", (torch.distributed.get_world_size(),))
+            parallelize_module(model, mesh, parallelize_plan(model))
+    """
+    styles = {
+        "colwise": parallel.ColwiseParallel(),
+        _GATHER_OUTPUT: parallel.ColwiseParallel(output_layouts=Replicate()),
+        _GATHER_BOTH: parallel.ColwiseParallel(input_layouts=Shard(-1), output_layouts=Replicate()),
+    }
+    return {layers: styles[style] for layers, style in tp_plan(model).items()}
