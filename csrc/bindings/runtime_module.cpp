@@ -13,6 +13,7 @@
 #include "runtime/plans.cpp"
 #include "runtime/triton.cpp"
 #include "switch/arange.cpp"
+#include "switch/batch_norms.cpp"
 #include "switch/indexed_writes.cpp"
 #include "switch/padded_elementwise.cpp"
 #include "switch/redirect.cpp"

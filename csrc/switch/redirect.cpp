@@ -14,6 +14,8 @@ namespace {
 // Returns false if our operator does not take the value.
 bool convert_argument(const c10::Argument& parameter, c10::IValue& value) {
   const std::string& name = parameter.name();
+  // torch may pass an undefined tensor for an absent one, but our plans are remembered under None.
+  if (value.isTensor() && !is_tensor(value)) value = c10::IValue();
   // Where torch takes one dim, ours may take a list: `int[1]`.
   if (parameter.N() && value.isInt()) value = c10::List<int64_t>({value.toInt()});
   if (name == "dtype") return value.isNone() || is_float(value.toScalarType());

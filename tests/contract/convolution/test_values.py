@@ -231,7 +231,8 @@ def test_every_tile_has_the_same_bits(target, dtype):
         channels_last(randn(target, torch.float32 if dtype == "tf32" else dtype, *shape)) for shape in shapes
     ]
     result = oracle.expected(OP, *tensors, padding=1, tf32=dtype == "tf32")
-    expected = [result, *oracle.GRADIENTS[OP](result, *tensors, padding=1, tf32=dtype == "tf32")]
+    grad = result.to(target.device)  # The oracle chooses its arithmetic by the device.
+    expected = [result, *oracle.GRADIENTS[OP](grad, *tensors, padding=1, tf32=dtype == "tf32")]
     for number in itertools.count():
         chosen = []
 

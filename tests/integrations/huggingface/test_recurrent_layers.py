@@ -142,6 +142,26 @@ def test_packed_training_with_checkpointing(device, name):
 
 
 @torch.no_grad()
+def test_a_checkpointed_backward_outside_invariant_raises():
+    model = tiny("qwen3_5_text").train()
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    tokens, positions = draw_tokens(model, 1, 12), (torch.arange(12) % 6)[None]
+    with redux.invariant(strict=True):
+        loss = model(tokens, position_ids=positions, labels=tokens, use_cache=False).loss
+    with pytest.raises(RuntimeError, match="inside torch_reduce_ops"):
+        loss.backward()
+
+
+@pytest.mark.parametrize(
+    ("name", "packing"),
+    [("mamba2", {"position_ids": torch.arange(12) % 6}), ("nemotron_h", {"seq_idx": torch.arange(12) // 6})],
+)
+def test_packing_that_the_model_cannot_keep_apart_is_noticed(name, packing):
+    model = tiny(name)
+    with redux.invariant(strict=True), pytest.raises(RuntimeError, match="transformers::packing"):
+        model(draw_tokens(model, 1, 12), use_cache=False, **{key: row[None] for key, row in packing.items()})
+
+
 def test_an_installed_packages_kernels_are_not_called():
     """`transformers` binds those to the functions of a model's file when that is imported."""
     model = remembering("qwen3_5_text")

@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_all_same_bits, assert_same_bits, name_of, threads
+from support import assert_all_same_bits, assert_same_bits, calls_in_python, name_of, threads
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_reduce_ops as redux
@@ -143,11 +143,23 @@ def test_values_and_memory_formats_are_torchs(device, is_channels_last):
     for name, dims, function in layers():
         x = images(dims, 3, 20, torch.float64, device)
         x = x.movedim(1, -1).contiguous().movedim(-1, 1) if is_channels_last else x
-        expected = both_ways(function, x)
+        # On a GPU, torch's own gradient of a padded avg_pool is wrong for a channels-last input.
+        expected = both_ways(function, x.contiguous())
         with redux.invariant(strict=True):
             actual = both_ways(function, x)
         torch.testing.assert_close(actual, expected, msg=lambda text, name=name: f"{name}: {text}")
-        assert actual[0].stride() == expected[0].stride(), name
+        assert actual[0].stride() == function(x).stride(), name
+
+
+def test_a_layer_without_a_bias_stays_out_of_python(device):
+    layers = (
+        torch.nn.Sequential(torch.nn.Conv2d(8, 8, 3, bias=False), torch.nn.BatchNorm2d(8)).eval().to(device)
+    )
+    x = images(2, 2, 8, torch.float32, device)
+    with redux.invariant(strict=True), torch.no_grad():
+        first, calls = layers(x), calls_in_python()
+        assert_same_bits(layers(x), first)
+        assert calls_in_python() == calls
 
 
 class Comparing(TorchDispatchMode):

@@ -81,10 +81,10 @@ def _masking_at_random(examples):
     return {**inputs, "labels": inputs["labels"].where(torch.rand(inputs["labels"].shape) < 0.8, -100)}
 
 
-def plain(folder, device, streamed=False, **options):
+def plain(folder, device, streamed=False, model=None, **options):
     data = datasets.Dataset.from_dict({"input_ids": tokenizer()(texts(13))["input_ids"]})
     return transformers.Trainer(
-        llama(attention_dropout=0.1),
+        model or llama(attention_dropout=0.1),
         transformers.TrainingArguments(**arguments(folder, device, **options)),
         _masking_at_random,
         data.to_iterable_dataset() if streamed else data,
@@ -95,11 +95,11 @@ def _mean_token(completion_ids, **_):
     return [sum(tokens) / len(tokens) / 7 for tokens in completion_ids]
 
 
-def grpo(folder, device, adapter=None, **options):
+def grpo(folder, device, adapter=None, model=None, **options):
     """A prompt has 3 rollouts, which on 3 ranks do not all lie on one rank."""
     options = {"num_generations": 3, "max_completion_length": 9, "temperature": 0.7} | options
     return trl.GRPOTrainer(
-        llama(),
+        model or llama(),
         _mean_token,
         trl.GRPOConfig(**arguments(folder, device, **options)),
         datasets.Dataset.from_dict({"prompt": texts(8)}),

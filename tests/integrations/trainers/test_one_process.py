@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 import trl
+from language_models import tiny
 
 import torch_reduce_ops as redux
 from torch_reduce_ops.huggingface import _sampler, prepare, tp_plan
@@ -36,13 +37,21 @@ def test_sft_has_the_stock_losses_and_gradients(tmp_path, options):
     torch.testing.assert_close(losses_and_gradients(prepare(make())), expected, atol=1e-6, rtol=1e-4)
 
 
-@pytest.mark.parametrize("loss_type", ["dapo", "grpo"])
-def test_grpo_has_the_stock_losses_and_gradients_for_the_same_rollouts(tmp_path, loss_type):
+@pytest.mark.parametrize(("name", "loss_type"), [("llama", "dapo"), ("qwen3_moe", "grpo")])
+def test_grpo_has_the_stock_losses_and_gradients_for_the_same_rollouts(tmp_path, name, loss_type):
     def complete(trainer, prompt_ids, *_):
         draw = partial(torch.randint, generator=torch.Generator().manual_seed(0))
         return [draw(2, 27, (length,)).tolist() for length in draw(1, 9, (len(prompt_ids),))], None, None
 
-    make = partial(runs.grpo, tmp_path, "cpu", optim="sgd", loss_type=loss_type, max_grad_norm=0)
+    def make():
+        torch.manual_seed(0)
+        # An auxiliary loss depends on which rollouts share a microbatch, so here all of them do.
+        batches = (
+            {"per_device_train_batch_size": 12, "gradient_accumulation_steps": 1} if "moe" in name else {}
+        )
+        options = {"optim": "sgd", "loss_type": loss_type, "max_grad_norm": 0, "max_steps": 2, **batches}
+        return runs.grpo(tmp_path, "cpu", model=tiny(name), **options)
+
     with mock.patch.object(trl.GRPOTrainer, "_generate_single_turn", complete):
         expected = losses_and_gradients(make())
         torch.testing.assert_close(losses_and_gradients(prepare(make())), expected, atol=1e-5, rtol=1e-3)
@@ -88,6 +97,25 @@ def test_workers_and_evaluation_change_nothing(tmp_path):
     torch.testing.assert_close(runs.weights_of(busy), runs.weights_of(alone), atol=0, rtol=0)
 
 
+def test_a_mixture_of_experts_resumes_with_its_experts(tmp_path):
+    def train(checkpoint=None):
+        torch.manual_seed(0)
+        trainer = runs.plain(tmp_path, "cpu", model=tiny("qwen3_moe"), max_steps=2, save_steps=1)
+        prepare(trainer).train(checkpoint)
+        return runs.weights_of(trainer)
+
+    expected = train()
+    torch.testing.assert_close(train(str(tmp_path / "checkpoint-1")), expected, atol=0, rtol=0)
+
+
+def test_evaluation_may_steer_training_only_on_one_rank(tmp_path):
+    trainer = runs.plain(tmp_path, "cpu")
+    trainer.args.load_best_model_at_end = True
+    prepare(trainer)
+    with mock.patch.object(type(trainer.args), "world_size", 2), pytest.raises(ValueError, match="load_best"):
+        trainer.train()
+
+
 def test_an_error_in_a_step_leaves_the_trainer_usable(tmp_path):
     trainer = prepare(runs.sft(tmp_path, "cpu"))
     with mock.patch.object(trl.SFTTrainer, "compute_loss", side_effect=KeyError), pytest.raises(KeyError):
@@ -102,6 +130,7 @@ def test_an_error_in_a_step_leaves_the_trainer_usable(tmp_path):
         ("DeepSpeed", {}, {"is_deepspeed_enabled": True}),
         ("FSDP1", {}, {"is_fsdp_enabled": True}),
         ("use_vllm", {}, {"use_vllm": True}),
+        ("reward_funcs", {}, {"reward_funcs": [torch.nn.Dropout()]}),
         ("rollout_func", {}, {"rollout_func": print}),
         ("ignore_data_skip", {"ignore_data_skip": True}, {}),
         ("top_entropy_quantile", {"top_entropy_quantile": 0.2}, {}),
@@ -128,6 +157,14 @@ def test_a_checkpoint_from_the_middle_of_a_batch_of_rollouts_is_refused(tmp_path
     prepare(make()).train()
     with pytest.raises(ValueError, match="resume_from_checkpoint"):
         prepare(make()).train(str(tmp_path / "checkpoint-1"))
+
+
+def test_resuming_without_the_synced_reference_model_is_refused(tmp_path):
+    prepare(runs.grpo(tmp_path, "cpu", max_steps=1)).train()
+    trainer = runs.grpo(tmp_path, "cpu")
+    trainer.args.sync_ref_model = True
+    with pytest.raises(ValueError, match="sync_ref_model"):
+        prepare(trainer).train(str(tmp_path / "checkpoint-1"))
 
 
 def test_other_things_than_trainers_and_dense_models_are_refused():

@@ -44,6 +44,9 @@ class ModelCall:
             arguments.get("position_ids") if "position_ids" in parameters else None
         )
         self.offsets: Tensor | None = arguments.get("cu_seq_lens_q")  # Those of packed sequences.
+        # These show packed sequences too, but we keep those apart only in a call that has `positions`.
+        self.ignored_positions = None if "position_ids" in parameters else arguments.get("position_ids")
+        self.sequence_numbers: Tensor | None = arguments.get("seq_idx")
         self.attends_across = arguments.get("encoder_hidden_states") is not None
         self.given_mask = arguments.get("attention_mask")
         self.length_limit = length_limit
@@ -56,6 +59,7 @@ class ModelCall:
         self.mask_device: torch.device | None = None if outer is None else outer.mask_device
         self.layout: Layout | None = None  # That of the latest such mask.
         self.tokens: Any = None  # What its recurrent layers must know of padding and packing (tokens.py).
+        self.embeddings: Tensor | None = None  # Those that such layers start from, if they need a gradient.
         self.has_gaps: bool = outer is not None and outer.has_gaps  # Whether padding lies between two tokens.
         # The most padding that any row has after its first token.
         self.inner_padding: int = 0 if outer is None else outer.inner_padding
@@ -104,6 +108,17 @@ def _check_model(address: int) -> tuple[tuple[str, ...], int | None]:
     return parameters, length_limit
 
 
+def _is_packed_without_positions(call: ModelCall) -> bool:
+    positions, numbers, mask = call.ignored_positions, call.sequence_numbers, call.given_mask
+    if isinstance(positions, Tensor) and may_read(positions):
+        restarts = positions.diff() <= 0
+        if isinstance(mask, Tensor) and mask.shape == positions.shape:
+            restarts = restarts & (mask[..., 1:] * mask[..., :-1] != 0).to(restarts.device)
+        if restarts.any():
+            return True
+    return call.positions is None and numbers is not None and may_read(numbers) and bool(numbers.diff().any())
+
+
 def _check_finished_call(model: Any, call: ModelCall) -> None:
     """Notices a language model that has gone round our attention or our masks."""
     name, positions = f"transformers::{type(model).__name__}", call.positions
@@ -112,6 +127,9 @@ def _check_finished_call(model: Any, call: ModelCall) -> None:
             name,
             f"it mixes tokens by code of its own, whose bits may depend on padding or the cache. {CHECK_IT}",
         )
+    if _is_packed_without_positions(call):
+        risk = "its sequences are kept apart only by position_ids, and only in a model that takes those"
+        notice("transformers::packing", risk)
     is_unmasked = call.given_mask is None and call.mask_device is None
     if is_unmasked and positions is not None and may_read(positions) and (positions[..., 1:] == 0).any():
         notice(name, "it builds no mask, so packed sequences see each other. Give each a row of its own")

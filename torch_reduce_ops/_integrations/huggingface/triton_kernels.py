@@ -13,10 +13,13 @@ from torch_reduce_ops._core.swap import Swap, wrapped_attribute
 
 from .calls import current_call, notice
 
+# TRL's fused head takes each token in a program of its own, in tiles of one fixed size, with no atomics.
+_SAFE_MODULES = {"trl.kernels.chunked_logprob"}
+
 
 def _noticing(launch: Callable[..., Any]) -> Callable[..., Any]:
     def notice_and_launch(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        if current_call() is not None:
+        if current_call() is not None and kernel.fn.__module__ not in _SAFE_MODULES:
             notice(
                 f"triton::{kernel.fn.__name__}",
                 f"it is a kernel of {kernel.fn.__module__}, whose bits may depend on the batch. "

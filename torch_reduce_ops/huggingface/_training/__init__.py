@@ -4,10 +4,6 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
-from .grpo import PreparedGRPOTrainer
-from .refusals import is_trl_trainer
-from .trainer import PreparedTrainer
-
 TrainerT = TypeVar("TrainerT")
 
 
@@ -34,7 +30,12 @@ def prepare(trainer: TrainerT) -> TrainerT:
             config = SFTConfig(gradient_accumulation_steps=12 // ranks)
             prepare(SFTTrainer(model, config, train_dataset=data)).train()
     """
-    from transformers import Trainer  # Importing it takes seconds, which other programs need not spend.
+    # These imports take seconds, which other programs need not spend.
+    from transformers import Trainer
+
+    from .grpo import PreparedGRPOTrainer
+    from .refusals import is_trl_trainer
+    from .trainer import PreparedTrainer
 
     stock: Any = trainer
     if not isinstance(stock, Trainer):

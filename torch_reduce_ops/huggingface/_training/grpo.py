@@ -56,7 +56,7 @@ class PreparedGRPOTrainer(PreparedTrainer):
         self.model.train()
         with self._as_in_one_process():
             if self._buffered_inputs is None:
-                refusals.check_start(start, self.args.steps_per_generation * self.num_iterations)
+                refusals.check_start(self, start)
             for index in range(len(loaded) * self._shares.ranks):
                 self._step = start + index
                 microbatches.append(super()._prepare_inputs(loaded[index // self._shares.ranks]))

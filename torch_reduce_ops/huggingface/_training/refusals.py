@@ -8,9 +8,13 @@ from importlib.metadata import version
 from typing import Any
 
 from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+from transformers import EarlyStoppingCallback
 
 _DEPENDS_ON_RANKS = "its result depends on the number of ranks"
 _OWN_SUMS = "it sums the gradients in an order of its own"
+_STEERED_BY_EVALUATION = "it acts on the metrics of evaluation, which depend on the number of ranks"
+_STEERED_SCHEDULES = "reduce_lr_on_plateau", "greedy"
 
 Refusal = tuple[Any, str, str]  # Whether it applies, the setting's name, and the reason.
 
@@ -44,6 +48,14 @@ def check_hooks(trainer: Any, hooks: Mapping[str, Iterable[str]]) -> None:
 def check_trainer(trainer: Any) -> None:
     args, accelerator = trainer.args, trainer.accelerator
     parallelism = accelerator.parallelism_config
+    steering = {
+        "load_best_model_at_end": args.load_best_model_at_end,
+        f"lr_scheduler_type={args.lr_scheduler_type.value}": args.lr_scheduler_type in _STEERED_SCHEDULES,
+        "ReduceLROnPlateau": isinstance(trainer.lr_scheduler, ReduceLROnPlateau),
+        "EarlyStoppingCallback": any(
+            isinstance(callback, EarlyStoppingCallback) for callback in trainer.callback_handler.callbacks
+        ),
+    }
     has_statistics = any(getattr(module, "track_running_stats", False) for module in trainer.model.modules())
     _refuse(
         [
@@ -73,6 +85,10 @@ def check_trainer(trainer: Any) -> None:
                 "a data_collator that has a seed",
                 "its draws depend on what its rank has loaded before. Leave the seed out",
             ),
+            *(
+                (applies and args.world_size > 1, f"{setting} on several ranks", _STEERED_BY_EVALUATION)
+                for setting, applies in steering.items()
+            ),
             (
                 has_statistics and args.world_size > 1,
                 "track_running_stats on several ranks",
@@ -95,6 +111,7 @@ def _has_dropout(module: nn.Module) -> bool:
 def check_grpo(trainer: Any) -> None:
     args, is_continuous = trainer.args, trainer.use_transformers_continuous_batching
     samples_alone = "it samples without our kernels and seeds"
+    reward_models = [function for function in trainer.reward_funcs if isinstance(function, nn.Module)]
     periods = args.gradient_accumulation_steps, args.steps_per_generation * trainer.num_iterations
     _refuse(
         [
@@ -114,6 +131,11 @@ def check_grpo(trainer: Any) -> None:
                 "attention_dropout of the model's config to 0",
             ),
             (
+                any(model.training and any(map(_has_dropout, model.modules())) for model in reward_models),
+                "dropout in reward_funcs",
+                "a reward would depend on its batch. Call eval() on the reward model",
+            ),
+            (
                 max(periods) % min(periods),
                 "these gradient_accumulation_steps",
                 "they must divide steps_per_generation * num_iterations, or be a multiple of it",
@@ -127,7 +149,19 @@ def check_grpo(trainer: Any) -> None:
     )
 
 
-def check_start(microbatch: int, microbatches_of_a_generation: int) -> None:
-    """Raises if a GRPO run would resume at a microbatch whose rollouts were sampled before the checkpoint."""
-    reason = "it was saved midway through a batch of rollouts, which it does not hold. Change save_steps"
-    _refuse([(microbatch % microbatches_of_a_generation, "this resume_from_checkpoint", reason)])
+def check_start(trainer: Any, microbatch: int) -> None:
+    """Raises if a GRPO run that resumes at this microbatch needs something that a checkpoint lacks."""
+    _refuse(
+        [
+            (
+                microbatch % (trainer.args.steps_per_generation * trainer.num_iterations),
+                "this resume_from_checkpoint",
+                "it was saved midway through a batch of rollouts, which it does not hold. Change save_steps",
+            ),
+            (
+                microbatch and trainer.args.sync_ref_model,
+                "resume_from_checkpoint and sync_ref_model",
+                "a checkpoint does not hold the reference model",
+            ),
+        ]
+    )

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 from unittest.mock import patch
 
 import torch
+from accelerate.utils import gather_object
 from torch import Tensor, nn
 from transformers import GenerationMixin
 from transformers.generation.continuous_batching.cb_logits_processors import ContinuousBatchingLogitsProcessor
@@ -123,7 +124,6 @@ def scored(
 
 def of_all_ranks(own: dict[str, Any], accelerator: Any, pad_token: int) -> dict[str, Any]:
     """Joins the ranks' parts of a batch of rollouts, and pads them as one process would have."""
-    from accelerate.utils import gather_object
 
     def joined(name: str, part: Any) -> Any:
         if not isinstance(part, Tensor):

@@ -7,18 +7,22 @@ is the plain sum that `distributed.accumulate` makes.
 
 from __future__ import annotations
 
+import sys
 from collections import deque
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, ClassVar
 from unittest.mock import patch
 
 import torch
+from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
+from transformers import PreTrainedModel
 
+from torch_reduce_ops._integrations.notices import WATCH
 from torch_reduce_ops._integrations.ranks import accumulate
 from torch_reduce_ops._integrations.switch import invariant, is_invariant
 
@@ -51,7 +55,6 @@ class _OneProcess:
 
 def _reduce_in_order(accelerator: Any, tensors: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
     """Stands for `Accelerator.reduce`, by which TRL adds up its metrics. `invariant` would warn of that."""
-    from accelerate.utils import recursively_apply
 
     def reduce(tensor: Tensor) -> Tensor:
         stacked: Tensor = accelerator.gather(tensor[None])
@@ -64,6 +67,17 @@ def _reduce_in_order(accelerator: Any, tensors: Any, reduction: str = "sum", sca
         )
 
     return recursively_apply(reduce, tensors)
+
+
+def _accepting_trls_head() -> AbstractContextManager[Any]:
+    """On a GPU, the backward of TRL's fused head has a product with `out_dtype`, which stays on cuBLAS.
+
+    Its bits depend on the microbatch's shape, but that is the same on any number of ranks.
+    """
+    head: Any = sys.modules.get("trl.kernels.chunked_logprob")
+    if not hasattr(head, "_addmm_fp32"):
+        return nullcontext()
+    return patch.object(head, "_addmm_fp32", WATCH.unnoticed()(head._addmm_fp32))
 
 
 @contextmanager
@@ -82,6 +96,7 @@ class PreparedTrainer(Trainer):  # type: ignore[misc]
     _hooks: ClassVar[dict[str, tuple[str, ...]]] = {
         "_run_epoch": ("epoch", "train_dataloader"),
         "_load_optimizer_and_scheduler": ("checkpoint",),
+        "_save_checkpoint": ("model",),
         "get_batch_samples": ("epoch_iterator", "num_batches", "device"),
         "_get_num_items_in_batch": ("batch_samples", "device"),
         "training_step": ("model", "inputs", "num_items_in_batch"),
@@ -110,7 +125,12 @@ class PreparedTrainer(Trainer):  # type: ignore[misc]
         metrics_in_order = patch.object(
             self.accelerator, "reduce", partial(_reduce_in_order, self.accelerator)
         )
-        with nullcontext() if is_invariant() else invariant(), without_no_sync, metrics_in_order:
+        with (
+            nullcontext() if is_invariant() else invariant(),
+            without_no_sync,
+            metrics_in_order,
+            _accepting_trls_head(),
+        ):
             try:
                 return super().train(*args, **kwargs)
             finally:
@@ -133,6 +153,14 @@ class PreparedTrainer(Trainer):  # type: ignore[misc]
             whole = super().get_train_dataloader()
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
         return loaders.own_share_of(whole, self._shares, seed)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        """The trainer resumes without converting names back, and would skip the weights of experts."""
+        if not isinstance(self.model, PreTrainedModel):
+            return super()._save_checkpoint(*args, **kwargs)  # type: ignore[no-any-return]
+        save = partial(self.model.save_pretrained, save_original_format=False)
+        with patch.object(self.model, "save_pretrained", save):
+            super()._save_checkpoint(*args, **kwargs)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """On several CPU ranks the trainer's device is "cpu:0", to which `torch.load` refuses to load."""

@@ -21,7 +21,7 @@ from torch import Tensor
 from torch_reduce_ops._core.dtypes import widened
 from torch_reduce_ops._core.torch_private.compiler import is_compiling_here
 from torch_reduce_ops._core.torch_private.eager import without_autocast
-from torch_reduce_ops._runtime.covers import ABOVE_AUTOGRAD, covers
+from torch_reduce_ops._runtime.covers import ABOVE_AUTOGRAD, FastPath, covers
 
 from .planes import memory_format_of
 
@@ -103,7 +103,7 @@ def _composed(
     return result.contiguous(memory_format=memory_format_of(input)), *saved, *running
 
 
-@covers("native_batch_norm _native_batch_norm_legit")
+@covers("native_batch_norm _native_batch_norm_legit", fast_path=FastPath("batch_norm"))
 def _batch_norm(
     input: Tensor, weight: Any, bias: Any, mean: Any, var: Any, training: bool, *options: float
 ) -> Any:
@@ -133,7 +133,7 @@ def _in_evaluation(input: Tensor, weight: Any, bias: Any, mean: Tensor, var: Ten
     return _batch_norm(input, weight, bias, mean, var, False, *options)
 
 
-@covers("cudnn_batch_norm")
+@covers("cudnn_batch_norm", fast_path=FastPath("cudnn_batch_norm"))
 def _cudnn_batch_norm(
     input: Tensor, weight: Tensor, bias: Any, mean: Any, var: Any, training: bool, *options: float
 ) -> Any:
@@ -144,7 +144,7 @@ def _cudnn_batch_norm(
     return *results, input.new_empty(0, dtype=torch.uint8)
 
 
-@covers("cudnn_batch_norm_backward")
+@covers("cudnn_batch_norm_backward", fast_path=FastPath("original"))
 def _cudnn_batch_norm_backward(input: Tensor, grad: Tensor, *others: Any) -> Any:
     if _keeps_torchs_kernel(input):
         return NotImplemented
@@ -152,7 +152,7 @@ def _cudnn_batch_norm_backward(input: Tensor, grad: Tensor, *others: Any) -> Any
     return aten.native_batch_norm_backward(grad, input, *vectors, True, eps, [True] * 3)
 
 
-@covers("native_batch_norm_backward")
+@covers("native_batch_norm_backward", fast_path=FastPath("batch_norm_backward"))
 def _batch_norm_backward(
     grad: Tensor,
     input: Tensor,

@@ -77,7 +77,9 @@ def _on_single_planes(name: str, dims: int, first: Tensor, *others: Any) -> Any:
 
 
 def _interpolate(name: str, dims: int, input: Tensor, *options: Any) -> Any:
-    return _on_single_planes(name, dims, input, *options) if input.is_cpu else NotImplemented
+    """On a GPU, only the bilinear one has a second kernel, which is for channels-last inputs."""
+    has_several_kernels = input.is_cpu or (name == "upsample_bilinear2d" and not input.is_contiguous())
+    return _on_single_planes(name, dims, input, *options) if has_several_kernels else NotImplemented
 
 
 def _gradient(name: str, dims: int, ordered: Function, grad: Tensor, *others: Any) -> Any:
