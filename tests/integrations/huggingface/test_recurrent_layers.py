@@ -143,7 +143,7 @@ def test_packed_training_with_checkpointing(device, name):
 
 @torch.no_grad()
 def test_a_checkpointed_backward_outside_invariant_raises():
-    model = tiny("qwen3_5_text").train()
+    model = tiny("qwen3_5_text").train().requires_grad_()
     model.gradient_checkpointing_enable({"use_reentrant": True})
     tokens, positions = draw_tokens(model, 1, 12), (torch.arange(12) % 6)[None]
     with redux.invariant(strict=True):

@@ -127,9 +127,6 @@ def _check_finished_call(model: Any, call: ModelCall) -> None:
             name,
             f"it mixes tokens by code of its own, whose bits may depend on padding or the cache. {CHECK_IT}",
         )
-    if _is_packed_without_positions(call):
-        risk = "its sequences are kept apart only by position_ids, and only in a model that takes those"
-        notice("transformers::packing", risk)
     is_unmasked = call.given_mask is None and call.mask_device is None
     if is_unmasked and positions is not None and may_read(positions) and (positions[..., 1:] == 0).any():
         notice(name, "it builds no mask, so packed sequences see each other. Give each a row of its own")
@@ -153,6 +150,9 @@ def tracking_calls(
         call = _running.call = ModelCall(arguments, parameters, length_limit, outer)
         call.may_page = why_no_batching is None
         try:
+            if call.takes_tokens and _is_packed_without_positions(call):
+                risk = "only position_ids keep its sequences apart, and only in a model that takes those"
+                notice("transformers::packing", risk)
             result = original(model, *args, **kwargs)
         finally:
             _running.call = outer
