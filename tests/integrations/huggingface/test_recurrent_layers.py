@@ -141,9 +141,8 @@ def test_packed_training_with_checkpointing(device, name):
         ) * wanted.float().norm() + 1e-6
 
 
-@torch.no_grad()
 def test_a_checkpointed_backward_outside_invariant_raises():
-    model = tiny("qwen3_5_text").train().requires_grad_()
+    model = tiny("qwen3_5_text").train()
     model.gradient_checkpointing_enable({"use_reentrant": True})
     tokens, positions = draw_tokens(model, 1, 12), (torch.arange(12) % 6)[None]
     with redux.invariant(strict=True):
@@ -162,6 +161,7 @@ def test_packing_that_the_model_cannot_keep_apart_is_noticed(name, packing):
         model(draw_tokens(model, 1, 12), use_cache=False, **{key: row[None] for key, row in packing.items()})
 
 
+@torch.no_grad()
 def test_an_installed_packages_kernels_are_not_called():
     """`transformers` binds those to the functions of a model's file when that is imported."""
     model = remembering("qwen3_5_text")
