@@ -12,16 +12,17 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard, parallel
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
-from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES, ColwiseParallel
+from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES, ColwiseParallel, TensorParallelLayer
 
 _GATHER_OUTPUT, _GATHER_BOTH = "colwise_gather_output", "colwise_gather_input_and_output"
-# Our style for each of those in a model's own plan. None leaves a layer whole.
-_STYLES: dict[str, str | None] = {
+_WHOLE = "not_split"  # Leaving a layer out would not do, since a plan may be merged into the model's own.
+# Our style for each of those in a model's own plan.
+_STYLES = {
     "colwise": "colwise",
     "rowwise": _GATHER_BOTH,
     _GATHER_BOTH: _GATHER_BOTH,
     **dict.fromkeys((_GATHER_OUTPUT, "colwise_rep", "rowwise_rep", "rowwise_split_input"), _GATHER_OUTPUT),
-    **dict.fromkeys(("embedding_rowwise", "replicated_with_grad_allreduce")),
+    **dict.fromkeys(("embedding_rowwise", "replicated_with_grad_allreduce", _WHOLE), _WHOLE),
 }
 
 
@@ -34,6 +35,7 @@ class _GatherBoth(ColwiseParallel):  # type: ignore[misc]
 
 
 ALL_PARALLEL_STYLES.register(_GATHER_BOTH, _GatherBoth(output_layouts=Replicate()))
+ALL_PARALLEL_STYLES.register(_WHOLE, TensorParallelLayer())
 
 
 def tp_plan(model: Any) -> dict[str, str]:
@@ -64,9 +66,9 @@ def tp_plan(model: Any) -> dict[str, str]:
         raise ValueError(
             f"cannot split {type(model).__name__} by outputs: its tp_plan has {', '.join(unknown)}"
         )
-    plan = {layers: ours for layers, style in model.tp_plan.items() if (ours := _STYLES[style])}
-    if getattr(model.config, "tie_word_embeddings", False):
-        plan.pop("lm_head", None)  # Its weight is the embedding's, which stays whole.
+    plan = {layers: _STYLES[style] for layers, style in model.tp_plan.items()}
+    if "lm_head" in plan and getattr(model.config, "tie_word_embeddings", False):
+        plan["lm_head"] = _WHOLE  # Its weight is the embedding's.
     return plan
 
 
@@ -90,4 +92,4 @@ def parallelize_plan(model: Any) -> dict[str, parallel.ParallelStyle]:
         _GATHER_OUTPUT: parallel.ColwiseParallel(output_layouts=Replicate()),
         _GATHER_BOTH: parallel.ColwiseParallel(input_layouts=Shard(-1), output_layouts=Replicate()),
     }
-    return {layers: styles[style] for layers, style in tp_plan(model).items()}
+    return {layers: styles[style] for layers, style in tp_plan(model).items() if style != _WHOLE}

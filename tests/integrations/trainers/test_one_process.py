@@ -174,5 +174,7 @@ def test_other_things_than_trainers_and_dense_models_are_refused():
         tp_plan("llama")
     with pytest.raises(ValueError, match="no tp_plan"):
         tp_plan(transformers.GPT2Config())
-    with pytest.raises(ValueError, match="cannot split MixtralForCausalLM"):
-        tp_plan(transformers.MixtralConfig())
+    model = runs.llama()
+    model.tp_plan = {"model.layers.*.mlp.up_proj": "packed_colwise"}
+    with pytest.raises(ValueError, match="packed_colwise"):
+        tp_plan(model)

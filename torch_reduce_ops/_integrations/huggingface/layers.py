@@ -39,6 +39,8 @@ HANDWRITTEN_ATTENTION = {
 
 def _names_in(function: Any, file: Any, seen: set[str]) -> set[str]:
     """Adds the global names that a function uses, also through its file's helpers named `*_forward`."""
+    if isinstance(function, nn.Module):  # A function that a Hub kernel may replace is wrapped in a module.
+        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
     code = getattr(inspect.unwrap(function), "__code__", None)
     for name in set(code.co_names if code else ()) - seen:
         seen.add(name)
@@ -61,13 +63,14 @@ def mixing_functions(layer_class: Any) -> frozenset[str]:
 
 
 def is_known_mixer(layer: nn.Module) -> bool:
-    """Whether we replace all that mixes a layer's tokens.
+    """Whether we replace all that mixes a layer's tokens, which always includes a convolution.
 
     A layer that calls only the convolution, but has parameters beside its sublayers, has its own recurrence.
     """
     layer_class: type = type(layer)
     names = mixing_functions(layer_class)
-    return not names.isdisjoint(RECURRENCES) or (bool(names) and not list(layer.parameters(recurse=False)))
+    has_no_other_recurrence = not names.isdisjoint(RECURRENCES) or not list(layer.parameters(recurse=False))
+    return not names.isdisjoint(CONVOLUTIONS) and has_no_other_recurrence
 
 
 def has_listed_attention(layer: nn.Module) -> bool:

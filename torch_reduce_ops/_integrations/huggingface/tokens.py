@@ -66,19 +66,15 @@ def describing_tokens(original: Function) -> Function:
     They travel with the mask, since activation checkpointing runs a layer again after the model's call.
     """
 
-    def make_mask(
-        config: Any, inputs_embeds: Tensor, attention_mask: Any, past_key_values: Any = None, **others: Any
-    ) -> Any:
-        mask, call = (
-            original(config, inputs_embeds, attention_mask, past_key_values, **others),
-            current_call(),
-        )
+    def make_mask(config: Any, inputs_embeds: Tensor, attention_mask: Any, *args: Any, **others: Any) -> Any:
+        mask, call = original(config, inputs_embeds, attention_mask, *args, **others), current_call()
+        cache = args[0] if args else others.get("cache", others.get("past_key_values"))
         (rows, length), device = inputs_embeds.shape[:2], inputs_embeds.device
         is_token = starts = None
         if isinstance(attention_mask, Tensor) and attention_mask.dim() == 2:
             is_token = attention_mask[:, -length:].to(device, torch.bool)
             is_token = None if may_read(is_token) and is_token.all() else is_token
-        if length > 1 and (past_key_values is None or not past_key_values.has_previous_state()):
+        if length > 1 and (cache is None or not cache.has_previous_state()):
             options = {"batch_size": rows, "q_length": length, "kv_length": length, "device": device}
             starts = packing.sequence_starts(call, options, is_token)
         if call is not None:

@@ -58,13 +58,8 @@ def _reduce_in_order(accelerator: Any, tensors: Any, reduction: str = "sum", sca
 
     def reduce(tensor: Tensor) -> Tensor:
         stacked: Tensor = accelerator.gather(tensor[None])
-        return (
-            stacked.amax(0)
-            if reduction == "max"
-            else stacked.mean(0)
-            if reduction == "mean"
-            else stacked.sum(0)
-        )
+        combine = {"max": Tensor.amax, "mean": Tensor.mean}.get(reduction, Tensor.sum)
+        return combine(stacked, 0)  # type: ignore[no-any-return, operator]
 
     return recursively_apply(reduce, tensors)
 
@@ -104,9 +99,8 @@ class PreparedTrainer(Trainer):  # type: ignore[misc]
     _counts_for_each_rank: ClassVar[tuple[str, ...]] = ("gradient_accumulation_steps",)  # They are in `args`.
 
     _slots: deque[Slot]  # The slots of this step that this rank has yet to run.
-    _accumulation: Generator[int, None, None] | None = (
-        None  # It is open from a step's first slot to its last.
-    )
+    # This loop is open from a step's first slot to its last.
+    _accumulation: Generator[int, None, None] | None = None
     _runs_a_filler = False
 
     @classmethod
