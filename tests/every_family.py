@@ -9,6 +9,7 @@ from random import Random
 from unittest import mock
 
 import fuzz
+import oracle
 import torch
 from layouts import CUDA_FAMILIES, LAYOUTS, STRIDED_VIEWS, Layout
 from row_calls import CUDA_ROW_KERNELS, check, over_dim_1, random
@@ -82,19 +83,23 @@ def sampling(target):
         fuzz.check_call(fuzz.draw_call(Random(seed), kinds=["sampling"]), [target])
 
 
+def _drawn_calls(target, kind, count, most_elements):
+    """Checks each call once. Under a sanitizer, `check_call` fails when it makes a first call again."""
+    for seed in range(count):
+        call = fuzz.draw_call(Random(seed), most_elements, [kind])
+        fuzz.check_on(target, call, oracle.expected(call.op, *call.inputs, **call.options))
+        leaves = [tensor.cuda().requires_grad_() for tensor in call.inputs]
+        options = tree_map_only(torch.Tensor, torch.Tensor.cuda, call.options)
+        results = getattr(redux, call.op)(*leaves, **options)
+        torch.autograd.grad(results, leaves, results)
+
+
 def convolutions(target):
-    for seed in range(40):
-        fuzz.check_call(fuzz.draw_call(Random(seed), 20_000, ["convolution"]), [target])
+    _drawn_calls(target, "convolution", 40, 20_000)
 
 
 def recurrences(target):
-    for seed in range(24):
-        call = fuzz.draw_call(Random(seed), 100_000, ["recurrence"])
-        fuzz.check_call(call, [target])
-        leaves = [tensor.cuda().requires_grad_() for tensor in call.inputs]
-        options = tree_map_only(torch.Tensor, torch.Tensor.cuda, call.options)
-        results = redux.gated_delta_rule(*leaves, **options)
-        torch.autograd.grad(results, leaves, results)
+    _drawn_calls(target, "recurrence", 24, 100_000)
 
 
 def covers(target):

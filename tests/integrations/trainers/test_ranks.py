@@ -21,6 +21,8 @@ def test_the_weights_do_not_depend_on_the_ranks_or_on_resuming(device, tmp_path)
     launch = "-m torch.distributed.run --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
     program = "-m", "integrations.trainers.runs", device, str(tmp_path)
     names = {1: [*runs.RUNS], 2: [*runs.RUNS], 3: [*runs.RUNS, *(f"{name}+" for name in RESUMED)]}
+    if device == "cuda":  # A checkpoint under FSDP2 needs DTensor's all-gather, which gloo lacks for CUDA.
+        names = {ranks: [name for name in names[ranks] if "fsdp2" not in name] for ranks in names}
     for ranks in names:
         run_python(*launch.split(), f"--nproc-per-node={ranks}", *program, *names[ranks], **LOOPBACK)
 
