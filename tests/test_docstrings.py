@@ -25,5 +25,7 @@ def test_the_example(name):
         names[FUNCTIONS[name].__name__] = FUNCTIONS[name]
     example = doctest.DocTestParser().get_doctest(text, names, name, None, 0)
     # An example that needs several ranks is a plain block of code.
-    assert example.examples or name.startswith("distributed.")
+    assert example.examples or name.startswith(
+        ("distributed.", "huggingface.prepare", "huggingface.parallelize")
+    )
     assert not doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example).failed

@@ -2,7 +2,7 @@
 // torch_reduce_ops/_operators/recurrence/problem.py defines the steps, and native.py packs this.
 #pragma once
 
-#include "common/elementary.h"
+#include "common/basics.h"
 
 namespace redux::recurrence {
 
@@ -49,11 +49,5 @@ struct Problem {
   Vectors vectors[kVectorBuffers];
   StateStrides initial_state;  // The final state is contiguous.
 };
-
-// Returns exp(g). Our exp takes no positive argument, so growth is the reciprocal of a decay.
-REDUX_INLINE float decay_of(float g) {
-  const float decay = exp_of(-fabsf(g));
-  return g > 0 ? 1 / decay : decay;
-}
 
 }  // namespace redux::recurrence

@@ -5,6 +5,7 @@
 // inputs of a chunk of tokens to float32 at a time.
 #include <cmath>
 
+#include "common/decay.h"
 #include "cpu/matrices/matrices.h"
 #include "cpu/recurrence/params.h"
 #include "cpu/scratch.h"

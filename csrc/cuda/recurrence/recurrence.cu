@@ -14,6 +14,7 @@
 #undef NDEBUG
 #include <cassert>
 
+#include "common/decay.h"
 #include "common/launcher.h"
 #include "cuda/recurrence/params.h"
 #include "cuda/recurrence/staging.cuh"

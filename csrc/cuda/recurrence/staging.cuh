@@ -5,6 +5,7 @@
 #pragma once
 
 #include "common/recurrence.h"
+#include "common/scalars.h"
 #include "cuda/kernel.cuh"
 
 namespace redux::cuda {

@@ -50,10 +50,12 @@ def test_every_way_holds(device, name):
                 "opt",
                 "bart",
                 "llama4_text",
+                "bloom",
+                "mamba",
             )
         ),
         ("deepseek_v32", census.HOLDS if IS_5_17 else census.WARNS),
-        *((name, census.WARNS) for name in ("bloom", "doge", "moshi", "mamba", "rwkv")),
+        *((name, census.WARNS) for name in ("mpt", "doge", "moshi", "rwkv")),
     ],
 )
 def test_the_census(name, verdict):

@@ -75,6 +75,11 @@ CALLS = {
         [PACKED[0], PACKED[1][:, :1], PACKED[2][:, :1], SINKS, OFFSETS],
         (),
     ),
+    "gated_delta_rule": (
+        lambda *tensors: redux.gated_delta_rule(*tensors)[0],
+        [*torch.randn(3, 5, 4, 2, 8) / 4, -torch.rand(5, 4, 2), torch.rand(5, 4, 2)],
+        (0,),
+    ),
     "cumsum": (lambda x: redux.cumsum(x, 1), [X], (0, 2)),
     "segment_reduce": (lambda x, offsets: redux.segment_reduce("mean", x, offsets, 1), [X, OFFSETS], (0, 2)),
     "group_reduce": (lambda x, index: redux.group_reduce("mean", x, index, 3, 1), [X, INDEX], (0, 2)),

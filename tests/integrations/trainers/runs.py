@@ -157,6 +157,7 @@ def main(device, folder, *names):
     warnings.simplefilter("ignore")
     for name in names:
         run = name.removesuffix("+")
+        os.environ.pop("ACCELERATE_USE_FSDP", None)  # A run under FSDP2 leaves it set.
         with _with_fsdp_on_the_cpu() if device == "cpu" else nullcontext(), redux.invariant(strict=True):
             trainer = prepare(RUNS[run](Path(folder, f"{name}-{RANKS}"), device))
             assert trainer.args.world_size == RANKS
