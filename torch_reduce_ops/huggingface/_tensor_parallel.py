@@ -15,8 +15,10 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES, ColwiseParallel, TensorParallelLayer
 
 _GATHER_OUTPUT, _GATHER_BOTH = "colwise_gather_output", "colwise_gather_input_and_output"
-_WHOLE = "not_split"  # Leaving a layer out would not do, since a plan may be merged into the model's own.
-# Our style for each of those in a model's own plan.
+# A *style* says how a layer is split. A layer that stays whole needs one too, since `transformers` may give a
+# layer that our plan leaves out the style from the model's own plan.
+_WHOLE = "not_split"
+# This maps each style of a model's own plan to the one that replaces it.
 _STYLES = {
     "colwise": "colwise",
     "rowwise": _GATHER_BOTH,

@@ -42,7 +42,11 @@ class PreparedGRPOTrainer(PreparedTrainer):
         return super().train(*args, **kwargs)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        """The stock trainer makes this cast at its first rollout, which is too late for a resumed run."""
+        """With continuous batching in mixed precision, first casts the weights to 16 bits.
+
+        The stock trainer casts them at its first rollout. By then a resumed optimizer has loaded its state
+        in the old dtype.
+        """
         if self.use_transformers_continuous_batching and (self.args.bf16 or self.args.fp16):
             self.model.to(torch.bfloat16 if self.args.bf16 else torch.float16)
         return super().create_optimizer(*args, **kwargs)

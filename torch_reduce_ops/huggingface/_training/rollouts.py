@@ -118,8 +118,11 @@ def scored(
         scores = scores if entropy_has_gradient else scores.detach()
         entropies.append(-(scores.exp() * scores.nan_to_num(torch.nan)).sum(-1)[:-1])
     is_scored = labels[:, -length:] != -100
-    columns = (torch.stack(rows).to(is_scored.device).where(is_scored, 0) for rows in (log_probs, entropies))
-    return Scores(next(columns), next(columns), outputs.get("aux_loss"))
+
+    def with_zeros_at_padding(rows: list[Tensor]) -> Tensor:
+        return torch.stack(rows).to(is_scored.device).where(is_scored, 0)
+
+    return Scores(with_zeros_at_padding(log_probs), with_zeros_at_padding(entropies), outputs.get("aux_loss"))
 
 
 def of_all_ranks(own: dict[str, Any], accelerator: Any, pad_token: int) -> dict[str, Any]:

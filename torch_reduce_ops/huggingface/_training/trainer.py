@@ -13,14 +13,14 @@ from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 from unittest.mock import patch
 
 import torch
 from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, Trainer
 
 from torch_reduce_ops._integrations.notices import WATCH
 from torch_reduce_ops._integrations.ranks import accumulate
@@ -29,11 +29,6 @@ from torch_reduce_ops._integrations.switch import invariant, is_invariant
 from . import loaders, refusals
 from .seeds import seed_generators
 from .shares import Shares, Slot
-
-if TYPE_CHECKING:
-    from transformers import Trainer
-else:
-    Trainer = object
 
 
 class _OneProcess:
@@ -64,10 +59,11 @@ def _reduce_in_order(accelerator: Any, tensors: Any, reduction: str = "sum", sca
     return recursively_apply(reduce, tensors)
 
 
-def _accepting_trls_head() -> AbstractContextManager[Any]:
-    """On a GPU, the backward of TRL's fused head has a product with `out_dtype`, which stays on cuBLAS.
+def _allowing_the_product_in_trls_loss() -> AbstractContextManager[Any]:
+    """Returns a context in which `invariant` does not warn of one product in the backward of TRL's loss.
 
-    Its bits depend on the microbatch's shape, but that is the same on any number of ranks.
+    On a GPU, that product has an `out_dtype`, which we do not cover, so it stays on cuBLAS. Its bits depend
+    on the microbatch's shape, but that is the same on any number of ranks.
     """
     head: Any = sys.modules.get("trl.kernels.chunked_logprob")
     if not hasattr(head, "_addmm_fp32"):
@@ -123,7 +119,7 @@ class PreparedTrainer(Trainer):  # type: ignore[misc]
             nullcontext() if is_invariant() else invariant(),
             without_no_sync,
             metrics_in_order,
-            _accepting_trls_head(),
+            _allowing_the_product_in_trls_loss(),
         ):
             try:
                 return super().train(*args, **kwargs)
@@ -149,7 +145,11 @@ class PreparedTrainer(Trainer):  # type: ignore[misc]
         return loaders.own_share_of(whole, self._shares, seed)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        """The trainer resumes without converting names back, and would skip the weights of experts."""
+        """Saves the weights under the names that they have in memory.
+
+        `save_pretrained` usually renames the weights of experts. The trainer does not undo that when it
+        resumes, and would skip them.
+        """
         if not isinstance(self.model, PreTrainedModel):
             return super()._save_checkpoint(*args, **kwargs)  # type: ignore[no-any-return]
         save = partial(self.model.save_pretrained, save_original_format=False)
