@@ -1,134 +1,121 @@
-// Brings the inputs of a chunk of tokens from global memory to shared memory, as float32.
+// The work of the movers in prefill.cu. They bring the inputs of a chunk of tokens from global
+// memory to shared memory, as float32, and take the results back.
 //
-// It happens in two steps, so that the loads are in flight while the previous chunk is computed:
-// `fetch` loads each element's bits into a register, and `stage` later converts and stores them.
+// A mover handles a *quad* with each access, which is four neighbouring channels of one token. The
+// planner sees to it that every quad is whole, contiguous and aligned. Inputs come in two steps, so
+// that their loads are in flight for a whole round: `fetch` loads the bits into registers, and
+// `stage` later converts them.
 #pragma once
 
-#include "common/recurrence.h"
-#include "common/scalars.h"
-#include "cuda/kernel.cuh"
+#include <array>
+
+#include "cuda/recurrence/place.cuh"
 
 namespace redux::cuda {
 
-constexpr int kRecurrenceThreads = 128;
+constexpr int kMovers = 128;
 
-// The tokens of one sequence, in the order in which a pass takes them.
-struct Walk {
-  int64_t sample, first_token;
-  int direction;  // 1 or -1.
-};
+// Returns the float32 value of an element whose bits are in the low end of `bits`.
+REDUX_DEVICE float value_of(uint32_t bits, Scalar element) {
+  if (element == Scalar::kF16) return float(Half(uint16_t(bits), Half::from_bits()));
+  return __uint_as_float(element == Scalar::kBF16 ? bits << 16 : bits);
+}
 
-// One thread's place in a tensor of vectors, of which a block takes kWidth channels.
+// One mover's part of a tensor, of which a chunk has kTokens tokens and kWidth channels. A width of
+// 1 is for a tensor with one number for each head, which has no quads.
 template <int kWidth, int kTokens>
-struct Cursor {
-  // A block's threads cover this many tokens at a time, or else make this many passes over one.
-  static constexpr int kTokensAtATime =
-      kWidth < kRecurrenceThreads ? kRecurrenceThreads / kWidth : 1;
-  static constexpr int kPasses = kWidth / (kRecurrenceThreads / kTokensAtATime);
-  static constexpr int kElements = kTokens * kWidth / kRecurrenceThreads;
+class Stream {
+  static constexpr int kMoversOfAToken = ceil_div(kWidth, 4);
+  static constexpr int kTokensAtATime = kMovers / kMoversOfAToken;
+  static constexpr int kAccesses = ceil_div(kTokens, kTokensAtATime);
 
-  static REDUX_DEVICE int token_of(int element) {
-    return element / kPasses * kTokensAtATime + (kTokensAtATime > 1 ? threadIdx.x / kWidth : 0);
-  }
-  static REDUX_DEVICE int channel_of(int element) {
-    return element % kPasses * kRecurrenceThreads + threadIdx.x % kWidth;
-  }
+  const int first_token = threadIdx.x % kMovers / kMoversOfAToken;
+  const int channel = threadIdx.x % kMoversOfAToken * 4;
+  const Scalar element;
+  const bool exists;
+  int64_t token_bytes;
+  char* next;  // This mover's first access in the next chunk.
+  uint32_t bits[kAccesses][4] = {};
 
-  const recurrence::Vectors& vectors;
-  void* data;
-  int64_t offset;  // Of the thread's first element in the next chunk.
-  int direction;
-
-  REDUX_DEVICE Cursor(const recurrence::Vectors& vectors, void* data, const Walk& walk, int head,
-                      int first_channel)
-      : vectors(vectors), data(data), direction(walk.direction) {
-    offset = walk.sample * vectors.sample_stride +
-             (walk.first_token + token_of(0) * direction) * vectors.token_stride +
-             (vectors.sharing_heads > 1 ? head / int(vectors.sharing_heads) : head) *
-                 vectors.head_stride +
-             (first_channel + channel_of(0)) * vectors.channel_stride;
+ public:
+  // The chunk has the tensor's channels from `first_channel` on, of which `channels` exist.
+  REDUX_DEVICE Stream(const Place& place, Buffer buffer, bool runs_back, int first_channel,
+                      int channels)
+      : element(place.args.problem.vectors[buffer].element), exists(channel < channels) {
+    const int64_t token = runs_back ? place.end - 1 - first_token : place.start + first_token;
+    const int size = element == Scalar::kF32 ? 4 : 2;
+    token_bytes = place.args.problem.vectors[buffer].token_stride * (runs_back ? -size : size);
+    next = static_cast<char*>(place.args.buffers[buffer]) +
+           place.offset_in(buffer, token, first_channel + channel) * size;
   }
 
-  // Calls `access(element, address)` for each of the thread's elements that exists in a chunk of so
-  // many tokens and channels, and moves on to the next chunk.
-  template <class T, class Access>
-  REDUX_DEVICE void for_each(int tokens, int channels, Access access) {
-    const int64_t step = vectors.token_stride * direction * kTokensAtATime;
-    T* address = static_cast<T*>(data) + offset;
+  REDUX_DEVICE void fetch(int tokens) {
+    const auto load = [&](auto number) {
+      advance(tokens, [&](int access, const char* address) {
+        number = __ldg(reinterpret_cast<const decltype(number)*>(address));
+        if constexpr (kWidth == 1) {
+          bits[access][0] = number;
+        } else {
+          memcpy(bits[access], &number, sizeof(number));
+        }
+      });
+    };
+    if (element == Scalar::kF32) return load(std::conditional_t<kWidth == 1, uint32_t, uint4>{});
+    load(std::conditional_t<kWidth == 1, uint16_t, uint2>{});
+  }
+
+  // Calls `vector_of(token).store(channel, values)` for what was fetched, with `change` applied to
+  // each value. That includes tokens and channels which do not exist, and which nothing uses.
+  template <class VectorOf, class Change>
+  REDUX_DEVICE void stage(VectorOf vector_of, Change change) {
+    const auto widen = [&](Scalar half) {
 #pragma unroll
-    for (int element = 0; element < kElements; ++element) {
-      if (token_of(element) < tokens && channel_of(element) < channels)
-        access(element, address + element % kPasses * kRecurrenceThreads * vectors.channel_stride);
-      if (element % kPasses == kPasses - 1) address += step;
-    }
-    offset += step * (kTokens / kTokensAtATime);
-  }
-};
-
-template <int kWidth, int kTokens>
-struct Input : Cursor<kWidth, kTokens> {
-  using Base = Cursor<kWidth, kTokens>;
-  using Base::Base;
-
-  uint32_t bits[Base::kElements] = {};
-
-  REDUX_DEVICE void fetch(int tokens, int channels) {
-    const auto load = [&](int element, const auto* address) { bits[element] = __ldg(address); };
-    if (this->vectors.element == Scalar::kF32) {
-      this->template for_each<uint32_t>(tokens, channels, load);
-    } else {
-      this->template for_each<uint16_t>(tokens, channels, load);
+      for (auto& quad : bits) {
+        quad[3] = quad[1] >> 16, quad[2] = quad[1], quad[1] = quad[0] >> 16;
+#pragma unroll
+        for (uint32_t& one : quad) one = __float_as_uint(value_of(one, half));
+      }
+    };
+    if (element != Scalar::kF32) element == Scalar::kBF16 ? widen(Scalar::kBF16) : widen(Scalar::kF16);
+#pragma unroll
+    for (int access = 0; access < kAccesses; ++access) {
+      if ((access + 1) * kTokensAtATime > kTokens && token_of(access) >= kTokens) break;
+      const auto value = [&](int i) { return change(__uint_as_float(bits[access][i])); };
+      if constexpr (kWidth == 1) {
+        vector_of(token_of(access)).number = value(0);
+      } else {
+        vector_of(token_of(access)).store(channel, {value(0), value(1), value(2), value(3)});
+      }
     }
   }
 
-  // Stores `change(value)` at `staged[token][place(channel)]`. It may also store values for tokens
-  // and channels that do not exist, which nothing uses.
-  template <class Place, class Change>
-  REDUX_DEVICE void stage(float (*staged)[kWidth], int tokens, Place place, Change change) const {
-    // A step of decoding has a single token, and would otherwise pay for a whole chunk.
-    if (tokens <= Base::kTokensAtATime) return stage_first<Base::kPasses>(staged, place, change);
-    stage_first<Base::kElements>(staged, place, change);
+  // Writes the next chunk of a result, which is `vector_of(token).total(channel)` times a factor.
+  template <class VectorOf>
+  REDUX_DEVICE void write(int tokens, VectorOf vector_of, float factor = 1) {
+    advance(tokens, [&](int access, char* address) {
+      const float4 sums = vector_of(token_of(access)).total(channel);
+      with_type_of(element, [&](auto tag) {
+        using T = typename decltype(tag)::type;
+        using Quad = std::conditional_t<sizeof(T) == 4, uint4, uint2>;
+        const std::array<T, 4> quad{sums.x * factor, sums.y * factor, sums.z * factor,
+                                    sums.w * factor};
+        __stwb(reinterpret_cast<Quad*>(address), same_bits<Quad>(quad));
+      });
+    });
   }
 
  private:
-  template <int kCount, class Place, class Change>
-  REDUX_DEVICE void stage_first(float (*staged)[kWidth], Place place, Change change) const {
-    float values[kCount];
-    const auto convert = [&](auto widen) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) values[i] = widen(bits[i]);
-    };
-    if (this->vectors.element == Scalar::kF32) {
-      convert([](uint32_t bits) { return __uint_as_float(bits); });
-    } else if (this->vectors.element == Scalar::kBF16) {
-      convert([](uint32_t bits) { return __uint_as_float(bits << 16); });
-    } else {
-      convert([](uint32_t bits) { return float(Half(uint16_t(bits), Half::from_bits())); });
-    }
-#pragma unroll
-    for (int i = 0; i < kCount; ++i)
-      staged[Base::token_of(i)][place(Base::channel_of(i))] = change(values[i]);
-  }
-};
+  REDUX_DEVICE int token_of(int access) const { return first_token + access * kTokensAtATime; }
 
-template <int kWidth, int kTokens>
-struct Output : Cursor<kWidth, kTokens> {
-  using Base = Cursor<kWidth, kTokens>;
-  using Base::Base;
-
-  // Writes `value_at(token, channel)` for a chunk.
-  template <class ValueAt>
-  REDUX_DEVICE void write(int tokens, int channels, ValueAt value_at) {
-    const auto store = [&](int element, auto* address) {
-      *address = value_at(Base::token_of(element), Base::channel_of(element));
-    };
-    if (this->vectors.element == Scalar::kF32) {
-      this->template for_each<float>(tokens, channels, store);
-    } else if (this->vectors.element == Scalar::kBF16) {
-      this->template for_each<BFloat16>(tokens, channels, store);
-    } else {
-      this->template for_each<Half>(tokens, channels, store);
+  // Calls `work(access, address)` for the next chunk, which has so many tokens.
+  template <class Work>
+  REDUX_DEVICE void advance(int tokens, Work work) {
+#pragma unroll
+    for (int access = 0; access < kAccesses; ++access) {
+      if (exists && token_of(access) < tokens)
+        work(access, next + token_bytes * (access * kTokensAtATime));
     }
+    next += token_bytes * kTokens;
   }
 };
 

@@ -13,7 +13,8 @@ Without beta, u is the value and the key reads nothing, so the first pass is not
 
 The gradient of a token's g is `(dP * P).sum(-1)`, which needs a state and its gradient at once. But from one
 token to the one before, that sum changes only by `query * dquery + key * (reading's - writing's gradient)`.
-So it is a running total from the last token back.
+So it is a running total from the last token back. If a head has a single g, that change is summed over its
+channels, where the second product comes to `-value * dvalue`.
 """
 
 from __future__ import annotations
@@ -38,7 +39,9 @@ def _sum(tensor: Tensor, dim: int) -> Tensor:
 
 
 def _constant(value: float, like: Tensor, *shape: int) -> Tensor:
-    return like.new_full((), value, dtype=torch.float32).expand(shape or like.shape)
+    """Only the last dim takes memory, which the CUDA kernel wants contiguous."""
+    shape = shape or like.shape
+    return like.new_full(shape[-1:], value, dtype=torch.float32).expand(shape)
 
 
 def _run(
@@ -93,12 +96,11 @@ def gradients(
         grad=grad,
         initial_state=state_grad,
     )
-    found = {
-        "value": -(minus_update_grad if beta is None else minus_value_grad).to(value.dtype),
-        "initial_state": initial_grad,
-    }
+    value_share = minus_update_grad if beta is None else minus_value_grad
+    found = {"value": -value_share.to(value.dtype), "initial_state": initial_grad}
     if set(needed) <= found.keys():
         return found
+    value_share = _sum(value_share * value, 3) if "g" in needed and not decays_rows else zeros
 
     update = value
     if beta is not None:
@@ -140,16 +142,14 @@ def gradients(
         return torch.unflatten(tensor, 2, (key.shape[2], -1))
 
     if "g" in needed:
-        difference = -writing_grad if beta is None else reading_grad - writing_grad
-        changes = (
-            by_key_head(query_grad) * query[:, :, :, None] + by_key_head(difference) * key[:, :, :, None]
-        ).flatten(2, 3)
+        changes = by_key_head(query_grad) * query[:, :, :, None]
         after_the_end = None if state_grad is None else _sum(state_grad * final_state.mT, 3)
-        if not decays_rows:
-            changes, after_the_end = (
-                _sum(changes, 3),
-                None if after_the_end is None else _sum(after_the_end, 2),
-            )
+        if decays_rows:
+            difference = -writing_grad if beta is None else reading_grad - writing_grad
+            changes = (changes + by_key_head(difference) * key[:, :, :, None]).flatten(2, 3)
+        else:
+            changes = _sum(changes.flatten(2, 3), 3) + value_share
+            after_the_end = None if after_the_end is None else _sum(after_the_end, 2)
         found["g"] = _g_gradient(g, changes, after_the_end, offsets)
     key_grad = writing_grad if beta is None else writing_grad + reading_grad
     for name, for_each_value_head in (("query", query_grad), ("key", key_grad)):

@@ -100,6 +100,7 @@ def add_convolution(builder: TritonBuilder, convolution: Convolution) -> None:
             **_tensor_arguments("input", input, tile.vector),
             **_tensor_arguments("weight", _with_one_group(phase.weight), tile.vector),
             **_tensor_arguments("out", as_one_group(phase.out), tile.vector),
+            band=count(min(tile.band, ceil_div(phase.groups, tile.channels))),
             bias=pointer(bias, input.dtype),
             bias_stride=bias.strides[0] if bias else 0,
             HEIGHT=tile.channels,

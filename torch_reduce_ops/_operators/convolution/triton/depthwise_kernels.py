@@ -113,6 +113,7 @@ def depthwise_kernel(
     strips,  # Of the whole batch.
     line_length,  # The positions along the last dim.
     tap_sets,
+    band,
     HEIGHT: tl.constexpr,  # The channels of a tile.
     WIDTH: tl.constexpr,  # Its strips.
     STRIP: tl.constexpr,
@@ -127,17 +128,11 @@ def depthwise_kernel(
     DIMS: tl.constexpr,
     HAS_BIAS: tl.constexpr,
 ):
-    """Computes one tile of the result. Neighbouring programs take what is close in the input's memory."""
-    if ALONG_CHANNELS & INPUT:
-        tile_row, tile_column = (
-            tl.program_id(0) % tl.cdiv(channels, HEIGHT),
-            tl.program_id(0) // tl.cdiv(channels, HEIGHT),
-        )
-    else:
-        tile_row, tile_column = (
-            tl.program_id(0) // tl.cdiv(strips, WIDTH),
-            tl.program_id(0) % tl.cdiv(strips, WIDTH),
-        )
+    """Computes one tile of the result. Programs run down a band of tiles' rows, and then along it."""
+    tile_columns = tl.cdiv(strips, WIDTH)
+    first_row, in_band = tl.program_id(0) // (band * tile_columns) * band, tl.program_id(0) % (band * tile_columns)
+    band = tl.minimum(band, tl.cdiv(channels, HEIGHT) - first_row)
+    tile_row, tile_column = first_row + in_band % band, in_band // band
     channel = tile_row * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     strip = tile_column * WIDTH + tl.arange(0, WIDTH)[None, :]
     position = _scaled_first(unravel(strip, window.positions, DIMS), STRIP, DIMS + 1)

@@ -55,6 +55,7 @@ class DepthwiseTile(NamedTuple):
     columns: int  # Strips for the result, and pairs of a run and a set of taps for the weight's gradient.
     warps: int
     vector: int  # The most channels that a thread takes.
+    band: int = 1 << 30  # The rows of tiles that are worked on at the same time.
 
 
 # By whether the channels are contiguous in the input, and in the result.
@@ -62,7 +63,7 @@ DEPTHWISE_TILES = {
     (True, True): DepthwiseTile(32, 16, 4, 4),
     (True, False): DepthwiseTile(64, 16, 8, 4),
     (False, True): DepthwiseTile(32, 16, 4, 4),
-    (False, False): DepthwiseTile(2, 32, 1, 1),
+    (False, False): DepthwiseTile(2, 32, 1, 1, band=1),
 }
 DEPTHWISE_GRADIENT_TILE = DepthwiseTile(32, 8, 2, 4)
 MOST_UNROLLED_TAPS = 11
