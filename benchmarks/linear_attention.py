@@ -12,19 +12,19 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torch_reduce_ops
 
 from .compare import Function, Times, on_backends, time_case, with_ratios
-from .model import random_language_model, running_as, training_step
-from .whole_models import Step, infer, turn_microseconds
+from .model import random_language_model, training_step
+from .whole_models import Step, infer, time_in_turns
 
 # These give the batch, the tokens, the heads and their size. The kernel was not tuned on the last two.
 _PREFILLS = [(1, 8192, 32, 128), (8, 1024, 32, 128), (3, 3000, 48, 128), (1, 20000, 16, 128)]
 _DECODING_BATCHES = 1, 16, 64, 200
-# These are four layers of Qwen3.5-9B, of which three are recurrent.
+# These are the sizes of Qwen3.5-9B. It has 32 layers, and three in every four are recurrent.
 _QWEN = {
-    "num_hidden_layers": 4,
     "hidden_size": 4096,
     "intermediate_size": 12288,
     "num_attention_heads": 16,
@@ -90,33 +90,27 @@ def _without_fla(model: Any) -> Iterator[None]:
         yield
 
 
-def _model_steps(model: Any) -> Iterator[tuple[str, Step]]:
-    tokens = torch.randint(model.config.vocab_size, (1, 8192), device=model.device)
-    yield "prefill 1x8192", partial(infer, model, tokens)
-    yield "prefill 8x1024", partial(infer, model, tokens.view(8, -1))
-    for batch in (1, 32):
-        cache = infer(model, tokens.view(32, -1)[:batch]).past_key_values
-        yield f"decode {batch}", partial(infer, partial(model, past_key_values=cache), tokens[:, :batch].T)
-    yield "train on 1x8192", partial(training_step, model, tokens)
+def _model_steps(device: torch.device) -> Iterator[tuple[str, Any, Step]]:
+    """Yields each case's name, model and step. Each step of decoding makes the cache a token longer."""
+    tokens = torch.randint(_QWEN["vocab_size"], (1, 8192), device=device)
+    for layers in (4, 32):
+        model = random_language_model("qwen3_5_text", _QWEN | {"num_hidden_layers": layers}, device)
+        if layers == 4:  # With all the layers, plain `transformers` has too little memory to train.
+            yield "4 layers: prefill 1x8192", model, partial(infer, model, tokens)
+            yield "4 layers: prefill 8x1024", model, partial(infer, model, tokens.view(8, -1))
+            yield "4 layers: train on 1x8192", model, partial(training_step, model, tokens)
+        for batch in (1, 32):
+            cached = partial(model, past_key_values=infer(model, tokens.view(32, -1)[:batch]).past_key_values)
+            yield f"{layers} layers: decode {batch}", model, partial(infer, cached, tokens[:, :batch].T)
 
 
 def model_times(backends: Sequence[str], device: torch.device, wanted: str) -> Times:
-    model = random_language_model("qwen3_5_text", _QWEN, device)
-    ways: dict[str, Any] = {name: partial(running_as, name) for name in backends}
-    ways |= {"torch": partial(_without_fla, model), "FLA": nullcontext}
     times: Times = {}
-    for case, step in _model_steps(model):
+    for case, model, step in _model_steps(device):
         if re.search(wanted, case):
+            ways = {"torch": partial(_without_fla, model), "FLA": nullcontext}
             # cuDNN would plan its attention anew for each length of the cache.
-            with (
-                torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION)
-                if "decode" in case
-                else nullcontext()
-            ):
-                times[case] = {}
-                for name, way in ways.items():
-                    with way():
-                        step()
-                        times[case][name] = turn_microseconds(step, device)
+            with sdpa_kernel(SDPBackend.FLASH_ATTENTION) if "decode" in case else nullcontext():
+                times[case] = time_in_turns(step, (*backends, *ways), device, ways)
             print(f"  {case}: {times[case]}", file=sys.stderr, flush=True)
     return with_ratios(times, backends, "Qwen3.5")

@@ -133,12 +133,17 @@ def turn_microseconds(step: Step, device: torch.device) -> float:
     return statistics.median(times) * 1e6
 
 
-def time_in_turns(step: Step, names: Sequence[str], device: torch.device) -> dict[str, float]:
-    """Times each contender. They take turns, since a GPU slows as it warms, and turn one is a warm-up."""
+def time_in_turns(
+    step: Step, names: Sequence[str], device: torch.device, ways: dict[str, Any] | None = None
+) -> dict[str, float]:
+    """Times each contender. They take turns, since a GPU slows as it warms, and turn one is a warm-up.
+
+    A contender is a backend or "torch", unless `ways` has a context manager of its own for that name.
+    """
     turns: dict[str, list[float]] = {name: [] for name in names}
     for _ in range(1 + _TURNS):
         for name in names:
-            with running_as(name):
+            with ways[name]() if ways and name in ways else running_as(name):
                 turns[name].append(turn_microseconds(step, device))
         if min(turns["torch"][1:], default=0) > _LONG_STEP_MICROSECONDS:
             break

@@ -61,12 +61,15 @@ def _recurrence(mixer: Mixer, *tensors: Any, scale: float, state: Tensor | None)
     return gated_delta_rule(query, key, value, g, beta, scale=scale, initial_state=state)
 
 
-def _normalized(heads: Tensor) -> Tensor:
-    """Divides by the 2-norm, in one kernel that works in float32 and rounds once."""
-    size = heads.shape[-1]
-    weight = heads.new_full([size], size**-0.5, dtype=torch.promote_types(heads.dtype, torch.float32))
-    normalized: Tensor = torch.ops.redux.rms_norm.default(heads, [size], weight, _L2_NORM_EPS / size)
-    return normalized.to(heads.dtype)
+def _normalized(query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+    """Divides each head by its 2-norm, in one kernel that works in float32 and rounds once."""
+    size = key.shape[-1]
+    weight = key.new_full([size], size**-0.5, dtype=torch.promote_types(key.dtype, torch.float32))
+    query, key = (
+        torch.ops.redux.rms_norm.default(heads, [size], weight, _L2_NORM_EPS / size).to(heads.dtype)
+        for heads in (query, key)
+    )
+    return query, key
 
 
 def _delta_rule(
@@ -84,7 +87,7 @@ def _delta_rule(
 ) -> tuple[Tensor, Tensor | None]:
     dtype = query.dtype
     if use_qk_l2norm_in_kernel:
-        query, key = _normalized(query), _normalized(key)
+        query, key = _normalized(query, key)
     output, state = _recurrence(
         mixer, query, key, value, g, beta, scale=key.shape[-1] ** -0.5, state=initial_state
     )
@@ -216,14 +219,12 @@ def _depthwise(rows: Tensor, weight: Tensor, bias: Tensor | None, padding: int) 
     return F.conv2d(images, weight[:, None, None], bias, padding=(0, padding), groups=len(weight))[:, :, 0].mT
 
 
-def _activated(rows: Tensor, activation: str | None, dtype: torch.dtype) -> Tensor:
-    if activation is not None:
-        rows = (
-            F.silu(rows)
-            if activation in ("silu", "swish")
-            else sys.modules["transformers.activations"].ACT2FN[activation](rows)
-        )
-    return rows.to(dtype).mT
+def _activated(tensor: Tensor, activation: str | None, dtype: torch.dtype) -> Tensor:
+    if activation in ("silu", "swish"):
+        tensor = F.silu(tensor)
+    elif activation is not None:
+        tensor = sys.modules["transformers.activations"].ACT2FN[activation](tensor)
+    return tensor.to(dtype)
 
 
 def _causal_convolution(
@@ -243,7 +244,7 @@ def _causal_convolution(
         result = (
             _depthwise(line[None], weight, bias, zeros)[0].index_select(0, slots.of_columns).view(rows.shape)
         )
-    return _activated(result, activation, hidden_states.dtype)
+    return _activated(result, activation, hidden_states.dtype).mT
 
 
 def _convolution_step(
@@ -256,8 +257,9 @@ def _convolution_step(
 ) -> Tensor:
     columns = torch.cat([conv_state, hidden_states], -1)
     conv_state.copy_(last_tokens(mixer.tokens, columns, conv_state.shape[-1]))
-    rows = _depthwise(columns.mT, weight, bias, 0)[:, -hidden_states.shape[-1] :]
-    return _activated(rows, activation, hidden_states.dtype)
+    inputs = columns[..., 1 - weight.shape[-1] - hidden_states.shape[-1] :].to(weight.dtype)
+    result = F.conv1d(inputs, weight[:, None], bias, groups=len(weight))
+    return _activated(result, activation, hidden_states.dtype)
 
 
 def last_tokens(tokens: Tokens | None, columns: Tensor, count: int) -> Tensor:

@@ -55,13 +55,15 @@ class DepthwiseTile(NamedTuple):
     columns: int  # Strips for the result, and pairs of a run and a set of taps for the weight's gradient.
     warps: int
     vector: int  # The most channels that a thread takes.
-    band: int = 1 << 30  # The rows of tiles that are worked on at the same time.
+    # The rows of tiles that are worked on at the same time. By default that is all the channels. A result
+    # with contiguous positions wants few, so that the tiles which share its cache lines run close together.
+    band: int = 1 << 30
 
 
 # By whether the channels are contiguous in the input, and in the result.
 DEPTHWISE_TILES = {
     (True, True): DepthwiseTile(32, 16, 4, 4),
-    (True, False): DepthwiseTile(64, 16, 8, 4),
+    (True, False): DepthwiseTile(32, 32, 4, 8, band=4),
     (False, True): DepthwiseTile(32, 16, 4, 4),
     (False, False): DepthwiseTile(2, 32, 1, 1, band=1),
 }

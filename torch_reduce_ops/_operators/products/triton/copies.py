@@ -12,7 +12,7 @@ from torch_reduce_ops._backends.triton.pdl import begin_launch
 from torch_reduce_ops._core.geometry import VECTOR_BYTES, ceil_div, round_up
 from torch_reduce_ops._core.program import Step
 
-from ..problem import Matrices, Product, Strides
+from ..problem import Arithmetic, Matrices, Product, Strides
 from . import tuning
 
 
@@ -46,7 +46,9 @@ def is_worth_copying(product: Product, elements: int) -> bool:
     """Returns whether copying this many elements is small enough, and the product long enough, to pay off."""
     most_elements = max(tuning.MOST_COPIED_BYTES // product.element.itemsize, product.rows * product.columns)
     is_deep = product.depth >= tuning.SHALLOWEST_COPIED_DEPTH
-    return product.matrix_count == 1 and is_deep and elements <= most_elements
+    multiplications = product.rows * product.columns * product.depth
+    is_slow = product.arithmetic is Arithmetic.FLOAT32 and multiplications >= tuning.SLOW_FLOAT32_PRODUCT
+    return product.matrix_count == 1 and (is_deep or is_slow) and elements <= most_elements
 
 
 def add_copy(builder: TritonBuilder, product: Product, source: Matrices, rows: int, columns: int) -> Matrices:

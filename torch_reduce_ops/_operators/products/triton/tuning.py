@@ -129,4 +129,5 @@ FEWEST_COLUMNS_FOR_A_WIDE_TILE = 5
 MOST_COPIED_BYTES = 32 << 20
 # The shared dim must also be at least this long, for the product to repay the copy's launch.
 SHALLOWEST_COPIED_DEPTH = 512
+SLOW_FLOAT32_PRODUCT = 1 << 27  # With this many multiplications, a float32 product repays it at any depth.
 COPY_TILE_HEIGHT, COPY_TILE_WIDTH = 16, 64
