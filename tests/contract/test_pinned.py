@@ -1,4 +1,4 @@
-"""Bits that a later release may not change: products, convolutions and attention, with their gradients.
+"""Bits that a later release may not change: products, convolutions and both attentions, with their gradients.
 
 Run as a script, this prints rows for the files in tests/data: `python tests/contract/test_pinned.py DEVICE`
 prints those of that device's file. Naming some parts after the device prints only those.
@@ -30,6 +30,11 @@ CALLS = {
     "depthwise": ("convolution", [(2, 4, 150), (4, 1, 4), (4,)], {"groups": 4, "padding": 3}),
     # Its fourth input is the sinks.
     "long window": (ATTENTION, [(1, 2, 300, 16), (1, 1, 2400, 16), (1, 1, 2400, 16), (2,)], LONG_WINDOW),
+    "recurrence": (
+        "gated_delta_rule",
+        [(1, 6, 1, 20), (1, 6, 1, 20), (1, 6, 2, 9), (1, 6, 2), (1, 6, 2)],
+        {},
+    ),
 }
 
 
@@ -46,8 +51,9 @@ def cases_of(names, dtypes):
 CASES = {
     "cpu": cases_of(
         ["linear", ATTENTION, "long window", "convolution", "depthwise"], ["bfloat16", "float32", "float64"]
-    ),
-    "cuda": cases_of(CALLS, ["bfloat16", "float16"]),
+    )
+    + cases_of(["recurrence"], ["float32"]),
+    "cuda": cases_of([name for name in CALLS if name != "recurrence"], ["bfloat16", "float16"]),
 }
 
 
@@ -70,7 +76,7 @@ def digest(name, dtype, part, device):
     op, shapes, options = CALLS[name]
     inputs = list(inputs_of(shapes, getattr(torch, dtype), device))
     sinks = {"sinks": inputs[3]} if len(inputs) == 4 else {}
-    results = getattr(redux, op)(*inputs[:3], **sinks, **options)
+    results = getattr(redux, op)(*inputs[: len(inputs) - len(sinks)], **sinks, **options)
     values = [result.detach() for result in ([results] if torch.is_tensor(results) else results)]
     found = [] if part == "gradients" else [*values]
     if part != "results":

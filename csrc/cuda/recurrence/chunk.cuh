@@ -12,9 +12,9 @@ struct alignas(16) RowVector {
   static constexpr int kWidth = kRows;
   float entries[kRows / 32][36];
 
-  REDUX_DEVICE void store(int row, float4 values) {
+  REDUX_DEVICE void store(int row, const float (&values)[4]) {
     float* const first = &entries[row / 32][row % kChains * 4 + row / kChains % 4];
-    first[0] = values.x, first[4] = values.y, first[8] = values.z, first[12] = values.w;
+    first[0] = values[0], first[4] = values[1], first[8] = values[2], first[12] = values[3];
   }
   REDUX_DEVICE void load(int chain, float (&factors)[kRows / kChains]) const {
 #pragma unroll
@@ -30,7 +30,9 @@ struct alignas(16) ColumnVector {
   static constexpr int kWidth = kColumns;
   float entries[kColumns];
 
-  REDUX_DEVICE void store(int column, float4 values) { at<float4>(column) = values; }
+  REDUX_DEVICE void store(int column, const float (&values)[4]) {
+    at<float4>(column) = {values[0], values[1], values[2], values[3]};
+  }
   REDUX_DEVICE float4 total(int column) { return at<float4>(column); }
   REDUX_DEVICE float2 pair(int column) { return at<float2>(column); }
   // The workers of all chains have the same values, so one of them stores those.
@@ -49,6 +51,7 @@ struct Number {
   static constexpr int kWidth = 1;
   float number;
 
+  REDUX_DEVICE void store(int /*column*/, const float (&values)[1]) { number = values[0]; }
   REDUX_DEVICE float2 pair(int /*column*/) const { return {number, number}; }
 };
 

@@ -30,7 +30,8 @@ __global__ void __launch_bounds__(kChains* kWarp, kRows < kMostRows ? 4 : 2)
   const Vectors& vectors = problem.vectors[own];
   const bool is_for_rows = own < kValue || (own == kG && problem.decays_rows);
   const int channels = is_for_rows ? int(problem.rows) : min(place.columns, kColumns);
-  int64_t offset = place.offset_in(own, place.start, is_for_rows ? lane : place.first_column + lane);
+  int64_t offset =
+      place.offset_in(own, place.start, is_for_rows ? lane : place.first_column + lane);
 
   const auto for_row = [&](Buffer buffer, int i) { return staged[buffer][chain * kLength + i]; };
   const auto share_chain = [&](Buffer buffer) {

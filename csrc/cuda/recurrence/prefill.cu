@@ -15,6 +15,19 @@ namespace {
 // The two roles reach this at different places in the code, which `__syncthreads` does not allow.
 REDUX_DEVICE void end_round() { __barrier_sync_count(1, kWorkers + kMovers); }
 
+// A positive g is rare, and needs a division. Asking once for a whole quad lets the four
+// exponentials overlap.
+template <int kCount>
+REDUX_DEVICE void to_decays(float (&logs)[kCount]) {
+  bool grows = false;
+  for (float log : logs) grows |= log > 0;
+  if (grows) {
+    for (float& log : logs) log = decay_of(log);
+  } else {
+    for (float& log : logs) log = decay_of(-fabsf(log));
+  }
+}
+
 // The chunks of a sequence take turns in the two halves of shared memory.
 template <class Token>
 REDUX_DEVICE Token* chunk_in(int half) {
@@ -65,13 +78,16 @@ REDUX_DEVICE void move(const Place& place) {
       return [=](int token) -> auto& { return chunk[token].*member; };
     };
     if (staging) {
-      const auto same = [](float number) { return number; };
+      const auto same = [](auto&) {};
+      const auto scaled = [scale](auto& values) {
+        for (float& value : values) value *= scale;
+      };
       key.stage(field(&Token::key), same), value.stage(field(&Token::value), same);
-      g.stage(field(&Token::decay), [](float log) { return decay_of(log); });
+      g.stage(field(&Token::decay), [](auto& logs) { to_decays(logs); });
       if constexpr (Token::kHasQuery) query.stage(field(&Token::query), same);
       if constexpr (has_probe(kPass)) probe.stage(field(&Token::probe), same);
       if constexpr (has_beta(kPass)) beta.stage(field(&Token::beta), same);
-      if constexpr (kRunsBack) grad.stage(field(&Token::grad), [=](float x) { return x * scale; });
+      if constexpr (kRunsBack) grad.stage(field(&Token::grad), scaled);
     }
     key.fetch(fetching), value.fetch(fetching), g.fetch(fetching);
     if constexpr (Token::kHasQuery) query.fetch(fetching);

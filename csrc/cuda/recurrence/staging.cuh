@@ -64,8 +64,9 @@ class Stream {
     load(std::conditional_t<kWidth == 1, uint16_t, uint2>{});
   }
 
-  // Calls `vector_of(token).store(channel, values)` for what was fetched, with `change` applied to
-  // each value. That includes tokens and channels which do not exist, and which nothing uses.
+  // Calls `vector_of(token).store(channel, values)` for what was fetched, once `change` has edited
+  // each array of values. That includes tokens and channels which do not exist, and which nothing
+  // uses.
   template <class VectorOf, class Change>
   REDUX_DEVICE void stage(VectorOf vector_of, Change change) {
     const auto widen = [&](Scalar half) {
@@ -76,16 +77,15 @@ class Stream {
         for (uint32_t& one : quad) one = __float_as_uint(value_of(one, half));
       }
     };
-    if (element != Scalar::kF32) element == Scalar::kBF16 ? widen(Scalar::kBF16) : widen(Scalar::kF16);
+    if (element != Scalar::kF32)
+      element == Scalar::kBF16 ? widen(Scalar::kBF16) : widen(Scalar::kF16);
 #pragma unroll
     for (int access = 0; access < kAccesses; ++access) {
       if ((access + 1) * kTokensAtATime > kTokens && token_of(access) >= kTokens) break;
-      const auto value = [&](int i) { return change(__uint_as_float(bits[access][i])); };
-      if constexpr (kWidth == 1) {
-        vector_of(token_of(access)).number = value(0);
-      } else {
-        vector_of(token_of(access)).store(channel, {value(0), value(1), value(2), value(3)});
-      }
+      float values[smaller(kWidth, 4)];
+      memcpy(values, bits[access], sizeof(values));
+      change(values);
+      vector_of(token_of(access)).store(channel, values);
     }
   }
 

@@ -105,8 +105,7 @@ class Worker {
     float2 sums{};
 #pragma unroll
     for (int i = 0; i < kLength; ++i) {
-      if (i < length)
-        sums = {fmaf(vector[i], left[i], sums.x), fmaf(vector[i], right[i], sums.y)};
+      if (i < length) sums = {fmaf(vector[i], left[i], sums.x), fmaf(vector[i], right[i], sums.y)};
     }
     return sums;
   }

@@ -78,8 +78,9 @@ def is_quick(target):
 @each_rule
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=name_of)
 def test_the_oracles_bits(target, rule, dtype):
-    sizes = [(37, 64, 40), (20, 128, 128), (9, 256, 3), (17, 97, 33)] if target.fast else [(3, 12, 5)]
-    for tokens, rows, columns in sizes:
+    prefills = [(37, 64, 40), (20, 128, 128), (9, 256, 3), (17, 97, 33)]
+    steps = [(1, 128, 40), (2, 64, 32), (4, 250, 3), (3, 12, 5)]
+    for tokens, rows, columns in prefills + steps if target.fast else steps[-1:]:
         tensors = inputs(rule, 2, tokens, rows, columns, dtype)
         for options in ({}, {"initial_state": state_for(tensors), "scale": 0.3}):
             fuzz.check_call(fuzz.Call(OP, tensors, options, None), [target])
@@ -157,8 +158,8 @@ def test_special_values(target, rule):
 @each_rule
 def test_the_gradients_are_the_same_on_every_backend_and_any_threads(target, rule):
     target.require(OP)
-    for rows, columns in [(128, 64), (64, 128), (40, 70)] if target.fast else [(12, 5)]:
-        tensors = inputs(rule, 2, 19 if target.fast else 3, rows, columns, torch.bfloat16)
+    for rows, columns in [(128, 64), (64, 128), (40, 70), (16, 1)] if target.fast else [(12, 5)]:
+        tensors = inputs(rule, 1, 67 if target.fast else 3, rows, columns, torch.bfloat16)
         state = state_for(tensors)
         grads = grads_for(tensors, state)
         with redux.use_backend("reference"):

@@ -39,7 +39,10 @@ def _add_launch(builder: ProgramBuilder, kernel: str, recurrence: Recurrence, st
 def _is_in_quads(operand: Operand) -> bool:
     """Returns whether the kernel for prefill can take four channels with each access."""
     *outer, (channels, channel_stride) = zip(operand.shape, operand.strides, strict=True)
-    offsets = [operand.misalignment // operand.dtype.itemsize, *(stride for size, stride in outer if size > 1)]
+    offsets = [
+        operand.misalignment // operand.dtype.itemsize,
+        *(stride for size, stride in outer if size > 1),
+    ]
     return channel_stride == 1 and all(number % _QUAD == 0 for number in (channels, *offsets))
 
 

@@ -130,7 +130,10 @@ def depthwise_kernel(
 ):
     """Computes one tile of the result. Programs run down a band of tiles' rows, and then along it."""
     tile_columns = tl.cdiv(strips, WIDTH)
-    first_row, in_band = tl.program_id(0) // (band * tile_columns) * band, tl.program_id(0) % (band * tile_columns)
+    first_row, in_band = (
+        tl.program_id(0) // (band * tile_columns) * band,
+        tl.program_id(0) % (band * tile_columns),
+    )
     band = tl.minimum(band, tl.cdiv(channels, HEIGHT) - first_row)
     tile_row, tile_column = first_row + in_band % band, in_band // band
     channel = tile_row * HEIGHT + tl.arange(0, HEIGHT)[:, None]
