@@ -132,11 +132,12 @@ def _examine_in_turn(examine_one: Callable[[str], Outcome], pending: Iterator[st
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.census", description=__doc__)
     parser.add_argument("architectures", nargs="*", default=ARCHITECTURES, help="default: all")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="cuda runs in bfloat16")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--dtype", help="default: float32 on the CPU, and bfloat16 on a GPU")
     parser.add_argument("--attn-implementation", help="default: each model's own")
     parser.add_argument("--jobs", type=int, default=multiprocessing.cpu_count(), help="processes")
     args = parser.parse_args()
-    dtype = torch.bfloat16 if args.device == "cuda" else torch.float32
+    dtype = getattr(torch, args.dtype or ("bfloat16" if args.device == "cuda" else "float32"))
     print(
         f"transformers {transformers.__version__}, torch {torch.__version__}, {dtype}, {args.device}",
         flush=True,

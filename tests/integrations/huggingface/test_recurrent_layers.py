@@ -58,7 +58,7 @@ def test_attention_by_hand_holds_in_every_way(device, name):
     assert_holds(tiny(name, device))
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_text", "nemotron_h", "gptj"])
+@pytest.mark.parametrize("name", ["qwen3_5_text", "nemotron_h", *HANDWRITTEN_ATTENTION])
 def test_in_bfloat16_on_the_cpu(name):
     assert_holds(remembering(name, dtype=torch.bfloat16))
 

@@ -76,3 +76,12 @@ def summing_in_chains(original: Function) -> Function:
             return original(*args, **kwargs)
 
     return call_layer
+
+
+def rounding_keys(original: Function) -> Function:
+    """Wraps CodeGen's attention, which would round its rotated keys only if it has a cache."""
+
+    def attend(layer: Any, query: Tensor, key: Tensor, value: Tensor, *others: Any) -> Any:
+        return original(layer, query, key.to(value.dtype) if calls.is_replacing() else key, value, *others)
+
+    return attend

@@ -12,7 +12,7 @@ from torch_reduce_ops._core.torch_private.eager import MODULE_CALL
 from torch_reduce_ops._runtime.covers import Function
 
 from . import handwritten, mixers
-from .layers import has_listed_attention, is_known_mixer
+from .layers import HANDWRITTEN_ATTENTION, has_listed_attention, is_known_mixer
 
 _swaps: dict[tuple[Any, str], Swap] = {}  # By the owner and the name of what they replace.
 
@@ -22,6 +22,8 @@ def _changes(layer: nn.Module) -> Iterator[tuple[Any, str, Function]]:
         yield from mixers.changes(type(layer))
     elif has_listed_attention(layer):
         yield type(layer), MODULE_CALL, handwritten.summing_in_chains
+        if type(layer).__name__ == HANDWRITTEN_ATTENTION["codegen"]:
+            yield type(layer), "_attn", handwritten.rounding_keys
 
 
 def change_files_of(model: nn.Module) -> None:
