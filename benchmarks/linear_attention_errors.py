@@ -38,13 +38,14 @@ def _with_gradients(function: Function, tensors: list[Tensor]) -> list[Tensor]:
 
 
 def main() -> None:
+    contenders: dict[str, Function] = {"ours": ours, "FLA": partial(fla, "chunk")}
     print("tokens, kernel: the result, and the gradients of query, key, value, g and beta")
     for tokens in (1024, 32768):
         tensors = operands(1, tokens, _HEADS, 128, torch.device("cuda"))
         # The heads remember from about 2 to about 16,000 tokens.
         tensors[3] *= torch.logspace(-3, 1, _HEADS, device="cuda")
         exact = _with_gradients(by_chunks, [tensor.double() for tensor in tensors])
-        for name, function in {"ours": ours, "FLA": partial(fla, "chunk")}.items():
+        for name, function in contenders.items():
             pairs = zip(_with_gradients(function, tensors), exact, strict=True)
             errors = (f"{(got - wanted).norm() / wanted.norm():.1e}" for got, wanted in pairs)
             print(f"{tokens}, {name}:", *errors, flush=True)

@@ -1,1 +1,1 @@
-"""The commands of `python -m torch_reduce_ops`: a check (check.py), `run` and `audit` (scripts.py)."""
+"""The commands of `python -m torch_reduce_ops`: a check of the installation, `run`, `audit` and `verify`."""

@@ -54,7 +54,7 @@ def test_every_way_holds(device, name):
                 "mamba",
             )
         ),
-        ("deepseek_v32", census.HOLDS if IS_5_17 else census.WARNS),
+        ("deepseek_v32", census.HOLDS),
         *((name, census.WARNS) for name in ("mpt", "doge", "moshi", "rwkv")),
     ],
 )

@@ -15,9 +15,10 @@ imports `transformers` itself: the switch creates it once the program has.
     unpaged.py         computes such a call on our kernels
     paged.py           does so for `generate_batch`, whose cache lies in pages
     manager.py         sets up the manager of `generate_batch` for that
-    layers.py          recognizes recurrent layers, and attention that is written by hand
+    layers.py          recognizes recurrent layers, and attention that is indexed or written by hand
     per_model.py       replaces functions in the files of the models that have those
     handwritten.py     keeps padding from changing such attention
+    indexed.py         does so for attention that picks each query's best keys
     mixers.py          keeps track of the recurrent layer that is running
     tokens.py          tells it where padding and packed sequences lie
     recurrences.py     computes its convolution and its recurrence

@@ -36,7 +36,7 @@ class Formula(NamedTuple):
 # These two cannot be tried, since they need a GPU and another package, or a compiler.
 _FIXED_FORMULAS = {
     "flash_attention_forward": Formula(
-        ("softcap", "s_aux", "is_causal", "sliding_window", "cu_seq_lens_q"), ()
+        ("softcap", "s_aux", "is_causal", "sliding_window", "cu_seq_lens_q"), ("indices",)
     ),
     "flex_attention_forward": Formula(("softcap", "s_aux", "position_bias"), ()),
 }

@@ -1,7 +1,7 @@
-"""Recognizes the two sorts of layer that the adapter reaches without a registry.
+"""Recognizes the three sorts of layer that the adapter reaches without a registry.
 
 A *mixer* mixes its tokens by a causal convolution, and usually by a recurrence after it (mixers.py). The
-other sort computes attention by hand (handwritten.py).
+second sort computes attention by hand (handwritten.py), and the third picks each query's keys (indexed.py).
 """
 
 from __future__ import annotations
@@ -35,6 +35,18 @@ HANDWRITTEN_ATTENTION = {
     "xglm": "XGLMAttention",
 }
 """The classes that handwritten.py mends, by their model's folder. A test runs each model in every way."""
+
+INDEXED_ATTENTION = {
+    "axk2": "AXK2Attention",
+    "deepseek_v32": "DeepseekV32Attention",
+    "dots3_note": "Dots3NoteTextAttention",
+    "glm_moe_dsa": "GlmMoeDsaAttention",
+    "hy_v4": "HYV4Attention",
+    "qwen4": "Qwen4TextAttention",
+    "qwen4_moe": "Qwen4MoeTextAttention",
+}
+"""The same for indexed.py. In `transformers` 5.17 these take an ordinary mask, and need none of that file."""
+MASK_FROM_INDICES = "build_attention_mask_from_topk"
 
 
 def _names_in(function: Any, file: Any, seen: set[str]) -> set[str]:
@@ -73,8 +85,16 @@ def is_known_mixer(layer: nn.Module) -> bool:
     return not names.isdisjoint(CONVOLUTIONS) and has_no_other_recurrence
 
 
-def has_listed_attention(layer: nn.Module) -> bool:
+def _is_listed(layer: nn.Module, classes: dict[str, str]) -> bool:
     folder = type(layer).__module__.removeprefix(_MODELS).partition(".")[0]
-    is_listed = HANDWRITTEN_ATTENTION.get(folder) == type(layer).__name__
+    return classes.get(folder) == type(layer).__name__
+
+
+def has_indexed_attention(layer: nn.Module) -> bool:
+    return _is_listed(layer, INDEXED_ATTENTION) and hasattr(file_of(type(layer)), MASK_FROM_INDICES)
+
+
+def has_handwritten_attention(layer: nn.Module) -> bool:
     # With this option, Falcon has a bias that counts on through a packed row.
-    return is_listed and not getattr(getattr(layer, "config", None), "alibi", False)
+    has_alibi = getattr(getattr(layer, "config", None), "alibi", False)
+    return _is_listed(layer, HANDWRITTEN_ATTENTION) and not has_alibi

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from .layers import has_listed_attention, is_known_mixer
+from .layers import has_handwritten_attention, has_indexed_attention, is_known_mixer
 
 Risk = tuple[str, str]
 """The name and the explanation that a warning gives."""
@@ -49,7 +49,7 @@ def _uses_the_registry(layer_class: Any) -> bool:
 
 def _is_replaced(layer: nn.Module) -> bool:
     layer_class: type = type(layer)
-    return _uses_the_registry(layer_class) or is_known_mixer(layer) or has_listed_attention(layer)
+    return _uses_the_registry(layer_class) or is_known_mixer(layer) or has_handwritten_attention(layer)
 
 
 def _has_its_own_attention(layer: nn.Module) -> bool:
@@ -96,6 +96,7 @@ def _risks_of_mixing(model: Any) -> Iterator[Risk]:
                 f"it convolves its tokens by code of its own, which may read padding. {CHECK_IT}",
             )
     known = _PLAIN_LAYER_TYPES | (_MIXER_TYPES if any(map(is_known_mixer, model.modules())) else set())
+    known |= {"indexed_attention"} if any(map(has_indexed_attention, model.modules())) else set()
     for layer_type in sorted(set(map(str, getattr(model.config, "layer_types", None) or ())) - known):
         yield (
             f"transformers::{layer_type}",

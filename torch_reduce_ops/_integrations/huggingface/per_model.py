@@ -11,19 +11,21 @@ from torch_reduce_ops._core.swap import Swap, wrapped_attribute
 from torch_reduce_ops._core.torch_private.eager import MODULE_CALL
 from torch_reduce_ops._runtime.covers import Function
 
-from . import handwritten, mixers
-from .layers import HANDWRITTEN_ATTENTION, has_listed_attention, is_known_mixer
+from . import handwritten, indexed, layers, mixers
 
 _swaps: dict[tuple[Any, str], Swap] = {}  # By the owner and the name of what they replace.
 
 
 def _changes(layer: nn.Module) -> Iterator[tuple[Any, str, Function]]:
-    if is_known_mixer(layer):
+    if layers.is_known_mixer(layer):
         yield from mixers.changes(type(layer))
-    elif has_listed_attention(layer):
+    elif layers.has_handwritten_attention(layer):
         yield type(layer), MODULE_CALL, handwritten.summing_in_chains
-        if type(layer).__name__ == HANDWRITTEN_ATTENTION["codegen"]:
+        if type(layer).__name__ == layers.HANDWRITTEN_ATTENTION["codegen"]:
             yield type(layer), "_attn", handwritten.rounding_keys
+    elif layers.has_indexed_attention(layer):
+        yield type(layer), MODULE_CALL, indexed.tracking
+        yield layers.file_of(type(layer)), layers.MASK_FROM_INDICES, indexed.describing_masks
 
 
 def change_files_of(model: nn.Module) -> None:
