@@ -130,7 +130,7 @@ class Composed:
         weights_grad = self.with_sinks(self.dropped(_redux.matmul(grad, self.value.mT)), None)
         delta = sum_over(self.weights * weights_grad, [-1])
         if self.call.statistics_grad is not None:
-            delta = delta - self.call.statistics_grad.select(-2, 0).unsqueeze(-1)
+            delta = delta - self.call.statistics_grad[..., 0, :, None]
         scores_grad = self.weights * (weights_grad - broadcast(delta, weights_grad.shape))
         products_grad = self.through_softcap(scores_grad[..., :-1])
         return {

@@ -31,7 +31,8 @@ def _sides(name: str, window_size: Sequence[int]) -> Sequence[int]:
 
 def _returned(results: Sequence[Tensor], return_lse: bool) -> Any:
     out, statistics = results
-    return (out, statistics.select(-2, 0).float()) if return_lse else out
+    # On a DTensor, torch 2.11 gets the gradient of `select` wrong if the dim is negative.
+    return (out, statistics[..., 0, :].float()) if return_lse else out
 
 
 def padded_attention(
