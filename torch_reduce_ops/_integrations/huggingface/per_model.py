@@ -21,7 +21,8 @@ def _changes(layer: nn.Module) -> Iterator[tuple[Any, str, Function]]:
         yield from mixers.changes(type(layer))
     elif layers.has_handwritten_attention(layer):
         yield type(layer), MODULE_CALL, handwritten.summing_in_chains
-        if type(layer).__name__ == layers.HANDWRITTEN_ATTENTION["codegen"]:
+        # Later versions of CodeGen lack this method, and look their attention up in the registry.
+        if type(layer).__name__ == layers.HANDWRITTEN_ATTENTION["codegen"] and hasattr(layer, "_attn"):
             yield type(layer), "_attn", handwritten.rounding_keys
     elif layers.has_indexed_attention(layer):
         yield type(layer), MODULE_CALL, indexed.tracking
