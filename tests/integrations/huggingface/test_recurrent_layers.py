@@ -63,6 +63,17 @@ def test_in_bfloat16_on_the_cpu(name):
     assert_holds(remembering(name, dtype=torch.bfloat16))
 
 
+@pytest.mark.parametrize("name", ["qwen3_5_text", "nemotron_h", *HANDWRITTEN_ATTENTION])
+def test_with_float32_weights_under_autocast(name):
+    model = remembering(name)
+    invariant = redux.invariant(strict=True, allow=["transformers::generate_batch"])
+    with invariant, torch.autocast("cpu", torch.bfloat16):
+        report = huggingface.verify(model, length=60)
+    ways = report.mismatches.keys() - {"generate_batch"}  # Autocast does not reach its thread.
+    assert "decoded" in ways, str(report)
+    assert not any(report.mismatches[way] or report.uncovered[way] for way in ways), str(report)
+
+
 @pytest.mark.parametrize("name", [*ONE_OF_EACH_RULE, "gptj"])
 def test_values_and_gradients_are_those_of_transformers(name):
     model = remembering(name).train()

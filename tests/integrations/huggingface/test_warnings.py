@@ -80,6 +80,16 @@ def test_a_layer_from_another_package(monkeypatch):
     assert_noticed("fast_kernels::LlamaRMSNorm", lambda: model(draw_tokens(model, 1, 9)))
 
 
+@pytest.mark.skipif("dory" not in transformers.CONFIG_MAPPING, reason="this transformers has no Dory")
+def test_loops_that_share_one_cache():
+    model = tiny("dory")
+    with redux.invariant(strict=True):
+        mismatches = redux.huggingface.verify(model, length=40).mismatches
+    assert "decoded" in mismatches and not any(mismatches.values())
+    model.config.recurrent_kv_cache_mode = "last_loop"
+    assert_noticed("transformers::last_loop", lambda: model(draw_tokens(model, 1, 9)))
+
+
 def test_a_kernel_from_the_hub():
     model = tiny("llama")
     model._use_kernels = True
@@ -173,6 +183,24 @@ def test_a_missing_interface_of_continuous_batching_affects_only_that(monkeypatc
     with redux.invariant(), pytest.warns(RuntimeWarning, match="lacks .*is_flash_attn_2_available"):
         tokens = generate_batch(model, [[5, 6, 7], [8]])
     assert tokens == generate_batch(model, [[5, 6, 7], [8]])
+
+
+def test_generate_batch_under_autocast_is_noticed():
+    model = tiny("llama")
+    with redux.invariant(strict=True), torch.autocast("cpu", torch.bfloat16):
+        with pytest.raises(RuntimeError, match="autocast does not reach"):
+            generate_batch(model, [[5, 6, 7], [8]])
+        assert model.config._attn_implementation == "sdpa"
+
+
+def test_checkpointed_dropout_needs_the_backward_inside():
+    model = tiny("gpt2").train()
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    tokens = draw_tokens(model, 2, 12)
+    with redux.invariant(strict=True):
+        loss = model(tokens, labels=tokens, use_cache=False).loss
+    with pytest.raises(RuntimeError, match="inside torch_reduce_ops"):
+        loss.backward()
 
 
 def test_a_manager_from_inside_does_not_run_outside():

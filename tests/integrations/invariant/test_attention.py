@@ -91,6 +91,35 @@ def test_a_checkpoint_drops_the_same_weights_again():
     assert_computes_as(checkpointed, ours_with_dropout, padded_inputs("cpu"))
 
 
+@pytest.mark.parametrize("dropout_p", [0.0, 0.3])
+def test_a_reentrant_checkpoint_with_dropout_needs_the_backward_inside(dropout_p):
+    x = torch.randn(2, 3, 20, 16, requires_grad=True)
+
+    def attention(x):
+        return F.scaled_dot_product_attention(x, x, x, dropout_p=dropout_p)
+
+    def checkpointed(x):
+        return torch.utils.checkpoint.checkpoint(attention, x, use_reentrant=True)
+
+    def gradient(function, around_the_backward):
+        x.grad = None
+        torch.manual_seed(0)
+        with redux.invariant(strict=True):
+            total = function(x).sum()
+        with around_the_backward:
+            total.backward()
+        return x.grad
+
+    expected = gradient(attention, redux.invariant())
+    assert_same_bits(gradient(checkpointed, redux.invariant()), expected)
+    if dropout_p:
+        with pytest.raises(RuntimeError, match="inside torch_reduce_ops"):
+            gradient(checkpointed, contextlib.nullcontext())
+        assert x.grad is None
+    else:
+        torch.testing.assert_close(gradient(checkpointed, contextlib.nullcontext()), expected)
+
+
 @pytest.mark.parametrize("make_bias", [causal_lower_right, causal_upper_left])
 @pytest.mark.parametrize("queries", [30, 70])
 def test_a_causal_bias_gives_the_bits_of_its_mask(device, make_bias, queries):

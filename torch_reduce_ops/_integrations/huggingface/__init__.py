@@ -19,6 +19,7 @@ imports `transformers` itself: the switch creates it once the program has.
     per_model.py       replaces functions in the files of the models that have those
     handwritten.py     keeps padding from changing such attention
     indexed.py         does so for attention that picks each query's best keys
+    indexers.py        makes it pick the same ones among equals
     mixers.py          keeps track of the recurrent layer that is running
     tokens.py          tells it where padding and packed sequences lie
     recurrences.py     computes its convolution and its recurrence
@@ -68,6 +69,7 @@ _BATCHING_WRAPS: dict[str, Wrap] = {
     f"{_BATCHING}.cache:PagedAttentionCache.update": paged.without_a_copy,
     f"{_BATCHING}.input_outputs:attn_mask_is_needed": manager.false_under_invariant,
     f"{_BATCHING}.input_outputs:ContinuousBatchingIOs.__init__": manager.staying_inside_invariant,
+    f"{_BATCHING}.continuous_api:ContinuousMixin.init_continuous_batching": manager.noticing_autocast,
     f"{_BATCHING}.continuous_api:resolve_continuous_batching_config": manager.without_flash_decoding,
     f"{_BATCHING}.continuous_api:is_flash_attn_2_available": manager.false_under_invariant,
     f"{_BATCHING}.continuous_api:is_flash_attn_3_available": manager.false_under_invariant,

@@ -59,7 +59,6 @@ class ModelCall:
         self.mask_device: torch.device | None = None if outer is None else outer.mask_device
         self.layout: Layout | None = None  # That of the latest such mask.
         self.tokens: Any = None  # What its recurrent layers must know of padding and packing (tokens.py).
-        self.embeddings: Tensor | None = None  # Those that such layers start from, if they need a gradient.
         self.has_gaps: bool = outer is not None and outer.has_gaps  # Whether padding lies between two tokens.
         # The most padding that any row has after its first token.
         self.inner_padding: int = 0 if outer is None else outer.inner_padding

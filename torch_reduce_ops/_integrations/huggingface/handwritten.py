@@ -41,6 +41,14 @@ def _softmax(input: Tensor, dim: int = -1, dtype: torch.dtype | None = None, _st
     return weights.movedim(-1, dim).to(dtype or input.dtype)
 
 
+def _weigh(weights: Tensor, values: Tensor) -> Tensor:
+    """Rounds as autocast would, since the dtype of the values may depend on whether there is a cache."""
+    device = values.device.type
+    is_cast = torch.is_autocast_enabled(device) and values.dtype != torch.float64
+    dtype = torch.get_autocast_dtype(device) if is_cast else values.dtype
+    return _in_chains(weights.to(dtype), values.to(dtype)).to(dtype)
+
+
 class _InChains(TorchFunctionMode):
     """Replaces each softmax, and the first product after it. Fused attention only has its gaps closed."""
 
@@ -58,7 +66,7 @@ class _InChains(TorchFunctionMode):
             return func(args[0], key, value, **kwargs | {"attn_mask": mask})
         if self.has_weights and func in _PRODUCTS:
             self.has_weights = False
-            return _in_chains(*args).to(args[1].dtype)
+            return _weigh(*args)
         return func(*args, **(kwargs or {}))
 
 

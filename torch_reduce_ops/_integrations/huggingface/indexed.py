@@ -36,12 +36,13 @@ def _find_tokens(counts: Tensor) -> Tensor | None:
 
 def _packed_counts(layer: Any, hidden_states: Tensor, starts: Tensor, is_padded: bool) -> Tensor | None:
     """Returns the counts that keep packed sequences apart. `transformers` has those only for one full row."""
-    if is_padded or len(starts) > 1 or not may_read(starts):
-        notice(
-            "transformers::packing",
-            "this model keeps packed sequences apart only in a single row without padding. Compiled code "
-            "cannot tell whether a row is packed, so pass cu_seq_lens_q there, or no position_ids",
-        )
+    if not may_read(starts):
+        risk = "compiled code cannot tell whether this row is packed. Pass cu_seq_lens_q, or no position_ids"
+        notice("transformers::packing", risk)
+        return None
+    if is_padded or len(starts) > 1:
+        risk = "this model keeps packed sequences apart only in one row. Join the rows, without their padding"
+        notice("transformers::packing", risk)
         return None
     sequences = Layout()
     packing.describe_sequences(starts, sequences)

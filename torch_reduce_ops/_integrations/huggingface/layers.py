@@ -85,9 +85,16 @@ def is_known_mixer(layer: nn.Module) -> bool:
     return not names.isdisjoint(CONVOLUTIONS) and has_no_other_recurrence
 
 
+def _folder_of(layer: nn.Module) -> str:
+    return type(layer).__module__.removeprefix(_MODELS).partition(".")[0]
+
+
 def _is_listed(layer: nn.Module, classes: dict[str, str]) -> bool:
-    folder = type(layer).__module__.removeprefix(_MODELS).partition(".")[0]
-    return classes.get(folder) == type(layer).__name__
+    return classes.get(_folder_of(layer)) == type(layer).__name__
+
+
+def is_indexer(layer: nn.Module) -> bool:
+    return _folder_of(layer) in INDEXED_ATTENTION and type(layer).__name__.endswith("Indexer")
 
 
 def has_indexed_attention(layer: nn.Module) -> bool:

@@ -26,9 +26,7 @@ class Layout:
         self.has_gaps = False  # Whether padding is known to lie between two tokens.
         self.misses_window = False  # Whether the mask has no window, though the cache slides.
         self.tokens: Any = None  # For the mask of recurrent layers, its `Tokens` (tokens.py).
-        self.packed_counts: Tensor | None = (
-            None  # What indexed attention takes for a packed row (indexed.py).
-        )
+        self.packed_counts: Tensor | None = None  # What indexed.py gives its layers for a packed row.
 
 
 def layout_of(mask: Any) -> Layout | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 
 from torch_reduce_ops._runtime.covers import Function
 
-from .calls import is_replacing
+from .calls import is_replacing, notice
 
 
 def false_under_invariant(predicate: Function) -> Function:
@@ -30,6 +31,22 @@ def without_flash_decoding(resolve: Function) -> Function:
         return settings
 
     return resolve_without_tables
+
+
+def noticing_autocast(make_manager: Function) -> Function:
+    """Wraps the method that gives a model its manager."""
+
+    @functools.wraps(make_manager)
+    def notice_and_make(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_autocast_enabled(model.device.type):
+            notice(
+                "transformers::generate_batch",
+                "it runs the model on another thread, which this autocast does not reach, so its precision "
+                "is not that of your other calls. Convert the model's weights instead of using autocast",
+            )
+        return make_manager(model, *args, **kwargs)
+
+    return notice_and_make
 
 
 def staying_inside_invariant(initialize: Function) -> Function:

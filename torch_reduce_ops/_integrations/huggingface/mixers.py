@@ -14,10 +14,10 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torch_reduce_ops._core.torch_private.eager import MODULE_CALL
+from torch_reduce_ops._runtime.checkpoints import note_other_values
 from torch_reduce_ops._runtime.covers import Function
 
 from ..notices import WATCH
@@ -50,14 +50,6 @@ def _cached_states(layer: Any, cache: Any) -> list[Tensor]:
     return list(state.unbind(1)) if state.dim() == 4 else [state]
 
 
-def _check_backward(_grad: Tensor) -> None:
-    if not calls.is_replacing():
-        raise RuntimeError(
-            "Call backward() inside torch_reduce_ops.invariant. Checkpointing has run this model's recurrent "
-            "layers again outside it, where they see padding and other sequences, so its gradients are wrong."
-        )
-
-
 def _tracking(parameters: tuple[str, ...], needs_state: bool, original: Function) -> Function:
     """Wraps the method through which a class of mixers is called."""
 
@@ -69,10 +61,8 @@ def _tracking(parameters: tuple[str, ...], needs_state: bool, original: Function
         caches = [arguments[name] for name in _CACHE_PARAMETERS if name in arguments and needs_state]
         if (call := calls.current_call()) is not None:
             call.has_attended = True
-            # Reentrant checkpointing runs a layer without gradients now, and again in the backward pass.
-            if call.embeddings is not None and not torch.is_grad_enabled():
-                call.embeddings.register_hook(_check_backward)
-                call.embeddings = None
+        if found is not None and calls.is_replacing():
+            note_other_values()
         _running.mixer = Mixer(layer, found, _cached_states(layer, caches[0]) if caches else [])
         try:
             return original(layer, *args, **kwargs)

@@ -110,6 +110,12 @@ def _risks_of_config(config: Any) -> Iterator[Risk]:
             f"transformers::{experts}",
             "its bits may depend on the batch. Load the model with experts_implementation='grouped_mm'",
         )
+    if getattr(config, "recurrent_kv_cache_mode", None) == "last_loop":
+        yield (
+            "transformers::last_loop",
+            "its earlier loops read the last loop's cache, so decoding computes other values than a prefill. "
+            "Load the model with recurrent_kv_cache_mode='per_loop'",
+        )
 
 
 def _risks_of_splitting(model: Any) -> Iterator[Risk]:

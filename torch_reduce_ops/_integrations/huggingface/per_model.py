@@ -11,7 +11,7 @@ from torch_reduce_ops._core.swap import Swap, wrapped_attribute
 from torch_reduce_ops._core.torch_private.eager import MODULE_CALL
 from torch_reduce_ops._runtime.covers import Function
 
-from . import handwritten, indexed, layers, mixers
+from . import handwritten, indexed, indexers, layers, mixers
 
 _swaps: dict[tuple[Any, str], Swap] = {}  # By the owner and the name of what they replace.
 
@@ -27,6 +27,8 @@ def _changes(layer: nn.Module) -> Iterator[tuple[Any, str, Function]]:
     elif layers.has_indexed_attention(layer):
         yield type(layer), MODULE_CALL, indexed.tracking
         yield layers.file_of(type(layer)), layers.MASK_FROM_INDICES, indexed.describing_masks
+    elif layers.is_indexer(layer):
+        yield type(layer), MODULE_CALL, indexers.taking_first_ties
 
 
 def change_files_of(model: nn.Module) -> None:

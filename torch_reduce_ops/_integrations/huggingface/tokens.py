@@ -85,7 +85,6 @@ def describing_tokens(original: Function) -> Function:
         layout.tokens = Tokens(is_token, starts)
         if call is not None:
             call.tokens = layout.tokens
-            call.embeddings = inputs_embeds if inputs_embeds.requires_grad else None
         return with_layout(
             layout,
             torch.ones(rows, length, dtype=torch.bool, device=device)

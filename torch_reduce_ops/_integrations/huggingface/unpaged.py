@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_reduce_ops._operators.attention.functions import scaled_dot_product_attention, varlen_attn
+from torch_reduce_ops._runtime.checkpoints import note_other_values
 
 from .attention_call import AttentionCall, applied, kernel_options, layout_for
 from .formulas import Formula
@@ -63,6 +64,8 @@ def attend(call: AttentionCall, formula: Formula) -> Tensor:
     mask, layout, options = call.mask, layout_for(call), kernel_options(call, formula)
     bias, dropout = applied(call, formula, "position_bias"), call.keywords.get("dropout") or 0.0
     is_causal, keys = mask is None and _is_causal_without_a_mask(call, formula), key.shape[2]
+    if dropout:
+        note_other_values()
 
     if mask is None:  # Flash attention then takes its window and its packed sequences from keywords.
         reach = (applied(call, formula, "sliding_window") or 0) - 1

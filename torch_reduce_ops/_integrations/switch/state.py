@@ -25,6 +25,7 @@ from torch_reduce_ops._core.torch_private import compiler
 from torch_reduce_ops._core.torch_private.eager import CAUSAL_BIAS_MODULE
 from torch_reduce_ops._core.torch_private.lookup import OpOverload
 from torch_reduce_ops._core.torch_private.operators import all_operators, has_own_kernels, on_new_operators
+from torch_reduce_ops._runtime.checkpoints import guarding_checkpoints
 
 from .. import prepare_inductor
 from ..notices import WATCH as _watch
@@ -136,6 +137,7 @@ def _register(layer: Layer) -> None:
         _kernel_table().add(layer, cover_kernels(in_override=layer is Layer.OVERRIDE_COVERS))
     if layer is Layer.INVARIANT_COVERS:
         _settings.extend((setting, is_covering) for setting in transformer_fast_path_off())
+        _settings.append((guarding_checkpoints(is_covering), is_covering))
         # These modules import the compiler, which is slow, so each is covered once the program imports it.
         after_import(CAUSAL_BIAS_MODULE, lambda: _add_setting(fused_causal_bias(), is_covering))
         for namespace, module in DEFINING_MODULES.items():

@@ -21,6 +21,7 @@ from torch_reduce_ops._core.torch_private.autograd import transforms_are_active
 from torch_reduce_ops._core.torch_private.compiler import known
 from torch_reduce_ops._core.torch_private.dtensor import is_dtensor
 from torch_reduce_ops._core.torch_private.eager import choose_sdp_backend, without_autocast
+from torch_reduce_ops._runtime.checkpoints import note_other_values
 from torch_reduce_ops._runtime.cover_utils import is_supported, unexpanded, will_be_saved
 from torch_reduce_ops._runtime.covers import ABOVE_AUTOGRAD, covers
 from torch_reduce_ops._runtime.registration import register_composite
@@ -85,6 +86,8 @@ def _fused_attention(
     Our operator saves its inputs and its result for the backward pass. Those that torch's kernel would not
     save are cloned, so that the user's code may still change them in place.
     """
+    if dropout_p:
+        note_other_values()
     enable_gqa = options.get("enable_gqa", False)
     backend = _backend_to_imitate(query, key, value, mask, dropout_p, is_causal, enable_gqa)
     is_math, is_saved = backend == SDPBackend.MATH, will_be_saved(query, key, value, mask)

@@ -18,7 +18,7 @@ from torch_reduce_ops._runtime.covers import EAGER_ONLY, Function, wraps_kernel
 
 # Sparse attention picks hundreds of keys from a padded row. A router picks a few experts from a row of a
 # fixed length, where torch's own choice is already the same every time, so that is kept.
-_FEWEST_PICKS_FROM_A_PADDED_ROW = 32
+FEWEST_PICKS_FROM_A_PADDED_ROW = 32
 
 
 def _point_at_first_ties(input: Tensor, dim: int, values: Tensor, indices: Tensor) -> None:
@@ -77,7 +77,7 @@ def _topk(
     Its CuTe kernels do not. torch chooses them only in a large batch, and only for float32 along the last
     dim. So this appends a dim of size 1, after which `dim` is no longer the last.
     """
-    if input.is_cpu and k >= _FEWEST_PICKS_FROM_A_PADDED_ROW and sorted:
+    if input.is_cpu and k >= FEWEST_PICKS_FROM_A_PADDED_ROW and sorted:
         values, indices = original_kernel(input, k, dim, largest, sorted, **outs)
         with torch.no_grad():
             _prefer_first_ties(input, k, dim, largest, values, indices)
