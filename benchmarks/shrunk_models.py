@@ -86,6 +86,7 @@ _EXCEPTIONS: dict[str, dict[str, Any]] = {
     "blt_local_encoder": {"hidden_size_global": 128},
     "cohere_compass_text": {"rope_parameters": {"full_attention": _COMPASS_ROPE}},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
     "dots1": {"n_shared_experts": 1},
     "falcon_h1": {"mamba_d_head": 16},
     "gemma3n_text": {"num_kv_shared_layers": 2},
