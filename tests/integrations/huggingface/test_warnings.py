@@ -1,5 +1,6 @@
 """What the adapter cannot vouch for warns, raises under `strict`, and shows in an audit."""
 
+import functools
 import sys
 import types
 import warnings
@@ -97,6 +98,33 @@ def test_a_kernel_from_the_hub():
         model(draw_tokens(model, 1, 9))
     model.model.norm.forward = types.MethodType(lambda layer, x: x * layer.weight, model.model.norm)
     assert_noticed("transformers::use_kernels", lambda: model(draw_tokens(model, 1, 9)))
+
+
+@pytest.mark.parametrize("wrapper", ["a trainer", "autocast", "a hook"])
+def test_a_wrapper_is_no_kernel_from_the_hub_and_hides_none(wrapper):
+    accelerate = pytest.importorskip("accelerate")
+
+    def wrap(layer):
+        forward = layer.forward.__func__
+        if wrapper == "a hook":
+            accelerate.hooks.add_hook_to_module(layer, accelerate.hooks.ModelHook())
+        elif wrapper == "autocast":
+            autocast = torch.autocast("cpu", enabled=False)(forward)
+            layer.forward = types.MethodType(accelerate.utils.convert_outputs_to_fp32(autocast), layer)
+        else:
+            wrapped = functools.wraps(forward)(lambda *args, **kwargs: forward(*args, **kwargs))
+            layer.forward = types.MethodType(wrapped, layer)
+
+    model, kernelized = tiny("llama"), tiny("llama")
+    model._use_kernels = kernelized._use_kernels = True
+    tokens = draw_tokens(model, 1, 9)
+    wrap(model)
+    with redux.invariant(strict=True):
+        model(tokens)
+    norm = kernelized.model.norm
+    norm.forward = types.MethodType(lambda layer, x: x * layer.weight, norm)
+    wrap(norm)
+    assert_noticed("transformers::use_kernels", lambda: kernelized(tokens))
 
 
 def test_a_triton_kernel_that_a_model_launches(monkeypatch):

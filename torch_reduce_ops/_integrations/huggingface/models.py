@@ -139,6 +139,14 @@ def _length_limits(config: Any) -> Iterator[int]:
         yield config.floor_scale - 1
 
 
+def _has_another_forward(layer: nn.Module) -> bool:
+    """Whether another method has replaced a layer's `forward`. A wrapper, such as trainers add, has not."""
+    method = getattr(layer, "_old_forward", layer.forward)  # Accelerate's hooks keep it under this name.
+    if not inspect.ismethod(method):
+        return False
+    return inspect.unwrap(method.__func__) is not inspect.unwrap(type(layer).forward)
+
+
 def _has_kernels_from_the_hub(model: Any) -> bool:
     """Whether a kernel from the Hugging Face Hub has replaced one of the model's layers or functions.
 
@@ -149,12 +157,7 @@ def _has_kernels_from_the_hub(model: Any) -> bool:
     layers = [
         part for layer in model.modules() for part in (layer, *vars(layer).get("_kernel_funcs", {}).values())
     ]
-    # Accelerate's hooks keep a layer's `forward` under another name.
-    methods = ((layer, getattr(layer, "_old_forward", layer.forward)) for layer in layers)
-    is_replaced = any(
-        inspect.ismethod(method) and method.__func__ is not type(layer).forward for layer, method in methods
-    )
-    return is_replaced or getattr(model, "kernel_config", None) is not None
+    return any(map(_has_another_forward, layers)) or getattr(model, "kernel_config", None) is not None
 
 
 def _own_layers(layer: nn.Module) -> Iterator[nn.Module]:
