@@ -63,7 +63,7 @@ def test_example(name, device, capsys):
     assert capsys.readouterr().out
 
 
-@pytest.mark.filterwarnings("error:.*does not vouch")
+@pytest.mark.filterwarnings("error:.*does not vouch")  # The example must run without our warnings.
 def test_the_grpo_example_finds_a_mismatch_only_without_prepare(capsys):
     pretrained(pytest.importorskip("transformers").AutoTokenizer, "HuggingFaceTB/SmolLM2-135M-Instruct")
     runpy.run_path(str(ROOT / "examples" / "grpo.py"), run_name="__main__")

@@ -91,40 +91,39 @@ def test_loops_that_share_one_cache():
     assert_noticed("transformers::last_loop", lambda: model(draw_tokens(model, 1, 9)))
 
 
-def test_a_kernel_from_the_hub():
+def leave_unwrapped(layer):
+    pass
+
+
+def wrap_as_a_trainer_does(layer):
+    forward = layer.forward.__func__
+    wrapper = functools.wraps(forward)(lambda *args, **kwargs: forward(*args, **kwargs))
+    layer.forward = types.MethodType(wrapper, layer)
+
+
+def wrap_in_autocast(layer):
+    accelerate = pytest.importorskip("accelerate")
+    wrapper = torch.autocast("cpu", enabled=False)(layer.forward.__func__)
+    layer.forward = types.MethodType(accelerate.utils.convert_outputs_to_fp32(wrapper), layer)
+
+
+def wrap_in_a_hook(layer):
+    hooks = pytest.importorskip("accelerate.hooks")
+    hooks.add_hook_to_module(layer, hooks.ModelHook())
+
+
+@pytest.mark.parametrize("wrap", [leave_unwrapped, wrap_as_a_trainer_does, wrap_in_autocast, wrap_in_a_hook])
+def test_a_kernel_from_the_hub(wrap):
+    """A wrapper around `forward` is not mistaken for such a kernel, and does not hide one that it wraps."""
     model = tiny("llama")
     model._use_kernels = True
-    with redux.invariant(strict=True):
-        model(draw_tokens(model, 1, 9))
-    model.model.norm.forward = types.MethodType(lambda layer, x: x * layer.weight, model.model.norm)
-    assert_noticed("transformers::use_kernels", lambda: model(draw_tokens(model, 1, 9)))
-
-
-@pytest.mark.parametrize("wrapper", ["a trainer", "autocast", "a hook"])
-def test_a_wrapper_is_no_kernel_from_the_hub_and_hides_none(wrapper):
-    accelerate = pytest.importorskip("accelerate")
-
-    def wrap(layer):
-        forward = layer.forward.__func__
-        if wrapper == "a hook":
-            accelerate.hooks.add_hook_to_module(layer, accelerate.hooks.ModelHook())
-        elif wrapper == "autocast":
-            autocast = torch.autocast("cpu", enabled=False)(forward)
-            layer.forward = types.MethodType(accelerate.utils.convert_outputs_to_fp32(autocast), layer)
-        else:
-            wrapped = functools.wraps(forward)(lambda *args, **kwargs: forward(*args, **kwargs))
-            layer.forward = types.MethodType(wrapped, layer)
-
-    model, kernelized = tiny("llama"), tiny("llama")
-    model._use_kernels = kernelized._use_kernels = True
-    tokens = draw_tokens(model, 1, 9)
     wrap(model)
     with redux.invariant(strict=True):
-        model(tokens)
-    norm = kernelized.model.norm
+        model(draw_tokens(model, 1, 9))
+    norm = model.model.norm
     norm.forward = types.MethodType(lambda layer, x: x * layer.weight, norm)
     wrap(norm)
-    assert_noticed("transformers::use_kernels", lambda: kernelized(tokens))
+    assert_noticed("transformers::use_kernels", lambda: model(draw_tokens(model, 1, 9)))
 
 
 def test_a_triton_kernel_that_a_model_launches(monkeypatch):

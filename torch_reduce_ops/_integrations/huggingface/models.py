@@ -139,9 +139,13 @@ def _length_limits(config: Any) -> Iterator[int]:
         yield config.floor_scale - 1
 
 
-def _has_another_forward(layer: nn.Module) -> bool:
-    """Whether another method has replaced a layer's `forward`. A wrapper, such as trainers add, has not."""
-    method = getattr(layer, "_old_forward", layer.forward)  # Accelerate's hooks keep it under this name.
+def _is_forward_replaced(layer: nn.Module) -> bool:
+    """Whether a layer runs some other method in place of its class's `forward`.
+
+    Trainers and Accelerate wrap `forward` in functions that still call it. That is no replacement.
+    """
+    # Accelerate's hooks move a layer's `forward` to `_old_forward`.
+    method = getattr(layer, "_old_forward", layer.forward)
     if not inspect.ismethod(method):
         return False
     return inspect.unwrap(method.__func__) is not inspect.unwrap(type(layer).forward)
@@ -157,7 +161,7 @@ def _has_kernels_from_the_hub(model: Any) -> bool:
     layers = [
         part for layer in model.modules() for part in (layer, *vars(layer).get("_kernel_funcs", {}).values())
     ]
-    return any(map(_has_another_forward, layers)) or getattr(model, "kernel_config", None) is not None
+    return any(map(_is_forward_replaced, layers)) or getattr(model, "kernel_config", None) is not None
 
 
 def _own_layers(layer: nn.Module) -> Iterator[nn.Module]:
