@@ -76,6 +76,19 @@ def test_heads_of_512_are_fused(device):
         assert_same_bits(F.scaled_dot_product_attention(*inputs), attend(*inputs))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("keys", [3, 6, 12, 40])
+def test_queries_that_are_not_finite(dtype, keys):
+    query, key, value = (torch.rand(1, 1, length, 8, dtype=dtype) + 0.5 for length in (3, keys, keys))
+    query[0, 0, :2, 0] = torch.tensor([torch.nan, -torch.inf])
+    key[0, 0, 2:, 0] = -1  # The second query's scores are -inf for the keys it sees, and inf for the others.
+    with redux.invariant(strict=True):
+        out = F.scaled_dot_product_attention(query, key, value, is_causal=True)[0, 0]
+    assert out[0].isnan().all() and not out[1].any()
+    weights = (query[0, 0, 2].double() @ key[0, 0, :3].double().T / 8**0.5).softmax(0)
+    torch.testing.assert_close(out[2], (weights @ value[0, 0, :3].double()).to(dtype))
+
+
 @pytest.mark.parametrize("randomness", ["same", "different"])
 def test_dropout_follows_the_randomness_of_vmap(randomness):
     x = torch.randn(2, 9, 8).expand(2, 2, 9, 8)

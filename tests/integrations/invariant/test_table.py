@@ -31,6 +31,9 @@ NEED_FINITE_INPUTS = """
 """
 # It gives NaN for an infinite mean, and a product's gradient then depends on the zeros in other rows.
 WRONG_IN_TORCH_AT_INFINITY = "var_mean std_mean prod masked.prod"
+# Its fused CPU kernel turns a NaN query into zeros if the keys do not fill a SIMD vector, and its math kernel
+# lets a hidden key's infinite score through. test_attention.py checks the right values.
+WRONG_IN_TORCH_ATTENTION = "nn.functional.scaled_dot_product_attention"
 # Their cost grows with the square of the length or faster, or their arguments must suit the input's size.
 NEED_SMALL_INPUTS = """
     outer kron diag block_diag cartesian_prod combinations cdist cov corrcoef meshgrid addr inner isin
@@ -142,7 +145,7 @@ def test_every_operator_keeps_its_meaning(device, part):
         (info, with_extremes(case))
         for info, case in cases[::2]
         if case.input.is_floating_point()
-        and not is_among(info, NEED_FINITE_INPUTS, WRONG_IN_TORCH_AT_INFINITY)
+        and not is_among(info, NEED_FINITE_INPUTS, WRONG_IN_TORCH_AT_INFINITY, WRONG_IN_TORCH_ATTENTION)
     ]
     calls = [(f"{info.name} {case.summary()}", partial(with_gradient, info, case)) for info, case in cases]
     expected, wrong = list(taken_by_torch(calls)), []
