@@ -317,10 +317,14 @@ def on_a_small_gpu():
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 
-def run_python(*args, script=None, check=True, cwd=None, **environment):
-    """In a new process. A variable that is None is unset."""
+def skip_if_quick():
     if not may_start_processes:
         pytest.skip("--quick starts no process")
+
+
+def run_python(*args, script=None, check=True, cwd=None, **environment):
+    """In a new process. A variable that is None is unset."""
+    skip_if_quick()
     if script is not None:
         args = ("-c", textwrap.dedent(script), *args)
     merged = {name: value for name, value in {**os.environ, **environment}.items() if value is not None}

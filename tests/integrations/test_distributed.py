@@ -2,7 +2,6 @@
 
 import operator
 import random
-from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
 from itertools import pairwise
 from pathlib import Path
@@ -12,36 +11,13 @@ import numpy as np
 import oracle
 import pytest
 import torch
+from launch_ranks import on_ranks
 from support import LOOPBACK, run_python
 
 from torch_reduce_ops._core.exchange import transfer_devices
 from torch_reduce_ops._core.subtrees import join, split
 
 gpu = pytest.mark.gpu
-
-
-def on_ranks(program, count, backend, device, folder):
-    """Runs ranks/<program>.py in `count` processes, and fails with their errors if any of them fails."""
-
-    def run(rank):
-        environment = {"RANK": str(rank), "WORLD_SIZE": str(count), "LOCAL_RANK": "0"}
-        return run_python(
-            "-Xfaulthandler",
-            "-m",
-            f"integrations.ranks.{program}",
-            backend,
-            device,
-            str(folder / "store"),
-            check=False,
-            **environment,
-            **LOOPBACK,
-        )
-
-    with ThreadPoolExecutor(count) as pool:
-        processes = list(pool.map(run, range(count)))
-    assert not any(process.returncode for process in processes), "\n".join(
-        process.stderr[-2500:] for process in processes
-    )
 
 
 @pytest.mark.parametrize(
