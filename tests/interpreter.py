@@ -6,12 +6,23 @@ from functools import cache
 
 @cache
 def hasten():
-    """Removes two kinds of work that check nothing, and that would take over half its time."""
+    """Removes work that checks nothing, and that would take over half its time."""
     from triton.runtime import interpreter
 
     # It tests every 32-bit operation for overflow, and then drops the answer unless it is debugging.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+    # It builds its table of NumPy's dtypes anew for every value.
+    numpy_dtype, known = interpreter._get_np_dtype, {}
+
+    def numpy_dtype_once(dtype):
+        name = dtype.scalar.name
+        if name not in known:
+            known[name] = numpy_dtype(dtype)
+        return known[name]
+
+    interpreter._get_np_dtype = numpy_dtype_once
 
     # It patches `triton.language` anew for each nested call, where once for each launch is enough.
     if not hasattr(interpreter, "_patch_lang"):

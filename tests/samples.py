@@ -45,7 +45,7 @@ def sample(op, dtype, shape, length=1):
         if op == "prod":
             return ((1 + normal / (4 * math.sqrt(length))) * torch.randn(shape).sign()).to(dtype)
         spread = 2 if dtype == torch.float16 else 8
-        values = (normal * 2.0 ** torch.randint(-3 * spread, spread, shape)).to(dtype)
+        values = (normal * torch.randint(-3 * spread, spread, shape).exp2()).to(dtype)
         return values.masked_fill(rare, math.nan) if op == "nansum" else values
     if op in ("bitwise_or_reduce", "bitwise_and_reduce"):
         width = 8 * dtype.itemsize

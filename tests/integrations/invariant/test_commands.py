@@ -48,12 +48,12 @@ def after_the_body():
 last = Last()
 threading.Thread(target=after_the_body).start()
 print(__file__, __name__, __spec__ and __spec__.name, sys.argv, sys.path[0], torch.get_num_threads())
-print(sys.flags.optimize, sys.flags.dont_write_bytecode, sys.warnoptions, flush=True)
+print(sys.flags.quiet, sys.flags.dont_write_bytecode, sys.warnoptions, flush=True)
 """
 
 
 @pytest.mark.parametrize(
-    ("options", "job"), [("-m", "job.py 1"), ("-W ignore -OBm", "-m job 1")], ids=["script", "module"]
+    ("options", "job"), [("-m", "job.py 1"), ("-W ignore -qBm", "-m job 1")], ids=["script", "module"]
 )
 def test_run_is_like_python(tmp_path, options, job):
     (tmp_path / "job.py").write_text(LIKE_PYTHON)

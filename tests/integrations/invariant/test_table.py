@@ -39,7 +39,7 @@ NEED_SMALL_INPUTS = """
     outer kron diag block_diag cartesian_prod combinations cdist cov corrcoef meshgrid addr inner isin
     tensordot einsum nn.functional.pdist split unbind hsplit vsplit tensor_split unsafe_split gradient
     repeat_interleave index_fill index_select isclose nn.functional.linear nn.functional.bilinear
-    nn.functional.embedding
+    nn.functional.embedding nn.functional.conv
 """
 # Under vmap, torch itself computes these from other operators than it does alone.
 RECOMPOSED_BY_VMAP = {
