@@ -13,7 +13,8 @@ def hasten():
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
-    # It builds its table of NumPy's dtypes anew for every value.
+    # It builds its table of NumPy's dtypes anew for every value. We keep each answer under the dtype's name,
+    # since a pointer's dtype cannot be hashed.
     numpy_dtype, known = interpreter._get_np_dtype, {}
 
     def numpy_dtype_once(dtype):

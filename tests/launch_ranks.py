@@ -5,21 +5,23 @@ import multiprocessing
 import os
 import runpy
 import sys
+import time
 
 import torch
 from support import LOOPBACK, skip_if_quick
 
-# Imports take half of a rank's time, so the ranks are forked from a server that has done them.
-# CUDA does not work in a forked process.
+# Imports take half of a rank's time, so the ranks are forked from a server that has already imported
+# torch and transformers. CUDA does not work in a forked process, so with a GPU each rank starts afresh.
 _processes = multiprocessing.get_context("spawn" if torch.cuda.device_count() else "forkserver")
 multiprocessing.set_forkserver_preload(["torch._dynamo", "transformers.models.llama.modeling_llama"])
 
 
 def _run_rank(program, arguments, rank, count, log):
+    """Runs the program as `python -m` would, in a rank's own process. Errors go to the file `log`."""
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), sys.stderr.fileno())
     faulthandler.enable()
     os.environ.update(LOOPBACK, RANK=str(rank), WORLD_SIZE=str(count), LOCAL_RANK="0")
-    torch.set_num_threads(1)
+    torch.set_num_threads(1)  # torch is already imported, so OMP_NUM_THREADS comes too late.
     sys.argv[1:] = arguments
     runpy.run_module(f"integrations.ranks.{program}", run_name="__main__", alter_sys=True)
 
@@ -36,8 +38,9 @@ def on_ranks(program, count, backend, device, folder):
     try:
         for process in ranks:
             process.start()
+        deadline = time.monotonic() + 600
         for process in ranks:
-            process.join(timeout=600)
+            process.join(timeout=max(0, deadline - time.monotonic()))
         codes = [process.exitcode for process in ranks]
     finally:
         for process in ranks:

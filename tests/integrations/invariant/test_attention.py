@@ -79,6 +79,7 @@ def test_heads_of_512_are_fused(device):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("keys", [3, 6, 12, 40])
 def test_queries_that_are_not_finite(dtype, keys):
+    """A NaN query gives NaN, one whose visible scores are all -inf gives zeros, and a third is unaffected."""
     query, key, value = (torch.rand(1, 1, length, 8, dtype=dtype) + 0.5 for length in (3, keys, keys))
     query[0, 0, :2, 0] = torch.tensor([torch.nan, -torch.inf])
     key[0, 0, 2:, 0] = -1  # The second query's scores are -inf for the keys it sees, and inf for the others.

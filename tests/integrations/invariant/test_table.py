@@ -29,11 +29,12 @@ NEED_FINITE_INPUTS = """
     linalg svd pca cholesky lu pinverse qr geqrf ormqr logdet matrix_exp nn.functional.max_unpool
     nn.functional.binary_cross_entropy multinomial bernoulli normal
 """
-# It gives NaN for an infinite mean, and a product's gradient then depends on the zeros in other rows.
-WRONG_IN_TORCH_AT_INFINITY = "var_mean std_mean prod masked.prod"
-# Its fused CPU kernel turns a NaN query into zeros if the keys do not fill a SIMD vector, and its math kernel
-# lets a hidden key's infinite score through. test_attention.py checks the right values.
-WRONG_IN_TORCH_ATTENTION = "nn.functional.scaled_dot_product_attention"
+# torch's own results are no reference for these operators when an input is infinite or NaN:
+# - var_mean and std_mean give NaN for an infinite mean.
+# - The gradient of prod depends on the zeros in other rows.
+# - The fused CPU attention turns a NaN query into zeros if the keys do not fill a SIMD vector, and the math
+#   attention lets a hidden key's infinite score through. test_attention.py checks the right values.
+WRONG_IN_TORCH_AT_EXTREMES = "var_mean std_mean prod masked.prod nn.functional.scaled_dot_product_attention"
 # Their cost grows with the square of the length or faster, or their arguments must suit the input's size.
 NEED_SMALL_INPUTS = """
     outer kron diag block_diag cartesian_prod combinations cdist cov corrcoef meshgrid addr inner isin
@@ -145,7 +146,7 @@ def test_every_operator_keeps_its_meaning(device, part):
         (info, with_extremes(case))
         for info, case in cases[::2]
         if case.input.is_floating_point()
-        and not is_among(info, NEED_FINITE_INPUTS, WRONG_IN_TORCH_AT_INFINITY, WRONG_IN_TORCH_ATTENTION)
+        and not is_among(info, NEED_FINITE_INPUTS, WRONG_IN_TORCH_AT_EXTREMES)
     ]
     calls = [(f"{info.name} {case.summary()}", partial(with_gradient, info, case)) for info, case in cases]
     expected, wrong = list(taken_by_torch(calls)), []

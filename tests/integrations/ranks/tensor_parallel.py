@@ -26,7 +26,8 @@ def generate(model):
     options = {"max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
     with torch.profiler.profile(record_shapes=True) as profile:
         logits = torch.stack(model.generate(tokens, attention_mask=tokens != 0, **options).logits)
-    events = profile.profiler.kineto_results.events()  # `profile.events()` takes longer than the model.
+    # These are the profiler's raw events. `profile.events()` spends seconds on parsing them.
+    events = profile.profiler.kineto_results.events()
     sent = [event.shapes()[0] for event in events if event.name().startswith("gloo:")]
     return logits, max(map(math.prod, sent), default=0)
 
